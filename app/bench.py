@@ -1,0 +1,64 @@
+"""The command `bench`."""
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+from kimi_k3.app.flags import add_command, add_load_options, flag, load_options, print_json
+from kimi_k3.experiments import bench as experiment
+from kimi_k3.experiments.matmul_bench import MANY, bench_matmul
+from kimi_k3.kernels import PLAIN, choose_kernels
+from kimi_k3.offload.sizes import format_size
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "bench", bench)
+    flag(parser, "model", "a real checkpoint (default: a synthetic K3 of full size, on 12 GB of disk)")
+    flag(parser, "layers", "only the first N layers, for a quick run", type=int, metavar="N")
+    flag(parser, "tokens", "decoding steps to time", type=int, default=4, metavar="N")
+    flag(parser, "prompt_tokens", "the prompt's length", type=int, default=4, metavar="N")
+    flag(parser, "matmul", "time the CPU's matrix products alone, in place of a model", action="store_true")
+    add_load_options(parser, backbone="int8")
+
+
+def bench(args: Namespace) -> None:
+    """Measure how fast K3 would run on this machine, without its weights."""
+    if args.matmul:
+        _matmul(args)
+        return
+    if args.model is None:
+        print("The weights are synthetic: random bytes in K3's shapes, read from this machine's disk.", file=sys.stderr)
+    result = experiment.bench(
+        args.model, layers=args.layers, tokens=args.tokens, prompt_tokens=args.prompt_tokens, **load_options(args)
+    )
+    if args.json:
+        print_json(result)
+        return
+    (fastest, slowest), floor = result.seconds_per_token_range, result.floor_seconds_per_token
+    rows = {
+        "Model": f"{'synthetic weights' if result.synthetic else args.model}, {result.layers} layers",
+        "Variant": result.variant,
+        "Machine": "{cpu}, {cores} cores, {system}, jax {jax}".format(**result.hardware),
+        "Best rates": f"disk {format_size(result.disk_bytes_per_second)}/s, memory {format_size(result.memory_bytes_per_second)}/s",
+        "Prompt": f"{result.prefill_seconds:.3g} s for {result.prompt_tokens} tokens",
+        "Token": f"{result.seconds_per_token:.3g} s (median of {result.tokens}; {fastest:.3g} to {slowest:.3g})",
+        "Floor": f"{floor:.3g} s; a token takes {result.seconds_per_token / floor:.2f} times that",
+        "Read": f"{format_size(result.disk_bytes_per_token)} a token; {format_size(result.necessary_disk_bytes_per_token)} necessary",
+        "Peak memory": f"{format_size(result.peak_rss_bytes)} of {format_size(result.budget_bytes)}",
+    }
+    print("\n".join(f"{name:<13}{value}" for name, value in rows.items()))
+
+
+def _matmul(args: Namespace) -> None:
+    kernels = PLAIN if args.kernels == "jax" else choose_kernels("cpu")
+    results = bench_matmul(kernels)
+    if args.json:
+        print_json({"hardware": experiment.hardware(), "kernels": kernels, "formats": results})
+        return
+    print(f"{kernels} kernels, random weights")
+    for result in results:
+        print(
+            f"{result.format:<6} one row: {result.one_row_bytes_per_second / 1e9:5.1f} GB/s, "
+            f"{result.one_row_share_of_memory_rate:.2f} of the memory's rate.  "
+            f"{MANY} rows: {result.many_rows_flops / 1e9:4.0f} GFLOP/s, {result.many_rows_share_of_xla:.2f} of XLA's float32."
+        )

@@ -1,0 +1,89 @@
+"""The flags that commands share, and how results are printed."""
+
+import argparse
+import dataclasses
+import json
+import re
+from typing import Any, NoReturn
+
+from absl.flags import argparse_flags
+
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.settings import DEVICES, KERNELS, READ_AHEAD
+from kimi_k3.offload.sizes import parse_size
+from kimi_k3.offload.variant import BACKBONES, NUMERICS
+
+LOAD_OPTIONS = ("numerics", "backbone", "top_k", "memory", "expert_cache", "kernels", "device", "read_ahead")
+
+
+class Parser(argparse_flags.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+
+
+def add_command(commands: Any, name: str, run: Any) -> Parser:
+    """A command that `run(args)` carries out, and whose docstring describes."""
+    parser = commands.add_parser(name, help=run.__doc__, description=run.__doc__, inherited_absl_flags=None)
+    parser.set_defaults(command=run)
+    flag(parser, "json", "print one JSON object", action="store_true")
+    return parser
+
+
+def flag(parser: Any, name: str, help: str, **options: Any) -> None:
+    """Add `--some_name`, which may be written `--some-name` too."""
+    shown = options.get("default") is not None
+    action = parser.add_argument(f"--{name}", help=f"{help} (default: %(default)s)" if shown else help, **options)
+    if "_" in name:
+        options |= {"dest": action.dest, "default": argparse.SUPPRESS}
+        parser.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
+
+
+def add_model(parser: Parser) -> None:
+    flag(parser, "model", "a checkpoint's folder, or a hub id in the local cache", required=True)
+
+
+def add_load_options(parser: Parser, backbone: str) -> None:
+    variant = parser.add_argument_group("the variant")
+    flag(variant, "numerics", "float32 or bf16 activations", choices=list(NUMERICS), default="exact")
+    flag(variant, "backbone", "the released bytes, or a copy built on first use", choices=BACKBONES, default=backbone)
+    flag(variant, "top_k", "experts for each token (default: the model's own)", type=int, metavar="K")
+    machine = parser.add_argument_group("the machine")
+    flag(
+        machine, "memory", "the process's peak, such as 16GB (default: 80%% of what is free)", type=size, metavar="SIZE"
+    )
+    flag(machine, "expert_cache", "a cap on the expert cache, within --memory", type=size, metavar="SIZE")
+    flag(machine, "kernels", "the tuned kernels, or plain JAX", choices=KERNELS, default="auto")
+    flag(machine, "device", "where to compute", choices=DEVICES, default="auto")
+    flag(
+        machine,
+        "read_ahead",
+        "read the experts that the next layer is likely to want",
+        choices=("on", "off"),
+        default="on" if READ_AHEAD else "off",
+    )
+
+
+def load_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in LOAD_OPTIONS} | {"read_ahead": args.read_ahead == "on"}
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except K3Error as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from error
+
+
+def token_ids(text: str) -> list[int]:
+    items = re.findall(r"[^\s,]+", text.strip().strip("[]"))
+    for item in items:
+        if not re.fullmatch(r"-?\d{1,18}", item):
+            raise argparse.ArgumentTypeError(f"{item!r:.40} is not a token id; write them as 1,2,3")
+    return [int(item) for item in items]
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(result, default=dataclasses.asdict))

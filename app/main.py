@@ -1,0 +1,52 @@
+"""`kimi-k3`: parse the flags, run a command, and turn a user's mistake into one message."""
+
+import logging as std_logging
+import os
+import signal
+import sys
+from argparse import Namespace
+
+from absl import app, logging
+
+from kimi_k3.app import bench, inference
+from kimi_k3.app.flags import Parser
+from kimi_k3.errors import K3Error
+
+BAD_INPUT = 2
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="kimi-k3", description="Run and study Kimi K3 from disk, in JAX.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (inference, bench):
+        module.add_commands(commands)
+    return parser
+
+
+def main(args: Namespace) -> int:
+    """Run the command, and return the exit status."""
+    try:
+        args.command(args)
+        sys.stdout.flush()
+    except K3Error as error:
+        print(f"kimi-k3: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        print("\nkimi-k3: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail again
+        if isinstance(error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        print(f"kimi-k3: {error}", file=sys.stderr)
+        return BAD_INPUT
+    return 0
+
+
+def run() -> None:
+    def parse(argv: list[str]) -> Namespace:
+        logging.set_verbosity(logging.WARNING)
+        logging.get_absl_handler().setFormatter(std_logging.Formatter("kimi-k3: %(levelname)s: %(message)s"))
+        return make_parser().parse_args(argv[1:])
+
+    app.run(main, flags_parser=parse)

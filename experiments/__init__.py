@@ -1,0 +1,1 @@
+"""Benchmarks and studies, on top of the scheduler."""

@@ -1,0 +1,164 @@
+"""Kimi Delta Attention: a linear attention whose memory decays by channel and is corrected by the delta rule."""
+
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from jax.tree_util import register_dataclass
+from jaxtyping import Array, Bool, Float
+
+from kimi_k3.config import Config
+from kimi_k3.kernels import Matrix, matmul
+from kimi_k3.ops import einsum, rms_norm, widen
+
+CHUNK = 16
+L2_EPS = 1e-6  # added to the sum of squares, not to their mean
+
+Memory = Float[Array, "heads key value"]
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class KDAWeights:
+    projections: tuple[Matrix, ...]  # query, key, value
+    convolutions: tuple[Float[Array, "channels 1 taps"], ...]  # likewise
+    decay: tuple[Matrix, ...]  # factors, applied in order
+    decay_bias: Float[Array, "channels"]
+    log_rate: Float[Array, "heads"]  # A_log: one for each head, not for each channel
+    strength: Matrix
+    gate: tuple[Matrix, ...]  # one matrix, or two factors
+    norm: Float[Array, "value"]
+    output: Matrix
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class KDAState:
+    memory: Memory
+    history: tuple[Float[Array, "taps-1 channels"], ...]  # the last inputs of the three convolutions
+
+
+class Terms(NamedTuple):
+    """What each token brings to the recurrence."""
+
+    query: Float[Array, "*tokens heads key"]
+    key: Float[Array, "*tokens heads key"]
+    value: Float[Array, "*tokens heads value"]
+    log_decay: Float[Array, "*tokens heads key"]
+    strength: Float[Array, "*tokens heads 1"]
+
+
+def init_state(config: Config, dtype: jnp.dtype) -> KDAState:
+    kda, wide = config.kda, jnp.promote_types(dtype, jnp.float32)
+    history = tuple(jnp.zeros((kda.taps - 1, kda.heads * kda.head_size), wide) for _ in "qkv")
+    return KDAState(jnp.zeros((kda.heads, kda.head_size, kda.head_size), wide), history)
+
+
+@jax.named_scope("kda")
+def kda(
+    config: Config, weights: KDAWeights, x: Float[Array, "tokens width"], valid: Bool[Array, "tokens"], state: KDAState
+) -> tuple[Float[Array, "tokens width"], KDAState]:
+    """Tokens that are not `valid` come last. They leave the state alone and give zeros."""
+
+    def by_head(values: Float[Array, "tokens channels"]) -> Float[Array, "tokens heads size"]:
+        return rearrange(widen(values), "tokens (heads size) -> tokens heads size", heads=config.kda.heads)
+
+    convolved = [
+        convolve(taps, widen(matmul(x, projection)), valid, past)
+        for projection, taps, past in zip(weights.projections, weights.convolutions, state.history, strict=True)
+    ]
+    query, key, value = (by_head(values) for values, _ in convolved)
+    decay = log_decay(config, weights.log_rate, by_head(reduce(matmul, weights.decay, x) + weights.decay_bias))
+    strength = jax.nn.sigmoid(by_head(matmul(x, weights.strength)))
+    live = valid[:, None, None]
+    terms = Terms(unit(query) * config.kda.head_size**-0.5, unit(key), value, live * decay, live * strength)
+
+    memory, read = (recurrent if len(x) == 1 else chunked)(state.memory, terms)
+
+    gated = rms_norm(read, weights.norm, config.eps) * jax.nn.sigmoid(by_head(reduce(matmul, weights.gate, x)))
+    output = matmul((live * gated).reshape(len(x), -1).astype(x.dtype), weights.output)
+    return output, KDAState(memory, tuple(past for _, past in convolved))
+
+
+def convolve(
+    taps: Float[Array, "channels 1 taps"],
+    inputs: Float[Array, "tokens channels"],
+    valid: Bool[Array, "tokens"],
+    history: Float[Array, "taps-1 channels"],
+) -> tuple[Float[Array, "tokens channels"], Float[Array, "taps-1 channels"]]:
+    """A causal convolution of each channel, whose last tap meets the current token; and the new history."""
+    window = jnp.concatenate([history, inputs])
+    mixed = sum(taps[:, 0, tap] * window[tap : tap + len(inputs)] for tap in range(taps.shape[-1]))
+    return jax.nn.silu(mixed), jax.lax.dynamic_slice_in_dim(window, valid.sum(), len(history))
+
+
+def unit(x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
+    return x * jax.lax.rsqrt(jnp.sum(x**2, axis=-1, keepdims=True) + L2_EPS)
+
+
+def log_decay(
+    config: Config, log_rate: Float[Array, "heads"], z: Float[Array, "tokens heads key"]
+) -> Float[Array, "tokens heads key"]:
+    rate = jnp.exp(log_rate.astype(z.dtype))[:, None]
+    if config.kda.decay_floor is None:
+        return -rate * jax.nn.softplus(z)
+    return config.kda.decay_floor * jax.nn.sigmoid(rate * z)
+
+
+def recurrent(memory: Memory, terms: Terms) -> tuple[Memory, Float[Array, "tokens heads value"]]:
+    """The definition, a token at a time: decay, correct what the key recalls toward the value, read."""
+
+    def step(memory: Memory, token: Terms) -> tuple[Memory, Float[Array, "heads value"]]:
+        memory = jnp.exp(token.log_decay)[..., None] * memory
+        recalled = einsum(token.key, memory, "heads key, heads key value -> heads value")
+        memory += token.key[..., None] * (token.strength * (token.value - recalled))[:, None]
+        return memory, einsum(token.query, memory, "heads key, heads key value -> heads value")
+
+    return jax.lax.scan(step, memory, terms)
+
+
+def chunked(memory: Memory, terms: Terms) -> tuple[Memory, Float[Array, "tokens heads value"]]:
+    """The same result as `recurrent`, with the memory touched once for each CHUNK tokens."""
+    tokens = len(terms.key)
+
+    def cut(term: Float[Array, "tokens heads size"]) -> Float[Array, "chunks heads t size"]:
+        padded = jnp.pad(term, ((0, -tokens % CHUNK), (0, 0), (0, 0)))
+        return rearrange(padded, "(chunks t) heads size -> chunks heads t size", t=CHUNK)
+
+    chunks = jax.tree.map(cut, terms)
+    memory, read = jax.vmap(partial(jax.lax.scan, _chunk), in_axes=(0, 1), out_axes=(0, 1))(memory, chunks)
+    return memory, rearrange(read, "chunks heads t value -> (chunks t) heads value")[:tokens]
+
+
+def _chunk(
+    memory: Float[Array, "key value"], chunk: Terms
+) -> tuple[Float[Array, "key value"], Float[Array, "t value"]]:
+    """One head over one chunk. Token `t` sees the correction made by each token `s` up to itself."""
+    query, key, value, log_decay, strength = chunk
+    order = jnp.arange(CHUNK)
+    since_start = jnp.cumsum(log_decay, axis=0)
+    # Differences are masked before exp: exp(G[t]) * exp(-G[s]) would overflow within a chunk.
+    between = jnp.where((order[:, None] >= order)[..., None], since_start[:, None] - since_start, -jnp.inf)
+    faded_keys = key * jnp.exp(between)  # [t, s, key]: key s as it stands at time t
+    key_overlap = jnp.tril(jnp.sum(key[:, None] * faded_keys, axis=-1), -1)
+    query_overlap = jnp.sum(query[:, None] * faded_keys, axis=-1)
+
+    fade = jnp.exp(since_start)
+    errors = strength * (value - einsum(key * fade, memory, "t key, key value -> t value"))
+    corrections = einsum(_invert_unit_lower(strength * key_overlap), errors, "t s, s value -> t value")
+    read = einsum(query * fade, memory, "t key, key value -> t value")
+    read += einsum(query_overlap, corrections, "t s, s value -> t value")
+    written = einsum(key * jnp.exp(since_start[-1] - since_start), corrections, "s key, s value -> key value")
+    return fade[-1][:, None] * memory + written, read
+
+
+def _invert_unit_lower(lower: Float[Array, "t t"]) -> Float[Array, "t t"]:
+    """`(I + lower)^-1` by forward substitution. Repeated squaring loses all accuracy on nearly parallel keys."""
+
+    def eliminate(s: Array, inverse: Float[Array, "t t"]) -> Float[Array, "t t"]:
+        return inverse - lower[:, s, None] * inverse[s]
+
+    return jax.lax.fori_loop(0, len(lower) - 1, eliminate, jnp.eye(len(lower), dtype=lower.dtype))

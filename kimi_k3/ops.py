@@ -1,0 +1,54 @@
+"""The small operations that every part of the model uses.
+
+Numerics follow the activations: whatever type the stream has, norms, gates and sums are taken in
+float32 or wider and handed back in that type.
+"""
+
+from dataclasses import dataclass
+
+import einops
+import jax
+import jax.numpy as jnp
+from jax.tree_util import register_dataclass
+from jaxtyping import Array, Float
+
+from kimi_k3.config import Config
+from kimi_k3.kernels import Matrix, matmul
+
+
+def widen(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def einsum(*operands_and_pattern: Array | str) -> Array:
+    """`einops.einsum` at full precision, which is not JAX's default on a GPU."""
+    with jax.default_matmul_precision("highest"):
+        return einops.einsum(*operands_and_pattern)  # type: ignore[call-overload]
+
+
+def rms_norm(x: Float[Array, "*rows width"], gain: Float[Array, "width"], eps: float) -> Float[Array, "*rows width"]:
+    wide = widen(x)
+    return (gain * wide * jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + eps)).astype(x.dtype)
+
+
+def activate(config: Config, gate: Float[Array, "..."], up: Float[Array, "..."]) -> Float[Array, "..."]:
+    """SiTU, `a tanh(g / a) sigmoid(g) * b tanh(u / b)`. Without the caps a and b it is `silu(g) * u`."""
+
+    def capped(x: Float[Array, "..."], cap: float | None) -> Float[Array, "..."]:
+        return x if cap is None else cap * jnp.tanh(x / cap)
+
+    gate_cap, up_cap = config.situ_caps or (None, None)
+    g, u = widen(gate), widen(up)
+    return (capped(g, gate_cap) * jax.nn.sigmoid(g) * capped(u, up_cap)).astype(gate.dtype)
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class MLPWeights:
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+def mlp(config: Config, weights: MLPWeights, x: Float[Array, "tokens width"]) -> Float[Array, "tokens width"]:
+    return matmul(activate(config, matmul(x, weights.gate), matmul(x, weights.up)), weights.down)

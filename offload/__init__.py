@@ -1,0 +1,10 @@
+"""Running a checkpoint that is larger than memory. Start with `load`."""
+
+from kimi_k3.offload.checkpoint import load_tokenizer
+from kimi_k3.offload.generation import Generation, Logits
+from kimi_k3.offload.resident import load_weights
+from kimi_k3.offload.runtime import Model, load
+from kimi_k3.offload.stats import Stats
+from kimi_k3.offload.variant import Variant
+
+__all__ = ["Generation", "Logits", "Model", "Stats", "Variant", "load", "load_tokenizer", "load_weights"]

@@ -1,0 +1,37 @@
+"""Page-aligned host memory: uncached reads need it, and JAX's CPU back end shares it without a copy."""
+
+import contextlib
+import ctypes
+import mmap
+
+import jax
+import numpy as np
+from jaxtyping import Array, UInt8
+from numpy.typing import NDArray
+
+PAGE = 4096
+
+Buffer = NDArray[np.uint8]
+
+
+def page_ceil(size: int) -> int:
+    return size + -size % PAGE
+
+
+def allocate(size: int) -> Buffer:
+    """A buffer that takes memory only as it is filled, and gives it back to the system when dropped."""
+    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(region, np.uint8)
+
+
+def share(buffer: Buffer) -> UInt8[Array, "bytes"]:
+    """The buffer as a JAX array. It must not be refilled until every computation on that array has finished."""
+    return jax.device_put(buffer)
+
+
+def trim_heap() -> None:
+    """Hand freed activations back to the system; glibc would keep them, and they would count against the budget."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,133 @@
+"""A checkpoint's folder: its config, its tokenizer and the index of its tensors."""
+
+import base64
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kimi_k3.config import Config
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.shards import LFS_POINTER, Source, Tensor, read_header
+from kimi_k3.tokenizer import Tokenizer
+
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+RANKS = "tiktoken.model"
+MAX_FILE_BYTES = 500_000_000  # of any file that is read whole; the release's index has 60 MB
+
+ModelName = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: Config
+    tensors: Source
+    tokenizer: Tokenizer | None
+    stop_ids: frozenset[int]
+
+
+def open_checkpoint(model: ModelName) -> Checkpoint:
+    """Read every header, and no weights."""
+    folder = find_folder(model)
+    config = Config.from_dict(_read_json(folder / "config.json"))
+    tensors: dict[str, Tensor] = {}
+    for path in _shard_paths(folder):
+        tensors |= read_header(path)
+    tokenizer = load_tokenizer(folder) if (folder / RANKS).exists() else None
+    return Checkpoint(folder, config, tensors, tokenizer, _stop_ids(folder, config, tokenizer))
+
+
+def find_folder(model: ModelName) -> Path:
+    """A folder, or a hub id that is in the hub's local cache. Nothing is downloaded."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise K3Error(f"{path} is a file. The model is the folder that holds config.json and the shards.")
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", os.fspath(model)):
+        raise K3Error(f"There is no folder {path}.")
+    import huggingface_hub  # slow to import, and seldom needed
+
+    try:
+        return Path(huggingface_hub.snapshot_download(os.fspath(model), local_files_only=True))
+    except (OSError, ValueError) as error:
+        raise K3Error(
+            f"{model} is neither a folder nor in the Hugging Face cache. If it is a hub id, run `hf download {model}`."
+        ) from error
+
+
+def load_tokenizer(model: ModelName) -> Tokenizer:
+    """The tokenizer of a checkpoint. Needs only `tiktoken.model` and `tokenizer_config.json`."""
+    folder = find_folder(model)
+    path, settings_path = folder / RANKS, folder / "tokenizer_config.json"
+    try:
+        rows = (line.split() for line in _read_bytes(path).decode("utf-8-sig").splitlines())
+        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in filter(None, rows)}
+    except ValueError as error:
+        raise K3Error(f"{path} is not a list of base64 tokens and their ranks ({error!s:.80}).") from error
+    try:
+        added = _read_json(settings_path)["added_tokens_decoder"]
+        control = {str(entry["content"]): int(token) for token, entry in added.items()}
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise K3Error(f"{settings_path} lacks a valid added_tokens_decoder.") from error
+    return Tokenizer(ranks, control)
+
+
+def _stop_ids(folder: Path, config: Config, tokenizer: Tokenizer | None) -> frozenset[int]:
+    """Every id that one of the files calls the end of a text."""
+    generation = folder / "generation_config.json"
+    listed = _read_json(generation).get("eos_token_id") if generation.exists() else None
+    ids = {
+        *config.eos_ids,
+        *(token for token in (listed if isinstance(listed, list) else [listed]) if type(token) is int),
+    }
+    if tokenizer is None:
+        return frozenset(ids)
+    # Some small checkpoints keep K3's vocabulary but name an ordinary token in their config.
+    named = _read_json(folder / "tokenizer_config.json").get("eos_token")
+    return frozenset(token for spelling, token in tokenizer.control.items() if token in ids or spelling == named)
+
+
+def _shard_paths(folder: Path) -> list[Path]:
+    index = folder / INDEX
+    if not index.exists():
+        if not (folder / SINGLE_FILE).exists():
+            raise K3Error(f"{folder} has neither {INDEX} nor {SINGLE_FILE}. Download the whole checkpoint.")
+        return [folder / SINGLE_FILE]
+    weight_map = _read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise K3Error(f"{index} lacks a valid weight_map. Download it again.")
+    names = sorted(set(weight_map.values()))
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise K3Error(f"{index} names {name!r:.80}, which is outside its folder.")
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        others = f" and {len(missing) - 1} more" if missing[1:] else ""
+        raise K3Error(f"{folder} is missing the shard {missing[0]}{others}. Finish the download.")
+    return [folder / name for name in names]
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise K3Error(f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
+        contents = path.read_bytes()
+    except OSError as error:
+        raise K3Error(f"{path} could not be read: {error.strerror}.") from error
+    if contents.startswith(LFS_POINTER):
+        raise K3Error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    return contents
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(_read_bytes(path))
+    except (ValueError, RecursionError) as error:
+        raise K3Error(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise K3Error(f"{path} must hold a JSON object.")
+    return value

@@ -1,0 +1,35 @@
+"""How progress bars, traces and tests watch the loop without changing it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from kimi_k3.offload.batch import Tile
+from kimi_k3.offload.plan import Plan
+from kimi_k3.offload.variant import Variant
+
+
+class Observer:
+    """Override what is of interest."""
+
+    def on_start(self, variant: Variant, plan: Plan) -> None:
+        """A job has been accepted, and no weight read yet."""
+
+    def on_progress(self, task: str, done: int, total: int) -> None:
+        """`done` of a task's `total` layers are finished. Every task that begins ends with `done == total`."""
+
+    def on_layer(self, layer: int, tile: Tile) -> None:
+        """A tile has left a layer. Its arrays are reused by the next one: copy what is to be kept."""
+
+
+@contextlib.contextmanager
+def reporting(observers: list[Observer], task: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yield a function that reports a task's progress. The task's end is reported however it comes."""
+
+    def report(done: int) -> None:
+        for observer in observers:
+            observer.on_progress(task, done, total)
+
+    try:
+        yield report
+    finally:
+        report(total)

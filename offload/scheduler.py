@@ -1,0 +1,211 @@
+"""The one loop: bring each weight in once, and do all the work that needs it while it is here."""
+
+from collections import deque
+from dataclasses import dataclass, fields
+from typing import Any
+
+import jax
+import numpy as np
+
+from kimi_k3.errors import K3Error
+from kimi_k3.model import init_state
+from kimi_k3.moe import MoEWeights
+from kimi_k3.offload import footprint, stages
+from kimi_k3.offload.backbone import Backbone
+from kimi_k3.offload.batch import Feed, Sequence, Tile, cut
+from kimi_k3.offload.buffers import trim_heap
+from kimi_k3.offload.experts import Experts
+from kimi_k3.offload.inventory import HEAD_ROWS, Inventory
+from kimi_k3.offload.mixture import Mixture, Output, gather
+from kimi_k3.offload.observer import Observer, reporting
+from kimi_k3.offload.plan import Needs, Plan, plan_memory
+from kimi_k3.offload.reader import Reader
+from kimi_k3.offload.stats import Traffic
+from kimi_k3.router import Policy
+
+DECODING_WINDOW = 32  # experts that may be computed before their turn; a prompt's outputs are too large to hold
+GUESSED_SHARE = 3 / 8  # of a token's experts; the next router's later guesses are more often wrong than right
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None of these but the device and the kernels changes a result."""
+
+    device: Any
+    kernels: str
+    budget_bytes: int
+    process_bytes: int
+    cache_limit_bytes: int | None
+    read_ahead: bool
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What memory is planned for."""
+
+    capacities: tuple[int, ...]  # of each sequence
+    tiles: int
+    tile_rows: int
+    top_k: int
+    result_bytes: int
+
+
+class Scheduler:
+    def __init__(self, inventory: Inventory, settings: Settings) -> None:
+        self.inventory, self.config, self.settings = inventory, inventory.config, settings
+        self.traffic = Traffic()
+        self.observers: list[Observer] = []
+        reader = Reader()
+        self._backbone = Backbone(inventory.backbone, reader, self.traffic, settings.kernels)
+        self._experts = Experts(inventory, reader, self.traffic, settings.kernels)
+        self._tiles_per_pass = 1
+
+    def plan(self, work: Workload) -> Plan:
+        config = self.config
+        needs = Needs(
+            process_bytes=self.settings.process_bytes,
+            state_bytes=sum(footprint.state_bytes(config, capacity) for capacity in work.capacities)
+            + work.result_bytes,
+            workspace_bytes=footprint.workspace_bytes(config, work.tile_rows),
+            tile_bytes=footprint.tile_bytes(config, work.tile_rows, work.top_k),
+            tiles=work.tiles,
+            block_bytes=tuple(block.capacity for block in self.inventory.backbone),
+            expert_bytes=self.inventory.expert_capacity,
+            experts=config.moe.experts,
+            moe_layers=len(config.moe_layers),
+        )
+        return plan_memory(needs, self.settings.budget_bytes, self.settings.cache_limit_bytes)
+
+    def arrange(self, plan: Plan) -> None:
+        """Let go of whatever the plan has no room for. What it adds is filled as passes go by."""
+        self._backbone.arrange(plan)
+        self._experts.arrange(plan.cache_slots)
+        self._tiles_per_pass = plan.tiles_per_pass
+        trim_heap()
+
+    def new_sequence(self, capacity: int, dtype: np.dtype[Any], policy: Policy) -> Sequence:
+        with jax.default_device(self.settings.device):
+            return Sequence(dtype, policy, list(init_state(self.config, capacity, dtype)))
+
+    def reset_traffic(self) -> None:
+        for counter in fields(Traffic):
+            setattr(self.traffic, counter.name, counter.default)
+
+    def run(self, feeds: list[Feed], again: bool = False) -> None:
+        """Advance each feed's sequence, in as few passes as fit. `again` promises another call, or `stop`."""
+        tiles = deque(tile for feed in feeds for tile in cut(feed))
+        try:
+            with jax.default_device(self.settings.device):
+                while tiles:
+                    batch = [tiles.popleft() for _ in range(min(self._tiles_per_pass, len(tiles)))]
+                    self._pass(batch, again or bool(tiles))
+        except BaseException:
+            self.stop()
+            raise
+        for feed in feeds:
+            feed.sequence.length += len(feed.ids)
+
+    def stop(self) -> None:
+        self._experts.stop()
+        self._backbone.stop()
+
+    def _pass(self, tiles: list[Tile], again: bool) -> None:
+        config, with_logits = self.config, [tile for tile in tiles if len(tile.logits)]
+        self._backbone.begin_pass(len(self.inventory.backbone) if with_logits else 2 * config.layers, again)
+        for tile in tiles:
+            self._embed(tile)
+        task = "Decoding" if tiles[0].feed.decoding else "Reading the prompt"
+        with reporting(self.observers, task, config.layers) as report:
+            for layer in range(config.layers):
+                report(layer)
+                with self._backbone.take(2 * layer) as attention:
+                    for tile in tiles:
+                        state = tile.sequence.state
+                        tile.stream, state[layer], tile.x = stages.attend(config, attention, tile.stream, state[layer])
+                        tile.x.block_until_ready()
+                with self._backbone.take(2 * layer + 1) as feed_forward:
+                    if isinstance(feed_forward, MoEWeights):
+                        self._mix_experts(layer, feed_forward, tiles)
+                    else:
+                        for tile in tiles:
+                            tile.stream, tile.routing = stages.dense(config, feed_forward, tile.stream, tile.x), None
+                    for tile in tiles:
+                        self._leave_layer(layer, tile)
+            if with_logits:
+                self._unembed(with_logits)
+
+    def _embed(self, tile: Tile) -> None:
+        table = self.inventory.embedding
+        embeddings = np.zeros((tile.rows, self.config.width), tile.sequence.dtype)
+        for token in np.unique(tile.ids).tolist():
+            row = table.rows(token, token + 1)
+            try:
+                embeddings[np.flatnonzero(tile.ids == token)] = row.read()
+            except K3Error as error:
+                raise K3Error(f"Reading the embedding: {error}") from error
+            self.traffic.embedding_bytes += row.nbytes
+        tile.stream = stages.begin(self.config, embeddings, len(tile.ids))
+
+    def _mix_experts(self, layer: int, weights: MoEWeights, tiles: list[Tile]) -> None:
+        config = self.config
+        for tile in tiles:
+            tile.routing = stages.route(config, tile.sequence.policy, weights.router, tile.x)
+        mixtures = gather(config, tiles)
+        wanted = list(dict.fromkeys(expert for mixture in mixtures[::-1] for expert in mixture.wanted[::-1]))[::-1]
+        self._experts.request(layer, wanted)
+        decoding = all(tile.feed.decoding for tile in tiles)
+        if decoding and self.settings.read_ahead:
+            self._guess(layer + 1, tiles)
+
+        shared = {}
+        for mixture in mixtures:
+            for place, tile in enumerate(mixture.tiles):
+                z, shared[tile] = stages.prepare(config, weights, tile.x)
+                mixture.put_input(place, z)
+        self._apply_experts(layer, sorted(wanted), mixtures, DECODING_WINDOW if decoding else 1)
+        for mixture in mixtures:
+            for place, tile in enumerate(mixture.tiles):
+                tile.stream = stages.combine(config, weights, tile.stream, mixture.get_sum(place), shared.pop(tile))
+
+    def _apply_experts(self, layer: int, order: list[int], mixtures: list[Mixture], window: int) -> None:
+        """Experts are computed as they arrive but added in `order`, so the sum does not depend on the disk."""
+        turns = deque(order)
+        early: dict[int, list[tuple[Mixture, Output]]] = {}
+        for expert, weights in self._experts.take(layer, order, window):
+            early[expert] = [(mixture, output) for mixture in mixtures for output in mixture.apply(expert, weights)]
+            while turns and turns[0] in early:
+                for mixture, output in early.pop(turns.popleft()):
+                    mixture.add(output)
+
+    def _guess(self, layer: int, tiles: list[Tile]) -> None:
+        """Ask a layer's router about the input of the layer before. Where it is paged, the disk is busy anyway."""
+        weights = self._backbone.resident.get(2 * layer + 1) if layer < self.config.layers else None
+        if isinstance(weights, MoEWeights):
+            routes = [
+                np.asarray(stages.route(self.config, t.sequence.policy, weights.router, t.x).ids)[0] for t in tiles
+            ]
+            best = (ids[: max(1, round(GUESSED_SHARE * len(ids)))].tolist() for ids in routes)
+            self._experts.guess(layer, list(dict.fromkeys(expert for ids in best for expert in ids)))
+
+    def _leave_layer(self, layer: int, tile: Tile) -> None:
+        if not stages.is_sound(tile.stream, tile.routing):  # this also waits until the layer's weights are free
+            raise _non_finite(f"layer {layer}")
+        for observer in self.observers:
+            observer.on_layer(layer, tile)
+
+    def _unembed(self, tiles: list[Tile]) -> None:
+        final = 2 * self.config.layers
+        with self._backbone.take(final) as weights:
+            for tile in tiles:
+                tile.x = stages.final_hidden(self.config, weights, tile.stream, len(tile.ids) - len(tile.logits))
+        for index, start in enumerate(range(0, self.config.vocabulary, HEAD_ROWS), final + 1):
+            with self._backbone.take(index) as head:
+                for tile in tiles:
+                    logits = np.asarray(stages.unembed(head, tile.x))[: len(tile.logits)]
+                    if not np.isfinite(logits).all():
+                        raise _non_finite("the final norm or lm_head")
+                    tile.logits[:, start : start + HEAD_ROWS] = logits
+
+
+def _non_finite(place: str) -> K3Error:
+    return K3Error(f"A non-finite value (NaN or infinity) appeared in {place}. Its weights are probably damaged.")
