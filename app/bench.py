@@ -35,15 +35,17 @@ def bench(args: Namespace) -> None:
         print_json(result)
         return
     (fastest, slowest), floor = result.seconds_per_token_range, result.floor_seconds_per_token
+    disk, memory = format_size(result.disk_bytes_per_second), format_size(result.memory_bytes_per_second)
+    read, necessary = format_size(result.disk_bytes_per_token), format_size(result.necessary_disk_bytes_per_token)
     rows = {
         "Model": f"{'synthetic weights' if result.synthetic else args.model}, {result.layers} layers",
         "Variant": result.variant,
         "Machine": "{cpu}, {cores} cores, {system}, jax {jax}".format(**result.hardware),
-        "Best rates": f"disk {format_size(result.disk_bytes_per_second)}/s, memory {format_size(result.memory_bytes_per_second)}/s",
+        "Best rates": f"disk {disk}/s, memory {memory}/s",
         "Prompt": f"{result.prefill_seconds:.3g} s for {result.prompt_tokens} tokens",
         "Token": f"{result.seconds_per_token:.3g} s (median of {result.tokens}; {fastest:.3g} to {slowest:.3g})",
         "Floor": f"{floor:.3g} s; a token takes {result.seconds_per_token / floor:.2f} times that",
-        "Read": f"{format_size(result.disk_bytes_per_token)} a token; {format_size(result.necessary_disk_bytes_per_token)} necessary",
+        "Read": f"{read} a token; {necessary} necessary",
         "Peak memory": f"{format_size(result.peak_rss_bytes)} of {format_size(result.budget_bytes)}",
     }
     print("\n".join(f"{name:<13}{value}" for name, value in rows.items()))
@@ -60,5 +62,6 @@ def _matmul(args: Namespace) -> None:
         print(
             f"{result.format:<6} one row: {result.one_row_bytes_per_second / 1e9:5.1f} GB/s, "
             f"{result.one_row_share_of_memory_rate:.2f} of the memory's rate.  "
-            f"{MANY} rows: {result.many_rows_flops / 1e9:4.0f} GFLOP/s, {result.many_rows_share_of_xla:.2f} of XLA's float32."
+            f"{MANY} rows: {result.many_rows_flops / 1e9:4.0f} GFLOP/s, "
+            f"{result.many_rows_share_of_xla:.2f} of XLA's float32."
         )

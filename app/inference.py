@@ -96,7 +96,8 @@ def tokenize(args: Namespace) -> None:
 def _summary(stats: Stats) -> str:
     pace = "" if stats.seconds_per_token is None else f", then {stats.seconds_per_token:.3g} s a token"
     return (
-        f"Prompt {stats.prefill_seconds:.3g} s{pace}. Peak memory {format_size(stats.peak_rss_bytes)}.\n"
+        f"Loading {stats.load_seconds:.1f} s, prompt {stats.prefill_seconds:.3g} s{pace}. "
+        f"Peak memory {format_size(stats.peak_rss_bytes)}.\n"
         f"Backbone: read {format_size(stats.backbone_bytes)}, waited {stats.backbone_wait_seconds:.2f} s.\n"
         f"Experts: read {format_size(stats.expert_bytes)}, waited {stats.expert_wait_seconds:.2f} s; "
         f"{stats.expert_hits} hits, {stats.expert_demand_reads} read on demand, "

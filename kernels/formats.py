@@ -45,10 +45,8 @@ def take_rows(stored: Stored, start: Index, count: int) -> Array:
     width = stored.dtype.itemsize
     row_bytes = math.prod(stored.shape[1:]) * width
     raw = jax.lax.dynamic_slice_in_dim(stored.buffer, stored.offset + start * row_bytes, count * row_bytes)
-    if width > 1:
-        octets = raw.reshape(-1, width).astype(f"uint{8 * width}")
-        raw = sum((octets[:, i] << 8 * i for i in range(1, width)), octets[:, 0])
-    return jax.lax.bitcast_convert_type(raw, stored.dtype).reshape(count, *stored.shape[1:])
+    values = jax.lax.bitcast_convert_type(raw.reshape(-1, width) if width > 1 else raw, stored.dtype)
+    return values.reshape(count, *stored.shape[1:])
 
 
 @register_dataclass

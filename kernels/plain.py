@@ -1,10 +1,12 @@
 """The product in plain JAX: the reference, and the path that runs on any back end."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from kimi_k3.kernels.formats import Index, Matrix
+from kimi_k3.kernels.formats import Index, Matrix, dequantize
 
 BAND_WEIGHTS = 1 << 21
 
@@ -26,7 +28,34 @@ def multiply(x: Float[Array, "tokens columns"], matrix: Matrix) -> Float[Array, 
         bands = jax.lax.map(lambda start: band(start, count), jnp.arange(0, rows, count, dtype=jnp.int32))
         return bands.swapaxes(0, 1).reshape(-1, rows)
 
-    if rows * columns <= BAND_WEIGHTS:
+    return _either(matrix, whole, in_bands)
+
+
+def multiply_by_head(
+    x: Float[Array, "tokens heads inputs"], matrix: Matrix, part: range, transposed: bool = False
+) -> Float[Array, "tokens heads outputs"]:
+    """Each head owns an equal run of the matrix's rows. Multiply its `x` by `part` of them, or by their transpose."""
+    heads, (rows, columns) = x.shape[1], matrix.shape
+
+    def product(
+        x: Float[Array, "tokens inputs"], weights: Float[Array, "part columns"]
+    ) -> Float[Array, "tokens outputs"]:
+        return jnp.einsum("tr,rc->tc" if transposed else "tc,rc->tr", x, weights.astype(x.dtype), precision="highest")
+
+    def whole() -> Float[Array, "tokens heads outputs"]:
+        weights = dequantize(matrix).reshape(heads, -1, columns)[:, part.start : part.stop]
+        return jax.vmap(product, in_axes=(1, 0), out_axes=1)(x, weights)
+
+    def in_bands() -> Float[Array, "tokens heads outputs"]:
+        starts = jnp.arange(part.start, rows, rows // heads, dtype=jnp.int32)
+        bands = jax.lax.map(lambda head: product(head[0], matrix.rows(head[1], len(part))), (x.swapaxes(0, 1), starts))
+        return bands.swapaxes(0, 1)
+
+    return _either(matrix, whole, in_bands)
+
+
+def _either(matrix: Matrix, whole: Callable[[], Array], in_bands: Callable[[], Array]) -> Array:
+    """XLA's CPU back end writes a decoded matrix out before it multiplies; bands keep that in the cache."""
+    if matrix.shape[0] * matrix.shape[1] <= BAND_WEIGHTS:
         return whole()
-    # XLA's CPU back end writes the decoded matrix out before it multiplies; bands keep that small.
     return jax.lax.platform_dependent(cpu=in_bands, default=whole)

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from einops import rearrange
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
 from kimi_k3.config import Config
 from kimi_k3.kernels import Matrix, matmul
-from kimi_k3.kernels.formats import dequantize
+from kimi_k3.kernels.plain import multiply_by_head
 from kimi_k3.ops import einsum, rms_norm, widen
 
 KEY_BLOCK = 128
@@ -64,11 +63,10 @@ def mla(
     query = widen(matmul(query, weights.query)).reshape(len(x), sizes.heads, -1)
     own, shared = jnp.split(query * query.shape[-1] ** -0.5, [sizes.key_size], axis=-1)
 
-    expand = rearrange(dequantize(weights.expand), "(heads out) latent -> heads out latent", heads=sizes.heads)
-    to_key, to_value = jnp.split(expand.astype(query.dtype), [sizes.key_size], axis=1)
-    absorbed = einsum(own, to_key, "tokens heads key, heads key latent -> tokens heads latent")
+    to_key, to_value = range(sizes.key_size), range(sizes.key_size, sizes.key_size + sizes.value_size)
+    absorbed = multiply_by_head(own, weights.expand, to_key, transposed=True)
     attended = causal_attention(jnp.concatenate([absorbed, shared], axis=-1), positions, state, sizes.latent_size)
-    values = einsum(attended, to_value, "tokens heads latent, heads value latent -> tokens heads value")
+    values = multiply_by_head(attended, weights.expand, to_value)
 
     values = valid[:, None] * values.reshape(len(x), -1)
     if weights.gate is not None:

@@ -30,7 +30,7 @@ MAX_RUN = 25_000
 
 
 class Tokenizer:
-    """Byte-pair encoding over `ranks`, with `control` tokens by spelling. `kimi_k3.offload.load_tokenizer` reads both."""
+    """Byte-pair encoding over `ranks`, with `control` tokens by spelling. `load_tokenizer` reads both."""
 
     def __init__(self, ranks: Mapping[bytes, int], control: Mapping[str, int]) -> None:
         if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([b]) not in ranks for b in range(256)):

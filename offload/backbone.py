@@ -1,4 +1,4 @@
-"""The backbone's blocks: pinned once read, or read ahead into one of two slots."""
+"""The backbone's blocks: pinned, or read ahead into one of two slots."""
 
 import contextlib
 import time
@@ -17,26 +17,35 @@ class Backbone:
     def __init__(self, blocks: list[Block], reader: Reader, traffic: Traffic, kernels: str) -> None:
         self._blocks, self._reader, self._traffic, self._kernels = blocks, reader, traffic, kernels
         self.resident: dict[int, Any] = {}
-        self._pinned: frozenset[int] = frozenset()
         self._slot_bytes = 0
         self._free_slots: list[Buffer] = []
         self._reads: deque[tuple[int, Read]] = deque()  # the block in use, if any, and those after it
         self._upcoming: deque[int] = deque()
 
     def arrange(self, plan: Plan) -> None:
+        """Let go of what the plan has no room for."""
         self.stop()
-        self._pinned = plan.pinned
         self.resident = {index: weights for index, weights in self.resident.items() if index in plan.pinned}
         if plan.slot_bytes != self._slot_bytes:
             self._slot_bytes, self._free_slots = plan.slot_bytes, []
+
+    def pin(self, indices: frozenset[int]) -> Iterator[int]:
+        """Read the blocks that are to stay, and yield each one's index once it is in."""
+        for index in sorted(indices - self.resident.keys()):
+            block = self._blocks[index]
+            self._reads.append((index, self._reader.start(block, allocate(block.capacity), Urgency.BACKBONE)))
+        while self._reads:
+            index, read = self._reads[0]
+            self.resident[index] = self._await(read)
+            self._retire()
+            yield index
 
     def begin_pass(self, count: int, again: bool) -> None:
         """Read ahead for a pass over the first `count` blocks, and into the next pass if there is one."""
         order = [index for index in range(count) if index not in self.resident]
         if [index for index, _ in self._reads] != order[: len(self._reads)]:
             self.stop()
-        next_pass = [index for index in order if index not in self._pinned] if again else []
-        self._upcoming = deque(order[len(self._reads) :] + next_pass[:BACKBONE_SLOTS])
+        self._upcoming = deque(order[len(self._reads) :] + (order[:BACKBONE_SLOTS] if again else []))
         self._read_ahead()
 
     @contextlib.contextmanager
@@ -47,17 +56,8 @@ class Backbone:
             return
         expected, read = self._reads[0]
         assert expected == index, "blocks are taken in the order of the pass"
-        start = time.perf_counter()
-        read.wait()
-        self._traffic.backbone_wait_seconds += time.perf_counter() - start
-        weights = read.block.bind(read.buffer, self._kernels)
-        yield weights
-        self._traffic.backbone_bytes += read.block.nbytes
-        self._reads.popleft()
-        if index in self._pinned:
-            self.resident[index] = weights
-        else:
-            self._free_slots.append(read.buffer)
+        yield self._await(read)
+        self._free_slots.append(self._retire())
         self._read_ahead()
 
     def stop(self) -> None:
@@ -68,12 +68,19 @@ class Backbone:
         while self._reads:
             self._traffic.backbone_bytes += self._reads.popleft()[1].abandon()
 
+    def _await(self, read: Read) -> Any:
+        start = time.perf_counter()
+        read.wait()
+        self._traffic.backbone_wait_seconds += time.perf_counter() - start
+        return read.block.bind(read.buffer, self._kernels)
+
+    def _retire(self) -> Buffer:
+        _, read = self._reads.popleft()
+        self._traffic.backbone_bytes += read.block.nbytes
+        return read.buffer
+
     def _read_ahead(self) -> None:
         while self._upcoming and len(self._reads) < BACKBONE_SLOTS:
             index = self._upcoming.popleft()
-            block = self._blocks[index]
-            if index in self._pinned:
-                buffer = allocate(block.capacity)
-            else:
-                buffer = self._free_slots.pop() if self._free_slots else allocate(self._slot_bytes)
-            self._reads.append((index, self._reader.start(block, buffer, Urgency.BACKBONE)))
+            buffer = self._free_slots.pop() if self._free_slots else allocate(self._slot_bytes)
+            self._reads.append((index, self._reader.start(self._blocks[index], buffer, Urgency.BACKBONE)))

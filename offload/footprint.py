@@ -29,7 +29,6 @@ def workspace_bytes(config: Config, rows: int) -> int:
     channels, entry = kda.heads * kda.head_size, mla.latent_size + mla.shared_key_size
     mixing = 3 * (config.bank_size + 2) * rows * config.width
     delta_rule = channels * (14 * rows + 3 * kda.head_size + (3 * CHUNK**2 if rows > 1 else 0))
-    expand = mla.heads * (mla.key_size + mla.value_size) * mla.latent_size
-    attention = 3 * expand + rows * mla.heads * (5 * entry + 3 * KEY_BLOCK)
+    attention = rows * mla.heads * (5 * entry + 3 * KEY_BLOCK)
     inner = max(config.dense_inner_size, moe.inner_size * max(1, moe.shared_experts), min(HEAD_ROWS, config.vocabulary))
     return FLOAT * (mixing + max(delta_rule, attention, 5 * rows * inner) + 8 * BAND_WEIGHTS)

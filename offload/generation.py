@@ -18,6 +18,7 @@ from kimi_k3.mla import KEY_BLOCK
 from kimi_k3.offload.batch import TILE, Feed, Tile
 from kimi_k3.offload.machine import peak_resident_bytes
 from kimi_k3.offload.observer import Observer
+from kimi_k3.offload.plan import Plan
 from kimi_k3.offload.scheduler import Scheduler, Workload
 from kimi_k3.offload.shards import save_arrays
 from kimi_k3.offload.stats import Stats
@@ -103,14 +104,14 @@ class Job:
         work = Workload(self._capacities, tiles, TILE, variant.top_k, sum(self._logit_rows) * row_bytes)
         self.prefill_plan = scheduler.plan(work)
         self.decoding_plan = scheduler.plan(replace(work, tiles=len(prompts), tile_rows=1))
-        self.prefill_seconds = 0.0
+        self.load_seconds = self.prefill_seconds = 0.0
         self.step_seconds: list[float] = []
         self.feeds: list[Feed] = []
 
     def prefill(self) -> None:
         scheduler, variant = self.scheduler, self.variant
-        scheduler.arrange(self.prefill_plan)
         scheduler.reset_traffic()
+        self._arrange(self.prefill_plan)
         start = time.perf_counter()
         for prompt, capacity, rows in zip(self.prompts, self._capacities, self._logit_rows, strict=True):
             sequence = scheduler.new_sequence(capacity, NUMERICS[variant.numerics], TopK(variant.top_k))
@@ -121,17 +122,23 @@ class Job:
     def step(self, tokens: dict[int, int], again: bool) -> None:
         """Feed a token to some of the sequences, by index. Their feeds then hold the next logits."""
         if not self.step_seconds:
-            self.scheduler.arrange(self.decoding_plan)
+            self._arrange(self.decoding_plan)
         start = time.perf_counter()
         for index, token in tokens.items():
             self.feeds[index] = replace(self.feeds[index], ids=np.array([token], np.int32), decoding=True)
         self.scheduler.run([self.feeds[index] for index in tokens], again)
         self.step_seconds.append(time.perf_counter() - start)
 
+    def _arrange(self, plan: Plan) -> None:
+        start = time.perf_counter()
+        self.scheduler.arrange(plan)
+        self.load_seconds += time.perf_counter() - start
+
     def stats(self) -> Stats:
         steps, traffic = self.step_seconds[1:] or self.step_seconds, self.scheduler.traffic
         return Stats(
             **asdict(traffic),
+            load_seconds=self.load_seconds,
             prefill_seconds=self.prefill_seconds,
             seconds_per_token=statistics.median(steps) if steps else None,
             disk_bytes=traffic.total_bytes,

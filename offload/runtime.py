@@ -74,7 +74,7 @@ class Model:
         return f"<Model {self._checkpoint.folder}: {self.variant}>"
 
     def generate(self, prompt: Prompt, *, on_text: Callable[[str], object] | None = None, **options: Any) -> Generation:
-        """Continue a text or a list of ids. Takes the options of `generate_batch`; `on_text` gets the text as it comes."""
+        """Continue a text or a list of ids. Takes the options of `generate_batch`; `on_text` streams the text."""
         forward = None if on_text is None else lambda _, text: on_text(text)
         return self.generate_batch([prompt], on_text=forward, **options)[0]
 

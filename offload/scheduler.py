@@ -1,6 +1,8 @@
 """The one loop: bring each weight in once, and do all the work that needs it while it is here."""
 
+import contextlib
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -77,11 +79,15 @@ class Scheduler:
         return plan_memory(needs, self.settings.budget_bytes, self.settings.cache_limit_bytes)
 
     def arrange(self, plan: Plan) -> None:
-        """Let go of whatever the plan has no room for. What it adds is filled as passes go by."""
+        """Let go of whatever the plan has no room for. Then read what it pins."""
         self._backbone.arrange(plan)
         self._experts.arrange(plan.cache_slots)
         self._tiles_per_pass = plan.tiles_per_pass
         trim_heap()
+        layers = self.config.layers
+        with self._working(), reporting(self.observers, "Loading the backbone", layers) as report:
+            for index in self._backbone.pin(plan.pinned):
+                report(min(index // 2, layers - 1))
 
     def new_sequence(self, capacity: int, dtype: np.dtype[Any], policy: Policy) -> Sequence:
         with jax.default_device(self.settings.device):
@@ -94,20 +100,26 @@ class Scheduler:
     def run(self, feeds: list[Feed], again: bool = False) -> None:
         """Advance each feed's sequence, in as few passes as fit. `again` promises another call, or `stop`."""
         tiles = deque(tile for feed in feeds for tile in cut(feed))
-        try:
-            with jax.default_device(self.settings.device):
-                while tiles:
-                    batch = [tiles.popleft() for _ in range(min(self._tiles_per_pass, len(tiles)))]
-                    self._pass(batch, again or bool(tiles))
-        except BaseException:
-            self.stop()
-            raise
+        with self._working():
+            while tiles:
+                batch = [tiles.popleft() for _ in range(min(self._tiles_per_pass, len(tiles)))]
+                self._pass(batch, again or bool(tiles))
         for feed in feeds:
             feed.sequence.length += len(feed.ids)
 
     def stop(self) -> None:
         self._experts.stop()
         self._backbone.stop()
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        """On the chosen device, and leaving no read behind after an error or an interrupt."""
+        try:
+            with jax.default_device(self.settings.device):
+                yield
+        except BaseException:
+            self.stop()
+            raise
 
     def _pass(self, tiles: list[Tile], again: bool) -> None:
         config, with_logits = self.config, [tile for tile in tiles if len(tile.logits)]

@@ -16,7 +16,7 @@ from kimi_k3.offload.variant import require_choice
 
 KERNELS = ("auto", "jax")
 DEVICES = ("auto", "cpu", "gpu")
-READ_AHEAD = False
+READ_AHEAD = True
 
 
 def make_settings(

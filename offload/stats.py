@@ -27,6 +27,7 @@ class Traffic:
 class Stats(Traffic):
     """The figures of one call, for its whole batch."""
 
+    load_seconds: float  # reading the pinned backbone, which later calls find in place
     prefill_seconds: float
     seconds_per_token: float | None  # the median step, leaving out the first, which compiles
     disk_bytes: int

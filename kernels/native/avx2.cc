@@ -18,6 +18,8 @@ struct V {
   static K3_INLINE Vec Fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
   static K3_INLINE float Fold(const Vec (&v)[2]) { return Fold8(_mm256_add_ps(v[0], v[1])); }
 
+  static bool DecodesAgain(Format, int64_t) { return false; }
+
   static void FillTable() {
     for (int scale = 0; scale < 256; ++scale) {
       for (uint32_t code = 0; code < 8; ++code) {

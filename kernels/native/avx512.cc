@@ -26,6 +26,11 @@ struct V {
     return Fold8(_mm256_add_ps(_mm512_castps512_ps256(v[0]), upper));
   }
 
+  // AMD's cores decode on pipes that the multiply-adds leave idle.
+  static bool DecodesAgain(Format format, int64_t rows) {
+    return rows <= 36 || (format != kMXFP4 && __builtin_cpu_is("amd"));
+  }
+
   static void FillTable() {
     for (int scale = 0; scale < 256; ++scale) {
       for (int code = 0; code < 16; ++code) table[scale][code] = DecodeMXFP4(code, scale);

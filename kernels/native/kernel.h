@@ -5,6 +5,7 @@
 //   Zero, Load, Store, Fma
 //   Fold(Vec[16 / kWidth])       the 16 partial sums, folded in halves
 //   Decode<F>(codes, scale, w)   a group of 32 weights as w[step][part]
+//   DecodesAgain(format, rows)   whether decoding weights anew for each tile beats storing a panel of them
 //
 // Everything here has internal linkage, and calls nothing inline from the standard library: the linker
 // could otherwise give a copy compiled for AVX-512 to a caller on a CPU without it.
@@ -28,7 +29,8 @@ struct Kernel {
   static constexpr int kParts = kLanes / V::kWidth;
   static constexpr int kWide = V::kTileWidth;
   static constexpr int kGroupBytes = F == kF32 ? 128 : F == kBF16 ? 64 : F == kInt8 ? 32 : 16;
-  static constexpr int kBlockGroups = 32;  // a decoded panel and a tile of activations share the L1 cache
+  static constexpr int kBlockGroups = 32;  // columns of a decoded panel, which fills half the L1 cache
+  static constexpr int kStreamColumns = 16384;  // beyond this, a tile of activations outgrows the L2 cache
 
   const Matrix& w;
   const int64_t row_bytes = w.columns * kGroupBytes / kGroup;
@@ -117,10 +119,15 @@ struct Kernel {
           for (int64_t row = band; row < band_end; row += kWide) {
             DecodePanel(row, group, count, panel);
             float* sums = scratch + (row - band) * height * kLanes;
+            // While a tile computes, it fetches one row of the next panel.
+            const bool last_panel = row + kWide >= band_end, last_block = group + count == groups;
+            const int64_t next_row = last_panel && !last_block ? band : row + kWide;
+            const int64_t next_group = !last_panel ? group : last_block ? 0 : group + count;
             for (int64_t m = 0; m < height; m += V::kTileHeight) {
+              const uint8_t* next = RowAt(next_row + m / V::kTileHeight % kWide).codes + next_group * kGroupBytes;
               const int rows = Min(V::kTileHeight, height - m);
               const float* tile = x.values + ((top + m) * groups + group * rows) * kGroup;
-              TileOf<V::kTileHeight>(rows, panel, tile, 2 * count, group == 0, sums + m * kWide * kLanes);
+              TileOf<V::kTileHeight>(rows, panel, tile, 2 * count, group == 0, sums + m * kWide * kLanes, next);
             }
           }
         }
@@ -134,7 +141,6 @@ struct Kernel {
       const Row row = RowAt(first + r);
       for (int64_t g = 0; g < count; ++g) {
         Vec decoded[2][kParts];
-        __builtin_prefetch(row.codes + (group + g + kBlockGroups) * kGroupBytes, 0, 2);
         if (group + g < whole_groups) DecodeWhole(row, group + g, decoded);
         else DecodeTail(row, decoded);
         K3_UNROLL for (int step = 0; step < 2; ++step) K3_UNROLL for (int p = 0; p < kParts; ++p) {
@@ -145,16 +151,20 @@ struct Kernel {
   }
 
   template <int kRows>
-  static K3_INLINE void TileOf(int rows, const float* panel, const float* x, int64_t steps, bool fresh, float* saved) {
+  static K3_INLINE void TileOf(int rows, const float* panel, const float* x, int64_t steps, bool fresh, float* saved,
+                             const uint8_t* next) {
     if constexpr (kRows > 1) {
-      if (rows < kRows) return TileOf<kRows - 1>(rows, panel, x, steps, fresh, saved);
+      if (rows < kRows) return TileOf<kRows - 1>(rows, panel, x, steps, fresh, saved, next);
     }
     // Partial sums never mix before the fold, so narrow registers take them a part at a time.
-    for (int lane = 0; lane < kLanes; lane += V::kWidth) Tile<kRows>(panel + lane, x + lane, steps, fresh, saved + lane);
+    for (int lane = 0; lane < kLanes; lane += V::kWidth) {
+      Tile<kRows>(panel + lane, x + lane, steps, fresh, saved + lane, next);
+    }
   }
 
   template <int kRows>
-  static K3_INLINE void Tile(const float* panel, const float* x, int64_t steps, bool fresh, float* saved) {
+  static K3_INLINE void Tile(const float* panel, const float* x, int64_t steps, bool fresh, float* saved,
+                             const uint8_t* next) {
     Vec sums[kRows][kWide];
     K3_UNROLL for (int m = 0; m < kRows; ++m) K3_UNROLL for (int r = 0; r < kWide; ++r) {
       sums[m][r] = fresh ? V::Zero() : V::Load(saved + (m * kWide + r) * kLanes);
@@ -166,7 +176,8 @@ struct Kernel {
         const Vec weights = V::Load(panel + r * kLanes);
         K3_UNROLL for (int m = 0; m < kRows; ++m) sums[m][r] = V::Fma(weights, values[m], sums[m][r]);
       }
-      panel += kWide * kLanes, x += kRows * kLanes;
+      __builtin_prefetch(next, 0, 2);
+      panel += kWide * kLanes, x += kRows * kLanes, next += kGroupBytes / 2;
     } while (--steps);
     K3_UNROLL for (int m = 0; m < kRows; ++m) K3_UNROLL for (int r = 0; r < kWide; ++r) {
       V::Store(saved + (m * kWide + r) * kLanes, sums[m][r]);
@@ -184,11 +195,23 @@ struct Kernel {
     }
   }
 
-  template <int kRows = V::kTileHeight>
+  template <int kRows>
+  void StreamOf(int rows, const float* x, int64_t begin, int64_t end, float* y) const {
+    if constexpr (kRows > 1) {
+      if (rows < kRows) return StreamOf<kRows - 1>(rows, x, begin, end, y);
+    }
+    Stream<kRows>(x, begin, end, y);
+  }
+
   void Run(const Activations& x, int64_t begin, int64_t end, float* y, float* scratch) const {
-    if constexpr (kRows == 0) Blocked(x, begin, end, y, scratch);
-    else if (x.rows == kRows) Stream<kRows>(x.values, begin, end, y);
-    else Run<kRows - 1>(x, begin, end, y, scratch);
+    if (x.rows <= V::kTileHeight) return StreamOf<V::kTileHeight>(x.rows, x.values, begin, end, y);
+    if (w.columns > kStreamColumns || !V::DecodesAgain(F, x.rows)) return Blocked(x, begin, end, y, scratch);
+    for (int64_t band = begin; band < end; band += kBandRows) {
+      for (int64_t m = 0; m < x.rows; m += V::kTileHeight) {
+        const float* tile = x.values + m * groups * kGroup;
+        StreamOf<V::kTileHeight>(Min(V::kTileHeight, x.rows - m), tile, band, Min(band + kBandRows, end), y + m * w.rows);
+      }
+    }
   }
 };
 

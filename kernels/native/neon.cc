@@ -22,6 +22,8 @@ struct V {
     return vpadds_f32(vadd_f32(vget_low_f32(four), vget_high_f32(four)));
   }
 
+  static bool DecodesAgain(Format, int64_t) { return false; }
+
   static void FillTable() {
     for (int scale = 0; scale < 256; ++scale) {
       for (int code = 0; code < 16; ++code) {
