@@ -98,7 +98,9 @@ def bench(
         variant, prefill_seconds, steps = job.variant, job.prefill_seconds, job.step_seconds[1:]
         del job, loaded  # the second probe needs their memory
         gc.collect()
-        disk, memory = max(before[0], rates.disk_rate(files)), max(before[1], rates.memory_rate(probe_bytes))
+        # The disk has a rate of at least what the run itself drew from it, even if the probes met a slow spell.
+        disk = max(before[0], rates.disk_rate(files), traffic.total_bytes / sum(steps))
+        memory = max(before[1], rates.memory_rate(probe_bytes))
 
     return Benchmark(
         hardware=hardware() | {"uncached_reads": all(file.uncached for file in files)},

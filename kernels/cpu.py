@@ -21,11 +21,15 @@ class UnavailableError(Exception):
     """Why the kernels cannot run here."""
 
 
+def library_path() -> str:
+    return str(resources.files("kimi_k3.kernels") / "libkimi_k3_cpu.so")
+
+
 @functools.cache
 def instruction_sets() -> tuple[str, ...]:
     """Register the kernels with XLA, and name the instruction sets that this CPU has, best first."""
     try:
-        library = ctypes.CDLL(str(resources.files("kimi_k3.kernels") / "libkimi_k3_cpu.so"))
+        library = ctypes.CDLL(library_path())
     except OSError as error:
         raise UnavailableError(f"the compiled library did not load ({error}); reinstall the package") from error
     built, running = (library.k3_ffi_major(), library.k3_ffi_minor()), _jaxlib_ffi_version()

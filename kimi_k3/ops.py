@@ -5,6 +5,7 @@ float32 or wider and handed back in that type.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import einops
 import jax
@@ -20,10 +21,10 @@ def widen(x: Float[Array, "..."]) -> Float[Array, "..."]:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def einsum(*operands_and_pattern: Array | str) -> Array:
+def einsum(*operands_and_pattern: Any) -> Array:
     """`einops.einsum` at full precision, which is not JAX's default on a GPU."""
     with jax.default_matmul_precision("highest"):
-        return einops.einsum(*operands_and_pattern)  # type: ignore[call-overload]
+        return einops.einsum(*operands_and_pattern)
 
 
 def rms_norm(x: Float[Array, "*rows width"], gain: Float[Array, "width"], eps: float) -> Float[Array, "*rows width"]:

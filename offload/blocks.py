@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from kimi_k3.errors import K3Error
-from kimi_k3.kernels import Dense, Matrix, Window
+from kimi_k3.kernels import MXFP4, Dense, Int8, Matrix, Window
 from kimi_k3.offload.buffers import PAGE, Buffer, page_ceil, share
 from kimi_k3.offload.files import File
 from kimi_k3.offload.shards import Tensor
@@ -59,7 +59,7 @@ class Block:
         def weights(node: Any) -> Any:
             if isinstance(node, Dense):
                 return Dense(window(node.values), kernels)
-            if isinstance(node, Matrix):
+            if isinstance(node, Int8 | MXFP4):
                 return type(node)(window(node.codes), window(node.scales), kernels)
             values = buffer[self._positions[node] :][: node.nbytes].view(node.dtype)
             return jax.device_put(values.reshape(node.shape).astype(np.float32))

@@ -66,7 +66,8 @@ class Reader:
         for extent in block.extents:
             for start in range(extent.start, extent.stop, PIECE_BYTES):
                 stop, target = min(start + PIECE_BYTES, extent.stop), buffer[extent.position + start - extent.start :]
-                read.pieces.append(piece := futures.Future())
+                piece: futures.Future[None] = futures.Future()
+                read.pieces.append(piece)
                 with self._lock:
                     heapq.heappush(self._queue, (urgency, next(self._arrival), piece, extent.file, start, stop, target))
                 self._pool.submit(self._read_most_urgent)

@@ -1,0 +1,101 @@
+import json
+import re
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+from command import EXECUTABLE, kimi
+from safetensors import safe_open
+from safetensors.numpy import load_file
+from tiny import K3, add_tokenizer, close, expected, ids
+
+from kimi_k3.offload.sizes import parse_size
+
+IDS = ",".join(map(str, ids("prompt5")))
+GREEDY = expected()["prompt5.greedy_ids"].tolist()
+
+
+def test_generate_as_json():
+    run = kimi(
+        "generate", "--model", K3, "--ids", IDS, "--max-tokens", 16, "--backbone=original", "--ignore-eos", "--json"
+    )
+    result = json.loads(run.out)
+    assert (result["token_ids"], result["text"], result["variant"]["as_released"]) == (GREEDY, None, True)
+    assert all(
+        result["stats"][key] > 0 for key in ("prefill_seconds", "seconds_per_token", "disk_bytes", "peak_rss_bytes")
+    )
+    assert "Memory plan" in run.err
+
+
+def test_generate_streams_and_names_its_variant(folder):
+    arguments = "generate", "--model", add_tokenizer(folder), "--prompt", "[red]hello", "--max_tokens", 9
+    run = kimi(*arguments)
+    assert run.out == json.loads(kimi(*arguments, "--json").out)["text"] + "\n"
+    assert re.search("int8 backbone.*differs from the released model", run.err)
+
+
+def test_logits(tmp_path):
+    assert kimi("logits", "--model", K3, "--ids", IDS, "--out", tmp_path / "out").status == 0
+    saved = load_file(tmp_path / "out")
+    close(saved["logits"], expected()["prompt5.logits"], 1e-3)
+    close(saved["expert_weights"], expected()["prompt5.router_weights"], 2e-5)
+    np.testing.assert_array_equal(saved["expert_ids"], expected()["prompt5.router_ids"])
+    with safe_open(tmp_path / "out", "numpy") as file:
+        assert (file.metadata()["version"], json.loads(file.metadata()["variant"])["backbone"]) == ("1", "original")
+
+
+def test_tokenize_needs_only_the_tokenizer(tmp_path):
+    run = kimi("tokenize", "--model", add_tokenizer(tmp_path), "--prompt", "hello", "--json")
+    assert json.loads(run.out) == {"token_ids": [256, 257, 111]}
+
+
+def test_bench():
+    assert "Floor" in kimi("bench", "--model", K3, "--tokens", 2).out
+
+
+def test_flags_from_a_file(tmp_path):
+    (tmp_path / "flags").write_text(f"--model={K3}\r\n--ids={IDS}\n\n--backbone=original\n--max_tokens=3\n")
+    assert kimi("generate", f"--flagfile={tmp_path / 'flags'}").out == ",".join(map(str, GREEDY[:3])) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "--ids", "1,x"], "'x' is not a token id"),
+        (["generate", "--ids", "999"], "out of range"),
+        (["generate", "--ids", ""], "empty"),
+        (["generate", "--prompt", ""], "empty"),
+        (["generate"], "--prompt --ids"),
+        (["generate", "--ids", "1", "--memory", "lots"], "not a size"),
+        (["generate", "--ids", "1", "--memory", "1MB"], "minimum is"),
+        (["generate", "--ids", "1", "--top_k", "0"], "top_k"),
+        (["generate", "--flagfile=/no/such/file"], "/no/such/file"),
+        (["logits", "--ids", "1", "--out", "/no/such/file"], "no folder /no/such"),
+        (["tokenize", "--prompt", "a"], "tiktoken.model"),
+        (["bench", "--layers", "10"], "from 1 to 9"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_status_2(arguments, message):
+    run = kimi(*arguments, "--model", K3)
+    assert (run.status, run.out, len(run.err.splitlines())) == (2, "", 1)
+    assert message in run.err
+
+
+def test_the_stated_minimum_runs_and_bounds_the_process():
+    command = [EXECUTABLE, "generate", "--model", K3, "--ids", IDS, "--json", "--memory"]
+    refused = subprocess.run([*command, "1MB"], capture_output=True, text=True)
+    assert refused.returncode == 2
+    [minimum] = re.findall(r"minimum is (\S+B)", refused.stderr)
+    result = json.loads(subprocess.run([*command, minimum], capture_output=True, check=True).stdout)
+    assert result["stats"]["peak_rss_bytes"] <= parse_size(minimum)
+
+
+@pytest.mark.parametrize(("how", "status"), [("interrupt", 130), ("close", 141)])
+def test_ctrl_c_and_a_closed_pipe_end_it_quietly(how, status):
+    command = [EXECUTABLE, "generate", "--model", K3, "--ids", IDS, "--max_tokens=9999", "--ignore_eos"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.read(20)
+        process.send_signal(signal.SIGINT) if how == "interrupt" else process.stdout.close()
+        assert process.wait(60) == status
+        assert b"Traceback" not in process.stderr.read()

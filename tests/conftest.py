@@ -1,0 +1,40 @@
+import os
+import shutil
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+from tiny import DATA
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled(tmp_path_factory):
+    """One compilation cache for the whole run, subprocesses included."""
+    folder = str(tmp_path_factory.mktemp("compiled"))
+    for name, value in {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0}.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("KIMI_K3_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A copy of k3-tiny that a test may damage."""
+    return Path(shutil.copytree(DATA / "k3-tiny", tmp_path / "k3-tiny"))
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """Other people's data, which is not in the repository."""
+    if "KIMI_K3_REFERENCE" not in os.environ:
+        pytest.skip("KIMI_K3_REFERENCE is unset; see BUILD_NOTES.md")
+    return Path(os.environ["KIMI_K3_REFERENCE"])

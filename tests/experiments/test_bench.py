@@ -1,0 +1,66 @@
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from tiny import K3
+
+from kimi_k3 import K3Error
+from kimi_k3.experiments import bench, matmul_bench, synthetic
+from kimi_k3.kernels import cpu
+from kimi_k3.offload.checkpoint import open_checkpoint
+from kimi_k3.offload.inventory import Inventory
+
+EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    monkeypatch.setattr(bench, "K3", open_checkpoint(K3).config)
+    monkeypatch.setattr(bench, "MEMORY_PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(synthetic, "EXPERT_POOL_BYTES", 100_000)
+    monkeypatch.setattr(synthetic, "BACKBONE_POOL_BYTES", 100_000)
+
+
+@pytest.mark.parametrize(("model", "backbone"), [(None, "int8"), (None, "original"), (K3, "original")])
+def test_a_token_moves_what_a_real_one_would(home, model, backbone):
+    result = bench.bench(model, layers=5, tokens=3, backbone=backbone, expert_cache=0, read_ahead=False, progress=False)
+    assert (result.synthetic, result.layers) == (model is None, 5)
+    assert result.necessary_disk_bytes_per_token == 4 * 4 * EXPERT_BYTES
+    assert result.disk_bytes_per_token == result.necessary_disk_bytes_per_token + 56 * 2
+    assert result.floor_seconds_per_token == max(
+        result.necessary_disk_bytes_per_token / result.disk_bytes_per_second,
+        result.weight_bytes_per_token / result.memory_bytes_per_second,
+    )
+    assert not [path for path in home.rglob("*") if path.is_file()]
+
+
+def test_wasted_read_ahead_counts_against_us():
+    result = bench.bench(tokens=20, expert_cache=0, read_ahead=True, progress=False)
+    assert result.necessary_disk_bytes_per_token == 8 * 4 * EXPERT_BYTES
+    assert result.disk_bytes_per_token > result.necessary_disk_bytes_per_token + 56 * 2
+
+
+def test_the_synthetic_layers_have_the_sizes_of_the_release():
+    config = replace(synthetic.K3, layers=4, moe_layers=(1, 2, 3))
+    inventory = Inventory(config, synthetic.Pool(config, "original").source)
+    sizes = [sum(block.nbytes for block in inventory.backbone[2 * n : 2 * n + 2]) for n in (0, 1, 3)]
+    assert sizes == [2_341_213_184 - 128, 1_267_744_256 - 128, 844_335_616]  # less the padding of A_log
+    expert = inventory.expert(2, 895)
+    assert (expert.nbytes, len(expert.extents)) == (17_547_264, 1)
+
+
+def test_free_space_is_checked_first(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(K3Error, match="Not enough disk space"):
+        bench.bench(progress=False)
+
+
+def test_the_product_benchmark_covers_each_format(monkeypatch):
+    for name, value in {"COLUMNS": 64, "STREAMED_BYTES": 1 << 16, "BLOCKED_ROWS": 32}.items():
+        monkeypatch.setattr(matmul_bench, name, value)
+    assert [result.format for result in matmul_bench.bench_matmul(cpu.instruction_sets()[0])] == [
+        "int8",
+        "bf16",
+        "mxfp4",
+    ]

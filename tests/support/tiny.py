@@ -1,0 +1,104 @@
+"""The tiny checkpoints, and ways to alter them and to run them under pressure."""
+
+import base64
+import functools
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, about BF16)
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from kimi_k3.offload import load
+from kimi_k3.offload.plan import plan_memory
+
+DATA = Path(__file__).parents[1] / "data"
+K3 = DATA / "k3-tiny"
+NAMES = ["k3-tiny", "linear-tiny"]
+PROMPTS = ["prompt5", "prompt37", "prompt150"]
+LAYER = "language_model.model.layers"
+
+
+@functools.cache
+def expected(name="k3-tiny"):
+    return load_file(DATA / name / "expected.safetensors")
+
+
+def ids(prompt="prompt37", name="k3-tiny"):
+    return expected(name)[f"{prompt}.input_ids"].astype(np.int32)
+
+
+def close(actual, desired, tolerance):
+    np.testing.assert_allclose(actual, desired, rtol=0, atol=tolerance, equal_nan=False)
+
+
+def quiet(folder=K3, **options):
+    return load(folder, progress=False, **options)
+
+
+def squeezed(spare_bytes, folder=K3, **options):
+    """A model whose budget is always `spare_bytes` above the least that the work at hand needs."""
+    model = quiet(folder, **options)
+    roomy = model.scheduler.plan
+
+    def plan(work):
+        needs = roomy(work).needs
+        return plan_memory(needs, needs.minimum_bytes + spare_bytes, model.scheduler.settings.cache_limit_bytes)
+
+    model.scheduler.plan = plan
+    return model
+
+
+def replanned(model, **changes):
+    plan = model.scheduler.plan
+    model.scheduler.plan = lambda work: replace(plan(work), **changes)
+    return model
+
+
+def shard(folder, layer):
+    return next(folder.glob(f"model-{layer + 1:05}-*"))
+
+
+def all_tensors(folder):
+    return {
+        name: array for path in sorted(folder.glob("model*.safetensors")) for name, array in load_file(path).items()
+    }
+
+
+def single_file(folder, tensors, config_from=K3):
+    folder.mkdir()
+    (folder / "config.json").write_bytes((config_from / "config.json").read_bytes())
+    save_file({name: np.ascontiguousarray(array) for name, array in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+def edit_tensor(folder, layer, name, change):
+    tensors = load_file(shard(folder, layer))
+    tensors[f"{LAYER}.{layer}.{name}"] = change(tensors[f"{LAYER}.{layer}.{name}"])
+    save_file(tensors, shard(folder, layer))
+
+
+def edit_json(path, change):
+    contents = json.loads(path.read_text())
+    change(contents)
+    path.write_text(json.dumps(contents))
+
+
+def add_tokenizer(folder):
+    """256 bytes, two merges, and control tokens at the ids that k3-tiny's config names."""
+    tokens = [bytes([byte]) for byte in range(256)] + [b"he", b"ll"]
+    (folder / "tiktoken.model").write_text(
+        "".join(f"{base64.b64encode(t).decode()} {n}\n" for n, t in enumerate(tokens))
+    )
+    control = {281: "[EOS]", 282: "<|end_of_msg|>", 287: "[PAD]"}
+    added = {str(token): {"content": spelling} for token, spelling in control.items()}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added, "eos_token": "[EOS]"}))
+    return folder
+
+
+def decode_mxfp4(codes, scales):
+    """The format's definition, independent of the code under test."""
+    magnitudes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = np.concatenate([magnitudes, -magnitudes])[np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1)]
+    return (values * np.repeat(2.0 ** (scales.astype(int) - 127), 32, axis=1)).astype(np.float32)
