@@ -8,7 +8,7 @@ from tiny import decode_mxfp4
 
 from kimi_k3.kernels import MXFP4, Int8, cpu, matmul, with_kernels
 from kimi_k3.kernels.formats import dequantize
-from kimi_k3.kernels.quantize import quantize_int8
+from kimi_k3.kernels.quantize import quantize_int8, quantize_mxfp4
 
 KERNELS = ["jax", *cpu.instruction_sets()]
 
@@ -56,3 +56,15 @@ def test_int8_is_within_half_a_step():
 @pytest.mark.parametrize("damage", [np.nan, np.inf])
 def test_int8_does_not_hide_a_non_finite_weight(damage):
     assert not np.isfinite(quantize_int8(np.array([[1, damage]], np.float32))[1]).any()
+
+
+def test_mxfp4_takes_the_nearest_code_under_a_scale_that_fills_the_range():
+    weights = np.random.default_rng(0).standard_normal((9, 96), np.float32) * np.logspace(-6, 2, 9, dtype="f")[:, None]
+    packed = jax.device_get(quantize_mxfp4(weights))
+    unit = np.repeat(2.0 ** (packed.scales.astype(int) - 127), 32, axis=1)
+    rounded = decode_mxfp4(packed.codes, packed.scales) / unit
+    grid = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    np.testing.assert_array_equal(
+        rounded, np.sign(weights) * grid[np.abs(np.abs(weights / unit)[..., None] - grid).argmin(-1)]
+    )
+    assert set(np.abs(rounded).reshape(-1, 32).max(axis=1)) == {4, 6}
