@@ -3,13 +3,13 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 FOLDERS := kernels offload experiments app
 
-.PHONY: demo test lint setup clean
+.PHONY: demo test lint nano setup clean
 
 demo: setup
-	$(BIN)/kimi-k3 generate --model tests/data/k3-tiny --ids 1,2,3 --max_tokens 32
+	$(BIN)/kimi-k3 generate --prompt "Elizabeth was" --temperature 0.7
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # mypy and import-linter do not follow the editable install's mapping, so they get the tree as it is installed.
 lint: setup
@@ -19,11 +19,16 @@ lint: setup
 	cd build/tree && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy kimi_k3
 	cd build/tree && $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 
+# Rebuilds the corpus (on Debian 12) and trains k3-nano again, into out/nano. Needs a GPU; see docs/k3-nano.md.
+nano: setup
+	$(BIN)/python -c 'from kimi_k3.experiments.nano.corpus import build_corpus; build_corpus("out/corpus", "out/debs")'
+	$(BIN)/python -c 'from kimi_k3.experiments.nano.train import train; train("out/corpus", "out/nano")'
+
 setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml $(wildcard kernels/native/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev,train]'
 	touch $@
 
 clean:

@@ -6,9 +6,10 @@ import json
 import re
 from typing import Any, NoReturn
 
-from absl.flags import argparse_flags
+from absl.flags import CantOpenFlagFileError, argparse_flags
 
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.bundled import NANO
 from kimi_k3.offload.settings import DEVICES, KERNELS, READ_AHEAD
 from kimi_k3.offload.sizes import parse_size
 from kimi_k3.offload.variant import BACKBONES, NUMERICS
@@ -19,6 +20,12 @@ LOAD_OPTIONS = ("numerics", "backbone", "top_k", "memory", "expert_cache", "kern
 class Parser(argparse_flags.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        try:
+            return super().parse_known_args(args, namespace)
+        except (CantOpenFlagFileError, UnicodeDecodeError) as error:
+            self.error(f"--flagfile could not be read: {str(error).rpartition('flagfile: ')[2]}")
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
@@ -42,7 +49,7 @@ def flag(parser: Any, name: str, help: str, **options: Any) -> None:
 
 
 def add_model(parser: Parser) -> None:
-    flag(parser, "model", "a checkpoint's folder, or a hub id in the local cache", required=True)
+    flag(parser, "model", "a checkpoint's folder, a hub id in the local cache, or the bundled model", default=NANO)
 
 
 def add_load_options(parser: Parser, backbone: str) -> None:

@@ -1,7 +1,7 @@
 """Kimi Delta Attention: a linear attention whose memory decays by channel and is corrected by the delta rule."""
 
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -128,29 +128,39 @@ def chunked(memory: Memory, terms: Terms) -> tuple[Memory, Float[Array, "tokens 
         padded = jnp.pad(term, ((0, -tokens % CHUNK), (0, 0), (0, 0)))
         return rearrange(padded, "(chunks t) heads size -> chunks heads t size", t=CHUNK)
 
-    chunks = jax.tree.map(cut, terms)
-    memory, read = jax.vmap(partial(jax.lax.scan, _chunk), in_axes=(0, 1), out_axes=(0, 1))(memory, chunks)
+    chunks = jax.vmap(jax.vmap(_within_chunk))(jax.tree.map(cut, terms))
+    memory, read = jax.lax.scan(jax.vmap(_across_chunk), memory, chunks)
     return memory, rearrange(read, "chunks heads t value -> (chunks t) heads value")[:tokens]
 
 
-def _chunk(
-    memory: Float[Array, "key value"], chunk: Terms
-) -> tuple[Float[Array, "key value"], Float[Array, "t value"]]:
-    """One head over one chunk. Token `t` sees the correction made by each token `s` up to itself."""
-    query, key, value, log_decay, strength = chunk
+class Chunk(NamedTuple):
+    """What one head's chunk does, whatever memory it meets. Token `t` sees the correction of each `s` up to itself."""
+
+    terms: Terms
+    since_start: Float[Array, "t key"]  # the summed log-decay
+    solver: Float[Array, "t s"]  # from each token's error against the incoming memory to its correction
+    query_overlap: Float[Array, "t s"]
+
+
+def _within_chunk(terms: Terms) -> Chunk:
     order = jnp.arange(CHUNK)
-    since_start = jnp.cumsum(log_decay, axis=0)
+    since_start = jnp.cumsum(terms.log_decay, axis=0)
     # Differences are masked before exp: exp(G[t]) * exp(-G[s]) would overflow within a chunk.
     between = jnp.where((order[:, None] >= order)[..., None], since_start[:, None] - since_start, -jnp.inf)
-    faded_keys = key * jnp.exp(between)  # [t, s, key]: key s as it stands at time t
-    key_overlap = jnp.tril(jnp.sum(key[:, None] * faded_keys, axis=-1), -1)
-    query_overlap = jnp.sum(query[:, None] * faded_keys, axis=-1)
+    faded_keys = terms.key * jnp.exp(between)  # [t, s, key]: key s as it stands at time t
+    key_overlap, query_overlap = (jnp.sum(x[:, None] * faded_keys, axis=-1) for x in (terms.key, terms.query))
+    return Chunk(terms, since_start, _invert_unit_lower(terms.strength * jnp.tril(key_overlap, -1)), query_overlap)
 
+
+def _across_chunk(
+    memory: Float[Array, "key value"], chunk: Chunk
+) -> tuple[Float[Array, "key value"], Float[Array, "t value"]]:
+    (query, key, value, _, strength), since_start = chunk.terms, chunk.since_start
     fade = jnp.exp(since_start)
     errors = strength * (value - einsum(key * fade, memory, "t key, key value -> t value"))
-    corrections = einsum(_invert_unit_lower(strength * key_overlap), errors, "t s, s value -> t value")
+    corrections = einsum(chunk.solver, errors, "t s, s value -> t value")
     read = einsum(query * fade, memory, "t key, key value -> t value")
-    read += einsum(query_overlap, corrections, "t s, s value -> t value")
+    read += einsum(chunk.query_overlap, corrections, "t s, s value -> t value")
     written = einsum(key * jnp.exp(since_start[-1] - since_start), corrections, "s key, s value -> key value")
     return fade[-1][:, None] * memory + written, read
 

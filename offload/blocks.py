@@ -1,6 +1,7 @@
 """Weights that are read together: which ranges of which files, and how the bytes then become a pytree."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,18 +54,32 @@ class Block:
         """The weights in a filled buffer. Matrices stay where they are; the small vectors are copied out."""
         shared = share(buffer[: self.capacity])
 
-        def window(tensor: Any) -> Window:
-            return Window(shared, _offset(self._positions[tensor], shared.device), tensor.shape, tensor.dtype)
+        def vector(tensor: Tensor) -> Array:
+            values = buffer[self._positions[tensor] :][: tensor.nbytes].view(tensor.dtype)
+            return jax.device_put(values.reshape(tensor.shape).astype(np.float32))
 
-        def weights(node: Any) -> Any:
+        return self._weights(shared, lambda tensor: _offset(self._positions[tensor], shared.device), vector, kernels)
+
+    def outline(self, kernels: str) -> Any:
+        """The shapes of what `bind` returns, which are enough to compile for."""
+        shaped = jax.ShapeDtypeStruct
+        buffer, offset = shaped((self.capacity,), np.uint8), shaped((), np.int32)
+        return self._weights(buffer, lambda _: offset, lambda tensor: shaped(tensor.shape, np.float32), kernels)
+
+    def _weights(
+        self, buffer: Any, offset: Callable[[Tensor], Any], vector: Callable[[Tensor], Any], kernels: str
+    ) -> Any:
+        def window(tensor: Any) -> Window:
+            return Window(buffer, offset(tensor), tensor.shape, tensor.dtype)
+
+        def convert(node: Any) -> Any:
             if isinstance(node, Dense):
                 return Dense(window(node.values), kernels)
             if isinstance(node, Int8 | MXFP4):
                 return type(node)(window(node.codes), window(node.scales), kernels)
-            values = buffer[self._positions[node] :][: node.nbytes].view(node.dtype)
-            return jax.device_put(values.reshape(node.shape).astype(np.float32))
+            return vector(node)
 
-        return jax.tree.map(weights, self.tree, is_leaf=lambda node: isinstance(node, Matrix))
+        return jax.tree.map(convert, self.tree, is_leaf=lambda node: isinstance(node, Matrix))
 
 
 @functools.lru_cache(maxsize=8192)

@@ -1,15 +1,19 @@
 """A checkpoint's folder: its config, its tokenizer and the index of its tensors."""
 
 import base64
+import contextlib
+import gc
 import json
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.bundled import NANO, NANO_FOLDER
 from kimi_k3.offload.shards import LFS_POINTER, Source, Tensor, read_header
 from kimi_k3.tokenizer import Tokenizer
 
@@ -35,15 +39,28 @@ def open_checkpoint(model: ModelName) -> Checkpoint:
     folder = find_folder(model)
     config = Config.from_dict(_read_json(folder / "config.json"))
     tensors: dict[str, Tensor] = {}
-    for path in _shard_paths(folder):
-        tensors |= read_header(path)
+    with _no_collection():
+        for path in _shard_paths(folder):
+            tensors |= read_header(path)
     tokenizer = load_tokenizer(folder) if (folder / RANKS).exists() else None
     return Checkpoint(folder, config, tensors, tokenizer, _stop_ids(folder, config, tokenizer))
 
 
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """The headers make millions of objects and no cycles; looking for cycles meanwhile would double the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def find_folder(model: ModelName) -> Path:
-    """A folder, or a hub id that is in the hub's local cache. Nothing is downloaded."""
-    path = Path(model).expanduser()
+    """A folder, the bundled model's name, or a hub id that is in the hub's local cache. Nothing is downloaded."""
+    path = NANO_FOLDER if model == NANO else Path(model).expanduser()
     if path.is_dir():
         return path
     if path.exists():
@@ -60,7 +77,7 @@ def find_folder(model: ModelName) -> Path:
         ) from error
 
 
-def load_tokenizer(model: ModelName) -> Tokenizer:
+def load_tokenizer(model: ModelName = NANO) -> Tokenizer:
     """The tokenizer of a checkpoint. Needs only `tiktoken.model` and `tokenizer_config.json`."""
     folder = find_folder(model)
     path, settings_path = folder / RANKS, folder / "tokenizer_config.json"

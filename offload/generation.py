@@ -92,7 +92,7 @@ class Job:
         self, scheduler: Scheduler, prompts: list[NDArray[np.int32]], variant: Variant, steps: int | None
     ) -> None:
         """`steps` is the most decoding steps that may follow; None asks for every position's logits instead."""
-        self.scheduler, self.prompts, self.variant = scheduler, prompts, variant
+        self.scheduler, self.prompts, self.variant, self._steps = scheduler, prompts, variant, steps
         config = scheduler.config
         longest = max(map(len, prompts)) + (steps or 0)
         if longest > config.max_positions:
@@ -116,6 +116,8 @@ class Job:
         for prompt, capacity, rows in zip(self.prompts, self._capacities, self._logit_rows, strict=True):
             sequence = scheduler.new_sequence(capacity, NUMERICS[variant.numerics], TopK(variant.top_k))
             self.feeds.append(Feed(sequence, prompt, np.empty((rows, scheduler.config.vocabulary), np.float32)))
+        if self._steps:
+            scheduler.compile_ahead(self.feeds[0].sequence, rows=1)
         scheduler.run(self.feeds)
         self.prefill_seconds = time.perf_counter() - start
 

@@ -1,7 +1,6 @@
 """A source's tensors, matched to the schema and grouped into the blocks that are paged."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -60,28 +59,31 @@ class Inventory:
 
     def check(self) -> None:
         """Refuse a missing or misshapen expert, and report what the config gives no use for."""
-        unused = {name for name in self.source if not name.startswith(VISION_PREFIXES)}
-        unused.difference_update(self._expert_names())
+        used = self._check_experts()
         for spec in self.schema.without_experts():
-            unused.difference_update(self.stored_names(spec))
+            used += self.stored_names(spec)
             if spec.role == "log_rate" and np.any(self.source[spec.name].read().ravel()[spec.shape[0] :] != 0):
                 logging.warning("%s has non-zero values past one for each head; they are ignored.", spec.name)
-        if any(".self_attn.indexer." in name for name in unused):
-            raise K3Error("These are the weights of Kimi K3.1 (self_attn.indexer), which is not supported.")
-        if unused:
+        text = [name for name in self.source if not name.startswith(VISION_PREFIXES)]
+        if len(text) > len(used):
+            unused = set(text).difference(used)
+            if any(".self_attn.indexer." in name for name in unused):
+                raise K3Error("These are the weights of Kimi K3.1 (self_attn.indexer), which is not supported.")
             logging.warning("config.json has no use for %d tensors, such as %s.", len(unused), min(unused))
 
-    def _expert_names(self) -> Iterator[str]:
-        """Checks each expert against its layer's first, which is far quicker than locating all 82,432."""
+    def _check_experts(self) -> list[str]:
+        """Compare each expert with its layer's first, which is far quicker than locating it. Returns their names."""
+        checked = []
         for layer in self.config.moe_layers:
             specs = jax.tree.leaves(self.schema.expert(layer, 0))
             for first in (name for spec in specs for name in self.stored_names(spec)):
-                model = self.source[first]
-                before, after = first.split(".experts.0.")
-                for expert in range(self.config.moe.experts):
-                    name = f"{before}.experts.{expert}.{after}"
-                    self._tensor(name, model.shape, model.dtype)
-                    yield name
+                model, (before, after) = self.source[first], first.split(".experts.0.")
+                names = [f"{before}.experts.{expert}.{after}" for expert in range(self.config.moe.experts)]
+                for name, tensor in zip(names, map(self.source.get, names), strict=True):
+                    if tensor is None or tensor.shape != model.shape or tensor.dtype is not model.dtype:
+                        self._tensor(name, model.shape, model.dtype)
+                checked += names
+        return checked
 
     def _locate(self, spec: Spec) -> Any:
         if spec.role == "log_rate":  # stored with padding, or with axes of length one

@@ -13,7 +13,7 @@ from kimi_k3.offload.plan import Plan
 from kimi_k3.offload.variant import Variant
 
 QUIET_SECONDS = 0.5  # a task that ends sooner shows no bar
-LOG_SECONDS = 10  # between lines, where there is no terminal to draw a bar on
+LOG_SECONDS = 5  # between lines, where there is no terminal to draw a bar on
 
 
 class TerminalProgress(Observer):
@@ -35,12 +35,13 @@ class TerminalProgress(Observer):
         if done == total:
             self._began = None
             self._close_bar()
-        elif self._console.is_interactive or self._console.is_jupyter:
-            self._began = self._began or now
+            return
+        self._began = self._began or now
+        if self._console.is_interactive or self._console.is_jupyter:
             if now - self._began > QUIET_SECONDS:
                 bar = self._bar or self._open_bar(task, total)
                 bar.update(bar.task_ids[0], completed=done)
-        elif now - self._logged > LOG_SECONDS:
+        elif now - max(self._logged, self._began) > LOG_SECONDS:
             self._console.print(f"{task}: layer {done} of {total}")
             self._logged = now
 

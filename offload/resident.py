@@ -11,6 +11,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.kernels import Matrix, choose_kernels, with_kernels
 from kimi_k3.model import LayerWeights, Weights
 from kimi_k3.offload import machine
+from kimi_k3.offload.bundled import NANO
 from kimi_k3.offload.checkpoint import ModelName, open_checkpoint
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.settings import KERNELS
@@ -18,7 +19,7 @@ from kimi_k3.offload.sizes import format_size
 from kimi_k3.offload.variant import require_choice
 
 
-def load_weights(model: ModelName, *, kernels: str = "jax") -> tuple[Config, Weights]:
+def load_weights(model: ModelName = NANO, *, kernels: str = "jax") -> tuple[Config, Weights]:
     """Matrices stay in their stored formats. The default, plain JAX, is the one that can be differentiated."""
     require_choice("kernels", kernels, KERNELS)
     checkpoint = open_checkpoint(model)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.bundled import NANO
 from kimi_k3.offload.checkpoint import RANKS, Checkpoint, ModelName, open_checkpoint
 from kimi_k3.offload.generation import Generation, Job, Logits, Sampling, decode, score
 from kimi_k3.offload.int8 import Int8Copy, can_round
@@ -24,7 +25,7 @@ MAX_TOKENS = 64
 
 
 def load(
-    model: ModelName,
+    model: ModelName = NANO,
     *,
     numerics: str = "exact",
     backbone: str = "original",

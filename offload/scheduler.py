@@ -3,6 +3,7 @@
 import contextlib
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -61,6 +62,7 @@ class Scheduler:
         self._backbone = Backbone(inventory.backbone, reader, self.traffic, settings.kernels)
         self._experts = Experts(inventory, reader, self.traffic, settings.kernels)
         self._tiles_per_pass = 1
+        self._compiler = ThreadPoolExecutor(1, "kimi-k3-compile")
 
     def plan(self, work: Workload) -> Plan:
         config = self.config
@@ -92,6 +94,19 @@ class Scheduler:
     def new_sequence(self, capacity: int, dtype: np.dtype[Any], policy: Policy) -> Sequence:
         with jax.default_device(self.settings.device):
             return Sequence(dtype, policy, list(init_state(self.config, capacity, dtype)))
+
+    def compile_ahead(self, sequence: Sequence, rows: int) -> None:
+        """Compile attention, which takes the longest, for tiles of `rows` rows, on another thread."""
+        config, kinds = self.config, {type(state): layer for layer, state in enumerate(sequence.state)}
+        embeddings = jax.ShapeDtypeStruct((rows, config.width), sequence.dtype)
+
+        def compile_one(weights: Any, state: Any) -> None:
+            with jax.default_device(self.settings.device):
+                stages.attend.lower(config, weights, stages.begin.eval_shape(config, embeddings, 1), state).compile()
+
+        for layer in kinds.values():
+            state = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), sequence.state[layer])
+            self._compiler.submit(compile_one, self.inventory.backbone[2 * layer].outline(self.settings.kernels), state)
 
     def reset_traffic(self) -> None:
         for counter in fields(Traffic):

@@ -88,22 +88,20 @@ def read_header(path: Path) -> dict[str, Tensor]:
 
 def _parse(header: dict[str, Any], file: File, data_start: int) -> tuple[dict[str, Tensor], int]:
     header.pop("__metadata__", None)
-    tensors, spans = {}, []
-    forms: dict[tuple[Any, ...], tuple[Form, int]] = {}  # half a million tensors have a few dozen forms
+    tensors = {}
+    forms: dict[tuple[Any, ...], tuple[np.dtype[Any], tuple[int, ...], int]] = {}  # a few dozen, shared by all tensors
     for name, entry in header.items():
         key = (entry["dtype"], *entry["shape"])
-        if key not in forms:
+        if (form := forms.get(key)) is None:
             if not all(type(size) is int and size >= 0 for size in key[1:]):
                 raise ValueError(f"{name} has the shape {entry['shape']}")
-            forms[key] = (DTYPES[key[0]], key[1:]), DTYPES[key[0]].itemsize * math.prod(key[1:])
-        form, size = forms[key]
-        begin, end = entry["data_offsets"]
+            form = forms[key] = DTYPES[key[0]], key[1:], DTYPES[key[0]].itemsize * math.prod(key[1:])
+        (dtype, shape, size), (begin, end) = form, entry["data_offsets"]
         if type(begin) is not int or end - begin != size:
             raise ValueError(f"the offsets of {name} contradict its shape")
-        tensors[name] = Tensor(file, data_start + begin, *form)
-        spans.append((begin, begin + size))
+        tensors[name] = Tensor(file, data_start + begin, dtype, shape)
     reached = 0
-    for begin, end in sorted(spans):
+    for begin, end in sorted(entry["data_offsets"] for entry in header.values()):
         if begin < reached:
             raise ValueError("two tensors overlap")
         reached = end

@@ -94,7 +94,9 @@ def test_the_stated_minimum_runs_and_bounds_the_process():
 @pytest.mark.parametrize(("how", "status"), [("interrupt", 130), ("close", 141)])
 def test_ctrl_c_and_a_closed_pipe_end_it_quietly(how, status):
     command = [EXECUTABLE, "generate", "--model", K3, "--ids", IDS, "--max_tokens=9999", "--ignore_eos"]
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on "ignore"
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        signal.signal(signal.SIGINT, previous)
         assert process.stdout.read(20)
         process.send_signal(signal.SIGINT) if how == "interrupt" else process.stdout.close()
         assert process.wait(60) == status

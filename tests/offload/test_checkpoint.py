@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 
-import huggingface_hub
+import huggingface_hub.constants
 import jax
 import numpy as np
 import pytest
@@ -27,6 +27,7 @@ from tiny import (
 
 from kimi_k3 import K3Error, forward
 from kimi_k3.experiments import synthetic
+from kimi_k3.experiments.open_bench import write_hollow
 from kimi_k3.offload import load_weights
 from kimi_k3.offload.schema import VISION_PREFIXES
 from kimi_k3.offload.shards import read_header
@@ -110,6 +111,12 @@ def test_every_name_of_the_release_is_accounted_for(reference):
     shards = json.loads((reference / "release/shards.json").read_text())
     padding = 69 * 32 * 4  # of A_log
     assert sum(tensor.nbytes for tensor in ours.values()) + padding == sum(shard["data_bytes"] for shard in shards[:94])
+
+
+def test_a_checkpoint_of_the_release_size_opens(reference, tmp_path, caplog):
+    assert write_hollow(reference / "release/config.json", tmp_path) == 497_220 - 168
+    assert quiet(tmp_path).scheduler.inventory.expert(92, 895).nbytes == 17_547_264
+    assert not caplog.text
 
 
 def test_one_float32_file_with_unpacked_experts(tmp_path):

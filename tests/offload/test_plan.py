@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from kimi_k3 import K3Error, attnres, init_state
 from kimi_k3.experiments.synthetic import K3, Pool
-from kimi_k3.kernels import Matrix, Window, cpu, with_kernels
+from kimi_k3.kernels import cpu
 from kimi_k3.offload import footprint, machine, stages
 from kimi_k3.offload.batch import TILE
 from kimi_k3.offload.cache import by_recency, retain
@@ -61,24 +61,14 @@ def test_pinned_blocks_are_spread_through_the_stack():
 def test_the_workspace_covers_what_xla_asks_for_at_full_width(backbone, kernels, rows):
     short = replace(K3, layers=4, moe_layers=(1,), moe=replace(K3.moe, experts=16))
     blocks = Inventory(short, Pool(short, backbone).source).backbone
-    abstract = jax.ShapeDtypeStruct
-
-    def weights(block):
-        def window(tensor):
-            return Window(abstract((block.capacity,), jnp.uint8), abstract((), jnp.int32), tensor.shape, tensor.dtype)
-
-        def bind(node):
-            return jax.tree.map(window, node) if isinstance(node, Matrix) else abstract(node.shape, jnp.float32)
-
-        return with_kernels(jax.tree.map(bind, block.tree, is_leaf=lambda node: isinstance(node, Matrix)), kernels)
-
-    x = abstract((rows, K3.width), jnp.float32)
+    weights = [block.outline(kernels) for block in blocks]
+    x = jax.ShapeDtypeStruct((rows, K3.width), jnp.float32)
     stream, state = jax.eval_shape(lambda x: (attnres.begin(K3, x, 1), init_state(K3, 4096)), x)
     for stage in (
-        stages.attend.lower(K3, weights(blocks[0]), stream, state[0]),
-        stages.attend.lower(K3, weights(blocks[6]), stream, state[3]),
-        stages.dense.lower(K3, weights(blocks[1]), stream, x),
-        stages.prepare.lower(K3, weights(blocks[3]), x),
+        stages.attend.lower(K3, weights[0], stream, state[0]),
+        stages.attend.lower(K3, weights[6], stream, state[3]),
+        stages.dense.lower(K3, weights[1], stream, x),
+        stages.prepare.lower(K3, weights[3], x),
     ):
         assert stage.compile().memory_analysis().temp_size_in_bytes < footprint.workspace_bytes(K3, rows)
 
