@@ -6,7 +6,8 @@ FOLDERS := kernels offload experiments app
 .PHONY: demo test lint nano setup clean
 
 demo: setup
-	$(BIN)/kimi-k3 generate --prompt "Elizabeth was" --temperature 0.7
+	rm -rf out/demo
+	$(BIN)/kimi-k3 ablate --top_k 1,2,4,8,16 --max_tokens 16000 --out out/demo
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -41,7 +41,7 @@ def add_command(commands: Any, name: str, run: Any) -> Parser:
 
 def flag(parser: Any, name: str, help: str, **options: Any) -> None:
     """Add `--some_name`, which may be written `--some-name` too."""
-    shown = options.get("default") is not None
+    shown = options.get("default") not in (None, [])
     action = parser.add_argument(f"--{name}", help=f"{help} (default: %(default)s)" if shown else help, **options)
     if "_" in name:
         options |= {"dest": action.dest, "default": argparse.SUPPRESS}
@@ -52,11 +52,15 @@ def add_model(parser: Parser) -> None:
     flag(parser, "model", "a checkpoint's folder, a hub id in the local cache, or the bundled model", default=NANO)
 
 
-def add_load_options(parser: Parser, backbone: str) -> None:
+def add_load_options(parser: Parser, backbone: str, without: tuple[str, ...] = ()) -> None:
+    """`without` names the axes of the variant that the command varies itself."""
     variant = parser.add_argument_group("the variant")
-    flag(variant, "numerics", "float32 or bf16 activations", choices=list(NUMERICS), default="exact")
-    flag(variant, "backbone", "the released bytes, or a copy built on first use", choices=BACKBONES, default=backbone)
-    flag(variant, "top_k", "experts for each token (default: the model's own)", type=int, metavar="K")
+    if "numerics" not in without:
+        flag(variant, "numerics", "float32 or bf16 activations", choices=list(NUMERICS), default="exact")
+    if "backbone" not in without:
+        flag(variant, "backbone", "the released bytes, or rounded to int8", choices=BACKBONES, default=backbone)
+    if "top_k" not in without:
+        flag(variant, "top_k", "experts for each token (default: the model's own)", type=int, metavar="K")
     machine = parser.add_argument_group("the machine")
     flag(
         machine, "memory", "the process's peak, such as 16GB (default: 80%% of what is free)", type=size, metavar="SIZE"
@@ -74,7 +78,9 @@ def add_load_options(parser: Parser, backbone: str) -> None:
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in LOAD_OPTIONS} | {"read_ahead": args.read_ahead == "on"}
+    return {name: getattr(args, name) for name in LOAD_OPTIONS if name in args} | {
+        "read_ahead": args.read_ahead == "on"
+    }
 
 
 def size(text: str) -> int:
@@ -84,11 +90,11 @@ def size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error).rstrip(".")) from error
 
 
-def token_ids(text: str) -> list[int]:
+def integers(text: str) -> list[int]:
     items = re.findall(r"[^\s,]+", text.strip().strip("[]"))
     for item in items:
         if not re.fullmatch(r"-?\d{1,18}", item):
-            raise argparse.ArgumentTypeError(f"{item!r:.40} is not a token id; write them as 1,2,3")
+            raise argparse.ArgumentTypeError(f"{item!r:.40} is not an integer; write a list as 1,2,3")
     return [int(item) for item in items]
 
 

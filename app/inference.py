@@ -11,9 +11,9 @@ from kimi_k3.app.flags import (
     add_load_options,
     add_model,
     flag,
+    integers,
     load_options,
     print_json,
-    token_ids,
 )
 from kimi_k3.offload import Stats, load, load_tokenizer
 from kimi_k3.offload.files import require_writable
@@ -37,6 +37,7 @@ def add_commands(commands: Any) -> None:
     )
     flag(parser, "seed", "the same seed gives the same text", type=int, default=0)
     flag(parser, "ignore_eos", "go on past a stop token", action="store_true")
+    flag(parser, "trace", "write the routes to a Parquet file, for `routing --trace`", type=Path, metavar="FILE")
     add_load_options(parser, backbone="int8")
 
     parser = add_command(commands, "logits", logits)
@@ -54,14 +55,16 @@ def _add_input(parser: Parser) -> None:
     add_model(parser)
     prompt = parser.add_mutually_exclusive_group(required=True)
     flag(prompt, "prompt", "plain text; nothing is added to it", metavar="TEXT")
-    flag(prompt, "ids", "token ids, in place of text", type=token_ids, dest="prompt", metavar="1,2,3")
+    flag(prompt, "ids", "token ids, in place of text", type=integers, dest="prompt", metavar="1,2,3")
 
 
 def generate(args: Namespace) -> None:
     """Continue a prompt, streaming the text."""
     model = load(args.model, progress=False, **load_options(args))
     model.scheduler.observers.append(terminal := TerminalProgress())
-    options = {name: getattr(args, name) for name in ("max_tokens", "temperature", "top_p", "seed", "ignore_eos")}
+    options = {
+        name: getattr(args, name) for name in ("max_tokens", "temperature", "top_p", "seed", "ignore_eos", "trace")
+    }
     result = model.generate(args.prompt, on_text=None if args.json else terminal.write, **options)
     if args.json:
         print_json(result)

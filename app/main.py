@@ -8,7 +8,7 @@ from argparse import Namespace
 
 from absl import app, logging
 
-from kimi_k3.app import bench, inference
+from kimi_k3.app import bench, inference, studies
 from kimi_k3.app.flags import Parser
 from kimi_k3.errors import K3Error
 
@@ -18,7 +18,7 @@ BAD_INPUT = 2
 def make_parser() -> Parser:
     parser = Parser(prog="kimi-k3", description="Run and study Kimi K3 from disk, in JAX.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (inference, bench):
+    for module in (inference, studies, bench):
         module.add_commands(commands)
     return parser
 
@@ -26,7 +26,7 @@ def make_parser() -> Parser:
 def main(args: Namespace) -> int:
     """Run the command, and return the exit status."""
     try:
-        args.command(args)
+        status = args.command(args) or 0
         sys.stdout.flush()
     except K3Error as error:
         print(f"kimi-k3: {error}", file=sys.stderr)
@@ -40,7 +40,7 @@ def main(args: Namespace) -> int:
             return 128 + signal.SIGPIPE
         print(f"kimi-k3: {error}", file=sys.stderr)
         return BAD_INPUT
-    return 0
+    return status
 
 
 def run() -> None:

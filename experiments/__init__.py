@@ -1,1 +1,8 @@
-"""Benchmarks and studies, on top of the scheduler."""
+"""The three studies, on top of the scheduler; and the benchmarks and the training of k3-nano."""
+
+from kimi_k3.experiments.ablation import ablate
+from kimi_k3.experiments.routing_study import routing
+from kimi_k3.experiments.study import Result
+from kimi_k3.experiments.verification import verify
+
+__all__ = ["Result", "ablate", "routing", "verify"]

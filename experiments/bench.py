@@ -2,14 +2,11 @@
 
 import contextlib
 import gc
-import platform
-import re
 import statistics
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import psutil
 from absl import logging
@@ -17,6 +14,7 @@ from absl import logging
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments import rates
+from kimi_k3.experiments.hardware import hardware
 from kimi_k3.experiments.synthetic import K3, Pool
 from kimi_k3.offload import machine
 from kimi_k3.offload.checkpoint import Checkpoint, ModelName, open_checkpoint
@@ -165,15 +163,3 @@ def _warn_if_in_memory(folder: Path) -> None:
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
     if mounts and max(mounts, key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs"):
         logging.warning("%s is a file system in memory, so this measures no disk.", folder)
-
-
-def hardware() -> dict[str, Any]:
-    cpuinfo = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
-    return {
-        "cpu": names[0] if names else platform.processor() or platform.machine(),
-        "cores": psutil.cpu_count(),
-        "memory_bytes": psutil.virtual_memory().total,
-        "system": f"{platform.system()} {platform.machine()}",
-        "jax": jax.__version__,
-    }

@@ -3,8 +3,20 @@
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.model import Output, Weights, forward, init_state
-from kimi_k3.router import TopK
+from kimi_k3.router import Scores, TopK, weigh
 from kimi_k3.sampling import sample
 from kimi_k3.tokenizer import Tokenizer
 
-__all__ = ["Config", "K3Error", "Output", "Tokenizer", "TopK", "Weights", "forward", "init_state", "sample"]
+__all__ = [
+    "Config",
+    "K3Error",
+    "Output",
+    "Scores",
+    "Tokenizer",
+    "TopK",
+    "Weights",
+    "forward",
+    "init_state",
+    "sample",
+    "weigh",
+]

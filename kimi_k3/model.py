@@ -65,11 +65,13 @@ class Output:
 
 def init_state(config: Config, capacity: int, dtype: DTypeLike = jnp.float32) -> tuple[LayerState, ...]:
     """The state of an empty sequence that may grow to `capacity` tokens."""
-    dtype = jnp.dtype(dtype)
     return tuple(
-        kda.init_state(config, dtype) if layer in config.kda_layers else mla.init_state(config, capacity, dtype)
-        for layer in range(config.layers)
+        init_layer_state(config, layer in config.kda_layers, capacity, dtype) for layer in range(config.layers)
     )
+
+
+def init_layer_state(config: Config, is_kda: bool, capacity: int, dtype: DTypeLike) -> LayerState:
+    return kda.init_state(config, jnp.dtype(dtype)) if is_kda else mla.init_state(config, capacity, jnp.dtype(dtype))
 
 
 def tap(config: Config, weights: TapWeights, stream: Stream) -> Float[Array, "tokens width"]:
@@ -127,7 +129,7 @@ def forward(
         stream, present, x = attend(config, layer.attention, stream, past)
         if isinstance(layer.feed_forward, MoEWeights):
             assert layer.experts is not None
-            routing = route(config, policy, layer.feed_forward.router, x)
+            routing = route(config, policy, layer.feed_forward.router, x, stream.layer - 1)
             z, shared = prepare(config, layer.feed_forward, x)
             y = weighted_sum(config, layer.experts, routing, z)
             stream = combine(config, layer.feed_forward, stream, y, shared)

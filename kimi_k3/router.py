@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from jax.tree_util import register_dataclass
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
@@ -26,6 +26,7 @@ class RouterWeights:
 class Scores:
     affinity: Float[Array, "tokens experts"]  # what a chosen expert is weighted by
     selection: Float[Array, "tokens experts"]  # affinity plus bias: what experts are ranked by
+    layer: Int[Array, ""]
 
 
 @register_dataclass
@@ -36,6 +37,7 @@ class Routing:
     scores: Scores
 
 
+# From the scores to each token's experts and their weights. An expert with a weight of 0 is not read.
 Policy = Callable[[Config, Scores], tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]]
 
 
@@ -52,19 +54,27 @@ class TopK:
         return k
 
     def __call__(self, config: Config, scores: Scores) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
-        k = self.count(config)
-        _, ids = jax.lax.top_k(scores.selection, k)
-        weights = jnp.take_along_axis(scores.affinity, ids, axis=-1)
-        if config.moe.renormalize and k > 1:
-            weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
-        return ids, config.moe.scaling * weights
+        _, ids = jax.lax.top_k(scores.selection, self.count(config))
+        return ids, weigh(config, scores, ids)
+
+
+def weigh(
+    config: Config, scores: Scores, ids: Int[Array, "tokens k"], keep: Bool[Array, "tokens k"] | bool = True
+) -> Float[Array, "tokens k"]:
+    """The weights that the model gives to these experts, or to those of them that are kept; the rest get 0."""
+    weights = jnp.where(keep, jnp.take_along_axis(scores.affinity, ids, axis=-1), 0)
+    if config.moe.renormalize and ids.shape[-1] > 1:
+        weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
+    return config.moe.scaling * weights
 
 
 @jax.named_scope("route")
-def route(config: Config, policy: Policy, weights: RouterWeights, x: Float[Array, "tokens width"]) -> Routing:
+def route(
+    config: Config, policy: Policy, weights: RouterWeights, x: Float[Array, "tokens width"], layer: Int[Array, ""] | int
+) -> Routing:
     logits = matmul(widen(x), weights.gate)
     affinity = jax.nn.softmax(logits) if config.moe.softmax else jax.nn.sigmoid(logits)
-    scores = Scores(affinity, _keep_best_groups(config, affinity + weights.bias))
+    scores = Scores(affinity, _keep_best_groups(config, affinity + weights.bias), jnp.asarray(layer, jnp.int32))
     return Routing(*policy(config, scores), scores)
 
 

@@ -40,9 +40,9 @@ class Backbone:
             self._retire()
             yield index
 
-    def begin_pass(self, count: int, again: bool) -> None:
-        """Read ahead for a pass over the first `count` blocks, and into the next pass if there is one."""
-        order = [index for index in range(count) if index not in self.resident]
+    def begin_pass(self, blocks: range, again: bool) -> None:
+        """Read ahead for a pass over `blocks`, and into the next pass if there is one."""
+        order = [index for index in blocks if index not in self.resident]
         if [index for index, _ in self._reads] != order[: len(self._reads)]:
             self.stop()
         self._upcoming = deque(order[len(self._reads) :] + (order[:BACKBONE_SLOTS] if again else []))

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 from numpy.typing import NDArray
 
 from kimi_k3.attnres import Stream
 from kimi_k3.model import LayerState
+from kimi_k3.offload.forms import Form
 from kimi_k3.router import Policy, Routing
 
 TILE = 128
@@ -21,17 +22,23 @@ class Sequence:
 
     dtype: np.dtype[Any]
     policy: Policy
-    state: list[LayerState]
+    state: list[LayerState | None]
+    form: Form
     length: int = 0
+    transient: bool = False  # it has one feed, so a layer's state lasts only while that layer runs
+    traced: bool = False  # whether its tiles get `guess` and `saliency`
 
 
 @dataclass(frozen=True, eq=False)
 class Feed:
-    """New tokens for a sequence. The pass fills `logits` with those of its last `len(logits)` positions."""
+    """New tokens for a sequence. The pass fills `logits` with those of its last `len(logits)` positions.
+
+    With None, the logits of every position go to the observers, and are never held whole.
+    """
 
     sequence: Sequence
     ids: NDArray[np.int32]
-    logits: NDArray[np.float32]
+    logits: NDArray[np.float32] | None
     decoding: bool = False
 
 
@@ -47,9 +54,13 @@ class Tile:
     start: int  # within the feed
     position: int  # within the sequence
     rows: int
+    leader: "Tile | None" = None  # a tile before this one in the pass, whose routes this one replays
     stream: Stream = field(init=False)
     x: Float[Array, "rows width"] = field(init=False)
     routing: Routing | None = field(init=False, default=None)
+    earlier_x: Float[Array, "rows width"] | None = field(init=False, default=None)  # of the layer before
+    guess: Int[Array, "rows k"] | None = field(init=False, default=None)  # this layer's route for `earlier_x`
+    saliency: NDArray[np.float32] = field(init=False)  # [tokens, k]: the norm of each expert's weighted output
 
     @property
     def sequence(self) -> Sequence:
@@ -60,10 +71,25 @@ class Tile:
         return self.feed.ids[self.start : self.start + self.rows]
 
     @property
-    def logits(self) -> NDArray[np.float32]:
-        """The rows of the feed's logits that fall in this tile. They belong to its last tokens."""
-        first = self.start - (len(self.feed.ids) - len(self.feed.logits))
-        return self.feed.logits[max(0, first) : max(0, first + len(self.ids))]
+    def logit_rows(self) -> int:
+        """How many of its last tokens need logits."""
+        skipped = 0 if self.feed.logits is None else len(self.feed.ids) - len(self.feed.logits)
+        return max(0, min(len(self.ids), self.start + len(self.ids) - skipped))
+
+    def store_logits(self, first_token: int, logits: NDArray[np.float32]) -> None:
+        if self.feed.logits is not None:
+            stop = self.start + len(self.ids) - len(self.feed.ids) + len(self.feed.logits)
+            self.feed.logits[stop - len(logits) : stop, first_token : first_token + logits.shape[1]] = logits
+
+    def rows_of(self, other: "Tile", values: Any) -> NDArray[Any]:
+        """This tile's tokens among `values`, which has a row for each row of a tile that covers it."""
+        return np.asarray(values)[self.position - other.position :][: len(self.ids)]
+
+
+def capacity_for(length: int) -> int:
+    """A cache's capacity from a short list, so that few programs are compiled: a power of two, or 1.5 times one."""
+    power = max(4 * TILE, 1 << (length - 1).bit_length())
+    return power * 3 // 4 if power > 4096 and length <= power * 3 // 4 else power
 
 
 def cut(feed: Feed) -> Iterator[Tile]:

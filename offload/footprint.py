@@ -10,11 +10,16 @@ FLOAT = 4  # `approx` is planned as `exact` is
 COMPILER_BYTES = 400_000_000  # the compiler at work, its programs, the threads' stacks and the heap's slack
 
 
-def state_bytes(config: Config, capacity: int) -> int:
+def layer_state_bytes(config: Config, capacity: int) -> tuple[int, int]:
+    """Of a KDA layer and of an MLA layer."""
     kda, mla = config.kda, config.mla
     memory = kda.heads * kda.head_size * (kda.head_size + 3 * (kda.taps - 1))
-    cache = capacity * (mla.latent_size + mla.shared_key_size)
-    return FLOAT * (len(config.kda_layers) * memory + (config.layers - len(config.kda_layers)) * cache)
+    return FLOAT * memory, FLOAT * capacity * (mla.latent_size + mla.shared_key_size)
+
+
+def state_bytes(config: Config, capacity: int) -> int:
+    kda, mla = layer_state_bytes(config, capacity)
+    return len(config.kda_layers) * kda + (config.layers - len(config.kda_layers)) * mla
 
 
 def tile_bytes(config: Config, rows: int, top_k: int) -> int:

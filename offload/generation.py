@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
-from kimi_k3.mla import KEY_BLOCK
-from kimi_k3.offload.batch import TILE, Feed, Tile
+from kimi_k3.offload.batch import TILE, Feed, Tile, capacity_for
 from kimi_k3.offload.machine import peak_resident_bytes
 from kimi_k3.offload.observer import Observer
 from kimi_k3.offload.plan import Plan
@@ -23,7 +22,7 @@ from kimi_k3.offload.scheduler import Scheduler, Workload
 from kimi_k3.offload.shards import save_arrays
 from kimi_k3.offload.stats import Stats
 from kimi_k3.offload.variant import NUMERICS, Variant
-from kimi_k3.router import TopK
+from kimi_k3.router import Policy, TopK
 from kimi_k3.sampling import sample
 
 LOGITS_VERSION = 1
@@ -98,7 +97,7 @@ class Job:
         if longest > config.max_positions:
             raise K3Error(f"{longest:,} positions are needed, and the model's limit is {config.max_positions:,}.")
         self._logit_rows = [len(prompt) if steps is None else 1 for prompt in prompts]
-        self._capacities = tuple(_bucket(len(prompt) + (steps or 0)) for prompt in prompts)
+        self._capacities = tuple(capacity_for(len(prompt) + (steps or 0)) for prompt in prompts)
         row_bytes = LOGIT_BYTES * (config.vocabulary + 2 * len(config.moe_layers) * variant.top_k)
         tiles = sum(math.ceil(len(prompt) / TILE) for prompt in prompts)
         work = Workload(self._capacities, tiles, TILE, variant.top_k, sum(self._logit_rows) * row_bytes)
@@ -107,22 +106,26 @@ class Job:
         self.load_seconds = self.prefill_seconds = 0.0
         self.step_seconds: list[float] = []
         self.feeds: list[Feed] = []
+        self.logits: list[NDArray[np.float32]] = []  # of each prompt, or of its latest token
+        self.policies: list[Policy] = [TopK(variant.top_k)] * len(prompts)
+        self.traced = False
 
     def prefill(self) -> None:
-        scheduler, variant = self.scheduler, self.variant
+        scheduler, dtype = self.scheduler, NUMERICS[self.variant.numerics]
         scheduler.reset_traffic()
         self._arrange(self.prefill_plan)
         start = time.perf_counter()
-        for prompt, capacity, rows in zip(self.prompts, self._capacities, self._logit_rows, strict=True):
-            sequence = scheduler.new_sequence(capacity, NUMERICS[variant.numerics], TopK(variant.top_k))
-            self.feeds.append(Feed(sequence, prompt, np.empty((rows, scheduler.config.vocabulary), np.float32)))
+        for index, prompt in enumerate(self.prompts):
+            sequence = scheduler.new_sequence(self._capacities[index], dtype, self.policies[index], self.traced)
+            self.logits.append(np.empty((self._logit_rows[index], scheduler.config.vocabulary), np.float32))
+            self.feeds.append(Feed(sequence, prompt, self.logits[-1]))
         if self._steps:
             scheduler.compile_ahead(self.feeds[0].sequence, rows=1)
         scheduler.run(self.feeds)
         self.prefill_seconds = time.perf_counter() - start
 
     def step(self, tokens: dict[int, int], again: bool) -> None:
-        """Feed a token to some of the sequences, by index. Their feeds then hold the next logits."""
+        """Feed a token to some of the sequences, by index. `logits` then holds their next ones."""
         if not self.step_seconds:
             self._arrange(self.decoding_plan)
         start = time.perf_counter()
@@ -148,12 +151,6 @@ class Job:
         )
 
 
-def _bucket(length: int) -> int:
-    """A capacity from a short list, so that few programs are compiled: a power of two, or 1.5 times one."""
-    power = max(2 * KEY_BLOCK, 1 << (length - 1).bit_length())
-    return power * 3 // 4 if power > 4096 and length <= power * 3 // 4 else power
-
-
 def decode(
     job: Job, max_tokens: int, sampling: Sampling, stop_ids: frozenset[int], on_token: Callable[[int, int], None]
 ) -> list[list[int]]:
@@ -164,8 +161,7 @@ def decode(
     try:
         for count in range(1, max_tokens + 1):
             for index in active:
-                feed = job.feeds[index]
-                outputs[index].append(sampling.choose(feed.logits[0], feed.sequence.length))
+                outputs[index].append(sampling.choose(job.logits[index][0], job.feeds[index].sequence.length))
                 on_token(index, outputs[index][-1])
             active = [index for index in active if outputs[index][-1] not in stop_ids]
             if not active or count == max_tokens:
@@ -202,6 +198,6 @@ def score(job: Job) -> list[Logits]:
         job.scheduler.observers.remove(routes)
     stats = job.stats()
     return [
-        Logits(feed.ids, feed.logits, ids, weights, job.variant, stats)
-        for feed, ids, weights in zip(job.feeds, routes.ids, routes.weights, strict=True)
+        Logits(*arrays, variant=job.variant, stats=stats)
+        for arrays in zip(job.prompts, job.logits, routes.ids, routes.weights, strict=True)
     ]

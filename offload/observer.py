@@ -3,6 +3,9 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kimi_k3.offload.batch import Tile
 from kimi_k3.offload.plan import Plan
 from kimi_k3.offload.variant import Variant
@@ -19,6 +22,12 @@ class Observer:
 
     def on_layer(self, layer: int, tile: Tile) -> None:
         """A tile has left a layer. Its arrays are reused by the next one: copy what is to be kept."""
+
+    def on_layer_end(self, layer: int, tiles: list[Tile]) -> None:
+        """Every tile of the pass has left the layer."""
+
+    def on_logits(self, tile: Tile, first_token: int, logits: NDArray[np.floating]) -> None:
+        """A tile's logits for one slice of the vocabulary. The tiles of a pass get each slice in turn."""
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ class Needs:
     expert_bytes: int
     experts: int  # in a layer
     moe_layers: int
+    least_tiles: int = 1  # in a pass
 
     @property
     def fixed_bytes(self) -> int:
@@ -34,7 +35,7 @@ class Needs:
 
     @property
     def minimum_bytes(self) -> int:
-        return self.fixed_bytes + self.tile_bytes + _least_for_backbone(self.block_bytes)
+        return self.fixed_bytes + self.least_tiles * self.tile_bytes + _least_for_backbone(self.block_bytes)
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def plan_memory(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None =
             f"A memory budget of {format_size(budget_bytes)} is too small for this model and input: "
             f"the minimum is {advice:.2f}GB. Raise --memory."
         )
-    tiles = min(needs.tiles, 1 + spare // needs.tile_bytes)
+    tiles = min(needs.tiles, needs.least_tiles + spare // needs.tile_bytes)
     room = budget_bytes - needs.fixed_bytes - tiles * needs.tile_bytes
     pinned = _choose_pinned(needs.block_bytes, room)
     room = budget_bytes - Plan(budget_bytes, needs, tiles, pinned, 0).total_bytes

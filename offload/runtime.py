@@ -1,8 +1,11 @@
 """The front door: `load` a checkpoint, then `generate` or ask for `logits`."""
 
+import contextlib
 import operator
+import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,12 +14,14 @@ from numpy.typing import NDArray
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.bundled import NANO
 from kimi_k3.offload.checkpoint import RANKS, Checkpoint, ModelName, open_checkpoint
+from kimi_k3.offload.files import require_writable
 from kimi_k3.offload.generation import Generation, Job, Logits, Sampling, decode, score
 from kimi_k3.offload.int8 import Int8Copy, can_round
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.progress import TerminalProgress
 from kimi_k3.offload.scheduler import Scheduler, Settings
 from kimi_k3.offload.settings import READ_AHEAD, make_settings
+from kimi_k3.offload.trace import recording
 from kimi_k3.offload.variant import BACKBONES, NUMERICS, Variant, require_choice
 from kimi_k3.router import TopK
 
@@ -91,10 +96,13 @@ class Model:
         numerics: str | None = None,
         top_k: int | None = None,
         on_text: Callable[[int, str], object] | None = None,
+        trace: str | os.PathLike[str] | None = None,
     ) -> list[Generation]:
         """Continue several prompts in shared passes. Each gets the tokens that it would get alone."""
         if max_tokens < 1:
             raise K3Error(f"max_tokens must be 1 or more, not {max_tokens}.")
+        if trace:
+            require_writable(Path(trace))
         sampling, tokenizer = Sampling(temperature, top_p, seed), self.tokenizer
         stop_ids = frozenset() if ignore_eos else self._checkpoint.stop_ids
         decoders = [tokenizer.stream_decoder() if tokenizer else _spell_ids() for _ in prompts]
@@ -108,7 +116,8 @@ class Model:
 
         with self._turn:
             job = self.start(prompts, max_tokens - 1, numerics, top_k)
-            outputs = decode(job, max_tokens, sampling, stop_ids, lambda index, token: emit(index, [token]))
+            with recording(job, Path(trace)) if trace else contextlib.nullcontext():
+                outputs = decode(job, max_tokens, sampling, stop_ids, lambda index, token: emit(index, [token]))
             stats = job.stats()
         for index in range(len(prompts)):
             emit(index, [], final=True)

@@ -11,20 +11,21 @@ import jax
 import numpy as np
 
 from kimi_k3.errors import K3Error
-from kimi_k3.model import init_state
+from kimi_k3.model import AttentionWeights, LayerState
 from kimi_k3.moe import MoEWeights
 from kimi_k3.offload import footprint, stages
 from kimi_k3.offload.backbone import Backbone
-from kimi_k3.offload.batch import Feed, Sequence, Tile, cut
+from kimi_k3.offload.batch import Feed, Sequence, Tile, capacity_for, cut
 from kimi_k3.offload.buffers import trim_heap
 from kimi_k3.offload.experts import Experts
+from kimi_k3.offload.forms import Form, Forms
 from kimi_k3.offload.inventory import HEAD_ROWS, Inventory
 from kimi_k3.offload.mixture import Mixture, Output, gather
 from kimi_k3.offload.observer import Observer, reporting
 from kimi_k3.offload.plan import Needs, Plan, plan_memory
 from kimi_k3.offload.reader import Reader
 from kimi_k3.offload.stats import Traffic
-from kimi_k3.router import Policy
+from kimi_k3.router import Policy, RouterWeights
 
 DECODING_WINDOW = 32  # experts that may be computed before their turn; a prompt's outputs are too large to hold
 GUESSED_SHARE = 3 / 8  # of a token's experts; the next router's later guesses are more often wrong than right
@@ -65,8 +66,11 @@ class Scheduler:
         self._compiler = ThreadPoolExecutor(1, "kimi-k3-compile")
 
     def plan(self, work: Workload) -> Plan:
+        return plan_memory(self.needs(work), self.settings.budget_bytes, self.settings.cache_limit_bytes)
+
+    def needs(self, work: Workload) -> Needs:
         config = self.config
-        needs = Needs(
+        return Needs(
             process_bytes=self.settings.process_bytes,
             state_bytes=sum(footprint.state_bytes(config, capacity) for capacity in work.capacities)
             + work.result_bytes,
@@ -78,7 +82,6 @@ class Scheduler:
             experts=config.moe.experts,
             moe_layers=len(config.moe_layers),
         )
-        return plan_memory(needs, self.settings.budget_bytes, self.settings.cache_limit_bytes)
 
     def arrange(self, plan: Plan) -> None:
         """Let go of whatever the plan has no room for. Then read what it pins."""
@@ -91,9 +94,10 @@ class Scheduler:
             for index in self._backbone.pin(plan.pinned):
                 report(min(index // 2, layers - 1))
 
-    def new_sequence(self, capacity: int, dtype: np.dtype[Any], policy: Policy) -> Sequence:
-        with jax.default_device(self.settings.device):
-            return Sequence(dtype, policy, list(init_state(self.config, capacity, dtype)))
+    def new_sequence(self, capacity: int, dtype: np.dtype[Any], policy: Policy, traced: bool = False) -> Sequence:
+        with self._working():
+            state: list[LayerState | None] = [self._new_state(n, capacity, dtype) for n in range(self.config.layers)]
+        return Sequence(dtype, policy, state, Form(self.settings.kernels), traced=traced)
 
     def compile_ahead(self, sequence: Sequence, rows: int) -> None:
         """Compile attention, which takes the longest, for tiles of `rows` rows, on another thread."""
@@ -122,6 +126,11 @@ class Scheduler:
         for feed in feeds:
             feed.sequence.length += len(feed.ids)
 
+    def run_tiles(self, tiles: list[Tile], first_layer: int = 0) -> None:
+        """One pass over tiles in the caller's order. From a later `first_layer`, they bring their streams."""
+        with self._working():
+            self._pass(tiles, again=False, first_layer=first_layer)
+
     def stop(self) -> None:
         self._experts.stop()
         self._backbone.stop()
@@ -136,47 +145,79 @@ class Scheduler:
             self.stop()
             raise
 
-    def _pass(self, tiles: list[Tile], again: bool) -> None:
-        config, with_logits = self.config, [tile for tile in tiles if len(tile.logits)]
-        self._backbone.begin_pass(len(self.inventory.backbone) if with_logits else 2 * config.layers, again)
-        for tile in tiles:
-            self._embed(tile)
+    def _pass(self, tiles: list[Tile], again: bool, first_layer: int = 0) -> None:
+        config, with_logits = self.config, [tile for tile in tiles if tile.logit_rows]
+        blocks = range(2 * first_layer, len(self.inventory.backbone) if with_logits else 2 * config.layers)
+        self._backbone.begin_pass(blocks, again)
+        if first_layer == 0:
+            self._embed(tiles)
         task = "Decoding" if tiles[0].feed.decoding else "Reading the prompt"
         with reporting(self.observers, task, config.layers) as report:
-            for layer in range(config.layers):
+            for layer in range(first_layer, config.layers):
                 report(layer)
-                with self._backbone.take(2 * layer) as attention:
+                with self._take(2 * layer) as attention:
                     for tile in tiles:
-                        state = tile.sequence.state
-                        tile.stream, state[layer], tile.x = stages.attend(config, attention, tile.stream, state[layer])
-                        tile.x.block_until_ready()
-                with self._backbone.take(2 * layer + 1) as feed_forward:
-                    if isinstance(feed_forward, MoEWeights):
+                        self._attend(layer, attention[tile.sequence.form], tile)
+                with self._take(2 * layer + 1) as feed_forward:
+                    if layer in config.moe_layers:
                         self._mix_experts(layer, feed_forward, tiles)
                     else:
                         for tile in tiles:
-                            tile.stream, tile.routing = stages.dense(config, feed_forward, tile.stream, tile.x), None
+                            weights = feed_forward[tile.sequence.form]
+                            tile.stream, tile.routing = stages.dense(config, weights, tile.stream, tile.x), None
                     for tile in tiles:
                         self._leave_layer(layer, tile)
+                for observer in self.observers:
+                    observer.on_layer_end(layer, tiles)
             if with_logits:
                 self._unembed(with_logits)
 
-    def _embed(self, tile: Tile) -> None:
-        table = self.inventory.embedding
-        embeddings = np.zeros((tile.rows, self.config.width), tile.sequence.dtype)
-        for token in np.unique(tile.ids).tolist():
-            row = table.rows(token, token + 1)
-            try:
-                embeddings[np.flatnonzero(tile.ids == token)] = row.read()
-            except K3Error as error:
-                raise K3Error(f"Reading the embedding: {error}") from error
-            self.traffic.embedding_bytes += row.nbytes
-        tile.stream = stages.begin(self.config, embeddings, len(tile.ids))
+    @contextlib.contextmanager
+    def _take(self, index: int) -> Iterator[Forms]:
+        with self._backbone.take(index) as weights:
+            yield (forms := Forms(weights, self.settings.kernels))
+            forms.clear()
 
-    def _mix_experts(self, layer: int, weights: MoEWeights, tiles: list[Tile]) -> None:
+    def _new_state(self, layer: int, capacity: int, dtype: np.dtype[Any]) -> LayerState:
+        return stages.init_layer_state(self.config, layer in self.config.kda_layers, capacity, dtype)
+
+    def _attend(self, layer: int, weights: AttentionWeights, tile: Tile) -> None:
+        sequence, feed = tile.sequence, tile.feed
+        state = sequence.state[layer] or self._new_state(layer, capacity_for(len(feed.ids)), sequence.dtype)
+        tile.stream, state, tile.x = stages.attend(self.config, weights, tile.stream, state)
+        tile.x.block_until_ready()
+        finished = sequence.transient and tile.start + len(tile.ids) == len(feed.ids)
+        sequence.state[layer] = None if finished else state
+
+    def _embed(self, tiles: list[Tile]) -> None:
+        """Read each distinct token's row once."""
+        table, tokens = self.inventory.embedding, np.unique(np.concatenate([tile.ids for tile in tiles]))
+        rows = np.empty((len(tokens), self.config.width), table.dtype)
+        try:
+            for place, token in enumerate(tokens.tolist()):
+                rows[place] = table.rows(token, token + 1).read()[0]
+        except K3Error as error:
+            raise K3Error(f"Reading the embedding: {error}") from error
+        self.traffic.embedding_bytes += rows.nbytes
+        for tile in tiles:
+            embeddings = np.zeros((tile.rows, self.config.width), tile.sequence.dtype)
+            embeddings[: len(tile.ids)] = rows[np.searchsorted(tokens, tile.ids)]
+            tile.stream = stages.begin(self.config, embeddings, len(tile.ids))
+
+    def _route(self, layer: int, router: RouterWeights, tile: Tile) -> None:
+        config, policy = self.config, tile.sequence.policy
+        tile.routing = routing = stages.route(config, policy, router, tile.x, layer)
+        if tile.leader and tile.leader.routing:
+            ids = np.zeros(routing.ids.shape, np.int32)
+            ids[: len(tile.ids)] = tile.rows_of(tile.leader, tile.leader.routing.ids)
+            tile.routing = stages.replay(config, routing, ids)
+        if tile.earlier_x is not None:
+            tile.guess = stages.route(config, policy, router, tile.earlier_x, layer).ids
+
+    def _mix_experts(self, layer: int, weights: Forms, tiles: list[Tile]) -> None:
         config = self.config
         for tile in tiles:
-            tile.routing = stages.route(config, tile.sequence.policy, weights.router, tile.x)
+            self._route(layer, weights[tile.sequence.form].router, tile)
         mixtures = gather(config, tiles)
         wanted = list(dict.fromkeys(expert for mixture in mixtures[::-1] for expert in mixture.wanted[::-1]))[::-1]
         self._experts.request(layer, wanted)
@@ -187,12 +228,13 @@ class Scheduler:
         shared = {}
         for mixture in mixtures:
             for place, tile in enumerate(mixture.tiles):
-                z, shared[tile] = stages.prepare(config, weights, tile.x)
+                z, shared[tile] = stages.prepare(config, weights[tile.sequence.form], tile.x)
                 mixture.put_input(place, z)
         self._apply_experts(layer, sorted(wanted), mixtures, DECODING_WINDOW if decoding else 1)
         for mixture in mixtures:
             for place, tile in enumerate(mixture.tiles):
-                tile.stream = stages.combine(config, weights, tile.stream, mixture.get_sum(place), shared.pop(tile))
+                y = mixture.get_sum(place)
+                tile.stream = stages.combine(config, weights[tile.sequence.form], tile.stream, y, shared.pop(tile))
 
     def _apply_experts(self, layer: int, order: list[int], mixtures: list[Mixture], window: int) -> None:
         """Experts are computed as they arrive but added in `order`, so the sum does not depend on the disk."""
@@ -209,7 +251,8 @@ class Scheduler:
         weights = self._backbone.resident.get(2 * layer + 1) if layer < self.config.layers else None
         if isinstance(weights, MoEWeights):
             routes = [
-                np.asarray(stages.route(self.config, t.sequence.policy, weights.router, t.x).ids)[0] for t in tiles
+                np.asarray(stages.route(self.config, t.sequence.policy, weights.router, t.x, layer).ids)[0]
+                for t in tiles
             ]
             best = (ids[: max(1, round(GUESSED_SHARE * len(ids)))].tolist() for ids in routes)
             self._experts.guess(layer, list(dict.fromkeys(expert for ids in best for expert in ids)))
@@ -217,6 +260,7 @@ class Scheduler:
     def _leave_layer(self, layer: int, tile: Tile) -> None:
         if not stages.is_sound(tile.stream, tile.routing):  # this also waits until the layer's weights are free
             raise _non_finite(f"layer {layer}")
+        tile.earlier_x = tile.x if tile.sequence.traced else None
         for observer in self.observers:
             observer.on_layer(layer, tile)
 
@@ -224,14 +268,16 @@ class Scheduler:
         final = 2 * self.config.layers
         with self._backbone.take(final) as weights:
             for tile in tiles:
-                tile.x = stages.final_hidden(self.config, weights, tile.stream, len(tile.ids) - len(tile.logits))
+                tile.x = stages.final_hidden(self.config, weights, tile.stream, len(tile.ids) - tile.logit_rows)
         for index, start in enumerate(range(0, self.config.vocabulary, HEAD_ROWS), final + 1):
-            with self._backbone.take(index) as head:
+            with self._take(index) as head:
                 for tile in tiles:
-                    logits = np.asarray(stages.unembed(head, tile.x))[: len(tile.logits)]
+                    logits = np.asarray(stages.unembed(head[tile.sequence.form], tile.x))[: tile.logit_rows]
                     if not np.isfinite(logits).all():
                         raise _non_finite("the final norm or lm_head")
-                    tile.logits[:, start : start + HEAD_ROWS] = logits
+                    tile.store_logits(start, logits)
+                    for observer in self.observers:
+                        observer.on_logits(tile, start, logits)
 
 
 def _non_finite(place: str) -> K3Error:

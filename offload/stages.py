@@ -15,6 +15,7 @@ from kimi_k3.config import Config
 from kimi_k3.ops import MLPWeights
 
 begin = jax.jit(attnres.begin, static_argnames="config")
+init_layer_state = jax.jit(model.init_layer_state, static_argnums=(0, 1, 2, 3))
 attend = jax.jit(model.attend, static_argnames="config", donate_argnames=("stream", "state"))
 route = jax.jit(router.route, static_argnames=("config", "policy"))
 prepare = jax.jit(moe.prepare, static_argnames="config")
@@ -33,6 +34,12 @@ def expert(
 ) -> Float[Array, "rows latent"]:
     """An expert's weighted output for some rows of a pool. Rows past the pool's end are padding."""
     return shares[:, None] * moe.expert(config, weights, pool.at[rows].get(mode="fill", fill_value=0))
+
+
+@partial(jax.jit, static_argnames="config")
+def replay(config: Config, routing: router.Routing, ids: Int[Array, "rows k"]) -> router.Routing:
+    """Another sequence's choice of experts, weighted by this one's scores."""
+    return router.Routing(ids, router.weigh(config, routing.scores, ids), routing.scores)
 
 
 @partial(jax.jit, donate_argnames="pool")

@@ -62,7 +62,7 @@ def test_flags_from_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["generate", "--ids", "1,x"], "'x' is not a token id"),
+        (["generate", "--ids", "1,x"], "'x' is not an integer"),
         (["generate", "--ids", "999"], "out of range"),
         (["generate", "--ids", ""], "empty"),
         (["generate", "--prompt", ""], "empty"),

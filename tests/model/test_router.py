@@ -13,7 +13,7 @@ from kimi_k3.router import RouterWeights, route
 def routed(logits, k, bias=0.0, **switches):
     config = replace(K3, moe=replace(K3.moe, experts=len(logits), **switches))
     weights = RouterWeights(Dense(np.eye(len(logits), dtype=np.float32)), np.float32(bias))
-    routing = route(config, TopK(k), weights, np.array([logits], np.float32))
+    routing = route(config, TopK(k), weights, np.array([logits], np.float32), layer=1)
     return routing.ids[0].tolist(), routing.weights[0]
 
 

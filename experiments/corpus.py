@@ -1,0 +1,183 @@
+"""A corpus as people have it (text files, JSON Lines, Parquet), cut into documents of token ids."""
+
+import hashlib
+import json
+import os
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.checkpoint import RANKS, Checkpoint
+from kimi_k3.offload.sizes import format_size
+
+DEFAULT_DOMAIN = "default"
+MAX_BYTES = 1_000_000_000
+MAX_DOMAINS = 64
+JSON_LINES, PARQUET, TABLES = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq"), (".csv", ".tsv", ".xlsx")
+
+
+@dataclass(frozen=True, eq=False)
+class Document:
+    ids: NDArray[np.int32]
+    domain: str
+    source: str  # the file and line that it came from
+
+
+@dataclass(frozen=True)
+class _Row:
+    content: str | NDArray[np.int32]
+    domain: str
+    source: str
+
+
+def read_corpus(
+    path: str | os.PathLike[str], model: Checkpoint, seq_len: int, max_tokens: int | None
+) -> list[Document]:
+    """A row longer than `seq_len` becomes several documents. `max_tokens` draws evenly from the domains."""
+    if not 2 <= seq_len <= model.config.max_positions:
+        raise K3Error(f"seq_len must be from 2 to {model.config.max_positions:,}, not {seq_len}.")
+    if max_tokens is not None and max_tokens < 2:
+        raise K3Error(f"max_tokens must be 2 or more, not {max_tokens}.")
+    rows = [row for file, domain in _files(Path(path).expanduser()) for row in _rows(file, domain, model)]
+    domains = list(dict.fromkeys(row.domain for row in rows))
+    if len(domains) > MAX_DOMAINS:
+        raise K3Error(f"{path} has {len(domains):,} domains; the limit is {MAX_DOMAINS}.")
+
+    def cut(rows: list[_Row]) -> Iterator[Document]:
+        for row in rows:
+            ids = _encode(row, model)
+            yield from (Document(ids[at : at + seq_len], row.domain, row.source) for at in range(0, len(ids), seq_len))
+
+    if max_tokens is None:
+        documents = list(cut(rows))
+    else:
+        random.Random(0).shuffle(rows)
+        documents = _draw({d: cut([row for row in rows if row.domain == d]) for d in domains}, max_tokens)
+    if not any(len(document.ids) > 1 for document in documents):
+        raise K3Error(f"{path} has no document of two tokens or more.")
+    return documents
+
+
+def corpus_hash(documents: list[Document]) -> str:
+    digest = hashlib.sha256()
+    for document in documents:
+        digest.update(json.dumps([document.domain, len(document.ids)]).encode() + document.ids.astype("<i4").tobytes())
+    return digest.hexdigest()
+
+
+def _draw(streams: dict[str, Iterator[Document]], max_tokens: int) -> list[Document]:
+    """Take from the domain that has the fewest tokens so far, and no more than its share of what is left."""
+    taken, documents, left = dict.fromkeys(streams, 0), [], max_tokens
+    while left and taken:
+        domain = min(taken, key=taken.__getitem__)
+        if (document := next(streams[domain], None)) is None:
+            del taken[domain]
+            continue
+        share = -(-(left + sum(taken.values())) // len(taken)) - taken[domain]
+        documents.append(Document(ids := document.ids[: min(left, max(2, share))], domain, document.source))
+        taken[domain] += len(ids)
+        left -= len(ids)
+    return documents
+
+
+def _files(path: Path) -> list[tuple[Path, str]]:
+    """Each file with the domain that its subfolder gives it. Hidden files are left out."""
+    if not path.exists():
+        raise K3Error(f"There is no corpus {path}.")
+    files = [(path, DEFAULT_DOMAIN)]
+    if path.is_dir():
+        found = sorted(
+            Path(top, n).relative_to(path) for top, _, names in os.walk(path, followlinks=True) for n in names
+        )
+        shown = [file for file in found if not any(part.startswith(".") for part in file.parts)]
+        files = [(path / file, file.parts[0] if file.parts[1:] else DEFAULT_DOMAIN) for file in shown]
+    _require_small(path, sum(file.stat().st_size for file, _ in files if file.exists()))
+    return files
+
+
+def _require_small(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise K3Error(
+            f"{path} holds {format_size(size)}; a corpus's limit is {format_size(MAX_BYTES)}. Give a part of it."
+        )
+
+
+def _rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
+    suffix = file.suffix.lower()
+    if suffix in TABLES:
+        raise K3Error(f"{file} is a spreadsheet. Save it as JSON Lines or Parquet, with a column named text.")
+    try:
+        if suffix in PARQUET:
+            yield from _parquet_rows(file, domain, model)
+            return
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise K3Error(f"{file}, line {number}: not UTF-8 text. Save the file as UTF-8.") from error
+    except (OSError, pa.ArrowException) as error:
+        raise K3Error(f"{file} could not be read: {error}") from error
+    if "\0" in text:
+        raise K3Error(f"{file} has NUL bytes, so it is not UTF-8 text. Save the file as UTF-8.")
+    if suffix not in JSON_LINES:
+        yield from _row({"text": text}, domain, str(file), model)
+        return
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            fields = json.loads(line) if line.strip() else {"text": ""}
+        except (ValueError, RecursionError) as error:
+            raise K3Error(f"{file}, line {number}: not valid JSON. Each line must hold one whole object.") from error
+        yield from _row(fields, domain, f"{file}, line {number}", model)
+
+
+def _parquet_rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
+    table = pq.ParquetFile(file)
+    _require_small(file, sum(table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups)))
+    columns = [name for name in table.schema_arrow.names if name.strip().lower() in ("text", "ids", "domain")]
+    rows = (row for batch in table.iter_batches(1024, columns=columns or None) for row in batch.to_pylist())
+    for number, fields in enumerate(rows, 1):
+        yield from _row(fields, domain, f"{file}, row {number}", model)
+
+
+def _row(fields: Any, domain: str, source: str, model: Checkpoint) -> Iterator[_Row]:
+    """The checked row, or nothing if it is empty."""
+    fields = {key.strip().lower(): value for key, value in fields.items()} if isinstance(fields, dict) else {}
+    if "text" not in fields and "ids" not in fields:
+        raise K3Error(f"{source}: a row must be an object with `text` or `ids`.")
+    text, ids, named = fields.get("text"), fields.get("ids"), fields.get("domain")
+    if isinstance(named, list | dict):
+        raise K3Error(f"{source}: `domain` must be a name.")
+    domain = _printable(str("" if named is None else named).strip() or domain)
+    if ids is not None:
+        if not isinstance(ids, list) or not all(type(token) is int for token in ids):
+            raise K3Error(f"{source}: `ids` must be a list of integers.")
+        if not all(0 <= token < model.config.vocabulary for token in ids):
+            raise K3Error(f"{source}: an id is out of range; this model has ids 0 to {model.config.vocabulary - 1}.")
+        yield from [_Row(np.array(ids, np.int32), domain, _printable(source))] if ids else []
+    elif text is not None and not isinstance(text, str):
+        raise K3Error(f"{source}: `text` must be a string.")
+    elif text and text.strip():
+        yield _Row(text, domain, _printable(source))
+
+
+def _printable(name: str) -> str:
+    """Without the lone surrogates that JSON and file names can hold, and Parquet cannot."""
+    return name.encode(errors="replace").decode()
+
+
+def _encode(row: _Row, model: Checkpoint) -> NDArray[np.int32]:
+    if not isinstance(row.content, str):
+        return row.content
+    if model.tokenizer is None:
+        raise K3Error(f"{row.source} is text, but {model.folder} has no tokenizer ({RANKS}). Give a corpus of `ids`.")
+    ids = np.array(model.tokenizer.encode(row.content), np.int32)
+    if ids.max() >= model.config.vocabulary:
+        raise K3Error(f"{row.source}: the tokenizer gives id {ids.max()}, which is past the model's vocabulary.")
+    return ids

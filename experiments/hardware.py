@@ -1,0 +1,21 @@
+"""What a result says of the machine that made it."""
+
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+
+def hardware() -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    return {
+        "cpu": names[0] if names else platform.processor() or platform.machine(),
+        "cores": psutil.cpu_count(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "system": f"{platform.system()} {platform.machine()}",
+        "jax": jax.__version__,
+    }

@@ -1,0 +1,116 @@
+"""A study's folder: its settings, the results so far, and the point from which it resumes."""
+
+import contextlib
+import fcntl
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.files import write_atomically
+from kimi_k3.offload.tables import write_table
+
+VERSION = 1
+
+
+class Store:
+    """Results are kept in parts, named by a layer and by the first document of their wave."""
+
+    def __init__(self, out: Path) -> None:
+        self.out, self._work = out, out / "progress"
+
+    @contextlib.contextmanager
+    def claim(self, settings: dict[str, Any]) -> Iterator[None]:
+        """Take the folder for this process. One that holds anything but a run with these settings is refused."""
+        settings, path = json.loads(json.dumps({"version": VERSION, **settings})), self.out / "settings.json"
+        try:
+            self.out.mkdir(parents=True, exist_ok=True)
+            if not path.exists() and any(not entry.name.startswith(".") for entry in self.out.iterdir()):
+                raise K3Error(f"{self.out} is not empty, and holds no study. Choose another --out.")
+            lock = (self.out / ".lock").open("w")
+        except OSError as error:
+            raise K3Error(f"Cannot write to {self.out}: {error.strerror}.") from error
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                earlier = json.loads(path.read_bytes()) if path.exists() else settings
+                changed = [key for key in {**earlier, **settings} if earlier.get(key) != settings.get(key)]
+            except BlockingIOError as error:
+                raise K3Error(f"Another process is using {self.out}.") from error
+            except (ValueError, TypeError) as error:
+                raise K3Error(f"{path} is damaged. Choose another --out.") from error
+            if changed:
+                raise K3Error(f"{self.out} holds a run that differs in: {', '.join(changed)}. Choose another --out.")
+            for leftover in self.out.rglob(".*.partial"):
+                leftover.unlink()
+            self.write_json(path.name, settings)
+            yield
+
+    def write_json(self, name: str, value: Any) -> None:
+        self.write_bytes(name, json.dumps(value, indent=1, allow_nan=False).encode())
+
+    def write_bytes(self, name: str, contents: bytes) -> None:
+        with write_atomically(self.out / name) as file:
+            file.write(contents)
+
+    def write_table(self, name: str, table: pa.Table) -> None:
+        write_table(
+            self.out / f"{name}.parquet", [table], table.schema, {"format": f"kimi-k3-{name}", "version": str(VERSION)}
+        )
+
+    def add_part(self, name: str, layer: int, first_document: int, tables: list[pa.Table]) -> None:
+        self._work.mkdir(exist_ok=True)
+        path = self._work / f"{name}-{layer:04}-{first_document:09}.parquet"
+        write_table(path, [pa.concat_tables(tables).combine_chunks()], tables[0].schema, {"version": str(VERSION)})
+
+    def parts(self, name: str) -> Iterator[pa.Table]:
+        """In the order of layers, and within a layer in the order of documents, however the waves fell."""
+        return (pq.read_table(path) for path in sorted(self._work.glob(f"{name}-*.parquet")))
+
+    def drop_parts_from(self, first_document: int, layer: int) -> None:
+        """Forget what was written after the point from which the run resumes."""
+        for path in self._work.glob("*.parquet"):
+            _, part_layer, part_document = path.stem.rsplit("-", 2)
+            if (int(part_document), int(part_layer)) >= (first_document, layer):
+                path.unlink()
+
+    def save(self, progress: dict[str, Any], arrays: list[Any]) -> None:
+        """Orbax commits a step whole or not at all, and only then removes the one before."""
+        import orbax.checkpoint as ocp  # slow to import
+
+        with self._checkpoints() as checkpoints:
+            items = {"arrays": ocp.args.StandardSave({"arrays": arrays})} if arrays else {}
+            step = (checkpoints.latest_step() or 0) + 1
+            try:
+                checkpoints.save(step, args=ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items))
+            except ValueError as error:  # which is how tensorstore reports a full disk
+                raise K3Error(f"Cannot save the run's progress in {self._work}: {error!s:.200}") from error
+
+    def progress(self) -> dict[str, Any] | None:
+        import orbax.checkpoint as ocp
+
+        with self._checkpoints() as checkpoints:
+            if (step := checkpoints.latest_step()) is None:
+                return None
+            return checkpoints.restore(step, args=ocp.args.Composite(progress=ocp.args.JsonRestore()))["progress"]
+
+    def arrays(self, outline: list[Any]) -> list[Any]:
+        import orbax.checkpoint as ocp
+
+        with self._checkpoints() as checkpoints:
+            args = ocp.args.Composite(arrays=ocp.args.StandardRestore({"arrays": outline}))
+            return checkpoints.restore(checkpoints.latest_step(), args=args)["arrays"]["arrays"]
+
+    def _checkpoints(self) -> Any:
+        import orbax.checkpoint as ocp
+
+        folder = self._work.resolve() / "state"
+        for unfinished in folder.glob("*tmp*"):
+            shutil.rmtree(unfinished)
+        options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
+        return ocp.CheckpointManager(folder, options=options)

@@ -1,0 +1,136 @@
+"""What `ablate`, `verify` and `routing` share: a model, a corpus, a folder, and a sweep over them."""
+
+import contextlib
+import hashlib
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from rich.console import Console
+
+from kimi_k3.experiments.arms import Arm
+from kimi_k3.experiments.corpus import Document, corpus_hash, read_corpus
+from kimi_k3.experiments.estimate import estimate
+from kimi_k3.experiments.hardware import hardware
+from kimi_k3.experiments.report import Report
+from kimi_k3.experiments.store import VERSION, Store
+from kimi_k3.experiments.sweep import Collector, Sweep
+from kimi_k3.offload import machine
+from kimi_k3.offload.bundled import SAMPLE
+from kimi_k3.offload.checkpoint import Checkpoint, ModelName, open_checkpoint
+from kimi_k3.offload.inventory import Inventory
+from kimi_k3.offload.progress import TerminalProgress
+from kimi_k3.offload.scheduler import Scheduler
+from kimi_k3.offload.settings import make_settings
+
+PathLike = str | os.PathLike[str]
+SEQ_LEN = 512
+PACKAGES = ("kimi-k3-jax", "jax", "jaxlib", "numpy")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a study left in its folder. `print` it for the main table."""
+
+    out: Path
+    summary: dict[str, Any]
+    tables: dict[str, pa.Table]
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class Study:
+    def __init__(self, name: str, model: ModelName, out: PathLike, progress: bool) -> None:
+        self.name, self.progress, self.store = name, progress, Store(Path(out).expanduser())
+        self.checkpoint: Checkpoint = open_checkpoint(model)
+        self.config, self._model = self.checkpoint.config, os.fspath(model)
+        self.inventory = Inventory(self.config, self.checkpoint.tensors)
+        self.inventory.check()
+        self.documents: list[Document] = []
+        self.summary: dict[str, Any] = {}
+        self._corpus: dict[str, Any] = {}
+
+    def read(self, corpus: PathLike | None, seq_len: int, max_tokens: int | None) -> None:
+        self.documents = read_corpus(SAMPLE if corpus is None else corpus, self.checkpoint, seq_len, max_tokens)
+        self._corpus = {"path": corpus and os.fspath(corpus), "seq_len": seq_len, "max_tokens": max_tokens}
+
+    def prepare(self, **machine: Any) -> None:
+        """Call once the corpus is read, which counts against the budget."""
+        self.scheduler = Scheduler(self.inventory, make_settings(**machine))
+        self.scheduler.observers += [TerminalProgress()] if self.progress else []
+
+    @contextlib.contextmanager
+    def sweep(self, arms: list[Arm], collectors: list[Collector], **settings: Any) -> Iterator[None]:
+        """Run the sweep or what is left of it, and hold the folder while the caller writes the results."""
+        sweep, device = Sweep(self.scheduler, self.documents, arms, collectors), self.scheduler.settings.device
+        fixed = {
+            "study": self.name,
+            "model": _fingerprint(self.checkpoint),
+            "corpus": corpus_hash(self.documents),
+            "arms": sweep.descriptions,
+            "device": device.platform,
+            "jax": metadata.version("jax"),
+            **settings,
+        }
+        with self.store.claim(fixed):
+            sweep.run(self.store, lambda waves: self.say(estimate(sweep, waves)), self.say)
+            tokens = sum(len(document.ids) for document in self.documents)
+            self.summary = {
+                "model": {"name": self._model, "folder": str(self.checkpoint.folder), "fingerprint": fixed["model"]},
+                "corpus": self._corpus
+                | {"sha256": fixed["corpus"], "documents": len(self.documents), "tokens": tokens},
+                "arms": sweep.descriptions,
+                "device": device.platform,
+                "budget_bytes": self.scheduler.settings.budget_bytes,
+                **{key: sweep.progress[key] for key in ("disk_bytes", "seconds", "waves")},
+                **settings,
+            }
+            del self.scheduler, sweep  # and their buffers
+            yield
+
+    def say(self, message: str) -> None:
+        if self.progress:
+            Console(stderr=True, markup=False, highlight=False, soft_wrap=True).print(message)
+
+    def documents_table(self) -> pa.Table:
+        return pa.Table.from_pylist(
+            [
+                {"document": n, "domain": d.domain, "source": d.source, "tokens": len(d.ids)}
+                for n, d in enumerate(self.documents)
+            ]
+        )
+
+
+def publish(store: Store, name: str, summary: dict[str, Any], tables: dict[str, pa.Table], report: Report) -> Result:
+    """Write the tables, the figures and the report, and last of all `summary.json`."""
+    versions = {package: metadata.version(package) for package in PACKAGES} | {"python": platform.python_version()}
+    summary = {
+        "format": "kimi-k3-summary",
+        "version": VERSION,
+        "study": name,
+        **summary,
+        "versions": versions,
+        "hardware": hardware(),
+    }
+    for table_name, table in tables.items():
+        store.write_table(table_name, table)
+    for figure_name, png in report.figures.items():
+        store.write_bytes(f"{figure_name}.png", png)
+    store.write_bytes("report.html", report.html(summary).encode(errors="replace"))
+    summary["peak_rss_bytes"] = machine.peak_resident_bytes()
+    store.write_json("summary.json", summary)
+    return Result(store.out, summary, tables, report.text())
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    """Of the config and of each shard's name, size and modification time: hashing 1.56 TB would take a pass."""
+    paths = sorted(file.path for file in {tensor.file for tensor in checkpoint.tensors.values()})
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    return hashlib.sha256(repr(stamps).encode() + (checkpoint.folder / "config.json").read_bytes()).hexdigest()

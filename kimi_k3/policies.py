@@ -1,0 +1,69 @@
+"""The routing policy of the built-in ablations."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from kimi_k3.config import Config
+from kimi_k3.errors import K3Error
+from kimi_k3.router import Scores, TopK, weigh
+
+
+@dataclass(frozen=True)
+class Ablation:
+    """The model's routing with some things changed. With none changed, it is `TopK`."""
+
+    k: int | None = None
+    k_by_layers: tuple[tuple[int, int, int], ...] = ()  # first layer, last layer, k; a later range wins
+    share: float | None = None  # keep the heaviest experts until they hold this much of the weight
+    renormalize: bool = True  # if not, divide by the sum that the model's own choice would have had
+    masked: tuple[tuple[int, int], ...] = ()  # layer, expert: never chosen
+    random_seed: int | None = None  # choose at random, and weigh by the router's own scores
+
+    def __call__(self, config: Config, scores: Scores) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
+        ks, banned = self._tables(config)
+        k, ranking = jnp.asarray(ks)[scores.layer], scores.selection
+        if self.random_seed is not None:
+            ranking = jax.vmap(self._draw)(scores.affinity)
+        _, ids = jax.lax.top_k(jnp.where(jnp.asarray(banned)[scores.layer], -jnp.inf, ranking), int(ks.max()))
+        affinity = jnp.take_along_axis(scores.affinity, ids, axis=-1)
+        keep = jnp.broadcast_to(jnp.arange(ids.shape[-1]) < k, ids.shape)
+        affinity = jnp.where(keep, affinity, 0)
+        if self.share is not None and self.share < 1:
+            heavier = jnp.sum(affinity[:, None] * (affinity[:, None] > affinity[..., None]), axis=-1)
+            keep &= heavier < self.share * affinity.sum(axis=-1, keepdims=True)
+        plain = config.moe.scaling * jnp.where(keep, affinity, 0)
+        if self.renormalize:
+            return ids, jnp.where(
+                k > 1, weigh(config, scores, ids, keep), plain
+            )  # the model leaves one expert as it is
+        own_ids, own_weights = TopK()(config, scores)
+        own_affinity = jnp.take_along_axis(scores.affinity, own_ids[:, :1], axis=-1)
+        return ids, plain * own_weights[:, :1] / (config.moe.scaling * own_affinity + 1e-30)
+
+    def _draw(self, affinity: Float[Array, "experts"]) -> Float[Array, "experts"]:
+        """Keyed by the token's own scores, so that the draw does not depend on the batch."""
+        bits = jax.lax.bitcast_convert_type(affinity.astype(jnp.float32), jnp.uint32).sum(dtype=jnp.uint32)
+        key = jax.random.fold_in(jax.random.key(self.random_seed or 0), bits)
+        return jax.random.uniform(key, affinity.shape, jnp.float32)
+
+    def _tables(self, config: Config) -> tuple[np.ndarray, np.ndarray]:
+        """Each layer's k, and its masked experts."""
+        ks = np.full(config.layers, TopK(self.k).count(config), np.int32)
+        for first, last, k in self.k_by_layers:
+            if not 0 <= first <= last < config.layers:
+                raise K3Error(f"Layers {first}-{last} are not a range within 0-{config.layers - 1}.")
+            ks[first : last + 1] = TopK(k).count(config)
+        banned = np.zeros((config.layers, config.moe.experts), bool)
+        for layer, expert in self.masked:
+            if layer not in config.moe_layers or not 0 <= expert < config.moe.experts:
+                raise K3Error(f"The mask names expert {expert} of layer {layer}, which this model does not have.")
+            banned[layer, expert] = True
+        if (short := np.flatnonzero(config.moe.experts - banned.sum(axis=1) < ks)).size:
+            raise K3Error(f"The mask leaves layer {short[0]} fewer than {ks[short[0]]} experts.")
+        if self.share is not None and not 0 < self.share <= 1:
+            raise K3Error(f"share must be above 0 and at most 1, not {self.share}.")
+        return ks, banned
