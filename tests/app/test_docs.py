@@ -1,0 +1,36 @@
+"""The worked examples run as they are written."""
+
+import re
+import shlex
+from pathlib import Path
+
+from command import kimi
+
+ROOT = Path(__file__).parents[2]
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_studies(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    commands = [
+        shlex.split(line)
+        for block in blocks("docs/studies.md", "sh")
+        for line in block.replace("\\\n", "").splitlines()
+    ]
+    assert {"ablate", "verify", "routing"} <= {command[1] for command in commands}
+    for command in commands:
+        run = kimi(*command[1:])
+        assert run.status == 0, run.err
+    [example] = blocks("docs/studies.md", "python")
+    exec(example, names := {})
+    assert names["result"].summary["arms"][1]["kl_mean"] > 0
+
+
+def test_the_python_api(capsys):
+    for example in blocks("docs/api.md", "python"):
+        exec(example, names := {})
+    assert capsys.readouterr().out
+    assert names["output"].logits.shape == (1, 4096)

@@ -1,0 +1,66 @@
+import json
+
+import numpy as np
+import pytest
+from command import kimi
+from safetensors.numpy import save_file
+from studies import corpus, positions
+from tiny import K3, expected, ids, quiet
+
+from kimi_k3 import K3Error
+from kimi_k3.experiments import verify
+
+
+def test_every_arm(tmp_path):
+    path = corpus(tmp_path, [ids("prompt150")[:131]])
+    result = verify(K3, path, out=tmp_path / "all", progress=False)
+    arms = {arm["name"]: arm for arm in result.summary["arms"]}
+    for name in ("kernels", "float64", "decoding"):
+        assert 0 < arms[name]["logit_error_max"] < 1e-3
+        assert (arms[name]["routes_changed"], arms[name]["top1_agreement"]) == (0, 1)
+    for name in ("approx", "int8", "approx+int8"):
+        free, replayed = arms[name], arms[f"{name} (replayed)"]
+        assert replayed["routes_changed"] == 0 < free["routes_changed"]
+        assert 1e-5 < replayed["kl_mean"] < free["kl_mean"]
+    rows = [row for row in result.tables["margins"].to_pylist() if row["arm"] == "int8" and row["routes"]]
+    assert sum(row["routes"] for row in rows) == 131 * 8
+    assert rows[0]["routes_changed"] > rows[-1]["routes_changed"]
+
+    fewer = verify(K3, path, out=tmp_path / "fewer", arms=["approx+int8"], progress=False)  # and so without float64
+    for name in ("reference", "approx+int8", "approx+int8 (replayed)"):
+        assert positions(fewer, name) == positions(result, name)
+
+
+def test_int8_in_memory_has_the_bits_of_the_stored_copy_and_goes_class_by_class(tmp_path):
+    quiet(backbone="int8").logits(ids()).save(tmp_path / "stored")
+    result = verify(
+        K3, out=tmp_path / "out", arms=["int8", "int8:mla", "int8:head"], against=tmp_path / "stored", progress=False
+    )
+    assert positions(result, "int8") | {"arm": None} == positions(result, "against") | {"arm": None}
+    errors = {(row["arm"], row["layer"]): row["hidden_error"] for row in result.tables["layers"].to_pylist()}
+    assert errors["int8:mla", 2] < 1e-5 < 1e-3 < errors["int8:mla", 3]
+    assert errors["int8:head", 8] < 1e-4 < min(positions(result, "int8:head")["logit_error"])
+
+
+def test_thresholds_set_the_exit_status(tmp_path):
+    save_file({"logits": expected()["prompt37.logits"], "input_ids": ids()}, tmp_path / "oracle")
+    command = "verify", "--model", K3, "--against", tmp_path / "oracle", "--out", tmp_path / "out", "--json"
+    passed, failed = kimi(*command, "--max_kl", 1e-6, "--min_top1", 1), kimi(*command, "--max_kl", 1e-20)
+    assert (passed.status, failed.status) == (0, 1)
+    assert [arm["name"] for arm in json.loads(passed.out)["arms"]] == ["reference", "against"]
+    assert "against: mean KL" in failed.err
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        ({"logits": np.zeros((3, 288), np.float32)}, "no `input_ids`"),
+        ({"logits": np.zeros((3, 99), np.float32), "input_ids": np.arange(3)}, "tokens, 288"),
+        ({"logits": np.zeros((2, 288), np.float32), "input_ids": np.arange(3)}, "for 2 tokens"),
+        ({"logits": np.full((3, 288), np.nan, np.float32), "input_ids": np.arange(3)}, "not finite"),
+    ],
+)
+def test_outside_logits_that_do_not_fit(tmp_path, tensors, message):
+    save_file(tensors, tmp_path / "theirs")
+    with pytest.raises(K3Error, match=message):
+        verify(K3, out=tmp_path / "out", against=tmp_path / "theirs", progress=False)
