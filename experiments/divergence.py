@@ -37,7 +37,7 @@ class Running:
         self._base_peak, old, new = _merge(self._base_peak, base.peak)
         self._base_mass = old * self._base_mass + new * base.mass
         self._gap = old * self._gap + new * np.einsum("tv,tv->t", base.shares, difference)
-        self._error = np.maximum(self._error, np.maximum(difference.max(axis=1), -difference.min(axis=1)))
+        self._error = np.maximum(self._error, np.abs(difference, out=difference).max(axis=1))
         [here] = np.nonzero((self._targets >= first_token) & (self._targets < first_token + logits.shape[1]))
         self._target[here] = logits[here, self._targets[here] - first_token]
 

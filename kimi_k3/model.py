@@ -1,6 +1,7 @@
 """The stack. `forward` composes the stages with all weights in memory; the scheduler pages between the same ones."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -107,6 +108,19 @@ def unembed(head: Matrix, hidden: Float[Array, "tokens width"]) -> Float[Array, 
     return matmul(widen(hidden), head)
 
 
+def mixture(
+    config: Config,
+    weights: MoEWeights,
+    experts: MLPWeights,
+    stream: Stream,
+    x: Float[Array, "tokens width"],
+    routing: Routing,
+) -> Stream:
+    """The second half of a layer whose experts are all in memory."""
+    z, shared = prepare(config, weights, x)
+    return combine(config, weights, stream, weighted_sum(config, experts, routing, z), shared)
+
+
 def forward(
     config: Config,
     weights: Weights,
@@ -124,19 +138,16 @@ def forward(
     """
     embeddings = jnp.take(weights.embedding, jnp.asarray(ids), axis=0).astype(dtype)
     stream = begin(config, embeddings, len(ids))
+    jit = partial(jax.jit, static_argnames="config")  # layers of one kind are traced once
     states, routings, hidden = [], [], []
     for layer, past in zip(weights.layers, state or init_state(config, len(ids), dtype), strict=True):
-        stream, present, x = attend(config, layer.attention, stream, past)
+        stream, present, x = jit(attend)(config, layer.attention, stream, past)
         if isinstance(layer.feed_forward, MoEWeights):
-            assert layer.experts is not None
-            routing = route(config, policy, layer.feed_forward.router, x, stream.layer - 1)
-            z, shared = prepare(config, layer.feed_forward, x)
-            y = weighted_sum(config, layer.experts, routing, z)
-            stream = combine(config, layer.feed_forward, stream, y, shared)
-            routings.append(routing)
+            routings.append(route(config, policy, layer.feed_forward.router, x, stream.layer - 1))
+            stream = jit(mixture)(config, layer.feed_forward, layer.experts, stream, x, routings[-1])
         else:
-            stream = dense(config, layer.feed_forward, stream, x)
+            stream = jit(dense)(config, layer.feed_forward, stream, x)
         states.append(present)
         hidden.append(stream.total)
-    final = tap(config, weights.final, stream)
-    return Output(unembed(weights.head, final), tuple(states), tuple(routings), tuple(hidden), final)
+    final = jit(tap)(config, weights.final, stream)
+    return Output(jax.jit(unembed)(weights.head, final), tuple(states), tuple(routings), tuple(hidden), final)

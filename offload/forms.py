@@ -46,7 +46,7 @@ class Forms:
         return self._forms[form]
 
     def clear(self) -> None:
-        self._forms, self._rounded = {}, {}
+        self._weights, self._forms, self._rounded = None, {}, {}
 
     def _class_of(self, path: Any) -> str:
         match self._weights:

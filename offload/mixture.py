@@ -84,4 +84,6 @@ def _routes(config: Config, tile: Tile) -> tuple[NDArray[np.int32], NDArray[np.f
     ids, shares = ids[: len(tile.ids)], shares[: len(tile.ids)]
     if not 0 <= ids.min() <= ids.max() < config.moe.experts:
         raise K3Error(f"A routing policy chose an expert outside 0 to {config.moe.experts - 1}.")
+    if not np.isfinite(shares).all() and np.isfinite(tile.routing.scores.affinity).all():
+        raise K3Error("A routing policy gave a weight that is NaN or infinite.")
     return ids, shares

@@ -151,7 +151,8 @@ class Scheduler:
         self._backbone.begin_pass(blocks, again)
         if first_layer == 0:
             self._embed(tiles)
-        task = "Decoding" if tiles[0].feed.decoding else "Reading the prompt"
+        first = tiles[0].feed
+        task = "Sweeping" if first.logits is None else "Decoding" if first.decoding else "Reading the prompt"
         with reporting(self.observers, task, config.layers) as report:
             for layer in range(first_layer, config.layers):
                 report(layer)

@@ -13,8 +13,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def compiled(tmp_path_factory):
-    """One compilation cache for the whole run, subprocesses included."""
-    folder = str(tmp_path_factory.mktemp("compiled"))
+    """One compilation cache for the whole run, workers and subprocesses included."""
+    base = tmp_path_factory.getbasetemp()
+    folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
     for name, value in {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0}.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)

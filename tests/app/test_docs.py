@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 from command import kimi
@@ -29,8 +31,8 @@ def test_the_studies(tmp_path, monkeypatch):
     assert names["result"].summary["arms"][1]["kl_mean"] > 0
 
 
-def test_the_python_api(capsys):
-    for example in blocks("docs/api.md", "python"):
-        exec(example, names := {})
-    assert capsys.readouterr().out
-    assert names["output"].logits.shape == (1, 4096)
+def test_the_python_api():
+    """In a process of its own, since what a process already holds counts against `memory`."""
+    script = "\n".join([*blocks("README.md", "python"), *blocks("docs/api.md", "python"), "print(output.logits.shape)"])
+    run = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
+    assert run.stdout.endswith("(1, 4096)\n"), run.stderr

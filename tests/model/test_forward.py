@@ -10,7 +10,6 @@ from tiny import DATA, NAMES, PROMPTS, close, expected, ids
 from kimi_k3 import TopK, forward, init_state
 from kimi_k3.offload import load_weights
 
-run = jax.jit(forward, static_argnames=("config", "policy", "dtype"))
 cases = pytest.mark.parametrize(("name", "kernels"), [(name, kernels) for name in NAMES for kernels in ("jax", "auto")])
 
 
@@ -23,7 +22,7 @@ def model(name="k3-tiny", kernels="jax"):
 @pytest.mark.parametrize("prompt", PROMPTS)
 def test_the_oracle(name, kernels, prompt):
     (config, weights), truth = model(name, kernels), expected(name)
-    output = run(config, weights, ids(prompt, name), init_state(config, 256))
+    output = forward(config, weights, ids(prompt, name), init_state(config, 256))
     close(output.logits, truth[f"{prompt}.logits"], 1e-3)
     if prompt == "prompt37":
         close(np.stack(output.hidden), truth["prompt37.hidden"], 2e-5)
@@ -39,18 +38,18 @@ def test_the_oracle(name, kernels, prompt):
     for token, logits in zip(truth[f"{prompt}.greedy_ids"], truth[f"{prompt}.greedy_logits"], strict=True):
         close(output.logits[-1], logits, 1e-3)
         assert np.argmax(output.logits[-1]) == token
-        output = run(config, weights, np.array([token], np.int32), output.state)
+        output = forward(config, weights, np.array([token], np.int32), output.state)
 
 
 @cases
 def test_fewer_experts(name, kernels):
     config, weights = model(name, kernels)
     for k in {1, 2, config.moe.top_k // 2}:
-        logits = run(config, weights, ids(name=name), policy=TopK(k)).logits
+        logits = forward(config, weights, ids(name=name), policy=TopK(k)).logits
         close(logits, expected(name)[f"prompt37.logits_top{k}"], 1e-3)
 
 
-def test_vmap():
+def test_jit_and_vmap():
     config, weights = model()
     batch = np.stack([ids("prompt37")[:5], ids("prompt5")])
     logits = jax.jit(jax.vmap(lambda row: forward(config, weights, row).logits))(batch)
@@ -76,5 +75,5 @@ def test_the_gradient_matches_a_finite_difference():
 
 def test_a_cache_that_overflows_gives_no_plausible_result():
     config, weights = model()
-    first = run(config, weights, ids("prompt150"), init_state(config, 256))
-    assert np.isnan(run(config, weights, ids("prompt150"), first.state).logits).all()
+    first = forward(config, weights, ids("prompt150"), init_state(config, 256))
+    assert np.isnan(forward(config, weights, ids("prompt150"), first.state).logits).all()
