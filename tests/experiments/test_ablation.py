@@ -115,6 +115,16 @@ def test_a_bad_arm_is_refused_before_anything_is_written(tmp_path, options, mess
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(("shift", "scale", "message"), [(99, 1, "expert outside"), (0, np.nan, "weight that is NaN")])
+def test_a_policy_that_goes_wrong_is_named_as_the_cause(tmp_path, shift, scale, message):
+    def policy(config, scores):
+        chosen, weights = TopK()(config, scores)
+        return chosen + shift, weights * scale
+
+    with pytest.raises(K3Error, match=message):
+        ablate(K3, corpus(tmp_path, [ids()]), out=tmp_path / "out", arms={"own": policy}, progress=False)
+
+
 def test_other_settings_and_other_peoples_folders_are_refused(tmp_path):
     path, out = corpus(tmp_path, [[1, 2, 3]]), tmp_path / "out"
 
