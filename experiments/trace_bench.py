@@ -17,7 +17,7 @@ DOCUMENT_TOKENS = 2048
 
 
 def write_random_trace(path: str | os.PathLike[str], tokens: int) -> None:
-    """Random routes, the same in every layer. A million tokens take about 6 GB."""
+    """Random routes, the same in every layer. A million tokens take about 7 GB."""
     rng, k, stride = np.random.default_rng(0), K3.moe.top_k, K3.moe.experts // K3.moe.top_k
 
     def piece(rows: np.ndarray) -> pa.Table:
