@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+SITE = $(shell $(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
 FOLDERS := kernels offload experiments app
 
 .PHONY: demo test lint nano setup clean
@@ -13,12 +14,13 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # mypy and import-linter do not follow the editable install's mapping, so they get the tree as it is installed.
+# `python -S` keeps that mapping from hiding the tree.
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/tree && mkdir -p build/tree && cp -R kimi_k3 build/tree && cp -R $(FOLDERS) build/tree/kimi_k3
 	cd build/tree && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy kimi_k3
-	cd build/tree && $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/tree && PYTHONPATH=$(SITE) $(BIN)/python -S $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 
 # Rebuilds the corpus (on Debian 12) and trains k3-nano again, into out/nano. Needs a GPU; see docs/k3-nano.md.
 nano: setup

@@ -154,7 +154,7 @@ class PairsTrace(Trace):
         passes: list[NDArray[np.int32]] = []
         for pairs in np.split(self.pairs, np.flatnonzero(np.diff(self.pairs[:, 0]) < 0) + 1):
             whole = len(pairs) % (len(self.layers) * self.top_k) == 0
-            if not whole or (self.layers != pairs[:, 0].reshape(len(self.layers), -1).T).any():
+            if not whole or np.any(self.layers != pairs[:, 0].reshape(len(self.layers), -1).T):
                 raise ValueError("a pass does not give each layer 16 experts for each position")
             routes = pairs[:, 1].reshape(len(self.layers), -1, self.top_k)
             if (
