@@ -4,9 +4,12 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from kimi_k3.app.flags import add_command, add_load_options, flag, load_options, print_json
+from kimi_k3.app.flags import add_command, add_load_options, flag, load_options, print_json, print_rows
+from kimi_k3.errors import K3Error
 from kimi_k3.experiments import bench as experiment
+from kimi_k3.experiments.hardware import describe, hardware
 from kimi_k3.experiments.matmul_bench import MANY, bench_matmul
+from kimi_k3.experiments.sweep_bench import bench_sweep
 from kimi_k3.kernels import PLAIN, choose_kernels
 from kimi_k3.offload.sizes import format_size
 
@@ -17,6 +20,8 @@ def add_commands(commands: Any) -> None:
     flag(parser, "layers", "only the first N layers, for a quick run", type=int, metavar="N")
     flag(parser, "tokens", "decoding steps to time", type=int, default=4, metavar="N")
     flag(parser, "prompt_tokens", "the prompt's length", type=int, default=4, metavar="N")
+    flag(parser, "from_memory", "serve the synthetic experts from host memory, not the disk", action="store_true")
+    flag(parser, "sweep", "time a sweep over N documents of --prompt_tokens, not decoding", type=int, metavar="N")
     flag(parser, "matmul", "time the CPU's matrix products alone, in place of a model", action="store_true")
     add_load_options(parser, backbone="int8")
 
@@ -27,35 +32,66 @@ def bench(args: Namespace) -> None:
         _matmul(args)
         return
     if args.model is None:
-        print("The weights are synthetic: random bytes in K3's shapes, read from this machine's disk.", file=sys.stderr)
+        print("The weights are synthetic: random bytes in K3's shapes.", file=sys.stderr)
+    if args.sweep is not None:
+        _sweep(args)
+        return
     result = experiment.bench(
-        args.model, layers=args.layers, tokens=args.tokens, prompt_tokens=args.prompt_tokens, **load_options(args)
+        args.model,
+        layers=args.layers,
+        tokens=args.tokens,
+        prompt_tokens=args.prompt_tokens,
+        from_memory=args.from_memory,
+        **load_options(args),
     )
     if args.json:
         print_json(result)
         return
     (fastest, slowest), floor = result.seconds_per_token_range, result.floor_seconds_per_token
-    disk, memory = format_size(result.disk_bytes_per_second), format_size(result.memory_bytes_per_second)
+    rates = {name: getattr(result, f"{name}_bytes_per_second") for name in ("disk", "memory", "link")}
     read, necessary = format_size(result.disk_bytes_per_token), format_size(result.necessary_disk_bytes_per_token)
     rows = {
         "Model": f"{'synthetic weights' if result.synthetic else args.model}, {result.layers} layers",
         "Variant": result.variant,
-        "Machine": "{cpu}, {cores} cores, {system}, jax {jax}".format(**result.hardware),
-        "Best rates": f"disk {disk}/s, memory {memory}/s",
+        "Machine": describe(result.hardware),
+        "Best rates": ", ".join(f"{name} {format_size(rate)}/s" for name, rate in rates.items() if rate),
         "Prompt": f"{result.prefill_seconds:.3g} s for {result.prompt_tokens} tokens",
         "Token": f"{result.seconds_per_token:.3g} s (median of {result.tokens}; {fastest:.3g} to {slowest:.3g})",
         "Floor": f"{floor:.3g} s; a token takes {result.seconds_per_token / floor:.2f} times that",
         "Read": f"{read} a token; {necessary} necessary",
         "Peak memory": f"{format_size(result.peak_rss_bytes)} of {format_size(result.budget_bytes)}",
     }
-    print("\n".join(f"{name:<13}{value}" for name, value in rows.items()))
+    if result.device_budget_bytes and result.peak_device_bytes:
+        copied, needed = format_size(result.link_bytes_per_token), format_size(result.necessary_link_bytes_per_token)
+        rows["Copied"] = f"{copied} a token; {needed} necessary"
+        rows["Card"] = f"{format_size(result.peak_device_bytes)} of arrays in {format_size(result.device_budget_bytes)}"
+    print_rows(rows)
+
+
+def _sweep(args: Namespace) -> None:
+    if args.model:
+        raise K3Error("--sweep times synthetic weights. Leave out --model; `ablate` estimates a real run.")
+    options = {name: value for name, value in load_options(args).items() if name != "backbone"}
+    result = bench_sweep(args.sweep, args.prompt_tokens, layers=args.layers, **options)
+    if args.json:
+        print_json(result)
+        return
+    print_rows(
+        {
+            "Pass": f"{result.tokens:,} tokens, {result.numerics}, original backbone, weights in host memory",
+            "Machine": describe(result.hardware),
+            "Layers": ", ".join(f"{seconds:.3g}" for seconds in result.layer_seconds) + " s",
+            "Head": f"{result.head_seconds:.3g} s",
+            "Projection": f"{result.projected_seconds:.0f} s for all layers",
+        }
+    )
 
 
 def _matmul(args: Namespace) -> None:
     kernels = PLAIN if args.kernels == "jax" else choose_kernels("cpu")
     results = bench_matmul(kernels)
     if args.json:
-        print_json({"hardware": experiment.hardware(), "kernels": kernels, "formats": results})
+        print_json({"hardware": hardware(), "kernels": kernels, "formats": results})
         return
     print(f"{kernels} kernels, random weights")
     for result in results:

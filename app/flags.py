@@ -10,11 +10,12 @@ from absl.flags import CantOpenFlagFileError, argparse_flags
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.bundled import NANO
-from kimi_k3.offload.settings import DEVICES, KERNELS, READ_AHEAD
+from kimi_k3.offload.devices import DEVICES
+from kimi_k3.offload.settings import KERNELS, READ_AHEAD
 from kimi_k3.offload.sizes import parse_size
 from kimi_k3.offload.variant import BACKBONES, NUMERICS
 
-LOAD_OPTIONS = ("numerics", "backbone", "top_k", "memory", "expert_cache", "kernels", "device", "read_ahead")
+LOAD_OPTIONS = ("numerics", "backbone", "top_k", "memory", "expert_cache", "kernels", "device", "device_memory")
 
 
 class Parser(argparse_flags.ArgumentParser):
@@ -65,9 +66,16 @@ def add_load_options(parser: Parser, backbone: str, without: tuple[str, ...] = (
     flag(
         machine, "memory", "the process's peak, such as 16GB (default: 80%% of what is free)", type=size, metavar="SIZE"
     )
-    flag(machine, "expert_cache", "a cap on the expert cache, within --memory", type=size, metavar="SIZE")
+    flag(machine, "expert_cache", "a cap on the expert cache, and on the card's", type=size, metavar="SIZE")
     flag(machine, "kernels", "the tuned kernels, or plain JAX", choices=KERNELS, default="auto")
-    flag(machine, "device", "where to compute", choices=DEVICES, default="auto")
+    flag(machine, "device", "auto is an NVIDIA card if there is one, or the CPU", choices=DEVICES, default="auto")
+    flag(
+        machine,
+        "device_memory",
+        "the peak on an NVIDIA card (default: nearly all that is free)",
+        type=size,
+        metavar="SIZE",
+    )
     flag(
         machine,
         "read_ahead",
@@ -100,3 +108,7 @@ def integers(text: str) -> list[int]:
 
 def print_json(result: Any) -> None:
     print(json.dumps(result, default=dataclasses.asdict))
+
+
+def print_rows(rows: dict[str, Any]) -> None:
+    print("\n".join(f"{name:<13}{value}" for name, value in rows.items()), flush=True)

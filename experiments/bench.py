@@ -1,28 +1,30 @@
-"""How fast K3 would run on this machine, against the floor that its disk and memory set."""
+"""How fast K3 would run on this machine, against the floor that its disk, memory and link set."""
 
 import contextlib
 import gc
+import math
 import statistics
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import psutil
 from absl import logging
 
-from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments import rates
+from kimi_k3.experiments import pooled, rates
 from kimi_k3.experiments.hardware import hardware
-from kimi_k3.experiments.synthetic import K3, Pool
+from kimi_k3.experiments.synthetic import K3, Pool, first_layers
 from kimi_k3.offload import machine
 from kimi_k3.offload.checkpoint import Checkpoint, ModelName, open_checkpoint
 from kimi_k3.offload.files import File, home
 from kimi_k3.offload.generation import Job
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.runtime import Model
-from kimi_k3.offload.settings import make_settings
+from kimi_k3.offload.scheduler import Scheduler
+from kimi_k3.offload.settings import Settings, make_settings
 from kimi_k3.offload.stats import Traffic
 from kimi_k3.offload.variant import Variant
 
@@ -46,10 +48,15 @@ class Benchmark:
     disk_bytes_per_token: int
     necessary_disk_bytes_per_token: int
     weight_bytes_per_token: int
-    disk_bytes_per_second: float
-    memory_bytes_per_second: float
+    link_bytes_per_token: int
+    necessary_link_bytes_per_token: int
+    disk_bytes_per_second: float | None  # None if no weight had to come from the disk
+    memory_bytes_per_second: float  # of the memory that the device computes in
+    link_bytes_per_second: float | None
     budget_bytes: int
     peak_rss_bytes: int
+    device_budget_bytes: int | None
+    peak_device_bytes: int | None
     traffic: Traffic
 
 
@@ -62,46 +69,57 @@ def bench(
     numerics: str = "exact",
     backbone: str = "int8",
     top_k: int | None = None,
+    from_memory: bool = False,
     progress: bool = True,
     **settings: Any,
 ) -> Benchmark:
     """Decode a synthetic K3, or a real `model`, through the ordinary scheduler. `settings` are those of `load`.
 
     The ids are random and distinct: a random model's own output can loop, which would flatter the cache.
+    `from_memory` serves the synthetic experts from host memory, as a machine with room for them all would.
     """
     if tokens < 1 or prompt_tokens < 1:
         raise K3Error("tokens and prompt_tokens must be 1 or more.")
+    if from_memory and model is not None:
+        raise K3Error("Only the synthetic experts can be served from memory. Leave out --model.")
     pool = None
     if model is None:
-        pool = Pool(config := _first_layers(K3, layers), backbone)
+        pool = Pool(config := first_layers(K3, layers), backbone)
         checkpoint = Checkpoint(home(), config, pool.source, None, frozenset())
     else:
         checkpoint = open_checkpoint(model)
         Inventory(checkpoint.config, checkpoint.tensors).check()
-        config = _first_layers(checkpoint.config, layers)
+        config = first_layers(checkpoint.config, layers)
     if prompt_tokens + tokens + 1 > config.max_positions:
         raise K3Error(f"tokens and prompt_tokens exceed the model's limit of {config.max_positions:,} positions.")
     chosen = make_settings(**settings)
+    chosen = replace(chosen, process_bytes=chosen.process_bytes + from_memory * pooled.HELD_BYTES)
     loaded = Model(checkpoint, Inventory(config, checkpoint.tensors), chosen, numerics, backbone, top_k, progress)
+    if from_memory:
+        observers = loaded.scheduler.observers
+        loaded.scheduler = Scheduler(loaded.scheduler.inventory, chosen, pooled.PooledExperts)
+        loaded.scheduler.observers = observers
     ids = np.resize(np.random.default_rng(0).permutation(config.vocabulary), prompt_tokens + tokens + 1).tolist()
     job = loaded.start([ids[:prompt_tokens]], tokens + 1)
     files = _files(job.scheduler.inventory)
-    _warn_if_in_memory(checkpoint.folder)
+    uses_disk = not from_memory or _backbone_bytes(job)[0] > 0
+    if uses_disk:
+        _warn_if_in_memory(checkpoint.folder)
 
     with pool.filled(home()) if pool else contextlib.nullcontext():
-        probe_bytes = min(MEMORY_PROBE_BYTES, chosen.budget_bytes - chosen.process_bytes)
-        before = rates.disk_rate(files), rates.memory_rate(probe_bytes)
+        before = _probe(chosen, files if uses_disk else set())
         traffic = _decode(job, ids[prompt_tokens:])
-        necessary, weights = _bytes_per_token(job, traffic, tokens)
+        necessary, crossing, weights = _bytes_per_token(job, traffic, tokens)
         variant, prefill_seconds, steps = job.variant, job.prefill_seconds, job.step_seconds[1:]
+        peak_device_bytes = chosen.card.peak_bytes(chosen.device) if chosen.card else None
         del job, loaded  # the second probe needs their memory
         gc.collect()
+        disk, memory, link = map(max, before, _probe(chosen, files if uses_disk else set()))
         # The disk has a rate of at least what the run itself drew from it, even if the probes met a slow spell.
-        disk = max(before[0], rates.disk_rate(files), traffic.total_bytes / sum(steps))
-        memory = max(before[1], rates.memory_rate(probe_bytes))
+        disk = disk and max(disk, traffic.total_bytes / sum(steps))
 
     return Benchmark(
-        hardware=hardware() | {"uncached_reads": all(file.uncached for file in files)},
+        hardware=hardware(chosen.device) | {"uncached_reads": all(file.uncached for file in files)},
         variant=variant,
         synthetic=pool is not None,
         layers=config.layers,
@@ -110,14 +128,19 @@ def bench(
         prefill_seconds=prefill_seconds,
         seconds_per_token=statistics.median(steps),
         seconds_per_token_range=(min(steps), max(steps)),
-        floor_seconds_per_token=max(necessary / disk, weights / memory),
+        floor_seconds_per_token=max(necessary / (disk or math.inf), weights / memory, crossing / (link or math.inf)),
         disk_bytes_per_token=traffic.total_bytes // tokens,
         necessary_disk_bytes_per_token=necessary,
         weight_bytes_per_token=weights,
-        disk_bytes_per_second=disk,
+        link_bytes_per_token=traffic.link_bytes // tokens,
+        necessary_link_bytes_per_token=crossing,
+        disk_bytes_per_second=disk or None,
+        link_bytes_per_second=link or None,
         memory_bytes_per_second=memory,
         budget_bytes=chosen.budget_bytes,
         peak_rss_bytes=machine.peak_resident_bytes(),
+        device_budget_bytes=chosen.card.budget_bytes if chosen.card else None,
+        peak_device_bytes=peak_device_bytes,
         traffic=traffic,
     )
 
@@ -135,23 +158,34 @@ def _decode(job: Job, ids: list[int]) -> Traffic:
         job.scheduler.stop()
 
 
-def _bytes_per_token(job: Job, traffic: Traffic, tokens: int) -> tuple[int, int]:
-    """What had to come from the disk (unpinned backbone, experts not cached), and all the weights used."""
+def _probe(settings: Settings, files: set[File]) -> tuple[float, float, float]:
+    """The rates of the disk, the memory and the link; 0 for one that plays no part."""
+    size = min(MEMORY_PROBE_BYTES, settings.budget_bytes - settings.process_bytes)
+    driver = settings.card.driver if settings.card else None
+    with jax.default_device(settings.device):
+        memory, link = rates.memory_rate(size), rates.link_rate(driver) if driver else 0
+    return rates.disk_rate(files) if files else 0, memory, link
+
+
+def _backbone_bytes(job: Job) -> tuple[int, int, int]:
+    """What each token needs from the disk, over the link, and in all."""
+    plan, sizes = job.decoding_plan, dict(enumerate(block.nbytes for block in job.scheduler.inventory.backbone))
+    off_card = sizes.keys() - (plan.card.pinned if plan.card else set())
+    return (
+        sum(map(sizes.__getitem__, off_card - plan.pinned)),
+        sum(map(sizes.__getitem__, off_card)),
+        sum(sizes.values()),
+    )
+
+
+def _bytes_per_token(job: Job, traffic: Traffic, tokens: int) -> tuple[int, int, int]:
+    """What had to come from the disk, what had to cross the link, and all the weights used."""
     inventory, config = job.scheduler.inventory, job.scheduler.config
     expert = inventory.expert(config.moe_layers[0], 0).nbytes if config.moe_layers else 0
-    sizes = [block.nbytes for block in inventory.backbone]
-    paged = sum(size for index, size in enumerate(sizes) if index not in job.decoding_plan.pinned)
     missed = traffic.expert_demand_reads + traffic.expert_read_ahead
-    return paged + missed * expert // tokens, sum(sizes) + (missed + traffic.expert_hits) * expert // tokens
-
-
-def _first_layers(config: Config, layers: int | None) -> Config:
-    if layers is None:
-        return config
-    if not 1 <= layers <= config.layers:
-        raise K3Error(f"layers must be from 1 to {config.layers}, not {layers}.")
-    kda, moe = (tuple(layer for layer in kind if layer < layers) for kind in (config.kda_layers, config.moe_layers))
-    return replace(config, layers=layers, kda_layers=kda, moe_layers=moe)
+    used, (paged, off_card, backbone) = missed + traffic.expert_hits, _backbone_bytes(job)
+    crossing = off_card + (used - traffic.expert_card_hits) * expert // tokens if job.decoding_plan.card else 0
+    return paged + missed * expert // tokens, crossing, backbone + used * expert // tokens
 
 
 def _files(inventory: Inventory) -> set[File]:

@@ -8,12 +8,12 @@ import numpy as np
 
 from kimi_k3.experiments.sweep import Sweep
 from kimi_k3.kernels import Dense, Matrix, matmul
-from kimi_k3.offload.batch import TILE
 from kimi_k3.offload.blocks import Block
 from kimi_k3.offload.shards import DTYPES, Tensor
 from kimi_k3.offload.sizes import format_size
+from kimi_k3.offload.stages import stage
 
-PROBE_WIDTH = 1024
+PROBE_WIDTH, CARD_PROBE_WIDTH = 1024, 8192
 PROBE_SHARE = 0.005  # of the bytes to be read, and at most PROBE_BYTES
 PROBE_BYTES = 64 << 20
 TILE_LAYER_SECONDS = 0.006  # dispatch and elementwise work, which is most of a small model's time
@@ -32,8 +32,10 @@ def estimate(sweep: Sweep, waves: list[range]) -> str:
         block.nbytes for block in experts
     )
 
-    with jax.default_device(sweep.scheduler.settings.device):
-        rates = {kernels: _flops(kernels) for kernels in {arm.form.kernels for arm in sweep.arms}}
+    settings = sweep.scheduler.settings
+    rows, width = settings.tile_rows, CARD_PROBE_WIDTH if settings.card else PROBE_WIDTH
+    with jax.default_device(settings.device):
+        rates = {kernels: _flops(kernels, rows, width) for kernels in {arm.form.kernels for arm in sweep.arms}}
     compute = 0.0
     for arm, k in zip(sweep.arms, ks, strict=True):
         slowness = 10 if arm.decoding else 2 if arm.numerics == "float64" else 1
@@ -42,7 +44,7 @@ def estimate(sweep: Sweep, waves: list[range]) -> str:
             compute += tokens * config.layers * k * EXPERT_CALL_SECONDS
         else:
             compute += (
-                sum(-(-length // TILE) for wave in lengths for length in wave) * config.layers * TILE_LAYER_SECONDS
+                sum(-(-length // rows) for wave in lengths for length in wave) * config.layers * TILE_LAYER_SECONDS
             )
     seconds = max(compute, size / _disk_rate(inventory.embedding, min(PROBE_BYTES, int(PROBE_SHARE * size))))
     return (
@@ -56,18 +58,15 @@ def _weights(block: Block) -> int:
     return sum(int(np.prod(node.shape)) for node in nodes)
 
 
-def _flops(kernels: str) -> float:
-    x = jax.device_put(np.ones((TILE, PROBE_WIDTH), np.float32))
-    matrix, product = (
-        Dense(jax.device_put(np.ones((PROBE_WIDTH, PROBE_WIDTH), DTYPES["BF16"])), kernels),
-        jax.jit(matmul),
-    )
+def _flops(kernels: str, rows: int, width: int) -> float:
+    x, product = jax.device_put(np.ones((rows, width), np.float32)), stage(matmul)
+    matrix = Dense(jax.device_put(np.ones((width, width), DTYPES["BF16"])), kernels)
     seconds = []
     for _ in range(6):
         start = time.perf_counter()
         product(x, matrix).block_until_ready()
         seconds.append(time.perf_counter() - start)
-    return 2 * TILE * PROBE_WIDTH**2 / min(seconds)
+    return 2 * rows * width**2 / min(seconds)
 
 
 def _disk_rate(table: Tensor, size: int) -> float:

@@ -12,7 +12,7 @@ from kimi_k3.experiments.report import Report
 from kimi_k3.experiments.study import Study
 from kimi_k3.offload.generation import Sampling, decode
 from kimi_k3.offload.runtime import Model
-from kimi_k3.offload.scheduler import Settings
+from kimi_k3.offload.settings import Settings
 
 PROMPTS, PROMPT_TOKENS = 4, 32
 NGRAM = 4

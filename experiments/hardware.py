@@ -9,7 +9,7 @@ import jax
 import psutil
 
 
-def hardware() -> dict[str, Any]:
+def hardware(device: Any = None) -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
     return {
@@ -18,4 +18,11 @@ def hardware() -> dict[str, Any]:
         "memory_bytes": psutil.virtual_memory().total,
         "system": f"{platform.system()} {platform.machine()}",
         "jax": jax.__version__,
+        "gpu": None if device is None or device.platform == "cpu" else device.device_kind,
     }
+
+
+def describe(machine: dict[str, Any]) -> str:
+    return "{cpu}, {cores} cores, {system}, jax {jax}".format(**machine) + (
+        f", {machine['gpu']}" if machine["gpu"] else ""
+    )

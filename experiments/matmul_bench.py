@@ -35,6 +35,11 @@ class MatmulResult:
 
 def bench_matmul(kernels: str) -> list[MatmulResult]:
     """Time each format on random weights, turn about with its yardstick so that both meet the same noise."""
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        return _time_formats(kernels)
+
+
+def _time_formats(kernels: str) -> list[MatmulResult]:
     product = jax.jit(matmul)
     xla = jax.jit(lambda x, weights: jnp.dot(x, weights, precision="highest"))
     rng = np.random.default_rng(0)

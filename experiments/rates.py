@@ -1,4 +1,4 @@
-"""The best rates at which this machine reads its disk and its memory."""
+"""The best rates at which this machine reads its disk and its memory, and copies to its card."""
 
 import random
 import time
@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from kimi_k3.kernels import cpu
+from kimi_k3.kernels import backend, cpu
 from kimi_k3.offload.buffers import PAGE, Buffer, allocate
+from kimi_k3.offload.cuda import Driver
 from kimi_k3.offload.files import File
 
 DISK_SETTINGS = [
@@ -25,6 +26,7 @@ DISK_SETTINGS = [
 ]  # threads, bytes
 SUSTAINED_SECONDS = 4.0
 MEMORY_ROUNDS = 12
+LINK_BYTES = 256 << 20
 
 
 def disk_rate(files: Iterable[File]) -> float:
@@ -54,7 +56,9 @@ def disk_rate(files: Iterable[File]) -> float:
 
 
 def memory_reader(size: int) -> Callable[[], Array]:
-    """A function that reads `size` bytes of memory once, on all of XLA's threads."""
+    """A function that reads `size` bytes of the current device's memory once."""
+    if backend.platform() != "cpu":
+        return partial(jax.jit(jnp.sum), jnp.ones(size // 4))
     values = allocate(size).view(np.float32)
     values[:] = 1
     try:
@@ -63,7 +67,7 @@ def memory_reader(size: int) -> Callable[[], Array]:
         read = jax.jit(jnp.sum)
     else:
         read = jax.jit(cpu.sum_squares)
-    return partial(read, jax.device_put(values, jax.local_devices(backend="cpu")[0]))
+    return partial(read, jax.device_put(values))
 
 
 def memory_rate(size: int) -> float:
@@ -73,3 +77,9 @@ def memory_rate(size: int) -> float:
         read().block_until_ready()
         seconds.append(time.perf_counter() - start)
     return size / min(seconds)
+
+
+def link_rate(driver: Driver) -> float:
+    """Of the driver's own large copies from pinned memory, with nothing of JAX in the way."""
+    source, target = allocate(LINK_BYTES), jnp.zeros(LINK_BYTES, jnp.uint8).block_until_ready()
+    return LINK_BYTES / min(driver.copy_seconds(source, target.unsafe_buffer_pointer()) for _ in range(MEMORY_ROUNDS))

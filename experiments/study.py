@@ -88,6 +88,7 @@ class Study:
                 | {"sha256": fixed["corpus"], "documents": len(self.documents), "tokens": tokens},
                 "arms": sweep.descriptions,
                 "device": device.platform,
+                "hardware": hardware(device),
                 "budget_bytes": self.scheduler.settings.budget_bytes,
                 **{key: sweep.progress[key] for key in ("disk_bytes", "seconds", "waves")},
                 **settings,
@@ -115,9 +116,9 @@ def publish(store: Store, name: str, summary: dict[str, Any], tables: dict[str, 
         "format": "kimi-k3-summary",
         "version": VERSION,
         "study": name,
+        "hardware": hardware(),
         **summary,
         "versions": versions,
-        "hardware": hardware(),
     }
     for table_name, table in tables.items():
         store.write_table(table_name, table)

@@ -18,11 +18,12 @@ from kimi_k3.experiments.arms import Arm
 from kimi_k3.experiments.corpus import Document
 from kimi_k3.experiments.store import Store
 from kimi_k3.offload import footprint, stages
-from kimi_k3.offload.batch import TILE, Feed, Sequence, Tile, capacity_for, cut
+from kimi_k3.offload.batch import Feed, Sequence, Tile, capacity_for, cut
 from kimi_k3.offload.inventory import HEAD_ROWS
 from kimi_k3.offload.observer import Observer
-from kimi_k3.offload.plan import Plan, plan_memory
+from kimi_k3.offload.plan import Needs, plan_one_use
 from kimi_k3.offload.scheduler import Scheduler, Workload
+from kimi_k3.offload.tiers import plan_tiers
 
 SAVE_SECONDS = 600
 LIBRARY_BYTES = 350_000_000  # orbax, pyarrow and matplotlib at work
@@ -57,35 +58,36 @@ class Sweep(Observer):
         self.scheduler, self.documents, self.arms, self.collectors = scheduler, documents, arms, collectors
         self.descriptions = [arm.describe(scheduler.config) for arm in arms]
         self._traced = any(collector.traced for collector in collectors)
-        self._spans = [math.ceil(len(document.ids) / TILE) for document in documents]
-        self.plan = self._plan()
+        self._rows = scheduler.settings.tile_rows
+        self._spans = [math.ceil(len(document.ids) / self._rows) for document in documents]
+        self.plan = plan_tiers(self.needs(), scheduler.settings, plan_one_use)
         self.progress: dict[str, Any] = {"first": 0, "stop": 0, "layer": 0, "waves": 0, "disk_bytes": 0, "seconds": 0.0}
 
-    def _plan(self) -> Plan:
-        """The plan's tile is 128 positions under all arms. Nothing is cached, since a wave uses each weight once."""
-        scheduler, config, longest = self.scheduler, self.scheduler.config, max(self._spans)
+    def needs(self) -> Needs:
+        """The plan's tile is a tile's worth of positions under all arms."""
+        scheduler, config, longest, rows = self.scheduler, self.scheduler.config, max(self._spans), self._rows
         span = state = 0
         for arm, description in zip(self.arms, self.descriptions, strict=True):
             scale = max(1, arm.dtype.itemsize // footprint.FLOAT)
-            span += scale * footprint.tile_bytes(config, TILE, description["top_k"] * (3 if self._traced else 1))
-            span += TILE_OVERHEAD_BYTES * (TILE if arm.decoding else 1) + self._traced * 4 * TILE * config.width
-            state += scale * max(footprint.layer_state_bytes(config, capacity_for(longest * TILE)))
-        needs = scheduler.needs(Workload((), sum(self._spans), TILE, 1, 0))
+            tiles, top_k = rows if arm.decoding else 1, description["top_k"] * (3 if self._traced else 1)
+            span += tiles * (scale * footprint.tile_bytes(config, rows // tiles, top_k) + TILE_OVERHEAD_BYTES)
+            span += self._traced * 4 * rows * config.width
+            state += scale * max(footprint.layer_state_bytes(config, capacity_for(longest * rows)))
+        needs = scheduler.needs(Workload((), sum(self._spans), rows, 1, 0))
         derived = max(needs.block_bytes) // 2 if any(arm.form.rounded for arm in self.arms) else 0
-        reducing = 6 * 8 * TILE * min(HEAD_ROWS, config.vocabulary)
+        reducing = 6 * 8 * rows * min(HEAD_ROWS, config.vocabulary)
         results = RESULT_BYTES * len(self.arms) * sum(len(document.ids) for document in self.documents) // 4
         widest = max(1, *(arm.dtype.itemsize // footprint.FLOAT for arm in self.arms))
-        needs = replace(
+        return replace(
             needs,
             process_bytes=needs.process_bytes + LIBRARY_BYTES,
-            state_bytes=state + results,
+            state_bytes=state,
+            result_bytes=results,
             workspace_bytes=widest * needs.workspace_bytes + derived + reducing,
             tile_bytes=span,
             least_tiles=longest,
+            saved=True,
         )
-        budget = scheduler.settings.budget_bytes
-        spans = plan_memory(needs, budget).tiles_per_pass
-        return replace(plan_memory(needs, needs.minimum_bytes + (spans - longest) * span, 0), budget_bytes=budget)
 
     def waves(self, first: int = 0) -> list[range]:
         waves, spans = [], 0
@@ -123,7 +125,7 @@ class Sweep(Observer):
                 layer = 0
 
     def _run_wave(self, wave: range, layer: int) -> None:
-        self._wave, places = wave, self._tiles(wave)
+        self._wave, places = wave, self.tiles(wave)
         for collector in self.collectors:
             collector.store, collector.first_document, collector.places = self._store, wave.start, places
         if layer:
@@ -133,7 +135,7 @@ class Sweep(Observer):
             collector.finish_wave()
         places.clear()
 
-    def _tiles(self, wave: range) -> dict[Tile, Place]:
+    def tiles(self, wave: range) -> dict[Tile, Place]:
         """By document, position and arm: few states are alive at once, and the baseline's tile leads the others."""
         places = {}
         for document in wave:
@@ -142,9 +144,10 @@ class Sweep(Observer):
                 state: list[Any] = [None] * self.scheduler.config.layers
                 sequence = Sequence(arm.dtype, arm.policy, state, arm.form, transient=True, traced=self._traced)
                 tiles += [
-                    (tile, number) for tile in cut(Feed(sequence, self.documents[document].ids, None, arm.decoding))
+                    (tile, number)
+                    for tile in cut(Feed(sequence, self.documents[document].ids, None, arm.decoding), self._rows)
                 ]
-            for tile, number in sorted(tiles, key=lambda item: item[0].position // TILE):
+            for tile, number in sorted(tiles, key=lambda item: item[0].position // self._rows):
                 if number == 0:
                     baseline = tile
                 tile.leader = baseline if self.arms[number].replays else None

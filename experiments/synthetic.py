@@ -10,6 +10,7 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -59,6 +60,15 @@ BACKBONE_POOL_BYTES = 4_500_000_000  # for each kind of value
 MISALIGNMENT = 304  # as in most of the release's shards
 
 Piece = tuple[str, noise.Kind, tuple[int, ...]]  # a tensor's name, its kind of values and its shape
+
+
+def first_layers(config: Config, layers: int | None) -> Config:
+    if layers is None:
+        return config
+    if not 1 <= layers <= config.layers:
+        raise K3Error(f"layers must be from 1 to {config.layers}, not {layers}.")
+    kda, moe = (tuple(layer for layer in kind if layer < layers) for kind in (config.kda_layers, config.moe_layers))
+    return replace(config, layers=layers, kda_layers=kda, moe_layers=moe)
 
 
 class Pool:

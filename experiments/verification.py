@@ -18,6 +18,7 @@ from kimi_k3.experiments.quality import Row, assess, report_domains, report_qual
 from kimi_k3.experiments.report import Report, label, log_scale
 from kimi_k3.experiments.study import SEQ_LEN, PathLike, Result, Study, publish
 from kimi_k3.kernels import PLAIN
+from kimi_k3.kernels.backend import FULL
 from kimi_k3.offload.bundled import NANO
 from kimi_k3.offload.checkpoint import ModelName
 from kimi_k3.offload.forms import TENSOR_CLASSES, Form
@@ -60,6 +61,8 @@ def verify(
     settings, names = study.scheduler.settings, [arms] if isinstance(arms, str) else arms
     if names is None:
         names = [] if outside else [name for name in ARMS if name != "float64" or settings.device.platform == "cpu"]
+    elif "float64" in (name.strip().lower() for name in names) and settings.device.platform not in FULL:
+        raise K3Error("This GPU has no float64. Run that arm with --device cpu.")
     reference = Arm("reference", TopK(TopK(top_k).count(study.config)), "exact", Form(PLAIN))
     free = [arm for name in dict.fromkeys(names) for arm in _arms(name.strip().lower(), reference, settings.kernels)]
     free = list({arm.name: arm for arm in free}.values())

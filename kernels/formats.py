@@ -1,7 +1,7 @@
 """The stored forms of a weight matrix, and what each one means.
 
 A matrix is `[rows, columns]` with a row for each output. Its `kernels` field names the code that
-multiplies by it: `"jax"`, or one of the CPU's instruction sets.
+multiplies by it: `"jax"`, `"cuda"`, or one of the CPU's instruction sets.
 """
 
 import math
@@ -96,8 +96,8 @@ class MXFP4:
         return (*self.codes.shape[:-1], 2 * self.codes.shape[-1])
 
     def rows(self, start: Index, count: int) -> Float[Array, "count columns"]:
-        pairs = take_rows(self.codes, start, count)
-        values = _e2m1(jnp.stack([pairs & 15, pairs >> 4], axis=-1)).reshape(count, -1, GROUP)
+        nibbles = take_rows(self.codes, start, count)[..., None] >> 4 * jnp.arange(2, dtype=jnp.uint8) & 15
+        values = _e2m1(nibbles).reshape(count, -1, GROUP)
         return _times_e8m0(values, take_rows(self.scales, start, count)[..., None]).reshape(count, -1)
 
 

@@ -7,7 +7,7 @@ import jax
 from absl import logging
 from jaxtyping import Array, Float
 
-from kimi_k3.kernels import cpu, plain
+from kimi_k3.kernels import cpu, gpu, plain
 from kimi_k3.kernels.formats import PLAIN, Matrix
 
 Tree = TypeVar("Tree")
@@ -17,7 +17,7 @@ def matmul(x: Float[Array, "tokens columns"], matrix: Matrix) -> Float[Array, "t
     """`x @ matrix.T`, accumulated in float32 or wider, and returned in the type of `x`."""
     if x.shape[-1] != matrix.shape[-1]:
         raise ValueError(f"cannot multiply activations {x.shape} by a matrix {matrix.shape}")
-    multiply = plain.multiply if matrix.kernels == PLAIN else cpu.multiply
+    multiply = {PLAIN: plain.multiply, gpu.CUDA: gpu.multiply}.get(matrix.kernels, cpu.multiply)
     return multiply(x, matrix).astype(x.dtype)
 
 
@@ -33,7 +33,7 @@ def with_kernels(weights: Tree, kernels: str) -> Tree:
 def choose_kernels(platform: str) -> str:
     """The fastest kernels for a JAX platform. Warns when a CPU has to do without its own."""
     if platform != "cpu":
-        return PLAIN
+        return gpu.CUDA if platform == "gpu" else PLAIN
     try:
         return cpu.instruction_sets()[0]
     except cpu.UnavailableError as reason:

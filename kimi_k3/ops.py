@@ -11,10 +11,10 @@ import einops
 import jax
 import jax.numpy as jnp
 from jax.tree_util import register_dataclass
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import Config
-from kimi_k3.kernels import Matrix, matmul
+from kimi_k3.kernels import Matrix, backend, matmul
 
 
 def widen(x: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -25,6 +25,13 @@ def einsum(*operands_and_pattern: Any) -> Array:
     """`einops.einsum` at full precision, which is not JAX's default on a GPU."""
     with jax.default_matmul_precision("highest"):
         return einops.einsum(*operands_and_pattern)
+
+
+def top_k(values: Float[Array, "*rows count"], k: int) -> Int[Array, "*rows k"]:
+    """The places of the k largest, the best first. `lax.top_k` is a custom call, which not every back end has."""
+    if backend.platform() in backend.FULL:
+        return jax.lax.top_k(values, k)[1]
+    return jnp.argsort(-values, axis=-1, stable=True)[..., :k].astype(jnp.int32)
 
 
 def rms_norm(x: Float[Array, "*rows width"], gain: Float[Array, "width"], eps: float) -> Float[Array, "*rows width"]:

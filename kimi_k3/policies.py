@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
+from kimi_k3.ops import top_k
 from kimi_k3.router import Scores, TopK, weigh
 
 
@@ -28,7 +29,7 @@ class Ablation:
         k, ranking = jnp.asarray(ks)[scores.layer], scores.selection
         if self.random_seed is not None:
             ranking = jax.vmap(self._draw)(scores.affinity)
-        _, ids = jax.lax.top_k(jnp.where(jnp.asarray(banned)[scores.layer], -jnp.inf, ranking), int(ks.max()))
+        ids = top_k(jnp.where(jnp.asarray(banned)[scores.layer], -jnp.inf, ranking), int(ks.max()))
         affinity = jnp.take_along_axis(scores.affinity, ids, axis=-1)
         keep = jnp.broadcast_to(jnp.arange(ids.shape[-1]) < k, ids.shape)
         affinity = jnp.where(keep, affinity, 0)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import Matrix, matmul
-from kimi_k3.ops import widen
+from kimi_k3.ops import top_k, widen
 
 
 @register_dataclass
@@ -54,7 +54,7 @@ class TopK:
         return k
 
     def __call__(self, config: Config, scores: Scores) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
-        _, ids = jax.lax.top_k(scores.selection, self.count(config))
+        ids = top_k(scores.selection, self.count(config))
         return ids, weigh(config, scores, ids)
 
 
@@ -83,6 +83,6 @@ def _keep_best_groups(config: Config, selection: Float[Array, "tokens experts"])
     if config.moe.groups <= config.moe.top_groups:
         return selection
     grouped = selection.reshape(len(selection), config.moe.groups, -1)
-    _, best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(axis=-1), config.moe.top_groups)
+    best = top_k(jnp.take_along_axis(grouped, top_k(grouped, 2), axis=-1).sum(axis=-1), config.moe.top_groups)
     eligible = (best[:, None, :] == jnp.arange(config.moe.groups)[:, None]).any(axis=-1, keepdims=True)
     return jnp.where(eligible, grouped, -jnp.inf).reshape(selection.shape)

@@ -3,10 +3,10 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kimi_k3.offload.blocks import Block
+from kimi_k3.offload.blocks import Bind, Block
 from kimi_k3.offload.buffers import Buffer, allocate
 from kimi_k3.offload.plan import BACKBONE_SLOTS, Plan
 from kimi_k3.offload.reader import Read, Reader, Urgency
@@ -14,8 +14,8 @@ from kimi_k3.offload.stats import Traffic
 
 
 class Backbone:
-    def __init__(self, blocks: list[Block], reader: Reader, traffic: Traffic, kernels: str) -> None:
-        self._blocks, self._reader, self._traffic, self._kernels = blocks, reader, traffic, kernels
+    def __init__(self, blocks: list[Block], reader: Reader, traffic: Traffic, bind: Bind) -> None:
+        self._blocks, self._reader, self._traffic, self._bind = blocks, reader, traffic, bind
         self.resident: dict[int, Any] = {}
         self._slot_bytes = 0
         self._free_slots: list[Buffer] = []
@@ -29,9 +29,9 @@ class Backbone:
         if plan.slot_bytes != self._slot_bytes:
             self._slot_bytes, self._free_slots = plan.slot_bytes, []
 
-    def pin(self, indices: frozenset[int]) -> Iterator[int]:
+    def pin(self, plan: Plan) -> Iterator[int]:
         """Read the blocks that are to stay, and yield each one's index once it is in."""
-        for index in sorted(indices - self.resident.keys()):
+        for index in sorted(plan.pinned - self.resident.keys()):
             block = self._blocks[index]
             self._reads.append((index, self._reader.start(block, allocate(block.capacity), Urgency.BACKBONE)))
         while self._reads:
@@ -40,7 +40,7 @@ class Backbone:
             self._retire()
             yield index
 
-    def begin_pass(self, blocks: range, again: bool) -> None:
+    def begin_pass(self, blocks: Sequence[int], again: bool) -> None:
         """Read ahead for a pass over `blocks`, and into the next pass if there is one."""
         order = [index for index in blocks if index not in self.resident]
         if [index for index, _ in self._reads] != order[: len(self._reads)]:
@@ -72,7 +72,7 @@ class Backbone:
         start = time.perf_counter()
         read.wait()
         self._traffic.backbone_wait_seconds += time.perf_counter() - start
-        return read.block.bind(read.buffer, self._kernels)
+        return self._bind(read.block, read.buffer)
 
     def _retire(self) -> Buffer:
         _, read = self._reads.popleft()

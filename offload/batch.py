@@ -47,7 +47,7 @@ class Tile:
     """Consecutive tokens of one feed, with their activations during a pass.
 
     XLA rounds a row differently in arrays of different shapes. So a tile never mixes sequences, and has
-    TILE rows in a prompt and one in decoding, whatever else is in the batch.
+    one size in a prompt and one row in decoding, whatever else is in the batch.
     """
 
     feed: Feed
@@ -76,8 +76,9 @@ class Tile:
         skipped = 0 if self.feed.logits is None else len(self.feed.ids) - len(self.feed.logits)
         return max(0, min(len(self.ids), self.start + len(self.ids) - skipped))
 
-    def store_logits(self, first_token: int, logits: NDArray[np.float32]) -> None:
+    def store_logits(self, first_token: int, padded: Float[Array, "rows tokens"]) -> None:
         if self.feed.logits is not None:
+            logits = np.asarray(padded)[: self.logit_rows]
             stop = self.start + len(self.ids) - len(self.feed.ids) + len(self.feed.logits)
             self.feed.logits[stop - len(logits) : stop, first_token : first_token + logits.shape[1]] = logits
 
@@ -92,6 +93,6 @@ def capacity_for(length: int) -> int:
     return power * 3 // 4 if power > 4096 and length <= power * 3 // 4 else power
 
 
-def cut(feed: Feed) -> Iterator[Tile]:
-    rows = 1 if feed.decoding else TILE
+def cut(feed: Feed, tile_rows: int) -> Iterator[Tile]:
+    rows = 1 if feed.decoding else tile_rows
     return (Tile(feed, start, feed.sequence.length + start, rows) for start in range(0, len(feed.ids), rows))

@@ -1,21 +1,23 @@
 """Weights that are read together: which ranges of which files, and how the bytes then become a pytree."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Int
+from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import MXFP4, Dense, Int8, Matrix, Window
-from kimi_k3.offload.buffers import PAGE, Buffer, page_ceil, share
+from kimi_k3.offload.buffers import PAGE, Buffer, page_ceil, scalar, share
 from kimi_k3.offload.files import File
 from kimi_k3.offload.shards import Tensor
 
 MAX_BLOCK_BYTES = 2**31 - 1  # offsets into a buffer are int32
+
+Bind = Callable[["Block", Buffer], Any]  # what a tier makes of a block once it is read
 
 
 @dataclass(slots=True)
@@ -37,6 +39,7 @@ class Block:
         self.capacity = sum(page_ceil(tensor.nbytes) + PAGE for tensor in tensors)
         if self.capacity > MAX_BLOCK_BYTES:
             raise K3Error(f"Part of {name} has {self.nbytes:,} bytes; the limit is {MAX_BLOCK_BYTES:,}.")
+        self._all_bytes = all(tensor.dtype == np.uint8 for tensor in tensors)
         self.extents: list[Extent] = []
         self._positions = {
             tensor: self._place(tensor) for tensor in sorted(tensors, key=lambda t: (id(t.file), t.offset))
@@ -52,37 +55,37 @@ class Block:
 
     def bind(self, buffer: Buffer, kernels: str) -> Any:
         """The weights in a filled buffer. Matrices stay where they are; the small vectors are copied out."""
-        shared = share(buffer[: self.capacity])
+        windows = self._windows(share(buffer[: self.capacity]), scalar)
+        return self._weights(windows, lambda tensor: jax.device_put(self._vector(buffer, tensor)), kernels)
 
-        def vector(tensor: Tensor) -> Array:
-            values = buffer[self._positions[tensor] :][: tensor.nbytes].view(tensor.dtype)
-            return jax.device_put(values.reshape(tensor.shape).astype(np.float32))
+    def copy(self, buffer: Buffer, put: Callable[[Any], Any], kernels: str) -> Any:
+        """The weights on a card. An expert goes as one array, since each copy costs as much time as a few MB."""
+        if self._all_bytes:
+            return self._weights(self._windows(put(buffer[: self.capacity]), scalar), None, kernels)
+        return put(self._weights(partial(self._view, buffer), partial(self._vector, buffer), kernels))
 
-        return self._weights(shared, lambda tensor: _offset(self._positions[tensor], shared.device), vector, kernels)
-
-    def outline(self, kernels: str) -> Any:
-        """The shapes of what `bind` returns, which are enough to compile for."""
+    def outline(self, kernels: str, copied: bool = False) -> Any:
+        """The shapes of what `bind` or `copy` returns, which are enough to compile for."""
         shaped = jax.ShapeDtypeStruct
-        buffer, offset = shaped((self.capacity,), np.uint8), shaped((), np.int32)
-        return self._weights(buffer, lambda _: offset, lambda tensor: shaped(tensor.shape, np.float32), kernels)
+        windows = self._windows(shaped((self.capacity,), np.uint8), lambda _: shaped((), np.int32))
+        stored = (lambda tensor: shaped(tensor.shape, tensor.dtype)) if copied and not self._all_bytes else windows
+        return self._weights(stored, lambda tensor: shaped(tensor.shape, np.float32), kernels)
 
-    def _weights(
-        self, buffer: Any, offset: Callable[[Tensor], Any], vector: Callable[[Tensor], Any], kernels: str
-    ) -> Any:
-        def window(tensor: Any) -> Window:
-            return Window(buffer, offset(tensor), tensor.shape, tensor.dtype)
+    def _view(self, buffer: Buffer, tensor: Tensor) -> NDArray[Any]:
+        return buffer[self._positions[tensor] :][: tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)
 
+    def _vector(self, buffer: Buffer, tensor: Tensor) -> NDArray[np.float32]:
+        return self._view(buffer, tensor).astype(np.float32)
+
+    def _windows(self, whole: Any, offset: Callable[[int], Any]) -> Callable[[Tensor], Any]:
+        return lambda tensor: Window(whole, offset(self._positions[tensor]), tensor.shape, tensor.dtype)
+
+    def _weights(self, stored: Callable[[Any], Any], vector: Any, kernels: str) -> Any:
         def convert(node: Any) -> Any:
             if isinstance(node, Dense):
-                return Dense(window(node.values), kernels)
+                return Dense(stored(node.values), kernels)
             if isinstance(node, Int8 | MXFP4):
-                return type(node)(window(node.codes), window(node.scales), kernels)
+                return type(node)(stored(node.codes), stored(node.scales), kernels)
             return vector(node)
 
         return jax.tree.map(convert, self.tree, is_leaf=lambda node: isinstance(node, Matrix))
-
-
-@functools.lru_cache(maxsize=8192)
-def _offset(position: int, device: Any) -> Int[Array, ""]:
-    with jax.default_device(device):
-        return jax.device_put(np.int32(position))

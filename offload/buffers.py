@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, UInt8
+from jaxtyping import Array, Int, UInt8
 from numpy.typing import NDArray
 
 PAGE = 4096
@@ -29,6 +31,16 @@ def allocate(size: int) -> Buffer:
 def share(buffer: Buffer) -> UInt8[Array, "bytes"]:
     """The buffer as a JAX array. It must not be refilled until every computation on that array has finished."""
     return jax.device_put(buffer)
+
+
+def scalar(value: int) -> Int[Array, ""]:
+    """An int32 on the current device. A Python number would be copied there on every call."""
+    return _scalar(value, jax.config.jax_default_device)  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=8192)
+def _scalar(value: int, device: Any) -> Int[Array, ""]:
+    return jax.device_put(np.int32(value))
 
 
 def trim_heap() -> None:

@@ -3,15 +3,15 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from kimi_k3.offload.blocks import Bind
 from kimi_k3.offload.buffers import Buffer, allocate
 from kimi_k3.offload.cache import retain
 from kimi_k3.offload.inventory import Inventory
-from kimi_k3.offload.plan import EXPERT_BUFFERS
+from kimi_k3.offload.plan import EXPERT_BUFFERS, Plan
 from kimi_k3.offload.reader import Read, Reader, Urgency
 from kimi_k3.offload.stats import Traffic
-from kimi_k3.ops import MLPWeights
 
 MAX_GUESSES = EXPERT_BUFFERS // 2  # so that guesses can never starve a demand of buffers
 
@@ -19,31 +19,34 @@ Key = tuple[int, int]  # layer, expert
 
 
 class Loaded(NamedTuple):
-    weights: MLPWeights
+    weights: Any
     buffer: Buffer
 
 
 class Experts:
-    def __init__(self, inventory: Inventory, reader: Reader, traffic: Traffic, kernels: str) -> None:
-        self._inventory, self._reader, self._traffic, self._kernels = inventory, reader, traffic, kernels
+    def __init__(self, inventory: Inventory, reader: Reader, traffic: Traffic, bind: Bind) -> None:
+        self._inventory, self._reader, self._traffic, self._bind = inventory, reader, traffic, bind
         self._slots = 0
         self._cache: dict[int, dict[int, Loaded]] = {layer: {} for layer in inventory.config.moe_layers}
         self._recency: list[int] = []  # what the current layer will keep
+        self._left: list[int] = []  # what it has yet to take, ascending
+        self._any_order = False
         self._free: list[Buffer] = []
         self._waiting: deque[tuple[Key, Urgency]] = deque()  # for a buffer
         self._reads: dict[Key, Read] = {}
         self._wasted: list[Read] = []  # wrong guesses whose buffers are still being written
 
-    def arrange(self, slots: int) -> None:
+    def arrange(self, plan: Plan) -> None:
         self.stop()
-        self._slots = slots
+        self._slots = plan.cache_slots
         for layer, cached in self._cache.items():
-            self._cache[layer] = {expert: cached[expert] for expert in retain(list(cached), [], slots)}
+            self._cache[layer] = {expert: cached[expert] for expert in retain(list(cached), [], self._slots)}
         del self._free[EXPERT_BUFFERS:]
 
-    def request(self, layer: int, wanted: Sequence[int]) -> None:
+    def request(self, layer: int, wanted: Sequence[int], any_order: bool) -> None:
         """Start reading those of `wanted`, given from the least recent to the most, that are not cached."""
         cached, needed = self._cache[layer], set(wanted)
+        self._left, self._any_order = sorted(needed), any_order
         self._recency = retain(list(cached), wanted, self._slots)
         for expert in cached.keys() - self._recency:
             self._free.append(cached.pop(expert).buffer)
@@ -60,25 +63,33 @@ class Experts:
         self._waiting.extend(((layer, expert), Urgency.GUESS) for expert in missing[:MAX_GUESSES])
         self._start_reads()
 
-    def take(self, layer: int, order: Sequence[int], window: int) -> Iterator[tuple[int, MLPWeights]]:
-        """Lease the requested experts one by one: in `order`, or up to `window` places ahead if that saves a wait.
+    def next_ready(self, layer: int) -> int | None:
+        """The expert that `take` would give next without waiting for the disk."""
+        candidates = self._left if self._any_order else self._left[:1]
+        return next((expert for expert in candidates if self._is_ready(layer, expert)), None)
+
+    def cached(self, layer: int, expert: int) -> Any:
+        loaded = self._cache[layer].get(expert)
+        return loaded and loaded.weights
+
+    def take(self, layer: int) -> Iterator[tuple[int, Any]]:
+        """Lease the requested experts one by one: ascending, or as they arrive if any order will do.
 
         Every computation on an expert must have finished before the next is asked for.
         """
-        cached, left = self._cache[layer], list(order)
-        while left:
-            near = order[order.index(left[0]) :][:window]
-            expert = next((e for e in near if e in left and self._is_ready(layer, e)), left[0])
-            left.remove(expert)
+        cached = self._cache[layer]
+        while self._left:
+            ready = self.next_ready(layer)
+            self._left.remove(expert := self._left[0] if ready is None else ready)
             if expert in cached:
                 yield expert, cached[expert].weights
                 continue
             loaded = self._await(self._reads[layer, expert])
-            yield expert, loaded.weights
-            del self._reads[layer, expert]
             if expert in self._recency:
                 cached[expert] = loaded
-            else:
+            yield expert, loaded.weights
+            del self._reads[layer, expert]
+            if expert not in cached:
                 self._free.append(loaded.buffer)
             self._start_reads()
         self._cache[layer] = {expert: cached[expert] for expert in self._recency}
@@ -100,7 +111,7 @@ class Experts:
         read.wait()
         self._traffic.expert_wait_seconds += time.perf_counter() - start
         self._traffic.expert_bytes += read.block.nbytes
-        return Loaded(read.block.bind(read.buffer, self._kernels), read.buffer)
+        return Loaded(self._bind(read.block, read.buffer), read.buffer)
 
     def _settle_guesses(self, needed: set[Key]) -> None:
         """Keep the right guesses that are under way. One that has not begun is asked for again, as a demand."""

@@ -8,6 +8,7 @@ from kimi_k3.offload.inventory import HEAD_ROWS
 
 FLOAT = 4  # `approx` is planned as `exact` is
 COMPILER_BYTES = 400_000_000  # the compiler at work, its programs, the threads' stacks and the heap's slack
+CUDA_BYTES = 1_500_000_000  # in host memory: cuBLAS, the GPU compiler, and JAX's own pinned buffers
 
 
 def layer_state_bytes(config: Config, capacity: int) -> tuple[int, int]:
@@ -23,9 +24,15 @@ def state_bytes(config: Config, capacity: int) -> int:
 
 
 def tile_bytes(config: Config, rows: int, top_k: int) -> int:
-    """The stream, the experts' input and sum (in pools of up to twice the size), and the routes."""
-    widths = (config.bank_size + 3) * config.width + 4 * config.expert_width
+    """The stream, the experts' input and sum (in pools of up to twice the size) or their outputs, and the routes."""
+    widths = (config.bank_size + 3) * config.width + (top_k + 2 if rows == 1 else 4) * config.expert_width
     return FLOAT * rows * (widths + 2 * config.moe.experts + 12 * top_k)
+
+
+def decoded_bytes(config: Config) -> int:
+    """Off the CPU, a stage's matrices are decoded whole, and a product's three terms are kept apart."""
+    channels = max(config.kda.heads * config.kda.head_size, config.mla.heads * config.mla.value_size)
+    return FLOAT * config.width * max(config.dense_inner_size, 3 * channels, min(HEAD_ROWS, config.vocabulary))
 
 
 def workspace_bytes(config: Config, rows: int) -> int:

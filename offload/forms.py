@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kimi_k3.kda import KDAWeights
@@ -60,11 +61,12 @@ class Forms:
 
 
 def _round(matrix: Dense) -> Int8:
-    window = matrix.values
-    assert isinstance(window, Window)
-    rows, columns = window.shape
-    raw = np.asarray(window.buffer)[int(window.offset) :][: rows * columns * window.dtype.itemsize]
-    values = raw.view(window.dtype).reshape(rows, columns)
+    stored, (rows, columns) = matrix.values, matrix.shape
+    if isinstance(stored, Window):
+        raw = np.asarray(stored.buffer)[int(stored.offset) :][: rows * columns * stored.dtype.itemsize]
+        values = raw.view(stored.dtype).reshape(rows, columns)
+    else:
+        values = np.asarray(jnp.copy(stored))  # a card's array would keep its host copy for as long as it lives
     codes, scales = allocate(rows * columns).view(np.int8).reshape(rows, columns), np.empty(rows, np.float32)
     step = max(1, PIECE_WEIGHTS // columns)
     for piece in (slice(start, start + step) for start in range(0, rows, step)):

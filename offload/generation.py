@@ -8,13 +8,15 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.batch import TILE, Feed, Tile, capacity_for
+from kimi_k3.offload.batch import Feed, Tile, capacity_for
+from kimi_k3.offload.devices import with_float64
 from kimi_k3.offload.machine import peak_resident_bytes
 from kimi_k3.offload.observer import Observer
 from kimi_k3.offload.plan import Plan
@@ -72,8 +74,9 @@ class Sampling:
         if not 0 <= self.seed < 2**32:
             raise K3Error(f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
 
-    def choose(self, logits: NDArray[np.float32], position: int) -> int:
-        return int(_draw(logits, np.uint32(self.seed), position, self.temperature, self.top_p))
+    def choose(self, logits: NDArray[np.float32], position: int, device: Any) -> int:
+        with jax.default_device(with_float64(device)):
+            return int(_draw(logits, np.uint32(self.seed), position, self.temperature, self.top_p))
 
 
 def _sample_at(logits: jax.Array, seed: jax.Array, position: int, temperature: float, top_p: float) -> jax.Array:
@@ -99,8 +102,9 @@ class Job:
         self._logit_rows = [len(prompt) if steps is None else 1 for prompt in prompts]
         self._capacities = tuple(capacity_for(len(prompt) + (steps or 0)) for prompt in prompts)
         row_bytes = LOGIT_BYTES * (config.vocabulary + 2 * len(config.moe_layers) * variant.top_k)
-        tiles = sum(math.ceil(len(prompt) / TILE) for prompt in prompts)
-        work = Workload(self._capacities, tiles, TILE, variant.top_k, sum(self._logit_rows) * row_bytes)
+        rows = scheduler.settings.tile_rows
+        tiles = sum(math.ceil(len(prompt) / rows) for prompt in prompts)
+        work = Workload(self._capacities, tiles, rows, variant.top_k, sum(self._logit_rows) * row_bytes)
         self.prefill_plan = scheduler.plan(work)
         self.decoding_plan = scheduler.plan(replace(work, tiles=len(prompts), tile_rows=1))
         self.load_seconds = self.prefill_seconds = 0.0
@@ -161,7 +165,8 @@ def decode(
     try:
         for count in range(1, max_tokens + 1):
             for index in active:
-                outputs[index].append(sampling.choose(job.logits[index][0], job.feeds[index].sequence.length))
+                position = job.feeds[index].sequence.length
+                outputs[index].append(sampling.choose(job.logits[index][0], position, job.scheduler.settings.device))
                 on_token(index, outputs[index][-1])
             active = [index for index in active if outputs[index][-1] not in stop_ids]
             if not active or count == max_tokens:

@@ -1,6 +1,9 @@
-"""Bringing each expert the rows that chose it, from every tile, and adding up what comes back."""
+"""Bringing each expert the rows that chose it, from every tile, and adding up what comes back.
 
-from collections.abc import Iterator
+Nothing is sent to the device for a single expert: on a card it would queue behind the experts' own copies.
+"""
+
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,78 +15,122 @@ from kimi_k3.errors import K3Error
 from kimi_k3.kernels import with_kernels
 from kimi_k3.offload import stages
 from kimi_k3.offload.batch import Tile
+from kimi_k3.offload.buffers import scalar
 from kimi_k3.offload.cache import by_recency
 from kimi_k3.ops import MLPWeights
 
-EXPERT_ROWS = 64  # a prompt's rows meet an expert in tiles of this one shape
-
-Output = tuple[NDArray[np.int32], Float[Array, "rows latent"]]
+Route = tuple[NDArray[np.int32], NDArray[np.floating]]  # a tile's ids and shares, both [tokens, k]
 
 
-class Mixture:
-    """One layer's routed experts, for tiles that share a shape, a type of activation and kernels."""
+class TokenMixture:
+    """One decoded token. Its experts may come in any order, since they are added in the order of its route."""
 
-    def __init__(self, config: Config, tiles: list[Tile]) -> None:
-        self.config, self.tiles = config, tiles
-        self._tile_rows, self._kernels = tiles[0].rows, tiles[0].sequence.form.kernels
+    def __init__(self, config: Config, tile: Tile, route: Route) -> None:
+        self.config, self.tiles = config, [tile]
+        self._ids, self._chosen = route[0][0].tolist(), set(route[0][route[1] != 0].tolist())
+        self._outputs: dict[int, Float[Array, "1 latent"]] = {}
+
+    def put_input(self, place: int, z: Float[Array, "1 latent"]) -> None:
+        self._z = z
+
+    def apply(self, expert: int, weights: MLPWeights) -> Any:
+        """Returns what has to be ready before the expert's buffer is reused."""
+        if expert in self._chosen:
+            self._outputs[expert] = stages.expert(self.config, _for(self.tiles[0], weights), self._z)
+        return self._outputs.get(expert)
+
+    def get_sum(self, place: int) -> Float[Array, "1 latent"]:
+        [tile], unused = self.tiles, next(iter(self._outputs.values()), self._z)  # its share is zero
+        assert tile.routing is not None
+        total, norms = stages.blend([self._outputs.get(expert, unused) for expert in self._ids], tile.routing.weights)
+        if tile.sequence.traced:
+            tile.saliency = np.asarray(norms)
+        return total
+
+
+class PromptMixture:
+    """Tiles that share a type of activation and kernels. Their experts must come in ascending order.
+
+    An expert meets its rows in pieces of one shape. All pieces are laid out in a table at the start.
+    """
+
+    def __init__(self, config: Config, tiles: list[Tile], routes: list[Route], piece_rows: int) -> None:
+        self.config, self.tiles, self._tile_rows = config, tiles, tiles[0].rows
         self._pool_rows = self._tile_rows << (len(tiles) - 1).bit_length()  # few sizes, so few compilations
-        routes = [_routes(config, tile) for tile in tiles]
-        self.wanted = [
-            expert for ids, shares in routes for expert in by_recency(np.where(shares != 0, ids, -1)) if expert >= 0
-        ]
-        experts = np.concatenate([ids.ravel() for ids, _ in routes])
-        shares = np.concatenate([shares.ravel() for _, shares in routes])
+        experts, shares = (np.concatenate([route[part].ravel() for route in routes]) for part in (0, 1))
         rows = [place * self._tile_rows + np.arange(ids.size) // ids.shape[1] for place, (ids, _) in enumerate(routes)]
         live = np.flatnonzero(shares)
-        self._order = live[np.argsort(experts[live], kind="stable")]  # of all tiles' choices, by expert
-        self._rows, self._shares = np.concatenate(rows).astype(np.int32)[self._order], shares[self._order]
-        self._bounds = np.searchsorted(experts[self._order], np.arange(config.moe.experts + 1))
-        self._saliency = np.zeros(len(experts), np.float32) if tiles[0].sequence.traced else None
-        if self._saliency is not None:
-            parts = np.split(self._saliency, np.cumsum([ids.size for ids, _ in routes]))
-            for tile, part in zip(tiles, parts, strict=False):
-                tile.saliency = part.reshape(len(tile.ids), -1)
+        order = live[np.argsort(experts[live].astype(np.min_scalar_type(config.moe.experts)), kind="stable")]
+        counts = np.bincount(experts[live], minlength=config.moe.experts)
+        self._pieces = -(-counts // piece_rows)
+        padding = self._pieces * piece_rows - counts
+        # Where each choice of each token lies in the table. The last cell, never used, stands for those not live.
+        self._cells = np.full(len(experts), -1)
+        self._cells[order] = np.arange(len(order)) + np.repeat(np.cumsum(padding) - padding, counts)
+        self._starts = np.cumsum([0, *(ids.size for ids, _ in routes)])
+
+        most_pieces = self._pool_rows * max(ids.shape[1] for ids, _ in routes) // piece_rows + config.moe.experts + 1
+        shape = (most_pieces, piece_rows)
+        table = stages.Pieces(np.full(shape, self._pool_rows, np.int32), np.zeros(shape, shares.dtype))
+        table.rows.reshape(-1)[self._cells[order]] = np.concatenate(rows)[order]
+        table.shares.reshape(-1)[self._cells[order]] = shares[order]
+        self._table = jax.device_put(table)
 
     def put_input(self, place: int, z: Float[Array, "rows latent"]) -> None:
         if place == 0:
-            self._inputs, self._sums = stages.new_pools(z, self._pool_rows)
+            self._inputs, self._sums = stages.new_pools(z, self._table, self._pool_rows, self.tiles[0].sequence.traced)
         else:
-            self._inputs = stages.put_rows(self._inputs, z, place * self._tile_rows)
+            self._inputs = stages.put_rows(self._inputs, z, scalar(place * self._tile_rows))
 
-    def apply(self, expert: int, weights: MLPWeights) -> Iterator[Output]:
-        """The expert's weighted outputs, each one finished, so that its buffer may be reused afterwards."""
-        weights = with_kernels(weights, self._kernels) if weights.gate.kernels != self._kernels else weights
-        size, stop = min(self._tile_rows, EXPERT_ROWS), self._bounds[expert + 1]
-        for start in range(self._bounds[expert], stop, size):
-            rows, shares = np.full(size, self._pool_rows, np.int32), np.zeros(size, self._shares.dtype)
-            count = min(size, stop - start)
-            rows[:count], shares[:count] = self._rows[start : start + count], self._shares[start : start + count]
-            output = stages.expert(self.config, weights, self._inputs, rows, shares).block_until_ready()
-            if self._saliency is not None:
-                self._saliency[self._order[start : start + count]] = np.linalg.norm(np.asarray(output)[:count], axis=-1)
-            yield rows, output
-
-    def add(self, output: Output) -> None:
-        self._sums = stages.add_rows(self._sums, *output)
+    def apply(self, expert: int, weights: MLPWeights) -> Any:
+        """Returns what has to be ready before the expert's buffer is reused."""
+        weights = _for(self.tiles[0], weights)
+        for _ in range(self._pieces[expert]):
+            self._sums = stages.add_piece(self.config, weights, self._inputs, self._table, self._sums)
+        return self._sums.done
 
     def get_sum(self, place: int) -> Float[Array, "rows latent"]:
-        return stages.get_rows(self._sums, place * self._tile_rows, self._tile_rows)
+        if self._sums.norms is not None:
+            tile, cells = self.tiles[place], self._cells[self._starts[place] : self._starts[place + 1]]
+            tile.saliency = np.asarray(self._sums.norms).reshape(-1)[cells].reshape(len(tile.ids), -1)
+        return stages.get_rows(self._sums.totals, scalar(place * self._tile_rows), self._tile_rows)
 
 
-def gather(config: Config, tiles: list[Tile]) -> list[Mixture]:
+Mixture = TokenMixture | PromptMixture
+
+
+def gather(config: Config, tiles: list[Tile], piece_rows: int) -> tuple[list[Mixture], list[int]]:
+    """The mixtures of a layer, and the experts that they want, from the least recent to the most."""
+    routes = dict(zip(tiles, _read_routes(config, tiles), strict=True))
+    mixtures: list[Mixture] = [TokenMixture(config, tile, routes[tile]) for tile in tiles if tile.feed.decoding]
     groups: dict[object, list[Tile]] = {}
     for tile in tiles:
-        sequence = tile.sequence
-        groups.setdefault((tile.rows, sequence.dtype, sequence.form.kernels, sequence.traced), []).append(tile)
-    return [Mixture(config, group) for group in groups.values()]
+        if not tile.feed.decoding:
+            groups.setdefault((tile.sequence.dtype, tile.sequence.form.kernels, tile.sequence.traced), []).append(tile)
+    mixtures += [PromptMixture(config, own, [routes[tile] for tile in own], piece_rows) for own in groups.values()]
+    latest_first: dict[int, None] = {}
+    for ids, shares in reversed(routes.values()):
+        if len(latest_first) < config.moe.experts:
+            latest_first |= dict.fromkeys(e for e in by_recency(np.where(shares != 0, ids, -1))[::-1] if e >= 0)
+    return mixtures, list(latest_first)[::-1]
 
 
-def _routes(config: Config, tile: Tile) -> tuple[NDArray[np.int32], NDArray[np.floating]]:
-    assert tile.routing is not None
-    ids, shares = jax.device_get((tile.routing.ids, tile.routing.weights))
-    ids, shares = ids[: len(tile.ids)], shares[: len(tile.ids)]
-    if not 0 <= ids.min() <= ids.max() < config.moe.experts:
-        raise K3Error(f"A routing policy chose an expert outside 0 to {config.moe.experts - 1}.")
-    if not np.isfinite(shares).all() and np.isfinite(tile.routing.scores.affinity).all():
-        raise K3Error("A routing policy gave a weight that is NaN or infinite.")
-    return ids, shares
+def _for(tile: Tile, weights: MLPWeights) -> MLPWeights:
+    kernels = tile.sequence.form.kernels
+    return weights if weights.gate.kernels == kernels else with_kernels(weights, kernels)
+
+
+def _read_routes(config: Config, tiles: list[Tile]) -> list[Route]:
+    """All in one wait for the device."""
+    routings = [tile.routing for tile in tiles if tile.routing is not None]
+    routes = []
+    for tile, routing, read in zip(
+        tiles, routings, jax.device_get([(r.ids, r.weights) for r in routings]), strict=True
+    ):
+        ids, shares = (values[: len(tile.ids)] for values in read)
+        if not 0 <= ids.min() <= ids.max() < config.moe.experts:
+            raise K3Error(f"A routing policy chose an expert outside 0 to {config.moe.experts - 1}.")
+        if not np.isfinite(shares).all() and np.isfinite(routing.scores.affinity).all():
+            raise K3Error("A routing policy gave a weight that is NaN or infinite.")
+        routes.append((ids, shares))
+    return routes

@@ -3,8 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-import numpy as np
-from numpy.typing import NDArray
+from jaxtyping import Array, Float
 
 from kimi_k3.offload.batch import Tile
 from kimi_k3.offload.plan import Plan
@@ -26,8 +25,8 @@ class Observer:
     def on_layer_end(self, layer: int, tiles: list[Tile]) -> None:
         """Every tile of the pass has left the layer."""
 
-    def on_logits(self, tile: Tile, first_token: int, logits: NDArray[np.floating]) -> None:
-        """A tile's logits for one slice of the vocabulary. The tiles of a pass get each slice in turn."""
+    def on_logits(self, tile: Tile, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
+        """A tile's logits for a slice of the vocabulary, then padding rows. All tiles get each slice in turn."""
 
 
 @contextlib.contextmanager

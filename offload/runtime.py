@@ -19,8 +19,8 @@ from kimi_k3.offload.generation import Generation, Job, Logits, Sampling, decode
 from kimi_k3.offload.int8 import Int8Copy, can_round
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.progress import TerminalProgress
-from kimi_k3.offload.scheduler import Scheduler, Settings
-from kimi_k3.offload.settings import READ_AHEAD, make_settings
+from kimi_k3.offload.scheduler import Scheduler
+from kimi_k3.offload.settings import READ_AHEAD, Settings, make_settings
 from kimi_k3.offload.trace import recording
 from kimi_k3.offload.variant import BACKBONES, NUMERICS, Variant, require_choice
 from kimi_k3.router import TopK
@@ -39,6 +39,7 @@ def load(
     expert_cache: str | int | None = None,
     kernels: str = "auto",
     device: str = "auto",
+    device_memory: str | int | None = None,
     read_ahead: bool = READ_AHEAD,
     progress: bool = True,
 ) -> "Model":
@@ -50,7 +51,7 @@ def load(
     checkpoint = open_checkpoint(model)
     inventory = Inventory(checkpoint.config, checkpoint.tensors)
     inventory.check()
-    settings = make_settings(memory, expert_cache, kernels, device, read_ahead)
+    settings = make_settings(memory, expert_cache, kernels, device, read_ahead, device_memory)
     return Model(checkpoint, inventory, settings, numerics, backbone, top_k, progress)
 
 

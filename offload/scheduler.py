@@ -5,42 +5,38 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array, Int
 
 from kimi_k3.errors import K3Error
+from kimi_k3.kernels import PLAIN
 from kimi_k3.model import AttentionWeights, LayerState
 from kimi_k3.moe import MoEWeights
 from kimi_k3.offload import footprint, stages
 from kimi_k3.offload.backbone import Backbone
 from kimi_k3.offload.batch import Feed, Sequence, Tile, capacity_for, cut
-from kimi_k3.offload.buffers import trim_heap
+from kimi_k3.offload.blocks import Bind, Block
+from kimi_k3.offload.buffers import scalar, trim_heap
+from kimi_k3.offload.card_backbone import CardBackbone
+from kimi_k3.offload.card_experts import CardExperts
 from kimi_k3.offload.experts import Experts
 from kimi_k3.offload.forms import Form, Forms
 from kimi_k3.offload.inventory import HEAD_ROWS, Inventory
-from kimi_k3.offload.mixture import Mixture, Output, gather
+from kimi_k3.offload.link import Link, Staged
+from kimi_k3.offload.mixture import gather
 from kimi_k3.offload.observer import Observer, reporting
-from kimi_k3.offload.plan import Needs, Plan, plan_memory
+from kimi_k3.offload.plan import Needs, Plan
 from kimi_k3.offload.reader import Reader
+from kimi_k3.offload.settings import Settings
 from kimi_k3.offload.stats import Traffic
+from kimi_k3.offload.tiers import plan_tiers
 from kimi_k3.router import Policy, RouterWeights
 
-DECODING_WINDOW = 32  # experts that may be computed before their turn; a prompt's outputs are too large to hold
 GUESSED_SHARE = 3 / 8  # of a token's experts; the next router's later guesses are more often wrong than right
-
-
-@dataclass(frozen=True)
-class Settings:
-    """None of these but the device and the kernels changes a result."""
-
-    device: Any
-    kernels: str
-    budget_bytes: int
-    process_bytes: int
-    cache_limit_bytes: int | None
-    read_ahead: bool
 
 
 @dataclass(frozen=True)
@@ -55,26 +51,36 @@ class Workload:
 
 
 class Scheduler:
-    def __init__(self, inventory: Inventory, settings: Settings) -> None:
+    def __init__(self, inventory: Inventory, settings: Settings, host_experts: type[Experts] = Experts) -> None:
         self.inventory, self.config, self.settings = inventory, inventory.config, settings
-        self.traffic = Traffic()
+        self.traffic = traffic = Traffic()
         self.observers: list[Observer] = []
-        reader = Reader()
-        self._backbone = Backbone(inventory.backbone, reader, self.traffic, settings.kernels)
-        self._experts = Experts(inventory, reader, self.traffic, settings.kernels)
+        reader, card = Reader(), settings.card
+        bind: Bind = Staged if card else partial(Block.bind, kernels=settings.kernels)
+        backbone = Backbone(inventory.backbone, reader, traffic, bind)
+        experts = host_experts(inventory, reader, traffic, bind)
+        self._backbone: Backbone | CardBackbone = backbone
+        self._experts: Experts | CardExperts = experts
+        if card:
+            link = Link(card.driver, traffic, settings.kernels)
+            self._backbone = CardBackbone(backbone, link)
+            self._experts = CardExperts(experts, link, traffic, self.config.moe_layers)
+        self._runs_ahead = bool(card and card.driver)  # elsewhere a computation holds host memory until it ends
         self._tiles_per_pass = 1
         self._compiler = ThreadPoolExecutor(1, "kimi-k3-compile")
 
     def plan(self, work: Workload) -> Plan:
-        return plan_memory(self.needs(work), self.settings.budget_bytes, self.settings.cache_limit_bytes)
+        return plan_tiers(self.needs(work), self.settings)
 
     def needs(self, work: Workload) -> Needs:
         config = self.config
+        fused = work.tile_rows == 1 and self.settings.kernels != PLAIN
+        decoded = footprint.decoded_bytes(config) if self.settings.card and not fused else 0
         return Needs(
             process_bytes=self.settings.process_bytes,
-            state_bytes=sum(footprint.state_bytes(config, capacity) for capacity in work.capacities)
-            + work.result_bytes,
-            workspace_bytes=footprint.workspace_bytes(config, work.tile_rows),
+            state_bytes=sum(footprint.state_bytes(config, capacity) for capacity in work.capacities),
+            result_bytes=work.result_bytes,
+            workspace_bytes=footprint.workspace_bytes(config, work.tile_rows) + decoded,
             tile_bytes=footprint.tile_bytes(config, work.tile_rows, work.top_k),
             tiles=work.tiles,
             block_bytes=tuple(block.capacity for block in self.inventory.backbone),
@@ -86,12 +92,12 @@ class Scheduler:
     def arrange(self, plan: Plan) -> None:
         """Let go of whatever the plan has no room for. Then read what it pins."""
         self._backbone.arrange(plan)
-        self._experts.arrange(plan.cache_slots)
+        self._experts.arrange(plan)
         self._tiles_per_pass = plan.tiles_per_pass
         trim_heap()
         layers = self.config.layers
         with self._working(), reporting(self.observers, "Loading the backbone", layers) as report:
-            for index in self._backbone.pin(plan.pinned):
+            for index in self._backbone.pin(plan):
                 report(min(index // 2, layers - 1))
 
     def new_sequence(self, capacity: int, dtype: np.dtype[Any], policy: Policy, traced: bool = False) -> Sequence:
@@ -110,7 +116,8 @@ class Scheduler:
 
         for layer in kinds.values():
             state = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), sequence.state[layer])
-            self._compiler.submit(compile_one, self.inventory.backbone[2 * layer].outline(self.settings.kernels), state)
+            weights = self.inventory.backbone[2 * layer].outline(self.settings.kernels, bool(self.settings.card))
+            self._compiler.submit(compile_one, weights, state)
 
     def reset_traffic(self) -> None:
         for counter in fields(Traffic):
@@ -118,7 +125,7 @@ class Scheduler:
 
     def run(self, feeds: list[Feed], again: bool = False) -> None:
         """Advance each feed's sequence, in as few passes as fit. `again` promises another call, or `stop`."""
-        tiles = deque(tile for feed in feeds for tile in cut(feed))
+        tiles = deque(tile for feed in feeds for tile in cut(feed, self.settings.tile_rows))
         with self._working():
             while tiles:
                 batch = [tiles.popleft() for _ in range(min(self._tiles_per_pass, len(tiles)))]
@@ -151,6 +158,7 @@ class Scheduler:
         self._backbone.begin_pass(blocks, again)
         if first_layer == 0:
             self._embed(tiles)
+        self._damage = scalar(-1)
         first = tiles[0].feed
         task = "Sweeping" if first.logits is None else "Decoding" if first.decoding else "Reading the prompt"
         with reporting(self.observers, task, config.layers) as report:
@@ -166,12 +174,12 @@ class Scheduler:
                         for tile in tiles:
                             weights = feed_forward[tile.sequence.form]
                             tile.stream, tile.routing = stages.dense(config, weights, tile.stream, tile.x), None
-                    for tile in tiles:
-                        self._leave_layer(layer, tile)
+                    self._leave_layer(layer, tiles)
                 for observer in self.observers:
                     observer.on_layer_end(layer, tiles)
             if with_logits:
                 self._unembed(with_logits)
+            self._refuse_damage()
 
     @contextlib.contextmanager
     def _take(self, index: int) -> Iterator[Forms]:
@@ -186,7 +194,7 @@ class Scheduler:
         sequence, feed = tile.sequence, tile.feed
         state = sequence.state[layer] or self._new_state(layer, capacity_for(len(feed.ids)), sequence.dtype)
         tile.stream, state, tile.x = stages.attend(self.config, weights, tile.stream, state)
-        tile.x.block_until_ready()
+        self._finish(tile.x)
         finished = sequence.transient and tile.start + len(tile.ids) == len(feed.ids)
         sequence.state[layer] = None if finished else state
 
@@ -207,63 +215,57 @@ class Scheduler:
 
     def _route(self, layer: int, router: RouterWeights, tile: Tile) -> None:
         config, policy = self.config, tile.sequence.policy
-        tile.routing = routing = stages.route(config, policy, router, tile.x, layer)
+        tile.routing = routing = stages.route(config, policy, router, tile.x, scalar(layer))
         if tile.leader and tile.leader.routing:
             ids = np.zeros(routing.ids.shape, np.int32)
             ids[: len(tile.ids)] = tile.rows_of(tile.leader, tile.leader.routing.ids)
             tile.routing = stages.replay(config, routing, ids)
         if tile.earlier_x is not None:
-            tile.guess = stages.route(config, policy, router, tile.earlier_x, layer).ids
+            tile.guess = stages.route(config, policy, router, tile.earlier_x, scalar(layer)).ids
 
     def _mix_experts(self, layer: int, weights: Forms, tiles: list[Tile]) -> None:
         config = self.config
         for tile in tiles:
             self._route(layer, weights[tile.sequence.form].router, tile)
-        mixtures = gather(config, tiles)
-        wanted = list(dict.fromkeys(expert for mixture in mixtures[::-1] for expert in mixture.wanted[::-1]))[::-1]
-        self._experts.request(layer, wanted)
         decoding = all(tile.feed.decoding for tile in tiles)
-        if decoding and self.settings.read_ahead:
-            self._guess(layer + 1, tiles)
+        guesses = self._guess(layer + 1, tiles) if decoding and self.settings.read_ahead else []
+        mixtures, wanted = gather(config, tiles, self.settings.piece_rows)
+        self._experts.request(layer, wanted, any_order=decoding)
+        if guesses:
+            best = (np.asarray(ids)[0, : max(1, round(GUESSED_SHARE * ids.size))].tolist() for ids in guesses)
+            self._experts.guess(layer + 1, list(dict.fromkeys(expert for ids in best for expert in ids)))
 
         shared = {}
         for mixture in mixtures:
             for place, tile in enumerate(mixture.tiles):
                 z, shared[tile] = stages.prepare(config, weights[tile.sequence.form], tile.x)
                 mixture.put_input(place, z)
-        self._apply_experts(layer, sorted(wanted), mixtures, DECODING_WINDOW if decoding else 1)
+        for expert, expert_weights in self._experts.take(layer):
+            self._finish([mixture.apply(expert, expert_weights) for mixture in mixtures])
         for mixture in mixtures:
             for place, tile in enumerate(mixture.tiles):
                 y = mixture.get_sum(place)
                 tile.stream = stages.combine(config, weights[tile.sequence.form], tile.stream, y, shared.pop(tile))
 
-    def _apply_experts(self, layer: int, order: list[int], mixtures: list[Mixture], window: int) -> None:
-        """Experts are computed as they arrive but added in `order`, so the sum does not depend on the disk."""
-        turns = deque(order)
-        early: dict[int, list[tuple[Mixture, Output]]] = {}
-        for expert, weights in self._experts.take(layer, order, window):
-            early[expert] = [(mixture, output) for mixture in mixtures for output in mixture.apply(expert, weights)]
-            while turns and turns[0] in early:
-                for mixture, output in early.pop(turns.popleft()):
-                    mixture.add(output)
-
-    def _guess(self, layer: int, tiles: list[Tile]) -> None:
+    def _guess(self, layer: int, tiles: list[Tile]) -> list[Int[Array, "1 k"]]:
         """Ask a layer's router about the input of the layer before. Where it is paged, the disk is busy anyway."""
         weights = self._backbone.resident.get(2 * layer + 1) if layer < self.config.layers else None
-        if isinstance(weights, MoEWeights):
-            routes = [
-                np.asarray(stages.route(self.config, t.sequence.policy, weights.router, t.x, layer).ids)[0]
-                for t in tiles
-            ]
-            best = (ids[: max(1, round(GUESSED_SHARE * len(ids)))].tolist() for ids in routes)
-            self._experts.guess(layer, list(dict.fromkeys(expert for ids in best for expert in ids)))
+        if not isinstance(weights, MoEWeights):
+            return []
+        guesses = [stages.route(self.config, t.sequence.policy, weights.router, t.x, scalar(layer)).ids for t in tiles]
+        for ids in guesses:
+            ids.copy_to_host_async()
+        return guesses
 
-    def _leave_layer(self, layer: int, tile: Tile) -> None:
-        if not stages.is_sound(tile.stream, tile.routing):  # this also waits until the layer's weights are free
-            raise _non_finite(f"layer {layer}")
-        tile.earlier_x = tile.x if tile.sequence.traced else None
-        for observer in self.observers:
-            observer.on_layer(layer, tile)
+    def _leave_layer(self, layer: int, tiles: list[Tile]) -> None:
+        for tile in tiles:
+            scores = tile.routing and tile.routing.scores.selection
+            self._damage = stages.note_damage(self._damage, scalar(layer), tile.stream.total, scores)
+        self._end_block(tiles)
+        for tile in tiles:
+            tile.earlier_x = tile.x if tile.sequence.traced else None
+            for observer in self.observers:
+                observer.on_layer(layer, tile)
 
     def _unembed(self, tiles: list[Tile]) -> None:
         final = 2 * self.config.layers
@@ -273,13 +275,25 @@ class Scheduler:
         for index, start in enumerate(range(0, self.config.vocabulary, HEAD_ROWS), final + 1):
             with self._take(index) as head:
                 for tile in tiles:
-                    logits = np.asarray(stages.unembed(head[tile.sequence.form], tile.x))[: tile.logit_rows]
-                    if not np.isfinite(logits).all():
-                        raise _non_finite("the final norm or lm_head")
+                    logits = stages.unembed(head[tile.sequence.form], tile.x)
+                    self._damage = stages.note_damage(self._damage, scalar(self.config.layers), logits)
+                    self._end_block([tile])
                     tile.store_logits(start, logits)
                     for observer in self.observers:
                         observer.on_logits(tile, start, logits)
 
+    def _finish(self, results: Any) -> None:
+        if not self._runs_ahead:
+            jax.block_until_ready(results)
 
-def _non_finite(place: str) -> K3Error:
-    return K3Error(f"A non-finite value (NaN or infinity) appeared in {place}. Its weights are probably damaged.")
+    def _end_block(self, tiles: list[Tile]) -> None:
+        """Wait until a block's weights are free. A card that generates is asked only at the end of the pass."""
+        if not (self._runs_ahead and all(tile.feed.decoding and tile.feed.logits is not None for tile in tiles)):
+            self._refuse_damage()
+
+    def _refuse_damage(self) -> None:
+        if (layer := int(self._damage)) >= 0:
+            place = f"layer {layer}" if layer < self.config.layers else "the final norm or lm_head"
+            raise K3Error(
+                f"A non-finite value (NaN or infinity) appeared in {place}. Its weights are probably damaged."
+            )

@@ -1,22 +1,48 @@
 """From the user's choices to the scheduler's settings."""
 
 import os
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import PLAIN, choose_kernels
 from kimi_k3.offload import machine
+from kimi_k3.offload.batch import TILE
 from kimi_k3.offload.buffers import trim_heap
+from kimi_k3.offload.devices import DEVICES, Card, open_device
 from kimi_k3.offload.files import home, make_folder
-from kimi_k3.offload.footprint import COMPILER_BYTES
-from kimi_k3.offload.scheduler import Settings
+from kimi_k3.offload.footprint import COMPILER_BYTES, CUDA_BYTES
 from kimi_k3.offload.sizes import parse_size
 from kimi_k3.offload.variant import require_choice
 
 KERNELS = ("auto", "jax")
-DEVICES = ("auto", "cpu", "gpu")
 READ_AHEAD = True
+CARD_TILE = 512  # fewer rows would leave the tensor cores waiting for weights
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None of these but the device and the kernels changes a result."""
+
+    device: Any
+    kernels: str
+    budget_bytes: int
+    process_bytes: int
+    cache_limit_bytes: int | None
+    read_ahead: bool
+    card: Card | None = None
+
+    @property
+    def tile_rows(self) -> int:
+        """Of a prompt."""
+        return CARD_TILE if self.device.platform == "gpu" else TILE
+
+    @property
+    def piece_rows(self) -> int:
+        """A prompt's rows meet an expert in pieces of this one shape."""
+        return CARD_TILE if self.device.platform == "gpu" else TILE // 2
 
 
 def make_settings(
@@ -25,26 +51,22 @@ def make_settings(
     kernels: str = "auto",
     device: str = "auto",
     read_ahead: bool = READ_AHEAD,
+    device_memory: str | int | None = None,
 ) -> Settings:
     """Call this once the checkpoint is open: what the process holds by then counts against the budget."""
     require_choice("kernels", kernels, KERNELS)
     require_choice("device", device, DEVICES)
-    platform = "gpu" if device == "gpu" else "cpu"
-    try:
-        chosen = jax.local_devices(backend=platform)[0]
-    except RuntimeError as error:
-        raise K3Error(
-            f"JAX finds no {platform.upper()}. Install its plugin for your card, or use --device cpu."
-        ) from error
+    chosen, card = open_device(device, None if device_memory is None else parse_size(device_memory))
     _keep_compilations()
     trim_heap()
     return Settings(
         device=chosen,
-        kernels=PLAIN if kernels == "jax" else choose_kernels(platform),
+        kernels=PLAIN if kernels == "jax" else choose_kernels(chosen.platform),
         budget_bytes=machine.default_budget() if memory is None else parse_size(memory),
-        process_bytes=machine.resident_bytes() + COMPILER_BYTES,
+        process_bytes=machine.resident_bytes() + COMPILER_BYTES + CUDA_BYTES * (chosen.platform == "gpu"),
         cache_limit_bytes=None if expert_cache is None else parse_size(expert_cache),
         read_ahead=read_ahead,
+        card=card,
     )
 
 

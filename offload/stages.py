@@ -3,71 +3,104 @@
 Weights are arguments, so a stage compiles once for each kind of layer and shape of tile, whatever the depth.
 """
 
+import sys
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from kimi_k3 import attnres, model, moe, router
 from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
-from kimi_k3.ops import MLPWeights
+from kimi_k3.ops import MLPWeights, widen
 
-begin = jax.jit(attnres.begin, static_argnames="config")
-init_layer_state = jax.jit(model.init_layer_state, static_argnums=(0, 1, 2, 3))
-attend = jax.jit(model.attend, static_argnames="config", donate_argnames=("stream", "state"))
-route = jax.jit(router.route, static_argnames=("config", "policy"))
-prepare = jax.jit(moe.prepare, static_argnames="config")
-combine = jax.jit(moe.combine, static_argnames="config", donate_argnames="stream")
-dense = jax.jit(model.dense, static_argnames="config", donate_argnames="stream")
-unembed = jax.jit(model.unembed)
+# A GPU's kernels are otherwise chosen by timing them, and another choice rounds differently.
+SAME_KERNELS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+stage = partial(jax.jit, compiler_options=SAME_KERNELS if sys.platform == "linux" else None)
 
-
-@partial(jax.jit, static_argnames="config")
-def expert(
-    config: Config,
-    weights: MLPWeights,
-    pool: Float[Array, "pool latent"],
-    rows: Int[Array, "rows"],
-    shares: Float[Array, "rows"],
-) -> Float[Array, "rows latent"]:
-    """An expert's weighted output for some rows of a pool. Rows past the pool's end are padding."""
-    return shares[:, None] * moe.expert(config, weights, pool.at[rows].get(mode="fill", fill_value=0))
+begin = stage(attnres.begin, static_argnames="config")
+init_layer_state = stage(model.init_layer_state, static_argnums=(0, 1, 2, 3))
+attend = stage(model.attend, static_argnames="config", donate_argnames=("stream", "state"))
+route = stage(router.route, static_argnames=("config", "policy"))
+prepare = stage(moe.prepare, static_argnames="config")
+expert = stage(moe.expert, static_argnames="config")
+combine = stage(moe.combine, static_argnames="config", donate_argnames="stream")
+dense = stage(model.dense, static_argnames="config", donate_argnames="stream")
+unembed = stage(model.unembed)
 
 
-@partial(jax.jit, static_argnames="config")
+@partial(stage, static_argnames="config")
 def replay(config: Config, routing: router.Routing, ids: Int[Array, "rows k"]) -> router.Routing:
     """Another sequence's choice of experts, weighted by this one's scores."""
     return router.Routing(ids, router.weigh(config, routing.scores, ids), routing.scores)
 
 
-@partial(jax.jit, donate_argnames="pool")
-def add_rows(
-    pool: Float[Array, "pool latent"], rows: Int[Array, "rows"], values: Float[Array, "rows latent"]
-) -> Float[Array, "pool latent"]:
-    return pool.at[rows].add(values, mode="drop")
+@stage
+def blend(
+    outputs: list[Float[Array, "1 latent"]], shares: Float[Array, "1 k"]
+) -> tuple[Float[Array, "1 latent"], Float[Array, "1 k"]]:
+    """The weighted sum of a token's experts, and the norm of each term.
+
+    They are added one by one, so that further terms with a share of zero change no bit.
+    """
+    terms = [jnp.where(share != 0, share * widen(output), 0) for output, share in zip(outputs, shares[0], strict=True)]
+    return sum(terms[1:], terms[0]), jnp.linalg.norm(jnp.stack(terms, axis=1), axis=-1).astype(jnp.float32)
 
 
-@partial(jax.jit, static_argnames="rows")
-def new_pools(first: Float[Array, "tile latent"], rows: int) -> tuple[Float[Array, "pool latent"], ...]:
-    """A pool of inputs that begins with `first`, and one of zeros for the sums."""
+class Pieces(NamedTuple):
+    """For each piece, the rows of the pool that meet an expert, and their shares. Padding lies past the pool's end."""
+
+    rows: Any
+    shares: Any
+
+
+class Sums(NamedTuple):
+    totals: Float[Array, "pool latent"]
+    norms: Float[Array, "pieces rows"] | None  # of each term, for a trace
+    done: Int[Array, ""]  # pieces
+
+
+@partial(stage, static_argnames=("rows", "traced"))
+def new_pools(
+    first: Float[Array, "tile latent"], pieces: Pieces, rows: int, traced: bool
+) -> tuple[Float[Array, "pool latent"], Sums]:
+    """A pool of inputs that begins with `first`, and empty sums."""
     inputs = jnp.pad(first, ((0, rows - len(first)), (0, 0)))
-    return inputs, jnp.zeros(inputs.shape, jnp.promote_types(first.dtype, jnp.float32))
+    norms = jnp.zeros(pieces.rows.shape, jnp.float32) if traced else None
+    return inputs, Sums(jnp.zeros_like(widen(inputs)), norms, jnp.int32(0))
 
 
-put_rows = jax.jit(partial(jax.lax.dynamic_update_slice_in_dim, axis=0), donate_argnums=0)
-get_rows = jax.jit(partial(jax.lax.dynamic_slice_in_dim, axis=0), static_argnums=2)
+@partial(stage, static_argnames="config", donate_argnames="sums")
+def add_piece(
+    config: Config, weights: MLPWeights, inputs: Float[Array, "pool latent"], pieces: Pieces, sums: Sums
+) -> Sums:
+    """Put the next piece through its expert."""
+    rows, shares = pieces.rows[sums.done], pieces.shares[sums.done]
+    terms = shares[:, None] * moe.expert(config, weights, inputs.at[rows].get(mode="fill", fill_value=0))
+    norms = sums.norms
+    if norms is not None:
+        lengths = jnp.linalg.norm(terms, axis=-1).astype(norms.dtype)
+        norms = jax.lax.dynamic_update_index_in_dim(norms, lengths, sums.done, axis=0)
+    return Sums(sums.totals.at[rows].add(terms, mode="drop"), norms, sums.done + 1)
 
 
-@partial(jax.jit, static_argnames="config")
+put_rows = stage(partial(jax.lax.dynamic_update_slice_in_dim, axis=0), donate_argnums=0)
+get_rows = stage(partial(jax.lax.dynamic_slice_in_dim, axis=0), static_argnums=2)
+
+
+@partial(stage, static_argnames="config")
 def final_hidden(config: Config, weights: model.TapWeights, stream: Stream, first: int) -> Float[Array, "tile width"]:
     """The head's input from row `first` on, moved to the top; the rest is zeros, which cost the kernels nothing."""
     hidden = model.tap(config, weights, stream)
     return hidden.at[first + jnp.arange(len(hidden))].get(mode="fill", fill_value=0)
 
 
-@jax.jit
-def is_sound(stream: Stream, routing: router.Routing | None) -> Bool[Array, ""]:
-    """A NaN among the router's scores changes the route without always reaching the stream."""
-    return jnp.isfinite(stream.total).all() & (routing is None or ~jnp.isnan(routing.scores.selection).any())
+@stage
+def note_damage(
+    first: Int[Array, ""], layer: Int[Array, ""], values: Float[Array, "rows size"], scores: Array | None = None
+) -> Int[Array, ""]:
+    """The first layer with a non-finite value, or -1. A NaN among the router's scores may not reach the stream."""
+    sound = jnp.isfinite(values).all() & (scores is None or ~jnp.isnan(scores).any())
+    return jnp.where(sound | (first >= 0), first, layer)

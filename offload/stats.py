@@ -17,6 +17,9 @@ class Traffic:
     expert_demand_reads: int = 0
     expert_read_ahead: int = 0
     expert_read_ahead_wasted: int = 0
+    # With a card: the hits that were found on it, and the weights that were copied to it.
+    expert_card_hits: int = 0
+    link_bytes: int = 0
 
     @property
     def total_bytes(self) -> int:

@@ -7,6 +7,8 @@ import pytest
 from hypothesis import settings
 from tiny import DATA
 
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # JAX_PLATFORMS=cuda,cpu runs the tests on a card
+jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 

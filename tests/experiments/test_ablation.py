@@ -148,8 +148,8 @@ import os, sys
 from dataclasses import replace
 from kimi_k3.experiments import ablate, store, sweep
 
-sweep.SAVE_SECONDS, plan, add_part, parts = 0, sweep.Sweep._plan, store.Store.add_part, []
-sweep.Sweep._plan = lambda self: replace(plan(self), tiles_per_pass=2)
+sweep.SAVE_SECONDS, plan, add_part, parts = 0, sweep.plan_tiers, store.Store.add_part, []
+sweep.plan_tiers = lambda *args: replace(plan(*args), tiles_per_pass=2)
 
 def dying(*args):
     add_part(*args)
@@ -173,8 +173,8 @@ def test_a_killed_sweep_resumes_to_the_same_bits(tmp_path):
 
 
 def test_a_budget_at_the_minimum_takes_more_waves(tmp_path, monkeypatch):
-    plan_memory = sweep.plan_memory
-    monkeypatch.setattr(sweep, "plan_memory", lambda needs, *_: plan_memory(needs, needs.minimum_bytes, 0))
+    plan = sweep.plan_one_use
+    monkeypatch.setattr(sweep, "plan_one_use", lambda needs, *_: plan(needs, needs.minimum_bytes))
     assert (
         ablate(K3, corpus(tmp_path, DOCUMENTS), out=tmp_path / "out", top_k=[4], progress=False).summary["waves"] == 3
     )

@@ -3,20 +3,23 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from tiny import K3
+from tiny import K3, Driver
 
 from kimi_k3 import K3Error
-from kimi_k3.experiments import bench, matmul_bench, synthetic
+from kimi_k3.experiments import bench, matmul_bench, sweep_bench, synthetic
 from kimi_k3.kernels import cpu
 from kimi_k3.offload.checkpoint import open_checkpoint
+from kimi_k3.offload.devices import Card
 from kimi_k3.offload.inventory import Inventory
+from kimi_k3.offload.settings import make_settings
 
 EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(bench, "K3", open_checkpoint(K3).config)
+    for module in (bench, sweep_bench):
+        monkeypatch.setattr(module, "K3", open_checkpoint(K3).config)
     monkeypatch.setattr(bench, "MEMORY_PROBE_BYTES", 1 << 20)
     monkeypatch.setattr(synthetic, "EXPERT_POOL_BYTES", 100_000)
     monkeypatch.setattr(synthetic, "BACKBONE_POOL_BYTES", 100_000)
@@ -33,6 +36,24 @@ def test_a_token_moves_what_a_real_one_would(home, model, backbone):
         result.weight_bytes_per_token / result.memory_bytes_per_second,
     )
     assert not [path for path in home.rglob("*") if path.is_file()]
+
+
+def test_experts_from_memory_make_the_link_the_floor(monkeypatch):
+    settings = replace(make_settings(expert_cache=0), card=Card(10**9, 0, Driver()))
+    monkeypatch.setattr(bench, "make_settings", lambda: settings)
+    monkeypatch.setattr(bench.rates, "link_rate", lambda _: 1000.0)
+    monkeypatch.setattr(Card, "peak_bytes", lambda *_: 1)
+    result = bench.bench(tokens=3, from_memory=True, progress=False)
+    assert (result.necessary_disk_bytes_per_token, result.disk_bytes_per_second) == (0, None)
+    assert result.link_bytes_per_token >= result.necessary_link_bytes_per_token == 8 * 4 * EXPERT_BYTES
+    assert result.floor_seconds_per_token == 8 * 4 * EXPERT_BYTES / 1000
+
+
+def test_a_sweep_is_projected_from_each_kind_of_layer():
+    result = sweep_bench.bench_sweep(2, 130, layers=4, progress=False)
+    dense, *kda, mla = result.layer_seconds
+    assert result.tokens == 260
+    assert result.projected_seconds == pytest.approx(dense + 5 * sum(kda) / 2 + 3 * mla + result.head_seconds)
 
 
 def test_wasted_read_ahead_counts_against_us():

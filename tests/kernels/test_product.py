@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from matrices import FORMATS, assert_same_product, in_windows, random_matrix, random_rows
 
-from kimi_k3.kernels import Dense, Window, choose_kernels, cpu, matmul, plain, with_kernels
+from kimi_k3.kernels import Dense, Window, choose_kernels, cpu, gpu, matmul, plain, with_kernels
 from kimi_k3.kernels.formats import dequantize
 
 product = jax.jit(matmul)
@@ -58,3 +58,17 @@ def test_a_library_newer_than_jaxlib_is_not_registered_and_the_fallback_is_loud(
     assert choose_kernels("cpu") == "jax"
     assert "plain JAX" in caplog.text
     assert "FFI" in caplog.text
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("rows", [1, 20])
+def test_the_product_for_tensor_cores_has_float32_accuracy(form, rows):
+    matrix = random_matrix(form, 50, 640)
+    x, weights = random_rows(rows, matrix), np.asarray(dequantize(matrix), np.float64)
+    for stored in (matrix, in_windows(matrix, offset=3)):
+        assert_same_product(product(x, with_kernels(stored, gpu.CUDA)), x @ weights.T)
+
+
+def test_three_bf16_add_up_to_a_float32():
+    x = np.random.default_rng(0).standard_normal(10_000, np.float32) * np.logspace(-20, 20, 10_000, dtype=np.float32)
+    np.testing.assert_array_equal(sum(np.asarray(term, np.float64) for term in jax.jit(gpu.split)(x)), x)

@@ -110,7 +110,7 @@ def test_a_non_finite_value_names_the_layer(folder, backbone, name):
 
 
 def test_the_model_is_sound_after_an_interrupt(monkeypatch):
-    model, calls, expert = squeezed(0), iter(range(10**6)), stages.expert
+    model, calls, expert = squeezed(0), iter(range(10**6)), stages.add_piece
     bits = model.logits(ids()).logits
 
     def interrupted(*args):
@@ -118,7 +118,7 @@ def test_the_model_is_sound_after_an_interrupt(monkeypatch):
             raise KeyboardInterrupt
         return expert(*args)
 
-    monkeypatch.setattr(stages, "expert", interrupted)
+    monkeypatch.setattr(stages, "add_piece", interrupted)
     with pytest.raises(KeyboardInterrupt):
         model.generate(ids())
     np.testing.assert_array_equal(model.logits(ids()).logits, bits)

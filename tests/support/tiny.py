@@ -6,12 +6,17 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, about BF16)
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from kimi_k3.offload import load
+from kimi_k3.offload.devices import Card
 from kimi_k3.offload.plan import plan_memory
+from kimi_k3.offload.scheduler import Scheduler
+from kimi_k3.offload.tiers import plan_tiers
 
 DATA = Path(__file__).parents[1] / "data"
 K3 = DATA / "k3-tiny"
@@ -33,20 +38,47 @@ def close(actual, desired, tolerance):
     np.testing.assert_allclose(actual, desired, rtol=0, atol=tolerance, equal_nan=False)
 
 
-def quiet(folder=K3, **options):
-    return load(folder, progress=False, **options)
+@jax.jit
+def _slow_copy(values):
+    delay = jax.lax.fori_loop(0, 20_000, lambda _, x: jnp.sin(x), 1.0)
+    return jax.lax.cond(delay > 0, jnp.copy, jnp.zeros_like, values)
 
 
-def squeezed(spare_bytes, folder=K3, **options):
-    """A model whose budget is always `spare_bytes` above the least that the work at hand needs."""
+class Driver:
+    """Lets the CPU stand in for a card. As on NVIDIA's, a copy reads its buffer some time after it was asked for."""
+
+    def pin(self, buffer):
+        pass
+
+    def put(self, tree):
+        return jax.tree.map(
+            lambda values: _slow_copy(jax.device_put(values)) if values.dtype == np.uint8 else jnp.array(values.copy()),
+            tree,
+        )
+
+
+def on_card(model, card):
+    old = model.scheduler
+    settings = replace(old.settings, card=Card(10**10, 0, Driver()) if card == "nvidia" else Card())
+    model.scheduler = Scheduler(old.inventory, settings)
+    return model
+
+
+def quiet(folder=K3, card=None, **options):
+    model = load(folder, progress=False, **options)
+    return on_card(model, card) if card else model
+
+
+def squeezed(spare_bytes, folder=K3, card_spare_bytes=None, **options):
+    """A model whose budgets are always so many bytes above the least that the work at hand needs."""
     model = quiet(folder, **options)
-    roomy = model.scheduler.plan
+    scheduler = model.scheduler
 
-    def plan(work):
-        needs = roomy(work).needs
-        return plan_memory(needs, needs.minimum_bytes + spare_bytes, model.scheduler.settings.cache_limit_bytes)
+    def spend(needs, _, cache_limit):
+        spare = card_spare_bytes if needs.on_card and card_spare_bytes is not None else spare_bytes
+        return plan_memory(needs, needs.minimum_bytes + spare, cache_limit)
 
-    model.scheduler.plan = plan
+    scheduler.plan = lambda work: plan_tiers(scheduler.needs(work), scheduler.settings, spend)
     return model
 
 

@@ -1,0 +1,95 @@
+"""The routed experts on a card: cached there for each layer, or copied from the host's tier ahead of their turn."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from kimi_k3.offload.cache import retain
+from kimi_k3.offload.experts import MAX_GUESSES, Experts
+from kimi_k3.offload.link import Link
+from kimi_k3.offload.plan import COPIES_AHEAD, Plan
+from kimi_k3.offload.stats import Traffic
+from kimi_k3.ops import MLPWeights
+
+
+class CardExperts:
+    """Has the methods of `Experts`. The host's tier is asked only for what the card's cache misses."""
+
+    def __init__(self, host: Experts, link: Link, traffic: Traffic, layers: Sequence[int]) -> None:
+        self._host, self._link, self._traffic = host, link, traffic
+        self._slots, self._link_has_gaps = 0, False
+        self._cache: dict[int, dict[int, MLPWeights]] = {layer: {} for layer in layers}
+        self._sent: dict[int, MLPWeights] = {}  # and not yet used; between layers, the guesses for the next
+        self._likely: list[tuple[int, int]] = []
+        self._arrivals: Iterator[tuple[int, Any]] = iter(())
+
+    def arrange(self, plan: Plan) -> None:
+        assert plan.card
+        self.stop()
+        self._host.arrange(plan)
+        self._slots, self._link_has_gaps = plan.card.cache_slots, not plan.card.slot_bytes
+        for layer, cached in self._cache.items():
+            self._cache[layer] = {expert: cached[expert] for expert in retain(list(cached), [], self._slots)}
+
+    def request(self, layer: int, wanted: Sequence[int], any_order: bool) -> None:
+        cached = self._cache[layer]
+        self._recency = retain(list(cached), wanted, self._slots)
+        for expert in cached.keys() - self._recency:
+            del cached[expert]
+        missed = [expert for expert in wanted if expert not in cached]
+        self._traffic.expert_hits += len(wanted) - len(missed)
+        self._traffic.expert_card_hits += len(wanted) - len(missed)
+        self._sent = {expert: self._sent[expert] for expert in missed if expert in self._sent}
+        self._left, self._any_order, self._unsent = sorted(wanted), any_order, len(missed) - len(self._sent)
+        self._guessed = set(self._sent)
+        self._host.request(layer, missed, any_order)
+        self._arrivals = self._host.take(layer)
+        self._send_ready(layer)
+
+    def guess(self, layer: int, likely: Sequence[int]) -> None:
+        missing = [expert for expert in likely if expert not in self._cache[layer]]
+        self._host.guess(layer, missing)
+        self._likely = [(layer, expert) for expert in missing[:MAX_GUESSES]] if self._link_has_gaps else []
+
+    def take(self, layer: int) -> Iterator[tuple[int, MLPWeights]]:
+        cached, kept = self._cache[layer], set(self._recency)
+        while self._left:
+            self._send_ready(layer)
+            candidates = self._left if self._any_order else self._left[:1]
+            expert = next((e for e in candidates if e in cached or e in self._sent), None)
+            if expert is None:
+                self._send_next(layer)
+                continue
+            self._left.remove(expert)
+            weights = cached[expert] if expert in cached else self._sent.pop(expert)
+            if self._unsent:  # or the host would run ahead of the card, and fill it with copies
+                jax.block_until_ready(weights)
+            yield expert, weights
+            if expert in kept:
+                cached[expert] = weights
+        for _ in self._arrivals:  # right guesses, which are here already
+            pass
+        self._cache[layer] = {expert: cached[expert] for expert in self._recency}
+        self._send_guesses()
+
+    def stop(self) -> None:
+        self._sent, self._likely, self._arrivals = {}, [], iter(())
+        self._host.stop()
+
+    def _send_ready(self, layer: int) -> None:
+        while len(self._sent) < COPIES_AHEAD and self._host.next_ready(layer) is not None:
+            self._send_next(layer)
+
+    def _send_next(self, layer: int) -> None:
+        expert, staged = next(self._arrivals)
+        if expert not in self._guessed:
+            self._unsent -= 1
+            self._sent[expert] = self._link.send(staged, reused=self._host.cached(layer, expert) is None)
+
+    def _send_guesses(self) -> None:
+        """They cross while the next layer attends and routes, when the link would be idle."""
+        for layer, expert in self._likely:
+            if staged := self._host.cached(layer, expert):
+                self._sent[expert] = self._link.send(staged, reused=False)
+        self._likely = []

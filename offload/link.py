@@ -1,0 +1,40 @@
+"""Copying blocks from host memory to the card."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from kimi_k3.offload.blocks import Block
+from kimi_k3.offload.buffers import Buffer
+from kimi_k3.offload.cuda import Driver
+from kimi_k3.offload.stats import Traffic
+
+
+class Staged(NamedTuple):
+    """What the host's tiers hold in the place of weights, when a card computes."""
+
+    block: Block
+    buffer: Buffer
+
+
+class Link:
+    def __init__(self, driver: Driver | None, traffic: Traffic, kernels: str) -> None:
+        self._driver, self._traffic, self._kernels = driver, traffic, kernels
+        self._put = driver.put if driver else _put_private
+
+    def send(self, staged: Staged, reused: bool) -> Any:
+        """Start the copy. If the buffer is about to be `reused`, finish it too.
+
+        A copy waits for all that was computed before it was asked for, so ask early.
+        """
+        if self._driver:
+            self._driver.pin(staged.buffer)
+        weights = staged.block.copy(staged.buffer, self._put, self._kernels)
+        self._traffic.link_bytes += staged.block.nbytes
+        return jax.block_until_ready(weights) if reused else weights
+
+
+def _put_private(tree: Any) -> Any:
+    """A back end that computes in host memory is free to keep using the memory that it is given."""
+    return jax.device_put(jax.tree.map(np.array, tree))
