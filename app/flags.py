@@ -53,6 +53,10 @@ def add_model(parser: Parser) -> None:
     flag(parser, "model", "a checkpoint's folder, a hub id in the local cache, or the bundled model", default=NANO)
 
 
+def add_device(parser: Any) -> None:
+    flag(parser, "device", "auto is an NVIDIA card if there is one, or the CPU", choices=DEVICES, default="auto")
+
+
 def add_load_options(parser: Parser, backbone: str, without: tuple[str, ...] = ()) -> None:
     """`without` names the axes of the variant that the command varies itself."""
     variant = parser.add_argument_group("the variant")
@@ -68,7 +72,7 @@ def add_load_options(parser: Parser, backbone: str, without: tuple[str, ...] = (
     )
     flag(machine, "expert_cache", "a cap on the expert cache, and on the card's", type=size, metavar="SIZE")
     flag(machine, "kernels", "the tuned kernels, or plain JAX", choices=KERNELS, default="auto")
-    flag(machine, "device", "auto is an NVIDIA card if there is one, or the CPU", choices=DEVICES, default="auto")
+    add_device(machine)
     flag(
         machine,
         "device_memory",

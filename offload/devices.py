@@ -1,6 +1,7 @@
 """Choosing the device that computes, and finding how much of its memory may be planned."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +46,10 @@ def open_device(choice: str, budget_bytes: int | None) -> tuple[Any, Card | None
         raise K3Error("JAX finds no GPU. Install the extra for yours (cuda, metal or mps), or use --device cpu.")
     if budget_bytes is not None:
         raise K3Error("--device_memory bounds an NVIDIA card, and none is in use. Here --memory bounds everything.")
-    return (device, Card()) if choice == "gpu" else (with_float64(device), None)
+    if choice == "gpu":  # JAX would say for each stage that Apple's back ends update no array in place
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        return device, Card()
+    return with_float64(device), None
 
 
 def with_float64(device: Any) -> Any:

@@ -1,0 +1,56 @@
+"""The command `doctor`."""
+
+from argparse import Namespace
+from dataclasses import asdict
+from typing import Any
+
+from kimi_k3.app.flags import add_command, add_device, print_json, print_rows
+from kimi_k3.experiments.doctor import Installation, inspect_installation
+from kimi_k3.experiments.hardware import describe
+from kimi_k3.experiments.selfcheck import MEASURES, Check, check_paths
+from kimi_k3.offload.sizes import format_size
+
+
+def add_commands(commands: Any) -> None:
+    add_device(add_command(commands, "doctor", doctor))
+
+
+def doctor(args: Namespace) -> int:
+    """Describe this machine, and check every numeric path on it against stored outputs."""
+    found, checks = inspect_installation(args.device), []
+    if not args.json:
+        _print_installation(found)
+    for check in check_paths(args.device, found.kernels):
+        checks.append(check)
+        if not args.json:
+            _print_check(check)
+    failed = sum(not check.passed for check in checks)
+    if args.json:
+        print_json(asdict(found) | {"checks": checks, "passed": not failed})
+    elif failed:
+        print(f"\n{failed} of {len(checks)} paths failed. Do not trust their results on this machine.")
+    else:
+        print(f"\nAll {len(checks)} paths agree with the stored outputs.")
+    return int(failed > 0)
+
+
+def _print_installation(found: Installation) -> None:
+    free, total = format_size(found.available_bytes), format_size(found.hardware["memory_bytes"])
+    reads = "uncached" if found.uncached_reads else "only cached"
+    rows = {
+        "Machine": describe(found.hardware),
+        "Back end": found.backend,
+        "Kernels": ", ".join(found.kernels),
+        "Memory": f"{free} free of {total}; --memory is {format_size(found.budget_bytes)}",
+        "Card": found.device_budget_bytes and f"--device_memory is {format_size(found.device_budget_bytes)}",
+        "Disk": f"{format_size(found.free_disk_bytes)} free in {found.home}; {reads} reads",
+    }
+    print_rows({name: value for name, value in rows.items() if value})
+    limits = "; ".join(f"{name}: {measure.__name__} within {limit:g}" for name, (measure, limit) in MEASURES.items())
+    print(f"\nErrors in k3-nano's logits ({limits})", flush=True)
+
+
+def _print_check(check: Check) -> None:
+    outcome = check.problem or f"prompt {check.prompt_error:.1e}, decoding {check.decoding_error:.1e}"
+    verdict = "ok" if check.passed else "FAILED"
+    print(f"  {verdict:<8}{check.kernels:<8}{check.numerics:<8}{check.backbone:<10}{outcome}", flush=True)
