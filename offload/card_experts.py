@@ -6,11 +6,13 @@ from typing import Any
 import jax
 
 from kimi_k3.offload.cache import retain
-from kimi_k3.offload.experts import MAX_GUESSES, Experts
+from kimi_k3.offload.experts import Experts
 from kimi_k3.offload.link import Link
 from kimi_k3.offload.plan import COPIES_AHEAD, Plan
 from kimi_k3.offload.stats import Traffic
 from kimi_k3.ops import MLPWeights
+
+COPIED_GUESSES = 3  # what crosses while the next layer attends and routes, when the link would be idle
 
 
 class CardExperts:
@@ -21,7 +23,7 @@ class CardExperts:
         self._slots, self._link_has_gaps = 0, False
         self._cache: dict[int, dict[int, MLPWeights]] = {layer: {} for layer in layers}
         self._sent: dict[int, MLPWeights] = {}  # and not yet used; between layers, the guesses for the next
-        self._likely: list[tuple[int, int]] = []
+        self._likely: list[int] = []
         self._arrivals: Iterator[tuple[int, Any]] = iter(())
 
     def arrange(self, plan: Plan) -> None:
@@ -41,16 +43,18 @@ class CardExperts:
         self._traffic.expert_hits += len(wanted) - len(missed)
         self._traffic.expert_card_hits += len(wanted) - len(missed)
         self._sent = {expert: self._sent[expert] for expert in missed if expert in self._sent}
+        if any_order:  # the link is idle, so this comes before the host's bookkeeping
+            self._send_cached(layer, sorted(missed))
         self._left, self._any_order, self._unsent = sorted(wanted), any_order, len(missed) - len(self._sent)
-        self._guessed = set(self._sent)
+        self._sent_early = set(self._sent)
         self._host.request(layer, missed, any_order)
         self._arrivals = self._host.take(layer)
         self._send_ready(layer)
 
     def guess(self, layer: int, likely: Sequence[int]) -> None:
+        """Only the host's cache is drawn on. A card leaves the disk idle for less time than a wrong guess takes."""
         missing = [expert for expert in likely if expert not in self._cache[layer]]
-        self._host.guess(layer, missing)
-        self._likely = [(layer, expert) for expert in missing[:MAX_GUESSES]] if self._link_has_gaps else []
+        self._likely = missing[:COPIED_GUESSES] if self._link_has_gaps else []
 
     def take(self, layer: int) -> Iterator[tuple[int, MLPWeights]]:
         cached, kept = self._cache[layer], set(self._recency)
@@ -68,10 +72,11 @@ class CardExperts:
             yield expert, weights
             if expert in kept:
                 cached[expert] = weights
-        for _ in self._arrivals:  # right guesses, which are here already
+        for _ in self._arrivals:  # those that were sent early
             pass
         self._cache[layer] = {expert: cached[expert] for expert in self._recency}
-        self._send_guesses()
+        self._send_cached(layer + 1, self._likely)
+        self._likely = []
 
     def stop(self) -> None:
         self._sent, self._likely, self._arrivals = {}, [], iter(())
@@ -83,13 +88,12 @@ class CardExperts:
 
     def _send_next(self, layer: int) -> None:
         expert, staged = next(self._arrivals)
-        if expert not in self._guessed:
+        if expert not in self._sent_early:
             self._unsent -= 1
             self._sent[expert] = self._link.send(staged, reused=self._host.cached(layer, expert) is None)
 
-    def _send_guesses(self) -> None:
-        """They cross while the next layer attends and routes, when the link would be idle."""
-        for layer, expert in self._likely:
-            if staged := self._host.cached(layer, expert):
+    def _send_cached(self, layer: int, experts: Sequence[int]) -> None:
+        for expert in experts:
+            staged = self._host.cached(layer, expert)
+            if staged and expert not in self._sent and len(self._sent) < COPIES_AHEAD:
                 self._sent[expert] = self._link.send(staged, reused=False)
-        self._likely = []

@@ -8,7 +8,7 @@ from kimi_k3.offload.inventory import HEAD_ROWS
 
 FLOAT = 4  # `approx` is planned as `exact` is
 COMPILER_BYTES = 400_000_000  # the compiler at work, its programs, the threads' stacks and the heap's slack
-CUDA_BYTES = 1_500_000_000  # in host memory: cuBLAS, the GPU compiler, and JAX's own pinned buffers
+CUDA_BYTES = 2_000_000_000  # in host memory: cuBLAS, the GPU compiler, and JAX's own pinned buffers
 
 
 def layer_state_bytes(config: Config, capacity: int) -> tuple[int, int]:

@@ -228,18 +228,18 @@ class Scheduler:
         for tile in tiles:
             self._route(layer, weights[tile.sequence.form].router, tile)
         decoding = all(tile.feed.decoding for tile in tiles)
-        guesses = self._guess(layer + 1, tiles) if decoding and self.settings.read_ahead else []
         mixtures, wanted = gather(config, tiles, self.settings.piece_rows)
         self._experts.request(layer, wanted, any_order=decoding)
-        if guesses:
-            best = (np.asarray(ids)[0, : max(1, round(GUESSED_SHARE * ids.size))].tolist() for ids in guesses)
-            self._experts.guess(layer + 1, list(dict.fromkeys(expert for ids in best for expert in ids)))
+        guesses = self._guess(layer + 1, tiles) if decoding and self.settings.read_ahead else []
 
         shared = {}
         for mixture in mixtures:
             for place, tile in enumerate(mixture.tiles):
                 z, shared[tile] = stages.prepare(config, weights[tile.sequence.form], tile.x)
                 mixture.put_input(place, z)
+        if guesses:
+            best = (np.asarray(ids)[0, : max(1, round(GUESSED_SHARE * ids.size))].tolist() for ids in guesses)
+            self._experts.guess(layer + 1, list(dict.fromkeys(expert for ids in best for expert in ids)))
         for expert, expert_weights in self._experts.take(layer):
             self._finish([mixture.apply(expert, expert_weights) for mixture in mixtures])
         for mixture in mixtures:

@@ -36,7 +36,7 @@ def test_the_oracle_through_both_tiers(monkeypatch, card, kernels):
 
 @pytest.mark.parametrize("on_card", [0, ROOMY])
 def test_a_warm_model_takes_each_weight_from_the_nearest_tier(on_card):
-    model = squeezed(ROOMY, card_spare_bytes=on_card, card="nvidia", read_ahead=False)
+    model = squeezed(ROOMY, card_spare_bytes=on_card, card="nvidia")
     options = {"max_tokens": 3, "ignore_eos": True}
     model.generate([1], **options)
     stats, used = model.generate([1], **options).stats, 3 * 8 * 4

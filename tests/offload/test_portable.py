@@ -16,8 +16,8 @@ from kimi_k3.router import TopK
 ALLOWED = """
     abs add and bitcast_convert broadcast_in_dim case compare concatenate constant convert divide dot_general
     dynamic_slice dynamic_update_slice exponential gather iota is_finite log_plus_one maximum minimum multiply negate
-    not or pad reduce reduce_window remainder reshape return rsqrt scatter select shift_left shift_right_logical slice
-    sort sqrt subtract tanh transpose while xor
+    not or pad reduce reduce_window remainder reshape return rsqrt scatter select shift_left shift_right_logical sign
+    slice sort sqrt subtract tanh transpose while xor
 """
 TYPES = {"i1", "i8", "ui8", "i32", "ui32", "bf16", "f32"}
 
