@@ -18,9 +18,9 @@ test: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/tree && mkdir -p build/tree && cp -R kimi_k3 build/tree && cp -R $(FOLDERS) build/tree/kimi_k3
-	cd build/tree && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy kimi_k3
-	cd build/tree && PYTHONPATH=$(SITE) $(BIN)/python -S $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	rm -rf build/tree && mkdir -p build/tree && cp -R kimi_k3 pyproject.toml build/tree && cp -R $(FOLDERS) build/tree/kimi_k3
+	cd build/tree && $(BIN)/mypy --cache-dir ../mypy kimi_k3
+	cd build/tree && PYTHONPATH=$(SITE) $(BIN)/python -S $(BIN)/lint-imports --no-cache
 
 # Rebuilds the corpus (on Debian 12) and trains k3-nano again, into out/nano. Needs a GPU; see docs/k3-nano.md.
 nano: setup

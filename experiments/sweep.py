@@ -170,7 +170,7 @@ class Sweep(Observer):
 
     def _restore(self, tiles: list[Tile]) -> None:
         config, outline = self.scheduler.config, []
-        sharding = jax.sharding.SingleDeviceSharding(self.scheduler.settings.device)
+        sharding = jax.device_put(0, self.scheduler.settings.device).sharding
         for tile in tiles:
             shapes = [(), (config.bank_size,), ()][: 2 + self._traced]
             shapes = [(*depth, tile.rows, config.width) for depth in shapes if depth != (0,)]

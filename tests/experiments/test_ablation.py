@@ -164,7 +164,7 @@ ablate(sys.argv[1], sys.argv[2], out=sys.argv[3], top_k=[2], numerics="approx", 
 
 def test_a_killed_sweep_resumes_to_the_same_bits(tmp_path):
     path, out = corpus(tmp_path, DOCUMENTS), tmp_path / "out"
-    assert subprocess.run([sys.executable, "-c", KILLED, K3, path, out]).returncode == -signal.SIGKILL
+    assert subprocess.run([sys.executable, "-P", "-c", KILLED, K3, path, out]).returncode == -signal.SIGKILL
     run = kimi("ablate", "--model", K3, "--corpus", path, "--out", out, "--top_k", 2, "--numerics", "approx", "--json")
     assert "Resuming after 1 of 4 documents, at layer 3" in run.err
     whole = ablate(K3, path, out=tmp_path / "whole", top_k=[2], numerics="approx", progress=False)

@@ -32,7 +32,7 @@ load(sys.argv[1], backbone="int8", progress=False).start([[1]], 0)
 
 
 def build(folder, die_at=0):
-    return subprocess.Popen([sys.executable, "-c", BUILD, folder, str(die_at)])
+    return subprocess.Popen([sys.executable, "-P", "-c", BUILD, folder, str(die_at)])
 
 
 def copies(home):

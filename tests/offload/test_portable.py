@@ -19,7 +19,7 @@ ALLOWED = """
     not or pad reduce reduce_window remainder reshape return rsqrt scatter select shift_left shift_right_logical sign
     slice sort sqrt subtract tanh transpose while xor
 """
-TYPES = {"i1", "i8", "ui8", "i32", "ui32", "bf16", "f32"}
+TYPES = {"i1", "i8", "ui8", "i32", "ui32", "i64", "ui64", "bf16", "f32"}
 
 
 class Recorder:
