@@ -12,7 +12,7 @@ from kimi_k3.experiments.arms import INT8, Arm, parse_policy
 from kimi_k3.experiments.divergence import Divergence
 from kimi_k3.experiments.forks import continue_prompts, report_forks
 from kimi_k3.experiments.quality import Row, assess, report_domains, report_quality
-from kimi_k3.experiments.report import Report, label, log_scale
+from kimi_k3.experiments.report import Report, counted, label, log_scale
 from kimi_k3.experiments.study import SEQ_LEN, PathLike, Result, Study, publish
 from kimi_k3.experiments.sweep import Collector
 from kimi_k3.offload.batch import Tile
@@ -121,8 +121,9 @@ def _report(study: Study, rows: list[Row]) -> Report:
     corpus, base = study.summary["corpus"], rows[0]
     report = Report(
         f"Routing ablation: {study.checkpoint.folder.resolve().name}",
-        f"{corpus['tokens']:,} tokens in {corpus['documents']:,} documents, teacher-forced, with {base['numerics']} "
-        f"numerics and the {base['backbone']} backbone. The baseline is the model's own routing, {base['name']}.",
+        f"{corpus['tokens']:,} tokens in {counted(corpus['documents'], 'document')}, teacher-forced, with "
+        f"{base['numerics']} numerics and the {base['backbone']} backbone. "
+        f"The baseline is the model's own routing, {base['name']}.",
     )
     unit, scale = ("GB", 1e9) if base["expert_bytes_per_token"] >= 1e9 else ("MB", 1e6)
     sizes = [row["expert_bytes_per_token"] / scale for row in rows]

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from kimi_k3.experiments.report import Report, interval
+from kimi_k3.experiments.report import Report, counted, interval
 from kimi_k3.experiments.store import VERSION
 from kimi_k3.experiments.study import Study
 from kimi_k3.offload.tables import write_table
@@ -91,7 +91,7 @@ def report_domains(report: Report, arms: list[Row]) -> None:
     if len(arms[0]["domains"]) > 1:
         report.heading("By domain")
         for domain, first in arms[0]["domains"].items():
-            caption = f"{domain}: {first['documents']:,} documents, {first['positions']:,} positions."
+            caption = f"{domain}: {counted(first['documents'], 'document')}, {counted(first['positions'], 'position')}."
             report.table(caption, _columns(arms, [arm["domains"][domain] for arm in arms]))
 
 

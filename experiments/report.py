@@ -7,7 +7,6 @@ a figure, and stripped of control characters in the terminal.
 import base64
 import contextlib
 import io
-import json
 import math
 import warnings
 from collections.abc import Iterator
@@ -51,6 +50,10 @@ def cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}" if abs(value) >= 1 else f"{value:.3g}"
     return f"{value:,}" if isinstance(value, int) else visible(str(value))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
 
 
 def visible(text: str) -> str:
@@ -127,8 +130,13 @@ class Report:
 
     def html(self, summary: dict[str, Any]) -> str:
         def plain(value: Any) -> str:
-            pairs = value.items() if isinstance(value, dict) else ()
-            return ", ".join(f"{key}: {item}" for key, item in pairs if item is not None) or json.dumps(value)
+            if not isinstance(value, dict):
+                return str(value)
+            return ", ".join(
+                f"{key}: ({plain(item)})" if isinstance(item, dict) else f"{key}: {item}"
+                for key, item in value.items()
+                if item is not None
+            )
 
         keys = ("model", "corpus", "trace", "versions", "hardware", "disk_bytes")
         facts = {key: plain(summary[key]) for key in keys if key in summary}

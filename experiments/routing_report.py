@@ -133,7 +133,7 @@ def _examples(report: Report, tables: Tables, tokenizer: Tokenizer | None) -> No
             "Of the 64 most frequent tokens, those most loyal to their experts: the share of their routes that go to "
             "their own k favourites, averaged over layers. Rare tokens look loyal by chance.",
             {
-                "Token": [f"“{tokenizer.decode([row['token']])}”" if tokenizer else str(row["token"]) for row in rows],
+                "Token": [_spell(tokenizer, row["token"]) for row in rows],
                 "Count": [row["count"] for row in rows],
                 "Loyalty": [row["loyalty_mean"] for row in rows],
             },
@@ -188,7 +188,7 @@ def _warming(report: Report, trace: Trace, warming: pa.Table) -> None:
         return
     caption = (
         "Hit rates of a fixed cache of the quarter of each layer's experts that one domain uses most, on other "
-        f"documents of each domain. Chance is {warming['chance'][0].as_py():.2f}."
+        f"documents of each domain. Chance is {warming['chance'][0].as_py():.2f}; n/a means too few documents."
     )
     with report.figure("warming", caption, height=min(12, 2 + 0.35 * count)) as [axes]:
         axes.imshow(rates.reshape(count, count), cmap="Blues", vmin=0, vmax=1, aspect="auto")
@@ -205,3 +205,8 @@ def _warming(report: Report, trace: Trace, warming: pa.Table) -> None:
         axes.set(xlabel="used on", ylabel="warmed on", yticks=range(count), yticklabels=names)
         axes.set_xticks(range(count), names, rotation=0 if count <= 6 else 90)
         axes.grid(False)
+
+
+def _spell(tokenizer: Tokenizer | None, token: int) -> str:
+    """A token may be part of a character."""
+    return f"“{tokenizer.to_bytes([token]).decode(errors='backslashreplace')}”" if tokenizer else str(token)

@@ -15,7 +15,7 @@ from kimi_k3.experiments.divergence import Divergence
 from kimi_k3.experiments.drift import BINS, MARGIN_EDGES, Drift, drift_tables
 from kimi_k3.experiments.outside import OutsideLogits
 from kimi_k3.experiments.quality import Row, assess, report_domains, report_quality
-from kimi_k3.experiments.report import Report, label, log_scale
+from kimi_k3.experiments.report import Report, counted, label, log_scale
 from kimi_k3.experiments.study import SEQ_LEN, PathLike, Result, Study, publish
 from kimi_k3.kernels import PLAIN
 from kimi_k3.kernels.backend import FULL
@@ -114,9 +114,9 @@ def _report(study: Study, rows: list[Row], tables: dict[str, pa.Table], names: l
     corpus = study.summary["corpus"]
     report = Report(
         f"Numerical verification: {study.checkpoint.folder.resolve().name}",
-        f"{corpus['tokens']:,} tokens in {corpus['documents']:,} documents, teacher-forced. The baseline is the "
-        "reference: float32, the original backbone, plain JAX. A replayed arm takes the reference's experts, so its "
-        "error is rounding alone; the rest of a free arm's error comes from rerouting.",
+        f"{corpus['tokens']:,} tokens in {counted(corpus['documents'], 'document')}, teacher-forced. The baseline is "
+        "the reference: float32, the original backbone, plain JAX. A replayed arm takes the reference's experts, so "
+        "its error is rounding alone; the rest of a free arm's error comes from rerouting.",
     )
     for failure in study.summary["failures"]:
         report.paragraph(f"Failed. {failure}.")
