@@ -24,6 +24,7 @@ def add_commands(commands: Any) -> None:
         "top_k",
         "an arm for each k (default: the model's, halved down to 1)",
         type=flags.integers,
+        action="extend",
         default=[],
         metavar="1,2,4",
     )
@@ -40,7 +41,7 @@ def add_commands(commands: Any) -> None:
 
     parser = _add_study(commands, "verify", verify, f"all, or {SAMPLE_TOKENS} of the bundled sample")
     choices = f"{', '.join(ARMS)} (the default), int8:CLASS for a class of {', '.join(TENSOR_CLASSES)}, or int8:each"
-    flag(parser, "arms", f"comma-separated: {choices}", type=lambda text: text.split(","), metavar="LIST")
+    flag(parser, "arms", f"comma-separated: {choices}", metavar="LIST")
     flag(parser, "against", "compare with another engine's logits, in a safetensors file", type=Path, metavar="FILE")
     flag(parser, "max_kl", "exit with status 1 if an arm's mean KL is above this", type=float, metavar="NATS")
     flag(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,10 @@ from kimi_k3.experiments.study import SEQ_LEN, PathLike, Result, Study, publish
 from kimi_k3.experiments.sweep import Collector
 from kimi_k3.offload.batch import Tile
 from kimi_k3.offload.bundled import NANO
-from kimi_k3.offload.checkpoint import ModelName
 from kimi_k3.offload.forms import Form
+from kimi_k3.offload.places import ModelName
 from kimi_k3.offload.variant import BACKBONES, NUMERICS, require_choice
+from kimi_k3.policies import Ablation
 from kimi_k3.router import Policy, TopK
 
 MAX_ARMS = 64
@@ -30,7 +32,7 @@ def ablate(
     corpus: PathLike | None = None,
     *,
     out: PathLike,
-    top_k: Sequence[int] = (),
+    top_k: int | Sequence[int] = (),
     arms: Sequence[str] | Mapping[str, str | Policy] = (),
     generate: int = 0,
     seq_len: int = SEQ_LEN,
@@ -43,14 +45,14 @@ def ablate(
     """Compare routing policies with the model's own, on one corpus. With none given, k is halved down to 1.
 
     `arms` holds descriptions such as `"k=8,renormalize=off"`, or maps names to those or to policies.
-    `machine` takes `memory`, `expert_cache`, `kernels`, `device` and `read_ahead`, as `load` does.
+    `machine` takes `memory`, `device` and the other options of `load` for the machine.
     """
     require_choice("numerics", numerics, NUMERICS)
     require_choice("backbone", backbone, BACKBONES)
     if generate < 0:
         raise K3Error(f"generate must be 0 or more, not {generate}.")
     study = Study("ablate", model, out, progress)
-    policies = _policies(study.config.moe.top_k, top_k, [arms] if isinstance(arms, str) else arms)
+    policies = _policies(study.config.moe.top_k, np.ravel(top_k).tolist(), [arms] if isinstance(arms, str) else arms)
     study.read(corpus, seq_len, max_tokens)
     study.prepare(**machine)
     form = Form(study.scheduler.settings.kernels, INT8 if backbone == "int8" else frozenset())
@@ -75,11 +77,13 @@ def _policies(own_k: int, top_k: Sequence[int], arms: Sequence[str] | Mapping[st
     """By name, the baseline first."""
     if not len(top_k) and not arms:
         top_k = [own_k >> halvings for halvings in range(own_k.bit_length())]
-    policies: dict[str, Policy] = {f"k={k}": TopK(int(k)) for k in (own_k, *sorted(top_k, reverse=True))}
+    policies: dict[str, Policy] = {f"k={k}": TopK(k) for k in (own_k, *sorted(top_k, reverse=True))}
     for name, arm in arms.items() if isinstance(arms, Mapping) else ((text, text) for text in arms):
         policy = parse_policy(arm) if isinstance(arm, str) else arm
         if not isinstance(name, str) or not callable(policy):
             raise K3Error("Give policies by name, as in arms={'mine': my_policy}.")
+        if not isinstance(policy, TopK | Ablation):
+            policy = partial(policy)  # new to JAX's caches: what it reads may have changed since an earlier call
         if policies.setdefault(name, policy) != policy:
             raise K3Error(f"Two different arms are named {name!r}.")
     if len(policies) > MAX_ARMS:

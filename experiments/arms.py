@@ -62,9 +62,12 @@ class Arm:
 
 def parse_policy(text: str) -> Policy:
     """A policy from comma-separated terms, such as `k=8,renormalize=off`."""
-    policy = Ablation()
+    policy, seen = Ablation(), set[str]()
     for term in text.split(","):
         key, _, value = (part.strip() for part in term.partition("="))
+        if key.lower() in seen - {"mask"}:
+            raise K3Error(f"The arm {text!r:.60} sets {key} twice. Give an --arm for each.")
+        seen.add(key.lower())
         try:
             policy = _with_term(policy, key.lower(), value)
         except ValueError as error:

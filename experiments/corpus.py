@@ -22,6 +22,7 @@ DEFAULT_DOMAIN = "default"
 MAX_BYTES = 1_000_000_000
 MAX_DOMAINS = 64
 JSON_LINES, PARQUET, TABLES = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq"), (".csv", ".tsv", ".xlsx")
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,8 @@ def read_corpus(
         raise K3Error(f"seq_len must be from 2 to {model.config.max_positions:,}, not {seq_len}.")
     if max_tokens is not None and max_tokens < 2:
         raise K3Error(f"max_tokens must be 2 or more, not {max_tokens}.")
+    if not isinstance(path, str | os.PathLike):
+        raise K3Error("A corpus is the path of a file or a folder. Save your texts as JSON Lines, with a `text` each.")
     rows = [row for file, domain in _files(Path(path).expanduser()) for row in _rows(file, domain, model)]
     domains = list(dict.fromkeys(row.domain for row in rows))
     if len(domains) > MAX_DOMAINS:
@@ -89,7 +92,7 @@ def _draw(streams: dict[str, Iterator[Document]], max_tokens: int) -> list[Docum
 
 
 def _files(path: Path) -> list[tuple[Path, str]]:
-    """Each file with the domain that its subfolder gives it. Hidden files are left out."""
+    """Each file with the domain that its subfolder gives it. Hidden files and studies' results are left out."""
     if not path.exists():
         raise K3Error(f"There is no corpus {path}.")
     files = [(path, DEFAULT_DOMAIN)]
@@ -98,6 +101,8 @@ def _files(path: Path) -> list[tuple[Path, str]]:
             Path(top, n).relative_to(path) for top, _, names in os.walk(path, followlinks=True) for n in names
         )
         shown = [file for file in found if not any(part.startswith(".") for part in file.parts)]
+        studies = {file.parent for file in found if file.name == ".lock" and file.with_name("settings.json") in found}
+        shown = [file for file in shown if studies.isdisjoint(file.parents)]
         files = [(path / file, file.parts[0] if file.parts[1:] else DEFAULT_DOMAIN) for file in shown]
     _require_small(path, sum(file.stat().st_size for file, _ in files if file.exists()))
     return files
@@ -114,6 +119,8 @@ def _rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
     suffix = file.suffix.lower()
     if suffix in TABLES:
         raise K3Error(f"{file} is a spreadsheet. Save it as JSON Lines or Parquet, with a column named text.")
+    if suffix in COMPRESSED:
+        raise K3Error(f"{file} is compressed. Unpack it first.")
     try:
         if suffix in PARQUET:
             yield from _parquet_rows(file, domain, model)
@@ -133,7 +140,9 @@ def _rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
         try:
             fields = json.loads(line) if line.strip() else {"text": ""}
         except (ValueError, RecursionError) as error:
-            raise K3Error(f"{file}, line {number}: not valid JSON. Each line must hold one whole object.") from error
+            raise K3Error(
+                f"{file}, line {number}: not valid JSON Lines. Each line must hold one whole object."
+            ) from error
         yield from _row(fields, domain, f"{file}, line {number}", model)
 
 
@@ -141,7 +150,9 @@ def _parquet_rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
     table = pq.ParquetFile(file)
     _require_small(file, sum(table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups)))
     columns = [name for name in table.schema_arrow.names if name.strip().lower() in ("text", "ids", "domain")]
-    rows = (row for batch in table.iter_batches(1024, columns=columns or None) for row in batch.to_pylist())
+    if not {"text", "ids"} & {name.strip().lower() for name in columns}:
+        raise K3Error(f"{file} needs a column `text` or `ids`, and has {table.schema_arrow.names!r:.200}.")
+    rows = (row for batch in table.iter_batches(1024, columns=columns) for row in batch.to_pylist())
     for number, fields in enumerate(rows, 1):
         yield from _row(fields, domain, f"{file}, row {number}", model)
 

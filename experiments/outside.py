@@ -11,6 +11,7 @@ from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus import Document
 from kimi_k3.offload.batch import TILE
+from kimi_k3.offload.files import File
 from kimi_k3.offload.shards import read_header
 
 
@@ -18,9 +19,12 @@ class OutsideLogits:
     """A safetensors file with `logits` [tokens, vocabulary], a row for each token of the corpus, in order."""
 
     def __init__(self, path: Path, config: Config) -> None:
-        if path.suffix.lower() in (".npy", ".npz", ".pt", ".bin", ".json"):
-            raise K3Error(f"{path} must be a safetensors file with `logits` and `input_ids`; see docs/studies.md.")
-        self.path, tensors = path, read_header(path)
+        try:
+            self.path, tensors = path, read_header(File(path))
+        except K3Error as error:
+            if path.suffix.lower() == ".safetensors" or not path.is_file():
+                raise
+            raise K3Error(f"{path} must be a safetensors file with `logits` and `input_ids`.") from error
         logits = tensors.get("logits")
         if (
             logits is None

@@ -83,7 +83,7 @@ class Report:
         self.figures: dict[str, bytes] = {}
         self._title, self._tables = title, 0
         self._body: list[str] = []
-        self._main: list[dict[str, list[Any]]] = []
+        self._main: list[tuple[str, dict[str, list[Any]]]] = []
         self.paragraph(introduction)
 
     def heading(self, text: str) -> None:
@@ -101,7 +101,7 @@ class Report:
             return f"<td{' class=text' if isinstance(value, str) else ''}>{escape(cell(value))}</td>"
 
         self._tables += 1
-        self._main += [columns] if main else []
+        self._main += [(caption, columns)] if main else []
         kinds = [" class=text" if values and isinstance(values[0], str) else "" for values in columns.values()]
         head = "".join(f"<th{kind}>{escape(name)}</th>" for kind, name in zip(kinds, columns, strict=True))
         rows = "\n".join(f"<tr>{''.join(map(td, row))}</tr>" for row in zip(*columns.values(), strict=True))
@@ -161,7 +161,9 @@ class Report:
 
     def text(self) -> str:
         console = Console(file=(buffer := io.StringIO()), width=200, color_system=None)
-        for columns in self._main:
+        for number, (caption, columns) in enumerate(self._main):
+            if number:  # the first speaks for itself
+                console.print(Text(visible(caption)), width=100)
             table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
             for name, values in columns.items():
                 table.add_column(Text(name), justify="left" if values and isinstance(values[0], str) else "right")

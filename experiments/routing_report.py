@@ -171,7 +171,8 @@ def _caches(report: Report, tables: Tables, disk_rate: float) -> None:
         row[0].plot(budgets / scale, [found["chance"] for found in policies["scheduler"]], label="chance", **CHANCE)
         row[0].legend()
     rates = {policy: [row["hit_rate"] for row in own] for policy, own in policies.items()}
-    report.table("Hit rates.", {"Cache": [format_size(budget) for budget in budgets], **rates}, main=True)
+    caption = "Hit rates. “Pinned” starts full, so on a short trace it can pass Belady's bound."
+    report.table(caption, {"Cache": [format_size(budget) for budget in budgets], **rates}, main=True)
     if "cache_file_order" in tables:
         found = tables["cache_file_order"].to_pydict()
         names = {"lru": "LRU", "belady": "Belady", "pinned_lru": "Half pinned, half LRU"}

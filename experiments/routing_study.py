@@ -19,8 +19,8 @@ from kimi_k3.experiments.sweep import Collector
 from kimi_k3.experiments.traces import Trace, open_trace
 from kimi_k3.offload.batch import Tile
 from kimi_k3.offload.bundled import NANO
-from kimi_k3.offload.checkpoint import ModelName
 from kimi_k3.offload.forms import Form
+from kimi_k3.offload.places import ModelName
 from kimi_k3.offload.sizes import parse_size
 from kimi_k3.offload.trace import trace_rows, write_trace
 from kimi_k3.offload.variant import BACKBONES, NUMERICS, Variant, require_choice

@@ -49,7 +49,18 @@ class Store:
             for leftover in self.out.rglob(".*.partial"):
                 leftover.unlink()
             self.write_json(path.name, settings)
-            yield
+            try:
+                yield
+            except K3Error:
+                self._release_if_empty(path)
+                raise
+
+    def _release_if_empty(self, settings: Path) -> None:
+        """A run that was refused before it saved anything leaves the folder free for the corrected one."""
+        others = set(self.out.glob("[!.]*")) - {settings, self._work}
+        if not others and not any(self._work.glob("state/*")):
+            shutil.rmtree(self._work, ignore_errors=True)
+            settings.unlink()
 
     def write_json(self, name: str, value: Any) -> None:
         self.write_bytes(name, json.dumps(value, indent=1, allow_nan=False).encode())

@@ -20,8 +20,8 @@ from kimi_k3.experiments.study import SEQ_LEN, PathLike, Result, Study, publish
 from kimi_k3.kernels import PLAIN
 from kimi_k3.kernels.backend import FULL
 from kimi_k3.offload.bundled import NANO
-from kimi_k3.offload.checkpoint import ModelName
 from kimi_k3.offload.forms import TENSOR_CLASSES, Form
+from kimi_k3.offload.places import ModelName
 from kimi_k3.router import TopK
 
 ARMS = ("kernels", "approx", "int8", "approx+int8", "float64", "decoding")
@@ -58,7 +58,7 @@ def verify(
         study.read(corpus, seq_len, SAMPLE_TOKENS if corpus is None and max_tokens is None else max_tokens)
     digest = outside and outside.match(study.documents)
     study.prepare(**machine)
-    settings, names = study.scheduler.settings, [arms] if isinstance(arms, str) else arms
+    settings, names = study.scheduler.settings, arms.split(",") if isinstance(arms, str) else arms
     if names is None:
         names = [] if outside else [name for name in ARMS if name != "float64" or settings.device.platform == "cpu"]
     elif "float64" in (name.strip().lower() for name in names) and settings.device.platform not in FULL:

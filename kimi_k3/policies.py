@@ -61,7 +61,8 @@ class Ablation:
         banned = np.zeros((config.layers, config.moe.experts), bool)
         for layer, expert in self.masked:
             if layer not in config.moe_layers or not 0 <= expert < config.moe.experts:
-                raise K3Error(f"The mask names expert {expert} of layer {layer}, which this model does not have.")
+                what = f"expert {expert}" if layer in config.moe_layers else "routed experts"
+                raise K3Error(f"The mask names {layer}:{expert}, but this model does not have {what} in layer {layer}.")
             banned[layer, expert] = True
         if (short := np.flatnonzero(config.moe.experts - banned.sum(axis=1) < ks)).size:
             raise K3Error(f"The mask leaves layer {short[0]} fewer than {ks[short[0]]} experts.")

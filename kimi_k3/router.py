@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral
 
 import jax
 import jax.numpy as jnp
@@ -49,9 +50,9 @@ class TopK:
 
     def count(self, config: Config) -> int:
         k = config.moe.top_k if self.k is None else self.k
-        if not 1 <= k <= config.moe.experts:
-            raise K3Error(f"top_k must be from 1 to {config.moe.experts}, this model's number of experts, not {k}.")
-        return k
+        if not isinstance(k, Integral) or not 1 <= k <= config.moe.experts:
+            raise K3Error(f"top_k must be from 1 to {config.moe.experts}, this model's number of experts, not {k!r}.")
+        return int(k)
 
     def __call__(self, config: Config, scores: Scores) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
         ids = top_k(scores.selection, self.count(config))

@@ -25,7 +25,7 @@ from kimi_k3.experiments.nano.weights import Parameters, as_weights, export, ini
 from kimi_k3.model import forward
 from kimi_k3.offload import load_tokenizer
 from kimi_k3.offload.checkpoint import RANKS
-from kimi_k3.offload.files import write_atomically
+from kimi_k3.offload.files import File, write_atomically
 from kimi_k3.offload.shards import read_header
 from kimi_k3.offload.variant import NUMERICS
 
@@ -48,7 +48,7 @@ def train(
     The same call resumes an interrupted run: a step's batch depends on the seed and its number alone.
     """
     corpus, out = Path(corpus), Path(out).resolve()
-    tokenizer, tokens = load_tokenizer(corpus), read_header(corpus / TOKENS_FILE)["tokens"].read()
+    tokenizer, tokens = load_tokenizer(corpus), read_header(File(corpus / TOKENS_FILE))["tokens"].read()
     raw_config, starts = recipe.config(tokenizer), np.flatnonzero(tokens == tokenizer.control["[EOS]"]) + 1
     config, report = Config.from_dict(raw_config), report or partial(_print_loss, time.monotonic())
     _claim(out, {"version": VERSION, "corpus": hashlib.sha256(tokens.data).hexdigest(), **asdict(recipe)})

@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -98,6 +99,9 @@ def test_the_terms_of_an_arm(terms, layer, routes):
     ("options", "message"),
     [
         ({"arms": ["k=two"]}, "not a term"),
+        ({"arms": ["k=4,k=8"]}, "sets k twice"),
+        ({"top_k": 2.5}, "not 2.5"),
+        ({"read_ahead": "off"}, "True or False"),
         ({"arms": ["k@5-9=2"]}, "not a range within 0-8"),
         ({"arms": ["mask=0:1"]}, "does not have"),
         ({"arms": ["k=32,mask=1:1"]}, "fewer than 32"),
@@ -178,3 +182,30 @@ def test_a_budget_at_the_minimum_takes_more_waves(tmp_path, monkeypatch):
     assert (
         ablate(K3, corpus(tmp_path, DOCUMENTS), out=tmp_path / "out", top_k=[4], progress=False).summary["waves"] == 3
     )
+
+
+def test_a_policy_whose_settings_change_between_calls_is_traced_again(tmp_path):
+    @dataclass
+    class Mine:
+        k: int
+
+        def __call__(self, config, scores):
+            ids, _ = TopK()(config, scores)
+            return ids, weigh(config, scores, ids, keep=np.arange(4) < self.k)
+
+    path, policy, kls = corpus(tmp_path, DOCUMENTS[:1]), Mine(0), []
+    for policy.k in (2, 4):
+        result = ablate(K3, path, out=tmp_path / str(policy.k), arms={"mine": policy}, progress=False)
+        kls.append(result.summary["arms"][1]["kl_mean"])
+    assert kls[0] > 0.01
+    assert kls[1] < 1e-9
+
+
+def test_a_refused_policy_leaves_its_folder_free_even_inside_the_corpus(tmp_path):
+    (folder := tmp_path / "texts").mkdir()
+    corpus(folder, DOCUMENTS[:1])
+    wrong = {"wrong": lambda config, scores: (TopK()(config, scores)[0] + 99, TopK()(config, scores)[1])}
+    with pytest.raises(K3Error, match="outside"):
+        ablate(K3, folder, out=folder / "out", arms=wrong, progress=False)
+    first, again = (ablate(K3, folder, out=folder / "out", top_k=2, progress=False) for _ in "12")
+    assert first.summary["arms"] == again.summary["arms"]
