@@ -4,19 +4,30 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
 
-from kimi_k3.app.flags import add_command, add_device, print_json, print_rows
+from kimi_k3.app.flags import add_command, add_load_options, flag, load_options, print_json, print_rows
+from kimi_k3.app.weights import print_survey
+from kimi_k3.errors import K3Error
 from kimi_k3.experiments.doctor import Installation, inspect_installation
 from kimi_k3.experiments.hardware import describe
 from kimi_k3.experiments.selfcheck import MEASURES, Check, check_paths
+from kimi_k3.offload import load
+from kimi_k3.offload.hub.survey import survey
 from kimi_k3.offload.sizes import format_size
 
 
 def add_commands(commands: Any) -> None:
-    add_device(add_command(commands, "doctor", doctor))
+    parser = add_command(commands, "doctor", doctor)
+    flag(parser, "model", "check this model's files and show its memory plan, in place of the numeric paths")
+    flag(parser, "deep", "with --model, read every byte and compare it with its hash", action="store_true")
+    add_load_options(parser, backbone="int8")
 
 
 def doctor(args: Namespace) -> int:
-    """Describe this machine, and check every numeric path on it against stored outputs."""
+    """Describe this machine, and check every numeric path on it; or check a model's files."""
+    if args.model is not None:
+        return _check_model(args)
+    if args.deep:
+        raise K3Error("--deep checks a model's files. Add --model.")
     found, checks = inspect_installation(args.device), []
     if not args.json:
         _print_installation(found)
@@ -34,6 +45,30 @@ def doctor(args: Namespace) -> int:
     return int(failed > 0)
 
 
+def _check_model(args: Namespace) -> int:
+    found, plan, int8_bytes, problem = survey(args.model, args.deep), None, None, None
+    if not found.missing:
+        try:
+            plan, int8_bytes = load(args.model, progress=False, **load_options(args)).outlook()
+        except K3Error as error:
+            problem = str(error)
+    passed = not (found.missing or found.damaged or problem)
+    if args.json:
+        outlook = {"plan": plan and str(plan), "int8_missing_bytes": int8_bytes, "problem": problem, "passed": passed}
+        print_json(asdict(found) | outlook)
+        return int(not passed)
+    print_survey(found)
+    rows = {
+        "Problem": problem,
+        "Bytes": args.deep and not found.damaged and "all match their hashes",
+        "int8 copy": int8_bytes and f"{format_size(int8_bytes)} will be built on first use",
+    }
+    print_rows(rows)
+    if plan:
+        print(plan)
+    return int(not passed)
+
+
 def _print_installation(found: Installation) -> None:
     free, total = format_size(found.available_bytes), format_size(found.hardware["memory_bytes"])
     reads = "uncached" if found.uncached_reads else "only cached"
@@ -45,7 +80,7 @@ def _print_installation(found: Installation) -> None:
         "Card": found.device_budget_bytes and f"--device_memory is {format_size(found.device_budget_bytes)}",
         "Disk": f"{format_size(found.free_disk_bytes)} free in {found.home}; {reads} reads",
     }
-    print_rows({name: value for name, value in rows.items() if value})
+    print_rows(rows)
     limits = "; ".join(f"{name}: {measure.__name__} within {limit:g}" for name, (measure, limit) in MEASURES.items())
     print(f"\nErrors in k3-nano's logits ({limits})", flush=True)
 

@@ -50,11 +50,7 @@ def flag(parser: Any, name: str, help: str, **options: Any) -> None:
 
 
 def add_model(parser: Parser) -> None:
-    flag(parser, "model", "a checkpoint's folder, a hub id in the local cache, or the bundled model", default=NANO)
-
-
-def add_device(parser: Any) -> None:
-    flag(parser, "device", "auto is an NVIDIA card if there is one, or the CPU", choices=DEVICES, default="auto")
+    flag(parser, "model", "a checkpoint's folder, an installed hub id, or the bundled model", default=NANO)
 
 
 def add_load_options(parser: Parser, backbone: str, without: tuple[str, ...] = ()) -> None:
@@ -72,7 +68,7 @@ def add_load_options(parser: Parser, backbone: str, without: tuple[str, ...] = (
     )
     flag(machine, "expert_cache", "a cap on the expert cache, and on the card's", type=size, metavar="SIZE")
     flag(machine, "kernels", "the tuned kernels, or plain JAX", choices=KERNELS, default="auto")
-    add_device(machine)
+    flag(machine, "device", "auto is an NVIDIA card if there is one, or the CPU", choices=DEVICES, default="auto")
     flag(
         machine,
         "device_memory",
@@ -115,4 +111,5 @@ def print_json(result: Any) -> None:
 
 
 def print_rows(rows: dict[str, Any]) -> None:
-    print("\n".join(f"{name:<13}{value}" for name, value in rows.items()), flush=True)
+    """Those that have a value."""
+    print("".join(f"{name:<13}{value}\n" for name, value in rows.items() if value), end="", flush=True)

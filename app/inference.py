@@ -15,6 +15,7 @@ from kimi_k3.app.flags import (
     load_options,
     print_json,
 )
+from kimi_k3.experiments import rank_experts
 from kimi_k3.offload import Stats, load, load_tokenizer
 from kimi_k3.offload.files import require_writable
 from kimi_k3.offload.progress import TerminalProgress
@@ -38,6 +39,8 @@ def add_commands(commands: Any) -> None:
     flag(parser, "seed", "the same seed gives the same text", type=int, default=0)
     flag(parser, "ignore_eos", "go on past a stop token", action="store_true")
     flag(parser, "trace", "write the routes to a Parquet file, for `routing --trace`", type=Path, metavar="FILE")
+    preload = "fill the expert cache with the experts that these traces chose most"
+    flag(parser, "preload", preload, action="extend", nargs="+", metavar="TRACE")
     add_load_options(parser, backbone="int8")
 
     parser = add_command(commands, "logits", logits)
@@ -61,6 +64,8 @@ def _add_input(parser: Parser) -> None:
 def generate(args: Namespace) -> None:
     """Continue a prompt, streaming the text."""
     model = load(args.model, progress=False, **load_options(args))
+    if args.preload:
+        model.preload(rank_experts(args.preload, model.config))
     model.scheduler.observers.append(terminal := TerminalProgress())
     options = {
         name: getattr(args, name) for name in ("max_tokens", "temperature", "top_p", "seed", "ignore_eos", "trace")
@@ -105,4 +110,6 @@ def _summary(stats: Stats) -> str:
         f"Experts: read {format_size(stats.expert_bytes)}, waited {stats.expert_wait_seconds:.2f} s; "
         f"{stats.expert_hits} hits, {stats.expert_demand_reads} read on demand, "
         f"{stats.expert_read_ahead} read ahead, {stats.expert_read_ahead_wasted} read in vain."
+        + f"\nFetched {format_size(stats.fetched_bytes)} of them from the hub."
+        * bool(stats.fetched_bytes)
     )

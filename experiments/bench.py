@@ -18,10 +18,11 @@ from kimi_k3.experiments import pooled, rates
 from kimi_k3.experiments.hardware import hardware
 from kimi_k3.experiments.synthetic import K3, Pool, first_layers
 from kimi_k3.offload import machine
-from kimi_k3.offload.checkpoint import Checkpoint, ModelName, open_checkpoint
+from kimi_k3.offload.checkpoint import Checkpoint, open_checkpoint
 from kimi_k3.offload.files import File, home
 from kimi_k3.offload.generation import Job
 from kimi_k3.offload.inventory import Inventory
+from kimi_k3.offload.places import ModelName
 from kimi_k3.offload.runtime import Model
 from kimi_k3.offload.scheduler import Scheduler
 from kimi_k3.offload.settings import Settings, make_settings
@@ -190,7 +191,8 @@ def _bytes_per_token(job: Job, traffic: Traffic, tokens: int) -> tuple[int, int,
 
 def _files(inventory: Inventory) -> set[File]:
     blocks = inventory.backbone + [inventory.expert(layer, 0) for layer in inventory.config.moe_layers]
-    return {extent.file for block in blocks for extent in block.extents}
+    files = {inventory.embedding.file, *(extent.file for block in blocks for extent in block.extents)}
+    return {file for file in files if not file.connections}  # a probe of a partial shard would fetch
 
 
 def _warn_if_in_memory(folder: Path) -> None:

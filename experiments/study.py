@@ -6,6 +6,7 @@ import os
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,10 @@ from kimi_k3.experiments.store import VERSION, Store
 from kimi_k3.experiments.sweep import Collector, Sweep
 from kimi_k3.offload import machine
 from kimi_k3.offload.bundled import SAMPLE
-from kimi_k3.offload.checkpoint import Checkpoint, ModelName, open_checkpoint
+from kimi_k3.offload.checkpoint import Checkpoint, open_checkpoint
+from kimi_k3.offload.hub.streaming import forecast
 from kimi_k3.offload.inventory import Inventory
+from kimi_k3.offload.places import ModelName
 from kimi_k3.offload.progress import TerminalProgress
 from kimi_k3.offload.scheduler import Scheduler
 from kimi_k3.offload.settings import make_settings
@@ -80,7 +83,7 @@ class Study:
             **settings,
         }
         with self.store.claim(fixed):
-            sweep.run(self.store, lambda waves: self.say(estimate(sweep, waves)), self.say)
+            sweep.run(self.store, partial(self._announce, sweep), self.say)
             tokens = sum(len(document.ids) for document in self.documents)
             self.summary = {
                 "model": {"name": self._model, "folder": str(self.checkpoint.folder), "fingerprint": fixed["model"]},
@@ -95,6 +98,11 @@ class Study:
             }
             del self.scheduler, sweep  # and their buffers
             yield
+
+    def _announce(self, sweep: Sweep, waves: list[range]) -> None:
+        self.say(estimate(sweep, waves))
+        k = sum(description["top_k"] for description in sweep.descriptions)
+        forecast(self.checkpoint.install, [k * sum(len(self.documents[n].ids) for n in wave) for wave in waves])
 
     def say(self, message: str) -> None:
         if self.progress:
@@ -131,7 +139,6 @@ def publish(store: Store, name: str, summary: dict[str, Any], tables: dict[str, 
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:
-    """Of the config and of each shard's name, size and modification time: hashing 1.56 TB would take a pass."""
-    paths = sorted(file.path for file in {tensor.file for tensor in checkpoint.tensors.values()})
-    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    """Of the config and of each shard's name and stamp: hashing 1.56 TB would take a pass."""
+    stamps = sorted((file.name, file.stamp(strict=False)) for file in {t.file for t in checkpoint.tensors.values()})
     return hashlib.sha256(repr(stamps).encode() + (checkpoint.folder / "config.json").read_bytes()).hexdigest()

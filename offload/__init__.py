@@ -2,9 +2,10 @@
 
 from kimi_k3.offload.checkpoint import load_tokenizer
 from kimi_k3.offload.generation import Generation, Logits
+from kimi_k3.offload.hub.download import download
 from kimi_k3.offload.resident import load_weights
 from kimi_k3.offload.runtime import Model, load
 from kimi_k3.offload.stats import Stats
 from kimi_k3.offload.variant import Variant
 
-__all__ = ["Generation", "Logits", "Model", "Stats", "Variant", "load", "load_tokenizer", "load_weights"]
+__all__ = ["Generation", "Logits", "Model", "Stats", "Variant", "download", "load", "load_tokenizer", "load_weights"]

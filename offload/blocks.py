@@ -22,7 +22,7 @@ Bind = Callable[["Block", Buffer], Any]  # what a tier makes of a block once it 
 
 @dataclass(slots=True)
 class Extent:
-    """Bytes [start, stop) of a file go to `position` in the buffer. `start` and `position` lie on pages."""
+    """Bytes [start, stop) of a file go to `position` in the buffer, which lies at the same place in its page."""
 
     file: File
     start: int
@@ -46,12 +46,15 @@ class Block:
         }
 
     def _place(self, tensor: Tensor) -> int:
-        start, last = tensor.offset - tensor.offset % PAGE, self.extents[-1] if self.extents else None
-        if last is None or last.file is not tensor.file or start > page_ceil(last.stop):
-            last = Extent(tensor.file, start, start, last.position + page_ceil(last.stop - last.start) if last else 0)
-            self.extents.append(last)
+        lead, last = tensor.offset % PAGE, self.extents[-1] if self.extents else None
+        if last is None or last.file is not tensor.file or tensor.offset - lead > page_ceil(last.stop):
+            used = page_ceil(last.position + last.stop - last.start) if last else 0
+            self.extents.append(last := Extent(tensor.file, tensor.offset, tensor.offset, used + lead))
         last.stop = max(last.stop, tensor.offset + tensor.nbytes)
         return last.position + tensor.offset - last.start
+
+    def on_disk(self) -> bool:
+        return all(extent.file.has(extent.start, extent.stop) for extent in self.extents)
 
     def bind(self, buffer: Buffer, kernels: str) -> Any:
         """The weights in a filled buffer. Matrices stay where they are; the small vectors are copied out."""

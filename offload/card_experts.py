@@ -1,6 +1,7 @@
 """The routed experts on a card: cached there for each layer, or copied from the host's tier ahead of their turn."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import jax
@@ -12,27 +13,27 @@ from kimi_k3.offload.plan import COPIES_AHEAD, Plan
 from kimi_k3.offload.stats import Traffic
 from kimi_k3.ops import MLPWeights
 
-COPIED_GUESSES = 3  # what crosses while the next layer attends and routes, when the link would be idle
-
 
 class CardExperts:
-    """Has the methods of `Experts`. The host's tier is asked only for what the card's cache misses."""
+    """Has the methods of `Experts`, but takes no guesses. The host's tier gets what the card's cache misses."""
 
     def __init__(self, host: Experts, link: Link, traffic: Traffic, layers: Sequence[int]) -> None:
         self._host, self._link, self._traffic = host, link, traffic
-        self._slots, self._link_has_gaps = 0, False
+        self._slots = 0
         self._cache: dict[int, dict[int, MLPWeights]] = {layer: {} for layer in layers}
-        self._sent: dict[int, MLPWeights] = {}  # and not yet used; between layers, the guesses for the next
-        self._likely: list[int] = []
+        self._sent: dict[int, MLPWeights] = {}  # and not yet used
         self._arrivals: Iterator[tuple[int, Any]] = iter(())
 
     def arrange(self, plan: Plan) -> None:
         assert plan.card
         self.stop()
         self._host.arrange(plan)
-        self._slots, self._link_has_gaps = plan.card.cache_slots, not plan.card.slot_bytes
+        self._slots = plan.card.cache_slots
         for layer, cached in self._cache.items():
             self._cache[layer] = {expert: cached[expert] for expert in retain(list(cached), [], self._slots)}
+
+    def preload(self, layer: int, best: Sequence[int]) -> None:
+        self._host.preload(layer, best)
 
     def request(self, layer: int, wanted: Sequence[int], any_order: bool) -> None:
         cached = self._cache[layer]
@@ -42,7 +43,6 @@ class CardExperts:
         missed = [expert for expert in wanted if expert not in cached]
         self._traffic.expert_hits += len(wanted) - len(missed)
         self._traffic.expert_card_hits += len(wanted) - len(missed)
-        self._sent = {expert: self._sent[expert] for expert in missed if expert in self._sent}
         if any_order:  # the link is idle, so this comes before the host's bookkeeping
             self._send_cached(layer, sorted(missed))
         self._left, self._any_order, self._unsent = sorted(wanted), any_order, len(missed) - len(self._sent)
@@ -50,11 +50,6 @@ class CardExperts:
         self._host.request(layer, missed, any_order)
         self._arrivals = self._host.take(layer)
         self._send_ready(layer)
-
-    def guess(self, layer: int, likely: Sequence[int]) -> None:
-        """Only the host's cache is drawn on. A card leaves the disk idle for less time than a wrong guess takes."""
-        missing = [expert for expert in likely if expert not in self._cache[layer]]
-        self._likely = missing[:COPIED_GUESSES] if self._link_has_gaps else []
 
     def take(self, layer: int) -> Iterator[tuple[int, MLPWeights]]:
         cached, kept = self._cache[layer], set(self._recency)
@@ -75,11 +70,9 @@ class CardExperts:
         for _ in self._arrivals:  # those that were sent early
             pass
         self._cache[layer] = {expert: cached[expert] for expert in self._recency}
-        self._send_cached(layer + 1, self._likely)
-        self._likely = []
 
     def stop(self) -> None:
-        self._sent, self._likely, self._arrivals = {}, [], iter(())
+        self._sent, self._arrivals = {}, iter(())
         self._host.stop()
 
     def _send_ready(self, layer: int) -> None:
@@ -93,7 +86,5 @@ class CardExperts:
             self._sent[expert] = self._link.send(staged, reused=self._host.cached(layer, expert) is None)
 
     def _send_cached(self, layer: int, experts: Sequence[int]) -> None:
-        for expert in experts:
-            staged = self._host.cached(layer, expert)
-            if staged and expert not in self._sent and len(self._sent) < COPIES_AHEAD:
-                self._sent[expert] = self._link.send(staged, reused=False)
+        held = ((expert, staged) for expert in experts if (staged := self._host.cached(layer, expert)))
+        self._sent = {expert: self._link.send(staged, reused=False) for expert, staged in islice(held, COPIES_AHEAD)}

@@ -4,8 +4,6 @@ import base64
 import contextlib
 import gc
 import json
-import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +11,11 @@ from typing import Any
 
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.bundled import NANO, NANO_FOLDER
+from kimi_k3.offload.bundled import NANO
+from kimi_k3.offload.files import File
+from kimi_k3.offload.hub.install import Install
+from kimi_k3.offload.hub.streaming import open_shard
+from kimi_k3.offload.places import ModelName, find_file, find_folders
 from kimi_k3.offload.shards import LFS_POINTER, Source, Tensor, read_header
 from kimi_k3.tokenizer import Tokenizer
 
@@ -21,8 +23,6 @@ INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 RANKS = "tiktoken.model"
 MAX_FILE_BYTES = 500_000_000  # of any file that is read whole; the release's index has 60 MB
-
-ModelName = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,27 @@ class Checkpoint:
     tensors: Source
     tokenizer: Tokenizer | None
     stop_ids: frozenset[int]
+    install: Install | None = None
 
 
 def open_checkpoint(model: ModelName) -> Checkpoint:
     """Read every header, and no weights."""
-    folder = find_folder(model)
-    config = Config.from_dict(_read_json(folder / "config.json"))
+    folder, *others = find_folders(model)
+    install = Install.find(folder)
+    if install and not install.ledger.entries("shard"):
+        raise K3Error(f"The download into {folder} has only begun. {install.cure()}")
+    config, names = read_config(folder), shard_names(folder)
+    files = [open_shard(install, name) for name in names] if install else _open_shards([folder, *others], names)
     tensors: dict[str, Tensor] = {}
     with _no_collection():
-        for path in _shard_paths(folder):
-            tensors |= read_header(path)
+        for file in files:
+            tensors |= read_header(file)
     tokenizer = load_tokenizer(folder) if (folder / RANKS).exists() else None
-    return Checkpoint(folder, config, tensors, tokenizer, _stop_ids(folder, config, tokenizer))
+    return Checkpoint(folder, config, tensors, tokenizer, _stop_ids(folder, config, tokenizer), install)
+
+
+def read_config(folder: Path) -> Config:
+    return Config.from_dict(_read_json(folder / "config.json"))
 
 
 @contextlib.contextmanager
@@ -58,28 +67,9 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def find_folder(model: ModelName) -> Path:
-    """A folder, the bundled model's name, or a hub id that is in the hub's local cache. Nothing is downloaded."""
-    path = NANO_FOLDER if model == NANO else Path(model).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise K3Error(f"{path} is a file. The model is the folder that holds config.json and the shards.")
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", os.fspath(model)):
-        raise K3Error(f"There is no folder {path}.")
-    import huggingface_hub  # slow to import, and seldom needed
-
-    try:
-        return Path(huggingface_hub.snapshot_download(os.fspath(model), local_files_only=True))
-    except (OSError, ValueError) as error:
-        raise K3Error(
-            f"{model} is neither a folder nor in the Hugging Face cache. If it is a hub id, run `hf download {model}`."
-        ) from error
-
-
 def load_tokenizer(model: ModelName = NANO) -> Tokenizer:
     """The tokenizer of a checkpoint. Needs only `tiktoken.model` and `tokenizer_config.json`."""
-    folder = find_folder(model)
+    folder = find_folders(model)[0]
     path, settings_path = folder / RANKS, folder / "tokenizer_config.json"
     try:
         rows = (line.split() for line in _read_bytes(path).decode("utf-8-sig").splitlines())
@@ -109,23 +99,28 @@ def _stop_ids(folder: Path, config: Config, tokenizer: Tokenizer | None) -> froz
     return frozenset(token for spelling, token in tokenizer.control.items() if token in ids or spelling == named)
 
 
-def _shard_paths(folder: Path) -> list[Path]:
+def shard_names(folder: Path) -> list[str]:
     index = folder / INDEX
     if not index.exists():
-        if not (folder / SINGLE_FILE).exists():
-            raise K3Error(f"{folder} has neither {INDEX} nor {SINGLE_FILE}. Download the whole checkpoint.")
-        return [folder / SINGLE_FILE]
+        return [SINGLE_FILE]
     weight_map = _read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise K3Error(f"{index} lacks a valid weight_map. Download it again.")
     names = sorted(set(weight_map.values()))
     for name in names:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
+        if Path(name).is_absolute() or ".." in Path(name).parts or not name.isprintable():
             raise K3Error(f"{index} names {name!r:.80}, which is outside its folder.")
-    if missing := [name for name in names if not (folder / name).is_file()]:
-        others = f" and {len(missing) - 1} more" if missing[1:] else ""
-        raise K3Error(f"{folder} is missing the shard {missing[0]}{others}. Finish the download.")
-    return [folder / name for name in names]
+    return names
+
+
+def _open_shards(folders: list[Path], names: list[str]) -> list[File]:
+    paths = {name: find_file(folders, name) for name in names}
+    if missing := [name for name, path in paths.items() if path is None]:
+        if missing == [SINGLE_FILE]:
+            raise K3Error(f"{folders[0]} has neither {INDEX} nor {SINGLE_FILE}. Download the whole checkpoint.")
+        more = f" and {len(missing) - 1} more" if missing[1:] else ""
+        raise K3Error(f"{folders[0]} is missing the shard {missing[0]}{more}. Finish the download.")
+    return [File(path) for path in paths.values() if path]
 
 
 def _read_bytes(path: Path) -> bytes:

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from kimi_k3.offload.blocks import Bind
@@ -42,6 +43,14 @@ class Experts:
         for layer, cached in self._cache.items():
             self._cache[layer] = {expert: cached[expert] for expert in retain(list(cached), [], self._slots)}
         del self._free[EXPERT_BUFFERS:]
+
+    def preload(self, layer: int, best: Sequence[int]) -> None:
+        """Fill the cache's free slots with those of `best` that are on the disk. They are the first to leave it."""
+        cached, capacity = self._cache[layer], self._inventory.expert_capacity
+        blocks = ((expert, self._inventory.expert(layer, expert)) for expert in best if expert not in cached)
+        chosen = islice(((expert, block) for expert, block in blocks if block.on_disk()), self._slots - len(cached))
+        reads = {expert: self._reader.start(block, allocate(capacity), Urgency.DEMAND) for expert, block in chosen}
+        self._cache[layer] = {expert: self._await(reads[expert]) for expert in reversed(reads)} | cached
 
     def request(self, layer: int, wanted: Sequence[int], any_order: bool) -> None:
         """Start reading those of `wanted`, given from the least recent to the most, that are not cached."""
@@ -111,6 +120,7 @@ class Experts:
         read.wait()
         self._traffic.expert_wait_seconds += time.perf_counter() - start
         self._traffic.expert_bytes += read.block.nbytes
+        self._traffic.fetched_bytes += read.fetched_bytes
         return Loaded(self._bind(read.block, read.buffer), read.buffer)
 
     def _settle_guesses(self, needed: set[Key]) -> None:
@@ -130,5 +140,7 @@ class Experts:
             self._free.append(read.buffer)
         while self._waiting and len(self._reads) + len(self._wasted) < EXPERT_BUFFERS:
             key, urgency = self._waiting.popleft()
-            buffer = self._free.pop() if self._free else allocate(self._inventory.expert_capacity)
-            self._reads[key] = self._reader.start(self._inventory.expert(*key), buffer, urgency)
+            block = self._inventory.expert(*key)
+            if urgency == Urgency.DEMAND or block.on_disk():  # a guess is not worth the network's time
+                buffer = self._free.pop() if self._free else allocate(self._inventory.expert_capacity)
+                self._reads[key] = self._reader.start(block, buffer, urgency)

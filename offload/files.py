@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import shutil
 import threading
@@ -19,7 +20,7 @@ from kimi_k3.offload.sizes import format_size
 
 
 def home() -> Path:
-    """The folder for all that is derived from a checkpoint. Nothing is ever written into the checkpoint."""
+    """The folder for installs and for all that is derived from a checkpoint."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "kimi-k3"
     return Path(os.environ.get("KIMI_K3_HOME") or cache).expanduser()
 
@@ -31,19 +32,32 @@ class File:
     would cost a copy and push out what the memory plan keeps.
     """
 
+    connections = 0  # over which the bytes that it lacks are fetched; 0 for a whole file
+
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.name = path, path.name
         self.uncached = True
         self._descriptors: dict[bool, int] = {}
         self._lock = threading.Lock()
 
-    def stamp(self) -> str:
-        """Changes whenever the contents do, even if the modification time is put back."""
-        status = self.path.stat()
-        return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+    @functools.cached_property
+    def drive(self) -> int | None:
+        with contextlib.suppress(OSError):  # the read will say what is wrong
+            return self._locate().stat().st_dev
+        return None
 
-    def read(self, start: int, stop: int, buffer: Buffer) -> None:
-        """Fill `buffer` with bytes [start, stop). Both begin on a page, and the buffer has room to end on one."""
+    def stamp(self, strict: bool = True) -> str:
+        """Changes whenever the contents do; if `strict`, even if the modification time is put back."""
+        status = self.path.stat()
+        return f"{status.st_size}:{status.st_mtime_ns}" + f":{status.st_ctime_ns}" * strict
+
+    def has(self, start: int, stop: int) -> bool:
+        """Whether these bytes are on the disk."""
+        return True
+
+    def read(self, start: int, stop: int, buffer: Buffer, cancelled: threading.Event | None = None) -> None:
+        """Put bytes [start, stop) at `start % PAGE` in `buffer`, which begins on a page and has room to end on one."""
+        start -= start % PAGE
         size, done = stop - start, 0
         while done < size:
             done -= done % PAGE
@@ -51,6 +65,9 @@ class File:
             if count < min(PAGE, size - done):
                 raise K3Error(f"{self.path} gave a short read at byte {start + done + count:,}; check the file.")
             done += count
+
+    def _locate(self) -> Path:
+        return self.path
 
     def _read_some(self, start: int, buffer: Buffer) -> int:
         uncached = self.uncached
@@ -66,7 +83,7 @@ class File:
     def _descriptor(self, uncached: bool) -> int:
         with self._lock:
             if uncached not in self._descriptors:
-                descriptor = os.open(self.path, os.O_RDONLY | (getattr(os, "O_DIRECT", 0) if uncached else 0))
+                descriptor = os.open(self._locate(), os.O_RDONLY | (getattr(os, "O_DIRECT", 0) if uncached else 0))
                 weakref.finalize(self, os.close, descriptor)
                 if uncached and hasattr(fcntl, "F_NOCACHE"):
                     fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
@@ -90,6 +107,18 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+@contextlib.contextmanager
+def exclusive(lock: Path, doing: str | None = None) -> Iterator[None]:
+    """Between threads and processes. With `doing`, a wait is announced."""
+    with lock.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if doing else 0))
+        except BlockingIOError:
+            logging.warning("Waiting for another process that is %s.", doing)
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def make_folder(folder: Path) -> Path:

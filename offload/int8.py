@@ -4,7 +4,6 @@ A file's name holds a digest of the stamps of the shards that it came from. So a
 copy, and a copy that is found is whole, since files are written atomically.
 """
 
-import fcntl
 import hashlib
 import os
 from collections import ChainMap, deque
@@ -16,12 +15,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from absl import logging
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels.quantize import quantize_int8
-from kimi_k3.offload.files import home, make_folder, require_space
+from kimi_k3.offload.files import exclusive, home, make_folder, require_space
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.observer import Observer, reporting
 from kimi_k3.offload.schema import INT8_SUFFIXES
@@ -74,25 +72,23 @@ class Int8Copy:
                     forms |= {codes: (DTYPES["I8"], tensor.shape), scales: (DTYPES["F32"], tensor.shape[:1])}
                 else:
                     forms[stored] = (tensor.dtype, tensor.shape)
-        stamps = sorted(f"{file.path.name}:{file.stamp()}" for file in {tensor.file for tensor, _ in originals})
+        stamps = sorted(f"{file.name}:{file.stamp()}" for file in {tensor.file for tensor, _ in originals})
         metadata = {"format": "kimi-k3-int8", "version": str(VERSION), "source": " ".join(stamps)}
         path = self.folder / f"{name}.{_digest(' '.join([*stamps, *forms]))}.safetensors"
         return _Part(name, Shard(path, forms, metadata), originals)
 
     def build(self, observers: list[Observer]) -> None:
         """Write the files that are missing. A second process waits, and then finds the work done."""
-        if not self._missing():
+        if not self.missing_bytes():
             return
         try:
-            with (make_folder(self.folder) / "lock").open("w") as lock:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    logging.warning("Waiting for another process that is building the int8 copy.")
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+            with exclusive(make_folder(self.folder) / "lock", "building the int8 copy"):
                 self._build_missing(observers)
         except OSError as error:
             raise K3Error(f"Cannot build the int8 copy in {self.folder}: {error.strerror}. {_CURE}") from error
+
+    def missing_bytes(self) -> int:
+        return sum(part.shard.size for part in self._missing())
 
     def _missing(self) -> list[_Part]:
         return [part for part in self._parts if not part.shard.is_written()]

@@ -43,6 +43,8 @@ class Inventory:
             self.backbone.append(Block("the head", rows))
         firsts = [self.expert(layer, 0) for layer in config.moe_layers]
         self.expert_capacity = max((block.capacity for block in firsts), default=0)
+        connections = max((extent.file.connections for block in firsts for extent in block.extents), default=0)
+        self.fetch_bytes = connections * self.expert_capacity  # in a streaming install, the replies under way
 
     def expert(self, layer: int, expert: int) -> Block:
         return Block(f"layer {layer}, expert {expert}", self.locate(self.schema.expert(layer, expert)))

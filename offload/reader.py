@@ -1,18 +1,19 @@
-"""Reads in the background, the most urgent first."""
+"""Reads in the background, the most urgent first. Each drive has a queue of its own, and so has the hub."""
 
 import heapq
 import itertools
 import threading
+from collections.abc import Callable, Hashable
 from concurrent import futures
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.blocks import Block
-from kimi_k3.offload.buffers import Buffer
-from kimi_k3.offload.files import File
+from kimi_k3.offload.buffers import PAGE, Buffer
 
-THREADS = 4
+THREADS = 4  # for each drive
 PIECE_BYTES = 32 << 20  # more than an expert, and little enough that an urgent read soon gets its turn
 
 
@@ -29,6 +30,8 @@ class Read:
     block: Block
     buffer: Buffer
     pieces: list[futures.Future[None]]
+    fetched_bytes: int = 0
+    cancelled: threading.Event = field(default_factory=threading.Event)  # ends a fetch, which may wait for minutes
 
     def done(self) -> bool:
         return all(piece.done() for piece in self.pieces)
@@ -45,7 +48,9 @@ class Read:
 
         The buffer is still being written until `done`.
         """
-        return self.block.nbytes * sum(not piece.cancel() for piece in self.pieces) // len(self.pieces)
+        begun = sum(not piece.cancel() for piece in self.pieces)
+        self.cancelled.set()
+        return self.block.nbytes * begun // len(self.pieces)
 
     def abandon(self) -> int:
         """Cancel, and wait until the buffer is left alone."""
@@ -56,29 +61,49 @@ class Read:
 
 class Reader:
     def __init__(self) -> None:
-        self._pool = futures.ThreadPoolExecutor(THREADS, "kimi-k3-read")
-        self._queue: list[tuple[Urgency, int, futures.Future[None], File, int, int, Buffer]] = []
-        self._arrival = itertools.count()
-        self._lock = threading.Lock()
+        self._lanes: dict[Hashable, _Lane] = {}
 
     def start(self, block: Block, buffer: Buffer, urgency: Urgency) -> Read:
         read = Read(block, buffer, [])
         for extent in block.extents:
-            for start in range(extent.start, extent.stop, PIECE_BYTES):
-                stop, target = min(start + PIECE_BYTES, extent.stop), buffer[extent.position + start - extent.start :]
-                piece: futures.Future[None] = futures.Future()
-                read.pieces.append(piece)
-                with self._lock:
-                    heapq.heappush(self._queue, (urgency, next(self._arrival), piece, extent.file, start, stop, target))
-                self._pool.submit(self._read_most_urgent)
+            file, size = extent.file, extent.stop - extent.start
+            if file.has(extent.start, extent.stop):
+                lane, step = self._lane(file.drive, THREADS), PIECE_BYTES
+            else:
+                lane, step = self._lane("the hub", file.connections), PAGE + size  # one request
+                read.fetched_bytes += size
+            for page in range(extent.start - extent.start % PAGE, extent.stop, step):
+                start, stop = max(page, extent.start), min(page + step, extent.stop)
+                target = buffer[extent.position + page - extent.start :]
+                read.pieces.append(lane.submit(urgency, partial(file.read, start, stop, target, read.cancelled)))
         return read
 
-    def _read_most_urgent(self) -> None:
+    def _lane(self, key: Hashable, threads: int) -> "_Lane":
+        if key not in self._lanes:
+            self._lanes[key] = _Lane(threads)
+        return self._lanes[key]
+
+
+class _Lane:
+    def __init__(self, threads: int) -> None:
+        self._pool = futures.ThreadPoolExecutor(threads, "kimi-k3-read")
+        self._queue: list[tuple[Urgency, int, futures.Future[None], Callable[[], None]]] = []
+        self._arrival = itertools.count()
+        self._lock = threading.Lock()
+
+    def submit(self, urgency: Urgency, work: Callable[[], None]) -> futures.Future[None]:
+        piece: futures.Future[None] = futures.Future()
         with self._lock:
-            _, _, piece, file, start, stop, target = heapq.heappop(self._queue)
+            heapq.heappush(self._queue, (urgency, next(self._arrival), piece, work))
+        self._pool.submit(self._do_most_urgent)
+        return piece
+
+    def _do_most_urgent(self) -> None:
+        with self._lock:
+            _, _, piece, work = heapq.heappop(self._queue)
         if piece.set_running_or_notify_cancel():
             try:
-                file.read(start, stop, target)
+                work()
             except Exception as error:
                 piece.set_exception(error)
             else:

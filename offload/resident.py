@@ -12,8 +12,10 @@ from kimi_k3.kernels import Matrix, choose_kernels, with_kernels
 from kimi_k3.model import LayerWeights, Weights
 from kimi_k3.offload import machine
 from kimi_k3.offload.bundled import NANO
-from kimi_k3.offload.checkpoint import ModelName, open_checkpoint
+from kimi_k3.offload.checkpoint import open_checkpoint
+from kimi_k3.offload.hub.streaming import forecast
 from kimi_k3.offload.inventory import Inventory
+from kimi_k3.offload.places import ModelName
 from kimi_k3.offload.settings import KERNELS
 from kimi_k3.offload.sizes import format_size
 from kimi_k3.offload.variant import require_choice
@@ -28,6 +30,7 @@ def load_weights(model: ModelName = NANO, *, kernels: str = "jax") -> tuple[Conf
     size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     if size > machine.default_budget():
         raise K3Error(f"{checkpoint.folder} has {format_size(size)} of weights, too many to hold; `load` pages them.")
+    forecast(checkpoint.install, [config.moe.experts])
     schema = inventory.schema
 
     def read(specs: Any) -> Any:

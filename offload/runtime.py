@@ -1,10 +1,11 @@
 """The front door: `load` a checkpoint, then `generate` or ask for `logits`."""
 
 import contextlib
+import math
 import operator
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.bundled import NANO
-from kimi_k3.offload.checkpoint import RANKS, Checkpoint, ModelName, open_checkpoint
+from kimi_k3.offload.checkpoint import RANKS, Checkpoint, open_checkpoint
 from kimi_k3.offload.files import require_writable
 from kimi_k3.offload.generation import Generation, Job, Logits, Sampling, decode, score
+from kimi_k3.offload.hub.streaming import forecast
 from kimi_k3.offload.int8 import Int8Copy, can_round
 from kimi_k3.offload.inventory import Inventory
+from kimi_k3.offload.places import ModelName
+from kimi_k3.offload.plan import Plan
 from kimi_k3.offload.progress import TerminalProgress
 from kimi_k3.offload.scheduler import Scheduler
 from kimi_k3.offload.settings import READ_AHEAD, Settings, make_settings
@@ -140,6 +144,19 @@ class Model:
         with self._turn:
             return score(self.start(prompts, None, numerics, top_k))
 
+    def preload(self, ranking: Mapping[int, Iterable[int]]) -> None:
+        """Before each call, fill the free slots of each layer's expert cache with these experts, the best first."""
+        preferred = {layer: list(dict.fromkeys(map(int, experts))) for layer, experts in ranking.items()}
+        for layer, experts in preferred.items():
+            if layer not in self.config.moe_layers or not all(0 <= e < self.config.moe.experts for e in experts):
+                raise K3Error(f"The ranking names an expert of layer {layer} that this model does not have.")
+        self.scheduler.preferred = preferred
+
+    def outlook(self) -> tuple[Plan, int]:
+        """Not public. The plan for decoding a short text, and the bytes of the int8 copy yet to be built."""
+        plan = Job(self.scheduler, [np.zeros(1, np.int32)], self.variant, MAX_TOKENS).decoding_plan
+        return plan, self._copy.missing_bytes() if self._copy else 0
+
     def start(
         self, prompts: Sequence[Prompt], steps: int | None, numerics: str | None = None, top_k: int | None = None
     ) -> Job:
@@ -150,6 +167,11 @@ class Model:
         job = Job(self.scheduler, [self._ids(prompt) for prompt in prompts], variant, steps)
         for observer in self.scheduler.observers:
             observer.on_start(variant, job.decoding_plan if steps else job.prefill_plan)
+        first = variant.top_k * sum(map(len, job.prompts))
+        passes = math.ceil(job.prefill_plan.needs.tiles / job.prefill_plan.tiles_per_pass)
+        forecast(
+            self._checkpoint.install, [-(-first // passes)] * passes + [variant.top_k * len(prompts)] * (steps or 0)
+        )
         if self._copy:
             self._copy.build(self.scheduler.observers)
             self._copy = None

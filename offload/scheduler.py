@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from functools import partial
@@ -55,6 +55,7 @@ class Scheduler:
         self.inventory, self.config, self.settings = inventory, inventory.config, settings
         self.traffic = traffic = Traffic()
         self.observers: list[Observer] = []
+        self.preferred: Mapping[int, list[int]] = {}  # for each layer, the experts that fill free slots of its cache
         reader, card = Reader(), settings.card
         bind: Bind = Staged if card else partial(Block.bind, kernels=settings.kernels)
         backbone = Backbone(inventory.backbone, reader, traffic, bind)
@@ -66,6 +67,7 @@ class Scheduler:
             self._backbone = CardBackbone(backbone, link)
             self._experts = CardExperts(experts, link, traffic, self.config.moe_layers)
         self._runs_ahead = bool(card and card.driver)  # elsewhere a computation holds host memory until it ends
+        self._reads_ahead = settings.read_ahead and not card  # there the guesses cost more time than they save
         self._tiles_per_pass = 1
         self._compiler = ThreadPoolExecutor(1, "kimi-k3-compile")
 
@@ -77,7 +79,7 @@ class Scheduler:
         fused = work.tile_rows == 1 and self.settings.kernels != PLAIN
         decoded = footprint.decoded_bytes(config) if self.settings.card and not fused else 0
         return Needs(
-            process_bytes=self.settings.process_bytes,
+            process_bytes=self.settings.process_bytes + self.inventory.fetch_bytes,
             state_bytes=sum(footprint.state_bytes(config, capacity) for capacity in work.capacities),
             result_bytes=work.result_bytes,
             workspace_bytes=footprint.workspace_bytes(config, work.tile_rows) + decoded,
@@ -99,6 +101,10 @@ class Scheduler:
         with self._working(), reporting(self.observers, "Loading the backbone", layers) as report:
             for index in self._backbone.pin(plan):
                 report(min(index // 2, layers - 1))
+        with self._working(), reporting(self.observers, "Preloading experts", layers) as report:
+            for layer, best in self.preferred.items():
+                report(layer)
+                self._experts.preload(layer, best)
 
     def new_sequence(self, capacity: int, dtype: np.dtype[Any], policy: Policy, traced: bool = False) -> Sequence:
         with self._working():
@@ -230,14 +236,14 @@ class Scheduler:
         decoding = all(tile.feed.decoding for tile in tiles)
         mixtures, wanted = gather(config, tiles, self.settings.piece_rows)
         self._experts.request(layer, wanted, any_order=decoding)
-        guesses = self._guess(layer + 1, tiles) if decoding and self.settings.read_ahead else []
+        guesses = self._guess(layer + 1, tiles) if decoding and self._reads_ahead else []
 
         shared = {}
         for mixture in mixtures:
             for place, tile in enumerate(mixture.tiles):
                 z, shared[tile] = stages.prepare(config, weights[tile.sequence.form], tile.x)
                 mixture.put_input(place, z)
-        if guesses:
+        if guesses and isinstance(self._experts, Experts):
             best = (np.asarray(ids)[0, : max(1, round(GUESSED_SHARE * ids.size))].tolist() for ids in guesses)
             self._experts.guess(layer + 1, list(dict.fromkeys(expert for ids in best for expert in ids)))
         for expert, expert_weights in self._experts.take(layer):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import psutil
+from absl import logging
 
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import PLAIN, choose_kernels
@@ -14,7 +16,7 @@ from kimi_k3.offload.buffers import trim_heap
 from kimi_k3.offload.devices import DEVICES, Card, open_device
 from kimi_k3.offload.files import home, make_folder
 from kimi_k3.offload.footprint import COMPILER_BYTES, CUDA_BYTES
-from kimi_k3.offload.sizes import parse_size
+from kimi_k3.offload.sizes import format_size, parse_size
 from kimi_k3.offload.variant import require_choice
 
 KERNELS = ("auto", "jax")
@@ -56,13 +58,18 @@ def make_settings(
     """Call this once the checkpoint is open: what the process holds by then counts against the budget."""
     require_choice("kernels", kernels, KERNELS)
     require_choice("device", device, DEVICES)
+    if read_ahead not in (True, False):
+        raise K3Error(f"read_ahead must be True or False, not {read_ahead!r}.")
+    budget_bytes = machine.default_budget() if memory is None else parse_size(memory)
+    if budget_bytes > (total := psutil.virtual_memory().total):
+        logging.warning("--memory is more than this machine's %s. A large model would page.", format_size(total))
     chosen, card = open_device(device, None if device_memory is None else parse_size(device_memory))
     _keep_compilations()
     trim_heap()
     return Settings(
         device=chosen,
         kernels=PLAIN if kernels == "jax" else choose_kernels(chosen.platform),
-        budget_bytes=machine.default_budget() if memory is None else parse_size(memory),
+        budget_bytes=budget_bytes,
         process_bytes=machine.resident_bytes() + COMPILER_BYTES + CUDA_BYTES * (chosen.platform == "gpu"),
         cache_limit_bytes=None if expert_cache is None else parse_size(expert_cache),
         read_ahead=read_ahead,

@@ -53,7 +53,7 @@ class Tensor:
     def read(self) -> NDArray[Any]:
         lead = self.offset % PAGE
         buffer = allocate(page_ceil(lead + self.nbytes))
-        self.file.read(self.offset - lead, self.offset + self.nbytes, buffer)
+        self.file.read(self.offset, self.offset + self.nbytes, buffer)
         return buffer[lead : lead + self.nbytes].view(self.dtype).reshape(self.shape)
 
 
@@ -61,8 +61,9 @@ class Tensor:
 Source = Mapping[str, Tensor]
 
 
-def read_header(path: Path) -> dict[str, Tensor]:
+def read_header(file: File) -> dict[str, Tensor]:
     """The tensors of a file, after checking that its header is sound and that it has all their bytes."""
+    path = file.path
     try:
         with path.open("rb") as stream:
             size = os.fstat(stream.fileno()).st_size
@@ -77,8 +78,13 @@ def read_header(path: Path) -> dict[str, Tensor]:
             text = stream.read(length)
     except OSError as error:
         raise K3Error(f"{path} could not be read: {error.strerror}.") from error
+    return parse_header(text, file, size)
+
+
+def parse_header(text: bytes, file: File, size: int) -> dict[str, Tensor]:
+    path = file.path
     try:
-        tensors, end = _parse(json.loads(text), File(path), 8 + length)
+        tensors, end = _parse(json.loads(text), file, 8 + len(text))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise _corrupt(path, f"{type(error).__name__}: {error!s:.120}") from error
     if end > size:

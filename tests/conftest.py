@@ -4,9 +4,13 @@ from pathlib import Path
 
 import jax
 import pytest
+from hub import Hub
 from hypothesis import settings
-from tiny import DATA
 
+HUB = Hub()  # before huggingface_hub is imported, so that no test can reach another
+for variable in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+    del os.environ[variable]
+os.environ |= {"HF_ENDPOINT": HUB.url, "HF_TOKEN": HUB.token, "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": HUB.home.name}
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # JAX_PLATFORMS=cuda,cpu runs the tests on a card
 jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -32,7 +36,16 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture
 def folder(tmp_path):
     """A copy of k3-tiny that a test may damage."""
-    return Path(shutil.copytree(DATA / "k3-tiny", tmp_path / "k3-tiny"))
+    return Path(shutil.copytree(Path(__file__).with_name("data") / "k3-tiny", tmp_path / "k3-tiny"))
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Serves k3-tiny as someone/tiny."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    monkeypatch.setattr("kimi_k3.offload.hub.retry.FIRST_WAIT_SECONDS", 0.001)
+    HUB.serve(Path(__file__).with_name("data") / "k3-tiny")
+    return HUB
 
 
 @pytest.fixture(scope="session")

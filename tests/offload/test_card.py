@@ -49,18 +49,12 @@ def test_a_warm_model_takes_each_weight_from_the_nearest_tier(on_card):
         assert (stats.expert_card_hits, stats.link_bytes) == (0, 3 * paged + used * EXPERT_BYTES)
 
 
-def test_guesses_cross_the_link_early_and_change_no_token():
-    def run(read_ahead):
-        model = quiet(card="nvidia", read_ahead=read_ahead)
-        plan = model.scheduler.plan
-        model.scheduler.plan = lambda work: replace(plan(work), card=replace(plan(work).card, cache_slots=0))
-        model.logits(ids("prompt150"))
-        return model.generate([1], max_tokens=20, ignore_eos=True)
-
-    guessing, plain = run(True), run(False)
-    assert guessing.token_ids == plain.token_ids
-    assert plain.stats.link_bytes == 20 * 8 * 4 * EXPERT_BYTES
-    assert 0 < guessing.stats.link_bytes - plain.stats.link_bytes < 19 * 7 * 2 * EXPERT_BYTES  # only the wrong ones
+def test_only_the_routed_experts_cross_the_link():
+    model = quiet(card="nvidia")
+    plan = model.scheduler.plan
+    model.scheduler.plan = lambda work: replace(plan(work), card=replace(plan(work).card, cache_slots=0))
+    model.logits(ids("prompt150"))
+    assert model.generate([1], max_tokens=20, ignore_eos=True).stats.link_bytes == 20 * 8 * 4 * EXPERT_BYTES
 
 
 def test_damage_in_decoding_names_the_first_layer(folder):

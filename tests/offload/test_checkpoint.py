@@ -29,6 +29,7 @@ from kimi_k3 import K3Error, forward
 from kimi_k3.experiments import synthetic
 from kimi_k3.experiments.open_bench import write_hollow
 from kimi_k3.offload import load_weights
+from kimi_k3.offload.files import File
 from kimi_k3.offload.schema import VISION_PREFIXES
 from kimi_k3.offload.shards import read_header
 
@@ -84,7 +85,9 @@ def test_any_damage_to_a_header_is_harmless_or_named(tmp_path_factory, offset, d
     shutil.copyfile(shard(K3, 0), path)
     overwrite(path, offset, data)
     with contextlib.suppress(K3Error):
-        assert all(0 <= t.offset <= t.offset + t.nbytes <= path.stat().st_size for t in read_header(path).values())
+        assert all(
+            0 <= t.offset <= t.offset + t.nbytes <= path.stat().st_size for t in read_header(File(path)).values()
+        )
 
 
 def test_a_non_zero_tail_of_a_log_is_reported_and_ignored(folder, caplog):
@@ -158,5 +161,5 @@ def test_a_read_only_hub_cache_of_symbolic_links(tmp_path, monkeypatch):
     result = quiet("someone/tiny", backbone="int8").logits(ids())
     np.testing.assert_array_equal(result.logits, quiet(backbone="int8").logits(ids()).logits)
     assert {path: path.lstat().st_mtime_ns for path in repository.rglob("*")} == before
-    with pytest.raises(K3Error, match="hf download someone/else"):
+    with pytest.raises(K3Error, match="kimi-k3 download someone/else"):
         quiet("someone/else")

@@ -1,0 +1,72 @@
+"""The commands `download` and `warm`."""
+
+from argparse import Namespace
+from typing import Any
+
+from kimi_k3.app.flags import add_command, flag, print_json, print_rows, size
+from kimi_k3.experiments import warming
+from kimi_k3.offload.hub import download as hub
+from kimi_k3.offload.hub.repository import K3
+from kimi_k3.offload.hub.survey import Survey
+from kimi_k3.offload.sizes import format_size
+
+SHOWN_FILES = 8
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "download", download)
+    parser.add_argument("model", metavar="MODEL", help=f"a hub id such as {K3}, or an install's folder")
+    folders = "where to install (default: the cache folder); give several to spread the shards over drives"
+    flag(parser, "dir", folders, action="extend", nargs="+", default=[], metavar="FOLDER")
+    flag(parser, "stream", "leave each expert until it is first routed to", action="store_true")
+    flag(parser, "disk_cache", "with --stream, the most that experts may take of the disk", type=size, metavar="SIZE")
+    flag(parser, "revision", "a commit, branch or tag (default: K3's pinned commit, or main)")
+    flag(parser, "connections", f"kept for this install (at first {hub.CONNECTIONS})", type=int, metavar="N")
+
+    parser = add_command(commands, "warm", warm)
+    flag(parser, "model", "a streaming install: its hub id or folder", default=K3)
+    flag(parser, "trace", "routing traces", action="extend", nargs="+", required=True, metavar="FILE")
+    flag(parser, "fetch", "carry out the plan, up to this size", type=size, metavar="SIZE")
+
+
+def download(args: Namespace) -> None:
+    """Install a model from the Hugging Face hub, or finish or repair an install."""
+    options = {name: getattr(args, name) for name in ("dir", "stream", "disk_cache", "revision", "connections")}
+    found = hub.download(args.model, **options)
+    (print_json if args.json else print_survey)(found)
+
+
+def warm(args: Namespace) -> None:
+    """Rank the experts that a streaming install lacks by routing traces, and fetch the best."""
+    result = warming.warm(args.model, args.trace, fetch=args.fetch)
+    if args.json:
+        print_json(result)
+        return
+    print(f"The traces have {result.choices:,} choices of an expert. Hit rates on the disk:")
+    print(f"{'Fetch':>10}{'Experts':>10}{'In the traces':>16}{'Expected':>11}")
+    for option in result.plan:
+        rates = f"{option.trace_hit_rate:>16.1%}{option.expected_hit_rate:>11.1%}"
+        print(f"{format_size(option.fetch_bytes):>10}{option.experts:>10,}{rates}")
+    if args.fetch is not None:
+        print(f"Fetched {format_size(result.fetched_bytes)}.")
+    else:
+        print("--fetch SIZE carries it out." if result.plan[1:] else "There is nothing to fetch.")
+
+
+def print_survey(found: Survey) -> None:
+    def some(names: list[str]) -> str:
+        more = [f"and {len(names) - SHOWN_FILES:,} more"] * (len(names) > SHOWN_FILES)
+        return f"\n{'':13}".join([*names[:SHOWN_FILES], *more])
+
+    limit = "" if found.disk_cache_bytes is None else f"; {format_size(found.disk_cache_bytes)} of them are kept"
+    lacking = f", {format_size(found.missing_bytes)} not" if found.missing_bytes else ""
+    rows = {
+        "Model": found.repository and f"{found.repository} at {found.revision}",
+        "Folders": some(found.folders),
+        "Shards": f"{found.whole_shards} of {found.shards} whole; {format_size(found.present_bytes)} here{lacking}",
+        "Streaming": found.streaming and f"{found.missing_experts:,} experts are fetched when routed to{limit}",
+        "Missing": some(found.missing),
+        "Damaged": some(found.damaged),
+        "Cure": found.cure,
+    }
+    print_rows(rows)

@@ -1,0 +1,206 @@
+"""`download`: bring an install to the state that is asked for, from whatever state it is in."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import logging
+
+from kimi_k3.errors import K3Error
+from kimi_k3.offload import places
+from kimi_k3.offload.bundled import NANO
+from kimi_k3.offload.checkpoint import open_checkpoint, read_config
+from kimi_k3.offload.files import exclusive, require_space
+from kimi_k3.offload.hub import adoption, integrity, sparse
+from kimi_k3.offload.hub.install import LEDGER, PRIVATE, Install, writing
+from kimi_k3.offload.hub.ledger import Entry, Ledger
+from kimi_k3.offload.hub.meter import Meter
+from kimi_k3.offload.hub.parts import Part, State, runs
+from kimi_k3.offload.hub.repository import K3, Repository
+from kimi_k3.offload.hub.survey import Survey, survey
+from kimi_k3.offload.hub.transfer import Transfer
+from kimi_k3.offload.places import ModelName
+from kimi_k3.offload.plan import EXPERT_BUFFERS
+from kimi_k3.offload.sizes import format_size, parse_size
+
+CONNECTIONS = 8
+MAX_CONNECTIONS = EXPERT_BUFFERS  # the scheduler has no more experts in flight
+
+
+def download(
+    model: ModelName = K3,
+    *,
+    dir: ModelName | Sequence[ModelName] = (),
+    stream: bool = False,
+    disk_cache: str | int | None = None,
+    revision: str | None = None,
+    connections: int | None = None,
+    progress: bool = True,
+) -> Survey:
+    """Install a hub model, or finish or repair an install. With `stream`, experts are left until they are routed to.
+
+    download("moonshotai/Kimi-K3", dir="/data/k3", stream=True, disk_cache="300GB")
+    """
+    if disk_cache is not None and not stream:
+        raise K3Error("--disk_cache bounds a streaming install. Add --stream.")
+    if connections is not None and not 1 <= connections <= MAX_CONNECTIONS:
+        raise K3Error(f"connections must be from 1 to {MAX_CONNECTIONS}, not {connections}.")
+    limit = None if disk_cache is None else parse_size(disk_cache)
+    given = [Path(folder).expanduser().resolve() for folder in ([dir] if isinstance(dir, str | os.PathLike) else dir)]
+    with writing(given[0] if given else model):
+        if (install := _find_install(os.fspath(model), given, revision)) is None:
+            open_checkpoint(model)
+            return survey(model)
+        with exclusive(install.folder / PRIVATE / "download.lock", f"downloading into {install.folder}"):
+            _configure(install, given, connections)
+            _Download(install, stream, limit, Meter(progress)).run()
+    return survey(install.folder)
+
+
+def _find_install(model: str, given: list[Path], revision: str | None) -> Install | None:
+    """The one that is meant, made if need be. None where the user has a copy that needs none."""
+    if model == NANO or not places.is_hub_id(model) or (Path(model) / "config.json").exists():
+        install, id = Install.find(places.find_folders(model)[0]), None
+        if install is None and given:
+            raise K3Error(f"{model} is a folder. --dir goes with a hub id.")
+    else:
+        folder, id = given[0] if given else places.installed_folder(model) or places.default_folder(model), model
+        try:
+            install = Install.find(folder) or _create(folder, Repository.at(id, revision))
+        except K3Error as error:
+            if given or folder.exists() or not places.cached_folder(id):
+                raise
+            logging.warning("%s The copy in the Hugging Face cache is used unchecked.", error)
+            return None
+    if install:
+        have = install.repository
+        if (id or have.id).lower() != have.id.lower() or (
+            revision not in (None, have.commit) and Repository.at(have.id, revision) != have
+        ):
+            raise K3Error(f"{install.folder} holds {have.id} at {have.commit}. Give another --dir.")
+        _link(have.id, install.folder)
+    return install
+
+
+def _create(folder: Path, repository: Repository) -> Install:
+    files = repository.files()
+    (folder / PRIVATE).mkdir(parents=True, exist_ok=True)
+    with exclusive(folder / PRIVATE / "room.lock"):
+        if not (ledger := Ledger(folder / LEDGER)).version:
+            ledger.create({"repository": repository.id, "commit": repository.commit, "connections": CONNECTIONS}, files)
+    return Install(folder, ledger)
+
+
+def _link(id: str, folder: Path) -> None:
+    """So that `--model ID` finds the latest install in a folder of the user's choice."""
+    link = places.default_folder(id)
+    if link.resolve() != folder.resolve() and (link.is_symlink() or not link.exists()):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        (new := link.with_name(f".{link.name}.{os.getpid()}")).symlink_to(folder.resolve())
+        new.replace(link)
+
+
+def _configure(install: Install, given: list[Path], connections: int | None) -> None:
+    known = [folder for folder in install.folders[1:] if folder.is_dir()]
+    if not given and len(known) < len(install.folders) - 1:
+        raise K3Error(f"A folder of this install is not there. {install.cure()}")
+    others = [folder for folder in dict.fromkeys([*known, *given]) if folder != install.folder.resolve()]
+    for folder in others:
+        (folder / PRIVATE).mkdir(parents=True, exist_ok=True)
+    install.ledger.configure(
+        other_folders=list(map(str, others)), connections=connections or install.ledger.setting("connections")
+    )
+
+
+class _Download:
+    def __init__(self, install: Install, stream: bool, limit: int | None, meter: Meter) -> None:
+        self.install, self.ledger, self.stream, self.limit, self.meter = install, install.ledger, stream, limit, meter
+
+    def run(self) -> None:
+        install, ledger = self.install, self.ledger
+        if self.stream:
+            ledger.configure(stream=True, **({} if self.limit is None else {"disk_cache": self.limit}))
+        shards = adoption.fetch_small_files(install)
+        try:
+            read_config(install.folder)
+        except K3Error as error:
+            logging.warning("This model will not run here. %s", error)
+        adoption.take_stock(install, shards, self.meter)
+        total, entries = sum(entry.size for entry in shards), ledger.entries("shard")
+        shards = [entries[e.name] for e in shards if install.partial(e.name) or not install.whole(e.name)]
+        homes = self._place(shards)
+        with Transfer(install) as transfer:
+            if not self.stream:
+                self._announce(total, {entry.name: entry.size - self._held_bytes(entry) for entry in shards}, homes)
+                ledger.configure(disk_cache=None)
+            transfer.wait([transfer.divide(e.name, e.size) for e in shards if not ledger.overlapping(e.name, 0, 1)])
+            wanted = {entry.name: self._wanted(entry) for entry in shards}
+            sizes = {name: sum(part.nbytes for part in parts) for name, parts in wanted.items()}
+            if self.stream:
+                self._announce(total, sizes, homes)
+            for entry in shards:
+                with install.partial_path(homes[entry.name], entry.name).open("ab") as file:
+                    file.truncate(entry.size)
+            install.claim([])  # in case the limit was lowered
+            with self.meter.counting("Downloading", sum(sizes.values())) as advance:
+                pending = {name: transfer.fetch(runs(parts), advance) for name, parts in wanted.items()}
+                for entry in shards:
+                    transfer.wait(pending[entry.name])
+                    self._finish(entry, transfer)
+
+    def _place(self, shards: list[Entry]) -> dict[str, Path]:
+        """Each shard's folder. New ones take turns, in proportion to the room that the folders have."""
+        install, homes = self.install, {}
+        free = {folder: max(1, shutil.disk_usage(folder).free) for folder in install.folders}
+        taken: Counter[Path] = Counter()
+        for entry in shards:
+            if partial := install.partial(entry.name):
+                home = partial.parents[1]
+            else:
+                home = min(free, key=lambda folder: (taken[folder] + entry.size) / free[folder])
+                self.ledger.update(entry.name, stamp=None)
+                self.ledger.hand_over(self.ledger.parts("file = ? AND state > 0", entry.name), State.ABSENT)
+            homes[entry.name] = home
+            taken[home] += entry.size - self._held_bytes(entry)
+        return homes
+
+    def _held_bytes(self, entry: Entry) -> int:
+        return sum(part.nbytes for part in self.ledger.overlapping(entry.name) if part.state == State.PRESENT)
+
+    def _wanted(self, entry: Entry) -> list[Part]:
+        lacking = self.ledger.parts("file = ? AND state != ? ORDER BY start", entry.name, State.PRESENT)
+        return [part for part in lacking if not self.stream or part.expert is None or part.state == State.DAMAGED]
+
+    def _announce(self, total: int, sizes: dict[str, int], homes: dict[str, Path]) -> None:
+        repository, size = self.install.repository, sum(sizes.values())
+        self.meter.say(
+            f"{repository.id} at {repository.commit:.12} has {format_size(total)} of shards. "
+            f"Fetching {format_size(size)} into {', '.join(map(str, self.install.folders))}."
+        )
+        cure = "Give --dir on a larger drive, or several" + ("." if self.stream else ", or use --stream.")
+        for folder in set(homes.values()):
+            drive = folder.stat().st_dev
+            needed = sum(sizes[name] for name, home in homes.items() if home.stat().st_dev == drive)
+            require_space(folder, needed, "the download", cure)
+            if self.stream and not sparse.allows_holes(folder):
+                raise K3Error(f"The file system of {folder} has no sparse files, which streaming needs.")
+
+    def _finish(self, entry: Entry, transfer: Transfer) -> None:
+        """If the hash is wrong, fetch again the parts that changed on the disk, and failing that all of them."""
+        install, parts = self.install, self.ledger.overlapping(entry.name)
+        bounded = self.ledger.setting("disk_cache") is not None and any(part.expert is not None for part in parts)
+        if self.stream and (bounded or any(part.state != State.PRESENT for part in parts)):
+            return
+        for last_try in (False, False, True):
+            if integrity.matches(entry, partial := install.path(entry.name)):
+                install.promote(entry, partial)
+                return
+            integrity.condemn(install, entry, wrong := integrity.damaged_parts(install, entry.name) or parts)
+            if not last_try:
+                logging.warning("%s has another hash than the hub lists. Fetching again.", entry.name)
+                transfer.wait(transfer.fetch(runs(wrong), lambda _: None))
+        raise K3Error(
+            f"{entry.name} keeps arriving with another hash than the hub lists. Check the drive and the mirror."
+        )

@@ -1,0 +1,47 @@
+"""Holding a streaming install's experts within `disk_cache`, the least recently used out first."""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from kimi_k3.offload.buffers import PAGE
+from kimi_k3.offload.hub import sparse
+from kimi_k3.offload.hub.ledger import EVICTABLE, Ledger
+from kimi_k3.offload.hub.parts import Part, State
+
+ABANDONED_SECONDS = 600  # after which a claim is taken for a dead process's
+
+
+def make_room(ledger: Ledger, size: int, path: Callable[[str], Path]) -> bool:
+    """Whether `size` more bytes may be kept. The caller holds the lock under which all claims are made."""
+    if (limit := ledger.setting("disk_cache")) is None:
+        return True
+    excess = ledger.evictable_bytes() + size - limit
+    while size <= limit and excess > 0 and (victim := _choose(ledger)):
+        with ledger.durably():  # or after a power cut the hole could pass for the expert
+            [victim] = ledger.hand_over([victim], State.CLAIMED)
+        sparse.punch(path(victim.file), *_hole(ledger, victim))
+        ledger.settle([victim._replace(state=State.ABSENT)])
+        excess -= victim.nbytes
+    return excess <= 0
+
+
+def _choose(ledger: Ledger) -> Part | None:
+    oldest = f"state = ? AND used < ? AND {EVICTABLE} ORDER BY used LIMIT 1"
+    stale = time.time() - ABANDONED_SECONDS
+    for state, before in (State.DAMAGED, math.inf), (State.CLAIMED, stale), (State.PRESENT, math.inf):
+        if found := ledger.parts(oldest, state, before):
+            return found[0]
+    return None
+
+
+def _hole(ledger: Ledger, victim: Part) -> tuple[int, int]:
+    """It takes in the pages at its ends, if no other part needs them."""
+    start, stop = max(0, victim.start - PAGE), victim.stop + PAGE
+    for part in ledger.overlapping(victim.file, start, stop):
+        if part.state != State.ABSENT and part.start < victim.start:
+            start = part.stop
+        elif part.state != State.ABSENT and part.start > victim.start:
+            stop = min(stop, part.start)
+    return start, stop
