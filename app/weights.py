@@ -19,7 +19,7 @@ def add_commands(commands: Any) -> None:
     folders = "where to install (default: the cache folder); give several to spread the shards over drives"
     flag(parser, "dir", folders, action="extend", nargs="+", default=[], metavar="FOLDER")
     flag(parser, "stream", "leave each expert until it is first routed to", action="store_true")
-    flag(parser, "disk_cache", "with --stream, the most that experts may take of the disk", type=size, metavar="SIZE")
+    flag(parser, "disk_cache", "with --stream, the most that experts may take of the disk, or none", metavar="SIZE")
     flag(parser, "revision", "a commit, branch or tag (default: K3's pinned commit, or main)")
     flag(parser, "connections", f"kept for this install (at first {hub.CONNECTIONS})", type=int, metavar="N")
 
@@ -47,6 +47,8 @@ def warm(args: Namespace) -> None:
     for option in result.plan:
         rates = f"{option.trace_hit_rate:>16.1%}{option.expected_hit_rate:>11.1%}"
         print(f"{format_size(option.fetch_bytes):>10}{option.experts:>10,}{rates}")
+    if left_out := result.experts_past_disk_cache:
+        print(f"--disk_cache has no room for {left_out:,} of the traces' experts. Better ones displace the least used.")
     if args.fetch is not None:
         print(f"Fetched {format_size(result.fetched_bytes)}.")
     else:

@@ -41,6 +41,7 @@ class Warming:
     choices: int  # in the traces
     plan: list[Option]  # from fetching nothing to fetching the most
     fetched_bytes: int
+    experts_past_disk_cache: int  # chosen in the traces, and left out of the plan for want of room
 
 
 def count_choices(traces: Traces, config: Config) -> Counter[Key]:
@@ -89,10 +90,10 @@ def warm(model: ModelName, traces: Traces, *, fetch: str | int | None = None, pr
 
     plan = [option(count) for count in sorted({0, *(round(share * len(missing)) for share in SHOWN_SHARES)})]
     if install is None or budget is None:
-        return Warming(total, plan, 0)
+        return Warming(total, plan, 0, len(ranked) - len(kept))
     best_last = [part for key in reversed(kept) for part in parts[key]]
     _fetch(install, [part for key in missing for part in lacking[key]], best_last, Meter(progress))
-    return Warming(total, plan, plan[-1].fetch_bytes)
+    return Warming(total, plan, plan[-1].fetch_bytes, len(ranked) - len(kept))
 
 
 def _within(keys: list[Key], parts: dict[Key, list[Part]], limit: int | None) -> list[Key]:

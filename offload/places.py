@@ -10,21 +10,26 @@ import huggingface_hub
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.bundled import NANO, NANO_FOLDER
 from kimi_k3.offload.files import home
+from kimi_k3.offload.hub.install import LEDGER, PRIVATE
 from kimi_k3.offload.hub.repository import PINNED
 
 ModelName = str | os.PathLike[str]
 
 
-def find_folders(model: ModelName) -> list[Path]:
+def find_folders(model: ModelName, alone: bool = True) -> list[Path]:
     """The one with `config.json` comes first."""
     name = os.fspath(model)
     path = NANO_FOLDER if name == NANO else Path(name).expanduser()
+    if alone and (path / PRIVATE).is_dir() and not (path / LEDGER).exists() and not (path / "config.json").exists():
+        raise K3Error(f"{path} holds only some shards of an install. Give its first folder, or its hub id.")
     if path.is_dir():
         return [path]
+    if "://" in name:
+        raise K3Error(f"{name:.200} is an address. Give the hub id, such as moonshotai/Kimi-K3.")
     if path.exists():
         raise K3Error(f"{path} is a file. The model is the folder that holds config.json and the shards.")
     if os.pathsep in name:
-        folders = [find_folders(part)[0] for part in name.split(os.pathsep)]
+        folders = [find_folders(part, alone=False)[0] for part in name.split(os.pathsep)]
         return sorted(folders, key=lambda folder: not (folder / "config.json").exists())
     if not is_hub_id(name):
         raise K3Error(f"There is no folder {path}.")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 from absl import logging
@@ -13,24 +14,49 @@ from kimi_k3.offload.hub import integrity
 from kimi_k3.offload.hub.install import PRIVATE, Install
 from kimi_k3.offload.hub.ledger import Entry
 from kimi_k3.offload.hub.meter import Meter
+from kimi_k3.offload.hub.repository import Listed
+from kimi_k3.offload.places import find_file
 
 SMALL_FILES = (".json", ".model", ".txt", ".md", "LICENSE")  # and no code
+
+
+def require_same_files(files: list[Listed], folders: list[Path], meter: Meter) -> dict[str, str]:
+    """Before a folder of the user's becomes an install. Returns the stamps of the shards that matched."""
+    found = {file: path for file in files if _is_wanted(file) and (path := find_file(folders, file.name))}
+    with meter.counting("Checking what is here", sum(file.size for file in found)) as advance:
+        others = [path for file, path in found.items() if not integrity.matches(file, path, advance)]
+    if others:
+        raise K3Error(
+            f"These are not the files that the hub has: {', '.join(map(str, others))}. "
+            "Move them away to have them fetched, or give another --dir or --revision. Nothing was changed."
+        )
+    return {file.name: File(path).stamp() for file, path in found.items() if not _is_small(file)}
+
+
+def _is_small(file: Listed) -> bool:
+    name = file.name
+    return "/" not in name and name.isprintable() and name.endswith(SMALL_FILES) and file.size <= MAX_FILE_BYTES
+
+
+def _is_wanted(file: Listed) -> bool:
+    return _is_small(file) or (file.name.endswith(".safetensors") and "/" not in file.name and file.name.isprintable())
 
 
 def fetch_small_files(install: Install) -> list[Entry]:
     """Returns the shards that they call for."""
     entries, staging = install.ledger.entries(), install.folder / PRIVATE / "staging"
     for name, entry in entries.items():
-        if "/" in name or not name.isprintable() or not name.endswith(SMALL_FILES) or entry.size > MAX_FILE_BYTES:
+        if not _is_small(entry):
             continue
         path = install.folder / name
         if not (path.is_file() and integrity.matches(entry, path)):
-            if path.exists():
-                _require_ours(install, entry, path)
             if not integrity.matches(entry, fetched := install.repository.fetch_whole(name, staging)):
                 raise K3Error(f"{name} arrived with another hash than the hub lists. Try again.")
             with fetched.open("rb") as file:
                 os.fsync(file.fileno())
+            if path.exists():  # it may have been edited on purpose
+                kept = shutil.copyfile(path, install.folder / PRIVATE / f"{name}.{time.strftime('%Y%m%d-%H%M%S')}")
+                logging.warning("%s differs from the hub's, and is replaced. It is kept as %s.", path, kept)
             fetched.replace(path)
         install.ledger.update(name, role="small")
     shutil.rmtree(staging, ignore_errors=True)

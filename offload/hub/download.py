@@ -1,5 +1,6 @@
 """`download`: bring an install to the state that is asked for, from whatever state it is in."""
 
+import contextlib
 import os
 import shutil
 from collections import Counter
@@ -14,8 +15,9 @@ from kimi_k3.offload.bundled import NANO
 from kimi_k3.offload.checkpoint import open_checkpoint, read_config
 from kimi_k3.offload.files import exclusive, require_space
 from kimi_k3.offload.hub import adoption, integrity, sparse
+from kimi_k3.offload.hub.eviction import keeping_all
 from kimi_k3.offload.hub.install import LEDGER, PRIVATE, Install, writing
-from kimi_k3.offload.hub.ledger import Entry, Ledger
+from kimi_k3.offload.hub.ledger import EVICTABLE, Entry, Ledger
 from kimi_k3.offload.hub.meter import Meter
 from kimi_k3.offload.hub.parts import Part, State, runs
 from kimi_k3.offload.hub.repository import K3, Repository
@@ -26,6 +28,7 @@ from kimi_k3.offload.plan import EXPERT_BUFFERS
 from kimi_k3.offload.sizes import format_size, parse_size
 
 CONNECTIONS = 8
+UNBOUNDED = -1
 MAX_CONNECTIONS = EXPERT_BUFFERS  # the scheduler has no more experts in flight
 
 
@@ -45,21 +48,27 @@ def download(
     """
     if disk_cache is not None and not stream:
         raise K3Error("--disk_cache bounds a streaming install. Add --stream.")
-    if connections is not None and not 1 <= connections <= MAX_CONNECTIONS:
-        raise K3Error(f"connections must be from 1 to {MAX_CONNECTIONS}, not {connections}.")
-    limit = None if disk_cache is None else parse_size(disk_cache)
-    given = [Path(folder).expanduser().resolve() for folder in ([dir] if isinstance(dir, str | os.PathLike) else dir)]
+    if connections is not None and connections not in range(1, MAX_CONNECTIONS + 1):
+        raise K3Error(f"connections must be from 1 to {MAX_CONNECTIONS}, not {connections!r}.")
+    limit = None if disk_cache is None else UNBOUNDED if str(disk_cache).lower() == "none" else parse_size(disk_cache)
+    given, meter = _folders(dir), Meter(progress)
     with writing(given[0] if given else model):
-        if (install := _find_install(os.fspath(model), given, revision)) is None:
+        if (install := _find_install(os.fspath(model), given, revision, meter)) is None:
             open_checkpoint(model)
             return survey(model)
         with exclusive(install.folder / PRIVATE / "download.lock", f"downloading into {install.folder}"):
             _configure(install, given, connections)
-            _Download(install, stream, limit, Meter(progress)).run()
+            _Download(install, stream, limit, meter).run()
     return survey(install.folder)
 
 
-def _find_install(model: str, given: list[Path], revision: str | None) -> Install | None:
+def _folders(given: ModelName | Sequence[ModelName]) -> list[Path]:
+    """Several may be joined as in `--model`."""
+    names = [given] if isinstance(given, str | os.PathLike) else given
+    return [Path(part).expanduser().resolve() for name in names for part in os.fspath(name).split(os.pathsep) if part]
+
+
+def _find_install(model: str, given: list[Path], revision: str | None, meter: Meter) -> Install | None:
     """The one that is meant, made if need be. None where the user has a copy that needs none."""
     if model == NANO or not places.is_hub_id(model) or (Path(model) / "config.json").exists():
         install, id = Install.find(places.find_folders(model)[0]), None
@@ -68,7 +77,7 @@ def _find_install(model: str, given: list[Path], revision: str | None) -> Instal
     else:
         folder, id = given[0] if given else places.installed_folder(model) or places.default_folder(model), model
         try:
-            install = Install.find(folder) or _create(folder, Repository.at(id, revision))
+            install = Install.find(folder) or _create([folder, *given[1:]], Repository.at(id, revision), meter)
         except K3Error as error:
             if given or folder.exists() or not places.cached_folder(id):
                 raise
@@ -84,12 +93,15 @@ def _find_install(model: str, given: list[Path], revision: str | None) -> Instal
     return install
 
 
-def _create(folder: Path, repository: Repository) -> Install:
-    files = repository.files()
+def _create(folders: list[Path], repository: Repository, meter: Meter) -> Install:
+    folder, files = folders[0], repository.files()
+    stamps = adoption.require_same_files(files, folders, meter)
     (folder / PRIVATE).mkdir(parents=True, exist_ok=True)
     with exclusive(folder / PRIVATE / "room.lock"):
         if not (ledger := Ledger(folder / LEDGER)).version:
             ledger.create({"repository": repository.id, "commit": repository.commit, "connections": CONNECTIONS}, files)
+            for name, stamp in stamps.items():
+                ledger.update(name, stamp=stamp)
     return Install(folder, ledger)
 
 
@@ -121,7 +133,8 @@ class _Download:
     def run(self) -> None:
         install, ledger = self.install, self.ledger
         if self.stream:
-            ledger.configure(stream=True, **({} if self.limit is None else {"disk_cache": self.limit}))
+            limit = ledger.setting("disk_cache") if self.limit is None else self.limit
+            ledger.configure(stream=True, disk_cache=None if limit == UNBOUNDED else limit)
         shards = adoption.fetch_small_files(install)
         try:
             read_config(install.folder)
@@ -131,10 +144,12 @@ class _Download:
         total, entries = sum(entry.size for entry in shards), ledger.entries("shard")
         shards = [entries[e.name] for e in shards if install.partial(e.name) or not install.whole(e.name)]
         homes = self._place(shards)
-        with Transfer(install) as transfer:
+        if self.stream and not shards:
+            logging.warning("This install is whole, and stays so.")
+        with Transfer(install) as transfer, contextlib.ExitStack() as stack:
             if not self.stream:
                 self._announce(total, {entry.name: entry.size - self._held_bytes(entry) for entry in shards}, homes)
-                ledger.configure(disk_cache=None)
+                stack.enter_context(keeping_all(install.folder / PRIVATE))
             transfer.wait([transfer.divide(e.name, e.size) for e in shards if not ledger.overlapping(e.name, 0, 1)])
             wanted = {entry.name: self._wanted(entry) for entry in shards}
             sizes = {name: sum(part.nbytes for part in parts) for name, parts in wanted.items()}
@@ -149,6 +164,14 @@ class _Download:
                 for entry in shards:
                     transfer.wait(pending[entry.name])
                     self._finish(entry, transfer)
+        self._review_limit()
+
+    def _review_limit(self) -> None:
+        limit, parts = self.ledger.setting("disk_cache"), self.ledger.parts(f"{EVICTABLE} LIMIT 1")
+        if not parts:
+            self.ledger.configure(disk_cache=None)
+        elif limit and limit < parts[0].nbytes:
+            logging.warning("--disk_cache is %s, less than one expert, so none will be kept.", format_size(limit))
 
     def _place(self, shards: list[Entry]) -> dict[str, Path]:
         """Each shard's folder. New ones take turns, in proportion to the room that the folders have."""

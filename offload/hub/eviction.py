@@ -1,23 +1,45 @@
 """Holding a streaming install's experts within `disk_cache`, the least recently used out first."""
 
+import contextlib
+import fcntl
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from kimi_k3.offload.buffers import PAGE
+from kimi_k3.offload.files import exclusive
 from kimi_k3.offload.hub import sparse
 from kimi_k3.offload.hub.ledger import EVICTABLE, Ledger
 from kimi_k3.offload.hub.parts import Part, State
 
+FULL_LOCK = "full.lock"
 ABANDONED_SECONDS = 600  # after which a claim is taken for a dead process's
+
+
+@contextlib.contextmanager
+def keeping_all(private: Path) -> Iterator[None]:
+    """Suspend `disk_cache` for every process, while a full download runs. However that ends, the bound is back."""
+    with exclusive(private / FULL_LOCK):
+        yield
+
+
+def _is_keeping_all(private: Path) -> bool:
+    with (private / FULL_LOCK).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def make_room(ledger: Ledger, size: int, path: Callable[[str], Path]) -> bool:
     """Whether `size` more bytes may be kept. The caller holds the lock under which all claims are made."""
-    if (limit := ledger.setting("disk_cache")) is None:
+    if (limit := ledger.setting("disk_cache")) is None or _is_keeping_all(ledger.path.parent):
         return True
     excess = ledger.evictable_bytes() + size - limit
+    if size:  # what an unfinished full download left over the bound is given up only by `download --stream`
+        excess = min(excess, size)
     while size <= limit and excess > 0 and (victim := _choose(ledger)):
         with ledger.durably():  # or after a power cut the hole could pass for the expert
             [victim] = ledger.hand_over([victim], State.CLAIMED)

@@ -40,7 +40,9 @@ def persist(
                 raise K3Error(f"Fetching {what} failed on try {attempt}: {reason}. Try again {later}.") from error
         seconds = max(asked, min(LONGEST_WAIT_SECONDS, FIRST_WAIT_SECONDS * 2 ** (attempt - 1)))
         if seconds >= 1:
-            logging.warning("Fetching %s: %s. Trying again in %.0f s.", what, reason, seconds)
+            logging.log_every_n_seconds(
+                logging.WARNING, "Fetching %s: %s. Trying again in %.0f s.", 1, what, reason, seconds
+            )
         if cancelled.wait(seconds):
             break
     raise K3Error(f"Fetching {what} was cancelled.")

@@ -4,6 +4,7 @@ from pathlib import Path
 from threading import Event
 
 from absl import logging
+from huggingface_hub import constants
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.buffers import PAGE, Buffer
@@ -84,7 +85,7 @@ def open_shard(install: Install, name: str) -> File:
 
 def forecast(install: Install | None, choices: list[int]) -> None:
     """Say the most that may be fetched. `choices` has the number of a layer's choices of an expert in each pass."""
-    if install is None:
+    if install is None or constants.HF_HUB_OFFLINE:
         return
     ledger, limit = install.ledger, install.ledger.setting("disk_cache")
     layers = ledger.query(

@@ -14,6 +14,7 @@ from kimi_k3 import K3Error
 from kimi_k3.offload import download, load
 from kimi_k3.offload.hub import sparse
 from kimi_k3.offload.hub.install import Install
+from kimi_k3.offload.hub.survey import survey
 
 INDEX = "model.safetensors.index.json"
 
@@ -115,20 +116,39 @@ def test_a_full_disk_loses_nothing(hub, monkeypatch):
     assert_release()
 
 
-def test_a_copy_in_a_folder_is_used_as_it_is_and_never_overwritten(hub, folder):
+def test_a_copy_in_a_folder_is_used_as_it_is_and_never_overwritten(hub, folder, home):
     assert download(folder).whole_shards == 12
     assert not hub.requests
     (folder / SHARDS[3]).unlink()
     (folder / SHARDS[4]).write_bytes(b"the user's own")
-    for _ in "12":
-        with pytest.raises(K3Error, match=f"{SHARDS[4]} is not the file"):
-            install(dir=folder)
+    (folder / "config.json").write_text("{}")
+    with pytest.raises(K3Error, match=f"not the files.*(?=.*config.json).*{SHARDS[4]}"):
+        install(dir=folder)
     assert (folder / SHARDS[4]).read_bytes() == b"the user's own"
+    assert not (folder / "kimi-k3-install").exists() and not (home / "models").exists()
     (folder / SHARDS[4]).unlink()
+    (folder / "config.json").unlink()
     install(dir=folder)
     assert {request.name for request in hub.seen("range")} == set(SHARDS[3:5])
     assert_release(folder)
     assert_same_bits()
+    (folder / "config.json").write_text("edited")
+    install()
+    assert [path.read_text() for path in folder.glob("kimi-k3-install/config.json.*")] == ["edited"]
+
+
+def test_an_unfinished_full_download_loses_neither_the_bound_nor_its_experts(hub, monkeypatch):
+    def fail(*_):
+        raise K3Error("stopped")
+
+    install(stream=True, disk_cache="100kB")
+    with monkeypatch.context() as patch, pytest.raises(K3Error, match="stopped"):
+        patch.setattr("kimi_k3.offload.hub.download._Download._finish", fail)
+        install(connections=1)
+    reached = survey(ID)
+    assert_same_bits()
+    assert (reached.disk_cache_bytes, reached.present_bytes) == (100_000, survey(ID).present_bytes)
+    assert install(stream=True, disk_cache="none").disk_cache_bytes is None
 
 
 def test_a_copy_in_the_hubs_cache_is_linked_and_a_damaged_shard_of_it_is_replaced(hub):
