@@ -7,8 +7,10 @@ from typing import Any
 from kimi_k3.app.flags import add_command, add_load_options, flag, load_options, print_json, print_rows
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments import bench as experiment
+from kimi_k3.experiments.context_bench import bench_context
 from kimi_k3.experiments.hardware import describe, hardware
 from kimi_k3.experiments.matmul_bench import MANY, bench_matmul
+from kimi_k3.experiments.sharing_bench import bench_sharing
 from kimi_k3.experiments.sweep_bench import bench_sweep
 from kimi_k3.kernels import PLAIN, choose_kernels
 from kimi_k3.offload.sizes import format_size
@@ -22,6 +24,8 @@ def add_commands(commands: Any) -> None:
     flag(parser, "prompt_tokens", "the prompt's length", type=int, default=4, metavar="N")
     flag(parser, "from_memory", "serve the synthetic experts from host memory, not the disk", action="store_true")
     flag(parser, "sweep", "time a sweep over N documents of --prompt_tokens, not decoding", type=int, metavar="N")
+    flag(parser, "together", "compare N requests at once, and a draft of N, with one", type=int, metavar="N")
+    flag(parser, "context", "time a KDA and an MLA layer at N positions, and on --prompt_tokens", type=int, metavar="N")
     flag(parser, "matmul", "time the CPU's matrix products alone, in place of a model", action="store_true")
     add_load_options(parser, backbone="int8")
 
@@ -33,9 +37,12 @@ def bench(args: Namespace) -> None:
         return
     if args.model is None:
         print("The weights are synthetic: random bytes in K3's shapes.", file=sys.stderr)
-    if args.sweep is not None:
-        _sweep(args)
-        return
+    for name, run in {"sweep": _sweep, "together": _together, "context": _context}.items():
+        if getattr(args, name) is not None:
+            if args.model:
+                raise K3Error(f"--{name} times synthetic weights. Leave out --model.")
+            run(args)
+            return
     result = experiment.bench(
         args.model,
         layers=args.layers,
@@ -69,8 +76,6 @@ def bench(args: Namespace) -> None:
 
 
 def _sweep(args: Namespace) -> None:
-    if args.model:
-        raise K3Error("--sweep times synthetic weights. Leave out --model; `ablate` estimates a real run.")
     options = {name: value for name, value in load_options(args).items() if name != "backbone"}
     result = bench_sweep(args.sweep, args.prompt_tokens, layers=args.layers, **options)
     if args.json:
@@ -85,6 +90,37 @@ def _sweep(args: Namespace) -> None:
             "Projection": f"{result.projected_seconds:.0f} s for all layers",
         }
     )
+
+
+def _together(args: Namespace) -> None:
+    result = bench_sharing(args.together, layers=args.layers, **load_options(args))
+    if args.json:
+        print_json(result)
+        return
+    alone = result.seconds_per_token["alone"]
+    rows = {
+        name.capitalize(): f"{seconds:.3g} s a token, {alone / seconds:.2f} times as fast; {result.passes[name]} passes"
+        for name, seconds in result.seconds_per_token.items()
+    }
+    rows |= {
+        "Tokens": "the same" if result.same_tokens else "DIFFER",
+        "Peak memory": format_size(result.peak_rss_bytes),
+    }
+    print_rows({"Machine": describe(result.hardware), **rows})
+
+
+def _context(args: Namespace) -> None:
+    options = {name: value for name, value in load_options(args).items() if name != "top_k"}
+    result = bench_context(args.context, args.prompt_tokens, **options)
+    if args.json:
+        print_json(result)
+        return
+    rows = {
+        name: f"prompt {layer.prompt_seconds:.3g} s, step {layer.step_seconds:.3g} s, "
+        f"state {format_size(layer.state_bytes)}, peak {format_size(layer.peak_device_bytes or layer.peak_rss_bytes)}"
+        for name, layer in result.layers.items()
+    }
+    print_rows({"Machine": describe(result.hardware), **rows})
 
 
 def _matmul(args: Namespace) -> None:

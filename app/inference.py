@@ -5,6 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from absl import logging
+
 from kimi_k3.app.flags import (
     Parser,
     add_command,
@@ -15,10 +17,10 @@ from kimi_k3.app.flags import (
     load_options,
     print_json,
 )
-from kimi_k3.experiments import rank_experts
+from kimi_k3.app.generating import add_generation_options, add_sampling, open_model, sampling_options
 from kimi_k3.offload import Stats, load, load_tokenizer
+from kimi_k3.offload.conversation import conversation_ids
 from kimi_k3.offload.files import require_writable
-from kimi_k3.offload.progress import TerminalProgress
 from kimi_k3.offload.runtime import MAX_TOKENS
 from kimi_k3.offload.sizes import format_size
 
@@ -26,22 +28,10 @@ from kimi_k3.offload.sizes import format_size
 def add_commands(commands: Any) -> None:
     parser = add_command(commands, "generate", generate)
     _add_input(parser)
-    flag(parser, "max_tokens", "the most tokens to add", type=int, default=MAX_TOKENS, metavar="N")
-    flag(parser, "temperature", "0 takes the best token", type=float, default=0.0, metavar="T")
-    flag(
-        parser,
-        "top_p",
-        "sample from the best tokens that hold this much probability",
-        type=float,
-        default=1.0,
-        metavar="P",
-    )
-    flag(parser, "seed", "the same seed gives the same text", type=int, default=0)
+    add_sampling(parser, MAX_TOKENS, 0.0, 1.0)
     flag(parser, "ignore_eos", "go on past a stop token", action="store_true")
     flag(parser, "trace", "write the routes to a Parquet file, for `routing --trace`", type=Path, metavar="FILE")
-    preload = "fill the expert cache with the experts that these traces chose most"
-    flag(parser, "preload", preload, action="extend", nargs="+", metavar="TRACE")
-    add_load_options(parser, backbone="int8")
+    add_generation_options(parser)
 
     parser = add_command(commands, "logits", logits)
     _add_input(parser)
@@ -50,7 +40,9 @@ def add_commands(commands: Any) -> None:
 
     parser = add_command(commands, "tokenize", tokenize)
     add_model(parser)
-    flag(parser, "prompt", "the text", required=True, metavar="TEXT")
+    given = parser.add_mutually_exclusive_group(required=True)
+    flag(given, "prompt", "the text", metavar="TEXT")
+    flag(given, "chat", "a JSON object with messages, and perhaps tools and thinking", type=Path, metavar="FILE")
     flag(parser, "special", "turn the spellings of control tokens into those tokens", action="store_true")
 
 
@@ -59,29 +51,29 @@ def _add_input(parser: Parser) -> None:
     prompt = parser.add_mutually_exclusive_group(required=True)
     flag(prompt, "prompt", "plain text; nothing is added to it", metavar="TEXT")
     flag(prompt, "ids", "token ids, in place of text", type=integers, dest="prompt", metavar="1,2,3")
+    flag(parser, "image", "PNG, JPEG or WebP pictures", action="extend", nargs="+", default=[], metavar="FILE")
 
 
 def generate(args: Namespace) -> None:
     """Continue a prompt, streaming the text."""
-    model = load(args.model, progress=False, **load_options(args))
-    if args.preload:
-        model.preload(rank_experts(args.preload, model.config))
-    model.scheduler.observers.append(terminal := TerminalProgress())
-    options = {
-        name: getattr(args, name) for name in ("max_tokens", "temperature", "top_p", "seed", "ignore_eos", "trace")
-    }
-    result = model.generate(args.prompt, on_text=None if args.json else terminal.write, **options)
+    (model, terminal, saved), reuse = open_model(args), bool(args.save_state or args.load_state)
+    options = sampling_options(args) | {"ignore_eos": args.ignore_eos, "trace": args.trace, "reuse": reuse}
+    result = model.generate(args.prompt, images=args.image, on_text=None if args.json else terminal.write, **options)
+    if args.load_state and not result.stats.cached_tokens:
+        logging.warning("Nothing in %s was used: the prompt does not begin as a saved one does.", args.load_state)
     if args.json:
         print_json(result)
     else:
         print(flush=True)
         print(_summary(result.stats), file=sys.stderr)
+    if args.save_state:
+        model.save_state(args.save_state, saved)
 
 
 def logits(args: Namespace) -> None:
     """Write the logits and the routes at every position of a prompt."""
     require_writable(args.out)
-    result = load(args.model, **load_options(args)).logits(args.prompt)
+    result = load(args.model, **load_options(args)).logits(args.prompt, images=args.image)
     result.save(args.out)
     if args.json:
         print_json(
@@ -93,8 +85,9 @@ def logits(args: Namespace) -> None:
 
 
 def tokenize(args: Namespace) -> None:
-    """Print the token ids of a text."""
-    ids = load_tokenizer(args.model).encode(args.prompt, special=args.special)
+    """Print the token ids of a text or a conversation."""
+    tokenizer = load_tokenizer(args.model)
+    ids = conversation_ids(tokenizer, args.chat) if args.chat else tokenizer.encode(args.prompt, special=args.special)
     if args.json:
         print_json({"token_ids": ids})
     else:
@@ -103,6 +96,11 @@ def tokenize(args: Namespace) -> None:
 
 def _summary(stats: Stats) -> str:
     pace = "" if stats.seconds_per_token is None else f", then {stats.seconds_per_token:.3g} s a token"
+    notes = {
+        f"Fetched {format_size(stats.fetched_bytes)} of them from the hub.": stats.fetched_bytes,
+        f"Resumed after {stats.cached_tokens:,} tokens of the prompt.": stats.cached_tokens,
+        f"Drafts: {stats.accepted_tokens} of {stats.draft_tokens} accepted; {stats.passes} passes.": stats.draft_tokens,
+    }
     return (
         f"Loading {stats.load_seconds:.1f} s, prompt {stats.prefill_seconds:.3g} s{pace}. "
         f"Peak memory {format_size(stats.peak_rss_bytes)}.\n"
@@ -110,6 +108,5 @@ def _summary(stats: Stats) -> str:
         f"Experts: read {format_size(stats.expert_bytes)}, waited {stats.expert_wait_seconds:.2f} s; "
         f"{stats.expert_hits} hits, {stats.expert_demand_reads} read on demand, "
         f"{stats.expert_read_ahead} read ahead, {stats.expert_read_ahead_wasted} read in vain."
-        + f"\nFetched {format_size(stats.fetched_bytes)} of them from the hub."
-        * bool(stats.fetched_bytes)
+        + "".join(f"\n{note}" for note, count in notes.items() if count)
     )

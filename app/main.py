@@ -8,7 +8,7 @@ from argparse import Namespace
 
 from absl import app, logging
 
-from kimi_k3.app import bench, doctor, inference, studies, weights
+from kimi_k3.app import bench, doctor, inference, studies, talking, weights
 from kimi_k3.app.flags import Parser
 from kimi_k3.errors import K3Error
 
@@ -18,7 +18,7 @@ BAD_INPUT = 2
 def make_parser() -> Parser:
     parser = Parser(prog="kimi-k3", description="Run and study Kimi K3 from disk, in JAX.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (inference, studies, weights, bench, doctor):
+    for module in (inference, talking, studies, weights, bench, doctor):
         module.add_commands(commands)
     return parser
 

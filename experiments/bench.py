@@ -19,9 +19,10 @@ from kimi_k3.experiments.hardware import hardware
 from kimi_k3.experiments.synthetic import K3, Pool, first_layers
 from kimi_k3.offload import machine
 from kimi_k3.offload.checkpoint import Checkpoint, open_checkpoint
+from kimi_k3.offload.engine import Engine
 from kimi_k3.offload.files import File, home
-from kimi_k3.offload.generation import Job
 from kimi_k3.offload.inventory import Inventory
+from kimi_k3.offload.job import Job
 from kimi_k3.offload.places import ModelName
 from kimi_k3.offload.runtime import Model
 from kimi_k3.offload.scheduler import Scheduler
@@ -98,7 +99,7 @@ def bench(
     loaded = Model(checkpoint, Inventory(config, checkpoint.tensors), chosen, numerics, backbone, top_k, progress)
     if from_memory:
         observers = loaded.scheduler.observers
-        loaded.scheduler = Scheduler(loaded.scheduler.inventory, chosen, pooled.PooledExperts)
+        loaded.engine = Engine(Scheduler(loaded.scheduler.inventory, chosen, pooled.PooledExperts))
         loaded.scheduler.observers = observers
     ids = np.resize(np.random.default_rng(0).permutation(config.vocabulary), prompt_tokens + tokens + 1).tolist()
     job = loaded.start([ids[:prompt_tokens]], tokens + 1)
@@ -111,7 +112,7 @@ def bench(
         before = _probe(chosen, files if uses_disk else set())
         traffic = _decode(job, ids[prompt_tokens:])
         necessary, crossing, weights = _bytes_per_token(job, traffic, tokens)
-        variant, prefill_seconds, steps = job.variant, job.prefill_seconds, job.step_seconds[1:]
+        variant, prefill_seconds, steps = job.variant, job.timing.prefill_seconds, job.timing.step_seconds[1:]
         peak_device_bytes = chosen.card.peak_bytes(chosen.device) if chosen.card else None
         del job, loaded  # the second probe needs their memory
         gc.collect()

@@ -5,7 +5,7 @@ import json
 import os
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,16 @@ from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint import RANKS, Checkpoint
+from kimi_k3.offload.prompts import Placed, Prompt, is_url, make_prompt, open_pictures
 from kimi_k3.offload.sizes import format_size
+from kimi_k3.pictures import Picture
 
 DEFAULT_DOMAIN = "default"
 MAX_BYTES = 1_000_000_000
 MAX_DOMAINS = 64
 JSON_LINES, PARQUET, TABLES = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq"), (".csv", ".tsv", ".xlsx")
+PICTURES = (".png", ".jpg", ".jpeg", ".webp")
+COLUMNS = ("text", "ids", "image", "images")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 
 
@@ -30,6 +34,19 @@ class Document:
     ids: NDArray[np.int32]
     domain: str
     source: str  # the file and line that it came from
+    pictures: tuple[Placed, ...] = ()
+
+    def part(self, start: int, stop: int) -> "Document":
+        part = Prompt(self.ids, self.pictures).part(start, stop)
+        return replace(self, ids=part.ids, pictures=part.pictures)
+
+    @property
+    def targets(self) -> NDArray[np.int32]:
+        """Its ids, with -1 for a picture's tokens, which the model does not predict."""
+        targets = self.ids.copy()
+        for placed in self.pictures:
+            targets[max(0, placed.start) : placed.stop] = -1
+        return targets
 
 
 @dataclass(frozen=True)
@@ -37,6 +54,7 @@ class _Row:
     content: str | NDArray[np.int32]
     domain: str
     source: str
+    pictures: tuple[Picture, ...] = ()
 
 
 def read_corpus(
@@ -49,15 +67,15 @@ def read_corpus(
         raise K3Error(f"max_tokens must be 2 or more, not {max_tokens}.")
     if not isinstance(path, str | os.PathLike):
         raise K3Error("A corpus is the path of a file or a folder. Save your texts as JSON Lines, with a `text` each.")
-    rows = [row for file, domain in _files(Path(path).expanduser()) for row in _rows(file, domain, model)]
+    rows = _all_rows(Path(path).expanduser(), model)
     domains = list(dict.fromkeys(row.domain for row in rows))
     if len(domains) > MAX_DOMAINS:
         raise K3Error(f"{path} has {len(domains):,} domains; the limit is {MAX_DOMAINS}.")
 
     def cut(rows: list[_Row]) -> Iterator[Document]:
         for row in rows:
-            ids = _encode(row, model)
-            yield from (Document(ids[at : at + seq_len], row.domain, row.source) for at in range(0, len(ids), seq_len))
+            whole = _encode(row, model)
+            yield from (whole.part(at, at + seq_len) for at in range(0, len(whole.ids), seq_len))
 
     if max_tokens is None:
         documents = list(cut(rows))
@@ -73,6 +91,7 @@ def corpus_hash(documents: list[Document]) -> str:
     digest = hashlib.sha256()
     for document in documents:
         digest.update(json.dumps([document.domain, len(document.ids)]).encode() + document.ids.astype("<i4").tobytes())
+        digest.update("".join(f"{placed.picture.digest}@{placed.start}" for placed in document.pictures).encode())
     return digest.hexdigest()
 
 
@@ -85,10 +104,22 @@ def _draw(streams: dict[str, Iterator[Document]], max_tokens: int) -> list[Docum
             del taken[domain]
             continue
         share = -(-(left + sum(taken.values())) // len(taken)) - taken[domain]
-        documents.append(Document(ids := document.ids[: min(left, max(2, share))], domain, document.source))
-        taken[domain] += len(ids)
-        left -= len(ids)
+        documents.append(document := document.part(0, min(left, max(2, share))))
+        taken[domain] += len(document.ids)
+        left -= len(document.ids)
     return documents
+
+
+def _all_rows(path: Path, model: Checkpoint) -> list[_Row]:
+    """A picture's file is a row by itself, unless another row shows that picture."""
+    rows, shown, size = [], set[str](), 0
+    for file, domain in sorted(_files(path), key=lambda found: found[0].suffix.lower() in PICTURES):
+        for row in _rows(file, domain, model):
+            if file.suffix.lower() not in PICTURES or row.pictures[0].digest not in shown:
+                rows.append(row)
+                shown.update(picture.digest for picture in row.pictures)
+                _require_small(path, size := size + sum(len(picture.data) for picture in row.pictures))
+    return rows
 
 
 def _files(path: Path) -> list[tuple[Path, str]]:
@@ -121,6 +152,9 @@ def _rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
         raise K3Error(f"{file} is a spreadsheet. Save it as JSON Lines or Parquet, with a column named text.")
     if suffix in COMPRESSED:
         raise K3Error(f"{file} is compressed. Unpack it first.")
+    if suffix in PICTURES:
+        yield from _row({"image": file.name}, domain, str(file), file, model)
+        return
     try:
         if suffix in PARQUET:
             yield from _parquet_rows(file, domain, model)
@@ -134,7 +168,7 @@ def _rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
     if "\0" in text:
         raise K3Error(f"{file} has NUL bytes, so it is not UTF-8 text. Save the file as UTF-8.")
     if suffix not in JSON_LINES:
-        yield from _row({"text": text}, domain, str(file), model)
+        yield from _row({"text": text}, domain, str(file), file, model)
         return
     for number, line in enumerate(text.split("\n"), 1):
         try:
@@ -143,39 +177,50 @@ def _rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
             raise K3Error(
                 f"{file}, line {number}: not valid JSON Lines. Each line must hold one whole object."
             ) from error
-        yield from _row(fields, domain, f"{file}, line {number}", model)
+        yield from _row(fields, domain, f"{file}, line {number}", file, model)
 
 
 def _parquet_rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
     table = pq.ParquetFile(file)
     _require_small(file, sum(table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups)))
-    columns = [name for name in table.schema_arrow.names if name.strip().lower() in ("text", "ids", "domain")]
-    if not {"text", "ids"} & {name.strip().lower() for name in columns}:
-        raise K3Error(f"{file} needs a column `text` or `ids`, and has {table.schema_arrow.names!r:.200}.")
+    columns = [name for name in table.schema_arrow.names if name.strip().lower() in (*COLUMNS, "domain")]
+    if not set(COLUMNS) & {name.strip().lower() for name in columns}:
+        raise K3Error(f"{file} needs a column `text` or `ids`, or `image`, and has {table.schema_arrow.names!r:.200}.")
     rows = (row for batch in table.iter_batches(1024, columns=columns) for row in batch.to_pylist())
     for number, fields in enumerate(rows, 1):
-        yield from _row(fields, domain, f"{file}, row {number}", model)
+        yield from _row(fields, domain, f"{file}, row {number}", file, model)
 
 
-def _row(fields: Any, domain: str, source: str, model: Checkpoint) -> Iterator[_Row]:
+def _row(fields: Any, domain: str, source: str, file: Path, model: Checkpoint) -> Iterator[_Row]:
     """The checked row, or nothing if it is empty."""
     fields = {key.strip().lower(): value for key, value in fields.items()} if isinstance(fields, dict) else {}
-    if "text" not in fields and "ids" not in fields:
-        raise K3Error(f"{source}: a row must be an object with `text` or `ids`.")
+    if fields.keys().isdisjoint(COLUMNS):
+        raise K3Error(f"{source}: a row must be an object with `text` or `ids`, or `image`.")
     text, ids, named = fields.get("text"), fields.get("ids"), fields.get("domain")
     if isinstance(named, list | dict):
         raise K3Error(f"{source}: `domain` must be a name.")
     domain = _printable(str("" if named is None else named).strip() or domain)
+    try:
+        pictures = tuple(open_pictures(model, _picture_sources(fields.get("images") or fields.get("image"), file)))
+    except K3Error as error:
+        raise K3Error(f"{source}: {error}") from error
     if ids is not None:
         if not isinstance(ids, list) or not all(type(token) is int for token in ids):
             raise K3Error(f"{source}: `ids` must be a list of integers.")
         if not all(0 <= token < model.config.vocabulary for token in ids):
             raise K3Error(f"{source}: an id is out of range; this model has ids 0 to {model.config.vocabulary - 1}.")
-        yield from [_Row(np.array(ids, np.int32), domain, _printable(source))] if ids else []
+        yield from [_Row(np.array(ids, np.int32), domain, _printable(source), pictures)] if ids else []
     elif text is not None and not isinstance(text, str):
         raise K3Error(f"{source}: `text` must be a string.")
-    elif text and text.strip():
-        yield _Row(text, domain, _printable(source))
+    elif pictures or (text and text.strip()):
+        yield _Row(text or "", domain, _printable(source), pictures)
+
+
+def _picture_sources(given: Any, file: Path) -> Iterator[Any]:
+    """A path is from the file's folder. `datasets` stores a picture as a record of its bytes and its path."""
+    for source in given if isinstance(given, list) else [given] * bool(given):
+        source = source.get("bytes") or source.get("path") if isinstance(source, dict) else source
+        yield file.parent / source if isinstance(source, str) and not is_url(source) else source
 
 
 def _printable(name: str) -> str:
@@ -183,12 +228,16 @@ def _printable(name: str) -> str:
     return name.encode(errors="replace").decode()
 
 
-def _encode(row: _Row, model: Checkpoint) -> NDArray[np.int32]:
-    if not isinstance(row.content, str):
-        return row.content
-    if model.tokenizer is None:
-        raise K3Error(f"{row.source} is text, but {model.folder} has no tokenizer ({RANKS}). Give a corpus of `ids`.")
-    ids = np.array(model.tokenizer.encode(row.content), np.int32)
-    if ids.max() >= model.config.vocabulary:
-        raise K3Error(f"{row.source}: the tokenizer gives id {ids.max()}, which is past the model's vocabulary.")
-    return ids
+def _encode(row: _Row, model: Checkpoint) -> Document:
+    content: Any = row.content
+    if isinstance(content, str) and model.tokenizer is None:
+        if content:
+            raise K3Error(
+                f"{row.source} is text, but {model.folder} has no tokenizer ({RANKS}). Give a corpus of `ids`."
+            )
+        content = [model.vision.placeholder] * len(row.pictures)
+    try:
+        prompt = make_prompt(model, content, row.pictures)
+    except K3Error as error:
+        raise K3Error(f"{row.source}: {error}") from error
+    return Document(prompt.ids, row.domain, row.source, prompt.pictures)

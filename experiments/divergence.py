@@ -76,7 +76,9 @@ class Running:
     def columns(self) -> dict[str, NDArray[np.generic] | pa.Array]:
         total, base_total = self._peak + np.log(self._mass), self._base_peak + np.log(self._base_mass)
         return {
-            "nll": pa.array(total - self._target, from_pandas=True),  # null at a document's last position
+            "nll": pa.array(
+                total - self._target, from_pandas=True
+            ),  # null at a document's last position, and before a picture's token
             "kl": np.maximum(0, self._gap / self._base_mass - (base_total - total)),
             "top1": self._best.astype(np.int32),
             "logit_error": self._error,
@@ -108,7 +110,7 @@ class Divergence(Collector):
 
     def _add(self, tile: Tile, arm: int, first_token: int, logits: Any) -> None:
         count, targets = len(tile.ids), np.full(tile.rows, -1, np.int32)
-        following = tile.feed.ids[tile.start + 1 :][:count]
+        following = self.places[tile].targets[tile.start + 1 :][:count]
         targets[: len(following)] = following - first_token
         reduced = _summarise(logits, targets), ()
         if arm:

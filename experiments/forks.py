@@ -7,10 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from kimi_k3.experiments.arms import Arm
+from kimi_k3.experiments.corpus import Document
 from kimi_k3.experiments.quality import Row
 from kimi_k3.experiments.report import Report
 from kimi_k3.experiments.study import Study
-from kimi_k3.offload.generation import Sampling, decode
+from kimi_k3.offload.prompts import Prompt
+from kimi_k3.offload.request import Request
 from kimi_k3.offload.runtime import Model
 from kimi_k3.offload.settings import Settings
 
@@ -22,18 +24,14 @@ def continue_prompts(study: Study, arms: list[Arm], backbone: str, settings: Set
     """Decode the openings of a few documents greedily, under all arms in one batch."""
     firsts = {document.domain: n for n, document in reversed(list(enumerate(study.documents)))}
     documents = list(dict.fromkeys([*sorted(firsts.values()), *range(len(study.documents))]))[:PROMPTS]
-    prompts = [study.documents[n].ids[:PROMPT_TOKENS] for n in documents]
+    prompts = [_opening(study.documents[n]) for n in documents]
     model = Model(study.checkpoint, study.inventory, settings, arms[0].numerics, backbone, None, study.progress)
-    job = model.start([prompt for prompt in prompts for _ in arms], tokens - 1)
-    job.policies = [arm.policy for _ in prompts for arm in arms]
-    margins: list[list[float]] = [[] for _ in job.prompts]
-
-    def note_margin(index: int, token: int) -> None:
-        second, best = np.partition(job.logits[index][0], -2)[-2:]
-        margins[index].append(float(best - second))
-
-    outputs = decode(job, tokens, Sampling(0, 1, 0), frozenset(), note_margin)
-    study.summary["generation_disk_bytes"] = job.stats().disk_bytes
+    requests = [
+        Request(prompt, model.variant, tokens, logprobs=2, policy=arm.policy) for prompt in prompts for arm in arms
+    ]
+    study.summary["generation_disk_bytes"] = model.run(requests).disk_bytes
+    outputs = [request.token_ids for request in requests]
+    margins = [[score.best[0][1] - score.best[1][1] for score in request.scores] for request in requests]
 
     def spell(ids: Any) -> str:
         return model.tokenizer.decode(ids) if model.tokenizer else ",".join(map(str, ids))
@@ -48,7 +46,7 @@ def continue_prompts(study: Study, arms: list[Arm], backbone: str, settings: Set
             {
                 "document": documents[prompt],
                 "arm": arms[index % len(arms)].name,
-                "prompt": spell(prompts[prompt]),
+                "prompt": spell(prompts[prompt].ids[-PROMPT_TOKENS:]),
                 "token_ids": ids,
                 "text": spell(ids),
                 "first_fork": fork,
@@ -57,6 +55,12 @@ def continue_prompts(study: Study, arms: list[Arm], backbone: str, settings: Set
             }
         )
     return pa.Table.from_pylist(rows)
+
+
+def _opening(document: Document) -> Prompt:
+    """It does not end within a picture that the document holds whole."""
+    stop = max([PROMPT_TOKENS, *(placed.stop for placed in document.pictures if placed.start < PROMPT_TOKENS)])
+    return Prompt(document.ids, document.pictures).part(0, stop)
 
 
 def repetition_rate(ids: list[int]) -> float:

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.files import write_atomically
+from kimi_k3.offload.saves import Saves
 from kimi_k3.offload.tables import write_table
 
 VERSION = 1
@@ -90,38 +91,6 @@ class Store:
             if (int(part_document), int(part_layer)) >= (first_document, layer):
                 path.unlink()
 
-    def save(self, progress: dict[str, Any], arrays: list[Any]) -> None:
-        """Orbax commits a step whole or not at all, and only then removes the one before."""
-        import orbax.checkpoint as ocp  # slow to import
-
-        with self._checkpoints() as checkpoints:
-            items = {"arrays": ocp.args.StandardSave({"arrays": arrays})} if arrays else {}
-            step = (checkpoints.latest_step() or 0) + 1
-            try:
-                checkpoints.save(step, args=ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items))
-            except ValueError as error:  # which is how tensorstore reports a full disk
-                raise K3Error(f"Cannot save the run's progress in {self._work}: {error!s:.200}") from error
-
-    def progress(self) -> dict[str, Any] | None:
-        import orbax.checkpoint as ocp
-
-        with self._checkpoints() as checkpoints:
-            if (step := checkpoints.latest_step()) is None:
-                return None
-            return checkpoints.restore(step, args=ocp.args.Composite(progress=ocp.args.JsonRestore()))["progress"]
-
-    def arrays(self, outline: list[Any]) -> list[Any]:
-        import orbax.checkpoint as ocp
-
-        with self._checkpoints() as checkpoints:
-            args = ocp.args.Composite(arrays=ocp.args.StandardRestore({"arrays": outline}))
-            return checkpoints.restore(checkpoints.latest_step(), args=args)["arrays"]["arrays"]
-
-    def _checkpoints(self) -> Any:
-        import orbax.checkpoint as ocp
-
-        folder = self._work.resolve() / "state"
-        for unfinished in folder.glob("*tmp*"):
-            shutil.rmtree(unfinished)
-        options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
-        return ocp.CheckpointManager(folder, options=options)
+    @property
+    def saves(self) -> Saves:
+        return Saves(self._work / "state")

@@ -1,7 +1,6 @@
 """What `ablate`, `verify` and `routing` share: a model, a corpus, a folder, and a sweep over them."""
 
 import contextlib
-import hashlib
 import os
 import platform
 from collections.abc import Iterator
@@ -75,7 +74,7 @@ class Study:
         sweep, device = Sweep(self.scheduler, self.documents, arms, collectors), self.scheduler.settings.device
         fixed = {
             "study": self.name,
-            "model": _fingerprint(self.checkpoint),
+            "model": self.checkpoint.fingerprint(),
             "corpus": corpus_hash(self.documents),
             "arms": sweep.descriptions,
             "device": device.platform,
@@ -136,9 +135,3 @@ def publish(store: Store, name: str, summary: dict[str, Any], tables: dict[str, 
     summary["peak_rss_bytes"] = machine.peak_resident_bytes()
     store.write_json("summary.json", summary)
     return Result(store.out, summary, tables, report.text())
-
-
-def _fingerprint(checkpoint: Checkpoint) -> str:
-    """Of the config and of each shard's name and stamp: hashing 1.56 TB would take a pass."""
-    stamps = sorted((file.name, file.stamp(strict=False)) for file in {t.file for t in checkpoint.tensors.values()})
-    return hashlib.sha256(repr(stamps).encode() + (checkpoint.folder / "config.json").read_bytes()).hexdigest()

@@ -6,12 +6,13 @@ costs far less than a full wave's arithmetic.
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from kimi_k3.compat import allow_float64
 from kimi_k3.experiments.arms import Arm
@@ -31,10 +32,11 @@ TILE_OVERHEAD_BYTES = 30_000  # the Python and XLA objects of a tile
 RESULT_BYTES = 400  # of a token under an arm, while the tables are made
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Place:
     document: int
     arm: int
+    targets: NDArray[np.int32]
 
 
 class Collector(Observer):
@@ -73,6 +75,11 @@ class Sweep(Observer):
             span += tiles * (scale * footprint.tile_bytes(config, rows // tiles, top_k) + TILE_OVERHEAD_BYTES)
             span += self._traced * 4 * rows * config.width
             state += scale * max(footprint.layer_state_bytes(config, capacity_for(longest * rows)))
+        pictures = {placed.picture: placed for document in self.documents for placed in document.pictures}
+        largest = sorted(pictures.values(), key=lambda placed: placed.picture.tokens(placed.vision))
+        cut_through = 2 * len({document.domain for document in self.documents})  # pictures that reach past a wave
+        tower = footprint.tower_bytes(config, largest[-cut_through:])
+        span += footprint.FLOAT * rows * 3 * config.width * bool(pictures)
         needs = scheduler.needs(Workload((), sum(self._spans), rows, 1, 0))
         derived = max(needs.block_bytes) // 2 if any(arm.form.rounded for arm in self.arms) else 0
         reducing = 6 * 8 * rows * min(HEAD_ROWS, config.vocabulary)
@@ -83,7 +90,7 @@ class Sweep(Observer):
             process_bytes=needs.process_bytes + LIBRARY_BYTES,
             state_bytes=state,
             result_bytes=results,
-            workspace_bytes=widest * needs.workspace_bytes + derived + reducing,
+            workspace_bytes=widest * needs.workspace_bytes + derived + reducing + tower,
             tile_bytes=span,
             least_tiles=longest,
             saved=True,
@@ -100,7 +107,7 @@ class Sweep(Observer):
 
     def run(self, store: Store, announce: Callable[[list[range]], None], say: Callable[[str], None]) -> None:
         self._store, scheduler = store, self.scheduler
-        self.progress = store.progress() or self.progress
+        self.progress = store.saves.record() or self.progress
         first, stop, layer = (self.progress[key] for key in ("first", "stop", "layer"))
         if sum(self._spans[first:stop]) > self.plan.tiles_per_pass:  # saved under a larger budget
             layer = 0
@@ -125,7 +132,8 @@ class Sweep(Observer):
                 layer = 0
 
     def _run_wave(self, wave: range, layer: int) -> None:
-        self._wave, places = wave, self.tiles(wave)
+        seen = {} if layer else self.scheduler.see([placed for n in wave for placed in self.documents[n].pictures])
+        self._wave, places = wave, self.tiles(wave, seen)
         for collector in self.collectors:
             collector.store, collector.first_document, collector.places = self._store, wave.start, places
         if layer:
@@ -135,23 +143,23 @@ class Sweep(Observer):
             collector.finish_wave()
         places.clear()
 
-    def tiles(self, wave: range) -> dict[Tile, Place]:
+    def tiles(self, wave: range, seen: Mapping[str, NDArray[np.float32]] | None = None) -> dict[Tile, Place]:
         """By document, position and arm: few states are alive at once, and the baseline's tile leads the others."""
         places = {}
         for document in wave:
-            tiles = []
+            own, tiles = self.documents[document], []
+            vectors, targets = {placed.start: placed.among(seen) for placed in own.pictures if seen}, own.targets
             for number, arm in enumerate(self.arms):
                 state: list[Any] = [None] * self.scheduler.config.layers
                 sequence = Sequence(arm.dtype, arm.policy, state, arm.form, transient=True, traced=self._traced)
                 tiles += [
-                    (tile, number)
-                    for tile in cut(Feed(sequence, self.documents[document].ids, None, arm.decoding), self._rows)
+                    (tile, number) for tile in cut(Feed(sequence, own.ids, None, arm.decoding, vectors), self._rows)
                 ]
             for tile, number in sorted(tiles, key=lambda item: item[0].position // self._rows):
                 if number == 0:
                     baseline = tile
                 tile.leader = baseline if self.arms[number].replays else None
-                places[tile] = Place(document, number)
+                places[tile] = Place(document, number, targets)
         return places
 
     def on_layer_end(self, layer: int, tiles: list[Tile]) -> None:
@@ -165,7 +173,7 @@ class Sweep(Observer):
         self.progress["disk_bytes"] += self.scheduler.traffic.total_bytes
         self.progress["seconds"] += time.monotonic() - self._saved_at
         self.scheduler.reset_traffic()
-        self._store.save(self.progress, arrays)
+        self._store.saves.save(self.progress, arrays)
         self._saved_at = time.monotonic()
 
     def _restore(self, tiles: list[Tile]) -> None:
@@ -175,7 +183,7 @@ class Sweep(Observer):
             shapes = [(), (config.bank_size,), ()][: 2 + self._traced]
             shapes = [(*depth, tile.rows, config.width) for depth in shapes if depth != (0,)]
             outline += [jax.ShapeDtypeStruct(shape, tile.sequence.dtype, sharding=sharding) for shape in shapes]
-        arrays = self._store.arrays(outline)[::-1]
+        arrays = self._store.saves.arrays(outline)[::-1]
 
         def take() -> Any:
             return jax.numpy.array(np.asarray(arrays.pop()))  # a copy that can be donated, placed as a fresh one is

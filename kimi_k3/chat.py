@@ -49,6 +49,32 @@ def encode(tokenizer: Tokenizer, segments: Iterable[Segment]) -> list[int]:
     return [token for text, special in segments for token in tokenizer.encode(text, special=special)]
 
 
+def require_markers(tokenizer: Tokenizer) -> Tokenizer:
+    if missing := [marker for marker in (OPEN, CLOSE, SEP, END_OF_MESSAGE) if marker not in tokenizer.control]:
+        raise K3Error(f"This model's tokenizer lacks {missing[0]}, so it does not use K3's chat format.")
+    return tokenizer
+
+
+def picture_segment(width: int, height: int) -> Segment:
+    return Segment(f"<|media_begin|>image {width}x{height}<|media_content|><|media_pad|><|media_end|>", special=True)
+
+
+def landmarks(segments: Sequence[Segment]) -> list[int]:
+    """Where later prompts are likely to part from this one: after the opening system messages, and after the history.
+
+    Each is a count of segments. The messages about tool choice and response format are not history.
+    """
+    ends = [0, *(place + 1 for place, segment in enumerate(segments) if segment == (END_OF_MESSAGE, True))]
+
+    def opens_with(start: int, **attributes: object) -> bool:
+        tag = _open("message", role="system", **attributes)[:-1]
+        return list(segments[start : start + len(tag)]) == tag
+
+    while ends[1:] and any(opens_with(ends[-2], type=kind) for kind in ("tool-choice", "response-format")):
+        ends.pop()
+    return sorted({next((start for start in ends if not opens_with(start)), ends[-1]), ends[-1]} - {0})
+
+
 def render(
     messages: Sequence[Message],
     *,
@@ -60,7 +86,7 @@ def render(
     add_generation_prompt: bool = True,
     image_prompts: Sequence[str] | None = None,
 ) -> list[Segment]:
-    """The segments of a conversation in OpenAI's shape. `image_prompts` has one entry for each picture."""
+    """The segments of a conversation in OpenAI's shape. A picture is a `Segment`, or the next of `image_prompts`."""
     segments = _system("tool-declare", _TOOLS.format(_compact(tools))) if tools else []
     if thinking and thinking_effort is not None:
         if thinking_effort not in EFFORTS:
@@ -119,7 +145,7 @@ class _History:
             return []
         try:
             members = json.loads(arguments) if isinstance(arguments, str) else arguments
-        except ValueError:
+        except (ValueError, RecursionError):
             return _element("json", self._text(arguments), type="object")
         if not isinstance(members, Mapping):
             raise K3Error("A tool call's arguments must be a JSON object.")
@@ -150,8 +176,10 @@ class _History:
             return self._text(content)
         segments = []
         for part in content:
-            is_picture = part.get("type") in ("image", "image_url")
-            segments += [self._picture()] if is_picture else self._text(part["text"])
+            if isinstance(part, Segment):
+                segments.append(part)
+            else:
+                segments += self._text(part["text"]) if part.get("type", "text") == "text" else [self._picture()]
         return segments
 
     def _text(self, text: str) -> list[Segment]:

@@ -9,6 +9,13 @@ from kimi_k3.errors import K3Error
 
 MODEL_TYPES = ("kimi_k3", "kimi_linear")
 MAX_LAYERS = 4096
+_TOWER_KIND = {
+    "activation_func": "gelu_pytorch_tanh",
+    "mm_projector_type": "patchmergerv2",
+    "norm_type": "rmsnorm",
+    "pos_emb_interpolation_mode": "bilinear",
+    "projector_hidden_act": "gelu",
+}
 
 
 @dataclass(frozen=True)
@@ -105,55 +112,118 @@ class Config:
 
 
 @dataclass(frozen=True)
+class VisionConfig:
+    """Read only when a picture is given, so a tower of another kind does not keep a model from running on text."""
+
+    layers: int
+    width: int
+    heads: int
+    attention_width: int
+    inner_size: int
+    position_grid: tuple[int, int]
+    patch: int  # pixels on a side
+    merge: int  # patches on the side of a token
+    projector_eps: float
+    placeholder: int  # the token that stands for a picture
+    max_patches: int
+    max_side: int  # in patches
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    chessboard: tuple[int, int, int] | None  # behind transparency: a square's side, the top left value, the other
+
+    @classmethod
+    def from_dict(cls, raw: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Self:
+        """From the parsed `config.json` and `preprocessor_config.json`. What the second lacks is as in K3's."""
+        if not raw.get("vision_config"):
+            raise K3Error("This model has no vision tower, so it takes no pictures.")
+        tower = _Fields(raw).section("vision_config")
+        media = _Fields({"media_proc_cfg": {}, **preprocessor}, "preprocessor_config.json").section("media_proc_cfg")
+        for key, supported in _TOWER_KIND.items():
+            tower.choice(key, supported)
+        for key in ("attn_bias", "linear_bias", "patch_embed_proj_bias"):
+            tower.require(key, not tower.flag(key), "false")
+        merge, heads = tower.integers("merge_kernel_size") or [2], tower.size("vt_num_attention_heads")
+        tower.require("merge_kernel_size", min(merge) == max(merge) > 0, "a square")
+        attention_width = tower.size("qkv_hidden_size", width := tower.size("vt_hidden_size"))
+        tower.require("vt_num_attention_heads", attention_width % (4 * heads) == 0, "a divisor of qkv_hidden_size / 4")
+        media.require("fixed_output_tokens", media.raw.get("fixed_output_tokens") is None, "null")
+        media.require("image_std", all(deviation := media.colours("image_std")), "above 0")
+        return cls(
+            layers=min(tower.size("vt_num_hidden_layers"), MAX_LAYERS),
+            width=width,
+            heads=heads,
+            attention_width=attention_width,
+            inner_size=tower.size("vt_intermediate_size"),
+            position_grid=(tower.size("init_pos_emb_height"), tower.size("init_pos_emb_width")),
+            patch=tower.size("patch_size"),
+            merge=merge[0],
+            projector_eps=tower.number("projector_ln_eps", 1e-5),
+            placeholder=_Fields(raw).size("media_placeholder_token_id"),
+            max_patches=media.size("in_patch_limit", 65_536),
+            max_side=media.size("patch_limit_on_one_side", 512),
+            mean=media.colours("image_mean"),
+            deviation=deviation,
+            chessboard=_chessboard(media),
+        )
+
+
+@dataclass(frozen=True)
 class _Fields:
     """A JSON object whose values are checked as they are read. A null counts as absent."""
 
     raw: Mapping[str, Any]
+    file: str = "config.json"
 
     def _get(self, key: str, default: Any) -> Any:
         value = default if self.raw.get(key) is None else self.raw[key]
         if value is None:
-            raise K3Error(f"config.json lacks {key}.")
+            raise K3Error(f"{self.file} lacks {key}.")
         return value
 
-    def _checked(self, key: str, valid: bool, expected: str) -> None:
+    def require(self, key: str, valid: bool, expected: str) -> None:
         if not valid:
-            raise K3Error(f"config.json: {key} must be {expected}, not {self.raw[key]!r:.80}.")
+            raise K3Error(f"{self.file}: {key} must be {expected}, not {self.raw[key]!r:.80}.")
 
     def section(self, key: str) -> "_Fields":
-        self._checked(key, isinstance(self._get(key, None), Mapping), "an object")
-        return _Fields(self.raw[key])
+        self.require(key, isinstance(self._get(key, None), Mapping), "an object")
+        return _Fields(self.raw[key], self.file)
 
     def size(self, key: str, default: int | None = None) -> int:
         value = self._get(key, default)
-        self._checked(key, type(value) is int and 0 < value < 2**31, "a positive integer")
+        self.require(key, type(value) is int and 0 < value < 2**31, "a positive integer")
         return value
 
     def count(self, key: str) -> int:
         value = self._get(key, 0)
-        self._checked(key, type(value) is int and 0 <= value < 2**31, "an integer of 0 or more")
+        self.require(key, type(value) is int and 0 <= value < 2**31, "an integer of 0 or more")
         return value
 
     def number(self, key: str, default: float) -> float:
         value = self._get(key, default)
-        self._checked(key, type(value) in (int, float) and abs(value) < 1e38, "a number")
+        self.require(key, type(value) in (int, float) and abs(value) < 1e38, "a number")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self._get(key, default)
-        self._checked(key, isinstance(value, bool), "true or false")
+        self.require(key, isinstance(value, bool), "true or false")
         return value
 
     def choice(self, key: str, *options: str) -> str:
         value = self._get(key, options[0])
-        self._checked(key, value in options, " or ".join(options))
+        self.require(key, value in options, " or ".join(options))
         return value
 
     def integers(self, key: str) -> list[int]:
         value = self._get(key, [])
         values = value if isinstance(value, list) else [value]
-        self._checked(key, all(type(item) is int for item in values), "integers")
+        self.require(key, all(type(item) is int for item in values), "integers")
         return values
+
+    def colours(self, key: str) -> tuple[float, ...]:
+        values = self._get(key, [0.5] * 3)
+        valid = isinstance(values, list) and len(values) == 3 and all(type(item) in (int, float) for item in values)
+        self.require(key, valid, "three numbers")
+        return tuple(map(float, values))
 
 
 def _refuse_other_models(outer: _Fields, text: _Fields) -> None:
@@ -212,3 +282,17 @@ def _moe(text: _Fields) -> MoEConfig:
     if moe.groups > moe.top_groups and (moe.experts % moe.groups or moe.experts < 2 * moe.groups):
         raise K3Error(f"config.json: {moe.experts} experts do not form {moe.groups} equal groups of two or more.")
     return moe
+
+
+def _chessboard(media: _Fields) -> tuple[int, int, int] | None:
+    key = "transparent_bg_config"
+    if media.raw.get(key, {}) is None:
+        return None
+    board = _Fields({key: {}, **media.raw}, media.file).section(key)
+    board.choice("pattern", "chessboard")
+    media.choice("transparent_bg_fill_stage", "after_resize")
+    white, grey = (
+        int(board.number(f"chessboard_{name}_value", value)) for name, value in (("white", 255), ("gray", 180))
+    )
+    first, second = (white, grey) if board.flag("chessboard_square_on_top_left", True) else (grey, white)
+    return board.size("chessboard_square_size", 8), first, second

@@ -34,13 +34,6 @@ class KDAWeights:
     output: Matrix
 
 
-@register_dataclass
-@dataclass(frozen=True)
-class KDAState:
-    memory: Memory
-    history: tuple[Float[Array, "taps-1 channels"], ...]  # the last inputs of the three convolutions
-
-
 class Terms(NamedTuple):
     """What each token brings to the recurrence."""
 
@@ -51,10 +44,19 @@ class Terms(NamedTuple):
     strength: Float[Array, "*tokens heads 1"]
 
 
+@register_dataclass
+@dataclass(frozen=True)
+class KDAState:
+    memory: Memory
+    history: tuple[Float[Array, "taps-1 channels"], ...]  # the last inputs of the three convolutions
+    latest: Terms  # of the last row. With an earlier memory, `recurrent` repeats that step without the weights
+
+
 def init_state(config: Config, dtype: jnp.dtype) -> KDAState:
     kda, wide = config.kda, jnp.promote_types(dtype, jnp.float32)
     history = tuple(jnp.zeros((kda.taps - 1, kda.heads * kda.head_size), wide) for _ in "qkv")
-    return KDAState(jnp.zeros((kda.heads, kda.head_size, kda.head_size), wide), history)
+    latest = Terms(*(jnp.zeros((1, kda.heads, size), wide) for size in (*[kda.head_size] * 4, 1)))
+    return KDAState(jnp.zeros((kda.heads, kda.head_size, kda.head_size), wide), history, latest)
 
 
 @jax.named_scope("kda")
@@ -80,7 +82,7 @@ def kda(
 
     gated = rms_norm(read, weights.norm, config.eps) * jax.nn.sigmoid(by_head(reduce(matmul, weights.gate, x)))
     output = matmul((live * gated).reshape(len(x), -1).astype(x.dtype), weights.output)
-    return output, KDAState(memory, tuple(past for _, past in convolved))
+    return output, KDAState(memory, tuple(past for _, past in convolved), Terms(*(term[-1:] for term in terms)))
 
 
 def convolve(
@@ -114,7 +116,8 @@ def recurrent(memory: Memory, terms: Terms) -> tuple[Memory, Float[Array, "token
     def step(memory: Memory, token: Terms) -> tuple[Memory, Float[Array, "heads value"]]:
         memory = jnp.exp(token.log_decay)[..., None] * memory
         recalled = einsum(token.key, memory, "heads key, heads key value -> heads value")
-        memory += token.key[..., None] * (token.strength * (token.value - recalled))[:, None]
+        # Not factored: XLA would fuse the value's last product into the difference, and a repeated step could not.
+        memory += token.key[..., None] * (token.strength * token.value - token.strength * recalled)[:, None]
         return memory, einsum(token.query, memory, "heads key, heads key value -> heads value")
 
     return jax.lax.scan(step, memory, terms)

@@ -10,14 +10,17 @@ def sample(
 ) -> Int[Array, ""]:
     """The best token at temperature 0; otherwise a draw from the fewest tokens that hold `top_p` of the mass.
 
-    `temperature` and `top_p` are static under `jax.jit`.
+    Each token gets the same noise from a key whatever the logits, so similar models tend to draw the same one.
     """
-    if temperature < jnp.finfo(logits.dtype).tiny:
-        return jnp.argmax(logits)
-    logits = (logits - logits.max()) / temperature
-    if top_p >= 1:
-        return jax.random.categorical(key, logits)
-    order = jnp.argsort(-logits)
-    mass = jax.nn.softmax(logits[order])
-    kept = (jnp.cumsum(mass) - mass < top_p).at[0].set(True)
-    return order[jax.random.categorical(key, jnp.where(kept, logits[order], -jnp.inf))]
+
+    def nucleus(logits: Float[Array, "vocabulary"]) -> Float[Array, "vocabulary"]:
+        order = jnp.argsort(-logits)
+        mass = jax.nn.softmax(logits[order])
+        kept = (jnp.cumsum(mass) - mass < top_p).at[0].set(True)
+        return logits.at[order].set(jnp.where(kept, logits[order], -jnp.inf))
+
+    def draw() -> Int[Array, ""]:
+        scaled = (logits - logits.max()) / temperature
+        return jax.random.categorical(key, jax.lax.cond(top_p < 1, nucleus, lambda whole: whole, scaled))
+
+    return jax.lax.cond(temperature < jnp.finfo(logits.dtype).tiny, lambda: jnp.argmax(logits), draw)

@@ -14,10 +14,10 @@ from kimi_k3.offload.stats import Traffic
 
 
 class Backbone:
-    def __init__(self, blocks: list[Block], reader: Reader, traffic: Traffic, bind: Bind) -> None:
+    def __init__(self, blocks: list[Block], reader: Reader, traffic: Traffic, bind: Bind, slot_bytes: int = 0) -> None:
         self._blocks, self._reader, self._traffic, self._bind = blocks, reader, traffic, bind
         self.resident: dict[int, Any] = {}
-        self._slot_bytes = 0
+        self._slot_bytes = slot_bytes
         self._free_slots: list[Buffer] = []
         self._reads: deque[tuple[int, Read]] = deque()  # the block in use, if any, and those after it
         self._upcoming: deque[int] = deque()

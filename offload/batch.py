@@ -1,7 +1,9 @@
 """What the scheduler is given to do: sequences, their new tokens, and the tiles that those are cut into."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from threading import Event
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,12 @@ from jaxtyping import Array, Float, Int
 from numpy.typing import NDArray
 
 from kimi_k3.attnres import Stream
+from kimi_k3.errors import K3Error
 from kimi_k3.model import LayerState
 from kimi_k3.offload.forms import Form
+from kimi_k3.offload.tape import Tape
 from kimi_k3.router import Policy, Routing
+from kimi_k3.vision import BAND
 
 TILE = 128
 
@@ -27,6 +32,14 @@ class Sequence:
     length: int = 0
     transient: bool = False  # it has one feed, so a layer's state lasts only while that layer runs
     traced: bool = False  # whether its tiles get `guess` and `saliency`
+    isolated: bool = False  # whether a pass goes on without it when it fails
+    failure: K3Error | None = None
+    cancelled: Event | None = None
+    tape: Tape | None = None
+
+    @property
+    def dropped(self) -> bool:
+        return bool(self.failure or (self.cancelled and self.cancelled.is_set()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +53,8 @@ class Feed:
     ids: NDArray[np.int32]
     logits: NDArray[np.float32] | None
     decoding: bool = False
+    vectors: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)  # of pictures, by first position
+    kept: Mapping[int, dict[int, LayerState]] = field(default_factory=dict)  # the pass copies KDA's states at these
 
 
 @dataclass(eq=False)
@@ -54,6 +69,7 @@ class Tile:
     start: int  # within the feed
     position: int  # within the sequence
     rows: int
+    count: int  # of its tokens; the other rows are padding
     leader: "Tile | None" = None  # a tile before this one in the pass, whose routes this one replays
     stream: Stream = field(init=False)
     x: Float[Array, "rows width"] = field(init=False)
@@ -68,7 +84,11 @@ class Tile:
 
     @property
     def ids(self) -> NDArray[np.int32]:
-        return self.feed.ids[self.start : self.start + self.rows]
+        return self.feed.ids[self.start : self.start + self.count]
+
+    @property
+    def stop(self) -> int:
+        return self.position + self.count
 
     @property
     def logit_rows(self) -> int:
@@ -88,11 +108,22 @@ class Tile:
 
 
 def capacity_for(length: int) -> int:
-    """A cache's capacity from a short list, so that few programs are compiled: a power of two, or 1.5 times one."""
+    """A cache's capacity from a short list, so that few programs are compiled. A long one wastes a quarter at most."""
     power = max(4 * TILE, 1 << (length - 1).bit_length())
-    return power * 3 // 4 if power > 4096 and length <= power * 3 // 4 else power
+    return length + -length % (power // 8) if power > 4096 else power
 
 
-def cut(feed: Feed, tile_rows: int) -> Iterator[Tile]:
-    rows = 1 if feed.decoding else tile_rows
-    return (Tile(feed, start, feed.sequence.length + start, rows) for start in range(0, len(feed.ids), rows))
+def padded_patches(count: int) -> int:
+    """Likewise for a picture."""
+    return count + -count % max(BAND, (1 << (count - 1).bit_length()) // 8)
+
+
+def edges(start: int, stop: int, rows: int, cuts: tuple[int, ...] = ()) -> list[int]:
+    """Where tiles begin and end: at fixed multiples from the sequence's start, and at `cuts`."""
+    return sorted({start, stop, *range(start + -start % rows, stop, rows), *(at for at in cuts if start < at < stop)})
+
+
+def cut(feed: Feed, tile_rows: int, cuts: tuple[int, ...] = ()) -> Iterator[Tile]:
+    rows, first = 1 if feed.decoding else tile_rows, feed.sequence.length
+    for start, stop in itertools.pairwise(edges(first, first + len(feed.ids), rows, cuts)):
+        yield Tile(feed, start - first, start, rows, stop - start)

@@ -2,14 +2,16 @@
 
 import base64
 import contextlib
+import functools
 import gc
+import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kimi_k3.config import Config
+from kimi_k3.config import Config, VisionConfig
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.bundled import NANO
 from kimi_k3.offload.files import File
@@ -33,6 +35,18 @@ class Checkpoint:
     tokenizer: Tokenizer | None
     stop_ids: frozenset[int]
     install: Install | None = None
+
+    @functools.cached_property
+    def vision(self) -> VisionConfig:
+        path = self.folder / "preprocessor_config.json"
+        return VisionConfig.from_dict(
+            _read_json(self.folder / "config.json"), _read_json(path) if path.exists() else {}
+        )
+
+    def fingerprint(self) -> str:
+        """Of the config and of each shard's name and stamp: hashing 1.56 TB would take a pass."""
+        stamps = sorted((file.name, file.stamp(strict=False)) for file in {t.file for t in self.tensors.values()})
+        return hashlib.sha256(repr(stamps).encode() + (self.folder / "config.json").read_bytes()).hexdigest()
 
 
 def open_checkpoint(model: ModelName) -> Checkpoint:
@@ -119,7 +133,10 @@ def _open_shards(folders: list[Path], names: list[str]) -> list[File]:
         if missing == [SINGLE_FILE]:
             raise K3Error(f"{folders[0]} has neither {INDEX} nor {SINGLE_FILE}. Download the whole checkpoint.")
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
-        raise K3Error(f"{folders[0]} is missing the shard {missing[0]}{more}. Finish the download.")
+        raise K3Error(
+            f"{folders[0]} is missing the shard {missing[0]}{more}. "
+            "`kimi-k3 doctor --model` tells how to finish the download."
+        )
     return [File(path) for path in paths.values() if path]
 
 

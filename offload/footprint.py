@@ -1,10 +1,16 @@
 """Upper estimates of the memory that a batch needs beside the weights."""
 
+import math
+from collections.abc import Sequence
+
 from kimi_k3.config import Config
 from kimi_k3.kda import CHUNK
 from kimi_k3.kernels.plain import BAND_WEIGHTS
 from kimi_k3.mla import KEY_BLOCK
+from kimi_k3.offload.batch import padded_patches
 from kimi_k3.offload.inventory import HEAD_ROWS
+from kimi_k3.offload.prompts import Placed
+from kimi_k3.vision import BAND
 
 FLOAT = 4  # `approx` is planned as `exact` is
 COMPILER_BYTES = 400_000_000  # the compiler at work, its programs, the threads' stacks and the heap's slack
@@ -14,13 +20,38 @@ CUDA_BYTES = 2_000_000_000  # in host memory: cuBLAS, the GPU compiler, and JAX'
 def layer_state_bytes(config: Config, capacity: int) -> tuple[int, int]:
     """Of a KDA layer and of an MLA layer."""
     kda, mla = config.kda, config.mla
-    memory = kda.heads * kda.head_size * (kda.head_size + 3 * (kda.taps - 1))
+    memory = kda.heads * kda.head_size * (kda.head_size + 3 * (kda.taps - 1) + 5)
     return FLOAT * memory, FLOAT * capacity * (mla.latent_size + mla.shared_key_size)
 
 
 def state_bytes(config: Config, capacity: int) -> int:
     kda, mla = layer_state_bytes(config, capacity)
     return len(config.kda_layers) * kda + (config.layers - len(config.kda_layers)) * mla
+
+
+def tape_bytes(config: Config, rows: int) -> int:
+    """What lets `rows` tokens be taken back."""
+    kda = config.kda
+    step = FLOAT * kda.heads * kda.head_size * (3 * (kda.taps - 1) + 5)
+    return state_bytes(config, 0) + rows * len(config.kda_layers) * step
+
+
+def tower_bytes(config: Config, pictures: Sequence[Placed]) -> int:
+    """Two of the tower's largest blocks, every picture's patches and vectors, and the work on the largest picture."""
+    if not pictures:
+        return 0
+    vision = pictures[0].vision
+    counts, joined = (
+        [padded_patches(math.prod(p.picture.grid(vision))) for p in pictures],
+        vision.width * vision.merge**2,
+    )
+    block = vision.width * (4 * vision.attention_width + 2 * vision.inner_size)
+    weights = 2 * max(block, joined * (joined + config.width), 2 * math.prod(vision.position_grid) * vision.width)
+    held = sum(counts) * (vision.width + 2 * config.width // vision.merge**2)
+    work = max(counts) * (
+        9 * vision.attention_width + 5 * vision.width + 3 * BAND * vision.heads + 12 * vision.patch**2
+    )
+    return FLOAT * (weights + held + work + 3 * max(math.prod(p.picture.size) for p in pictures))
 
 
 def tile_bytes(config: Config, rows: int, top_k: int) -> int:

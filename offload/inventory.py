@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from absl import logging
 
-from kimi_k3.config import Config
+from kimi_k3.config import Config, VisionConfig
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import MXFP4, Dense, Int8
 from kimi_k3.kernels.formats import GROUP
 from kimi_k3.offload.blocks import Block
-from kimi_k3.offload.schema import INT8_SUFFIXES, K3_PREFIX, MXFP4_SUFFIXES, VISION_PREFIXES, Schema, Spec
+from kimi_k3.offload.schema import INT8_SUFFIXES, K3_PREFIX, MXFP4_SUFFIXES, VISION_PREFIXES, Schema, Spec, tower_schema
 from kimi_k3.offload.shards import DTYPE_NAMES, DTYPES, Source, Tensor
 
 HEAD_ROWS = 16_384  # the head is paged in slices, so that it needs no buffer of its own size
@@ -48,6 +48,9 @@ class Inventory:
 
     def expert(self, layer: int, expert: int) -> Block:
         return Block(f"layer {layer}, expert {expert}", self.locate(self.schema.expert(layer, expert)))
+
+    def tower(self, vision: VisionConfig) -> list[Block]:
+        return [Block("the vision tower", self.locate(specs)) for specs in tower_schema(vision, self.config.width)]
 
     def locate(self, specs: Any) -> Any:
         """A tree of specs as the same tree of weights, with a `Tensor` in the place of each array."""
@@ -93,6 +96,12 @@ class Inventory:
             if math.prod(stored.shape) < spec.shape[0]:
                 raise _contradiction(spec.name, stored, spec.shape)
             return replace(stored, shape=spec.shape)
+        if spec.role == "patches":  # stored as a convolution
+            stored = self._tensor(spec.name, None, *FLOATS)
+            if (*stored.shape[:1], math.prod(stored.shape[1:])) != spec.shape:
+                raise _contradiction(spec.name, stored, spec.shape)
+            flat: Any = replace(stored, shape=spec.shape)
+            return Dense(flat)
         names = self.stored_names(spec)
         if names == [spec.name]:
             tensor: Any = self._tensor(spec.name, spec.shape, *FLOATS)

@@ -45,10 +45,13 @@ class TerminalProgress(Observer):
             self._console.print(f"{task}: layer {done} of {total}")
             self._logged = now
 
-    def write(self, text: str) -> None:
-        """Stream text to standard output, in such a way that a bar can come and go on the line below."""
-        print(text, end="", flush=True)
-        if sys.stdout.isatty():
+    def write(self, text: str, aside: bool = False) -> None:
+        """Stream text to standard output, or dimly to standard error. A bar can come and go on the line below."""
+        if aside:
+            self._console.out(text, end="", style="dim italic", highlight=False)
+        else:
+            print(text, end="", flush=True)
+        if (sys.stderr if aside else sys.stdout).isatty():
             self._line = (self._line + text).rpartition("\n")[2]
 
     def _open_bar(self, task: str, total: int) -> Progress:

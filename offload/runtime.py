@@ -1,36 +1,49 @@
-"""The front door: `load` a checkpoint, then `generate` or ask for `logits`."""
+"""The front door: `load` a checkpoint, then `generate`, `chat` or ask for `logits`."""
 
 import contextlib
 import math
-import operator
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kimi_k3.errors import K3Error
+from kimi_k3.offload import saved_state
 from kimi_k3.offload.bundled import NANO
-from kimi_k3.offload.checkpoint import RANKS, Checkpoint, open_checkpoint
+from kimi_k3.offload.checkpoint import Checkpoint, open_checkpoint
+from kimi_k3.offload.conversation import Conversation, chat_stop_ids, check
+from kimi_k3.offload.draft_model import DraftModel
+from kimi_k3.offload.drafts import DRAFT_TOKENS, MAX_DRAFT_TOKENS, NGRAM, ngrams
+from kimi_k3.offload.engine import Engine
 from kimi_k3.offload.files import require_writable
-from kimi_k3.offload.generation import Generation, Job, Logits, Sampling, decode, score
 from kimi_k3.offload.hub.streaming import forecast
 from kimi_k3.offload.int8 import Int8Copy, can_round
 from kimi_k3.offload.inventory import Inventory
+from kimi_k3.offload.job import Job, Logits, score
 from kimi_k3.offload.places import ModelName
 from kimi_k3.offload.plan import Plan
 from kimi_k3.offload.progress import TerminalProgress
+from kimi_k3.offload.prompts import Images, Prompt, PromptLike, make_prompt, open_pictures
+from kimi_k3.offload.request import Request, Sampling
+from kimi_k3.offload.results import Generation, Reply, message
+from kimi_k3.offload.saves import LIBRARY_BYTES
 from kimi_k3.offload.scheduler import Scheduler
 from kimi_k3.offload.settings import READ_AHEAD, Settings, make_settings
+from kimi_k3.offload.sizes import parse_size
+from kimi_k3.offload.stats import Stats
 from kimi_k3.offload.trace import recording
 from kimi_k3.offload.variant import BACKBONES, NUMERICS, Variant, require_choice
+from kimi_k3.reply import Delta, Reader, TextReader
 from kimi_k3.router import TopK
 
-Prompt = str | Iterable[int]
 MAX_TOKENS = 64
+FORECAST_STEPS = 4096  # by then nearly every expert may have been fetched
+CHAT_TEMPERATURE, CHAT_TOP_P = 1.0, 0.95  # as in Moonshot's reported results
+
+OnText = Callable[[str], object]
 
 
 def load(
@@ -45,6 +58,9 @@ def load(
     device: str = "auto",
     device_memory: str | int | None = None,
     read_ahead: bool = READ_AHEAD,
+    draft: ModelName | None = None,
+    draft_tokens: int = DRAFT_TOKENS,
+    prefix_cache: str | int | None = None,
     progress: bool = True,
 ) -> "Model":
     """Open and check a checkpoint. Weights are read as they are needed, within `memory` for the whole process.
@@ -52,15 +68,21 @@ def load(
     model = load("Kimi-K3", backbone="int8", memory="16GB")
     print(model.generate("The capital of France is", max_tokens=8).text)
     """
+    if not isinstance(draft_tokens, int) or not 1 <= draft_tokens <= MAX_DRAFT_TOKENS:
+        raise K3Error(f"draft_tokens must be from 1 to {MAX_DRAFT_TOKENS}, not {draft_tokens!r}.")
+    keep_bytes = None if prefix_cache is None else parse_size(prefix_cache)
     checkpoint = open_checkpoint(model)
     inventory = Inventory(checkpoint.config, checkpoint.tensors)
     inventory.check()
     settings = make_settings(memory, expert_cache, kernels, device, read_ahead, device_memory)
-    return Model(checkpoint, inventory, settings, numerics, backbone, top_k, progress)
+    loaded = Model(checkpoint, inventory, settings, numerics, backbone, top_k, progress)
+    drafter = None if draft is None else ngrams if draft == NGRAM else DraftModel(draft, checkpoint, settings)
+    loaded.engine = Engine(loaded.scheduler, drafter, draft_tokens, keep_bytes)
+    return loaded
 
 
 class Model:
-    """A checkpoint with its caches, made by `load`. No call affects the result of another."""
+    """A checkpoint with its caches, made by `load`. No call affects the bits of another, unless it has `reuse`."""
 
     def __init__(
         self,
@@ -74,108 +96,181 @@ class Model:
     ) -> None:
         require_choice("backbone", backbone, BACKBONES)
         self.config, self.tokenizer = inventory.config, checkpoint.tokenizer
-        self._checkpoint, self._backbone = checkpoint, backbone
+        self.checkpoint, self._backbone = checkpoint, backbone
         self._copy = Int8Copy(inventory, checkpoint.folder) if backbone == "int8" and can_round(inventory) else None
-        self.scheduler = Scheduler(Inventory(self.config, self._copy.source) if self._copy else inventory, settings)
+        self.engine = Engine(
+            Scheduler(Inventory(self.config, self._copy.source) if self._copy else inventory, settings)
+        )
         self.scheduler.observers += [TerminalProgress()] if progress else []
         self._turn = threading.Lock()  # calls from several threads run one after another
         self.variant = self._variant(numerics, top_k)
 
-    def __repr__(self) -> str:
-        return f"<Model {self._checkpoint.folder}: {self.variant}>"
+    @property
+    def scheduler(self) -> Scheduler:
+        return self.engine.scheduler
 
-    def generate(self, prompt: Prompt, *, on_text: Callable[[str], object] | None = None, **options: Any) -> Generation:
+    def __repr__(self) -> str:
+        return f"<Model {self.checkpoint.folder}: {self.variant}>"
+
+    def generate(
+        self, prompt: PromptLike, *, images: Images = (), on_text: OnText | None = None, **options: Any
+    ) -> Generation:
         """Continue a text or a list of ids. Takes the options of `generate_batch`; `on_text` streams the text."""
         forward = None if on_text is None else lambda _, text: on_text(text)
-        return self.generate_batch([prompt], on_text=forward, **options)[0]
+        return self.generate_batch([self._prompt(prompt, images)], on_text=forward, **options)[0]
 
     def generate_batch(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[PromptLike],
         *,
         max_tokens: int = MAX_TOKENS,
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int = 0,
         ignore_eos: bool = False,
+        reuse: bool = False,
         numerics: str | None = None,
         top_k: int | None = None,
         on_text: Callable[[int, str], object] | None = None,
         trace: str | os.PathLike[str] | None = None,
     ) -> list[Generation]:
         """Continue several prompts in shared passes. Each gets the tokens that it would get alone."""
-        if max_tokens < 1:
-            raise K3Error(f"max_tokens must be 1 or more, not {max_tokens}.")
+        _require_tokens(max_tokens)
         if trace:
             require_writable(Path(trace))
-        sampling, tokenizer = Sampling(temperature, top_p, seed), self.tokenizer
-        stop_ids = frozenset() if ignore_eos else self._checkpoint.stop_ids
-        decoders = [tokenizer.stream_decoder() if tokenizer else _spell_ids() for _ in prompts]
-        texts = [""] * len(prompts)
-
-        def emit(index: int, ids: list[int], final: bool = False) -> None:
-            text = decoders[index]([token for token in ids if not (tokenizer and token in stop_ids)], final)
-            texts[index] += text
-            if on_text and text:
-                on_text(index, text)
-
-        with self._turn:
-            job = self.start(prompts, max_tokens - 1, numerics, top_k)
-            with recording(job, Path(trace)) if trace else contextlib.nullcontext():
-                outputs = decode(job, max_tokens, sampling, stop_ids, lambda index, token: emit(index, [token]))
-            stats = job.stats()
-        for index in range(len(prompts)):
-            emit(index, [], final=True)
+        sampling, variant = Sampling(temperature, top_p, seed), self.variant_with(numerics, top_k)
+        stop_ids = frozenset() if ignore_eos else self.checkpoint.stop_ids
+        requests = []
+        for index, prompt in enumerate(self._prompts(prompts)):
+            reader = TextReader(self.tokenizer, stop_ids) if self.tokenizer else Reader()
+            requests.append(Request(prompt, variant, max_tokens, sampling, stop_ids, reader, reuse))
+            requests[-1].on_delta = _streaming(on_text and partial(on_text, index))
+        stats = self.run(requests, trace)
         return [
-            Generation(
-                ids, text if tokenizer else None, "stop" if ids[-1] in stop_ids else "length", job.variant, stats
-            )
-            for ids, text in zip(outputs, texts, strict=True)
+            Generation(done.token_ids, done.reader.text if self.tokenizer else None, done.finish_reason, variant, stats)
+            for done in requests
         ]
 
-    def logits(self, prompt: Prompt, *, numerics: str | None = None, top_k: int | None = None) -> Logits:
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        max_tokens: int | None = None,
+        temperature: float = CHAT_TEMPERATURE,
+        top_p: float = CHAT_TOP_P,
+        seed: int = 0,
+        stop: str | Sequence[str] = (),
+        reuse: bool = True,
+        top_k: int | None = None,
+        on_text: OnText | None = None,
+        on_reasoning: OnText | None = None,
+        **form: Any,
+    ) -> Reply:
+        """The assistant's next message. `form` has the tools, the thinking and the response format, as `chat.render`.
+
+        messages = [{"role": "user", "content": "What is the capital of Peru?"}]
+        messages.append(model.chat(messages).message)
+        """
+        _require_tokens(1 if max_tokens is None else max_tokens)
+        conversation, variant = check(Conversation, {"messages": messages, **form}), self.variant_with(None, top_k)
+        prompt, reader = conversation.prompt(self.checkpoint), conversation.reader(self.checkpoint, stop)
+        max_tokens = max_tokens or max(1, self.engine.budget.context_limit(variant.top_k) - len(prompt.ids) + 1)
+        sampling = Sampling(temperature, top_p, seed)
+        request = Request(prompt, variant, max_tokens, sampling, chat_stop_ids(self.checkpoint), reader, reuse)
+        request.on_delta = _streaming(on_text, on_reasoning)
+        stats = self.run([request])
+        return Reply(
+            request.token_ids, reader.text, request.finish_reason, variant, stats, reader.reasoning, message(reader)
+        )
+
+    def logits(
+        self, prompt: PromptLike, *, images: Images = (), numerics: str | None = None, top_k: int | None = None
+    ) -> Logits:
         """The logits and the routes at every position of a text or a list of ids."""
-        return self.logits_batch([prompt], numerics=numerics, top_k=top_k)[0]
+        return self.logits_batch([self._prompt(prompt, images)], numerics=numerics, top_k=top_k)[0]
 
     def logits_batch(
-        self, prompts: Sequence[Prompt], *, numerics: str | None = None, top_k: int | None = None
+        self, prompts: Sequence[PromptLike], *, numerics: str | None = None, top_k: int | None = None
     ) -> list[Logits]:
         """`logits` for several prompts in shared passes, with the same bits as each would get alone."""
         with self._turn:
-            return score(self.start(prompts, None, numerics, top_k))
+            self.scheduler.reserved["kept state"] = self.engine.prefixes.nbytes
+            try:
+                return score(self.start(prompts, None, numerics, top_k))
+            finally:
+                del self.scheduler.reserved["kept state"]
+
+    def save_state(self, folder: str | os.PathLike[str], messages: Sequence[Mapping[str, Any]] | None = None) -> None:
+        """Write the state that calls with `reuse` have kept, and a conversation to go on with."""
+        with self._turn:
+            self._make_room_for_orbax()
+            saved_state.save(
+                Path(folder).expanduser(), self.checkpoint, self.variant, self.engine.prefixes.kept, messages
+            )
+
+    def load_state(self, folder: str | os.PathLike[str]) -> list[dict[str, Any]] | None:
+        """Take up saved state in the place of what is kept. Returns the conversation that was saved with it."""
+        with self._turn:
+            self._make_room_for_orbax()
+            limit = self.engine.keep_bytes
+            prefixes, messages = saved_state.load(Path(folder).expanduser(), self.checkpoint, self.variant, limit)
+            self.engine.prefixes.hold(prefixes)
+        return messages
 
     def preload(self, ranking: Mapping[int, Iterable[int]]) -> None:
         """Before each call, fill the free slots of each layer's expert cache with these experts, the best first."""
+        if not isinstance(ranking, Mapping):
+            raise K3Error("A ranking is a dict from layers to experts. `rank_experts` makes one from traces.")
         preferred = {layer: list(dict.fromkeys(map(int, experts))) for layer, experts in ranking.items()}
         for layer, experts in preferred.items():
             if layer not in self.config.moe_layers or not all(0 <= e < self.config.moe.experts for e in experts):
                 raise K3Error(f"The ranking names an expert of layer {layer} that this model does not have.")
         self.scheduler.preferred = preferred
 
+    # The rest is not public.
+
     def outlook(self) -> tuple[Plan, int]:
-        """Not public. The plan for decoding a short text, and the bytes of the int8 copy yet to be built."""
-        plan = Job(self.scheduler, [np.zeros(1, np.int32)], self.variant, MAX_TOKENS).decoding_plan
+        """The plan for decoding a short text, and the bytes of the int8 copy yet to be built."""
+        plan = Job(self.scheduler, self._prompts([[0]]), self.variant, MAX_TOKENS).decoding_plan
         return plan, self._copy.missing_bytes() if self._copy else 0
 
+    def run(self, requests: list[Request], trace: str | os.PathLike[str] | None = None) -> Stats:
+        with self._turn:
+            for request in requests:
+                self.engine.budget.check(request)
+            first, later = self.engine.outlook(requests)
+            steps = max(request.max_tokens for request in requests) - 1
+            self.get_ready(requests[0].variant, first, later, [request.prompt.ids for request in requests], steps)
+            with recording(self.engine, requests, Path(trace)) if trace else contextlib.nullcontext():
+                self.engine.run(requests)
+            return self.engine.timing.stats(self.scheduler.traffic)
+
     def start(
-        self, prompts: Sequence[Prompt], steps: int | None, numerics: str | None = None, top_k: int | None = None
+        self, prompts: Sequence[PromptLike], steps: int | None, numerics: str | None = None, top_k: int | None = None
     ) -> Job:
-        """Not public. Everything that can be refused is refused before the int8 copy is built."""
-        if isinstance(prompts, str) or not len(prompts):
-            raise K3Error("A batch is a list of one or more prompts.")
-        variant = self._variant(numerics or self.variant.numerics, self.variant.top_k if top_k is None else top_k)
-        job = Job(self.scheduler, [self._ids(prompt) for prompt in prompts], variant, steps)
+        job = Job(self.scheduler, self._prompts(prompts), self.variant_with(numerics, top_k), steps)
+        self.get_ready(job.variant, job.prefill_plan, job.decoding_plan, job.prompts, steps or 0)
+        return job
+
+    def get_ready(self, variant: Variant, first: Plan, later: Plan, prompts: Sequence[Sized], steps: int) -> None:
+        """Say what will happen, and build the int8 copy. Everything that can be refused has been by now."""
         for observer in self.scheduler.observers:
-            observer.on_start(variant, job.decoding_plan if steps else job.prefill_plan)
-        first = variant.top_k * sum(map(len, job.prompts))
-        passes = math.ceil(job.prefill_plan.needs.tiles / job.prefill_plan.tiles_per_pass)
+            observer.on_start(variant, later if steps else first)
+        choices, passes = variant.top_k * sum(map(len, prompts)), math.ceil(first.needs.tiles / first.tiles_per_pass)
         forecast(
-            self._checkpoint.install, [-(-first // passes)] * passes + [variant.top_k * len(prompts)] * (steps or 0)
+            self.checkpoint.install,
+            [-(-choices // passes)] * passes + [variant.top_k * len(prompts)] * min(steps, FORECAST_STEPS),
         )
         if self._copy:
             self._copy.build(self.scheduler.observers)
             self._copy = None
-        return job
+
+    def variant_with(self, numerics: str | None, top_k: int | None) -> Variant:
+        return self._variant(numerics or self.variant.numerics, self.variant.top_k if top_k is None else top_k)
+
+    def _make_room_for_orbax(self) -> None:
+        self.scheduler.reserved["orbax"] = LIBRARY_BYTES
+        self.scheduler.release()
 
     def _variant(self, numerics: str, top_k: int | None) -> Variant:
         require_choice("numerics", numerics, NUMERICS)
@@ -183,26 +278,24 @@ class Model:
         released = (numerics, self._backbone, k) == ("exact", "original", self.config.moe.top_k)
         return Variant(numerics, self._backbone, k, settings.kernels, settings.device.platform, released)
 
-    def _ids(self, prompt: Prompt) -> NDArray[np.int32]:
-        if isinstance(prompt, str):
-            if prompt and self.tokenizer is None:
-                raise K3Error(f"{self._checkpoint.folder} has no tokenizer ({RANKS}). Give token ids in place of text.")
-            prompt = self.tokenizer.encode(prompt) if self.tokenizer else []
-        try:
-            ids = [operator.index(token) for token in prompt]
-        except TypeError as error:
-            raise K3Error("A prompt is a string or a flat list of integer token ids.") from error
-        if not ids:
-            raise K3Error("The prompt is empty. Give at least one token.")
-        for token in ids:
-            if not 0 <= token < self.config.vocabulary:
-                raise K3Error(
-                    f"Token id {token} is out of range: this model has ids 0 to {self.config.vocabulary - 1}."
-                )
-        return np.array(ids, np.int32)
+    def _prompt(self, prompt: PromptLike, images: Images) -> Prompt:
+        return make_prompt(self.checkpoint, prompt, open_pictures(self.checkpoint, images))
+
+    def _prompts(self, prompts: Sequence[PromptLike]) -> list[Prompt]:
+        if isinstance(prompts, str) or not len(prompts):
+            raise K3Error("A batch is a list of one or more prompts.")
+        return [make_prompt(self.checkpoint, prompt) for prompt in prompts]
 
 
-def _spell_ids() -> Callable[[Iterable[int], bool], str]:
-    """What is streamed where there is no tokenizer: the ids, with commas between them."""
-    separators = iter([""])
-    return lambda ids, _: "".join(f"{next(separators, ',')}{token}" for token in ids)
+def _require_tokens(max_tokens: int) -> None:
+    if not isinstance(max_tokens, Integral) or max_tokens < 1:
+        raise K3Error(f"max_tokens must be 1 or more, not {max_tokens!r}.")
+
+
+def _streaming(on_text: OnText | None, on_reasoning: OnText | None = None) -> Callable[[Delta], None]:
+    def forward(delta: Delta) -> None:
+        for callback, text in (on_reasoning, delta.reasoning), (on_text, delta.text):
+            if callback and text:
+                callback(text)
+
+    return forward

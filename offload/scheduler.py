@@ -4,25 +4,28 @@ import contextlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, Int
+from numpy.typing import NDArray
 
-from kimi_k3.errors import K3Error
+from kimi_k3.kda import KDAState
 from kimi_k3.kernels import PLAIN
+from kimi_k3.mla import MLAState
 from kimi_k3.model import AttentionWeights, LayerState
 from kimi_k3.moe import MoEWeights
-from kimi_k3.offload import footprint, stages
+from kimi_k3.offload import embedding, footprint, stages
 from kimi_k3.offload.backbone import Backbone
 from kimi_k3.offload.batch import Feed, Sequence, Tile, capacity_for, cut
 from kimi_k3.offload.blocks import Bind, Block
 from kimi_k3.offload.buffers import scalar, trim_heap
 from kimi_k3.offload.card_backbone import CardBackbone
 from kimi_k3.offload.card_experts import CardExperts
+from kimi_k3.offload.damage import Damage
 from kimi_k3.offload.experts import Experts
 from kimi_k3.offload.forms import Form, Forms
 from kimi_k3.offload.inventory import HEAD_ROWS, Inventory
@@ -30,6 +33,7 @@ from kimi_k3.offload.link import Link, Staged
 from kimi_k3.offload.mixture import gather
 from kimi_k3.offload.observer import Observer, reporting
 from kimi_k3.offload.plan import Needs, Plan
+from kimi_k3.offload.prompts import Placed
 from kimi_k3.offload.reader import Reader
 from kimi_k3.offload.settings import Settings
 from kimi_k3.offload.stats import Traffic
@@ -47,7 +51,8 @@ class Workload:
     tiles: int
     tile_rows: int
     top_k: int
-    result_bytes: int
+    result_bytes: int  # in host memory
+    held_bytes: int = 0  # on the device, beside the sequences' state
 
 
 class Scheduler:
@@ -68,8 +73,17 @@ class Scheduler:
             self._experts = CardExperts(experts, link, traffic, self.config.moe_layers)
         self._runs_ahead = bool(card and card.driver)  # elsewhere a computation holds host memory until it ends
         self._reads_ahead = settings.read_ahead and not card  # there the guesses cost more time than they save
+        self.reserved: dict[str, int] = {}  # of the budget, by what else in the process takes it
+        self._reader = reader
         self._tiles_per_pass = 1
+        self._compiled: set[object] = set()
         self._compiler = ThreadPoolExecutor(1, "kimi-k3-compile")
+
+    def release(self) -> None:
+        """Give back the memory of every weight, until the next `arrange`."""
+        nothing = Plan(0, self.needs(Workload((), 1, 1, 1, 0)), 1, frozenset(), 0)
+        for tier in (self._backbone, self._experts):
+            tier.arrange(replace(nothing, card=nothing if self.settings.card else None))
 
     def plan(self, work: Workload) -> Plan:
         return plan_tiers(self.needs(work), self.settings)
@@ -79,8 +93,8 @@ class Scheduler:
         fused = work.tile_rows == 1 and self.settings.kernels != PLAIN
         decoded = footprint.decoded_bytes(config) if self.settings.card and not fused else 0
         return Needs(
-            process_bytes=self.settings.process_bytes + self.inventory.fetch_bytes,
-            state_bytes=sum(footprint.state_bytes(config, capacity) for capacity in work.capacities),
+            process_bytes=self.settings.process_bytes + self.inventory.fetch_bytes + sum(self.reserved.values()),
+            state_bytes=sum(footprint.state_bytes(config, capacity) for capacity in work.capacities) + work.held_bytes,
             result_bytes=work.result_bytes,
             workspace_bytes=footprint.workspace_bytes(config, work.tile_rows) + decoded,
             tile_bytes=footprint.tile_bytes(config, work.tile_rows, work.top_k),
@@ -106,13 +120,41 @@ class Scheduler:
                 report(layer)
                 self._experts.preload(layer, best)
 
-    def new_sequence(self, capacity: int, dtype: np.dtype[Any], policy: Policy, traced: bool = False) -> Sequence:
+    def new_sequence(
+        self, capacity: int | None, dtype: np.dtype[Any], policy: Policy, traced: bool = False
+    ) -> Sequence:
+        """With no capacity, the caller brings the state."""
         with self._working():
-            state: list[LayerState | None] = [self._new_state(n, capacity, dtype) for n in range(self.config.layers)]
+            state = [self._new_state(n, capacity, dtype) if capacity else None for n in range(self.config.layers)]
         return Sequence(dtype, policy, state, Form(self.settings.kernels), traced=traced)
 
+    def grow(self, sequence: Sequence, capacity: int) -> None:
+        with self._working():
+            for layer, state in enumerate(sequence.state):
+                if isinstance(state, MLAState) and len(state.cache) < capacity:
+                    cache = jax.numpy.pad(state.cache, ((0, capacity - len(state.cache)), (0, 0)))
+                    sequence.state[layer] = replace(state, cache=cache.block_until_ready())
+
+    def rewind(self, sequence: Sequence, length: int) -> None:
+        """Take back the taped tokens past `length`, and end the tape."""
+        tape, sequence.tape = sequence.tape, None
+        if tape and length < sequence.length:
+            with self._working():
+                sequence.state = [state and tape.rewind(n, state, length) for n, state in enumerate(sequence.state)]
+            sequence.length = length
+
+    def see(self, pictures: list[Placed]) -> dict[str, NDArray[np.float32]]:
+        """Pictures' vectors, by digest."""
+        if not pictures:
+            return {}
+        with self._working(), reporting(self.observers, "Reading pictures", pictures[0].vision.layers) as report:
+            return embedding.see(self.inventory, pictures, self._reader, self.settings.kernels, self.traffic, report)
+
     def compile_ahead(self, sequence: Sequence, rows: int) -> None:
-        """Compile attention, which takes the longest, for tiles of `rows` rows, on another thread."""
+        """Compile attention, which takes the longest, for tiles of `rows` rows, on another thread. Once is enough."""
+        if (sequence.dtype, rows) in self._compiled:
+            return
+        self._compiled.add((sequence.dtype, rows))
         config, kinds = self.config, {type(state): layer for layer, state in enumerate(sequence.state)}
         embeddings = jax.ShapeDtypeStruct((rows, config.width), sequence.dtype)
 
@@ -132,17 +174,17 @@ class Scheduler:
     def run(self, feeds: list[Feed], again: bool = False) -> None:
         """Advance each feed's sequence, in as few passes as fit. `again` promises another call, or `stop`."""
         tiles = deque(tile for feed in feeds for tile in cut(feed, self.settings.tile_rows))
-        with self._working():
-            while tiles:
-                batch = [tiles.popleft() for _ in range(min(self._tiles_per_pass, len(tiles)))]
-                self._pass(batch, again or bool(tiles))
-        for feed in feeds:
-            feed.sequence.length += len(feed.ids)
+        while tiles:
+            batch = [tiles.popleft() for _ in range(min(self._tiles_per_pass, len(tiles)))]
+            self.run_tiles(batch, again=again or bool(tiles))
 
-    def run_tiles(self, tiles: list[Tile], first_layer: int = 0) -> None:
+    def run_tiles(self, tiles: list[Tile], first_layer: int = 0, again: bool = False) -> None:
         """One pass over tiles in the caller's order. From a later `first_layer`, they bring their streams."""
         with self._working():
-            self._pass(tiles, again=False, first_layer=first_layer)
+            self._pass(tiles, again, first_layer)
+        self.traffic.passes += 1
+        for tile in tiles:
+            tile.sequence.length = tile.stop
 
     def stop(self) -> None:
         self._experts.stop()
@@ -158,18 +200,21 @@ class Scheduler:
             self.stop()
             raise
 
-    def _pass(self, tiles: list[Tile], again: bool, first_layer: int = 0) -> None:
+    def _pass(self, tiles: list[Tile], again: bool, first_layer: int) -> None:
         config, with_logits = self.config, [tile for tile in tiles if tile.logit_rows]
         blocks = range(2 * first_layer, len(self.inventory.backbone) if with_logits else 2 * config.layers)
         self._backbone.begin_pass(blocks, again)
         if first_layer == 0:
-            self._embed(tiles)
-        self._damage = scalar(-1)
+            embedding.embed(self.inventory, tiles, self.traffic)
+        self._damage = Damage(config.layers)
         first = tiles[0].feed
-        task = "Sweeping" if first.logits is None else "Decoding" if first.decoding else "Reading the prompt"
+        task = "Sweeping" if first.sequence.transient else "Decoding" if first.decoding else "Reading the prompt"
         with reporting(self.observers, task, config.layers) as report:
             for layer in range(first_layer, config.layers):
                 report(layer)
+                if not (tiles := [tile for tile in tiles if not tile.sequence.dropped]):
+                    self.stop()
+                    return
                 with self._take(2 * layer) as attention:
                     for tile in tiles:
                         self._attend(layer, attention[tile.sequence.form], tile)
@@ -184,8 +229,8 @@ class Scheduler:
                 for observer in self.observers:
                     observer.on_layer_end(layer, tiles)
             if with_logits:
-                self._unembed(with_logits)
-            self._refuse_damage()
+                self._unembed([tile for tile in with_logits if not tile.sequence.dropped])
+            self._damage.settle()
 
     @contextlib.contextmanager
     def _take(self, index: int) -> Iterator[Forms]:
@@ -199,25 +244,16 @@ class Scheduler:
     def _attend(self, layer: int, weights: AttentionWeights, tile: Tile) -> None:
         sequence, feed = tile.sequence, tile.feed
         state = sequence.state[layer] or self._new_state(layer, capacity_for(len(feed.ids)), sequence.dtype)
+        if sequence.tape:
+            sequence.tape.before_step(layer, tile.position, state)
         tile.stream, state, tile.x = stages.attend(self.config, weights, tile.stream, state)
         self._finish(tile.x)
+        if sequence.tape:
+            sequence.tape.after_step(layer, tile.position, state)
+        if tile.stop in feed.kept and isinstance(state, KDAState):
+            feed.kept[tile.stop][layer] = jax.tree.map(np.array, state)
         finished = sequence.transient and tile.start + len(tile.ids) == len(feed.ids)
         sequence.state[layer] = None if finished else state
-
-    def _embed(self, tiles: list[Tile]) -> None:
-        """Read each distinct token's row once."""
-        table, tokens = self.inventory.embedding, np.unique(np.concatenate([tile.ids for tile in tiles]))
-        rows = np.empty((len(tokens), self.config.width), table.dtype)
-        try:
-            for place, token in enumerate(tokens.tolist()):
-                rows[place] = table.rows(token, token + 1).read()[0]
-        except K3Error as error:
-            raise K3Error(f"Reading the embedding: {error}") from error
-        self.traffic.embedding_bytes += rows.nbytes
-        for tile in tiles:
-            embeddings = np.zeros((tile.rows, self.config.width), tile.sequence.dtype)
-            embeddings[: len(tile.ids)] = rows[np.searchsorted(tokens, tile.ids)]
-            tile.stream = stages.begin(self.config, embeddings, len(tile.ids))
 
     def _route(self, layer: int, router: RouterWeights, tile: Tile) -> None:
         config, policy = self.config, tile.sequence.policy
@@ -265,8 +301,8 @@ class Scheduler:
 
     def _leave_layer(self, layer: int, tiles: list[Tile]) -> None:
         for tile in tiles:
-            scores = tile.routing and tile.routing.scores.selection
-            self._damage = stages.note_damage(self._damage, scalar(layer), tile.stream.total, scores)
+            scores = tile.routing.scores.selection if tile.routing else None
+            self._damage.note(tile.sequence, layer, tile.stream.total, scores)
         self._end_block(tiles)
         for tile in tiles:
             tile.earlier_x = tile.x if tile.sequence.traced else None
@@ -282,7 +318,7 @@ class Scheduler:
             with self._take(index) as head:
                 for tile in tiles:
                     logits = stages.unembed(head[tile.sequence.form], tile.x)
-                    self._damage = stages.note_damage(self._damage, scalar(self.config.layers), logits)
+                    self._damage.note(tile.sequence, self.config.layers, logits)
                     self._end_block([tile])
                     tile.store_logits(start, logits)
                     for observer in self.observers:
@@ -295,11 +331,4 @@ class Scheduler:
     def _end_block(self, tiles: list[Tile]) -> None:
         """Wait until a block's weights are free. A card that generates is asked only at the end of the pass."""
         if not (self._runs_ahead and all(tile.feed.decoding and tile.feed.logits is not None for tile in tiles)):
-            self._refuse_damage()
-
-    def _refuse_damage(self) -> None:
-        if (layer := int(self._damage)) >= 0:
-            place = f"layer {layer}" if layer < self.config.layers else "the final norm or lm_head"
-            raise K3Error(
-                f"A non-finite value (NaN or infinity) appeared in {place}. Its weights are probably damaged."
-            )
+            self._damage.settle()

@@ -6,13 +6,14 @@ from typing import Any, Literal
 import jax
 
 from kimi_k3.attnres import MixWeights
-from kimi_k3.config import Config
+from kimi_k3.config import Config, VisionConfig
 from kimi_k3.kda import KDAWeights
 from kimi_k3.mla import MLAWeights
 from kimi_k3.model import AttentionWeights, TapWeights
 from kimi_k3.moe import MoEWeights
 from kimi_k3.ops import MLPWeights
 from kimi_k3.router import RouterWeights
+from kimi_k3.vision import BlockWeights, PatchWeights, ProjectorWeights
 
 K3_PREFIX = "language_model."
 VISION_PREFIXES = ("vision_tower.", "mm_projector.")
@@ -21,7 +22,7 @@ MXFP4_SUFFIXES = ("_packed", "_scale")
 INT8_SUFFIXES = ("_int8", "_row_scale")
 
 # Of the three kinds of matrix, only a projection is rounded to int8.
-Role = Literal["projection", "router", "expert", "embedding", "gain", "log_rate", "other"]
+Role = Literal["projection", "router", "expert", "embedding", "gain", "log_rate", "patches", "other"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,3 +151,33 @@ class Schema:
             gate=scope.matrix("g_proj", values, width) if mla.gated else None,
             output=scope.matrix("o_proj", width, values),
         )
+
+
+def tower_schema(vision: VisionConfig, model_width: int) -> list[PatchWeights | BlockWeights | ProjectorWeights]:
+    """In the order of a pass."""
+    (tower, projector), width = map(_Scope, VISION_PREFIXES), vision.width
+    joined = width * vision.merge**2
+
+    def block(scope: _Scope) -> BlockWeights:
+        return BlockWeights(
+            attention_norm=scope.gain("norm0", width),
+            qkv=scope.matrix("wqkv", 3 * vision.attention_width, width),
+            output=scope.matrix("wo", width, vision.attention_width),
+            mlp_norm=scope.gain("norm1", width),
+            up=scope.matrix("mlp.fc0", vision.inner_size, width),
+            down=scope.matrix("mlp.fc1", width, vision.inner_size),
+        )
+
+    return [
+        PatchWeights(
+            projection=tower.matrix("patch_embed.proj", width, 3 * vision.patch**2, "patches"),
+            positions=tower.float32("patch_embed.pos_emb.weight", *vision.position_grid, width),
+        ),
+        *(block(tower / "encoder.blocks" / layer) for layer in range(vision.layers)),
+        ProjectorWeights(
+            tower_norm=tower.gain("encoder.final_layernorm", width),
+            first=projector.matrix("proj.0", joined, joined),
+            second=projector.matrix("proj.2", model_width, joined),
+            norm=projector.gain("post_norm", model_width),
+        ),
+    ]

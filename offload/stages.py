@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kimi_k3 import attnres, model, moe, router
+from kimi_k3 import attnres, kda, model, moe, router, vision
 from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
 from kimi_k3.ops import MLPWeights, widen
@@ -29,6 +29,15 @@ expert = stage(moe.expert, static_argnames="config")
 combine = stage(moe.combine, static_argnames="config", donate_argnames="stream")
 dense = stage(model.dense, static_argnames="config", donate_argnames="stream")
 unembed = stage(model.unembed)
+embed_patches = stage(vision.embed)
+vision_block = stage(vision.block, static_argnames="config", donate_argnames="x")
+project = stage(vision.project, static_argnames="config")
+copy = stage(partial(jax.tree.map, jnp.copy))
+
+
+@partial(stage, donate_argnames="memory")
+def repeat_step(memory: kda.Memory, terms: kda.Terms) -> kda.Memory:
+    return kda.recurrent(memory, terms)[0]
 
 
 @partial(stage, static_argnames="config")

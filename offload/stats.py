@@ -1,6 +1,12 @@
 """What a run moved and how long it waited."""
 
-from dataclasses import dataclass
+import contextlib
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+
+from kimi_k3.offload.machine import peak_resident_bytes
 
 
 @dataclass
@@ -21,6 +27,11 @@ class Traffic:
     # With a card: the hits that were found on it, and the weights that were copied to it.
     expert_card_hits: int = 0
     link_bytes: int = 0
+    passes: int = 0
+    # Prompt tokens that kept state stood in for; drafted tokens that got a row in a pass, and the right ones.
+    cached_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
     @property
     def total_bytes(self) -> int:
@@ -36,3 +47,27 @@ class Stats(Traffic):
     seconds_per_token: float | None  # the median step, leaving out the first, which compiles
     disk_bytes: int
     peak_rss_bytes: int  # of the process, since it started
+
+
+@dataclass
+class Timing:
+    load_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    step_seconds: list[float] = field(default_factory=list)  # for each token; those of a draft share their pass's
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.load_seconds += time.perf_counter() - start
+
+    def stats(self, traffic: Traffic) -> Stats:
+        steps = self.step_seconds[1:] or self.step_seconds
+        return Stats(
+            **asdict(traffic),
+            load_seconds=self.load_seconds,
+            prefill_seconds=self.prefill_seconds,
+            seconds_per_token=statistics.median(steps) if steps else None,
+            disk_bytes=traffic.total_bytes,
+            peak_rss_bytes=peak_resident_bytes(),
+        )

@@ -12,9 +12,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from kimi_k3.offload.batch import Tile
-from kimi_k3.offload.generation import Job
+from kimi_k3.offload.engine import Engine
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.observer import Observer
+from kimi_k3.offload.request import Request
 from kimi_k3.offload.tables import write_table
 from kimi_k3.offload.variant import Variant
 
@@ -78,27 +79,30 @@ def write_trace(path: Path, tables: Iterable[pa.Table], inventory: Inventory, va
 
 
 class _Recorder(Observer):
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, engine: Engine, requests: list[Request]) -> None:
+        self._engine, self._requests = engine, requests
         self.rows: dict[tuple[int, int], list[pa.RecordBatch]] = {}
 
     def on_layer(self, layer: int, tile: Tile) -> None:
         if tile.routing is not None:
-            document = self._job.feeds.index(tile.feed)
-            rows = self.rows.setdefault((layer, document), [])
+            document = self._requests.index(self._engine.flight_of(tile).request)
+            if tile.position == 0:  # also when a request starts again
+                self.rows[layer, document] = []
+            rows = self.rows[layer, document]
             rows += trace_rows(layer, tile, document, "generated" if tile.feed.decoding else "prompt").to_batches()
             if len(rows) > 64:  # a batch of one row is mostly overhead
                 rows[:] = pa.Table.from_batches(rows).combine_chunks().to_batches()
 
 
 @contextlib.contextmanager
-def recording(job: Job, path: Path) -> Iterator[None]:
+def recording(engine: Engine, requests: list[Request], path: Path) -> Iterator[None]:
     """Write the routes of a generation when it ends. Each prompt is a document."""
-    job.traced = True
-    job.scheduler.observers.append(recorder := _Recorder(job))
+    for request in requests:
+        request.traced = True
+    engine.scheduler.observers.append(recorder := _Recorder(engine, requests))
     try:
         yield
     finally:
-        job.scheduler.observers.remove(recorder)
+        engine.scheduler.observers.remove(recorder)
     tables = (pa.Table.from_batches(recorder.rows[key]) for key in sorted(recorder.rows))
-    write_trace(path, tables, job.scheduler.inventory, job.variant)
+    write_trace(path, tables, engine.scheduler.inventory, requests[0].variant)

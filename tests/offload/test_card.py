@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import Driver, close, edit_tensor, expected, ids, quiet, squeezed
 
-from kimi_k3 import K3Error
+from kimi_k3 import K3Error, TopK
 from kimi_k3.kernels.gpu import CUDA
 from kimi_k3.offload import devices, load
 from kimi_k3.offload.devices import Card
@@ -63,7 +63,7 @@ def test_damage_in_decoding_names_the_first_layer(folder):
     job = model.start([[1]], 1)
     with pytest.raises(K3Error, match=r"non-finite.*layer 5"):
         job.prefill()
-    job.feeds[0] = replace(job.feeds[0], sequence=scheduler.new_sequence(512, np.dtype(np.float32), job.policies[0]))
+    job.feeds[0] = replace(job.feeds[0], sequence=scheduler.new_sequence(512, np.dtype(np.float32), TopK()))
     with pytest.raises(K3Error, match=r"non-finite.*layer 5"):
         job.step({0: 1}, again=False)
 

@@ -5,19 +5,21 @@ import re
 import jax
 import numpy as np
 import pytest
-from tiny import DATA, close, expected, ids, quiet
+from decoding import answered
+from tiny import DATA, K3, close, expected, ids, quiet
 
 from kimi_k3.kernels import backend
 from kimi_k3.offload import stages
+from kimi_k3.offload.prompts import make_prompt, open_picture
 from kimi_k3.policies import Ablation
 from kimi_k3.router import TopK
 
 # jax-mps 0.10.11 has a handler for each. jax-metal publishes no list.
 ALLOWED = """
-    abs add and bitcast_convert broadcast_in_dim case compare concatenate constant convert divide dot_general
+    abs add and bitcast_convert broadcast_in_dim case compare concatenate constant convert cosine divide dot_general
     dynamic_slice dynamic_update_slice exponential gather iota is_finite log_plus_one maximum minimum multiply negate
-    not or pad reduce reduce_window remainder reshape return rsqrt scatter select shift_left shift_right_logical sign
-    slice sort sqrt subtract tanh transpose while xor
+    not or pad power reduce reduce_window remainder reshape return rsqrt scatter select shift_left shift_right_logical
+    sign sine slice sort sqrt subtract tanh transpose while xor
 """
 TYPES = {"i1", "i8", "ui8", "i32", "ui32", "i64", "ui64", "bf16", "f32"}
 
@@ -48,20 +50,20 @@ def recorders(monkeypatch):
 
 
 def run(name, policy, **variant):
-    job = quiet(DATA / name, card="apple", kernels="jax", **variant).start([ids("prompt150", name)], 1)
-    job.policies, job.traced = [policy], True
-    job.prefill()
-    logits = job.logits[0].copy()
-    job.step({0: 1}, again=False)
-    return logits
+    model = quiet(DATA / name, card="apple", kernels="jax", **variant)
+    return answered(model, ids("prompt150", name), 2, policy=policy, traced=True).scores[0].best
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 def test_the_portable_path_is_right_and_uses_only_allowed_operations(recorders):
     for name in ("k3-tiny", "linear-tiny"):
-        close(run(name, TopK()), expected(name)["prompt150.logits"][-1:], 1e-3)
+        (tokens, logprobs), logits = zip(*run(name, TopK()), strict=True), expected(name)["prompt150.logits"][-1]
+        close(logprobs, logits[list(tokens)] - np.logaddexp.reduce(logits), 1e-3)
     run("k3-tiny", Ablation(share=0.7, masked=((1, 0),), random_seed=0), numerics="approx", backbone="int8")
-    model = quiet()
+    model = quiet(card="apple", kernels="jax")
+    model.scheduler.see(list(make_prompt(model.checkpoint, [285], [open_picture(K3 / "image.png")]).pictures))
+    state = stages.copy(stages.init_layer_state(model.config, True, 0, np.dtype(np.float32)))
+    stages.repeat_step(state.memory, state.latest)
     scores = np.ones((1, model.config.moe.experts), np.float32)
     routing = stages.router.Routing(None, None, stages.router.Scores(scores, scores, np.int32(1)))
     stages.replay(model.config, routing, np.array([[0, 1]], np.int32))
@@ -69,5 +71,5 @@ def test_the_portable_path_is_right_and_uses_only_allowed_operations(recorders):
     assert [name for name, recorder in recorders.items() if not recorder.programs] == []
     text = "".join(program for recorder in recorders.values() for program in recorder.programs.values())
     operations = set(re.findall(r"(?<![#\w])(?:stablehlo|chlo|mhlo)\.\w+\b(?! =)", text))
-    assert operations - {f"stablehlo.{name}" for name in ALLOWED.split()} == set()
+    assert operations - {f"stablehlo.{name}" for name in ALLOWED.split()} == {"chlo.erfc"}  # which jaxlib expands
     assert set(re.findall(r"tensor<(?:\d+x)*(\w+)>", text)) - TYPES == set()

@@ -23,7 +23,7 @@ def test_a_sequence_leaves_the_batch_at_its_stop_token(folder):
 def test_an_ordinary_token_is_no_stop_token_whatever_the_config_says(folder):
     ordinary = next(token for token in GREEDY if token < 256)
     edit_json(add_tokenizer(folder) / "config.json", lambda raw: raw.update(eos_token_id=ordinary))
-    assert quiet(folder)._checkpoint.stop_ids == {281, 282}
+    assert quiet(folder).checkpoint.stop_ids == {281, 282}
 
 
 def test_streamed_text_is_the_text(folder):

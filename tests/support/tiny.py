@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from kimi_k3.offload import load
 from kimi_k3.offload.devices import Card
+from kimi_k3.offload.engine import Engine
 from kimi_k3.offload.plan import plan_memory
 from kimi_k3.offload.scheduler import Scheduler
 from kimi_k3.offload.tiers import plan_tiers
@@ -60,7 +61,7 @@ class Driver:
 def on_card(model, card):
     old = model.scheduler
     settings = replace(old.settings, card=Card(10**10, 0, Driver()) if card == "nvidia" else Card())
-    model.scheduler = Scheduler(old.inventory, settings)
+    model.engine = Engine(Scheduler(old.inventory, settings))
     return model
 
 
@@ -123,7 +124,9 @@ def add_tokenizer(folder):
     (folder / "tiktoken.model").write_text(
         "".join(f"{base64.b64encode(t).decode()} {n}\n" for n, t in enumerate(tokens))
     )
-    control = {281: "[EOS]", 282: "<|end_of_msg|>", 287: "[PAD]"}
+    markers = ["open", "close", "sep", "media_begin", "media_content", "media_end"]
+    control = {281: "[EOS]", 282: "<|end_of_msg|>", 285: "<|media_pad|>", 287: "[PAD]"}
+    control |= {token: f"<|{marker}|>" for token, marker in enumerate(markers, 270)}
     added = {str(token): {"content": spelling} for token, spelling in control.items()}
     (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added, "eos_token": "[EOS]"}))
     return folder

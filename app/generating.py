@@ -1,0 +1,50 @@
+"""What `generate`, `chat` and `serve` share: their flags, and opening the model."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from kimi_k3.app.flags import Parser, add_load_options, flag, load_options, size
+from kimi_k3.experiments import rank_experts
+from kimi_k3.offload import Model, load, saved_state
+from kimi_k3.offload.drafts import DRAFT_TOKENS, NGRAM
+from kimi_k3.offload.progress import TerminalProgress
+
+
+def add_sampling(parser: Parser, max_tokens: int | None, temperature: float, top_p: float) -> None:
+    flag(parser, "max_tokens", "the most tokens to add", type=int, default=max_tokens, metavar="N")
+    flag(parser, "temperature", "0 takes the best token", type=float, default=temperature, metavar="T")
+    nucleus = "sample from the best tokens that hold this much probability"
+    flag(parser, "top_p", nucleus, type=float, default=top_p, metavar="P")
+    flag(parser, "seed", "the same seed gives the same text", type=int, default=0)
+
+
+def sampling_options(args: Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
+
+
+def add_generation_options(parser: Parser) -> None:
+    group = parser.add_argument_group("saving passes")
+    flag(group, "draft", "guess tokens from the context, or by a smaller model", metavar=f"{NGRAM}|FOLDER")
+    flag(group, "draft_tokens", "the most guesses in a pass", type=int, default=DRAFT_TOKENS, metavar="N")
+    kept = "the most memory for prefixes' state (default: half of what is spare)"
+    flag(group, "prefix_cache", kept, type=size, metavar="SIZE")
+    flag(group, "save_state", "write that state to a folder at the end", type=Path, metavar="FOLDER")
+    flag(group, "load_state", "begin with the state that was saved there", type=Path, metavar="FOLDER")
+    preload = "fill the expert cache with the experts that these traces chose most"
+    flag(group, "preload", preload, action="extend", nargs="+", metavar="TRACE")
+    add_load_options(parser, backbone="int8")
+
+
+def open_model(args: Namespace, reserved_bytes: int = 0) -> tuple[Model, TerminalProgress, list[Any] | None]:
+    """Returns the conversation that was saved, too."""
+    options = {name: getattr(args, name) for name in ("draft", "draft_tokens", "prefix_cache")}
+    model = load(args.model, progress=False, **options, **load_options(args))
+    model.scheduler.reserved["the command"] = reserved_bytes
+    model.scheduler.observers.append(terminal := TerminalProgress())
+    if args.preload:
+        model.preload(rank_experts(args.preload, model.config))
+    messages = model.load_state(args.load_state) if args.load_state else None
+    if args.save_state:
+        saved_state.claim(args.save_state.expanduser())
+    return model, terminal, messages

@@ -1,0 +1,169 @@
+"""The bodies of OpenAI's requests, and the engine's requests that they come to. A field is honoured or refused."""
+
+import secrets
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
+
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.budget import TooLong
+from kimi_k3.offload.conversation import Conversation, FieldError, Message, chat_stop_ids
+from kimi_k3.offload.prompts import Prompt, make_prompt
+from kimi_k3.offload.request import Request, Sampling
+from kimi_k3.offload.service import Service
+from kimi_k3.pictures import Picture
+from kimi_k3.reply import Reader, TextReader
+
+MAX_PICTURES = 16
+MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+MAX_TOP_LOGPROBS = 20
+# What we cannot do, with the value that asks for nothing.
+NEUTRAL: dict[str, Any] = {
+    "best_of": 1,
+    "frequency_penalty": 0,
+    "logit_bias": {},
+    "modalities": ["text"],
+    "parallel_tool_calls": True,
+    "presence_penalty": 0,
+    "service_tier": "auto",
+    "store": False,
+    "suffix": "",
+}
+LABELS = ("metadata", "prompt_cache_key", "safety_identifier", "user")  # which ask for nothing either
+
+Stop = Annotated[str, StringConstraints(max_length=MAX_STOP_LENGTH)]
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) or (isinstance(value, list) and value and type(value[0]) is int) else value
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class Body(Strict):
+    default_max_tokens: ClassVar[int | None]
+
+    model: str = ""
+    n: int = Field(1, ge=1)
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    seed: int | None = None
+    stop: Annotated[list[Stop], BeforeValidator(_listed), Field(max_length=MAX_STOPS)] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    experts_per_token: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_neutral(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {k: v for k, v in fields.items() if not (v is None or k in LABELS or v == NEUTRAL.get(k))}
+
+    def requests(self, service: Service) -> list[Request]:
+        raise NotImplementedError
+
+    def _require_few(self, service: Service, prompts: int) -> None:
+        if prompts * self.n > service.capacity:
+            raise FieldError("n", f"A request may have {service.capacity} choices in all.")
+
+    def _request(self, service: Service, prompt: Prompt, choice: int, max_tokens: int | None, **rest: Any) -> Request:
+        length, limit = len(prompt.ids), service.max_context
+        if max_tokens is None:
+            max_tokens = max(1, min(limit - length, self.default_max_tokens or limit))
+        if length + max_tokens > limit:
+            raise TooLong(f"{length:,} tokens of prompt and {max_tokens:,} of reply pass the limit of {limit:,}.")
+        try:
+            variant = service.model.variant_with(None, self.experts_per_token)
+        except K3Error as error:
+            raise FieldError("experts_per_token", str(error)) from error
+        seed = secrets.randbits(32) if self.seed is None else (self.seed + choice * 0x9E3779B9) % 2**32
+        sampling = Sampling(self.temperature, self.top_p, seed) if self.top_p else Sampling()
+        return Request(prompt, variant, max_tokens, sampling, reuse=True, **rest)
+
+
+class ChatBody(Body):
+    default_max_tokens = None
+
+    messages: list[Message] = Field(min_length=1)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    reasoning_effort: Literal["none", "low", "high", "max"] = "max"
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    response_format: dict[str, Any] = {"type": "text"}
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+
+    def requests(self, service: Service) -> list[Request]:
+        self._require_few(service, 1)
+        self._refuse_promises()
+        model = service.model.checkpoint
+        conversation = Conversation(
+            messages=self.messages,
+            tools=self.tools,
+            thinking=self.reasoning_effort != "none",
+            thinking_effort=self.reasoning_effort,
+            tool_choice=self.tool_choice,
+            response_format=self.response_format,
+        )
+        if len(conversation.picture_parts()) > MAX_PICTURES:
+            raise FieldError("messages", f"A request may have {MAX_PICTURES} pictures.")
+        prompt = conversation.prompt(model, lambda url, name: Picture.from_url(str(url), name))
+        options = {"stop_ids": chat_stop_ids(model), "logprobs": self.top_logprobs if self.logprobs else None}
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        return [
+            self._request(service, prompt, choice, max_tokens, reader=conversation.reader(model, self.stop), **options)
+            for choice in range(self.n)
+        ]
+
+    def _refuse_promises(self) -> None:
+        """The model is told of tools and formats. Its tokens are not constrained, so nothing can be `strict`."""
+        strict = "strict is not supported, since decoding is not constrained."
+        for tool in self.tools:
+            function = tool.get("function")
+            if tool.get("type") != "function" or not isinstance(function, dict) or not function.get("name"):
+                raise FieldError("tools", 'A tool is {"type": "function", "function": {"name": ...}}.')
+            if function.get("strict"):
+                raise FieldError("tools", strict)
+        kind, schema = self.response_format.get("type"), self.response_format.get("json_schema")
+        if kind not in ("text", "json_object", "json_schema") or (kind == "json_schema") != isinstance(schema, dict):
+            raise FieldError("response_format", "Its type is text, json_object, or json_schema with a json_schema.")
+        if isinstance(schema, dict) and schema.get("strict"):
+            raise FieldError("response_format", strict)
+        if self.tool_choice == "required" and not (self.tools or any(message.tools for message in self.messages)):
+            raise FieldError("tool_choice", "There are no tools to call.")
+        if self.top_logprobs and not self.logprobs:
+            raise FieldError("top_logprobs", "It needs logprobs to be true.")
+
+
+class CompletionBody(Body):
+    default_max_tokens = 16
+
+    prompt: Annotated[list[str | list[int]], BeforeValidator(_listed), Field(min_length=1)]
+    max_tokens: int | None = Field(None, ge=0)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+
+    def requests(self, service: Service) -> list[Request]:
+        self._require_few(service, len(self.prompt))
+        model = service.model.checkpoint
+        if self.stop and model.tokenizer is None:
+            raise FieldError("stop", "This model has no tokenizer.")
+        options = {"stop_ids": model.stop_ids, "logprobs": self.logprobs, "echo": self.echo}
+
+        def reader() -> Reader:
+            return TextReader(model.tokenizer, model.stop_ids, self.stop) if model.tokenizer else Reader()
+
+        return [
+            self._request(service, prompt, choice, self.max_tokens, reader=reader(), **options)
+            for prompt in [make_prompt(model, prompt) for prompt in self.prompt]
+            for choice in range(self.n)
+        ]

@@ -1,0 +1,32 @@
+"""Listening, and stopping in good order."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+
+import uvicorn
+from fastapi import FastAPI
+
+from kimi_k3.errors import K3Error
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Before the model is loaded, so that a port in use is refused at once."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError, TypeError) as error:
+        raise K3Error(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from error
+
+
+def run(app: FastAPI, listener: socket.socket, on_stop: Callable[[], None]) -> None:
+    """`on_stop` comes first, while the requests that it ends can still be answered."""
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            try:
+                await asyncio.to_thread(on_stop)
+            finally:
+                await super().shutdown(sockets)
+
+    config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=5)
+    Server(config).run([listener])

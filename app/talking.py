@@ -1,0 +1,155 @@
+"""The commands `chat` and `serve`."""
+
+import contextlib
+import ipaddress
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from absl import logging
+from rich.console import Console
+
+from kimi_k3.app.flags import add_command, add_model, flag, print_json
+from kimi_k3.app.generating import add_generation_options, add_sampling, open_model, sampling_options
+from kimi_k3.chat import EFFORTS
+from kimi_k3.errors import K3Error
+from kimi_k3.offload import Model, Reply
+from kimi_k3.offload.conversation import chat_stop_ids
+from kimi_k3.offload.progress import TerminalProgress
+from kimi_k3.offload.prompts import open_pictures
+from kimi_k3.offload.runtime import CHAT_TEMPERATURE, CHAT_TOP_P
+from kimi_k3.offload.service import MAX_BATCH, MAX_QUEUE, Service
+
+HELP = "End a line with \\ to go on. /image FILE adds a picture, /reset starts again, /exit or Ctrl-D ends."
+SERVER_BYTES = 200_000_000  # for bodies, their tokens and responses
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "chat", chat)
+    add_model(parser)
+    flag(parser, "system", "a system message", metavar="TEXT")
+    flag(parser, "reasoning_effort", "none turns thinking off", choices=("none", *EFFORTS), default="max")
+    flag(parser, "image", "pictures for the first message", action="extend", nargs="+", default=[], metavar="FILE")
+    add_sampling(parser, None, CHAT_TEMPERATURE, CHAT_TOP_P)
+    add_generation_options(parser)
+
+    parser = add_command(commands, "serve", serve)
+    add_model(parser)
+    flag(parser, "host", "the address to listen on", default="127.0.0.1")
+    flag(parser, "port", "0 takes a free one", type=int, default=8000)
+    flag(parser, "api_key", "what clients must send (default: $KIMI_K3_API_KEY, or none)", metavar="KEY")
+    flag(parser, "max_batch", "the most requests that share a pass", type=int, default=MAX_BATCH, metavar="N")
+    flag(parser, "max_queue", "how many more may wait", type=int, default=MAX_QUEUE, metavar="N")
+    flag(parser, "max_context", "tokens of prompt and reply (default: what --memory holds)", type=int, metavar="N")
+    add_generation_options(parser)
+
+
+def chat(args: Namespace) -> None:
+    """Talk to the model. Its answers go to standard output, and its thinking to standard error."""
+    model, terminal, saved = open_model(args)
+    chat_stop_ids(model.checkpoint)  # refuses a model that has no chat format
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    opening = [{"role": "system", "content": args.system}] if args.system else []
+    if saved and opening and saved[0] != opening[0]:
+        raise K3Error(f"The conversation in {args.load_state} has another system message. Leave out --system.")
+    messages, pictures, replies = saved or opening.copy(), _picture_parts(model, args.image), []
+    if saved:
+        console.print(f"Going on with a conversation of {len(saved)} messages.")
+    if sys.stdin.isatty():
+        import readline  # noqa: F401 (it gives `input` line editing)
+
+        console.print(HELP, style="dim")
+    try:
+        while (line := _read_message()) not in (None, "/exit", "/quit"):
+            try:
+                if line == "/reset":
+                    messages, pictures = opening.copy(), []
+                elif line and line.startswith("/image "):
+                    pictures += _picture_parts(model, [line.removeprefix("/image ").strip().strip("'\"")])
+                elif line:
+                    asked = {
+                        "role": "user",
+                        "content": [*pictures, {"type": "text", "text": line}] if pictures else line,
+                    }
+                    replies.append(_answer(model, [*messages, asked], args, terminal, console))
+                    messages, pictures = [*messages, asked, replies[-1].message], []
+            except (K3Error, KeyboardInterrupt) as error:
+                if not sys.stdin.isatty():
+                    raise
+                console.print(f"\n{str(error) or 'Interrupted.'} That message is left out.", style="red")
+    finally:
+        if args.save_state and (replies or saved):
+            model.save_state(args.save_state, messages)
+    if args.json:
+        print_json({"messages": messages, "replies": replies})
+
+
+def _read_message() -> str | None:
+    lines: list[str] = []
+    with contextlib.suppress(EOFError):
+        while not lines or lines[-1].endswith("\\"):
+            line = input(("... " if lines else "> ") * (sys.stdin.isatty() and sys.stdout.isatty()))
+            lines.append(line.removeprefix("\ufeff").rstrip("\r"))
+    return "\n".join(line.removesuffix("\\") for line in lines).strip() if lines else None
+
+
+def _picture_parts(model: Model, paths: list[str]) -> list[dict[str, Any]]:
+    open_pictures(model.checkpoint, paths)
+    return [{"type": "image", "image": str(Path(path).expanduser().resolve())} for path in paths]
+
+
+def _answer(model: Model, messages: list[Any], args: Namespace, terminal: TerminalProgress, console: Console) -> Reply:
+    thinking = False
+
+    def show(text: str, is_thought: bool) -> None:
+        nonlocal thinking
+        if is_thought != thinking:
+            terminal.write("Thinking: " if is_thought else "\n", aside=True)
+        thinking = is_thought
+        terminal.write(text, aside=is_thought)
+
+    reply = model.chat(
+        messages,
+        thinking=args.reasoning_effort != "none",
+        thinking_effort=args.reasoning_effort,
+        on_text=None if args.json else lambda text: show(text, False),
+        on_reasoning=None if args.json else lambda text: show(text, True),
+        **sampling_options(args),
+    )
+    if not args.json:
+        show("\n", False)
+    if reply.finish_reason == "length":
+        console.print("The reply was cut off by --max_tokens, or by the memory budget.", style="dim")
+    return reply
+
+
+def serve(args: Namespace) -> None:
+    """Serve the model over HTTP, with OpenAI's API."""
+    try:
+        from kimi_k3.app.server import routes, running
+    except ModuleNotFoundError as error:
+        raise K3Error(f"The server needs {error.name}. Install the extra: pip install 'kimi-k3-jax[serve]'.") from error
+    if (api_key := os.environ.get("KIMI_K3_API_KEY") or None if args.api_key is None else args.api_key) == "":
+        raise K3Error("--api_key is empty.")
+    with running.bind(args.host, args.port) as listener:
+        host, port = listener.getsockname()[:2]
+        if not api_key and not ipaddress.ip_address(host).is_loopback:
+            logging.warning("Anyone who can reach %s can use this server. Give --api_key.", host)
+        model, _, saved = open_model(args, SERVER_BYTES)
+        service = Service(model, args.max_batch, args.max_queue, args.max_context)
+        name = Path(args.model).resolve().name if Path(args.model).is_dir() else args.model
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+
+        def stop() -> None:
+            service.close()
+            if args.save_state:
+                model.save_state(args.save_state, saved)
+
+        if args.json:
+            print_json({"url": url, "model": name, "max_context": service.max_context, "variant": model.variant})
+        else:
+            print(f"Serving {name} at {url}, with a context of {service.max_context:,} tokens.")
+        sys.stdout.flush()
+        running.run(routes.make_app(service, name, api_key), listener, stop)
