@@ -4,14 +4,17 @@ BIN := $(abspath $(VENV))/bin
 SITE = $(shell $(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
 FOLDERS := kernels offload experiments app
 
-.PHONY: demo test lint nano setup clean
+.PHONY: demo test test-slow lint nano setup clean
 
 demo: setup
 	rm -rf out/demo
 	$(BIN)/kimi-k3 ablate --top_k 1,2,4,8,16 --max_tokens 16000 --out out/demo
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-slow: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 # mypy and import-linter do not follow the editable install's mapping, so they get the tree as it is installed.
 # `python -S` keeps that mapping from hiding the tree.

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from kimi_k3.experiments.corpus import read_corpus
 from kimi_k3.offload import load
 from kimi_k3.offload.bundled import SAMPLE
-from kimi_k3.offload.drafts import NGRAM
+from kimi_k3.offload.drafts import NGRAM, Ngrams
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 128
 
 
 @dataclass
 class DraftFigures:
+    guessed: int = 0  # positions at which the context gives an n-gram, whether or not it gets a row
+    right: int = 0
     drafted: int = 0
     accepted: int = 0
     plain_passes: int = 0
@@ -21,9 +23,9 @@ class DraftFigures:
     seconds: float = 0.0
 
 
-def bench_drafts(prompts: int = 8, draft: str = NGRAM) -> dict[tuple[str, float], DraftFigures]:
+def bench_drafts(prompts: int = 8) -> dict[tuple[str, float], DraftFigures]:
     """By domain and temperature. Each prompt is continued without and with drafts, in turn."""
-    plain, drafting = load(progress=False), load(draft=draft, progress=False)
+    plain, drafting = load(progress=False), load(draft=NGRAM, progress=False)
     documents = [d for d in read_corpus(SAMPLE, plain.checkpoint, PROMPT_TOKENS, None) if len(d.ids) == PROMPT_TOKENS]
     for model in (plain, drafting):  # compiles
         model.generate([1, 2] * (PROMPT_TOKENS // 2), max_tokens=NEW_TOKENS, ignore_eos=True, temperature=1)
@@ -42,4 +44,10 @@ def bench_drafts(prompts: int = 8, draft: str = NGRAM) -> dict[tuple[str, float]
             figures.accepted += second.stats.accepted_tokens
             figures.plain_passes += first.stats.passes
             figures.passes += second.stats.passes
+            ngrams, tokens = Ngrams(), document.ids.tolist()
+            for token in first.token_ids:
+                if ngrams.streak(tokens) is not None:
+                    figures.guessed += 1
+                    figures.right += ngrams.guess(tokens, 1) == [token]
+                tokens.append(token)
     return results

@@ -62,7 +62,7 @@ class Service:
             for request in [request for request in self._arrived if request.cancelled.is_set()]:
                 self._arrived.remove(request)
                 del self._live[request]
-            if self._closed or len(self._live) + count > self.capacity:
+            if self._closed or sum(not request.finish_reason for request in self._live) + count > self.capacity:
                 raise Busy(math.ceil(statistics.mean(self._durations) / self.capacity))
 
     def submit(self, requests: list[Request]) -> None:

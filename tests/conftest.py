@@ -33,6 +33,14 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture(scope="module")
+def unoptimised():
+    """Halves the time to compile, for tests that leave no program of the scheduler's behind."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture
 def folder(tmp_path):
     """A copy of k3-tiny that a test may damage."""

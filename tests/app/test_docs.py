@@ -6,8 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from command import kimi
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 
@@ -36,3 +38,8 @@ def test_the_python_api():
     script = "\n".join([*blocks("README.md", "python"), *blocks("docs/api.md", "python"), "print(output.logits.shape)"])
     run = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
     assert run.stdout.endswith("(1, 4096)\n"), run.stderr
+
+
+def test_the_tool_call(capsys):
+    exec(*blocks("docs/chat.md", "python"), {})
+    assert "sunny" in capsys.readouterr().out

@@ -9,6 +9,7 @@ from kimi_k3.kernels import cpu
 from kimi_k3.offload import stages
 
 
+@pytest.mark.slow
 def test_every_path_agrees_with_the_stored_outputs(home):
     run = kimi("doctor", "--device", "cpu", "--json")
     report = json.loads(run.out)

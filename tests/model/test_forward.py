@@ -10,6 +10,7 @@ from tiny import DATA, NAMES, PROMPTS, close, expected, ids
 from kimi_k3 import TopK, forward, init_state
 from kimi_k3.offload import load_weights
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
 cases = pytest.mark.parametrize(("name", "kernels"), [(name, kernels) for name in NAMES for kernels in ("jax", "auto")])
 
 

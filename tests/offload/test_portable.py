@@ -39,7 +39,7 @@ class Recorder:
 
 
 @pytest.fixture
-def recorders(monkeypatch):
+def recorders(monkeypatch, unoptimised):
     monkeypatch.setattr(backend, "platform", lambda: "METAL")
     found = {name: Recorder(stage) for name, stage in vars(stages).items() if isinstance(stage, jax.stages.Wrapped)}
     for name, recorder in found.items():
