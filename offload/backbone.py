@@ -1,4 +1,4 @@
-"""The backbone's blocks: pinned, or read ahead into one of two slots."""
+"""The backbone's blocks: pinned, or read ahead into one of a few slots."""
 
 import contextlib
 import time
@@ -17,7 +17,7 @@ class Backbone:
     def __init__(self, blocks: list[Block], reader: Reader, traffic: Traffic, bind: Bind, slot_bytes: int = 0) -> None:
         self._blocks, self._reader, self._traffic, self._bind = blocks, reader, traffic, bind
         self.resident: dict[int, Any] = {}
-        self._slot_bytes = slot_bytes
+        self._slot_bytes, self._slots = slot_bytes, BACKBONE_SLOTS
         self._free_slots: list[Buffer] = []
         self._reads: deque[tuple[int, Read]] = deque()  # the block in use, if any, and those after it
         self._upcoming: deque[int] = deque()
@@ -28,6 +28,8 @@ class Backbone:
         self.resident = {index: weights for index, weights in self.resident.items() if index in plan.pinned}
         if plan.slot_bytes != self._slot_bytes:
             self._slot_bytes, self._free_slots = plan.slot_bytes, []
+        self._slots = plan.needs.backbone_slots
+        del self._free_slots[self._slots :]
 
     def pin(self, plan: Plan) -> Iterator[int]:
         """Read the blocks that are to stay, and yield each one's index once it is in."""
@@ -45,7 +47,7 @@ class Backbone:
         order = [index for index in blocks if index not in self.resident]
         if [index for index, _ in self._reads] != order[: len(self._reads)]:
             self.stop()
-        self._upcoming = deque(order[len(self._reads) :] + (order[:BACKBONE_SLOTS] if again else []))
+        self._upcoming = deque(order[len(self._reads) :] + (order[: self._slots] if again else []))
         self._read_ahead()
 
     @contextlib.contextmanager
@@ -80,7 +82,7 @@ class Backbone:
         return read.buffer
 
     def _read_ahead(self) -> None:
-        while self._upcoming and len(self._reads) < BACKBONE_SLOTS:
+        while self._upcoming and len(self._reads) < self._slots:
             index = self._upcoming.popleft()
             buffer = self._free_slots.pop() if self._free_slots else allocate(self._slot_bytes)
             self._reads.append((index, self._reader.start(self._blocks[index], buffer, Urgency.BACKBONE)))

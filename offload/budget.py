@@ -32,6 +32,7 @@ class Budget:
         tapes = sum(footprint.tape_bytes(config, width) for width in widths if width)
         return replace(
             work,
+            decoding_rows=1 if tiles else len(flights) + sum(widths),
             held_bytes=work.held_bytes + tapes + sum(widths) * footprint.tile_bytes(config, 1, top_k),
             result_bytes=work.result_bytes
             + sum(widths) * footprint.FLOAT * config.vocabulary

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Int
 from numpy.typing import NDArray
 
+from kimi_k3.errors import K3Error
 from kimi_k3.kda import KDAState
 from kimi_k3.kernels import PLAIN
 from kimi_k3.mla import MLAState
@@ -53,6 +54,7 @@ class Workload:
     top_k: int
     result_bytes: int  # in host memory
     held_bytes: int = 0  # on the device, beside the sequences' state
+    decoding_rows: int = 1
 
 
 class Scheduler:
@@ -86,7 +88,12 @@ class Scheduler:
             tier.arrange(replace(nothing, card=nothing if self.settings.card else None))
 
     def plan(self, work: Workload) -> Plan:
-        return plan_tiers(self.needs(work), self.settings)
+        """Several rows attend for so long that the disk would run out of work, so they get one more slot if it fits."""
+        needs = self.needs(work)
+        if work.decoding_rows > 1:
+            with contextlib.suppress(K3Error):
+                return plan_tiers(replace(needs, backbone_slots=needs.backbone_slots + 1), self.settings)
+        return plan_tiers(needs, self.settings)
 
     def needs(self, work: Workload) -> Needs:
         config = self.config
