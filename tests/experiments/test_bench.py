@@ -6,7 +6,7 @@ import pytest
 from tiny import K3, Driver
 
 from kimi_k3 import K3Error
-from kimi_k3.experiments import bench, matmul_bench, sweep_bench, synthetic
+from kimi_k3.experiments import bench, context_bench, matmul_bench, sharing_bench, sweep_bench, synthetic
 from kimi_k3.kernels import cpu
 from kimi_k3.offload.checkpoint import open_checkpoint
 from kimi_k3.offload.devices import Card
@@ -18,7 +18,7 @@ EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    for module in (bench, sweep_bench):
+    for module in (bench, context_bench, sharing_bench, sweep_bench):
         monkeypatch.setattr(module, "K3", open_checkpoint(K3).config)
     monkeypatch.setattr(bench, "MEMORY_PROBE_BYTES", 1 << 20)
     monkeypatch.setattr(synthetic, "EXPERT_POOL_BYTES", 100_000)
@@ -54,6 +54,20 @@ def test_a_sweep_is_projected_from_each_kind_of_layer():
     dense, *kda, mla = result.layer_seconds
     assert result.tokens == 260
     assert result.projected_seconds == pytest.approx(dense + 5 * sum(kda) / 2 + 3 * mla + result.head_seconds)
+
+
+@pytest.mark.slow
+def test_a_draft_that_is_all_right_is_timed_on_full_passes():
+    result = sharing_bench.bench_sharing(4, layers=2, progress=False)
+    assert result.passes == {"alone": 11, "requests": 3, "draft": 3}
+    assert result.same_tokens
+
+
+@pytest.mark.slow
+def test_only_the_latent_cache_grows_with_the_context():
+    short, long = (context_bench.bench_context(positions, 3).layers for positions in (128, 256))
+    assert long["KDA"].state_bytes == short["KDA"].state_bytes
+    assert long["MLA"].state_bytes == 2 * short["MLA"].state_bytes
 
 
 def test_wasted_read_ahead_counts_against_us():
