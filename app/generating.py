@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kimi_k3.app.flags import Parser, add_load_options, flag, load_options, size
+from kimi_k3.errors import K3Error
 from kimi_k3.experiments import rank_experts
 from kimi_k3.offload import Model, load, saved_state
 from kimi_k3.offload.drafts import DRAFT_TOKENS, NGRAM
@@ -46,5 +47,7 @@ def open_model(args: Namespace, reserved_bytes: int = 0) -> tuple[Model, Termina
         model.preload(rank_experts(args.preload, model.config))
     messages = model.load_state(args.load_state) if args.load_state else None
     if args.save_state:
-        saved_state.claim(args.save_state.expanduser())
+        saved_state.claim(folder := args.save_state.expanduser())
+        if saved_state.holds_state(folder) and not (args.load_state and folder.samefile(args.load_state.expanduser())):
+            raise K3Error(f"{folder} holds saved state. Go on from it with --load_state, or save to another folder.")
     return model, terminal, messages

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import os
+import re
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -16,7 +17,7 @@ from kimi_k3.app.generating import add_generation_options, add_sampling, open_mo
 from kimi_k3.chat import EFFORTS
 from kimi_k3.errors import K3Error
 from kimi_k3.offload import Model, Reply
-from kimi_k3.offload.conversation import chat_stop_ids
+from kimi_k3.offload.conversation import Conversation, chat_stop_ids
 from kimi_k3.offload.progress import TerminalProgress
 from kimi_k3.offload.prompts import open_pictures
 from kimi_k3.offload.runtime import CHAT_TEMPERATURE, CHAT_TOP_P
@@ -56,18 +57,23 @@ def chat(args: Namespace) -> None:
         raise K3Error(f"The conversation in {args.load_state} has another system message. Leave out --system.")
     messages, pictures, replies = saved or opening.copy(), _picture_parts(model, args.image), []
     if saved:
+        _require_pictures(saved, args.load_state)
         console.print(f"Going on with a conversation of {len(saved)} messages.")
     if sys.stdin.isatty():
         import readline  # noqa: F401 (it gives `input` line editing)
 
         console.print(HELP, style="dim")
     try:
-        while (line := _read_message()) not in (None, "/exit", "/quit"):
+        while True:
             try:
+                if (line := _read_message()) in (None, "/exit", "/quit"):
+                    break
                 if line == "/reset":
                     messages, pictures = opening.copy(), []
                 elif line and line.startswith("/image "):
                     pictures += _picture_parts(model, [line.removeprefix("/image ").strip().strip("'\"")])
+                elif line and re.fullmatch(r"/[a-z]+", line):
+                    console.print(HELP, style="dim")
                 elif line:
                     asked = {
                         "role": "user",
@@ -100,6 +106,12 @@ def _picture_parts(model: Model, paths: list[str]) -> list[dict[str, Any]]:
     return [{"type": "image", "image": str(Path(path).expanduser().resolve())} for path in paths]
 
 
+def _require_pictures(messages: list[Any], folder: Path) -> None:
+    for part in Conversation(messages=messages).picture_parts():
+        if not (source := str(part.source)).startswith("data:") and not Path(source).expanduser().is_file():
+            raise K3Error(f"The conversation in {folder} shows the picture {source}. Put that file back.")
+
+
 def _answer(model: Model, messages: list[Any], args: Namespace, terminal: TerminalProgress, console: Console) -> Reply:
     thinking = False
 
@@ -120,8 +132,11 @@ def _answer(model: Model, messages: list[Any], args: Namespace, terminal: Termin
     )
     if not args.json:
         show("\n", False)
+    for call in reply.message.get("tool_calls") or []:
+        console.print(f"The model called {call['function']['name']}, and this chat has no tools.", style="dim")
     if reply.finish_reason == "length":
-        console.print("The reply was cut off by --max_tokens, or by the memory budget.", style="dim")
+        limit = "--max_tokens" if len(reply.token_ids) == args.max_tokens else "the context that --memory holds"
+        console.print(f"The reply was cut off by {limit}.", style="dim")
     return reply
 
 

@@ -35,7 +35,7 @@ def check(shape: type[Shape], value: Any) -> Shape:
     except ValidationError as error:
         first = error.errors()[0]
         problem = {"extra_forbidden": "This field is not supported", "model_type": "An object is needed"}.get(
-            first["type"], first["msg"].removeprefix("Value error, ")
+            first["type"], first["msg"].removeprefix("Value error, ").replace(" after validation", "")
         )
         raise FieldError(".".join(map(str, first["loc"]))[:200], f"{problem}.") from error
     except ValueError as error:

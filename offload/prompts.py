@@ -119,7 +119,7 @@ def _expand(ids: NDArray[np.int32], pictures: Sequence[Picture], vision: VisionC
     if len(places) != len(pictures):
         raise K3Error(
             f"Each picture takes the place of one token {vision.placeholder}. "
-            f"The prompt has {len(places)}, and {len(pictures)} pictures were given."
+            f"The prompt has {len(places)}, and the pictures number {len(pictures)}."
         )
     repeats[places] = [picture.tokens(vision) for picture in pictures]
     stops = np.cumsum(repeats)[places].tolist()

@@ -32,6 +32,10 @@ def claim(folder: Path) -> None:
         raise K3Error(f"Cannot write to the folder {folder}: {error.strerror}.") from error
 
 
+def holds_state(folder: Path) -> bool:
+    return Saves(folder / STEPS).record() is not None
+
+
 def save(folder: Path, model: Checkpoint, variant: Variant, prefixes: list[Prefix], messages: Any) -> None:
     prefixes = [prefix for prefix in prefixes if prefix.variant == variant]
     arrays = {key: array for key, array in arrays_of(prefixes).items() if array.size}

@@ -79,11 +79,11 @@ class Body(Strict):
         if max_tokens is None:
             max_tokens = max(1, min(limit - length, self.default_max_tokens or limit))
         if length + max_tokens > limit:
-            raise TooLong(f"{length:,} tokens of prompt and {max_tokens:,} of reply pass the limit of {limit:,}.")
+            raise TooLong(f"{length:,} tokens of prompt and {max_tokens:,} of reply exceed the limit of {limit:,}.")
         try:
             variant = service.model.variant_with(None, self.experts_per_token)
         except K3Error as error:
-            raise FieldError("experts_per_token", str(error)) from error
+            raise FieldError("experts_per_token", str(error).replace("top_k", "It")) from error
         seed = secrets.randbits(32) if self.seed is None else (self.seed + choice * 0x9E3779B9) % 2**32
         sampling = Sampling(self.temperature, self.top_p, seed) if self.top_p else Sampling()
         return Request(prompt, variant, max_tokens, sampling, reuse=True, **rest)

@@ -94,7 +94,13 @@ def make_app(service: Service, name: str, api_key: str | None) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def no_route(http: Request, error: HTTPException) -> Response:
-        return await refuse(http, Refusal(error.status_code, f"{error.detail}. The routes are under /v1."))
+        return await refuse(
+            http,
+            Refusal(
+                error.status_code,
+                f"{error.detail}. The routes are /v1/chat/completions, /v1/completions, /v1/models and /health.",
+            ),
+        )
 
     app.include_router(api)
     return app

@@ -14,6 +14,9 @@ def test_a_conversation_goes_on_from_saved_state(monkeypatch, tmp_path):
     run = say("Hi\r\n/reset\n\nWhat is the capital of Peru?\n", "--save_state", tmp_path / "state")
     assert run.out == "Hello! How can I help?\nThe capital of Peru is Lima.\n"
     assert "Thinking: The user asks about Peru.\n" in run.err
+    assert "holds saved state" in say("Hi\n", "--save_state", tmp_path / "state").err
+    run = say("/help\n", "--save_state", tmp_path / "state", "--load_state", tmp_path / "state")
+    assert (run.status, run.out) == (0, "") and "/reset starts again" in run.err
     result = json.loads(say("Thanks\n", "--load_state", tmp_path / "state", "--json").out)
     assert [message["role"] for message in result["messages"]] == ["user", "assistant"] * 2
     [stats] = (reply["stats"] for reply in result["replies"])
