@@ -96,8 +96,16 @@ def project(config: VisionConfig, weights: ProjectorWeights, x: Patches, grid: G
     within = jnp.arange(side**2)
     patches = (side * rows[:, None] + within // side) * grid[1] + side * columns[:, None] + within % side
     joined = rms_norm(x, weights.tower_norm, TOWER_EPS).at[patches].get(mode="clip").reshape(len(patches), -1)
-    inner = jax.nn.gelu(matmul(joined, weights.first), approximate=False)
+    inner = gelu(matmul(joined, weights.first))
     return rms_norm(matmul(inner, weights.second), weights.norm, config.projector_eps)
+
+
+def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """By Abramowitz and Stegun's formula 7.1.26, since JAX's erfc needs operations that Apple's back ends lack."""
+    t = 1 / (1 + 0.3275911 * 0.5**0.5 * jnp.abs(x))
+    series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    tail = 0.5 * series * jnp.exp(-0.5 * x**2)
+    return x * jnp.where(x < 0, tail, 1 - tail)
 
 
 def _places(count: int, grid: Grid) -> tuple[Int[Array, "count"], Int[Array, "count"]]:

@@ -71,5 +71,5 @@ def test_the_portable_path_is_right_and_uses_only_allowed_operations(recorders):
     assert [name for name, recorder in recorders.items() if not recorder.programs] == []
     text = "".join(program for recorder in recorders.values() for program in recorder.programs.values())
     operations = set(re.findall(r"(?<![#\w])(?:stablehlo|chlo|mhlo)\.\w+\b(?! =)", text))
-    assert operations - {f"stablehlo.{name}" for name in ALLOWED.split()} == {"chlo.erfc"}  # which jaxlib expands
+    assert operations - {f"stablehlo.{name}" for name in ALLOWED.split()} == set()
     assert set(re.findall(r"tensor<(?:\d+x)*(\w+)>", text)) - TYPES == set()

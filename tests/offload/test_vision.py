@@ -1,5 +1,6 @@
 import base64
 import json
+import math
 import shutil
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 from tiny import DATA, K3, add_tokenizer, close, expected, quiet, squeezed
 
-from kimi_k3 import K3Error
+from kimi_k3 import K3Error, vision
 from kimi_k3.experiments import ablate
 from kimi_k3.experiments.corpus import read_corpus
 from kimi_k3.offload.conversation import Conversation, check
@@ -103,3 +104,9 @@ def test_pictures_in_a_corpus(tmp_path):
     assert rows["top1"].to_pylist()[:15] == LOGITS.argmax(axis=1).tolist()
     tokens = rows["token"].to_pylist()[:15]
     assert [nll is None for nll in rows["nll"].to_pylist()[:14]] == [token == 285 for token in tokens[1:]]
+
+
+def test_the_projectors_gelu_is_the_exact_one_to_float32():
+    x = np.linspace(-12, 12, 4001, dtype=np.float32)
+    exact = [0.5 * value * math.erfc(-value / math.sqrt(2)) for value in x.tolist()]
+    np.testing.assert_allclose(vision.gelu(x), exact, rtol=2e-7, atol=5e-7)
