@@ -23,6 +23,7 @@ def one_backbone(monkeypatch):
     monkeypatch.setattr(selfcheck, "BACKBONES", ["original"])
 
 
+@pytest.mark.slow
 def test_a_hidden_bf16_pass_fails_exact_and_a_lost_expert_fails_approx(monkeypatch, one_backbone):
     unembed, blend = stages.unembed, stages.blend
     with monkeypatch.context() as patch:

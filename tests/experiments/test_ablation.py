@@ -166,6 +166,7 @@ ablate(sys.argv[1], sys.argv[2], out=sys.argv[3], top_k=[2], numerics="approx", 
 """
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_to_the_same_bits(tmp_path):
     path, out = corpus(tmp_path, DOCUMENTS), tmp_path / "out"
     assert subprocess.run([sys.executable, "-P", "-c", KILLED, K3, path, out]).returncode == -signal.SIGKILL

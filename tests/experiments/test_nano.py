@@ -25,6 +25,7 @@ def test_its_size_and_its_sample():
     assert {row["domain"] for row in ROWS} == {"prose", "code", "chinese", "spanish", "portuguese"}
 
 
+@pytest.mark.slow
 def test_it_beats_xz_and_its_experts_carry_weight(tmp_path):
     (tmp_path / "part.jsonl").write_text("\n".join(map(json.dumps, ROWS[::16])))
     result, whole = evaluate(sample=tmp_path / "part.jsonl"), xz_bits_per_byte(ROWS)

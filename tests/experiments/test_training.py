@@ -30,6 +30,7 @@ def corpus(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_loss_falls_and_an_interrupted_run_resumes_to_the_same_weights(corpus, tmp_path):
     losses, resumed = {}, {}
     whole = train(corpus, tmp_path / "whole", SHORT, save_every=10, report=losses.__setitem__)

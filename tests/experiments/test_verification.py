@@ -11,6 +11,7 @@ from kimi_k3 import K3Error
 from kimi_k3.experiments import verify
 
 
+@pytest.mark.slow
 def test_every_arm(tmp_path):
     path = corpus(tmp_path, [ids("prompt150")[:131]])
     result = verify(K3, path, out=tmp_path / "all", progress=False)

@@ -55,6 +55,7 @@ def run(name, policy, **variant):
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
+@pytest.mark.slow
 def test_the_portable_path_is_right_and_uses_only_allowed_operations(recorders):
     for name in ("k3-tiny", "linear-tiny"):
         (tokens, logprobs), logits = zip(*run(name, TopK()), strict=True), expected(name)["prompt150.logits"][-1]

@@ -192,6 +192,7 @@ def test_two_downloads_and_a_reader_share_an_install(hub):
     assert_release()
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments(hub):
     rng = random.Random(0)
 
