@@ -40,9 +40,9 @@ class Tokenizer:
         self.size = max(control.values(), default=len(ranks) - 1) + 1
         unnamed = set(range(len(ranks), self.size)) - set(control.values())
         self.control = {**control, **{f"<|reserved_token_{token}|>": token for token in unnamed}}
-        self._ranks_digest = hash(tuple(sorted(ranks, key=ranks.__getitem__)))
+        self._ranks = dict(ranks)
         self._encoding = tiktoken.Encoding(
-            "kimi", pat_str=PATTERN, mergeable_ranks=dict(ranks), special_tokens=self.control
+            "kimi", pat_str=PATTERN, mergeable_ranks=self._ranks, special_tokens=self.control
         )
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
@@ -52,7 +52,7 @@ class Tokenizer:
         return [token for piece in _pieces(text) for token in self._encoding.encode_ordinary(piece)]
 
     def same_ranks(self, other: "Tokenizer") -> bool:
-        return self._ranks_digest == other._ranks_digest
+        return self._ranks == other._ranks
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.to_bytes(ids).decode(errors="replace")

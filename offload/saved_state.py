@@ -13,7 +13,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint import Checkpoint
 from kimi_k3.offload.files import exclusive
 from kimi_k3.offload.prefixes import Prefix, arrays_of
-from kimi_k3.offload.saves import Saves
+from kimi_k3.offload.saves import Saves, has_step
 from kimi_k3.offload.sizes import format_size
 from kimi_k3.offload.variant import Variant
 
@@ -33,7 +33,7 @@ def claim(folder: Path) -> None:
 
 
 def holds_state(folder: Path) -> bool:
-    return Saves(folder / STEPS).record() is not None
+    return has_step(folder / STEPS)
 
 
 def save(folder: Path, model: Checkpoint, variant: Variant, prefixes: list[Prefix], messages: Any) -> None:

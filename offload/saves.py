@@ -9,6 +9,11 @@ from kimi_k3.errors import K3Error
 LIBRARY_BYTES = 200_000_000  # orbax and tensorstore at work
 
 
+def has_step(folder: Path) -> bool:
+    """Without importing orbax, which takes time and memory. A committed step is named by its number."""
+    return any(step.name.isdigit() for step in folder.glob("*"))
+
+
 class Saves:
     def __init__(self, folder: Path) -> None:
         import orbax.checkpoint  # slow to import
