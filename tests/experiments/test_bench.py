@@ -10,6 +10,7 @@ from kimi_k3.experiments import bench, context_bench, matmul_bench, sharing_benc
 from kimi_k3.kernels import cpu
 from kimi_k3.offload.checkpoint import open_checkpoint
 from kimi_k3.offload.devices import Card
+from kimi_k3.offload.drafts import Draft
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.settings import make_settings
 
@@ -57,10 +58,10 @@ def test_a_sweep_is_projected_from_each_kind_of_layer():
 
 
 @pytest.mark.slow
-def test_requests_and_a_draft_share_passes():
+def test_requests_and_a_draft_share_passes(monkeypatch):
+    monkeypatch.setattr(Draft, "width", lambda self, streak, most, cost: most)  # as where the backbone is paged
     result = sharing_bench.bench_sharing(4, layers=2, progress=False)
-    assert (result.passes["alone"], result.passes["requests"]) == (11, 3)
-    assert 3 <= result.passes["draft"] <= 6  # a pinned backbone makes the widest draft not worth its rows
+    assert result.passes == {"alone": 11, "requests": 3, "draft": 3}
     assert result.same_tokens
 
 

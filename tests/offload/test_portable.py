@@ -58,6 +58,8 @@ def run(name, policy, **variant):
 @pytest.mark.slow
 def test_the_portable_path_is_right_and_uses_only_allowed_operations(recorders):
     for name in ("k3-tiny", "linear-tiny"):
+        (job := quiet(DATA / name, card="apple", kernels="jax").start([ids("prompt150", name)], 0)).prefill()
+        close(job.logits[0], expected(name)["prompt150.logits"][-1:], 1e-3)
         (tokens, logprobs), logits = zip(*run(name, TopK()), strict=True), expected(name)["prompt150.logits"][-1]
         close(logprobs, logits[list(tokens)] - np.logaddexp.reduce(logits), 1e-3)
     run("k3-tiny", Ablation(share=0.7, masked=((1, 0),), random_seed=0), numerics="approx", backbone="int8")
