@@ -19,7 +19,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.offload import Model, Reply
 from kimi_k3.offload.conversation import Conversation, chat_stop_ids
 from kimi_k3.offload.progress import TerminalProgress
-from kimi_k3.offload.prompts import open_pictures
+from kimi_k3.offload.prompts import is_url, open_pictures
 from kimi_k3.offload.runtime import CHAT_TEMPERATURE, CHAT_TOP_P
 from kimi_k3.offload.service import MAX_BATCH, MAX_QUEUE, Service
 
@@ -66,13 +66,13 @@ def chat(args: Namespace) -> None:
     try:
         while True:
             try:
-                if (line := _read_message()) in (None, "/exit", "/quit"):
+                if (line := _read_message()) is None or line in ("/exit", "/quit"):
                     break
                 if line == "/reset":
                     messages, pictures = opening.copy(), []
-                elif line and line.startswith("/image "):
+                elif line.startswith("/image "):
                     pictures += _picture_parts(model, [line.removeprefix("/image ").strip().strip("'\"")])
-                elif line and re.fullmatch(r"/[a-z]+", line):
+                elif re.fullmatch(r"/[a-z]+", line):
                     console.print(HELP, style="dim")
                 elif line:
                     asked = {
@@ -108,7 +108,7 @@ def _picture_parts(model: Model, paths: list[str]) -> list[dict[str, Any]]:
 
 def _require_pictures(messages: list[Any], folder: Path) -> None:
     for part in Conversation(messages=messages).picture_parts():
-        if not (source := str(part.source)).startswith("data:") and not Path(source).expanduser().is_file():
+        if not is_url(source := str(part.source)) and not Path(source).expanduser().is_file():
             raise K3Error(f"The conversation in {folder} shows the picture {source}. Put that file back.")
 
 

@@ -18,7 +18,7 @@ from kimi_k3.experiments import pooled, rates
 from kimi_k3.experiments.hardware import hardware
 from kimi_k3.experiments.synthetic import K3, Pool, first_layers
 from kimi_k3.offload import machine
-from kimi_k3.offload.checkpoint import Checkpoint, open_checkpoint
+from kimi_k3.offload.checkpoint import open_checkpoint
 from kimi_k3.offload.engine import Engine
 from kimi_k3.offload.files import File, home
 from kimi_k3.offload.inventory import Inventory
@@ -87,7 +87,7 @@ def bench(
     pool = None
     if model is None:
         pool = Pool(config := first_layers(K3, layers), backbone)
-        checkpoint = Checkpoint(home(), config, pool.source, None, frozenset())
+        checkpoint = pool.checkpoint
     else:
         checkpoint = open_checkpoint(model)
         Inventory(checkpoint.config, checkpoint.tensors).check()

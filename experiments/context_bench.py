@@ -12,7 +12,6 @@ from kimi_k3.experiments.hardware import hardware
 from kimi_k3.experiments.synthetic import K3, Pool
 from kimi_k3.mla import MLAState
 from kimi_k3.offload import footprint, machine
-from kimi_k3.offload.checkpoint import Checkpoint
 from kimi_k3.offload.files import home
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.runtime import Model
@@ -49,8 +48,7 @@ def bench_context(
     for name, kda_layers in ("KDA", (0,)), ("MLA", ()):
         config = replace(K3, layers=1, kda_layers=kda_layers, moe_layers=(), dense_inner_size=SMALL, vocabulary=SMALL)
         pool = Pool(config, backbone)
-        checkpoint = Checkpoint(home(), config, pool.source, None, frozenset())
-        model = Model(checkpoint, Inventory(config, pool.source), settings, numerics, backbone, None, False)
+        model = Model(pool.checkpoint, Inventory(config, pool.source), settings, numerics, backbone, None, False)
         with pool.filled(home()):
             seconds = _time_prompt(model, prompt_tokens), _time_step(model, positions)
         peaks = machine.peak_resident_bytes(), settings.card.peak_bytes(settings.device) if settings.card else None

@@ -76,9 +76,8 @@ class Running:
     def columns(self) -> dict[str, NDArray[np.generic] | pa.Array]:
         total, base_total = self._peak + np.log(self._mass), self._base_peak + np.log(self._base_mass)
         return {
-            "nll": pa.array(
-                total - self._target, from_pandas=True
-            ),  # null at a document's last position, and before a picture's token
+            # Null at a document's last position, and before a picture's token.
+            "nll": pa.array(total - self._target, from_pandas=True),
             "kl": np.maximum(0, self._gap / self._base_mass - (base_total - total)),
             "top1": self._best.astype(np.int32),
             "logit_error": self._error,

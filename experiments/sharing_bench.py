@@ -10,7 +10,6 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.hardware import hardware
 from kimi_k3.experiments.synthetic import K3, Pool, first_layers
 from kimi_k3.offload import machine
-from kimi_k3.offload.checkpoint import Checkpoint
 from kimi_k3.offload.drafts import MAX_DRAFT_TOKENS, PRIOR
 from kimi_k3.offload.engine import Engine
 from kimi_k3.offload.files import home
@@ -59,8 +58,8 @@ def bench_sharing(
     if not 1 <= together <= MAX_DRAFT_TOKENS:
         raise K3Error(f"together must be from 1 to {MAX_DRAFT_TOKENS}, not {together}.")
     pool = Pool(config := first_layers(K3, layers), backbone)
-    checkpoint, inventory = Checkpoint(home(), config, pool.source, None, frozenset()), Inventory(config, pool.source)
-    model = Model(checkpoint, inventory, make_settings(**settings), numerics, backbone, top_k, progress)
+    inventory = Inventory(config, pool.source)
+    model = Model(pool.checkpoint, inventory, make_settings(**settings), numerics, backbone, top_k, progress)
     seconds, passes = {}, {}
 
     def run(name: str, count: int, steps: int) -> list[int]:

@@ -21,7 +21,8 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments import noise
 from kimi_k3.kernels.formats import GROUP
 from kimi_k3.offload.buffers import page_ceil
-from kimi_k3.offload.files import File, make_folder, require_space
+from kimi_k3.offload.checkpoint import Checkpoint
+from kimi_k3.offload.files import File, home, make_folder, require_space
 from kimi_k3.offload.schema import INT8_SUFFIXES, MXFP4_SUFFIXES, Schema, Spec
 from kimi_k3.offload.shards import Tensor
 
@@ -75,7 +76,7 @@ class Pool:
     """`source` is complete at once, so that memory can be planned; its bytes are there inside `filled`."""
 
     def __init__(self, config: Config, backbone: str) -> None:
-        self.file = File(Path())
+        self.file, self._config = File(Path()), config
         self.source: dict[str, Tensor] = {}
         self._contents: list[tuple[noise.Kind, int]] = []  # the file, as runs of one kind with their bytes
         self._size = 0
@@ -90,6 +91,10 @@ class Pool:
             # The embedding fills a region of its own size, in which the routers find room too.
             small = kind == "bf16" and backbone == "int8"
             self._place_region(kind, pieces, 0 if small else BACKBONE_POOL_BYTES)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(home(), self._config, self.source, None, frozenset())
 
     def _append(self, kind: noise.Kind, size: int) -> int:
         self._contents.append((kind, size))

@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.offload import footprint
 from kimi_k3.offload.batch import capacity_for
@@ -47,10 +48,9 @@ class Budget:
 
     def check(self, request: Request) -> None:
         """Refuse a request that would not fit even alone."""
-        prompt, top_k, config = len(request.prompt.ids), request.variant.top_k, self._config
+        prompt, top_k = len(request.prompt.ids), request.variant.top_k
         positions = prompt + max(0, request.max_tokens - 1)
-        if positions > config.max_positions:
-            raise TooLong(f"{positions:,} positions are needed, and the model's limit is {config.max_positions:,}.")
+        require_positions(self._config, positions)
         try:
             for length, pictures in (positions, ()), (prompt, request.prompt.pictures):
                 work = self._workload([capacity_for(length)], 1, top_k, pictures)
@@ -97,3 +97,8 @@ class Budget:
 
 class TooLong(K3Error):
     """A context past a limit."""
+
+
+def require_positions(config: Config, positions: int) -> None:
+    if positions > config.max_positions:
+        raise TooLong(f"{positions:,} positions are needed, and the model's limit is {config.max_positions:,}.")

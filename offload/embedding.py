@@ -1,6 +1,5 @@
 """The start of a pass: tokens' rows of the embedding, and pictures' vectors from the paged vision tower."""
 
-import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -69,4 +68,4 @@ def see(
                     x[key].block_until_ready()
     finally:
         tower.stop()
-    return {key: np.asarray(x.pop(key))[: math.prod(grids[key]) // vision.merge**2].copy() for key in distinct}
+    return {key: np.asarray(x.pop(key))[: placed.picture.tokens(vision)].copy() for key, placed in distinct.items()}

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from kimi_k3.errors import K3Error
 from kimi_k3.offload import footprint
 from kimi_k3.offload.batch import Feed, Tile, capacity_for
+from kimi_k3.offload.budget import require_positions
 from kimi_k3.offload.observer import Observer
 from kimi_k3.offload.prompts import Prompt
 from kimi_k3.offload.scheduler import Scheduler, Workload
@@ -53,8 +53,7 @@ class Job:
         self.scheduler, self.variant, self._steps = scheduler, variant, steps
         self.prompts, self._pictures = [prompt.ids for prompt in prompts], [prompt.pictures for prompt in prompts]
         config, lengths = scheduler.config, [len(prompt.ids) for prompt in prompts]
-        if (longest := max(lengths) + (steps or 0)) > config.max_positions:
-            raise K3Error(f"{longest:,} positions are needed, and the model's limit is {config.max_positions:,}.")
+        require_positions(config, max(lengths) + (steps or 0))
         self._logit_rows = [length if steps is None else 1 for length in lengths]
         self._capacities = tuple(capacity_for(length + (steps or 0)) for length in lengths)
         row_bytes = footprint.FLOAT * (config.vocabulary + 2 * len(config.moe_layers) * variant.top_k)

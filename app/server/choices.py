@@ -53,7 +53,7 @@ class Choice:
 
 class ChatChoice(Choice):
     names = "chatcmpl", "chat.completion", "chat.completion.chunk"  # of the id, the response and a chunk
-    _calls: tuple[Json, ...] = ()
+    _calls = 0
 
     def _describe(self, event: Event) -> tuple[Json, dict[str, list[Any]]]:
         delta, content = event.delta, []
@@ -62,8 +62,8 @@ class ChatChoice(Choice):
             name: text for name, text in (("content", delta.text), ("reasoning_content", delta.reasoning)) if text
         }
         if delta.call:
-            fields["tool_calls"] = [{"index": len(self._calls), **(call := tool_call(delta.call))}]
-            self._calls += (call,)
+            fields["tool_calls"] = [{"index": self._calls, **tool_call(delta.call)}]
+            self._calls += 1
         if event.scored and delta.spoken:
             best = [self._entry(*pair) for pair in event.scored.best]
             content = [self._entry(event.scored.token, event.scored.logprob) | {"top_logprobs": best}]
