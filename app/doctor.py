@@ -28,7 +28,7 @@ def doctor(args: Namespace) -> int:
         return _check_model(args)
     if args.deep:
         raise K3Error("--deep checks a model's files. Add --model.")
-    found, checks = inspect_installation(args.device), []
+    found, checks = inspect_installation(args.device, args.device_memory), []
     if not args.json:
         _print_installation(found)
     for check in check_paths(args.device, found.kernels):

@@ -29,8 +29,8 @@ class Installation:
     uncached_reads: bool
 
 
-def inspect_installation(device: str = "auto") -> Installation:
-    settings, folder = make_settings(device=device), make_folder(home())
+def inspect_installation(device: str = "auto", device_memory: int | None = None) -> Installation:
+    settings, folder = make_settings(device=device, device_memory=device_memory), make_folder(home())
     return Installation(
         hardware=hardware(settings.device),
         backend=settings.device.platform,

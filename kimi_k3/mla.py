@@ -12,11 +12,12 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
 from kimi_k3.config import Config
-from kimi_k3.kernels import Matrix, matmul
+from kimi_k3.kernels import Matrix, backend, matmul
 from kimi_k3.kernels.plain import multiply_by_head
 from kimi_k3.ops import einsum, rms_norm, widen
 
 KEY_BLOCK = 128
+GPU_KEY_BLOCK, GPU_ROW_KEY_BLOCK = 512, 8192  # there a step of the loop costs more than 128 keys do
 LATENT_EPS = 1e-6  # whatever the config says
 
 
@@ -80,12 +81,14 @@ def causal_attention(
 ) -> Float[Array, "tokens heads latent"]:
     """A running softmax over blocks of the cache, so that neither memory nor rounding depends on its capacity."""
     Running = tuple[Float[Array, "tokens heads 1"], Float[Array, "tokens heads 1"], Float[Array, "tokens heads latent"]]
+    keys = KEY_BLOCK if backend.platform() != "gpu" else GPU_KEY_BLOCK if len(query) > 1 else GPU_ROW_KEY_BLOCK
+    cache = jnp.pad(state.cache, ((0, -len(state.cache) % keys), (0, 0)))
 
     def include(running: Running, start: Int[Array, ""]) -> Running:
         peak, mass, weighted = running
-        block = widen(jax.lax.dynamic_slice_in_dim(state.cache, start, KEY_BLOCK))
+        block = widen(jax.lax.dynamic_slice_in_dim(cache, start, keys))
         scores = einsum(query, block, "tokens heads entry, keys entry -> tokens heads keys")
-        scores = jnp.where(start + jnp.arange(KEY_BLOCK) <= positions[:, None, None], scores, -jnp.inf)
+        scores = jnp.where(start + jnp.arange(keys) <= positions[:, None, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True))
         shares, rescale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         added = einsum(shares, block[:, :latent_size], "tokens heads keys, keys latent -> tokens heads latent")
@@ -96,5 +99,5 @@ def causal_attention(
 
     zeros = jnp.zeros_like(query[..., :latent_size])
     empty = (zeros[..., :1] - jnp.inf, zeros[..., :1], zeros)
-    (_, mass, weighted), _ = jax.lax.scan(step, empty, jnp.arange(0, len(state.cache), KEY_BLOCK, dtype=jnp.int32))
+    (_, mass, weighted), _ = jax.lax.scan(step, empty, jnp.arange(0, len(cache), keys, dtype=jnp.int32))
     return weighted / mass

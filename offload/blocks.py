@@ -1,17 +1,20 @@
 """Weights that are read together: which ranges of which files, and how the bytes then become a pytree."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import register_dataclass
+from jaxtyping import Array, Int, UInt8
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
-from kimi_k3.kernels import MXFP4, Dense, Int8, Matrix, Window
-from kimi_k3.offload.buffers import PAGE, Buffer, page_ceil, scalar, share
+from kimi_k3.kernels import MXFP4, Dense, Int8, Matrix, Window, with_kernels
+from kimi_k3.kernels.formats import STATIC
+from kimi_k3.offload.buffers import PAGE, Buffer, integers, page_ceil, share
 from kimi_k3.offload.files import File
 from kimi_k3.offload.shards import Tensor
 
@@ -30,6 +33,22 @@ class Extent:
     position: int
 
 
+@register_dataclass
+@dataclass(frozen=True)
+class Packed:
+    """An expert as two arrays, since each array adds to the time of a copy and of a call. A stage unpacks it."""
+
+    buffer: UInt8[Array, "bytes"]
+    offsets: Int[Array, "tensors"]
+    layout: Any = field(metadata=STATIC)  # the structure of the tree, and each tensor's shape and type
+    kernels: str = field(metadata=STATIC)
+
+    def unpack(self) -> Any:
+        structure, forms = self.layout
+        windows = [Window(self.buffer, self.offsets[place], *form) for place, form in enumerate(forms)]
+        return with_kernels(structure.unflatten(windows), self.kernels)
+
+
 class Block:
     def __init__(self, name: str, tree: Any) -> None:
         self.name, self.tree = name, tree
@@ -39,7 +58,6 @@ class Block:
         self.capacity = sum(page_ceil(tensor.nbytes) + PAGE for tensor in tensors)
         if self.capacity > MAX_BLOCK_BYTES:
             raise K3Error(f"Part of {name} has {self.nbytes:,} bytes; the limit is {MAX_BLOCK_BYTES:,}.")
-        self._all_bytes = all(tensor.dtype == np.uint8 for tensor in tensors)
         self.extents: list[Extent] = []
         self._positions = {
             tensor: self._place(tensor) for tensor in sorted(tensors, key=lambda t: (id(t.file), t.offset))
@@ -58,21 +76,30 @@ class Block:
 
     def bind(self, buffer: Buffer, kernels: str) -> Any:
         """The weights in a filled buffer. Matrices stay where they are; the small vectors are copied out."""
-        windows = self._windows(share(buffer[: self.capacity]), scalar)
+        windows = self._windows(share(buffer[: self.capacity]), integers)
         return self._weights(windows, lambda tensor: jax.device_put(self._vector(buffer, tensor)), kernels)
 
     def copy(self, buffer: Buffer, put: Callable[[Any], Any], kernels: str) -> Any:
-        """The weights on a card. An expert goes as one array, since each copy costs as much time as a few MB."""
-        if self._all_bytes:
-            return self._weights(self._windows(put(buffer[: self.capacity]), scalar), None, kernels)
+        """The weights on a card, each tensor an array of its own."""
         return put(self._weights(partial(self._view, buffer), partial(self._vector, buffer), kernels))
+
+    def pack(self, whole: UInt8[Array, "bytes"], kernels: str) -> Packed:
+        """A block of matrices alone, given the filled buffer on the device."""
+        offsets, layout = self._packing
+        return Packed(whole, integers(offsets), layout, kernels)
 
     def outline(self, kernels: str, copied: bool = False) -> Any:
         """The shapes of what `bind` or `copy` returns, which are enough to compile for."""
         shaped = jax.ShapeDtypeStruct
         windows = self._windows(shaped((self.capacity,), np.uint8), lambda _: shaped((), np.int32))
-        stored = (lambda tensor: shaped(tensor.shape, tensor.dtype)) if copied and not self._all_bytes else windows
+        stored = (lambda tensor: shaped(tensor.shape, tensor.dtype)) if copied else windows
         return self._weights(stored, lambda tensor: shaped(tensor.shape, np.float32), kernels)
+
+    @cached_property
+    def _packing(self) -> tuple[tuple[int, ...], Any]:
+        tensors, structure = jax.tree.flatten(self.tree)
+        forms = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
+        return tuple(self._positions[tensor] for tensor in tensors), (structure, forms)
 
     def _view(self, buffer: Buffer, tensor: Tensor) -> NDArray[Any]:
         return buffer[self._positions[tensor] :][: tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)

@@ -33,14 +33,14 @@ def share(buffer: Buffer) -> UInt8[Array, "bytes"]:
     return jax.device_put(buffer)
 
 
-def scalar(value: int) -> Int[Array, ""]:
-    """An int32 on the current device. A Python number would be copied there on every call."""
-    return _scalar(value, jax.config.jax_default_device)  # type: ignore[attr-defined]
+def integers(value: int | tuple[int, ...]) -> Int[Array, "..."]:
+    """As int32 on the current device. A Python number would be copied there on every call."""
+    return _integers(value, jax.config.jax_default_device)  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=8192)
-def _scalar(value: int, device: Any) -> Int[Array, ""]:
-    return jax.device_put(np.int32(value))
+def _integers(value: int | tuple[int, ...], device: Any) -> Int[Array, "..."]:
+    return jax.device_put(np.array(value, np.int32))
 
 
 def trim_heap() -> None:

@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 
+from kimi_k3.offload.blocks import Packed
 from kimi_k3.offload.cache import retain
 from kimi_k3.offload.experts import Experts
 from kimi_k3.offload.link import Link
 from kimi_k3.offload.plan import COPIES_AHEAD, Plan
 from kimi_k3.offload.stats import Traffic
-from kimi_k3.ops import MLPWeights
+
+FIRST_COPIES = 2  # these keep the link busy while the call for the others is prepared
 
 
 class CardExperts:
@@ -20,8 +22,8 @@ class CardExperts:
     def __init__(self, host: Experts, link: Link, traffic: Traffic, layers: Sequence[int]) -> None:
         self._host, self._link, self._traffic = host, link, traffic
         self._slots = 0
-        self._cache: dict[int, dict[int, MLPWeights]] = {layer: {} for layer in layers}
-        self._sent: dict[int, MLPWeights] = {}  # and not yet used
+        self._cache: dict[int, dict[int, Packed]] = {layer: {} for layer in layers}
+        self._sent: dict[int, Packed] = {}  # and not yet used
         self._arrivals: Iterator[tuple[int, Any]] = iter(())
 
     def arrange(self, plan: Plan) -> None:
@@ -51,7 +53,7 @@ class CardExperts:
         self._arrivals = self._host.take(layer)
         self._send_ready(layer)
 
-    def take(self, layer: int) -> Iterator[tuple[int, MLPWeights]]:
+    def take(self, layer: int) -> Iterator[tuple[int, Packed]]:
         cached, kept = self._cache[layer], set(self._recency)
         while self._left:
             self._send_ready(layer)
@@ -83,8 +85,10 @@ class CardExperts:
         expert, staged = next(self._arrivals)
         if expert not in self._sent_early:
             self._unsent -= 1
-            self._sent[expert] = self._link.send(staged, reused=self._host.cached(layer, expert) is None)
+            [self._sent[expert]] = self._link.send_experts([staged], reused=self._host.cached(layer, expert) is None)
 
     def _send_cached(self, layer: int, experts: Sequence[int]) -> None:
         held = ((expert, staged) for expert in experts if (staged := self._host.cached(layer, expert)))
-        self._sent = {expert: self._link.send(staged, reused=False) for expert, staged in islice(held, COPIES_AHEAD)}
+        for count in FIRST_COPIES, COPIES_AHEAD - FIRST_COPIES:
+            if batch := dict(islice(held, count)):
+                self._sent.update(zip(batch, self._link.send_experts(list(batch.values()), reused=False), strict=True))

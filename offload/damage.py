@@ -6,7 +6,7 @@ from jaxtyping import Array
 from kimi_k3.errors import K3Error
 from kimi_k3.offload import stages
 from kimi_k3.offload.batch import Sequence
-from kimi_k3.offload.buffers import scalar
+from kimi_k3.offload.buffers import integers
 
 
 class Damage:
@@ -15,7 +15,9 @@ class Damage:
         self._first: dict[Sequence, Array] = {}
 
     def note(self, sequence: Sequence, layer: int, values: Array, scores: Array | None = None) -> None:
-        self._first[sequence] = stages.note_damage(self._first.get(sequence, scalar(-1)), scalar(layer), values, scores)
+        self._first[sequence] = stages.note_damage(
+            self._first.get(sequence, integers(-1)), integers(layer), values, scores
+        )
 
     def settle(self) -> None:
         """Wait for all that was noted. A damaged sequence fails: by itself if it is `isolated`, or else the pass."""

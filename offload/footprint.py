@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from kimi_k3.config import Config
 from kimi_k3.kda import CHUNK
 from kimi_k3.kernels.plain import BAND_WEIGHTS
-from kimi_k3.mla import KEY_BLOCK
-from kimi_k3.offload.batch import padded_patches
+from kimi_k3.mla import GPU_KEY_BLOCK, KEY_BLOCK
+from kimi_k3.offload.batch import TILE, padded_patches
 from kimi_k3.offload.inventory import HEAD_ROWS
 from kimi_k3.offload.prompts import Placed
 from kimi_k3.vision import BAND
@@ -72,6 +72,6 @@ def workspace_bytes(config: Config, rows: int) -> int:
     channels, entry = kda.heads * kda.head_size, mla.latent_size + mla.shared_key_size
     mixing = 3 * (config.bank_size + 2) * rows * config.width
     delta_rule = channels * (14 * rows + 3 * kda.head_size + (3 * CHUNK**2 if rows > 1 else 0))
-    attention = rows * mla.heads * (5 * entry + 3 * KEY_BLOCK)
+    attention = rows * mla.heads * (5 * entry + 3 * (GPU_KEY_BLOCK if rows > TILE else KEY_BLOCK))
     inner = max(config.dense_inner_size, moe.inner_size * max(1, moe.shared_experts), min(HEAD_ROWS, config.vocabulary))
     return FLOAT * (mixing + max(delta_rule, attention, 5 * rows * inner) + 8 * BAND_WEIGHTS)

@@ -1,11 +1,12 @@
 """Copying blocks from host memory to the card."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from kimi_k3.offload.blocks import Block
+from kimi_k3.offload.blocks import Block, Packed
 from kimi_k3.offload.buffers import Buffer
 from kimi_k3.offload.cuda import Driver
 from kimi_k3.offload.stats import Traffic
@@ -28,11 +29,22 @@ class Link:
 
         A copy waits for all that was computed before it was asked for, so ask early.
         """
+        self._prepare(staged)
+        weights = staged.block.copy(staged.buffer, self._put, self._kernels)
+        return jax.block_until_ready(weights) if reused else weights
+
+    def send_experts(self, experts: Sequence[Staged], reused: bool) -> list[Packed]:
+        """Likewise, in one call, which takes the host less time than one for each."""
+        for staged in experts:
+            self._prepare(staged)
+        copies = self._put([buffer[: block.capacity] for block, buffer in experts])
+        copies = jax.block_until_ready(copies) if reused else copies
+        return [staged.block.pack(copy, self._kernels) for staged, copy in zip(experts, copies, strict=True)]
+
+    def _prepare(self, staged: Staged) -> None:
         if self._driver:
             self._driver.pin(staged.buffer)
-        weights = staged.block.copy(staged.buffer, self._put, self._kernels)
         self._traffic.link_bytes += staged.block.nbytes
-        return jax.block_until_ready(weights) if reused else weights
 
 
 def _put_private(tree: Any) -> Any:

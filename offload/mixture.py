@@ -3,6 +3,7 @@
 Nothing is sent to the device for a single expert: on a card it would queue behind the experts' own copies.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,12 +13,11 @@ from numpy.typing import NDArray
 
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
-from kimi_k3.kernels import with_kernels
 from kimi_k3.offload import stages
 from kimi_k3.offload.batch import Tile
-from kimi_k3.offload.buffers import scalar
+from kimi_k3.offload.blocks import Packed
+from kimi_k3.offload.buffers import integers
 from kimi_k3.offload.cache import by_recency
-from kimi_k3.ops import MLPWeights
 
 Route = tuple[NDArray[np.int32], NDArray[np.floating]]  # a tile's ids and shares, both [tokens, k]
 
@@ -33,7 +33,7 @@ class TokenMixture:
     def put_input(self, place: int, z: Float[Array, "1 latent"]) -> None:
         self._z = z
 
-    def apply(self, expert: int, weights: MLPWeights) -> Any:
+    def apply(self, expert: int, weights: Packed) -> Any:
         """Returns what has to be ready before the expert's buffer is reused."""
         if expert in self._chosen:
             self._outputs[expert] = stages.expert(self.config, _for(self.tiles[0], weights), self._z)
@@ -80,9 +80,9 @@ class PromptMixture:
         if place == 0:
             self._inputs, self._sums = stages.new_pools(z, self._table, self._pool_rows, self.tiles[0].sequence.traced)
         else:
-            self._inputs = stages.put_rows(self._inputs, z, scalar(place * self._tile_rows))
+            self._inputs = stages.put_rows(self._inputs, z, integers(place * self._tile_rows))
 
-    def apply(self, expert: int, weights: MLPWeights) -> Any:
+    def apply(self, expert: int, weights: Packed) -> Any:
         """Returns what has to be ready before the expert's buffer is reused."""
         weights = _for(self.tiles[0], weights)
         for _ in range(self._pieces[expert]):
@@ -93,7 +93,7 @@ class PromptMixture:
         if self._sums.norms is not None:
             tile, cells = self.tiles[place], self._cells[self._starts[place] : self._starts[place + 1]]
             tile.saliency = np.asarray(self._sums.norms).reshape(-1)[cells].reshape(len(tile.ids), -1)
-        return stages.get_rows(self._sums.totals, scalar(place * self._tile_rows), self._tile_rows)
+        return stages.get_rows(self._sums.totals, integers(place * self._tile_rows), self._tile_rows)
 
 
 Mixture = TokenMixture | PromptMixture
@@ -115,9 +115,9 @@ def gather(config: Config, tiles: list[Tile], piece_rows: int) -> tuple[list[Mix
     return mixtures, list(latest_first)[::-1]
 
 
-def _for(tile: Tile, weights: MLPWeights) -> MLPWeights:
+def _for(tile: Tile, weights: Packed) -> Packed:
     kernels = tile.sequence.form.kernels
-    return weights if weights.gate.kernels == kernels else with_kernels(weights, kernels)
+    return weights if weights.kernels == kernels else replace(weights, kernels=kernels)
 
 
 def _read_routes(config: Config, tiles: list[Tile]) -> list[Route]:

@@ -23,7 +23,7 @@ from kimi_k3.offload import embedding, footprint, stages
 from kimi_k3.offload.backbone import Backbone
 from kimi_k3.offload.batch import Feed, Sequence, Tile, capacity_for, cut
 from kimi_k3.offload.blocks import Bind, Block
-from kimi_k3.offload.buffers import scalar, trim_heap
+from kimi_k3.offload.buffers import integers, share, trim_heap
 from kimi_k3.offload.card_backbone import CardBackbone
 from kimi_k3.offload.card_experts import CardExperts
 from kimi_k3.offload.damage import Damage
@@ -65,8 +65,11 @@ class Scheduler:
         self.preferred: Mapping[int, list[int]] = {}  # for each layer, the experts that fill free slots of its cache
         reader, card = Reader(), settings.card
         bind: Bind = Staged if card else partial(Block.bind, kernels=settings.kernels)
+        pack: Bind = (
+            Staged if card else lambda block, buffer: block.pack(share(buffer[: block.capacity]), settings.kernels)
+        )
         backbone = Backbone(inventory.backbone, reader, traffic, bind)
-        experts = host_experts(inventory, reader, traffic, bind)
+        experts = host_experts(inventory, reader, traffic, pack)
         self._backbone: Backbone | CardBackbone = backbone
         self._experts: Experts | CardExperts = experts
         if card:
@@ -264,13 +267,13 @@ class Scheduler:
 
     def _route(self, layer: int, router: RouterWeights, tile: Tile) -> None:
         config, policy = self.config, tile.sequence.policy
-        tile.routing = routing = stages.route(config, policy, router, tile.x, scalar(layer))
+        tile.routing = routing = stages.route(config, policy, router, tile.x, integers(layer))
         if tile.leader and tile.leader.routing:
             ids = np.zeros(routing.ids.shape, np.int32)
             ids[: len(tile.ids)] = tile.rows_of(tile.leader, tile.leader.routing.ids)
             tile.routing = stages.replay(config, routing, ids)
         if tile.earlier_x is not None:
-            tile.guess = stages.route(config, policy, router, tile.earlier_x, scalar(layer)).ids
+            tile.guess = stages.route(config, policy, router, tile.earlier_x, integers(layer)).ids
 
     def _mix_experts(self, layer: int, weights: Forms, tiles: list[Tile]) -> None:
         config = self.config
@@ -301,7 +304,9 @@ class Scheduler:
         weights = self._backbone.resident.get(2 * layer + 1) if layer < self.config.layers else None
         if not isinstance(weights, MoEWeights):
             return []
-        guesses = [stages.route(self.config, t.sequence.policy, weights.router, t.x, scalar(layer)).ids for t in tiles]
+        guesses = [
+            stages.route(self.config, t.sequence.policy, weights.router, t.x, integers(layer)).ids for t in tiles
+        ]
         for ids in guesses:
             ids.copy_to_host_async()
         return guesses

@@ -14,7 +14,8 @@ from jaxtyping import Array, Float, Int
 from kimi_k3 import attnres, kda, model, moe, router, vision
 from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
-from kimi_k3.ops import MLPWeights, widen
+from kimi_k3.offload.blocks import Packed
+from kimi_k3.ops import widen
 
 # A GPU's kernels are otherwise chosen by timing them, and another choice rounds differently.
 SAME_KERNELS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -25,7 +26,6 @@ init_layer_state = stage(model.init_layer_state, static_argnums=(0, 1, 2, 3))
 attend = stage(model.attend, static_argnames="config", donate_argnames=("stream", "state"))
 route = stage(router.route, static_argnames=("config", "policy"))
 prepare = stage(moe.prepare, static_argnames="config")
-expert = stage(moe.expert, static_argnames="config")
 combine = stage(moe.combine, static_argnames="config", donate_argnames="stream")
 dense = stage(model.dense, static_argnames="config", donate_argnames="stream")
 unembed = stage(model.unembed)
@@ -33,6 +33,11 @@ embed_patches = stage(vision.embed)
 vision_block = stage(vision.block, static_argnames="config", donate_argnames="x")
 project = stage(vision.project, static_argnames="config")
 copy = stage(partial(jax.tree.map, jnp.copy))
+
+
+@partial(stage, static_argnames="config")
+def expert(config: Config, packed: Packed, z: Float[Array, "1 latent"]) -> Float[Array, "1 latent"]:
+    return moe.expert(config, packed.unpack(), z)
 
 
 @partial(stage, donate_argnames="memory")
@@ -82,12 +87,10 @@ def new_pools(
 
 
 @partial(stage, static_argnames="config", donate_argnames="sums")
-def add_piece(
-    config: Config, weights: MLPWeights, inputs: Float[Array, "pool latent"], pieces: Pieces, sums: Sums
-) -> Sums:
+def add_piece(config: Config, packed: Packed, inputs: Float[Array, "pool latent"], pieces: Pieces, sums: Sums) -> Sums:
     """Put the next piece through its expert."""
     rows, shares = pieces.rows[sums.done], pieces.shares[sums.done]
-    terms = shares[:, None] * moe.expert(config, weights, inputs.at[rows].get(mode="fill", fill_value=0))
+    terms = shares[:, None] * moe.expert(config, packed.unpack(), inputs.at[rows].get(mode="fill", fill_value=0))
     norms = sums.norms
     if norms is not None:
         lengths = jnp.linalg.norm(terms, axis=-1).astype(norms.dtype)
