@@ -25,8 +25,10 @@ Route = tuple[NDArray[np.int32], NDArray[np.floating]]  # a tile's ids and share
 class TokenMixture:
     """One decoded token. Its experts may come in any order, since they are added in the order of its route."""
 
-    def __init__(self, config: Config, tile: Tile, route: Route) -> None:
-        self.config, self.tiles = config, [tile]
+    def __init__(self, config: Config, tile: Tile, route: Route, group: int) -> None:
+        """Experts are held until there are `group` of them, and then applied in one call."""
+        self.config, self.tiles, self._group = config, [tile], group
+        self._held: dict[int, Packed] = {}
         self._ids, self._chosen = route[0][0].tolist(), set(route[0][route[1] != 0].tolist())
         self._outputs: dict[int, Float[Array, "1 latent"]] = {}
 
@@ -36,7 +38,11 @@ class TokenMixture:
     def apply(self, expert: int, weights: Packed) -> Any:
         """Returns what has to be ready before the expert's buffer is reused."""
         if expert in self._chosen:
-            self._outputs[expert] = stages.expert(self.config, _for(self.tiles[0], weights), self._z)
+            self._held[expert] = _for(self.tiles[0], weights)
+            if len(self._held) == min(self._group, len(self._chosen) - len(self._outputs)):
+                outputs = stages.experts(self.config, list(self._held.values()), self._z)
+                self._outputs.update(zip(self._held, outputs, strict=True))
+                self._held = {}
         return self._outputs.get(expert)
 
     def get_sum(self, place: int) -> Float[Array, "1 latent"]:
@@ -99,10 +105,10 @@ class PromptMixture:
 Mixture = TokenMixture | PromptMixture
 
 
-def gather(config: Config, tiles: list[Tile], piece_rows: int) -> tuple[list[Mixture], list[int]]:
+def gather(config: Config, tiles: list[Tile], piece_rows: int, group: int) -> tuple[list[Mixture], list[int]]:
     """The mixtures of a layer, and the experts that they want, from the least recent to the most."""
     routes = dict(zip(tiles, _read_routes(config, tiles), strict=True))
-    mixtures: list[Mixture] = [TokenMixture(config, tile, routes[tile]) for tile in tiles if tile.feed.decoding]
+    mixtures: list[Mixture] = [TokenMixture(config, tile, routes[tile], group) for tile in tiles if tile.feed.decoding]
     groups: dict[object, list[Tile]] = {}
     for tile in tiles:
         if not tile.feed.decoding:

@@ -42,6 +42,7 @@ from kimi_k3.offload.tiers import plan_tiers
 from kimi_k3.router import Policy, RouterWeights
 
 GUESSED_SHARE = 3 / 8  # of a token's experts; the next router's later guesses are more often wrong than right
+CARD_GROUP = 4  # experts in one call; with one each, the host would fall behind the link
 
 
 @dataclass(frozen=True)
@@ -280,7 +281,8 @@ class Scheduler:
         for tile in tiles:
             self._route(layer, weights[tile.sequence.form].router, tile)
         decoding = all(tile.feed.decoding for tile in tiles)
-        mixtures, wanted = gather(config, tiles, self.settings.piece_rows)
+        group = CARD_GROUP if self._runs_ahead and not tiles[1:] else 1
+        mixtures, wanted = gather(config, tiles, self.settings.piece_rows, group)
         self._experts.request(layer, wanted, any_order=decoding)
         guesses = self._guess(layer + 1, tiles) if decoding and self._reads_ahead else []
 

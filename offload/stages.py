@@ -36,8 +36,10 @@ copy = stage(partial(jax.tree.map, jnp.copy))
 
 
 @partial(stage, static_argnames="config")
-def expert(config: Config, packed: Packed, z: Float[Array, "1 latent"]) -> Float[Array, "1 latent"]:
-    return moe.expert(config, packed.unpack(), z)
+def experts(config: Config, group: list[Packed], z: Float[Array, "1 latent"]) -> list[Float[Array, "1 latent"]]:
+    """Barriers keep XLA from fusing one expert with another, so each has the bits that it has alone."""
+    apart = jax.lax.optimization_barrier if group[1:] else lambda values: values
+    return [apart(moe.expert(config, packed.unpack(), own)) for packed, own in (apart((one, z)) for one in group)]
 
 
 @partial(stage, donate_argnames="memory")
