@@ -34,7 +34,7 @@ setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml $(wildcard kernels/native/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev,serve,train]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev,eval,serve,train]'
 	touch $@
 
 clean:

@@ -4,7 +4,15 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from kimi_k3.app.flags import add_command, add_load_options, flag, load_options, print_json, print_rows
+from kimi_k3.app.flags import (
+    add_command,
+    add_host_options,
+    add_load_options,
+    flag,
+    load_options,
+    print_json,
+    print_rows,
+)
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments import bench as experiment
 from kimi_k3.experiments.context_bench import bench_context
@@ -28,10 +36,13 @@ def add_commands(commands: Any) -> None:
     flag(parser, "context", "time a KDA and an MLA layer at N positions, and on --prompt_tokens", type=int, metavar="N")
     flag(parser, "matmul", "time the CPU's matrix products alone, in place of a model", action="store_true")
     add_load_options(parser, backbone="int8")
+    add_host_options(parser)
 
 
 def bench(args: Namespace) -> None:
     """Measure how fast K3 would run on this machine, without its weights."""
+    if (args.matmul or args.context) and (args.coordinator or args.devices != 1):
+        raise K3Error("--matmul and --context time one device. Leave out --coordinator and --devices.")
     if args.matmul:
         _matmul(args)
         return

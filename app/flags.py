@@ -15,6 +15,7 @@ from kimi_k3.offload.settings import KERNELS, READ_AHEAD
 from kimi_k3.offload.sizes import parse_size
 from kimi_k3.offload.variant import BACKBONES, NUMERICS
 
+HOST_OPTIONS = ("devices", "coordinator", "num_processes", "process_id")
 LOAD_OPTIONS = ("numerics", "backbone", "top_k", "memory", "expert_cache", "kernels", "device", "device_memory")
 
 
@@ -85,8 +86,20 @@ def add_load_options(parser: Parser, backbone: str, without: tuple[str, ...] = (
     )
 
 
+def add_host_options(parser: Parser) -> None:
+    group = parser.add_argument_group("several devices and hosts, each with a share of the experts")
+    flag(group, "devices", "how many this process uses", type=int, default=1, metavar="N")
+    flag(group, "coordinator", "where process 0 listens, or auto under Slurm or MPI", metavar="HOST:PORT")
+    add_place(group)
+
+
+def add_place(parser: Any) -> None:
+    flag(parser, "num_processes", "how many processes share the experts", type=int, metavar="N")
+    flag(parser, "process_id", "which of them this is, from 0", type=int, metavar="I")
+
+
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in LOAD_OPTIONS if name in args} | {
+    return {name: getattr(args, name) for name in LOAD_OPTIONS + HOST_OPTIONS if name in args} | {
         "read_ahead": args.read_ahead == "on"
     }
 

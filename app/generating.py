@@ -46,7 +46,7 @@ def open_model(args: Namespace, reserved_bytes: int = 0) -> tuple[Model, Termina
     if args.preload:
         model.preload(rank_experts(args.preload, model.config))
     messages = model.load_state(args.load_state) if args.load_state else None
-    if args.save_state:
+    if args.save_state and model.scheduler.settings.hosts.index == 0:
         saved_state.claim(folder := args.save_state.expanduser())
         if saved_state.holds_state(folder) and not (args.load_state and folder.samefile(args.load_state.expanduser())):
             raise K3Error(f"{folder} holds saved state. Go on from it with --load_state, or save to another folder.")

@@ -10,6 +10,7 @@ from absl import logging
 from kimi_k3.app.flags import (
     Parser,
     add_command,
+    add_host_options,
     add_load_options,
     add_model,
     flag,
@@ -32,11 +33,13 @@ def add_commands(commands: Any) -> None:
     flag(parser, "ignore_eos", "go on past a stop token", action="store_true")
     flag(parser, "trace", "write the routes to a Parquet file, for `routing --trace`", type=Path, metavar="FILE")
     add_generation_options(parser)
+    add_host_options(parser)
 
     parser = add_command(commands, "logits", logits)
     _add_input(parser)
     flag(parser, "out", "the safetensors file to write", type=Path, required=True, metavar="FILE")
     add_load_options(parser, backbone="original")
+    add_host_options(parser)
 
     parser = add_command(commands, "tokenize", tokenize)
     add_model(parser)

@@ -1,9 +1,12 @@
 """`kimi-k3`: parse the flags, run a command, and turn a user's mistake into one message."""
 
+import faulthandler
 import logging as std_logging
 import os
 import signal
 import sys
+import time
+import traceback
 from argparse import Namespace
 
 from absl import app, logging
@@ -12,7 +15,8 @@ from kimi_k3.app import bench, doctor, inference, studies, talking, weights
 from kimi_k3.app.flags import Parser
 from kimi_k3.errors import K3Error
 
-BAD_INPUT = 2
+CRASH, BAD_INPUT = 1, 2
+PARTING_SECONDS = 2  # for the other processes to say why they stop, before the coordinator goes
 
 
 def make_parser() -> Parser:
@@ -49,4 +53,18 @@ def run() -> None:
         logging.get_absl_handler().setFormatter(std_logging.Formatter("kimi-k3: %(levelname)s: %(message)s"))
         return make_parser().parse_args(argv[1:])
 
-    app.run(main, flags_parser=parse)
+    def carry_out(args: Namespace) -> int:
+        if not getattr(args, "coordinator", None):
+            return main(args)
+        faulthandler.disable()  # JAX aborts when the coordinator is lost, and its reason should stand last
+        try:
+            status = main(args)
+        except Exception:
+            traceback.print_exc()
+            status = CRASH
+        if status:
+            time.sleep(0 if args.process_id else PARTING_SECONDS)
+            os._exit(status)  # JAX's exit handler would wait for the others, while they wait for this one
+        return status
+
+    app.run(carry_out, flags_parser=parse)

@@ -102,6 +102,7 @@ def _add_study(commands: Any, name: str, run: Any, tokens: str) -> Parser:
         type=int,
         metavar="N",
     )
+    flags.add_host_options(parser)
     return parser
 
 
@@ -135,4 +136,4 @@ def _show(args: Namespace, result: Result) -> None:
         flags.print_json(result.summary)
     else:
         print(result, flush=True)
-    print(f"Report: {result.out / 'report.html'}", file=sys.stderr)
+    print(f"Report: {result.out / 'report.html'}" if result.tables else "Process 0 has the report.", file=sys.stderr)

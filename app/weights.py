@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from kimi_k3.app.flags import add_command, flag, print_json, print_rows, size
+from kimi_k3.app.flags import add_command, add_place, flag, print_json, print_rows, size
 from kimi_k3.experiments import warming
 from kimi_k3.offload.hub import download as hub
 from kimi_k3.offload.hub.repository import K3
@@ -22,6 +22,7 @@ def add_commands(commands: Any) -> None:
     flag(parser, "disk_cache", "with --stream, the most that experts may take of the disk, or none", metavar="SIZE")
     flag(parser, "revision", "a commit, branch or tag (default: K3's pinned commit, or main)")
     flag(parser, "connections", f"kept for this install (at first {hub.CONNECTIONS})", type=int, metavar="N")
+    add_place(parser.add_argument_group("only one host's share of the experts"))
 
     parser = add_command(commands, "warm", warm)
     flag(parser, "model", "a streaming install: its hub id or folder", default=K3)
@@ -32,7 +33,7 @@ def add_commands(commands: Any) -> None:
 def download(args: Namespace) -> None:
     """Install a model from the Hugging Face hub, or finish or repair an install."""
     options = {name: getattr(args, name) for name in ("dir", "stream", "disk_cache", "revision", "connections")}
-    found = hub.download(args.model, **options)
+    found = hub.download(args.model, num_processes=args.num_processes, process_id=args.process_id, **options)
     (print_json if args.json else print_survey)(found)
 
 

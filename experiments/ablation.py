@@ -51,10 +51,10 @@ def ablate(
     require_choice("backbone", backbone, BACKBONES)
     if generate < 0:
         raise K3Error(f"generate must be 0 or more, not {generate}.")
-    study = Study("ablate", model, out, progress)
+    study = Study("ablate", model, out, progress, machine)
     policies = _policies(study.config.moe.top_k, np.ravel(top_k).tolist(), [arms] if isinstance(arms, str) else arms)
     study.read(corpus, seq_len, max_tokens)
-    study.prepare(**machine)
+    study.prepare()
     form = Form(study.scheduler.settings.kernels, INT8 if backbone == "int8" else frozenset())
     chosen, settings = (
         [Arm(name, policy, numerics, form) for name, policy in policies.items()],
@@ -62,15 +62,20 @@ def ablate(
     )
 
     with study.sweep(chosen, [Divergence(len(chosen)), _Usage()], generate=generate):
-        rows = study.summary["arms"]
-        tables = {"arms": assess(study, rows), "documents": study.documents_table()}
-        _add_usage(study, rows)
-        report = _report(study, rows)
-        if generate:
-            tables["generations"] = continue_prompts(study, chosen, backbone, settings, generate)
-            report_forks(report, rows, tables["generations"])
-        report_domains(report, rows)
-        return publish(study.store, "ablate", study.summary, tables, report)
+        generations = continue_prompts(study, chosen, backbone, settings, generate) if generate else None
+        return study.conclude(partial(_conclude, study, generations))
+
+
+def _conclude(study: Study, generations: pa.Table | None) -> Result:
+    rows = study.summary["arms"]
+    tables = {"arms": assess(study, rows), "documents": study.documents_table()}
+    _add_usage(study, rows)
+    report = _report(study, rows)
+    if generations is not None:
+        tables["generations"] = generations
+        report_forks(report, rows, generations)
+    report_domains(report, rows)
+    return publish(study.store, "ablate", study.summary, tables, report)
 
 
 def _policies(own_k: int, top_k: Sequence[int], arms: Sequence[str] | Mapping[str, str | Policy]) -> dict[str, Policy]:
@@ -106,7 +111,7 @@ class _Usage(Collector):
 
     def on_layer_end(self, layer: int, tiles: list[Tile]) -> None:
         if rows := [{"arm": arm, "document": d, "experts": count} for (arm, d), count in self._counts.items()]:
-            self.store.add_part("usage", layer, self.first_document, [pa.Table.from_pylist(rows)])
+            self.outbox.add("usage", [pa.Table.from_pylist(rows)])
         self._counts.clear()
 
 

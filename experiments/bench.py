@@ -21,12 +21,13 @@ from kimi_k3.offload import machine
 from kimi_k3.offload.checkpoint import open_checkpoint
 from kimi_k3.offload.engine import Engine
 from kimi_k3.offload.files import File, home
+from kimi_k3.offload.identity import require_one_model
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.job import Job
 from kimi_k3.offload.places import ModelName
 from kimi_k3.offload.runtime import Model
 from kimi_k3.offload.scheduler import Scheduler
-from kimi_k3.offload.settings import Settings, make_settings
+from kimi_k3.offload.settings import Settings, join_first, make_settings
 from kimi_k3.offload.stats import Traffic
 from kimi_k3.offload.variant import Variant
 
@@ -84,6 +85,7 @@ def bench(
         raise K3Error("tokens and prompt_tokens must be 1 or more.")
     if from_memory and model is not None:
         raise K3Error("Only the synthetic experts can be served from memory. Leave out --model.")
+    join_first(settings)
     pool = None
     if model is None:
         pool = Pool(config := first_layers(K3, layers), backbone)
@@ -95,6 +97,9 @@ def bench(
     if prompt_tokens + tokens + 1 > config.max_positions:
         raise K3Error(f"tokens and prompt_tokens exceed the model's limit of {config.max_positions:,} positions.")
     chosen = make_settings(**settings)
+    chosen.hosts.agree({"the benchmark": [pool is None, config.layers, from_memory]})
+    if pool is None:
+        require_one_model(chosen.hosts, checkpoint, Inventory(config, checkpoint.tensors))
     chosen = replace(chosen, process_bytes=chosen.process_bytes + from_memory * pooled.HELD_BYTES)
     loaded = Model(checkpoint, Inventory(config, checkpoint.tensors), chosen, numerics, backbone, top_k, progress)
     if from_memory:

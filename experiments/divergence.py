@@ -133,11 +133,8 @@ class Divergence(Collector):
             }
             by_arm[arm].append(pa.table(place | running.columns()))
         for arm, tables in by_arm.items():
-            self.store.add_part(f"positions{arm}", LAST, self.first_document, tables)
+            self.outbox.add(f"positions{arm}", tables)
         self.clear()
 
     def clear(self) -> None:
         self._running, self._base_logits = {}, None
-
-
-LAST = 9999  # as a layer's number: after them all

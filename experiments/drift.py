@@ -37,8 +37,8 @@ class Drift(Collector):
             sums[2:] += np.concatenate([np.bincount(bins, minlength=BINS), np.bincount(bins[changed], minlength=BINS)])
 
     def on_layer_end(self, layer: int, tiles: list[Tile]) -> None:
-        if rows := [{"layer": layer, "arm": arm, "sums": sums} for (arm, _), sums in self._sums.items()]:
-            self.store.add_part("drift", layer, self.first_document, [pa.Table.from_pylist(rows)])
+        if rows := [{"layer": layer, "arm": arm, "document": d, "sums": sums} for (arm, d), sums in self._sums.items()]:
+            self.outbox.add("drift", [pa.Table.from_pylist(rows)])
         self._sums = {}
 
 

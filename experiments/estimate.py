@@ -21,7 +21,7 @@ EXPERT_CALL_SECONDS = 0.0003
 
 
 def estimate(sweep: Sweep, waves: list[range]) -> str:
-    """Bytes are an upper bound: a wave reads only the experts that it routes to."""
+    """Bytes are this process's, and an upper bound: a wave reads only the experts that it routes to."""
     inventory, config = sweep.scheduler.inventory, sweep.scheduler.config
     experts = [inventory.expert(layer, 0) for layer in config.moe_layers]
     backbone_weights, expert_weights = (sum(map(_weights, blocks)) for blocks in (inventory.backbone, experts))
@@ -33,6 +33,7 @@ def estimate(sweep: Sweep, waves: list[range]) -> str:
     )
 
     settings = sweep.scheduler.settings
+    size -= routed * sum(block.nbytes for block in experts) * (settings.hosts.count - 1) // settings.hosts.count
     rows, width = settings.tile_rows, CARD_PROBE_WIDTH if settings.card else PROBE_WIDTH
     with jax.default_device(settings.device):
         rates = {kernels: _flops(kernels, rows, width) for kernels in {arm.form.kernels for arm in sweep.arms}}
@@ -46,7 +47,10 @@ def estimate(sweep: Sweep, waves: list[range]) -> str:
             compute += (
                 sum(-(-length // rows) for wave in lengths for length in wave) * config.layers * TILE_LAYER_SECONDS
             )
-    seconds = max(compute, size / _disk_rate(inventory.embedding, min(PROBE_BYTES, int(PROBE_SHARE * size))))
+    seconds = max(
+        compute / settings.shares.count,
+        size / _disk_rate(inventory.embedding, min(PROBE_BYTES, int(PROBE_SHARE * size))),
+    )
     return (
         f"{sweep.plan}\n{tokens:,} tokens under {len(sweep.arms)} arm(s), in {len(waves)} wave(s): "
         f"at most {format_size(size)} to read, roughly {datetime.timedelta(seconds=round(seconds))} after compiling."

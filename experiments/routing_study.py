@@ -55,21 +55,24 @@ def routing(
     if trace is not None:
         if (corpus, max_tokens, top_k) != (None, None, None):
             raise K3Error("A trace is analysed as it is: leave out --corpus, --max_tokens and --top_k, or --trace.")
+        if machine.get("coordinator"):
+            raise K3Error("A trace is analysed by one process. Leave out --coordinator.")
         opened, store = open_trace(Path(trace).expanduser()), Store(Path(out).expanduser())
         with opened.path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         with store.claim({"study": "routing", "trace": digest}):
             return _conclude(store, opened, {"trace": {"sha256": digest}, "disk_bytes": 0}, mask_share, rate, None, {})
 
-    study = Study("routing", model, out, progress)
+    study = Study("routing", model, out, progress, machine)
     if not study.config.moe_layers:
         raise K3Error("This model has no routed experts.")
     k = TopK(top_k).count(study.config)
     study.read(corpus, seq_len, max_tokens)
-    study.prepare(**machine)
+    study.prepare()
     kernels, platform = study.scheduler.settings.kernels, study.scheduler.settings.device.platform
     arm = Arm(f"k={k}", TopK(k), numerics, Form(kernels, INT8 if backbone == "int8" else frozenset()))
-    with study.sweep([arm], [_Recorder(study.documents)]):
+
+    def write() -> Result:
         variant = Variant(numerics, backbone, k, kernels, platform, study.summary.pop("arms")[0]["as_released"])
         write_trace(path := study.store.out / "trace.parquet", study.store.parts("trace"), study.inventory, variant)
         study.say("Analysing the trace")
@@ -78,23 +81,20 @@ def routing(
             study.store, open_trace(path), study.summary, mask_share, rate, study.checkpoint.tokenizer, tables
         )
 
+    with study.sweep([arm], [_Recorder(study.documents)]):
+        return study.conclude(write)
+
 
 class _Recorder(Collector):
     traced = True
 
     def __init__(self, documents: list[Document]) -> None:
         self._documents = documents
-        self._rows: list[pa.Table] = []
 
     def on_layer(self, layer: int, tile: Tile) -> None:
         if tile.routing is not None:
             document = self.places[tile].document
-            self._rows.append(trace_rows(layer, tile, document, self._documents[document].domain))
-
-    def on_layer_end(self, layer: int, tiles: list[Tile]) -> None:
-        if self._rows:
-            self.store.add_part("trace", layer, self.first_document, self._rows)
-        self._rows = []
+            self.outbox.add("trace", [trace_rows(layer, tile, document, self._documents[document].domain)])
 
 
 def _conclude(

@@ -75,10 +75,10 @@ class Store:
             self.out / f"{name}.parquet", [table], table.schema, {"format": f"kimi-k3-{name}", "version": str(VERSION)}
         )
 
-    def add_part(self, name: str, layer: int, first_document: int, tables: list[pa.Table]) -> None:
+    def add_part(self, name: str, layer: int, first_document: int, table: pa.Table) -> None:
         self._work.mkdir(exist_ok=True)
         path = self._work / f"{name}-{layer:04}-{first_document:09}.parquet"
-        write_table(path, [pa.concat_tables(tables).combine_chunks()], tables[0].schema, {"version": str(VERSION)})
+        write_table(path, [table.combine_chunks()], table.schema, {"version": str(VERSION)})
 
     def parts(self, name: str) -> Iterator[pa.Table]:
         """In the order of layers, and within a layer in the order of documents, however the waves fell."""
@@ -94,3 +94,12 @@ class Store:
     @property
     def saves(self) -> Saves:
         return Saves(self._work / "state")
+
+    def saves_of(self, process: int, name: str | None) -> Saves:
+        """Each process but the first has a folder for each save."""
+        return Saves(self._work / f"process{process}-{name}") if process else self.saves
+
+    def drop_saves(self, process: int, but: str) -> None:
+        for folder in self._work.glob(f"process{process}-*"):
+            if not folder.name.endswith(but):
+                shutil.rmtree(folder)

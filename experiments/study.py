@@ -3,7 +3,7 @@
 import contextlib
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
@@ -24,11 +24,12 @@ from kimi_k3.offload import machine
 from kimi_k3.offload.bundled import SAMPLE
 from kimi_k3.offload.checkpoint import Checkpoint, open_checkpoint
 from kimi_k3.offload.hub.streaming import forecast
+from kimi_k3.offload.identity import require_one_model
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.places import ModelName
 from kimi_k3.offload.progress import TerminalProgress
 from kimi_k3.offload.scheduler import Scheduler
-from kimi_k3.offload.settings import make_settings
+from kimi_k3.offload.settings import join_first, make_settings
 
 PathLike = str | os.PathLike[str]
 SEQ_LEN = 512
@@ -49,7 +50,9 @@ class Result:
 
 
 class Study:
-    def __init__(self, name: str, model: ModelName, out: PathLike, progress: bool) -> None:
+    def __init__(self, name: str, model: ModelName, out: PathLike, progress: bool, machine: dict[str, Any]) -> None:
+        join_first(machine)
+        self._machine = machine
         self.name, self.progress, self.store = name, progress, Store(Path(out).expanduser())
         self.checkpoint: Checkpoint = open_checkpoint(model)
         self.config, self._model = self.checkpoint.config, os.fspath(model)
@@ -63,9 +66,11 @@ class Study:
         self.documents = read_corpus(SAMPLE if corpus is None else corpus, self.checkpoint, seq_len, max_tokens)
         self._corpus = {"path": corpus and os.fspath(corpus), "seq_len": seq_len, "max_tokens": max_tokens}
 
-    def prepare(self, **machine: Any) -> None:
+    def prepare(self) -> None:
         """Call once the corpus is read, which counts against the budget."""
-        self.scheduler = Scheduler(self.inventory, make_settings(**machine))
+        self.scheduler = Scheduler(self.inventory, make_settings(**self._machine))
+        self.hosts = self.scheduler.settings.hosts
+        require_one_model(self.hosts, self.checkpoint, self.inventory)
         self.scheduler.observers += [TerminalProgress()] if self.progress else []
 
     @contextlib.contextmanager
@@ -81,7 +86,8 @@ class Study:
             "jax": metadata.version("jax"),
             **settings,
         }
-        with self.store.claim(fixed):
+        self.hosts.agree({name: [value] for name, value in fixed.items() if name != "model"})
+        with self.store.claim(fixed) if self.hosts.index == 0 else contextlib.nullcontext():
             sweep.run(self.store, partial(self._announce, sweep), self.say)
             tokens = sum(len(document.ids) for document in self.documents)
             self.summary = {
@@ -93,15 +99,26 @@ class Study:
                 "hardware": hardware(device),
                 "budget_bytes": self.scheduler.settings.budget_bytes,
                 **{key: sweep.progress[key] for key in ("disk_bytes", "seconds", "waves")},
+                "processes": self.hosts.count,
+                "devices": len(self.scheduler.settings.shares.devices),
+                "expert_bytes_by_process": sweep.progress.get("expert_bytes_by_process"),
                 **settings,
             }
             del self.scheduler, sweep  # and their buffers
             yield
 
+    def conclude(self, write: Callable[[], Result]) -> Result:
+        """The first process writes the results. The others get its summary and its text."""
+        result = write() if self.hosts.index == 0 else None
+        summary, text = self.hosts.tell(result and [result.summary, result.text])[0]
+        return result or Result(self.store.out, summary, {}, text)
+
     def _announce(self, sweep: Sweep, waves: list[range]) -> None:
         self.say(estimate(sweep, waves))
         k = sum(description["top_k"] for description in sweep.descriptions)
-        forecast(self.checkpoint.install, [k * sum(len(self.documents[n].ids) for n in wave) for wave in waves])
+        forecast(
+            self.checkpoint.install, self.hosts, [k * sum(len(self.documents[n].ids) for n in wave) for wave in waves]
+        )
 
     def say(self, message: str) -> None:
         if self.progress:

@@ -26,7 +26,7 @@ from kimi_k3.offload.observer import Observer
 from kimi_k3.offload.plan import Needs, Plan, plan_memory, plan_one_use
 from kimi_k3.offload.progress import TerminalProgress
 from kimi_k3.offload.scheduler import Scheduler
-from kimi_k3.offload.settings import make_settings
+from kimi_k3.offload.settings import join_first, make_settings
 from kimi_k3.offload.tiers import plan_tiers
 from kimi_k3.offload.variant import NUMERICS, require_choice
 from kimi_k3.router import TopK
@@ -73,23 +73,25 @@ def bench_sweep(
     if documents < 1 or not 1 <= length <= K3.max_positions:
         raise K3Error(f"A sweep needs 1 or more documents, of 1 to {K3.max_positions:,} tokens.")
     config = replace(config, block_size=max(1, config.layers // K3.bank_size))  # a bank as deep as the whole model's
+    join_first(settings)
     pool = Pool(config, "original")
     inventory, chosen = Inventory(config, pool.source), make_settings(**settings)
     chosen = replace(chosen, process_bytes=chosen.process_bytes + pooled.HELD_BYTES)
     scheduler = Scheduler(inventory, chosen, pooled.PooledExperts)
     texts = np.random.default_rng(0).integers(config.vocabulary, size=(documents, length), dtype=np.int32)
     arm = Arm("timed", TopK(TopK(top_k).count(config)), numerics, Form(chosen.kernels))
+    chosen.hosts.agree({"the benchmark": [documents, length, config.layers, numerics, top_k]})
     sweep = Sweep(scheduler, [Document(ids, "", "") for ids in texts], [arm], [])
-    plan = plan_tiers(replace(needs := sweep.needs(), least_tiles=needs.tiles), chosen, _keep_on_host)
+    sweep.plan = plan = plan_tiers(replace(needs := sweep.needs(), least_tiles=needs.tiles), chosen, _keep_on_host)
     clock, divergence = _Clock(), Divergence(1)
     scheduler.observers += [clock, divergence, *([TerminalProgress()] if progress else [])]
     with pool.filled(home()):
         scheduler.arrange(plan)
         for _ in ("compiling", "timed"):
-            divergence.places = sweep.tiles(range(documents))
+            divergence.places = sweep.tiles(sweep.wave(range(documents)))
             divergence.clear()
             clock.marks = [time.perf_counter()]
-            scheduler.run_tiles(list(divergence.places))
+            scheduler.run_tiles(list(divergence.places), divided=True)
             *layer_seconds, head_seconds = np.diff([*clock.marks, time.perf_counter()]).tolist()
 
     by_kind = defaultdict(list)

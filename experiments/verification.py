@@ -50,14 +50,14 @@ def verify(
     """
     if not (max_kl is None or 0 <= max_kl < math.inf) or not (min_top1 is None or 0 <= min_top1 <= 1):
         raise K3Error("max_kl must be 0 or more, and min_top1 from 0 to 1.")
-    study = Study("verify", model, out, progress)
+    study = Study("verify", model, out, progress, machine)
     outside = None if against is None else OutsideLogits(Path(against).expanduser(), study.config)
     if outside and corpus is None:
         study.documents = outside.as_corpus()
     else:
         study.read(corpus, seq_len, SAMPLE_TOKENS if corpus is None and max_tokens is None else max_tokens)
     digest = outside and outside.match(study.documents)
-    study.prepare(**machine)
+    study.prepare()
     settings, names = study.scheduler.settings, arms.split(",") if isinstance(arms, str) else arms
     if names is None:
         names = [] if outside else [name for name in ARMS if name != "float64" or settings.device.platform == "cpu"]
@@ -68,7 +68,7 @@ def verify(
     free = list({arm.name: arm for arm in free}.values())
     chosen = [reference, *(a for arm in free for a in (arm, replace(arm, name=arm.name + REPLAYED, replays=True)))]
 
-    with study.sweep(chosen, [Divergence(len(chosen), outside), Drift()], against=digest):
+    def write() -> Result:
         rows = study.summary["arms"]
         layers, margins = drift_tables(study.store, rows, study.config.layers)
         if outside:
@@ -90,6 +90,9 @@ def verify(
         return publish(
             study.store, "verify", study.summary, tables, _report(study, rows, tables, [arm.name for arm in free])
         )
+
+    with study.sweep(chosen, [Divergence(len(chosen), outside), Drift()], against=digest):
+        return study.conclude(write)
 
 
 def _arms(name: str, reference: Arm, kernels: str) -> list[Arm]:

@@ -1,5 +1,7 @@
 """What differs between the versions of JAX that are supported."""
 
+import inspect
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,3 +12,16 @@ import jax.experimental
 def allow_float64(allowed: bool) -> AbstractContextManager[Any]:
     switch = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
     return switch(allowed)
+
+
+def shard_map(function: Callable[..., Any], **placement: Any) -> Callable[..., Any]:
+    if hasattr(jax, "shard_map"):
+        return jax.shard_map(function, **placement)
+    from jax.experimental.shard_map import shard_map as early  # type: ignore[import-not-found, unused-ignore]
+
+    return early(function, **placement)
+
+
+def has_heartbeat() -> bool:
+    """Whether `jax.distributed` can be told how soon to give up on a silent process."""
+    return "heartbeat_timeout_seconds" in inspect.signature(jax.distributed.initialize).parameters

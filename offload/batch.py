@@ -36,6 +36,10 @@ class Sequence:
     failure: K3Error | None = None
     cancelled: Event | None = None
     tape: Tape | None = None
+    # A transient sequence may go on from the end of another, whose tiles come before its own.
+    parent: "Sequence | None" = None
+    heir: "Sequence | None" = None  # the last one that goes on from this
+    reach: int = 0  # the position at which the longest of its descendants ends
 
     @property
     def dropped(self) -> bool:
@@ -76,7 +80,7 @@ class Tile:
     routing: Routing | None = field(init=False, default=None)
     earlier_x: Float[Array, "rows width"] | None = field(init=False, default=None)  # of the layer before
     guess: Int[Array, "rows k"] | None = field(init=False, default=None)  # this layer's route for `earlier_x`
-    saliency: NDArray[np.float32] = field(init=False)  # [tokens, k]: the norm of each expert's weighted output
+    saliency: NDArray[np.float32] | None = field(init=False)  # [tokens, k]: the norm of each expert's weighted output
 
     @property
     def sequence(self) -> Sequence:

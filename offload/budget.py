@@ -14,7 +14,8 @@ from kimi_k3.offload.inventory import HEAD_ROWS
 from kimi_k3.offload.plan import Plan
 from kimi_k3.offload.prompts import Placed
 from kimi_k3.offload.request import Request
-from kimi_k3.offload.scheduler import Scheduler, Workload
+from kimi_k3.offload.scheduler import Scheduler
+from kimi_k3.offload.workload import Workload
 
 SCORED_BYTES = 200  # of a token with its log-probability, as Python objects
 TOKEN_BYTES = 150  # of a position, in lists, keys and the index of n-grams

@@ -1,5 +1,6 @@
 """Choosing the device that computes, and finding how much of its memory may be planned."""
 
+import contextlib
 import os
 import warnings
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from kimi_k3.kernels.backend import FULL
 from kimi_k3.offload.cuda import Driver, find_driver
 
 DEVICES = ("auto", "cpu", "gpu")
+MAX_DEVICES = 64
 CONTEXT_BYTES = 1_000_000_000  # on the card but outside JAX's arena: the context, cuBLAS, compiled programs
 GAP_SHARE = 0.06  # of the arena, for the gaps between its arrays
 FREE_SHARE = 0.95
@@ -29,6 +31,20 @@ class Card:
     def peak_bytes(self, device: Any) -> int | None:
         """The most that JAX's arrays have taken of an NVIDIA card."""
         return device.memory_stats()["peak_bytes_in_use"] if self.driver else None
+
+
+def open_devices(choice: str, budget_bytes: int | None, count: int) -> tuple[list[Any], Card | None]:
+    """The first `count` of a kind. The first one's memory stands for that of each."""
+    if not isinstance(count, int) or not 1 <= count <= MAX_DEVICES:
+        raise K3Error(f"devices must be from 1 to {MAX_DEVICES}, not {count!r}.")
+    if count > max(1, jax.config.values["jax_num_cpu_devices"]):
+        with contextlib.suppress(RuntimeError):  # the back end has started
+            jax.config.update("jax_num_cpu_devices", count)
+    first, card = open_device(choice, budget_bytes)
+    if len(found := jax.local_devices(backend=first.platform) if count > 1 else [first]) < count:
+        cure = " Call `load` before anything else uses JAX, or set JAX_NUM_CPU_DEVICES." * (first.platform == "cpu")
+        raise K3Error(f"{count} devices are asked for, and JAX has {len(found)}.{cure}")
+    return found[:count], card
 
 
 def open_device(choice: str, budget_bytes: int | None) -> tuple[Any, Card | None]:

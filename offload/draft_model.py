@@ -13,9 +13,10 @@ from kimi_k3.offload.devices import open_device
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.places import ModelName
 from kimi_k3.offload.request import Sampling
-from kimi_k3.offload.scheduler import Scheduler, Workload
+from kimi_k3.offload.scheduler import Scheduler
 from kimi_k3.offload.settings import Settings
 from kimi_k3.offload.tape import Tape
+from kimi_k3.offload.workload import Workload
 from kimi_k3.router import TopK
 
 BUDGET_SHARE = 1 / 3  # the most that it takes of the memory, if it can do with that
@@ -31,8 +32,8 @@ class DraftModel:
             raise K3Error(f"The draft model {checkpoint.folder} has another vocabulary than {target.folder}.")
         (inventory := Inventory(config, checkpoint.tensors)).check()
         kernels = PLAIN if settings.kernels == PLAIN else choose_kernels("cpu")
-        own = replace(settings, device=open_device("cpu", None)[0], kernels=kernels, card=None, process_bytes=0)
-        self.scheduler = Scheduler(inventory, replace(own, cache_limit_bytes=None))
+        own = Settings(open_device("cpu", None)[0], kernels, settings.budget_bytes, 0, None, settings.read_ahead)
+        self.scheduler = Scheduler(inventory, own)
         work = Workload((), 1, own.tile_rows, config.moe.top_k, 0)
         least = self.scheduler.needs(work).minimum_bytes
         share = int(BUDGET_SHARE * (settings.budget_bytes - settings.process_bytes))

@@ -34,7 +34,7 @@ def embed(inventory: Inventory, tiles: list[Tile], traffic: Traffic) -> None:
         for start, vectors in tile.feed.vectors.items():
             if (first := max(start, tile.position)) < (stop := min(start + len(vectors), tile.stop)):
                 embeddings[first - tile.position : stop - tile.position] = vectors[first - start : stop - start]
-        tile.stream = stages.begin(config, embeddings, tile.count)
+        tile.stream = stages.begin(config, jax.device_put(embeddings, tile.sequence.form.device), tile.count)
 
 
 def see(

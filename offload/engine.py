@@ -17,8 +17,9 @@ from kimi_k3.offload.observer import Observer
 from kimi_k3.offload.plan import Plan
 from kimi_k3.offload.prefixes import Prefixes
 from kimi_k3.offload.request import Request
-from kimi_k3.offload.scheduler import Scheduler, Workload
+from kimi_k3.offload.scheduler import Scheduler
 from kimi_k3.offload.stats import Timing
+from kimi_k3.offload.workload import Workload
 from kimi_k3.reply import ChatReader
 
 TAG_TOKENS = 6  # the longest run of the chat format's tags that is drafted
@@ -130,6 +131,8 @@ class Engine(Observer):
         try:
             fed = self._feed()
         except Exception as error:
+            if self.scheduler.settings.hosts.count > 1:  # the others know nothing of it, and would not start again
+                raise
             if self.running[1:]:
                 self._suspects |= {flight.request for flight in self.running}
                 self.waiting.extendleft(flight.request for flight in reversed(self.running))

@@ -54,10 +54,14 @@ def tower_bytes(config: Config, pictures: Sequence[Placed]) -> int:
     return FLOAT * (weights + held + work + 3 * max(math.prod(p.picture.size) for p in pictures))
 
 
-def tile_bytes(config: Config, rows: int, top_k: int) -> int:
-    """The stream, the experts' input and sum (in pools of up to twice the size) or their outputs, and the routes."""
+def tile_bytes(config: Config, rows: int, top_k: int, shares: int = 1) -> int:
+    """The stream, the experts' input and sum (in pools of up to twice the size) or their outputs, and the routes.
+
+    With several shares, a device holds the experts' input and sum for as many rows of each of the others.
+    """
     widths = (config.bank_size + 3) * config.width + (top_k + 2 if rows == 1 else 4) * config.expert_width
-    return FLOAT * rows * (widths + 2 * config.moe.experts + 12 * top_k)
+    meeting = shares * ((top_k + 4 if rows == 1 else 6) * config.expert_width + 12 * top_k) if shares > 1 else 0
+    return FLOAT * rows * (widths + 2 * config.moe.experts + 12 * top_k + meeting)
 
 
 def decoded_bytes(config: Config) -> int:

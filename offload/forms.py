@@ -1,6 +1,7 @@
 """One block of the original backbone, as each variant in a batch needs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ PIECE_WEIGHTS = 1 << 19
 class Form:
     kernels: str
     rounded: frozenset[str] = frozenset()  # the classes of tensors in int8; all of them is the int8 backbone
+    device: Any = None  # if it is not the first
 
 
 class Forms:
@@ -41,7 +43,9 @@ class Forms:
                 self._rounded[id(node)] = _round(node)
             return self._rounded[id(node)]
 
-        if form not in self._forms:
+        if form not in self._forms and form.device:
+            self._forms[form] = jax.tree.map(partial(_move, form.device), self[replace(form, device=None)])
+        elif form not in self._forms:
             weights = jax.tree_util.tree_map_with_path(convert, self._weights, is_leaf=lambda n: isinstance(n, Matrix))
             self._forms[form] = with_kernels(weights, form.kernels)
         return self._forms[form]
@@ -58,6 +62,11 @@ class Forms:
             case MLPWeights():
                 return "dense"
         return "head"
+
+
+def _move(device: Any, array: Any) -> Any:
+    """CPU devices share a buffer that they are given as NumPy's."""
+    return jax.device_put(np.asarray(array) if device.platform == "cpu" else array, device)
 
 
 def _round(matrix: Dense) -> Int8:

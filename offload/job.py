@@ -16,10 +16,11 @@ from kimi_k3.offload.batch import Feed, Tile, capacity_for
 from kimi_k3.offload.budget import require_positions
 from kimi_k3.offload.observer import Observer
 from kimi_k3.offload.prompts import Prompt
-from kimi_k3.offload.scheduler import Scheduler, Workload
+from kimi_k3.offload.scheduler import Scheduler
 from kimi_k3.offload.shards import save_arrays
 from kimi_k3.offload.stats import Stats, Timing
 from kimi_k3.offload.variant import NUMERICS, Variant
+from kimi_k3.offload.workload import Workload
 from kimi_k3.router import TopK
 
 LOGITS_VERSION = 1

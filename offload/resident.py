@@ -13,6 +13,7 @@ from kimi_k3.model import LayerWeights, Weights
 from kimi_k3.offload import machine
 from kimi_k3.offload.bundled import NANO
 from kimi_k3.offload.checkpoint import open_checkpoint
+from kimi_k3.offload.hosts import ALONE
 from kimi_k3.offload.hub.streaming import forecast
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.places import ModelName
@@ -30,7 +31,7 @@ def load_weights(model: ModelName = NANO, *, kernels: str = "jax") -> tuple[Conf
     size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     if size > machine.default_budget():
         raise K3Error(f"{checkpoint.folder} has {format_size(size)} of weights, too many to hold; `load` pages them.")
-    forecast(checkpoint.install, [config.moe.experts])
+    forecast(checkpoint.install, ALONE, [config.moe.experts])
     schema = inventory.schema
 
     def read(specs: Any) -> Any:

@@ -4,7 +4,8 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import asdict
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -20,6 +21,7 @@ from kimi_k3.offload.drafts import DRAFT_TOKENS, MAX_DRAFT_TOKENS, NGRAM, ngrams
 from kimi_k3.offload.engine import Engine
 from kimi_k3.offload.files import require_writable
 from kimi_k3.offload.hub.streaming import forecast
+from kimi_k3.offload.identity import require_one_model
 from kimi_k3.offload.int8 import Int8Copy, can_round
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.job import Job, Logits, score
@@ -31,7 +33,7 @@ from kimi_k3.offload.request import Request, Sampling
 from kimi_k3.offload.results import Generation, Reply, message
 from kimi_k3.offload.saves import LIBRARY_BYTES
 from kimi_k3.offload.scheduler import Scheduler
-from kimi_k3.offload.settings import READ_AHEAD, Settings, make_settings
+from kimi_k3.offload.settings import READ_AHEAD, Settings, join_first, make_settings
 from kimi_k3.offload.sizes import parse_size
 from kimi_k3.offload.stats import Stats
 from kimi_k3.offload.trace import recording
@@ -62,6 +64,10 @@ def load(
     draft_tokens: int = DRAFT_TOKENS,
     prefix_cache: str | int | None = None,
     progress: bool = True,
+    devices: int = 1,
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
 ) -> "Model":
     """Open and check a checkpoint. Weights are read as they are needed, within `memory` for the whole process.
 
@@ -71,12 +77,24 @@ def load(
     if not isinstance(draft_tokens, int) or not 1 <= draft_tokens <= MAX_DRAFT_TOKENS:
         raise K3Error(f"draft_tokens must be from 1 to {MAX_DRAFT_TOKENS}, not {draft_tokens!r}.")
     keep_bytes = None if prefix_cache is None else parse_size(prefix_cache)
+    machine: dict[str, Any] = {"memory": memory, "expert_cache": expert_cache, "kernels": kernels, "device": device}
+    machine |= {"device_memory": device_memory, "read_ahead": read_ahead, "devices": devices}
+    machine |= {"coordinator": coordinator, "num_processes": num_processes, "process_id": process_id}
+    join_first(machine)
     checkpoint = open_checkpoint(model)
     inventory = Inventory(checkpoint.config, checkpoint.tensors)
     inventory.check()
-    settings = make_settings(memory, expert_cache, kernels, device, read_ahead, device_memory)
+    settings = make_settings(**machine)
+    require_one_model(settings.hosts, checkpoint, inventory)
+    settings.hosts.agree({"draft": [draft and Path(draft).name, draft_tokens], "prefix_cache": [keep_bytes]})
     loaded = Model(checkpoint, inventory, settings, numerics, backbone, top_k, progress)
-    drafter = None if draft is None else ngrams if draft == NGRAM else DraftModel(draft, checkpoint, settings)
+    drafter = (
+        None
+        if draft is None
+        else ngrams
+        if draft == NGRAM
+        else DraftModel(draft, checkpoint, loaded.scheduler.settings)
+    )
     loaded.engine = Engine(loaded.scheduler, drafter, draft_tokens, keep_bytes)
     return loaded
 
@@ -193,20 +211,16 @@ class Model:
         self, prompts: Sequence[PromptLike], *, numerics: str | None = None, top_k: int | None = None
     ) -> list[Logits]:
         """`logits` for several prompts in shared passes, with the same bits as each would get alone."""
-        with self._turn:
-            self.scheduler.reserved["kept state"] = self.engine.prefixes.nbytes
-            try:
-                return score(self.start(prompts, None, numerics, top_k))
-            finally:
-                del self.scheduler.reserved["kept state"]
+        with self.turn():
+            return score(self.start(prompts, None, numerics, top_k))
 
     def save_state(self, folder: str | os.PathLike[str], messages: Sequence[Mapping[str, Any]] | None = None) -> None:
         """Write the state that calls with `reuse` have kept, and a conversation to go on with."""
         with self._turn:
             self._make_room_for_orbax()
-            saved_state.save(
-                Path(folder).expanduser(), self.checkpoint, self.variant, self.engine.prefixes.kept, messages
-            )
+            if self.scheduler.settings.hosts.index == 0:
+                kept = self.engine.prefixes.kept
+                saved_state.save(Path(folder).expanduser(), self.checkpoint, self.variant, kept, messages)
 
     def load_state(self, folder: str | os.PathLike[str]) -> list[dict[str, Any]] | None:
         """Take up saved state in the place of what is kept. Returns the conversation that was saved with it."""
@@ -229,6 +243,16 @@ class Model:
 
     # The rest is not public.
 
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """The scheduler, for work that is not the engine's."""
+        with self._turn:
+            self.scheduler.reserved["kept state"] = self.engine.prefixes.nbytes
+            try:
+                yield
+            finally:
+                del self.scheduler.reserved["kept state"]
+
     def outlook(self) -> tuple[Plan, int]:
         """The plan for decoding a short text, and the bytes of the int8 copy yet to be built."""
         plan = Job(self.scheduler, self._prompts([[0]]), self.variant, MAX_TOKENS).decoding_plan
@@ -236,6 +260,13 @@ class Model:
 
     def run(self, requests: list[Request], trace: str | os.PathLike[str] | None = None) -> Stats:
         with self._turn:
+            self.agree(
+                requests[0].variant,
+                [request.prompt for request in requests],
+                max_tokens=[request.max_tokens for request in requests],
+                sampling=[(r.sampling, sorted(r.stop_ids), r.logprobs, r.reuse) for r in requests],
+                trace=bool(trace),
+            )
             for request in requests:
                 self.engine.budget.check(request)
             first, later = self.engine.outlook(requests)
@@ -248,7 +279,9 @@ class Model:
     def start(
         self, prompts: Sequence[PromptLike], steps: int | None, numerics: str | None = None, top_k: int | None = None
     ) -> Job:
-        job = Job(self.scheduler, self._prompts(prompts), self.variant_with(numerics, top_k), steps)
+        made, variant = self._prompts(prompts), self.variant_with(numerics, top_k)
+        self.agree(variant, made, max_tokens=[steps])
+        job = Job(self.scheduler, made, variant, steps)
         self.get_ready(job.variant, job.prefill_plan, job.decoding_plan, job.prompts, steps or 0)
         return job
 
@@ -259,6 +292,7 @@ class Model:
         choices, passes = variant.top_k * sum(map(len, prompts)), math.ceil(first.needs.tiles / first.tiles_per_pass)
         forecast(
             self.checkpoint.install,
+            self.scheduler.settings.hosts,
             [-(-choices // passes)] * passes + [variant.top_k * len(prompts)] * min(steps, FORECAST_STEPS),
         )
         if self._copy:
@@ -267,6 +301,14 @@ class Model:
 
     def variant_with(self, numerics: str | None, top_k: int | None) -> Variant:
         return self._variant(numerics or self.variant.numerics, self.variant.top_k if top_k is None else top_k)
+
+    def agree(self, variant: Variant, prompts: list[Prompt], **options: Any) -> None:
+        if (hosts := self.scheduler.settings.hosts).count > 1:
+            keys = {
+                "prompts": [prompt.key([]) for prompt in prompts],
+                "state": [p.key for p in self.engine.prefixes.kept],
+            }
+            hosts.agree(asdict(variant) | keys | options)
 
     def _make_room_for_orbax(self) -> None:
         self.scheduler.reserved["orbax"] = LIBRARY_BYTES

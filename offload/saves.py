@@ -4,6 +4,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from kimi_k3.errors import K3Error
 
 LIBRARY_BYTES = 200_000_000  # orbax and tensorstore at work
@@ -48,5 +50,11 @@ class Saves:
             raise K3Error(f"{self._folder} is damaged: {error!s:.200}") from error
 
     def _manager(self, writing: bool) -> Any:
-        options = {"max_to_keep": 1, "enable_async_checkpointing": False, "create": writing}
+        options: dict[str, Any] = {"max_to_keep": 1, "enable_async_checkpointing": False, "create": False}
+        if writing:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        if jax.process_count() > 1:  # each process saves by itself
+            options["multiprocessing_options"] = self._orbax.options.MultiprocessingOptions(
+                jax.process_index(), {jax.process_index()}, f"process{jax.process_index()}"
+            )
         return self._orbax.CheckpointManager(self._folder, options=self._orbax.CheckpointManagerOptions(**options))

@@ -1,10 +1,11 @@
 """The one loop: bring each weight in once, and do all the work that needs it while it is here."""
 
 import contextlib
+import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -13,71 +14,46 @@ import numpy as np
 from jaxtyping import Array, Int
 from numpy.typing import NDArray
 
-from kimi_k3.errors import K3Error
 from kimi_k3.kda import KDAState
-from kimi_k3.kernels import PLAIN
 from kimi_k3.mla import MLAState
 from kimi_k3.model import AttentionWeights, LayerState
 from kimi_k3.moe import MoEWeights
-from kimi_k3.offload import embedding, footprint, stages
+from kimi_k3.offload import embedding, stages
 from kimi_k3.offload.backbone import Backbone
 from kimi_k3.offload.batch import Feed, Sequence, Tile, capacity_for, cut
 from kimi_k3.offload.blocks import Bind, Block
-from kimi_k3.offload.buffers import integers, share, trim_heap
+from kimi_k3.offload.buffers import integers, trim_heap
 from kimi_k3.offload.card_backbone import CardBackbone
-from kimi_k3.offload.card_experts import CardExperts
 from kimi_k3.offload.damage import Damage
 from kimi_k3.offload.experts import Experts
 from kimi_k3.offload.forms import Form, Forms
 from kimi_k3.offload.inventory import HEAD_ROWS, Inventory
 from kimi_k3.offload.link import Link, Staged
-from kimi_k3.offload.mixture import gather
+from kimi_k3.offload.mixer import Mixer
 from kimi_k3.offload.observer import Observer, reporting
 from kimi_k3.offload.plan import Needs, Plan
 from kimi_k3.offload.prompts import Placed
 from kimi_k3.offload.reader import Reader
 from kimi_k3.offload.settings import Settings
 from kimi_k3.offload.stats import Traffic
-from kimi_k3.offload.tiers import plan_tiers
+from kimi_k3.offload.workload import Workload, needs_of, plan_for
 from kimi_k3.router import Policy, RouterWeights
 
 GUESSED_SHARE = 3 / 8  # of a token's experts; the next router's later guesses are more often wrong than right
-CARD_GROUP = 4  # experts in one call; with one each, the host would fall behind the link
-
-
-@dataclass(frozen=True)
-class Workload:
-    """What memory is planned for."""
-
-    capacities: tuple[int, ...]  # of each sequence
-    tiles: int
-    tile_rows: int
-    top_k: int
-    result_bytes: int  # in host memory
-    held_bytes: int = 0  # on the device, beside the sequences' state
-    decoding_rows: int = 1
 
 
 class Scheduler:
     def __init__(self, inventory: Inventory, settings: Settings, host_experts: type[Experts] = Experts) -> None:
-        self.inventory, self.config, self.settings = inventory, inventory.config, settings
+        self.inventory, self.config = inventory, inventory.config
+        self.settings = settings = settings.in_common(inventory.fetch_bytes)
         self.traffic = traffic = Traffic()
         self.observers: list[Observer] = []
         self.preferred: Mapping[int, list[int]] = {}  # for each layer, the experts that fill free slots of its cache
         reader, card = Reader(), settings.card
         bind: Bind = Staged if card else partial(Block.bind, kernels=settings.kernels)
-        pack: Bind = (
-            Staged if card else lambda block, buffer: block.pack(share(buffer[: block.capacity]), settings.kernels)
-        )
         backbone = Backbone(inventory.backbone, reader, traffic, bind)
-        experts = host_experts(inventory, reader, traffic, pack)
-        self._backbone: Backbone | CardBackbone = backbone
-        self._experts: Experts | CardExperts = experts
-        if card:
-            link = Link(card.driver, traffic, settings.kernels)
-            self._backbone = CardBackbone(backbone, link)
-            self._experts = CardExperts(experts, link, traffic, self.config.moe_layers)
-        self._runs_ahead = bool(card and card.driver)  # elsewhere a computation holds host memory until it ends
+        self._backbone = CardBackbone(backbone, Link(card.driver, traffic, settings.kernels)) if card else backbone
+        self._experts = Mixer(inventory, settings, reader, traffic, host_experts)
         self._reads_ahead = settings.read_ahead and not card  # there the guesses cost more time than they save
         self.reserved: dict[str, int] = {}  # of the budget, by what else in the process takes it
         self._reader = reader
@@ -92,29 +68,10 @@ class Scheduler:
             tier.arrange(replace(nothing, card=nothing if self.settings.card else None))
 
     def plan(self, work: Workload) -> Plan:
-        """Several rows attend for so long that the disk would run out of work, so they get one more slot if it fits."""
-        needs = self.needs(work)
-        if work.decoding_rows > 1:
-            with contextlib.suppress(K3Error):
-                return plan_tiers(replace(needs, backbone_slots=needs.backbone_slots + 1), self.settings)
-        return plan_tiers(needs, self.settings)
+        return plan_for(work, self.needs(work), self.settings)
 
     def needs(self, work: Workload) -> Needs:
-        config = self.config
-        fused = work.tile_rows == 1 and self.settings.kernels != PLAIN
-        decoded = footprint.decoded_bytes(config) if self.settings.card and not fused else 0
-        return Needs(
-            process_bytes=self.settings.process_bytes + self.inventory.fetch_bytes + sum(self.reserved.values()),
-            state_bytes=sum(footprint.state_bytes(config, capacity) for capacity in work.capacities) + work.held_bytes,
-            result_bytes=work.result_bytes,
-            workspace_bytes=footprint.workspace_bytes(config, work.tile_rows) + decoded,
-            tile_bytes=footprint.tile_bytes(config, work.tile_rows, work.top_k),
-            tiles=work.tiles,
-            block_bytes=tuple(block.capacity for block in self.inventory.backbone),
-            expert_bytes=self.inventory.expert_capacity,
-            experts=config.moe.experts,
-            moe_layers=len(config.moe_layers),
-        )
+        return needs_of(work, self.inventory, self.settings, sum(self.reserved.values()))
 
     def arrange(self, plan: Plan) -> None:
         """Let go of whatever the plan has no room for. Then read what it pins."""
@@ -189,10 +146,16 @@ class Scheduler:
             batch = [tiles.popleft() for _ in range(min(self._tiles_per_pass, len(tiles)))]
             self.run_tiles(batch, again=again or bool(tiles))
 
-    def run_tiles(self, tiles: list[Tile], first_layer: int = 0, again: bool = False) -> None:
-        """One pass over tiles in the caller's order. From a later `first_layer`, they bring their streams."""
+    def run_tiles(self, tiles: list[Tile], first_layer: int = 0, again: bool = False, divided: bool = False) -> None:
+        """One pass over tiles in the caller's order. From a later `first_layer`, they bring their streams.
+
+        Every process gives the same tiles; or, if the pass is `divided`, tiles of its own, perhaps none.
+        """
         with self._working():
-            self._pass(tiles, again, first_layer)
+            self._pass(tiles, again, first_layer, divided)
+        if not divided and self.settings.hosts.count > 1:  # or they could go on from different tokens
+            digests = [zlib.crc32(np.asarray(tile.stream.total).tobytes()) for tile in tiles]
+            self.settings.hosts.agree({"their arithmetic, so their processors are not alike": digests})
         self.traffic.passes += 1
         for tile in tiles:
             tile.sequence.length = tile.stop
@@ -211,19 +174,19 @@ class Scheduler:
             self.stop()
             raise
 
-    def _pass(self, tiles: list[Tile], again: bool, first_layer: int) -> None:
+    def _pass(self, tiles: list[Tile], again: bool, first_layer: int, divided: bool) -> None:
         config, with_logits = self.config, [tile for tile in tiles if tile.logit_rows]
         blocks = range(2 * first_layer, len(self.inventory.backbone) if with_logits else 2 * config.layers)
         self._backbone.begin_pass(blocks, again)
-        if first_layer == 0:
+        if first_layer == 0 and tiles:
             embedding.embed(self.inventory, tiles, self.traffic)
         self._damage = Damage(config.layers)
-        first = tiles[0].feed
-        task = "Sweeping" if first.sequence.transient else "Decoding" if first.decoding else "Reading the prompt"
+        sweeping = divided or tiles[0].sequence.transient
+        task = "Sweeping" if sweeping else "Decoding" if tiles[0].feed.decoding else "Reading the prompt"
         with reporting(self.observers, task, config.layers) as report:
             for layer in range(first_layer, config.layers):
                 report(layer)
-                if not (tiles := [tile for tile in tiles if not tile.sequence.dropped]):
+                if not (tiles := [tile for tile in tiles if not tile.sequence.dropped]) and not divided:
                     self.stop()
                     return
                 with self._take(2 * layer) as attention:
@@ -231,7 +194,7 @@ class Scheduler:
                         self._attend(layer, attention[tile.sequence.form], tile)
                 with self._take(2 * layer + 1) as feed_forward:
                     if layer in config.moe_layers:
-                        self._mix_experts(layer, feed_forward, tiles)
+                        self._mix_experts(layer, feed_forward, tiles, divided)
                     else:
                         for tile in tiles:
                             weights = feed_forward[tile.sequence.form]
@@ -252,18 +215,29 @@ class Scheduler:
     def _new_state(self, layer: int, capacity: int, dtype: np.dtype[Any]) -> LayerState:
         return stages.init_layer_state(self.config, layer in self.config.kda_layers, capacity, dtype)
 
+    def _first_state(self, layer: int, feed: Feed) -> LayerState:
+        """Of a transient sequence: an empty one, or that with which its parent ended."""
+        sequence, parent = feed.sequence, feed.sequence.parent
+        if parent is None:
+            return self._new_state(layer, capacity_for(sequence.reach or len(feed.ids)), sequence.dtype)
+        state = parent.state[layer]
+        parent.state[layer] = None if parent.heir is sequence else stages.copy(state)
+        assert state is not None
+        return state
+
     def _attend(self, layer: int, weights: AttentionWeights, tile: Tile) -> None:
         sequence, feed = tile.sequence, tile.feed
-        state = sequence.state[layer] or self._new_state(layer, capacity_for(len(feed.ids)), sequence.dtype)
+        state = sequence.state[layer] or self._first_state(layer, feed)
         if sequence.tape:
             sequence.tape.before_step(layer, tile.position, state)
         tile.stream, state, tile.x = stages.attend(self.config, weights, tile.stream, state)
-        self._finish(tile.x)
+        if not self.settings.runs_ahead:
+            tile.x.block_until_ready()
         if sequence.tape:
             sequence.tape.after_step(layer, tile.position, state)
         if tile.stop in feed.kept and isinstance(state, KDAState):
             feed.kept[tile.stop][layer] = jax.tree.map(np.array, state)
-        finished = sequence.transient and tile.start + len(tile.ids) == len(feed.ids)
+        finished = sequence.transient and not sequence.heir and tile.start + len(tile.ids) == len(feed.ids)
         sequence.state[layer] = None if finished else state
 
     def _route(self, layer: int, router: RouterWeights, tile: Tile) -> None:
@@ -276,30 +250,25 @@ class Scheduler:
         if tile.earlier_x is not None:
             tile.guess = stages.route(config, policy, router, tile.earlier_x, integers(layer)).ids
 
-    def _mix_experts(self, layer: int, weights: Forms, tiles: list[Tile]) -> None:
-        config = self.config
+    def _mix_experts(self, layer: int, weights: Forms, tiles: list[Tile], divided: bool) -> None:
+        config, shared = self.config, deque[Array]()
+
+        def prepare(tile: Tile) -> Array:
+            z, output = stages.prepare(config, weights[tile.sequence.form], tile.x)
+            shared.append(output)
+            return z
+
         for tile in tiles:
             self._route(layer, weights[tile.sequence.form].router, tile)
-        decoding = all(tile.feed.decoding for tile in tiles)
-        group = CARD_GROUP if self._runs_ahead and not tiles[1:] else 1
-        mixtures, wanted = gather(config, tiles, self.settings.piece_rows, group)
-        self._experts.request(layer, wanted, any_order=decoding)
-        guesses = self._guess(layer + 1, tiles) if decoding and self._reads_ahead else []
-
-        shared = {}
-        for mixture in mixtures:
-            for place, tile in enumerate(mixture.tiles):
-                z, shared[tile] = stages.prepare(config, weights[tile.sequence.form], tile.x)
-                mixture.put_input(place, z)
-        if guesses and isinstance(self._experts, Experts):
+        self._experts.request(layer, tiles, divided)
+        guessing = self._reads_ahead and all(tile.feed.decoding for tile in tiles)
+        guesses = self._guess(layer + 1, tiles) if guessing else []
+        self._experts.put_inputs(map(prepare, tiles))
+        if guesses:
             best = (np.asarray(ids)[0, : max(1, round(GUESSED_SHARE * ids.size))].tolist() for ids in guesses)
             self._experts.guess(layer + 1, list(dict.fromkeys(expert for ids in best for expert in ids)))
-        for expert, expert_weights in self._experts.take(layer):
-            self._finish([mixture.apply(expert, expert_weights) for mixture in mixtures])
-        for mixture in mixtures:
-            for place, tile in enumerate(mixture.tiles):
-                y = mixture.get_sum(place)
-                tile.stream = stages.combine(config, weights[tile.sequence.form], tile.stream, y, shared.pop(tile))
+        for tile, (y, tile.saliency) in zip(tiles, self._experts.sums(layer), strict=True):
+            tile.stream = stages.combine(config, weights[tile.sequence.form], tile.stream, y, shared.popleft())
 
     def _guess(self, layer: int, tiles: list[Tile]) -> list[Int[Array, "1 k"]]:
         """Ask a layer's router about the input of the layer before. Where it is paged, the disk is busy anyway."""
@@ -325,9 +294,11 @@ class Scheduler:
 
     def _unembed(self, tiles: list[Tile]) -> None:
         final = 2 * self.config.layers
-        with self._backbone.take(final) as weights:
+        with self._take(final) as weights:
             for tile in tiles:
-                tile.x = stages.final_hidden(self.config, weights, tile.stream, len(tile.ids) - tile.logit_rows)
+                tile.x = stages.final_hidden(
+                    self.config, weights[tile.sequence.form], tile.stream, len(tile.ids) - tile.logit_rows
+                )
         for index, start in enumerate(range(0, self.config.vocabulary, HEAD_ROWS), final + 1):
             with self._take(index) as head:
                 for tile in tiles:
@@ -338,11 +309,9 @@ class Scheduler:
                     for observer in self.observers:
                         observer.on_logits(tile, start, logits)
 
-    def _finish(self, results: Any) -> None:
-        if not self._runs_ahead:
-            jax.block_until_ready(results)
-
     def _end_block(self, tiles: list[Tile]) -> None:
         """Wait until a block's weights are free. A card that generates is asked only at the end of the pass."""
-        if not (self._runs_ahead and all(tile.feed.decoding and tile.feed.logits is not None for tile in tiles)):
+        if not (
+            self.settings.runs_ahead and all(tile.feed.decoding and tile.feed.logits is not None for tile in tiles)
+        ):
             self._damage.settle()

@@ -1,21 +1,26 @@
 """From the user's choices to the scheduler's settings."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib import metadata
 from typing import Any
 
 import jax
+import numpy as np
 import psutil
 from absl import logging
 
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import PLAIN, choose_kernels
-from kimi_k3.offload import machine
+from kimi_k3.offload import collective, machine
 from kimi_k3.offload.batch import TILE
 from kimi_k3.offload.buffers import trim_heap
-from kimi_k3.offload.devices import DEVICES, Card, open_device
+from kimi_k3.offload.devices import DEVICES, Card, open_devices
 from kimi_k3.offload.files import home, make_folder
 from kimi_k3.offload.footprint import COMPILER_BYTES, CUDA_BYTES
+from kimi_k3.offload.hosts import ALONE, Hosts, connecting, join
+from kimi_k3.offload.shares import Shares
 from kimi_k3.offload.sizes import format_size, parse_size
 from kimi_k3.offload.variant import require_choice
 
@@ -26,7 +31,7 @@ CARD_TILE = 512  # fewer rows would leave the tensor cores waiting for weights
 
 @dataclass(frozen=True)
 class Settings:
-    """None of these but the device and the kernels changes a result."""
+    """None of these but the device, the kernels and the number of shares changes a result."""
 
     device: Any
     kernels: str
@@ -35,6 +40,17 @@ class Settings:
     cache_limit_bytes: int | None
     read_ahead: bool
     card: Card | None = None
+    hosts: Hosts = ALONE
+    more_devices: tuple[Any, ...] = ()
+
+    @cached_property
+    def shares(self) -> Shares:
+        return Shares(self.hosts, (self.device, *self.more_devices))
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether the host need not wait for each computation. Elsewhere one holds host memory until it ends."""
+        return bool(self.card and self.card.driver)
 
     @property
     def tile_rows(self) -> int:
@@ -46,6 +62,14 @@ class Settings:
         """A prompt's rows meet an expert in pieces of this one shape."""
         return CARD_TILE if self.device.platform == "gpu" else TILE // 2
 
+    def in_common(self, fetch_bytes: int) -> "Settings":
+        """With the memory of the host that has the least, so that all make the same plans."""
+        card = self.card or Card()
+        own = self.budget_bytes, self.process_bytes + fetch_bytes, card.budget_bytes or 0, card.reserved_bytes
+        budgets, processes, card_budgets, reserved = zip(*self.hosts.tell(own), strict=True)
+        card = replace(card, budget_bytes=card.budget_bytes and min(card_budgets), reserved_bytes=max(reserved))
+        return replace(self, budget_bytes=min(budgets), process_bytes=max(processes), card=self.card and card)
+
 
 def make_settings(
     memory: str | int | None = None,
@@ -54,6 +78,10 @@ def make_settings(
     device: str = "auto",
     read_ahead: bool = READ_AHEAD,
     device_memory: str | int | None = None,
+    devices: int = 1,
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
 ) -> Settings:
     """Call this once the checkpoint is open: what the process holds by then counts against the budget."""
     require_choice("kernels", kernels, KERNELS)
@@ -63,18 +91,35 @@ def make_settings(
     budget_bytes = machine.default_budget() if memory is None else parse_size(memory)
     if budget_bytes > (total := psutil.virtual_memory().total):
         logging.warning("--memory is more than this machine's %s. A large model would page.", format_size(total))
-    chosen, card = open_device(device, None if device_memory is None else parse_size(device_memory))
+    card_bytes, cache_bytes = (None if size is None else parse_size(size) for size in (device_memory, expert_cache))
+    joined = join(coordinator, num_processes, process_id)
+    (chosen, *others), card = open_devices(device, card_bytes, devices)
     _keep_compilations()
     trim_heap()
-    return Settings(
+    settings = Settings(
         device=chosen,
         kernels=PLAIN if kernels == "jax" else choose_kernels(chosen.platform),
         budget_bytes=budget_bytes,
         process_bytes=machine.resident_bytes() + COMPILER_BYTES + CUDA_BYTES * (chosen.platform == "gpu"),
-        cache_limit_bytes=None if expert_cache is None else parse_size(expert_cache),
+        cache_limit_bytes=cache_bytes,
         read_ahead=read_ahead,
         card=card,
+        hosts=Hosts(jax.process_index("cpu"), jax.process_count("cpu")) if joined else ALONE,
+        more_devices=tuple(others),
     )
+    if settings.hosts.count > 1:
+        facts = {package: metadata.version(package) for package in ("kimi-k3-jax", "jax")}
+        facts |= {"device": chosen.device_kind, "kernels": settings.kernels}
+        with connecting():  # now, since at their first collective the devices do not wait long for one another
+            settings.hosts.agree(facts | {"devices": devices, "expert_cache": [cache_bytes]})
+            settings.shares.meet(collective.gather, [np.zeros(1, np.int32)] * devices)
+    return settings
+
+
+def join_first(machine: dict[str, Any]) -> None:
+    """Before anything that may fail on one host alone: then the others hear of it."""
+    if machine.get("coordinator"):
+        make_settings(**machine)
 
 
 def _keep_compilations() -> None:

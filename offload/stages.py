@@ -104,6 +104,18 @@ put_rows = stage(partial(jax.lax.dynamic_update_slice_in_dim, axis=0), donate_ar
 get_rows = stage(partial(jax.lax.dynamic_slice_in_dim, axis=0), static_argnums=2)
 
 
+@partial(stage, donate_argnames="pool")
+def put_columns(pool: Float[Array, "pool columns"], parts: list[Any], start: Int[Array, ""]) -> Array:
+    """Side by side from the pool's first column, in its type."""
+    rows = jnp.concatenate([part.astype(pool.dtype) for part in parts], axis=1)
+    return jax.lax.dynamic_update_slice_in_dim(pool, rows, start, axis=0)
+
+
+@partial(stage, static_argnums=(2, 3, 4))
+def get_columns(pool: Float[Array, "pool all"], start: Int[Array, ""], rows: int, columns: int, dtype: str) -> Array:
+    return jax.lax.dynamic_slice_in_dim(pool, start, rows)[:, :columns].astype(dtype)
+
+
 @partial(stage, static_argnames="config")
 def final_hidden(config: Config, weights: model.TapWeights, stream: Stream, first: int) -> Float[Array, "tile width"]:
     """The head's input from row `first` on, moved to the top; the rest is zeros, which cost the kernels nothing."""

@@ -16,6 +16,7 @@ def plan_tiers(needs: Needs, settings: Settings, spend: Spend = plan_memory) -> 
         return spend(needs, budget, cache_limit)
     largest = max(needs.block_bytes)
     on_card = replace(needs, backbone_slots=CARD_BACKBONE_SLOTS, expert_buffers=2 * COPIES_AHEAD + 1, result_bytes=0)
+    on_card = replace(on_card, expert_bytes=needs.expert_bytes // len(settings.shares.devices))
     on_host = replace(
         needs,
         state_bytes=0,

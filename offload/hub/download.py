@@ -14,6 +14,7 @@ from kimi_k3.offload import places
 from kimi_k3.offload.bundled import NANO
 from kimi_k3.offload.checkpoint import open_checkpoint, read_config
 from kimi_k3.offload.files import exclusive, require_space
+from kimi_k3.offload.hosts import Hosts, require_place
 from kimi_k3.offload.hub import adoption, integrity, sparse
 from kimi_k3.offload.hub.eviction import keeping_all
 from kimi_k3.offload.hub.install import LEDGER, PRIVATE, Install, writing
@@ -41,13 +42,20 @@ def download(
     revision: str | None = None,
     connections: int | None = None,
     progress: bool = True,
+    num_processes: int | None = None,
+    process_id: int | None = None,
 ) -> Survey:
     """Install a hub model, or finish or repair an install. With `stream`, experts are left until they are routed to.
+
+    With `num_processes` and `process_id`, only the experts of that process are fetched.
 
     download("moonshotai/Kimi-K3", dir="/data/k3", stream=True, disk_cache="300GB")
     """
     if disk_cache is not None and not stream:
         raise K3Error("--disk_cache bounds a streaming install. Add --stream.")
+    share = None if (num_processes, process_id) == (None, None) else require_place(num_processes, process_id)
+    if share and stream:
+        raise K3Error("With --stream, a process fetches only its own experts anyway. Leave out one or the other.")
     if connections is not None and connections not in range(1, MAX_CONNECTIONS + 1):
         raise K3Error(f"connections must be from 1 to {MAX_CONNECTIONS}, not {connections!r}.")
     limit = None if disk_cache is None else UNBOUNDED if str(disk_cache).lower() == "none" else parse_size(disk_cache)
@@ -58,7 +66,7 @@ def download(
             return survey(model)
         with exclusive(install.folder / PRIVATE / "download.lock", f"downloading into {install.folder}"):
             _configure(install, given, connections)
-            _Download(install, stream, limit, meter).run()
+            _Download(install, stream or bool(share), UNBOUNDED if share else limit, share, meter).run()
     return survey(install.folder)
 
 
@@ -127,7 +135,8 @@ def _configure(install: Install, given: list[Path], connections: int | None) -> 
 
 
 class _Download:
-    def __init__(self, install: Install, stream: bool, limit: int | None, meter: Meter) -> None:
+    def __init__(self, install: Install, stream: bool, limit: int | None, share: Hosts | None, meter: Meter) -> None:
+        self.share = share
         self.install, self.ledger, self.stream, self.limit, self.meter = install, install.ledger, stream, limit, meter
 
     def run(self) -> None:
@@ -135,6 +144,7 @@ class _Download:
         if self.stream:
             limit = ledger.setting("disk_cache") if self.limit is None else self.limit
             ledger.configure(stream=True, disk_cache=None if limit == UNBOUNDED else limit)
+        ledger.configure(share=self.share and [self.share.count, self.share.index])
         shards = adoption.fetch_small_files(install)
         try:
             read_config(install.folder)
@@ -194,7 +204,10 @@ class _Download:
 
     def _wanted(self, entry: Entry) -> list[Part]:
         lacking = self.ledger.parts("file = ? AND state != ? ORDER BY start", entry.name, State.PRESENT)
-        return [part for part in lacking if not self.stream or part.expert is None or part.state == State.DAMAGED]
+        return [part for part in lacking if not self.stream or part.state == State.DAMAGED or self._is_kept(part)]
+
+    def _is_kept(self, part: Part) -> bool:
+        return part.expert is None or bool(self.share and self.share.owner(part.expert) == self.share.index)
 
     def _announce(self, total: int, sizes: dict[str, int], homes: dict[str, Path]) -> None:
         repository, size = self.install.repository, sum(sizes.values())

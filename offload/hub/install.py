@@ -60,6 +60,8 @@ class Install:
     def cure(self) -> str:
         if absent := [folder for folder in self.folders if not folder.is_dir()]:
             return f"Mount {absent[0]}, or give `kimi-k3 download` all of the install's folders with --dir."
+        if share := self.ledger.setting("share"):
+            return f"Run `kimi-k3 download {self.folder} --num_processes {share[0]} --process_id {share[1]}`."
         return f"Run `kimi-k3 download {self.folder}{' --stream' * bool(self.ledger.setting('stream'))}`."
 
     def remote(self, name: str) -> Remote:

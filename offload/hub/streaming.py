@@ -9,6 +9,7 @@ from huggingface_hub import constants
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.buffers import PAGE, Buffer
 from kimi_k3.offload.files import File
+from kimi_k3.offload.hosts import Hosts
 from kimi_k3.offload.hub.install import Install
 from kimi_k3.offload.hub.ledger import Entry
 from kimi_k3.offload.hub.parts import State
@@ -83,15 +84,17 @@ def open_shard(install: Install, name: str) -> File:
     return PartialShard(install, entry)
 
 
-def forecast(install: Install | None, choices: list[int]) -> None:
+def forecast(install: Install | None, hosts: Hosts, choices: list[int]) -> None:
     """Say the most that may be fetched. `choices` has the number of a layer's choices of an expert in each pass."""
     if install is None or constants.HF_HUB_OFFLINE:
         return
     ledger, limit = install.ledger, install.ledger.setting("disk_cache")
     layers = ledger.query(
         "SELECT count(DISTINCT expert), total(stop - start), total((stop - start) * (state != ?)) FROM parts "
-        "WHERE expert IS NOT NULL AND file IN (SELECT name FROM files WHERE stamp IS NULL) GROUP BY layer",
+        "WHERE expert % ? = ? AND file IN (SELECT name FROM files WHERE stamp IS NULL) GROUP BY layer",
         State.PRESENT,
+        hosts.count,
+        hosts.index,
     )
     wanted = [sum(min(count, number) for number in choices) * size / count for count, size, _ in layers]
     most = sum(min(asked, missing) for asked, (_, _, missing) in zip(wanted, layers, strict=True))

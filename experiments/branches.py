@@ -1,0 +1,55 @@
+"""Token sequences as a tree, so that what they begin with in common is computed once."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+LEAST_SHARED = 32  # tokens; a shorter opening is not worth a tile of its own, unless it is a whole context
+
+
+class Pair(NamedTuple):
+    """A context and its continuation."""
+
+    tokens: NDArray[np.int32]  # of both
+    context: int  # how many are the context's
+
+
+@dataclass(eq=False)
+class Branch:
+    """Positions from `start` to `stop` of the pairs that have them in common."""
+
+    members: list[int]
+    start: int
+    stop: int
+    parent: "Branch | None"
+    children: list["Branch"] = field(default_factory=list)
+
+    def lineage(self) -> Iterator["Branch"]:
+        branch: Branch | None = self
+        while branch:
+            yield branch
+            branch = branch.parent
+
+
+def grow(pairs: Sequence[Pair]) -> list[Branch]:
+    """Depth first. A pair's last token is only predicted, so it is on no branch."""
+    inputs = [pair.tokens[:-1] for pair in pairs]
+    branches: list[Branch] = []
+    work: list[tuple[list[int], Branch | None]] = [(sorted(range(len(pairs)), key=lambda n: inputs[n].tolist()), None)]
+    while work:
+        members, parent = work.pop()
+        start, first, last = parent.stop if parent else 0, inputs[members[0]], inputs[members[-1]]
+        common = int(np.append(first[: len(last)] == last[: len(first)], False).argmin())
+        ends = any(len(inputs[n]) == common or start < pairs[n].context <= common for n in members)
+        if ends or common - start >= LEAST_SHARED:
+            branches.append(branch := Branch(members, start, common, parent))
+            if parent:
+                parent.children.append(branch)
+            parent = branch
+        longer = itertools.groupby((n for n in members if len(inputs[n]) > common), lambda n: inputs[n][common])  # noqa: B023
+        work += reversed([(list(group), parent) for _, group in longer])
+    return branches

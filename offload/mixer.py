@@ -1,0 +1,118 @@
+"""The routed experts of a layer: from the tiles' routes, through each device's cache and reads, to the tiles' sums."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from kimi_k3.config import Config
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.batch import Tile
+from kimi_k3.offload.blocks import Bind
+from kimi_k3.offload.buffers import share
+from kimi_k3.offload.card_experts import CardExperts
+from kimi_k3.offload.experts import Experts
+from kimi_k3.offload.inventory import Inventory
+from kimi_k3.offload.link import Link, Staged
+from kimi_k3.offload.mixture import Mixtures, Route, Sum
+from kimi_k3.offload.plan import Plan
+from kimi_k3.offload.reader import Reader
+from kimi_k3.offload.settings import Settings
+from kimi_k3.offload.shares import Meeting
+from kimi_k3.offload.stats import Traffic
+
+CARD_GROUP = 4  # experts in one call; with one each, the host would fall behind the link
+
+
+class Mixer:
+    """For each layer: `request`, `put_inputs`, and then `sums`."""
+
+    def __init__(
+        self, inventory: Inventory, settings: Settings, reader: Reader, traffic: Traffic, host_tier: type[Experts]
+    ) -> None:
+        self._config, self._settings, self._shares = inventory.config, settings, settings.shares
+        card, kernels = settings.card, settings.kernels
+        bind: Bind = Staged if card else lambda block, buffer: block.pack(share(buffer[: block.capacity]), kernels)
+        self._tiers: list[Experts | CardExperts] = []
+        for _ in self._shares.devices:
+            host, layers = host_tier(inventory, reader, traffic, bind), self._config.moe_layers
+            self._tiers.append(
+                CardExperts(host, Link(card.driver, traffic, kernels), traffic, layers) if card else host
+            )
+        self._mixtures: list[Mixtures] = []
+        self._meeting: Meeting | None = None
+
+    def arrange(self, plan: Plan) -> None:
+        for tier in self._tiers:
+            tier.arrange(plan)
+
+    def preload(self, layer: int, best: list[int]) -> None:
+        for number, tier in self._on_each(self._tiers):
+            tier.preload(layer, [expert for expert in best if self._shares.owner(expert) == self._shares.own[number]])
+
+    def guess(self, layer: int, likely: list[int]) -> None:
+        for own, tier in zip(self._shares.own, self._tiers, strict=True):
+            if isinstance(tier, Experts):
+                tier.guess(layer, [expert for expert in likely if self._shares.owner(expert) == own])
+
+    def stop(self) -> None:
+        self._mixtures, self._meeting = [], None
+        for tier in self._tiers:
+            tier.stop()
+
+    def request(self, layer: int, tiles: list[Tile], divided: bool) -> None:
+        """Start the reads. In a `divided` pass, every device has tiles of its own."""
+        config, shares, routes = self._config, self._shares, _read_routes(self._config, tiles)
+        shapes = (
+            self._settings.piece_rows,
+            CARD_GROUP if self._settings.runs_ahead and not (divided or tiles[1:]) else 1,
+        )
+        if shares.count == 1:
+            self._mixtures = [Mixtures(config, routes, *shapes)]
+        else:
+            homes = [shares.devices.index(t.sequence.form.device or shares.devices[0]) for t in tiles]
+            self._meeting = Meeting(config, shares, routes, homes if divided else None, *shapes)
+            self._mixtures = self._meeting.mixtures
+        for number, tier in self._on_each(self._tiers):
+            tier.request(layer, self._mixtures[number].wanted, self._mixtures[number].any_order)
+
+    def put_inputs(self, inputs: Iterator[Float[Array, "rows latent"]]) -> None:
+        if self._meeting:
+            self._meeting.put_inputs(inputs)
+        else:
+            for place, z in enumerate(inputs):
+                self._mixtures[0].put_input(place, z)
+
+    def sums(self, layer: int) -> Iterator[Sum]:
+        """The devices take turns to be given an expert, and compute at the same time."""
+        turns = [
+            itertools.starmap(own.apply, t.take(layer)) for own, t in zip(self._mixtures, self._tiers, strict=True)
+        ]
+        while results := [result for _, turn in self._on_each(turns) if (result := next(turn, None))]:
+            if not self._settings.runs_ahead:
+                jax.block_until_ready(results)
+        del turns
+        source, self._mixtures, self._meeting = self._meeting or self._mixtures[0], [], None
+        return source.sums()
+
+    def _on_each(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        for number, item in enumerate(items):
+            with jax.default_device(self._shares.devices[number]):
+                yield number, item
+
+
+def _read_routes(config: Config, tiles: list[Tile]) -> list[Route]:
+    """All in one wait for the device."""
+    routings = [tile.routing for tile in tiles if tile.routing is not None]
+    routes, read = [], jax.device_get([(routing.ids, routing.weights) for routing in routings])
+    for tile, routing, both in zip(tiles, routings, read, strict=True):
+        (ids, shares), own = (values[: len(tile.ids)] for values in both), tile.sequence
+        if not 0 <= ids.min() <= ids.max() < config.moe.experts:
+            raise K3Error(f"A routing policy chose an expert outside 0 to {config.moe.experts - 1}.")
+        if not np.isfinite(shares).all() and np.isfinite(routing.scores.affinity).all():
+            raise K3Error("A routing policy gave a weight that is NaN or infinite.")
+        routes.append(Route(ids, shares, tile.rows, own.dtype.name, own.form.kernels, own.traced, routing.weights))
+    return routes
