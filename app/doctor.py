@@ -9,6 +9,7 @@ from kimi_k3.app.weights import print_survey
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.doctor import Installation, inspect_installation
 from kimi_k3.experiments.hardware import describe
+from kimi_k3.experiments.known_answer import NEXT_ID, PROMPT, PROMPT_IDS, KnownAnswer, check_known_answer
 from kimi_k3.experiments.selfcheck import MEASURES, Check, check_paths
 from kimi_k3.offload import load
 from kimi_k3.offload.hub.survey import survey
@@ -19,6 +20,8 @@ def add_commands(commands: Any) -> None:
     parser = add_command(commands, "doctor", doctor)
     flag(parser, "model", "check this model's files and show its memory plan, in place of the numeric paths")
     flag(parser, "deep", "with --model, read every byte and compare it with its hash", action="store_true")
+    known = "with --model, run the real K3 on a prompt whose next token is published"
+    flag(parser, "known_answer", known, action="store_true")
     add_load_options(parser, backbone="int8")
 
 
@@ -26,8 +29,8 @@ def doctor(args: Namespace) -> int:
     """Describe this machine, and check every numeric path on it; or check a model's files."""
     if args.model is not None:
         return _check_model(args)
-    if args.deep:
-        raise K3Error("--deep checks a model's files. Add --model.")
+    if args.deep or args.known_answer:
+        raise K3Error(f"--{'deep' if args.deep else 'known_answer'} checks a model's files. Add --model.")
     found, checks = inspect_installation(args.device, args.device_memory), []
     if not args.json:
         _print_installation(found)
@@ -52,10 +55,14 @@ def _check_model(args: Namespace) -> int:
             plan, int8_bytes = load(args.model, progress=False, **load_options(args)).outlook()
         except K3Error as error:
             problem = str(error)
-    passed = not (found.missing or found.damaged or problem)
+    passed, answer = not (found.missing or found.damaged or problem), None
+    if passed and args.known_answer:  # on the released bytes: one pass, and no int8 copy to build
+        args.backbone = "original"
+        answer = check_known_answer(load(args.model, **load_options(args)))
+        passed = answer.passed
     if args.json:
         outlook = {"plan": plan and str(plan), "int8_missing_bytes": int8_bytes, "problem": problem, "passed": passed}
-        print_json(asdict(found) | outlook)
+        print_json(asdict(found) | outlook | {"known_answer": answer})
         return int(not passed)
     print_survey(found)
     rows = {
@@ -66,7 +73,20 @@ def _check_model(args: Namespace) -> int:
     print_rows(rows)
     if plan:
         print(plan)
+    if answer:
+        _print_answer(answer)
     return int(not passed)
+
+
+def _print_answer(answer: KnownAnswer) -> None:
+    best = zip(answer.best_ids, answer.best_texts, answer.probabilities, strict=True)
+    rows = {
+        "Prompt": f"{PROMPT!r} is {answer.prompt_ids}; expected {PROMPT_IDS}",
+        "Next token": ", ".join(f"{token} {text!r} {share:.3f}" for token, text, share in best)
+        + f"; expected {NEXT_ID}",
+        "Known answer": "matches" if answer.passed else "DOES NOT MATCH. Check the files with --deep.",
+    }
+    print_rows(rows)
 
 
 def _print_installation(found: Installation) -> None:

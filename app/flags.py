@@ -6,6 +6,7 @@ import json
 import re
 from typing import Any, NoReturn
 
+from absl import logging
 from absl.flags import CantOpenFlagFileError, argparse_flags
 
 from kimi_k3.errors import K3Error
@@ -31,6 +32,15 @@ class Parser(argparse_flags.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+
+
+class Once(argparse.Action):
+    """For a flag that looks as if it could be repeated to add more."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option: str | None = None) -> None:
+        if getattr(namespace, self.dest) not in (None, value):
+            logging.warning("%s is given twice, and only the last counts. Put several in one folder.", option)
+        setattr(namespace, self.dest, value)
 
 
 def add_command(commands: Any, name: str, run: Any) -> Parser:

@@ -78,6 +78,7 @@ def _add_study(commands: Any, name: str, run: Any, tokens: str) -> Parser:
         "corpus",
         "a text file, a folder, JSON Lines or Parquet (default: k3-nano's held-out sample)",
         metavar="PATH",
+        action=flags.Once,
     )
     flag(
         parser,

@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.files import write_atomically
+from kimi_k3.offload.files import File, write_atomically
 from kimi_k3.offload.saves import Saves
+from kimi_k3.offload.shards import read_header, save_arrays
 from kimi_k3.offload.tables import write_table
 
 VERSION = 1
@@ -95,11 +96,20 @@ class Store:
     def saves(self) -> Saves:
         return Saves(self._work / "state")
 
-    def saves_of(self, process: int, name: str | None) -> Saves:
-        """Each process but the first has a folder for each save."""
-        return Saves(self._work / f"process{process}-{name}") if process else self.saves
+    def streams_file(self, process: int, save: str | None) -> Path:
+        """Of a process but the first. Orbax would need a folder that all the hosts share."""
+        return self._work / f"process{process}-{save}.safetensors"
 
-    def drop_saves(self, process: int, but: str) -> None:
-        for folder in self._work.glob(f"process{process}-*"):
-            if not folder.name.endswith(but):
-                shutil.rmtree(folder)
+    def save_streams(self, process: int, save: str, arrays: list[Any]) -> None:
+        self._work.mkdir(parents=True, exist_ok=True)
+        named = {str(number): array for number, array in enumerate(arrays)}
+        save_arrays(self.streams_file(process, save), named, {"format": "kimi-k3-streams", "version": str(VERSION)})
+
+    def streams(self, process: int, save: str | None, outline: list[Any]) -> list[Any]:
+        if process == 0:
+            return self.saves.arrays(outline)
+        return [tensor.read() for tensor in read_header(File(self.streams_file(process, save))).values()]
+
+    def drop_streams(self, process: int, but: str) -> None:
+        for path in set(self._work.glob(f"process{process}-*")) - {self.streams_file(process, but)}:
+            path.unlink()

@@ -1,5 +1,6 @@
 """A sweep's tiles between two layers, as a list of arrays to save, and back."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,6 @@ import numpy as np
 from kimi_k3.config import Config
 from kimi_k3.offload import stages
 from kimi_k3.offload.batch import Tile
-from kimi_k3.offload.saves import Saves
 
 
 def arrays_of(tiles: list[Tile], on_host: bool) -> list[Any]:
@@ -18,14 +18,16 @@ def arrays_of(tiles: list[Tile], on_host: bool) -> list[Any]:
     return [np.asarray(array) if on_host else array for own in kept for array in own if array.size]
 
 
-def restore(config: Config, tiles: list[Tile], layer: int, saves: Saves, device: Any, on_host: bool) -> None:
+def restore(
+    config: Config, tiles: list[Tile], layer: int, read: Callable[[list[Any]], list[Any]], device: Any, on_host: bool
+) -> None:
     outline, sharding = list[Any](), jax.device_put(0, device).sharding
     for tile in tiles:
         for depth in [(), (config.bank_size,), ()][: 2 + tile.sequence.traced]:
             form = (*depth, tile.rows, config.width), tile.sequence.dtype
             if depth != (0,):
                 outline.append(np.empty(*form) if on_host else jax.ShapeDtypeStruct(*form, sharding=sharding))
-    arrays = saves.arrays(outline)[::-1] if tiles else []
+    arrays = read(outline)[::-1] if tiles else []
 
     def take() -> Any:
         return jax.numpy.array(np.asarray(arrays.pop()))  # a copy that can be donated, placed as a fresh one is

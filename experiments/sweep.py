@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -143,8 +144,8 @@ class Sweep(Observer):
         for collector in self.collectors:
             collector.outbox, collector.places = self._outbox, places
         if layer:
-            saves = self._store.saves_of(hosts.index, self.progress.get("save"))
-            streams.restore(scheduler.config, list(places), layer, saves, scheduler.settings.device, hosts.count > 1)
+            read = partial(self._store.streams, hosts.index, self.progress.get("save"))
+            streams.restore(scheduler.config, list(places), layer, read, scheduler.settings.device, hosts.count > 1)
         scheduler.run_tiles(list(places), layer, divided=True)
         for collector in self.collectors:
             collector.finish_wave()
@@ -182,7 +183,7 @@ class Sweep(Observer):
     def _has_streams(self) -> bool:
         hosts = self._shares.hosts
         same = self.progress.get("shares", [1, 1]) == [hosts.count, len(self._shares.devices)]
-        return same and bool(self._store.saves_of(hosts.index, self.progress.get("save")).record())
+        return same and (hosts.index == 0 or self._store.streams_file(hosts.index, self.progress.get("save")).exists())
 
     def _save(self, place: dict[str, int], arrays: list[Any]) -> None:
         """The first process saves last, and its record names the others' saves. So a kill leaves a whole set."""
@@ -195,9 +196,11 @@ class Sweep(Observer):
         progress["expert_bytes_by_process"] = list(map(sum, zip_longest(earlier, expert_bytes, fillvalue=0)))
         progress["seconds"] += time.monotonic() - self._saved_at
         self.scheduler.reset_traffic()
-        for turn in hosts.index > 0 and progress["layer"], hosts.index == 0:
-            if turn:
-                self._store.saves_of(hosts.index, name).save(progress, arrays)
-            hosts.tell("done")
-        self._store.drop_saves(hosts.index, but=name)
+        if hosts.index and progress["layer"]:
+            self._store.save_streams(hosts.index, name, arrays)
+        hosts.wait()
+        if hosts.index == 0:
+            self._store.saves.save(progress, arrays)
+        hosts.wait()
+        self._store.drop_streams(hosts.index, but=name)
         self._saved_at = time.monotonic()

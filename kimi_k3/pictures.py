@@ -41,7 +41,7 @@ class Picture:
         if not (header := re.match(r"data:[^,]{0,200};base64,", url, re.IGNORECASE)):
             raise K3Error(f"{name} must be a data URL, such as data:image/png;base64,... Nothing is fetched.")
         try:
-            return cls.from_bytes(base64.b64decode(url[header.end() :]), name)
+            return cls.from_bytes(base64.b64decode("".join(url[header.end() :].split()), validate=True), name)
         except ValueError as error:
             raise K3Error(f"{name} is not valid base64.") from error
 

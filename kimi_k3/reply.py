@@ -75,6 +75,10 @@ class TextReader(Reader):
         return Delta(held[:end], spoken=True)
 
 
+def plain_reader(tokenizer: Tokenizer | None, silent: Iterable[int], stops: Sequence[str] = ()) -> Reader:
+    return TextReader(tokenizer, silent, stops) if tokenizer else Reader()
+
+
 class _Element(NamedTuple):
     name: str
     attributes: dict[str, str]

@@ -107,6 +107,10 @@ class Conversation(BaseModel):
     add_generation_prompt: bool = True
     image_prompts: list[str] | None = None
 
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or any(message.tools for message in self.messages))
+
     def picture_parts(self) -> list[Part]:
         return [part for message in self.messages for part in message.content if part.type != "text"]
 
@@ -137,7 +141,7 @@ class Conversation(BaseModel):
         return replace(prompt, landmarks=tuple(landmarks))
 
     def reader(self, model: Checkpoint, stop: str | Sequence[str]) -> ChatReader:
-        may_call = bool(self.tools or any(message.tools for message in self.messages)) and self.tool_choice != "none"
+        may_call = self.has_tools and self.tool_choice != "none"
         stops = [stop] if isinstance(stop, str) else stop
         return ChatReader(_tokenizer(model), self.thinking, may_call, chat_stop_ids(model), stops)
 

@@ -10,6 +10,7 @@ from kimi_k3.offload import footprint
 from kimi_k3.offload.batch import Feed, capacity_for
 from kimi_k3.offload.checkpoint import Checkpoint, open_checkpoint
 from kimi_k3.offload.devices import open_device
+from kimi_k3.offload.drafts import NGRAM
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.places import ModelName
 from kimi_k3.offload.request import Sampling
@@ -25,7 +26,10 @@ ROWS_ONE_BY_ONE = 8  # more tokens than this are caught up with as a prompt
 
 class DraftModel:
     def __init__(self, model: ModelName, target: Checkpoint, settings: Settings) -> None:
-        checkpoint = open_checkpoint(model)
+        try:
+            checkpoint = open_checkpoint(model)
+        except K3Error as error:
+            raise K3Error(f"A draft is {NGRAM} or a model. {error}") from error
         self.config = config = checkpoint.config
         ours, theirs = checkpoint.tokenizer, target.tokenizer
         if config.vocabulary != target.config.vocabulary or (ours and theirs and not ours.same_ranks(theirs)):

@@ -54,6 +54,9 @@ class Hosts:
         """Every process's value, by way of JSON."""
         return list(map(json.loads, self.exchange(json.dumps(value, default=str).encode())))
 
+    def wait(self) -> None:
+        self.exchange(b"")
+
     def agree(self, facts: Mapping[str, Any]) -> None:
         """Refuse, on every process, facts that differ between them. A process that does not know one gives None."""
         if self.count == 1:

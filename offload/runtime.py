@@ -1,4 +1,4 @@
-"""The front door: `load` a checkpoint, then `generate`, `chat` or ask for `logits`."""
+"""A loaded model: `generate`, `chat`, or ask for `logits`."""
 
 import contextlib
 import math
@@ -13,19 +13,14 @@ from typing import Any
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload import saved_state
-from kimi_k3.offload.bundled import NANO
-from kimi_k3.offload.checkpoint import Checkpoint, open_checkpoint
+from kimi_k3.offload.checkpoint import Checkpoint
 from kimi_k3.offload.conversation import Conversation, chat_stop_ids, check
-from kimi_k3.offload.draft_model import DraftModel
-from kimi_k3.offload.drafts import DRAFT_TOKENS, MAX_DRAFT_TOKENS, NGRAM, ngrams
 from kimi_k3.offload.engine import Engine
 from kimi_k3.offload.files import require_writable
 from kimi_k3.offload.hub.streaming import forecast
-from kimi_k3.offload.identity import require_one_model
 from kimi_k3.offload.int8 import Int8Copy, can_round
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.job import Job, Logits, score
-from kimi_k3.offload.places import ModelName
 from kimi_k3.offload.plan import Plan
 from kimi_k3.offload.progress import TerminalProgress
 from kimi_k3.offload.prompts import Images, Prompt, PromptLike, make_prompt, open_pictures
@@ -33,12 +28,11 @@ from kimi_k3.offload.request import Request, Sampling
 from kimi_k3.offload.results import Generation, Reply, message
 from kimi_k3.offload.saves import LIBRARY_BYTES
 from kimi_k3.offload.scheduler import Scheduler
-from kimi_k3.offload.settings import READ_AHEAD, Settings, join_first, make_settings
-from kimi_k3.offload.sizes import parse_size
+from kimi_k3.offload.settings import Settings
 from kimi_k3.offload.stats import Stats
 from kimi_k3.offload.trace import recording
 from kimi_k3.offload.variant import BACKBONES, NUMERICS, Variant, require_choice
-from kimi_k3.reply import Delta, Reader, TextReader
+from kimi_k3.reply import Delta, plain_reader
 from kimi_k3.router import TopK
 
 MAX_TOKENS = 64
@@ -46,57 +40,6 @@ FORECAST_STEPS = 4096  # by then nearly every expert may have been fetched
 CHAT_TEMPERATURE, CHAT_TOP_P = 1.0, 0.95  # as in Moonshot's reported results
 
 OnText = Callable[[str], object]
-
-
-def load(
-    model: ModelName = NANO,
-    *,
-    numerics: str = "exact",
-    backbone: str = "original",
-    top_k: int | None = None,
-    memory: str | int | None = None,
-    expert_cache: str | int | None = None,
-    kernels: str = "auto",
-    device: str = "auto",
-    device_memory: str | int | None = None,
-    read_ahead: bool = READ_AHEAD,
-    draft: ModelName | None = None,
-    draft_tokens: int = DRAFT_TOKENS,
-    prefix_cache: str | int | None = None,
-    progress: bool = True,
-    devices: int = 1,
-    coordinator: str | None = None,
-    num_processes: int | None = None,
-    process_id: int | None = None,
-) -> "Model":
-    """Open and check a checkpoint. Weights are read as they are needed, within `memory` for the whole process.
-
-    model = load("Kimi-K3", backbone="int8", memory="16GB")
-    print(model.generate("The capital of France is", max_tokens=8).text)
-    """
-    if not isinstance(draft_tokens, int) or not 1 <= draft_tokens <= MAX_DRAFT_TOKENS:
-        raise K3Error(f"draft_tokens must be from 1 to {MAX_DRAFT_TOKENS}, not {draft_tokens!r}.")
-    keep_bytes = None if prefix_cache is None else parse_size(prefix_cache)
-    machine: dict[str, Any] = {"memory": memory, "expert_cache": expert_cache, "kernels": kernels, "device": device}
-    machine |= {"device_memory": device_memory, "read_ahead": read_ahead, "devices": devices}
-    machine |= {"coordinator": coordinator, "num_processes": num_processes, "process_id": process_id}
-    join_first(machine)
-    checkpoint = open_checkpoint(model)
-    inventory = Inventory(checkpoint.config, checkpoint.tensors)
-    inventory.check()
-    settings = make_settings(**machine)
-    require_one_model(settings.hosts, checkpoint, inventory)
-    settings.hosts.agree({"draft": [draft and Path(draft).name, draft_tokens], "prefix_cache": [keep_bytes]})
-    loaded = Model(checkpoint, inventory, settings, numerics, backbone, top_k, progress)
-    drafter = (
-        None
-        if draft is None
-        else ngrams
-        if draft == NGRAM
-        else DraftModel(draft, checkpoint, loaded.scheduler.settings)
-    )
-    loaded.engine = Engine(loaded.scheduler, drafter, draft_tokens, keep_bytes)
-    return loaded
 
 
 class Model:
@@ -160,7 +103,7 @@ class Model:
         stop_ids = frozenset() if ignore_eos else self.checkpoint.stop_ids
         requests = []
         for index, prompt in enumerate(self._prompts(prompts)):
-            reader = TextReader(self.tokenizer, stop_ids) if self.tokenizer else Reader()
+            reader = plain_reader(self.tokenizer, stop_ids)
             requests.append(Request(prompt, variant, max_tokens, sampling, stop_ids, reader, reuse))
             requests[-1].on_delta = _streaming(on_text and partial(on_text, index))
         stats = self.run(requests, trace)

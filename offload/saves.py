@@ -53,8 +53,7 @@ class Saves:
         options: dict[str, Any] = {"max_to_keep": 1, "enable_async_checkpointing": False, "create": False}
         if writing:
             self._folder.mkdir(parents=True, exist_ok=True)
-        if jax.process_count() > 1:  # each process saves by itself
-            options["multiprocessing_options"] = self._orbax.options.MultiprocessingOptions(
-                jax.process_index(), {jax.process_index()}, f"process{jax.process_index()}"
-            )
+        if jax.process_count() > 1:  # it is not to wait for the others. Only process 0 can write so
+            own = jax.process_index()
+            options["multiprocessing_options"] = self._orbax.options.MultiprocessingOptions(own, {own}, str(own))
         return self._orbax.CheckpointManager(self._folder, options=self._orbax.CheckpointManagerOptions(**options))

@@ -1,18 +1,18 @@
 """The bodies of OpenAI's requests, and the engine's requests that they come to. A field is honoured or refused."""
 
 import secrets
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
-from kimi_k3.errors import K3Error
 from kimi_k3.offload.budget import TooLong
 from kimi_k3.offload.conversation import Conversation, FieldError, Message, chat_stop_ids
 from kimi_k3.offload.prompts import Prompt, make_prompt
 from kimi_k3.offload.request import Request, Sampling
 from kimi_k3.offload.service import Service
 from kimi_k3.pictures import Picture
-from kimi_k3.reply import Reader, TextReader
+from kimi_k3.reply import plain_reader
 
 MAX_PICTURES = 16
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
@@ -80,10 +80,10 @@ class Body(Strict):
             max_tokens = max(1, min(limit - length, self.default_max_tokens or limit))
         if length + max_tokens > limit:
             raise TooLong(f"{length:,} tokens of prompt and {max_tokens:,} of reply exceed the limit of {limit:,}.")
-        try:
-            variant = service.model.variant_with(None, self.experts_per_token)
-        except K3Error as error:
-            raise FieldError("experts_per_token", str(error).replace("top_k", "It")) from error
+        experts = service.model.config.moe.experts
+        if self.experts_per_token is not None and not 1 <= self.experts_per_token <= experts:
+            raise FieldError("experts_per_token", f"It must be from 1 to {experts}, this model's number of experts.")
+        variant = service.model.variant_with(None, self.experts_per_token)
         seed = secrets.randbits(32) if self.seed is None else (self.seed + choice * 0x9E3779B9) % 2**32
         sampling = Sampling(self.temperature, self.top_p, seed) if self.top_p else Sampling()
         return Request(prompt, variant, max_tokens, sampling, reuse=True, **rest)
@@ -114,6 +114,8 @@ class ChatBody(Body):
             tool_choice=self.tool_choice,
             response_format=self.response_format,
         )
+        if self.tool_choice == "required" and not conversation.has_tools:
+            raise FieldError("tool_choice", "There are no tools to call.")
         if len(conversation.picture_parts()) > MAX_PICTURES:
             raise FieldError("messages", f"A request may have {MAX_PICTURES} pictures.")
         prompt = conversation.prompt(model, lambda url, name: Picture.from_url(str(url), name))
@@ -138,8 +140,6 @@ class ChatBody(Body):
             raise FieldError("response_format", "Its type is text, json_object, or json_schema with a json_schema.")
         if isinstance(schema, dict) and schema.get("strict"):
             raise FieldError("response_format", strict)
-        if self.tool_choice == "required" and not (self.tools or any(message.tools for message in self.messages)):
-            raise FieldError("tool_choice", "There are no tools to call.")
         if self.top_logprobs and not self.logprobs:
             raise FieldError("top_logprobs", "It needs logprobs to be true.")
 
@@ -159,9 +159,7 @@ class CompletionBody(Body):
             raise FieldError("stop", "This model has no tokenizer.")
         options = {"stop_ids": model.stop_ids, "logprobs": self.logprobs, "echo": self.echo}
 
-        def reader() -> Reader:
-            return TextReader(model.tokenizer, model.stop_ids, self.stop) if model.tokenizer else Reader()
-
+        reader = partial(plain_reader, model.tokenizer, model.stop_ids, self.stop)
         return [
             self._request(service, prompt, choice, self.max_tokens, reader=reader(), **options)
             for prompt in [make_prompt(model, prompt) for prompt in self.prompt]
