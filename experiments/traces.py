@@ -110,7 +110,7 @@ class _ParquetTrace(Trace):
             values = table[name].combine_chunks()
             if (values.value_lengths().to_numpy() != self.top_k).any():
                 raise ValueError(f"a row's {name} do not number {self.top_k}")
-            values = values.flatten().to_numpy().astype(dtype).reshape(-1, self.top_k)
+            values = values.flatten().cast(pa.from_numpy_dtype(dtype)).to_numpy().reshape(-1, self.top_k)
             if not (0 <= values.min() <= values.max() < (self.experts if dtype is np.int32 else np.inf)):
                 raise ValueError(f"its {name} are out of range")
             return values

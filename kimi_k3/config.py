@@ -147,7 +147,7 @@ class VisionConfig:
         attention_width = tower.size("qkv_hidden_size", width := tower.size("vt_hidden_size"))
         tower.require("vt_num_attention_heads", attention_width % (4 * heads) == 0, "a divisor of qkv_hidden_size / 4")
         media.require("fixed_output_tokens", media.raw.get("fixed_output_tokens") is None, "null")
-        media.require("image_std", all(deviation := media.colours("image_std")), "above 0")
+        media.require("image_std", min(deviation := media.colours("image_std")) > 1e-6, "above 0")
         return cls(
             layers=min(tower.size("vt_num_hidden_layers"), MAX_LAYERS),
             width=width,
@@ -222,7 +222,7 @@ class _Fields:
     def colours(self, key: str) -> tuple[float, ...]:
         values = self._get(key, [0.5] * 3)
         valid = isinstance(values, list) and len(values) == 3 and all(type(item) in (int, float) for item in values)
-        self.require(key, valid, "three numbers")
+        self.require(key, valid and all(abs(item) < 1e6 for item in values), "three numbers")
         return tuple(map(float, values))
 
 

@@ -82,6 +82,7 @@ def causal_attention(
     """A running softmax over blocks of the cache, so that neither memory nor rounding depends on its capacity."""
     Running = tuple[Float[Array, "tokens heads 1"], Float[Array, "tokens heads 1"], Float[Array, "tokens heads latent"]]
     keys = KEY_BLOCK if backend.platform() != "gpu" else GPU_KEY_BLOCK if len(query) > 1 else GPU_ROW_KEY_BLOCK
+    run = min(keys, GPU_KEY_BLOCK)  # one long sum for a few rows would leave most of a card idle
     cache = jnp.pad(state.cache, ((0, -len(state.cache) % keys), (0, 0)))
 
     def include(running: Running, start: Int[Array, ""]) -> Running:
@@ -91,7 +92,8 @@ def causal_attention(
         scores = jnp.where(start + jnp.arange(keys) <= positions[:, None, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True))
         shares, rescale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        added = einsum(shares, block[:, :latent_size], "tokens heads keys, keys latent -> tokens heads latent")
+        runs = shares.reshape(*peak.shape[:2], -1, run), block[:, :latent_size].reshape(-1, run, latent_size)
+        added = einsum(*runs, "tokens heads run keys, run keys latent -> run tokens heads latent").sum(axis=0)
         return new_peak, rescale * mass + shares.sum(axis=-1, keepdims=True), rescale * weighted + added
 
     def step(running: Running, start: Int[Array, ""]) -> tuple[Running, None]:

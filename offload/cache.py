@@ -1,5 +1,6 @@
 """Which experts a layer keeps: a pure function, so that it can be tested and simulated without a disk."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,5 +21,5 @@ def retain(cached: Sequence[int], wanted: Sequence[int], slots: int) -> list[int
     held, needed = set(cached), set(wanted)
     missed = [expert for expert in wanted if expert not in held]
     refused = set(missed[: max(0, len(wanted) - slots)])
-    order = [expert for expert in cached if expert not in needed] + [e for e in wanted if e not in refused]
+    order = [*itertools.filterfalse(needed.__contains__, cached)] + [e for e in wanted if e not in refused]
     return order[max(0, len(order) - slots) :]

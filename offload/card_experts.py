@@ -37,6 +37,14 @@ class CardExperts:
     def preload(self, layer: int, best: Sequence[int]) -> None:
         self._host.preload(layer, best)
 
+    def hurry(self, layer: int, experts: Sequence[int]) -> None:
+        """The link is idle until a decoded token's experts are sent, so those in host memory go before `request`."""
+        missed = (expert for expert in sorted(set(experts)) if expert not in self._cache[layer])
+        held = ((expert, staged) for expert in missed if (staged := self._host.cached(layer, expert)))
+        for count in FIRST_COPIES, COPIES_AHEAD - FIRST_COPIES:
+            if batch := dict(islice(held, count)):
+                self._sent.update(zip(batch, self._link.send_experts(list(batch.values()), reused=False), strict=True))
+
     def request(self, layer: int, wanted: Sequence[int], any_order: bool) -> None:
         cached = self._cache[layer]
         self._recency = retain(list(cached), wanted, self._slots)
@@ -45,8 +53,6 @@ class CardExperts:
         missed = [expert for expert in wanted if expert not in cached]
         self._traffic.expert_hits += len(wanted) - len(missed)
         self._traffic.expert_card_hits += len(wanted) - len(missed)
-        if any_order:  # the link is idle, so this comes before the host's bookkeeping
-            self._send_cached(layer, sorted(missed))
         self._left, self._any_order, self._unsent = sorted(wanted), any_order, len(missed) - len(self._sent)
         self._sent_early = set(self._sent)
         self._host.request(layer, missed, any_order)
@@ -86,9 +92,3 @@ class CardExperts:
         if expert not in self._sent_early:
             self._unsent -= 1
             [self._sent[expert]] = self._link.send_experts([staged], reused=self._host.cached(layer, expert) is None)
-
-    def _send_cached(self, layer: int, experts: Sequence[int]) -> None:
-        held = ((expert, staged) for expert in experts if (staged := self._host.cached(layer, expert)))
-        for count in FIRST_COPIES, COPIES_AHEAD - FIRST_COPIES:
-            if batch := dict(islice(held, count)):
-                self._sent.update(zip(batch, self._link.send_experts(list(batch.values()), reused=False), strict=True))

@@ -1,4 +1,4 @@
-"""What JAX does not offer of NVIDIA's driver: the card's free memory, and pinning memory that we own."""
+"""What JAX does not offer of NVIDIA's driver: the card's free memory, pinning memory that we own, and a quick read."""
 
 import contextlib
 import ctypes
@@ -10,6 +10,7 @@ from importlib import metadata
 from typing import Any
 
 import jax
+import numpy as np
 from absl import logging
 
 from kimi_k3.offload.buffers import Buffer
@@ -56,6 +57,15 @@ class Driver:
     def put(self, tree: Any) -> Any:
         """From a pinned buffer JAX copies directly, at the link's full rate, and some time after it is asked to."""
         return jax.device_put(tree)
+
+    def get(self, arrays: list[Any]) -> list[Any]:
+        """Small arrays. `jax.device_get` takes half a millisecond longer, while its threads wake one another."""
+        copies = [np.empty(array.shape, array.dtype) for array in jax.block_until_ready(arrays)]
+        with self._current():
+            for array, copy in zip(arrays, copies, strict=True):
+                source, target = ctypes.c_uint64(array.unsafe_buffer_pointer()), ctypes.c_void_p(copy.ctypes.data)
+                self._call("cuMemcpyDtoH_v2", target, source, ctypes.c_size_t(copy.nbytes))
+        return copies
 
     def copy_seconds(self, buffer: Buffer, target: int) -> float:
         """The time of the driver's own copy to an address on the card."""

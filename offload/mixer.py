@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import Array, Float
+from numpy.typing import NDArray
 
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
@@ -51,12 +52,12 @@ class Mixer:
 
     def preload(self, layer: int, best: list[int]) -> None:
         for number, tier in self._on_each(self._tiers):
-            tier.preload(layer, [expert for expert in best if self._shares.owner(expert) == self._shares.own[number]])
+            tier.preload(layer, self._shares.among(best, number))
 
     def guess(self, layer: int, likely: list[int]) -> None:
-        for own, tier in zip(self._shares.own, self._tiers, strict=True):
+        for number, tier in enumerate(self._tiers):
             if isinstance(tier, Experts):
-                tier.guess(layer, [expert for expert in likely if self._shares.owner(expert) == own])
+                tier.guess(layer, self._shares.among(likely, number))
 
     def stop(self) -> None:
         self._mixtures, self._meeting = [], None
@@ -65,7 +66,8 @@ class Mixer:
 
     def request(self, layer: int, tiles: list[Tile], divided: bool) -> None:
         """Start the reads. In a `divided` pass, every device has tiles of its own."""
-        config, shares, routes = self._config, self._shares, _read_routes(self._config, tiles)
+        config, shares, read = self._config, self._shares, self._read(layer, tiles, divided)
+        routes = [_route(config, tile, *arrays) for tile, arrays in zip(tiles, read, strict=True)]
         shapes = (
             self._settings.piece_rows,
             CARD_GROUP if self._settings.runs_ahead and not (divided or tiles[1:]) else 1,
@@ -98,21 +100,29 @@ class Mixer:
         source, self._mixtures, self._meeting = self._meeting or self._mixtures[0], [], None
         return source.sums()
 
+    def _read(self, layer: int, tiles: list[Tile], divided: bool) -> list[tuple[Any, Any]]:
+        """Each tile's ids and weights, in one wait for the device."""
+        arrays = [array for tile in tiles if tile.routing for array in (tile.routing.ids, tile.routing.weights)]
+        card, decoding = self._settings.card, not divided and all(tile.rows == 1 for tile in tiles)
+        values = card.driver.get(arrays) if card and card.driver and decoding else jax.device_get(arrays)
+        read = list(zip(values[::2], values[1::2], strict=True))
+        if card and decoding:
+            chosen = [expert for ids, weights in read for expert in ids[weights != 0].tolist()]
+            for number, tier in self._on_each(self._tiers):
+                tier.hurry(layer, self._shares.among(chosen, number))
+        return read
+
     def _on_each(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         for number, item in enumerate(items):
             with jax.default_device(self._shares.devices[number]):
                 yield number, item
 
 
-def _read_routes(config: Config, tiles: list[Tile]) -> list[Route]:
-    """All in one wait for the device."""
-    routings = [tile.routing for tile in tiles if tile.routing is not None]
-    routes, read = [], jax.device_get([(routing.ids, routing.weights) for routing in routings])
-    for tile, routing, both in zip(tiles, routings, read, strict=True):
-        (ids, shares), own = (values[: len(tile.ids)] for values in both), tile.sequence
-        if not 0 <= ids.min() <= ids.max() < config.moe.experts:
-            raise K3Error(f"A routing policy chose an expert outside 0 to {config.moe.experts - 1}.")
-        if not np.isfinite(shares).all() and np.isfinite(routing.scores.affinity).all():
-            raise K3Error("A routing policy gave a weight that is NaN or infinite.")
-        routes.append(Route(ids, shares, tile.rows, own.dtype.name, own.form.kernels, own.traced, routing.weights))
-    return routes
+def _route(config: Config, tile: Tile, ids: NDArray[np.int32], shares: NDArray[np.floating]) -> Route:
+    assert tile.routing is not None
+    ids, shares, own = ids[: tile.count], shares[: tile.count], tile.sequence
+    if not 0 <= ids.min() <= ids.max() < config.moe.experts:
+        raise K3Error(f"A routing policy chose an expert outside 0 to {config.moe.experts - 1}.")
+    if not np.isfinite(shares).all() and np.isfinite(tile.routing.scores.affinity).all():
+        raise K3Error("A routing policy gave a weight that is NaN or infinite.")
+    return Route(ids, shares, tile.rows, own.dtype.name, own.form.kernels, own.traced, tile.routing.weights)

@@ -36,6 +36,10 @@ class Shares:
     def owner(self, expert: Any) -> Any:
         return self.hosts.owner(expert) * len(self.devices) + expert // self.hosts.count % len(self.devices)
 
+    def among(self, experts: list[int], device: int) -> list[int]:
+        """Those that one of this process's devices has."""
+        return experts if self.count == 1 else [e for e in experts if self.owner(e) == self.own[device]]
+
     def meet(self, how: Any, arrays: list[Any]) -> list[Array]:
         return collective.meet(how, self.hosts.devices(self.devices[0].platform, len(self.devices)), arrays)
 

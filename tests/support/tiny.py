@@ -51,6 +51,8 @@ class Driver:
     def pin(self, buffer):
         pass
 
+    get = staticmethod(jax.device_get)
+
     def put(self, tree):
         return jax.tree.map(
             lambda values: _slow_copy(jax.device_put(values)) if values.dtype == np.uint8 else jnp.array(values.copy()),
