@@ -154,7 +154,7 @@ class Sweep(Observer):
 
     def tiles(self, wave: Wave, seen: Mapping[str, NDArray[np.float32]] | None = None) -> dict[Tile, Place]:
         """By document, position and arm: few states are alive at once, and the baseline's tile leads the others."""
-        places, devices = {}, dict(zip(self._shares.own, (None, *self._shares.devices[1:]), strict=True))
+        places, devices = {}, dict(zip(self._shares.own, self._shares.placements, strict=True))
         for document, home in zip(*wave, strict=True):
             if home not in devices:
                 continue

@@ -75,7 +75,7 @@ class Mixer:
         if shares.count == 1:
             self._mixtures = [Mixtures(config, routes, *shapes)]
         else:
-            homes = [shares.devices.index(t.sequence.form.device or shares.devices[0]) for t in tiles]
+            homes = [shares.placements.index(tile.sequence.form.device) for tile in tiles]
             self._meeting = Meeting(config, shares, routes, homes if divided else None, *shapes)
             self._mixtures = self._meeting.mixtures
         for number, tier in self._on_each(self._tiers):

@@ -33,6 +33,11 @@ class Shares:
     def own(self) -> range:
         return range(self.hosts.index * len(self.devices), (self.hosts.index + 1) * len(self.devices))
 
+    @property
+    def placements(self) -> tuple[Any, ...]:
+        """For `jax.device_put`. The first device is the default."""
+        return (None, *self.devices[1:])
+
     def owner(self, expert: Any) -> Any:
         return self.hosts.owner(expert) * len(self.devices) + expert // self.hosts.count % len(self.devices)
 
@@ -41,7 +46,11 @@ class Shares:
         return experts if self.count == 1 else [e for e in experts if self.owner(e) == self.own[device]]
 
     def meet(self, how: Any, arrays: list[Any]) -> list[Array]:
-        return collective.meet(how, self.hosts.devices(self.devices[0].platform, len(self.devices)), arrays)
+        platform = self.devices[0].platform
+        first, *others = collective.meet(how, self.hosts.devices(platform, len(self.devices)), arrays)
+        if platform == "cpu":  # no copy; every stage would compile again for an array that is committed to its device
+            first = jax.device_put(np.asarray(first))
+        return [first, *others]
 
 
 class Meeting:
@@ -72,7 +81,7 @@ class Meeting:
         """Of this process's tiles."""
         if self._homes is None:
             for place, z in enumerate(inputs):
-                for device, mixtures in zip(self._shares.devices, self.mixtures, strict=True):
+                for device, mixtures in zip(self._shares.placements, self.mixtures, strict=True):
                     mixtures.put_input(place, jax.device_put(z, device))
             return
         pools = [self._zeros(self._rows, self._latent, device) for device in self._shares.devices]

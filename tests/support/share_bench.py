@@ -1,4 +1,7 @@
-"""Sweeps by one process and by two, with each process's reads of experts throttled; and the time of a collective."""
+"""Sweeps by one process and by two, with each process's reads of experts throttled; and the time of a collective.
+
+A benchmark: `python -P THIS_FILE`.
+"""
 
 import json
 import os
@@ -42,7 +45,7 @@ EXPERTS = 8 * 80  # of k3-nano
 
 def sweep(processes, seconds_per_expert):
     with tempfile.TemporaryDirectory() as out:
-        command = ["ablate", "--top_k", 8, "--max_tokens", 2000, "--out", out, "--json"]
+        command = ["ablate", "--top_k", 8, "--max_tokens", 6000, "--out", out, "--json"]
         return json.loads(together([command] * processes, THROTTLED % seconds_per_expert)[0].out)
 
 
