@@ -43,3 +43,9 @@ def test_the_python_api():
 def test_the_tool_call(capsys):
     exec(*blocks("docs/chat.md", "python"), {})
     assert "sunny" in capsys.readouterr().out
+
+
+def test_task_scores(tmp_path):
+    script = blocks("docs/tasks.md", "python")[0]
+    run = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, cwd=tmp_path)
+    assert run.stdout.startswith("16 1.0\n4 "), run.stderr
