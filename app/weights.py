@@ -67,7 +67,10 @@ def print_survey(found: Survey) -> None:
         "Model": found.repository and f"{found.repository} at {found.revision}",
         "Folders": some(found.folders),
         "Shards": f"{found.whole_shards} of {found.shards} whole; {format_size(found.present_bytes)} here{lacking}",
-        "Streaming": found.streaming and f"{found.missing_experts:,} experts are fetched when routed to{limit}",
+        "Share": found.share and "the experts of process {1} of {0}".format(*found.share),
+        "Streaming": found.streaming
+        and not found.share
+        and f"{found.missing_experts:,} experts are fetched when routed to{limit}",
         "Missing": some(found.missing),
         "Damaged": some(found.damaged),
         "Cure": found.cure,

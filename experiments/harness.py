@@ -42,6 +42,7 @@ class HarnessModel(TemplateLM):
         self,
         model: ModelName = NANO,
         *,
+        pretrained: ModelName | None = None,  # the harness's usual word for the model
         policy: Policy | str | None = None,
         max_length: int = MAX_LENGTH,
         batch_size: object = None,  # the harness passes these two; the memory budget sets the batch
@@ -51,10 +52,11 @@ class HarnessModel(TemplateLM):
         super().__init__()
         if not isinstance(max_length, int) or max_length < 2:
             raise K3Error(f"max_length must be 2 or more, not {max_length!r}.")
-        self.model = load(model, **options)
+        self.model = load(pretrained or model, **options)
         self._tokenizer = require_tokenizer(self.model.checkpoint)
         self.max_length = min(max_length, self.model.config.max_positions)
         self._policy = parse_policy(policy) if isinstance(policy, str) else policy
+        self._policy_name = policy if isinstance(policy, str | None) else getattr(policy, "__name__", repr(policy))
 
     @property
     def eot_token_id(self) -> int:
@@ -66,7 +68,7 @@ class HarnessModel(TemplateLM):
 
     def get_model_info(self) -> dict[str, Any]:
         variant = asdict(self.model.variant) | ({"as_released": False} if self._policy else {})
-        return {"variant": variant, "policy": self._policy and repr(self._policy)}
+        return {"variant": variant, "policy": self._policy_name}
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         """Each request is its texts, and the ids of the context and of the continuation."""

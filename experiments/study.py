@@ -86,7 +86,8 @@ class Study:
             "jax": metadata.version("jax"),
             **settings,
         }
-        self.hosts.agree({name: [value] for name, value in fixed.items() if name != "model"})
+        facts = {name: [value] for name, value in fixed.items() if name != "model"}
+        self.hosts.agree({"the arms' names": [arm.name for arm in arms]} | facts)
         with self.store.claim(fixed) if self.hosts.index == 0 else contextlib.nullcontext():
             sweep.run(self.store, partial(self._announce, sweep), self.say)
             tokens = sum(len(document.ids) for document in self.documents)

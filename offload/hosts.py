@@ -84,7 +84,8 @@ ALONE = Hosts()
 
 def _brief(value: Any) -> str:
     text = json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
-    return text if len(text) <= 40 else f"the hash {hashlib.sha256(text.encode()).hexdigest()[:12]}"
+    text = text[1:-1] if isinstance(value, list) else text
+    return text if len(text) <= 60 else f"the hash {hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
 
 @contextlib.contextmanager
@@ -137,9 +138,10 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
             heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         )
     except ValueError as error:
-        raise K3Error(
-            "JAX finds neither Slurm nor Open MPI. Give --coordinator HOST:PORT, --num_processes and --process_id."
-        ) from error
+        lacking = "--coordinator HOST:PORT, " * (coordinator == AUTO) + "--num_processes and --process_id"
+        raise K3Error(f"Give {lacking}. JAX finds them itself only under Slurm or Open MPI.") from error
     except RuntimeError as error:
+        if "RPC server" in str(error):
+            raise K3Error(f"Process 0 cannot listen at {coordinator}. Give --coordinator a free port.") from error
         raise K3Error(f"Could not join the other processes: {error!s:.300}") from error
     return True

@@ -32,6 +32,7 @@ class Survey:
     missing: list[str] = field(default_factory=list)  # the files that keep it from running
     damaged: list[str] = field(default_factory=list)
     cure: str | None = None
+    share: list[int] | None = None  # the number of processes, and the one whose experts were downloaded
 
 
 def survey(model: ModelName, deep: bool = False, progress: bool = True) -> Survey:
@@ -53,6 +54,7 @@ def survey(model: ModelName, deep: bool = False, progress: bool = True) -> Surve
 def _survey_install(install: Install) -> Survey:
     ledger, repository = install.ledger, install.repository
     found = Survey(list(map(str, install.folders)), repository.id, repository.commit)
+    found.share = ledger.setting("share")
     found.missing = [name for name in ledger.entries("small") if not (install.folder / name).is_file()]
     if not (shards := ledger.entries("shard")):
         found.missing.append("all the shards")

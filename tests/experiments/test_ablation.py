@@ -17,7 +17,7 @@ from kimi_k3 import K3Error, Scores, TopK, weigh
 from kimi_k3.experiments import ablate, sweep
 from kimi_k3.experiments.arms import parse_policy
 from kimi_k3.experiments.forks import repetition_rate
-from kimi_k3.offload import inventory, scheduler
+from kimi_k3.offload import inventory, loop
 from kimi_k3.offload.checkpoint import open_checkpoint
 
 CONFIG = open_checkpoint(K3).config
@@ -31,7 +31,7 @@ def log_softmax(logits):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_figures_are_those_of_the_oracles_logits(tmp_path, monkeypatch, name):
-    for module in (inventory, scheduler):
+    for module in (inventory, loop):
         monkeypatch.setattr(module, "HEAD_ROWS", 100)  # so that the vocabulary is reduced in slices
     prompt, truth = ids(name=name), expected(name)
     result = ablate(DATA / name, corpus(tmp_path, [prompt]), out=tmp_path / "out", top_k=[1, 2], progress=False)

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 from tiny import K3, close, expected, ids, quiet, shard, squeezed
 
 from kimi_k3 import K3Error
-from kimi_k3.offload import batch, flight, inventory, scheduler
+from kimi_k3.offload import batch, flight, inventory, loop
 from kimi_k3.offload.files import File
 from kimi_k3.offload.flight import Flight
 from kimi_k3.offload.observer import Observer
@@ -123,7 +123,7 @@ def test_capacities_are_few_and_waste_little():
 
 
 def test_a_prompts_log_probabilities(monkeypatch):
-    for module in (inventory, scheduler):
+    for module in (inventory, loop):
         monkeypatch.setattr(module, "HEAD_ROWS", 100)
     request, logits = answered(squeezed(0), ids("prompt150"), 1, echo=True), expected()["prompt150.logits"]
     logprobs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)

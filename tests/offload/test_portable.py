@@ -70,6 +70,8 @@ def test_the_portable_path_is_right_and_uses_only_allowed_operations(recorders):
     scores = np.ones((1, model.config.moe.experts), np.float32)
     routing = stages.router.Routing(None, None, stages.router.Scores(scores, scores, np.int32(1)))
     stages.replay(model.config, routing, np.array([[0, 1]], np.int32))
+    pool = stages.put_columns(np.zeros((2, 2 * scores.size), np.float32), [scores, scores], np.int32(1))
+    stages.get_columns(pool, np.int32(1), 1, scores.size, "bfloat16")
 
     assert [name for name, recorder in recorders.items() if not recorder.programs] == []
     text = "".join(program for recorder in recorders.values() for program in recorder.programs.values())

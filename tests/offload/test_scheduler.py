@@ -7,7 +7,7 @@ import pytest
 from tiny import close, edit_tensor, expected, ids, quiet, replanned, shard, squeezed
 
 from kimi_k3 import K3Error
-from kimi_k3.offload import inventory, scheduler, stages
+from kimi_k3.offload import inventory, loop, stages
 from kimi_k3.offload.files import File
 from kimi_k3.offload.observer import Observer
 
@@ -70,7 +70,7 @@ def test_compilation_grows_with_neither_depth_nor_tokens():
 
 def test_the_head_in_slices(monkeypatch):
     whole = quiet().logits(ids()).logits
-    for module in (inventory, scheduler):
+    for module in (inventory, loop):
         monkeypatch.setattr(module, "HEAD_ROWS", 100)
     np.testing.assert_array_equal(squeezed(0).logits(ids()).logits, whole)
 

@@ -72,7 +72,7 @@ def test_the_oracle_on_several_processes_that_each_read_their_share(tmp_path, co
 def test_hosts_that_store_only_their_shares(hub, tmp_path, monkeypatch):
     for index in range(2):
         found = download("someone/tiny", dir=tmp_path / str(index), num_processes=2, process_id=index, progress=False)
-        assert found.missing_experts == 8 * 32 // 2
+        assert (found.missing_experts, found.share) == (8 * 32 // 2, [2, index])
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     options = [
         "--ids",
@@ -109,6 +109,7 @@ def test_hosts_that_differ_are_refused_at_the_start(folder, cause):
         (["--num_processes", 2], "need --coordinator"),
         (["--coordinator", "localhost"], "HOST:PORT"),
         (["--coordinator", "localhost:1", "--num_processes", 2, "--process_id", 2], "from 0 to 1"),
+        (["--coordinator", "127.0.0.1:1", "--num_processes", 2], "Give --process_id"),
         (["--devices", 0], "from 1 to"),
         (["--devices", 9], "JAX has 3"),
     ],
