@@ -104,16 +104,29 @@ class Tally:
         return figures | {"lookahead_recall": recall, "lookahead_recall_chance": share}
 
     def expected_pairs(self) -> NDArray[np.float64]:
-        """If experts were independent but for the k that a token has to choose."""
-        alone = np.diag(self.pairs).astype(np.float64)
-        crowding = (self.top_k - 1) / self.top_k * self.experts / max(1, self.experts - 1)
-        return np.outer(alone, alone) / self.pair_tokens * crowding
+        """If experts had their loads, and were independent but for the k that a token has to choose."""
+        shares = np.diag(self.pairs).astype(np.float64) / self.pair_tokens
+        crowding = _crowding(shares)
+        both = np.outer(shares, shares) - np.outer(crowding, crowding)
+        least, most = np.maximum(0, np.add.outer(shares, shares) - 1), np.minimum.outer(shares, shares)
+        return self.pair_tokens * np.clip(both, least, most) * (self.top_k > 1)
 
     def pair_scores(self) -> NDArray[np.float64]:
-        """For each pair once, how many deviations its count is from the expected one; NaN elsewhere."""
-        expected, rest = self.expected_pairs(), 1 - np.diag(self.pairs) / self.pair_tokens
-        variance = np.triu(expected * np.outer(rest, rest), 1)
-        return (self.pairs - expected) / np.sqrt(np.where(variance > 0, variance, np.nan))
+        """For each pair once, how many deviations its count is from the expected one; NaN where it cannot vary."""
+        both, loads = self.expected_pairs(), np.diag(self.pairs).astype(np.float64)
+        only = loads[:, None] - both
+        cells = np.stack([both, only, only.T, self.pair_tokens - both - only - only.T])  # of the pair's 2 x 2 table
+        free = np.triu((cells > 1e-6).all(axis=0), 1)
+        return (self.pairs - both) * np.sqrt((1 / np.where(free, cells, np.nan)).sum(axis=0))
+
+
+def _crowding(shares: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A token has exactly k experts, so an expert's covariances with the others, -c_i c_j, cancel its variance."""
+    variances = shares * (1 - shares)
+    crowding = np.sqrt(variances)
+    for _ in range(200):
+        crowding = np.sqrt(crowding * variances / np.maximum(crowding.sum() - crowding, 1e-30))
+    return crowding
 
 
 def _count(groups: NDArray[Any], ids: NDArray[np.int32], shape: tuple[int, ...]) -> NDArray[np.int64]:

@@ -13,7 +13,7 @@ from kimi_k3.experiments.analysis import analyse, file_order_rows
 from kimi_k3.experiments.tally import Tally
 from kimi_k3.experiments.traces import Chunk, open_trace
 from kimi_k3.offload.cache import by_recency
-from kimi_k3.offload.scheduler import Scheduler
+from kimi_k3.offload.loop import Loop
 
 DOMAINS = ["<script>alert(1)</script>", "$x^$", "$x^$", "_\x1b[31m中文"]
 DOCUMENTS = [ids("prompt150"), ids("prompt37"), ids("prompt5"), ids("prompt37")[::-1]]
@@ -43,7 +43,7 @@ def test_a_trace_alone_gives_the_same_tables_in_any_chunks(study, tmp_path, monk
 
 
 def test_a_trace_resumed_between_layers_is_the_same(study, tmp_path, monkeypatch):
-    leave, path = Scheduler._leave_layer, corpus(tmp_path, DOCUMENTS, DOMAINS)
+    leave, path = Loop._leave_layer, corpus(tmp_path, DOCUMENTS, DOMAINS)
 
     def interrupted(self, layer, tile):
         if layer == 2:
@@ -52,7 +52,7 @@ def test_a_trace_resumed_between_layers_is_the_same(study, tmp_path, monkeypatch
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(sweep, "SAVE_SECONDS", 0)
-        patch.setattr(Scheduler, "_leave_layer", interrupted)
+        patch.setattr(Loop, "_leave_layer", interrupted)
         routing(K3, path, out=tmp_path / "out", progress=False)
     resumed = routing(K3, path, out=tmp_path / "out", progress=False)
     assert pq.read_table(resumed.out / "trace.parquet") == pq.read_table(study.out / "trace.parquet")
@@ -95,6 +95,19 @@ def test_random_routes_sit_at_their_chance_levels():
     }.items():
         assert figures[name] == pytest.approx(figures[f"{name}_chance"], rel=tolerance)
     assert tally.overlap[2].tolist() == [pytest.approx(200 * 96 * 8 / 70, rel=0.03), 200 * 96]
+
+
+@pytest.mark.parametrize("spread", [0.5, 2, 4])
+def test_uneven_loads_alone_are_no_coactivation(spread):
+    rng = np.random.default_rng(0)
+    chances = 1 / (1 + np.exp(1 - spread * np.linspace(-1.5, 1, 40)))
+    draws = rng.random((60_000, 40)) < chances
+    k = round(chances.sum())
+    chosen = np.nonzero(draws[draws.sum(axis=1) == k])[1].reshape(-1, k)
+    tally, rows = Tally(40, k, np.arange(0), len(chosen)), np.arange(len(chosen))
+    tally.add(Chunk(rows // 100, rows % 100, rows * 0, chosen))
+    assert tally.figures()["coactivation"] == pytest.approx(1, rel=0.25)
+    assert (tally.expected_pairs() >= np.add.outer(tally.load, tally.load) - len(chosen) - 1e-6).all()
 
 
 def test_the_published_table_and_statistics(reference):
