@@ -13,6 +13,7 @@ from kimi_k3.offload.identity import require_one_model
 from kimi_k3.offload.inventory import Inventory
 from kimi_k3.offload.places import ModelName
 from kimi_k3.offload.runtime import Model
+from kimi_k3.offload.scheduler import Scheduler
 from kimi_k3.offload.settings import READ_AHEAD, join_first, make_settings
 from kimi_k3.offload.sizes import parse_size
 
@@ -56,13 +57,10 @@ def load(
     settings = make_settings(**machine)
     require_one_model(settings.hosts, checkpoint, inventory)
     settings.hosts.agree({"draft": [draft and Path(draft).name, draft_tokens], "prefix_cache": [keep_bytes]})
-    loaded = Model(checkpoint, inventory, settings, numerics, backbone, top_k, progress)
-    drafter = (
-        None
-        if draft is None
-        else ngrams
-        if draft == NGRAM
-        else DraftModel(draft, checkpoint, loaded.scheduler.settings)
-    )
-    loaded.engine = Engine(loaded.scheduler, drafter, draft_tokens, keep_bytes)
-    return loaded
+
+    def make_engine(scheduler: Scheduler) -> Engine:
+        if draft is None or draft == NGRAM:
+            return Engine(scheduler, ngrams if draft else None, draft_tokens, keep_bytes)
+        return Engine(scheduler, DraftModel(draft, checkpoint, scheduler.settings), draft_tokens, keep_bytes)
+
+    return Model(checkpoint, inventory, settings, numerics, backbone, top_k, progress, make_engine)

@@ -54,14 +54,14 @@ class Model:
         backbone: str,
         top_k: int | None,
         progress: bool,
+        make_engine: Callable[[Scheduler], Engine] = Engine,
     ) -> None:
         require_choice("backbone", backbone, BACKBONES)
         self.config, self.tokenizer = inventory.config, checkpoint.tokenizer
         self.checkpoint, self._backbone = checkpoint, backbone
         self._copy = Int8Copy(inventory, checkpoint.folder) if backbone == "int8" and can_round(inventory) else None
-        self.engine = Engine(
-            Scheduler(Inventory(self.config, self._copy.source) if self._copy else inventory, settings)
-        )
+        stored = Inventory(self.config, self._copy.source) if self._copy else inventory
+        self.engine = make_engine(Scheduler(stored, settings))
         self.scheduler.observers += [TerminalProgress()] if progress else []
         self._turn = threading.Lock()  # calls from several threads run one after another
         self.variant = self._variant(numerics, top_k)
