@@ -143,7 +143,8 @@ def _report(study: Study, rows: list[Row]) -> Report:
         "kl_mean": "mean KL from the baseline, nats",
         "top1_agreement": "top-1 agreement",
     }
-    caption = "Quality against the expert bytes that a token needs, with 95% intervals. The line joins top-k arms."
+    caption = "Quality against the expert bytes that a token needs. The line joins top-k arms."
+    caption += " Bars are 95% intervals." * (corpus["documents"] > 1)
     with report.figure("quality", caption, panels=3, height=3.1) as row_of_axes:
         for axes, (key, title) in zip(row_of_axes, panels.items(), strict=True):
             axes.plot([sizes[n] for n in curve], [rows[n][key] for n in curve], color="C0", linewidth=1)

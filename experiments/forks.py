@@ -85,7 +85,8 @@ def report_forks(report: Report, arms: list[Row], table: pa.Table) -> None:
     report.table(
         "Greedy decoding. A fork is the first token, from 0, that differs from the baseline's; its margin is the gap "
         "between the baseline's two best logits there. Repetition is the share of 4-grams that came before. "
-        "Shown are the earliest fork and the mean repetition over the prompts; the report has the texts.",
+        "Shown are the earliest fork (n/a: it never forked) and the mean repetition over the prompts; the report has "
+        "the texts.",
         {"Arm": [arm["name"] for arm in arms]}
         | {title: [arm["generation"][key] for arm in arms] for key, title in titles.items()},
         main=True,

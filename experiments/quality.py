@@ -79,9 +79,10 @@ def _figures(table: pa.Table, base: pa.Table, chosen: NDArray[np.bool_]) -> Row:
 
 def report_quality(report: Report, arms: list[Row], extra: dict[str, list[Any]]) -> None:
     """The main table, with `extra` columns for each arm."""
+    brackets = "Brackets hold 95% intervals, resampled by document."
     report.table(
         "Each arm against the first. KL is KL(baseline ‖ arm) in nats over all positions. "
-        "Brackets hold 95% intervals, resampled by document.",
+        + (brackets if arms[0]["documents"] > 1 else "One document gives no intervals; a lower --seq_len cuts it up."),
         _columns(arms, arms) | extra,
         main=True,
     )

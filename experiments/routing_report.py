@@ -39,8 +39,8 @@ def overall(tables: Tables) -> dict[str, dict[str, float | None]]:
 def routing_report(trace: Trace, tokens: int, tables: Tables, disk_rate: float, tokenizer: Tokenizer | None) -> Report:
     report = Report(
         "Routing study",
-        f"{tokens:,} tokens through {len(trace.layers)} layers, each token choosing {trace.top_k} of {trace.experts} "
-        "experts. Chance, dashed in the figures, is what uniformly random choices would give.",
+        f"{tokens:,} tokens through {len(trace.layers)} MoE layers, each token choosing {trace.top_k} of "
+        f"{trace.experts} experts. Chance, dashed in the figures, is what uniformly random choices would give.",
     )
     titles, figures = FIGURES | {"overlap": "Overlap with the token before"}, overall(tables)
     columns: dict[str, list[Any]] = {
@@ -61,9 +61,9 @@ def routing_report(trace: Trace, tokens: int, tables: Tables, disk_rate: float, 
     _locality(report, tables)
     report.heading("Specialisation and prediction")
     caption = (
-        "The mutual information between a chosen expert and the token's domain, or the token itself among the most "
-        "frequent; the mean squared deviation of pairs of experts from independence; and the share of a layer's "
-        "experts that its router finds from the previous layer's input."
+        "Information is mutual, between a chosen expert and the token's domain (if there are several) or a frequent "
+        "token. Co-activation is the pairs' mean squared z-score, which grows with the corpus. Recall is the share of "
+        "a layer's experts that its router finds from the previous layer's input."
     )
     _by_layer(
         report, tables, "specialisation", caption, ["domain_bits", "token_bits", "coactivation", "lookahead_recall"]
@@ -141,7 +141,9 @@ def _examples(report: Report, tables: Tables, tokenizer: Tokenizer | None) -> No
     if "pairs" in tables:
         best = tables["pairs"].sort_by([("score", "descending")]).slice(0, 10).to_pydict()
         report.table(
-            "The pairs of experts that are chosen together most beyond chance.", {k.title(): v for k, v in best.items()}
+            "The pairs of experts that are chosen together most beyond chance, given their loads. "
+            "The score is the excess in standard deviations.",
+            {k.title(): v for k, v in best.items()},
         )
 
 

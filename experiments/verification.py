@@ -119,7 +119,8 @@ def _report(study: Study, rows: list[Row], tables: dict[str, pa.Table], names: l
         f"Numerical verification: {study.checkpoint.folder.resolve().name}",
         f"{corpus['tokens']:,} tokens in {counted(corpus['documents'], 'document')}, teacher-forced. The baseline is "
         "the reference: float32, the original backbone, plain JAX. A replayed arm takes the reference's experts, so "
-        "its error is rounding alone; the rest of a free arm's error comes from rerouting.",
+        "its error is rounding alone; the rest of a free arm's error comes from rerouting. Logit error is the largest "
+        "at any position; Rerouted is the share of routes whose set of experts changed.",
     )
     for failure in study.summary["failures"]:
         report.paragraph(f"Failed. {failure}.")

@@ -37,7 +37,7 @@ def find_folders(model: ModelName, alone: bool = True) -> list[Path]:
         return [folder]
     raise K3Error(
         f"{name} is neither a folder, nor installed, nor in the Hugging Face cache. "
-        f"If it is a hub id, run `kimi-k3 download {name}`."
+        f"If it is a hub id, run `kimi-k3 download {name}`; or give another --model."
     )
 
 

@@ -65,6 +65,8 @@ class Body(Strict):
     def _without_neutral(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        if fields.get("top_k") is not None:
+            raise FieldError("top_k", "This field is not supported. For the number of experts, use experts_per_token.")
         return {k: v for k, v in fields.items() if not (v is None or k in LABELS or v == NEUTRAL.get(k))}
 
     def requests(self, service: Service) -> list[Request]:

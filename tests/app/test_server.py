@@ -121,6 +121,7 @@ def test_echo_scores_the_prompt(client):
     ("fields", "cause"),
     [
         ({"presence_penalty": 0.5}, "presence_penalty"),
+        ({"top_k": 4}, "use experts_per_token"),
         ({"temperature": "1"}, "temperature"),
         ({"reasoning_effort": "medium"}, "reasoning_effort"),
         ({"experts_per_token": 81}, "from 1 to 80"),
