@@ -4,13 +4,14 @@
 namespace k3 {
 namespace {
 
-// [scale][magnitude], each entry XOR-ed with its index << 28. XOR-ing a whole code << 28 into the
-// looked-up entry then both restores the value and sets its sign.
-alignas(32) uint32_t table[256][8];
+// Every MXFP4 value is a BF16: [scale][its low byte, its high byte][code]. AMD's cores shuffle bytes within a
+// register's halves much faster than floats across them.
+alignas(32) uint8_t table[256][2][16];
 
 struct V {
   using Vec = __m256;
   static constexpr int kWidth = 8, kTileHeight = 3, kTileWidth = 4;
+  static constexpr int kBlockGroups = 16, kBatchRows = 66;
 
   static K3_INLINE Vec Zero() { return _mm256_setzero_ps(); }
   static K3_INLINE Vec Load(const void* p) { return _mm256_loadu_ps(static_cast<const float*>(p)); }
@@ -22,38 +23,50 @@ struct V {
 
   static void FillTable() {
     for (int scale = 0; scale < 256; ++scale) {
-      for (uint32_t code = 0; code < 8; ++code) {
+      for (int code = 0; code < 16; ++code) {
         const float value = DecodeMXFP4(code, scale);
-        memcpy(&table[scale][code], &value, sizeof value);
-        table[scale][code] ^= code << 28;
+        uint8_t bytes[sizeof value];
+        memcpy(bytes, &value, sizeof value);
+        table[scale][0][code] = bytes[2], table[scale][1][code] = bytes[3];
       }
     }
   }
 
   static K3_INLINE __m128i Bytes(const uint8_t* p) { return _mm_loadl_epi64(reinterpret_cast<const __m128i*>(p)); }
 
-  static K3_INLINE Vec LookUp(Vec values, __m256i codes) {
-    return _mm256_xor_ps(_mm256_permutevar8x32_ps(values, codes), _mm256_castsi256_ps(_mm256_slli_epi32(codes, 28)));
+  static K3_INLINE __m256i InBothHalves(const uint8_t* p) {
+    return _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
+  }
+
+  static K3_INLINE void Widen(__m256i pairs, Vec& even, Vec& odd) {
+    even = _mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16));
+    odd = _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(0xffff0000)));
   }
 
   template <Format F>
   static K3_INLINE void Decode(const uint8_t* codes, int scale, Vec (&w)[2][2]) {
+    if constexpr (F == kMXFP4) {
+      // A byte to a word, in the order that the unpacking below, which stays within each half, puts right.
+      const __m256i order = _mm256_setr_epi8(0, -1, 1, -1, 2, -1, 3, -1, 8, -1, 9, -1, 10, -1, 11, -1,
+                                             4, -1, 5, -1, 6, -1, 7, -1, 12, -1, 13, -1, 14, -1, 15, -1);
+      const __m256i words = _mm256_shuffle_epi8(InBothHalves(codes), order);
+      const __m256i spread = _mm256_or_si256(words, _mm256_slli_epi16(words, 4));
+      const __m256i nibbles = _mm256_and_si256(spread, _mm256_set1_epi8(15));
+      const __m256i low = _mm256_shuffle_epi8(InBothHalves(table[scale][0]), nibbles);
+      const __m256i high = _mm256_shuffle_epi8(InBothHalves(table[scale][1]), nibbles);
+      Widen(_mm256_unpacklo_epi8(low, high), w[0][0], w[1][0]);
+      Widen(_mm256_unpackhi_epi8(low, high), w[0][1], w[1][1]);
+      return;
+    }
     K3_UNROLL for (int p = 0; p < 2; ++p) {
       if constexpr (F == kF32) {
         w[0][p] = Load(codes + 32 * p);
         w[1][p] = Load(codes + 32 * p + 64);
       } else if constexpr (F == kBF16) {
-        const __m256i pairs = _mm256_castps_si256(Load(codes + 32 * p));
-        w[0][p] = _mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16));
-        w[1][p] = _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(0xffff0000)));
+        Widen(_mm256_castps_si256(Load(codes + 32 * p)), w[0][p], w[1][p]);
       } else if constexpr (F == kInt8) {
         w[0][p] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(Bytes(codes + 8 * p)));
         w[1][p] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(Bytes(codes + 8 * p + 16)));
-      } else {
-        const __m256i pairs = _mm256_cvtepu8_epi32(Bytes(codes + 8 * p));
-        const Vec values = Load(table[scale]);
-        w[0][p] = LookUp(values, pairs);
-        w[1][p] = LookUp(values, _mm256_srli_epi32(pairs, 4));
       }
     }
   }

@@ -15,6 +15,7 @@ alignas(64) float table[256][16];  // [scale][code]
 struct V {
   using Vec = __m512;
   static constexpr int kWidth = 16, kTileHeight = 6, kTileWidth = 4;
+  static constexpr int kBlockGroups = 32, kBatchRows = 132;
 
   static K3_INLINE Vec Zero() { return _mm512_setzero_ps(); }
   static K3_INLINE Vec Load(const void* p) { return _mm512_loadu_ps(p); }

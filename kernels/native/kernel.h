@@ -2,6 +2,7 @@
 //
 //   Vec, kWidth                  a register and its number of floats
 //   kTileHeight, kTileWidth      activation rows and weight rows whose sums fit in the registers
+//   kBlockGroups, kBatchRows     columns of a decoded panel, and activation rows that meet it; for the L1 and L2 caches
 //   Zero, Load, Store, Fma
 //   Fold(Vec[16 / kWidth])       the 16 partial sums, folded in halves
 //   Decode<F>(codes, scale, w)   a group of 32 weights as w[step][part]
@@ -29,7 +30,7 @@ struct Kernel {
   static constexpr int kParts = kLanes / V::kWidth;
   static constexpr int kWide = V::kTileWidth;
   static constexpr int kGroupBytes = F == kF32 ? 128 : F == kBF16 ? 64 : F == kInt8 ? 32 : 16;
-  static constexpr int kBlockGroups = 32;  // columns of a decoded panel, which fills half the L1 cache
+  static constexpr int kBlockGroups = V::kBlockGroups, kBatchRows = V::kBatchRows;
   static constexpr int kStreamColumns = 16384;  // beyond this, a tile of activations outgrows the L2 cache
 
   const Matrix& w;
@@ -249,7 +250,8 @@ float SumSquaresWith(const float* values, int64_t count) {
 
 template <class V>
 const InstructionSet& Describe(const char* name) {
-  static_assert(kBatchRows % V::kTileHeight == 0 && kBandRows % V::kTileWidth == 0);
+  static_assert(V::kBatchRows <= kMostBatchRows && V::kBatchRows % V::kTileHeight == 0);
+  static_assert(kBandRows % V::kTileWidth == 0);
   V::FillTable();
   static const InstructionSet set = {name, V::kTileHeight, MultiplyWith<V>, SumSquaresWith<V>};
   return set;

@@ -11,6 +11,7 @@ alignas(16) uint8_t table[256][2][16];
 struct V {
   using Vec = float32x4_t;
   static constexpr int kWidth = 4, kTileHeight = 6, kTileWidth = 4;
+  static constexpr int kBlockGroups = 32, kBatchRows = 132;
 
   static K3_INLINE Vec Zero() { return vdupq_n_f32(0); }
   static K3_INLINE Vec Load(const void* p) { return vreinterpretq_f32_u8(vld1q_u8(static_cast<const uint8_t*>(p))); }

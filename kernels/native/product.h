@@ -12,9 +12,9 @@ namespace k3 {
 
 constexpr int kLanes = 16;
 constexpr int kGroup = 32;
-constexpr int kBandRows = 32;    // weight rows whose partial sums are kept between blocks of columns
-constexpr int kBatchRows = 132;  // activation rows likewise; a multiple of every tile height
-constexpr int64_t kScratchFloats = int64_t{kBandRows} * kBatchRows * kLanes;
+constexpr int kBandRows = 32;        // weight rows whose partial sums are kept between blocks of columns
+constexpr int kMostBatchRows = 132;  // activation rows likewise
+constexpr int64_t kScratchFloats = int64_t{kBandRows} * kMostBatchRows * kLanes;
 
 // Numbered as in cpu.py.
 enum Format : int32_t { kF32 = 0, kBF16 = 1, kInt8 = 2, kMXFP4 = 3 };
