@@ -1,12 +1,9 @@
+#include "byte_table.h"
 #include "fold_x86.h"
 #include "kernel.h"
 
 namespace k3 {
 namespace {
-
-// Every MXFP4 value is a BF16: [scale][its low byte, its high byte][code]. AMD's cores shuffle bytes within a
-// register's halves much faster than floats across them.
-alignas(32) uint8_t table[256][2][16];
 
 struct V {
   using Vec = __m256;
@@ -21,16 +18,7 @@ struct V {
 
   static bool DecodesAgain(Format, int64_t) { return false; }
 
-  static void FillTable() {
-    for (int scale = 0; scale < 256; ++scale) {
-      for (int code = 0; code < 16; ++code) {
-        const float value = DecodeMXFP4(code, scale);
-        uint8_t bytes[sizeof value];
-        memcpy(bytes, &value, sizeof value);
-        table[scale][0][code] = bytes[2], table[scale][1][code] = bytes[3];
-      }
-    }
-  }
+  static void FillTable() { FillByteTable(); }
 
   static K3_INLINE __m128i Bytes(const uint8_t* p) { return _mm_loadl_epi64(reinterpret_cast<const __m128i*>(p)); }
 
@@ -46,6 +34,7 @@ struct V {
   template <Format F>
   static K3_INLINE void Decode(const uint8_t* codes, int scale, Vec (&w)[2][2]) {
     if constexpr (F == kMXFP4) {
+      // AMD's cores shuffle bytes within a register's halves much faster than floats across them.
       // A byte to a word, in the order that the unpacking below, which stays within each half, puts right.
       const __m256i order = _mm256_setr_epi8(0, -1, 1, -1, 2, -1, 3, -1, 8, -1, 9, -1, 10, -1, 11, -1,
                                              4, -1, 5, -1, 6, -1, 7, -1, 12, -1, 13, -1, 14, -1, 15, -1);

@@ -1,12 +1,10 @@
 #include <arm_neon.h>
 
+#include "byte_table.h"
 #include "kernel.h"
 
 namespace k3 {
 namespace {
-
-// [scale][byte][code]: the two bytes of a weight as a bfloat16, in which every normal weight is exact.
-alignas(16) uint8_t table[256][2][16];
 
 struct V {
   using Vec = float32x4_t;
@@ -25,17 +23,7 @@ struct V {
 
   static bool DecodesAgain(Format, int64_t) { return false; }
 
-  static void FillTable() {
-    for (int scale = 0; scale < 256; ++scale) {
-      for (int code = 0; code < 16; ++code) {
-        const float value = DecodeMXFP4(code, scale);
-        uint32_t bits;
-        memcpy(&bits, &value, sizeof bits);
-        table[scale][0][code] = bits >> 16 & 0xff;
-        table[scale][1][code] = bits >> 24;
-      }
-    }
-  }
+  static void FillTable() { FillByteTable(); }
 
   static K3_INLINE void LookUp(int scale, uint8x16_t codes, Vec (&w)[4]) {
     const uint8x16_t low = vqtbl1q_u8(vld1q_u8(table[scale][0]), codes);
