@@ -14,14 +14,14 @@ from kimi_k3.app.flags import (
     print_rows,
 )
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments import bench as experiment
-from kimi_k3.experiments.context_bench import bench_context
-from kimi_k3.experiments.hardware import describe, hardware
-from kimi_k3.experiments.matmul_bench import MANY, bench_matmul
-from kimi_k3.experiments.sharing_bench import bench_sharing
-from kimi_k3.experiments.sweep_bench import bench_sweep
+from kimi_k3.experiments.bench import decoding as experiment
+from kimi_k3.experiments.bench.context import bench_context
+from kimi_k3.experiments.bench.matmul import MANY, bench_matmul
+from kimi_k3.experiments.bench.sharing import bench_sharing
+from kimi_k3.experiments.bench.sweep import bench_sweep
 from kimi_k3.kernels import PLAIN, choose_kernels
-from kimi_k3.offload.sizes import format_size
+from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.machine.hardware import describe, hardware
 
 
 def add_commands(commands: Any) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 from kimi_k3.app.flags import add_command, add_load_options, flag, load_options, print_json, print_rows
 from kimi_k3.app.weights import print_survey
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments.doctor import Installation, inspect_installation
-from kimi_k3.experiments.hardware import describe
-from kimi_k3.experiments.known_answer import NEXT_ID, PROMPT, PROMPT_IDS, KnownAnswer, check_known_answer
-from kimi_k3.experiments.selfcheck import MEASURES, Check, check_paths
+from kimi_k3.experiments.doctor.installation import Installation, inspect_installation
+from kimi_k3.experiments.doctor.known_answer import NEXT_ID, PROMPT, PROMPT_IDS, KnownAnswer, check_known_answer
+from kimi_k3.experiments.doctor.selfcheck import MEASURES, Check, check_paths
 from kimi_k3.offload import load
-from kimi_k3.offload.hub.survey import survey
-from kimi_k3.offload.sizes import format_size
+from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.installer.survey import survey
+from kimi_k3.offload.machine.hardware import describe
 
 
 def add_commands(commands: Any) -> None:

@@ -10,11 +10,11 @@ from absl import logging
 from absl.flags import CantOpenFlagFileError, argparse_flags
 
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.bundled import NANO
-from kimi_k3.offload.devices import DEVICES
-from kimi_k3.offload.settings import KERNELS, READ_AHEAD
-from kimi_k3.offload.sizes import parse_size
-from kimi_k3.offload.variant import BACKBONES, NUMERICS
+from kimi_k3.offload.api.settings import KERNELS, READ_AHEAD
+from kimi_k3.offload.checkpoint.bundled import NANO
+from kimi_k3.offload.disk.sizes import parse_size
+from kimi_k3.offload.machine.devices import DEVICES
+from kimi_k3.offload.runner.spec import BACKBONES, NUMERICS
 
 HOST_OPTIONS = ("devices", "coordinator", "num_processes", "process_id")
 LOAD_OPTIONS = ("numerics", "backbone", "top_k", "memory", "expert_cache", "kernels", "device", "device_memory")

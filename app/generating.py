@@ -7,9 +7,10 @@ from typing import Any
 from kimi_k3.app.flags import Parser, add_load_options, flag, load_options, size
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments import rank_experts
-from kimi_k3.offload import Model, load, saved_state
-from kimi_k3.offload.drafts import DRAFT_TOKENS, NGRAM
-from kimi_k3.offload.progress import TerminalProgress
+from kimi_k3.offload import Model, load
+from kimi_k3.offload.generation import saved_state
+from kimi_k3.offload.generation.drafts import DRAFT_TOKENS, NGRAM
+from kimi_k3.offload.machine.progress import TerminalProgress
 
 
 def add_sampling(parser: Parser, max_tokens: int | None, temperature: float, top_p: float) -> None:

@@ -20,10 +20,10 @@ from kimi_k3.app.flags import (
 )
 from kimi_k3.app.generating import add_generation_options, add_sampling, open_model, sampling_options
 from kimi_k3.offload import Stats, load, load_tokenizer
-from kimi_k3.offload.conversation import conversation_ids
-from kimi_k3.offload.files import require_writable
-from kimi_k3.offload.runtime import MAX_TOKENS
-from kimi_k3.offload.sizes import format_size
+from kimi_k3.offload.api.model import MAX_TOKENS
+from kimi_k3.offload.disk.files import require_writable
+from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.generation.conversation import conversation_ids
 
 
 def add_commands(commands: Any) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 from kimi_k3 import experiments
 from kimi_k3.app import flags
 from kimi_k3.app.flags import Parser, add_command, flag
-from kimi_k3.experiments.arms import GRAMMAR
-from kimi_k3.experiments.routing_study import DISK_RATE, MASK_SHARE
-from kimi_k3.experiments.study import SEQ_LEN, Result
-from kimi_k3.experiments.verification import ARMS, SAMPLE_TOKENS
-from kimi_k3.offload.forms import TENSOR_CLASSES
+from kimi_k3.experiments.routes.study import DISK_RATE, MASK_SHARE
+from kimi_k3.experiments.sweep.arms import GRAMMAR
+from kimi_k3.experiments.sweep.study import SEQ_LEN, Result
+from kimi_k3.experiments.verification.study import ARMS, SAMPLE_TOKENS
+from kimi_k3.offload.paging.forms import TENSOR_CLASSES
 
 THRESHOLD_MISSED = 1
 

@@ -14,14 +14,14 @@ from rich.console import Console
 
 from kimi_k3.app.flags import add_command, add_model, flag, print_json
 from kimi_k3.app.generating import add_generation_options, add_sampling, open_model, sampling_options
-from kimi_k3.chat import EFFORTS
 from kimi_k3.errors import K3Error
 from kimi_k3.offload import Model, Reply
-from kimi_k3.offload.conversation import Conversation, chat_stop_ids
-from kimi_k3.offload.progress import TerminalProgress
-from kimi_k3.offload.prompts import is_url, open_pictures
-from kimi_k3.offload.runtime import CHAT_TEMPERATURE, CHAT_TOP_P
-from kimi_k3.offload.service import MAX_BATCH, MAX_QUEUE, Service
+from kimi_k3.offload.api.model import CHAT_TEMPERATURE, CHAT_TOP_P
+from kimi_k3.offload.generation.conversation import Conversation, chat_stop_ids
+from kimi_k3.offload.generation.prompts import is_url, open_pictures
+from kimi_k3.offload.generation.service import MAX_BATCH, MAX_QUEUE, Service
+from kimi_k3.offload.machine.progress import TerminalProgress
+from kimi_k3.text.chat import EFFORTS
 
 HELP = "End a line with \\ to go on. /image FILE adds a picture, /reset starts again, /exit or Ctrl-D ends."
 SERVER_BYTES = 200_000_000  # for bodies, their tokens and responses

@@ -4,11 +4,11 @@ from argparse import Namespace
 from typing import Any
 
 from kimi_k3.app.flags import add_command, add_place, flag, print_json, print_rows, size
-from kimi_k3.experiments import warming
-from kimi_k3.offload.hub import download as hub
+from kimi_k3.experiments.routes import warming
+from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.hub.repository import K3
-from kimi_k3.offload.hub.survey import Survey
-from kimi_k3.offload.sizes import format_size
+from kimi_k3.offload.installer import download as hub
+from kimi_k3.offload.installer.survey import Survey
 
 SHOWN_FILES = 8
 

@@ -5,7 +5,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.model import Output, Weights, forward, init_state
 from kimi_k3.router import Scores, TopK, weigh
 from kimi_k3.sampling import sample
-from kimi_k3.tokenizer import Tokenizer
+from kimi_k3.text.tokenizer import Tokenizer
 
 __all__ = [
     "Config",

@@ -1,14 +1,14 @@
 """Running a checkpoint that is larger than memory. Start with `load`."""
 
-from kimi_k3.offload.checkpoint import load_tokenizer
-from kimi_k3.offload.hub.download import download
-from kimi_k3.offload.job import Logits
-from kimi_k3.offload.loading import load
-from kimi_k3.offload.resident import load_weights
-from kimi_k3.offload.results import Generation, Reply
-from kimi_k3.offload.runtime import Model
-from kimi_k3.offload.stats import Stats
-from kimi_k3.offload.variant import Variant
+from kimi_k3.offload.api.in_memory import load_weights
+from kimi_k3.offload.api.loading import load
+from kimi_k3.offload.api.model import Model
+from kimi_k3.offload.api.results import Generation, Reply
+from kimi_k3.offload.checkpoint.folder import load_tokenizer
+from kimi_k3.offload.installer.download import download
+from kimi_k3.offload.paging.traffic import Stats
+from kimi_k3.offload.runner.job import Logits
+from kimi_k3.offload.runner.spec import Variant
 
 __all__ = [
     "Generation",

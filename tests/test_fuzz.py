@@ -19,17 +19,17 @@ from hypothesis import strategies as st
 from tiny import K3, add_tokenizer, quiet, shard
 
 from kimi_k3 import K3Error
-from kimi_k3.experiments.arms import parse_policy
-from kimi_k3.experiments.corpus import read_corpus
-from kimi_k3.experiments.traces import open_trace
-from kimi_k3.offload.checkpoint import open_checkpoint
-from kimi_k3.offload.conversation import conversation_ids
-from kimi_k3.offload.files import File
-from kimi_k3.offload.inventory import Inventory
-from kimi_k3.offload.prompts import open_picture
-from kimi_k3.offload.shards import read_header
-from kimi_k3.offload.sizes import parse_size
-from kimi_k3.reply import ChatReader
+from kimi_k3.experiments.routes.traces import open_trace
+from kimi_k3.experiments.sweep.arms import parse_policy
+from kimi_k3.experiments.sweep.corpus import read_corpus
+from kimi_k3.offload.checkpoint.folder import open_checkpoint
+from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.shards import read_header
+from kimi_k3.offload.disk.files import File
+from kimi_k3.offload.disk.sizes import parse_size
+from kimi_k3.offload.generation.conversation import conversation_ids
+from kimi_k3.offload.generation.prompts import open_picture
+from kimi_k3.text.reply import ChatReader
 
 fuzzed = settings(suppress_health_check=list(HealthCheck))
 numbers = st.integers(-2, 70) | st.sampled_from([2**31 - 1, 2**31, 2**63, 10**6, 10**30]) | st.floats()

@@ -12,13 +12,13 @@ from safetensors.numpy import load_file
 from tiny import DATA, K3, close, expected, ids, quiet
 
 from kimi_k3.experiments import ablate, rank_experts
-from kimi_k3.experiments.arms import parse_policy
 from kimi_k3.experiments.nano.recipe import Recipe
 from kimi_k3.experiments.nano.train import train
-from kimi_k3.experiments.store import Store
+from kimi_k3.experiments.sweep.arms import parse_policy
+from kimi_k3.experiments.sweep.store import Store
 from kimi_k3.offload import download
-from kimi_k3.offload.hub.install import Install
-from kimi_k3.offload.hub.parts import State
+from kimi_k3.offload.installer.install import Install
+from kimi_k3.offload.installer.parts import State
 
 
 @pytest.fixture

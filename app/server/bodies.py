@@ -6,13 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
-from kimi_k3.offload.budget import TooLong
-from kimi_k3.offload.conversation import Conversation, FieldError, Message, chat_stop_ids
-from kimi_k3.offload.prompts import Prompt, make_prompt
-from kimi_k3.offload.request import Request, Sampling
-from kimi_k3.offload.service import Service
-from kimi_k3.pictures import Picture
-from kimi_k3.reply import plain_reader
+from kimi_k3.images import Picture
+from kimi_k3.offload.generation.budget import TooLong
+from kimi_k3.offload.generation.conversation import Conversation, FieldError, Message, chat_stop_ids
+from kimi_k3.offload.generation.prompts import Prompt, make_prompt
+from kimi_k3.offload.generation.request import Request, Sampling
+from kimi_k3.offload.generation.service import Service
+from kimi_k3.text.reply import plain_reader
 
 MAX_PICTURES = 16
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256

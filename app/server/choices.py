@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from kimi_k3.offload.logprobs import Scored
-from kimi_k3.offload.request import Request
-from kimi_k3.offload.results import message, tool_call
-from kimi_k3.reply import Delta
-from kimi_k3.tokenizer import Tokenizer
+from kimi_k3.offload.api.results import message, tool_call
+from kimi_k3.offload.generation.logprobs import Scored
+from kimi_k3.offload.generation.request import Request
+from kimi_k3.text.reply import Delta
+from kimi_k3.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

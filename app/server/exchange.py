@@ -13,9 +13,9 @@ from starlette.requests import Request as HTTPRequest
 
 from kimi_k3.app.server.choices import ChatChoice, Event, Json, TextChoice, usage
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.request import Request
-from kimi_k3.reply import Delta
-from kimi_k3.tokenizer import Tokenizer
+from kimi_k3.offload.generation.request import Request
+from kimi_k3.text.reply import Delta
+from kimi_k3.text.tokenizer import Tokenizer
 
 KEEP_ALIVE_SECONDS = 2.0
 

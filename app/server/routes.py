@@ -17,9 +17,9 @@ from kimi_k3.app.server.bodies import Body, ChatBody, CompletionBody
 from kimi_k3.app.server.choices import ChatChoice, Json, TextChoice
 from kimi_k3.app.server.exchange import Exchange, Refusal
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.budget import TooLong
-from kimi_k3.offload.conversation import FieldError, check
-from kimi_k3.offload.service import Busy, Service
+from kimi_k3.offload.generation.budget import TooLong
+from kimi_k3.offload.generation.conversation import FieldError, check
+from kimi_k3.offload.generation.service import Busy, Service
 
 MAX_BODY_BYTES = 20_000_000
 BODY_SECONDS = 120

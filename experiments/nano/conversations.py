@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from kimi_k3.chat import EFFORTS, Segment, render
+from kimi_k3.text.chat import EFFORTS, Segment, render
 
 Turns = list[dict[str, Any]]
 

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
-from kimi_k3 import chat
 from kimi_k3.experiments.nano.conversations import conversation
 from kimi_k3.experiments.nano.sources import SOURCES, Source, unpack
 from kimi_k3.experiments.nano.train import TOKENS_FILE
 from kimi_k3.experiments.nano.vocabulary import write_tokenizer
 from kimi_k3.offload import load_tokenizer
-from kimi_k3.offload.files import write_atomically
-from kimi_k3.offload.shards import save_arrays
+from kimi_k3.offload.checkpoint.shards import save_arrays
+from kimi_k3.offload.disk.files import write_atomically
+from kimi_k3.text import chat
 
 VERSION = 1
 VOCABULARY = 4096

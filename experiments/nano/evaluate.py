@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from kimi_k3.offload import Logits, load
-from kimi_k3.offload.bundled import NANO, SAMPLE
+from kimi_k3.offload.checkpoint.bundled import NANO, SAMPLE
 
 BATCH = 32  # documents in a pass
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kimi_k3.chat import END_OF_MESSAGE
-from kimi_k3.tokenizer import Tokenizer
+from kimi_k3.text.chat import END_OF_MESSAGE
+from kimi_k3.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

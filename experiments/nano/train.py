@@ -24,10 +24,10 @@ from kimi_k3.experiments.nano.recipe import Recipe
 from kimi_k3.experiments.nano.weights import Parameters, as_weights, export, initialize, specs
 from kimi_k3.model import forward
 from kimi_k3.offload import load_tokenizer
-from kimi_k3.offload.checkpoint import RANKS
-from kimi_k3.offload.files import File, write_atomically
-from kimi_k3.offload.shards import read_header
-from kimi_k3.offload.variant import NUMERICS
+from kimi_k3.offload.checkpoint.folder import RANKS
+from kimi_k3.offload.checkpoint.shards import read_header
+from kimi_k3.offload.disk.files import File, write_atomically
+from kimi_k3.offload.runner.spec import NUMERICS
 
 VERSION = 1
 TOKENS_FILE = "tokens.safetensors"

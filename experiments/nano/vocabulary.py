@@ -8,10 +8,10 @@ from pathlib import Path
 import regex
 import tokenizers
 
-from kimi_k3.chat import CLOSE, END_OF_MESSAGE, OPEN, SEP
-from kimi_k3.offload.checkpoint import RANKS
-from kimi_k3.offload.files import write_atomically
-from kimi_k3.tokenizer import PATTERN
+from kimi_k3.offload.checkpoint.folder import RANKS
+from kimi_k3.offload.disk.files import write_atomically
+from kimi_k3.text.chat import CLOSE, END_OF_MESSAGE, OPEN, SEP
+from kimi_k3.text.tokenizer import PATTERN
 
 CONTROL = (
     "[BOS]", "[EOS]", END_OF_MESSAGE, OPEN, CLOSE, SEP, "[start_header_id]", "[end_header_id]", "[EOT]",

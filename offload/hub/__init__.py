@@ -1,1 +1,1 @@
-"""Installing a checkpoint from the Hugging Face hub, whole or as it is needed."""
+"""Talking to the Hugging Face hub."""

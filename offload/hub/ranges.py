@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, httpx
 
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.buffers import Buffer, allocate
+from kimi_k3.offload.disk.buffers import Buffer, allocate
 from kimi_k3.offload.hub.repository import Listed
 from kimi_k3.offload.hub.retry import BadReply, persist
 

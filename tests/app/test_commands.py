@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 from tiny import K3, add_tokenizer, close, expected, ids
 
-from kimi_k3.offload.sizes import parse_size
+from kimi_k3.offload.disk.sizes import parse_size
 
 IDS = ",".join(map(str, ids("prompt5")))
 GREEDY = expected()["prompt5.greedy_ids"].tolist()

@@ -11,8 +11,8 @@ from kimi_k3 import K3Error
 from kimi_k3.app.server import exchange
 from kimi_k3.app.server.bodies import ChatBody
 from kimi_k3.app.server.choices import TextChoice
-from kimi_k3.offload.conversation import check
-from kimi_k3.offload.service import Service
+from kimi_k3.offload.generation.conversation import check
+from kimi_k3.offload.generation.service import Service
 
 
 def test_keep_alives_and_then_an_error_in_the_stream(monkeypatch):

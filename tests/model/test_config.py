@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tiny import K3
 
 from kimi_k3 import Config, K3Error
-from kimi_k3.experiments import synthetic
+from kimi_k3.experiments.bench import synthetic
 
 RAW = json.loads((K3 / "config.json").read_text())
 

@@ -5,7 +5,7 @@ import pytest
 from tiny import close
 
 from kimi_k3 import K3Error, TopK
-from kimi_k3.experiments.synthetic import K3
+from kimi_k3.experiments.bench.synthetic import K3
 from kimi_k3.kernels import Dense
 from kimi_k3.router import RouterWeights, route
 

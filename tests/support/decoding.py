@@ -1,7 +1,7 @@
 """Requests for the engine, compared by the bits of their log-probabilities."""
 
-from kimi_k3.offload.prompts import make_prompt
-from kimi_k3.offload.request import Request, Sampling
+from kimi_k3.offload.generation.prompts import make_prompt
+from kimi_k3.offload.generation.request import Request, Sampling
 
 
 def ask(model, prompt, max_tokens=8, sampling=(), top_k=None, **options):

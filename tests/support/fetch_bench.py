@@ -19,8 +19,8 @@ def write_model(folder):
     from tiny import K3
 
     from kimi_k3 import Config
-    from kimi_k3.experiments.synthetic import Pool
-    from kimi_k3.offload.shards import Shard
+    from kimi_k3.experiments.bench.synthetic import Pool
+    from kimi_k3.offload.checkpoint.shards import Shard
 
     raw = json.loads((K3 / "config.json").read_text())
     text = raw["text_config"]

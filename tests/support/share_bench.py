@@ -16,7 +16,7 @@ from cluster import free_address, together
 
 THROTTLED = """
 import time
-from kimi_k3.offload import reader
+from kimi_k3.offload.paging import reader
 
 start = reader.Reader.start
 def slow(self, block, buffer, urgency):
@@ -29,8 +29,8 @@ reader.Reader.start = slow
 COLLECTIVE = """
 import statistics, sys, time
 import jax.numpy as jnp
-from kimi_k3.offload import collective
-from kimi_k3.offload.settings import make_settings
+from kimi_k3.offload.machine import collective
+from kimi_k3.offload.api.settings import make_settings
 
 shares = make_settings(coordinator=sys.argv[1], num_processes=int(sys.argv[2]), process_id=int(sys.argv[3])).shares
 seconds, row = [], jnp.ones((1, 3584))

@@ -13,11 +13,11 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from kimi_k3.offload import load
-from kimi_k3.offload.devices import Card
-from kimi_k3.offload.engine import Engine
-from kimi_k3.offload.plan import plan_memory
-from kimi_k3.offload.scheduler import Scheduler
-from kimi_k3.offload.tiers import plan_tiers
+from kimi_k3.offload.generation.engine import Engine
+from kimi_k3.offload.machine.devices import Card
+from kimi_k3.offload.memory.plan import plan_memory
+from kimi_k3.offload.memory.tiers import plan_tiers
+from kimi_k3.offload.runner.scheduler import Scheduler
 
 DATA = Path(__file__).parents[1] / "data"
 K3 = DATA / "k3-tiny"

@@ -1,0 +1,1 @@
+"""The study `ablate`: what a change to the routing costs in quality."""

@@ -1,0 +1,99 @@
+"""Free generation under each arm, since a small KL can hide text that falls apart."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from kimi_k3.experiments.report.page import Report
+from kimi_k3.experiments.sweep.arms import Arm
+from kimi_k3.experiments.sweep.corpus import Document
+from kimi_k3.experiments.sweep.quality import Row
+from kimi_k3.experiments.sweep.study import Study
+from kimi_k3.offload.api.model import Model
+from kimi_k3.offload.api.settings import Settings
+from kimi_k3.offload.generation.prompts import Prompt
+from kimi_k3.offload.generation.request import Request
+
+PROMPTS, PROMPT_TOKENS = 4, 32
+NGRAM = 4
+
+
+def continue_prompts(study: Study, arms: list[Arm], backbone: str, settings: Settings, tokens: int) -> pa.Table:
+    """Decode the openings of a few documents greedily, under all arms in one batch."""
+    firsts = {document.domain: n for n, document in reversed(list(enumerate(study.documents)))}
+    documents = list(dict.fromkeys([*sorted(firsts.values()), *range(len(study.documents))]))[:PROMPTS]
+    prompts = [_opening(study.documents[n]) for n in documents]
+    model = Model(study.checkpoint, study.inventory, settings, arms[0].numerics, backbone, None, study.progress)
+    requests = [
+        Request(prompt, model.variant, tokens, logprobs=2, policy=arm.policy) for prompt in prompts for arm in arms
+    ]
+    study.summary["generation_disk_bytes"] = model.run(requests).disk_bytes
+    outputs = [request.token_ids for request in requests]
+    margins = [[score.best[0][1] - score.best[1][1] for score in request.scores] for request in requests]
+
+    def spell(ids: Any) -> str:
+        return model.tokenizer.decode(ids) if model.tokenizer else ",".join(map(str, ids))
+
+    rows = []
+    for index, ids in enumerate(outputs):
+        prompt, base = index // len(arms), index - index % len(arms)
+        fork = next(
+            (n for n, (ours, theirs) in enumerate(zip(ids, outputs[base], strict=True)) if ours != theirs), None
+        )
+        rows.append(
+            {
+                "document": documents[prompt],
+                "arm": arms[index % len(arms)].name,
+                "prompt": spell(prompts[prompt].ids[-PROMPT_TOKENS:]),
+                "token_ids": ids,
+                "text": spell(ids),
+                "first_fork": fork,
+                "fork_margin": None if fork is None else margins[base][fork],
+                "repetition_rate": repetition_rate(ids),
+            }
+        )
+    return pa.Table.from_pylist(rows)
+
+
+def _opening(document: Document) -> Prompt:
+    """It does not end within a picture that the document holds whole."""
+    stop = max([PROMPT_TOKENS, *(placed.stop for placed in document.pictures if placed.start < PROMPT_TOKENS)])
+    return Prompt(document.ids, document.pictures).part(0, stop)
+
+
+def repetition_rate(ids: list[int]) -> float:
+    """The share of 4-grams that have come before."""
+    grams = [tuple(ids[start : start + NGRAM]) for start in range(len(ids) - NGRAM + 1)]
+    return 1 - len(set(grams)) / len(grams) if grams else 0.0
+
+
+def report_forks(report: Report, arms: list[Row], table: pa.Table) -> None:
+    rows = table.to_pylist()
+    for arm in arms:
+        own = [row for row in rows if row["arm"] == arm["name"]]
+        first = min(own, key=lambda row: math.inf if row["first_fork"] is None else row["first_fork"])
+        rate = float(np.mean([row["repetition_rate"] for row in own]))
+        arm["generation"] = {
+            "first_fork": first["first_fork"],
+            "fork_margin": first["fork_margin"],
+            "repetition_rate": rate,
+        }
+    titles = {"first_fork": "First fork", "fork_margin": "Its margin", "repetition_rate": "Repetition"}
+    report.heading("Free generation")
+    report.table(
+        "Greedy decoding. A fork is the first token, from 0, that differs from the baseline's; its margin is the gap "
+        "between the baseline's two best logits there. Repetition is the share of 4-grams that came before. "
+        "Shown are the earliest fork (n/a: it never forked) and the mean repetition over the prompts; the report has "
+        "the texts.",
+        {"Arm": [arm["name"] for arm in arms]}
+        | {title: [arm["generation"][key] for arm in arms] for key, title in titles.items()},
+        main=True,
+    )
+    for start in range(0, len(rows), len(arms)):
+        group = rows[start : start + len(arms)]
+        columns = {"arm": "Arm", **titles, "text": "Continuation"}
+        report.table(
+            f"After: {group[0]['prompt']}", {title: [row[key] for row in group] for key, title in columns.items()}
+        )

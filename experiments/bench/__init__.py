@@ -1,0 +1,1 @@
+"""The benchmarks, and the synthetic model that they run."""

@@ -1,0 +1,172 @@
+"""A model of any size whose tensors are mapped onto a small pool of random bytes on the disk.
+
+Many tensors share the same bytes, but nothing above the source can tell: caches are keyed by layer and
+expert, and reads are uncached. So a token moves what a real one would.
+"""
+
+import contextlib
+import math
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from kimi_k3.config import Config, KDAConfig, MLAConfig, MoEConfig
+from kimi_k3.errors import K3Error
+from kimi_k3.experiments.bench import noise
+from kimi_k3.kernels.formats import GROUP
+from kimi_k3.offload.checkpoint.folder import Checkpoint
+from kimi_k3.offload.checkpoint.schema import INT8_SUFFIXES, MXFP4_SUFFIXES, Schema, Spec
+from kimi_k3.offload.checkpoint.shards import Tensor
+from kimi_k3.offload.disk.buffers import page_ceil
+from kimi_k3.offload.disk.files import File, home, make_folder, require_space
+
+K3 = Config(
+    layers=93,
+    width=7168,
+    vocabulary=163_840,
+    max_positions=1_048_576,
+    eps=1e-5,
+    block_size=12,
+    kda_layers=tuple(layer for layer in range(92) if layer % 4 != 3),
+    moe_layers=tuple(range(1, 93)),
+    dense_inner_size=33_792,
+    situ_caps=(4.0, 25.0),
+    kda=KDAConfig(heads=96, head_size=128, taps=4, decay_floor=-5.0, full_rank_gate=True),
+    mla=MLAConfig(
+        heads=96, query_rank=1536, latent_size=512, key_size=128, shared_key_size=64, value_size=128, gated=True
+    ),
+    moe=MoEConfig(
+        experts=896,
+        top_k=16,
+        latent_size=3584,
+        latent_norm=True,
+        inner_size=3072,
+        shared_experts=2,
+        softmax=False,
+        renormalize=True,
+        scaling=1.0,
+        groups=1,
+        top_groups=1,
+    ),
+    eos_ids=(163_586,),
+)
+EXPERT_POOL_BYTES = 5_000_000_000
+BACKBONE_POOL_BYTES = 4_500_000_000  # for each kind of value
+MISALIGNMENT = 304  # as in most of the release's shards
+
+Piece = tuple[str, noise.Kind, tuple[int, ...]]  # a tensor's name, its kind of values and its shape
+
+
+def first_layers(config: Config, layers: int | None) -> Config:
+    if layers is None:
+        return config
+    if not 1 <= layers <= config.layers:
+        raise K3Error(f"layers must be from 1 to {config.layers}, not {layers}.")
+    kda, moe = (tuple(layer for layer in kind if layer < layers) for kind in (config.kda_layers, config.moe_layers))
+    return replace(config, layers=layers, kda_layers=kda, moe_layers=moe)
+
+
+class Pool:
+    """`source` is complete at once, so that memory can be planned; its bytes are there inside `filled`."""
+
+    def __init__(self, config: Config, backbone: str) -> None:
+        self.file, self._config = File(Path()), config
+        self.source: dict[str, Tensor] = {}
+        self._contents: list[tuple[noise.Kind, int]] = []  # the file, as runs of one kind with their bytes
+        self._size = 0
+        self._append("codes", MISALIGNMENT)
+        schema = Schema(config)
+        self._place_experts(schema)
+        by_kind: dict[noise.Kind, list[Piece]] = defaultdict(list)
+        for spec in schema.without_experts():
+            for piece in _pieces(spec, backbone):
+                by_kind[piece[1]].append(piece)
+        for kind, pieces in by_kind.items():
+            # The embedding fills a region of its own size, in which the routers find room too.
+            small = kind == "bf16" and backbone == "int8"
+            self._place_region(kind, pieces, 0 if small else BACKBONE_POOL_BYTES)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(home(), self._config, self.source, None, frozenset())
+
+    def _append(self, kind: noise.Kind, size: int) -> int:
+        self._contents.append((kind, size))
+        self._size += size
+        return self._size - size
+
+    def _place_region(self, kind: noise.Kind, pieces: list[Piece], limit: int) -> None:
+        """Lay tensors end to end, starting over when the region is full."""
+        dtype = noise.DTYPES[kind]
+        sizes = [math.prod(shape) * dtype.itemsize for _, _, shape in pieces]
+        region = page_ceil(max(*sizes, min(sum(sizes), limit)))
+        start, used = self._append(kind, region), 0
+        for (name, _, shape), size in zip(pieces, sizes, strict=True):
+            used = used if used + size <= region else 0
+            self.source[name] = Tensor(self.file, start + used, dtype, shape)
+            used += size
+
+    def _place_experts(self, schema: Schema) -> None:
+        """Each expert is one range, as in the release."""
+        config, first = schema.config, self._size
+        pooled: list[list[Tensor]] = []
+        for number, (layer, expert) in enumerate((n, e) for n in config.moe_layers for e in range(config.moe.experts)):
+            weights: Any = schema.expert(layer, expert)
+            pieces = [piece for spec in (weights.gate, weights.down, weights.up) for piece in _pieces(spec, "original")]
+            if self._size - first < EXPERT_POOL_BYTES:
+                pooled.append(
+                    [
+                        Tensor(self.file, self._append(kind, math.prod(shape)), noise.DTYPES[kind], shape)
+                        for _, kind, shape in pieces
+                    ]
+                )
+            self.source.update(zip((name for name, _, _ in pieces), pooled[number % len(pooled)], strict=True))
+
+    @contextlib.contextmanager
+    def filled(self, folder: Path) -> Iterator[None]:
+        """Write the pool. It has no name in `folder`, so not even a kill can leave it behind."""
+        cure = "Set KIMI_K3_HOME to a folder on the drive that you want to measure."
+        require_space(make_folder(folder), self._size, "the benchmark's pool", cure)
+        with contextlib.ExitStack() as stack:
+            try:
+                pool = stack.enter_context(tempfile.TemporaryFile(dir=folder, buffering=0))
+                self._write(pool)
+            except OSError as error:
+                raise K3Error(f"Cannot write the benchmark's pool in {folder}: {error.strerror}. {cure}") from error
+            stack.callback(pool.truncate, 0)  # the reader's descriptor may outlive this one
+            self.file.path = Path(f"/dev/fd/{pool.fileno()}")
+            yield
+
+    def _write(self, pool: BinaryIO) -> None:
+        rng = np.random.default_rng(0)
+        samples = {kind: noise.sample(kind) for kind in {kind for kind, _ in self._contents}}
+        for kind, left in self._contents:
+            while left:
+                left -= pool.write(samples[kind][rng.integers(noise.SAMPLE // 2) :].view(np.uint8)[:left].data)
+        os.fsync(pool.fileno())
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(pool.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _pieces(spec: Spec, backbone: str) -> list[Piece]:
+    name, shape = spec.name, spec.shape
+    if spec.role == "expert":
+        codes, scales = MXFP4_SUFFIXES
+        return [
+            (name + codes, "codes", (shape[0], shape[1] // 2)),
+            (name + scales, "group_scales", (shape[0], shape[1] // GROUP)),
+        ]
+    if spec.role == "projection" and backbone == "int8":
+        codes, scales = INT8_SUFFIXES
+        return [(name + codes, "int8", shape), (name + scales, "row_scales", shape[:1])]
+    if spec.role == "gain":
+        return [(name, "ones_f32" if spec.float32 else "ones_bf16", shape)]
+    if name.endswith("correction_bias"):
+        return [(name, "bias", shape)]
+    return [(name, "f32" if spec.float32 else "bf16", shape)]

@@ -1,0 +1,124 @@
+"""A model for lm-evaluation-harness. It needs the `eval` extra."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from kimi_k3.errors import K3Error
+from kimi_k3.experiments.harness.branches import Pair
+from kimi_k3.experiments.harness.likelihood import Likelihoods
+from kimi_k3.experiments.sweep.arms import parse_policy
+from kimi_k3.offload import load
+from kimi_k3.offload.checkpoint.bundled import NANO
+from kimi_k3.offload.checkpoint.places import ModelName
+from kimi_k3.offload.generation.prompts import make_prompt, require_tokenizer
+from kimi_k3.offload.generation.request import Request, Sampling
+from kimi_k3.router import Policy
+from kimi_k3.text.reply import TextReader
+
+try:
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.model import TemplateLM
+    from lm_eval.api.registry import register_model
+    from lm_eval.models.utils import normalize_gen_kwargs
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+except ModuleNotFoundError as error:
+    raise K3Error(f"Task scores need {error.name}. Install the extra: pip install 'kimi-k3-jax[eval]'.") from error
+
+MAX_LENGTH = 4096
+GENERATION = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}
+
+
+@register_model("kimi-k3")
+class HarnessModel(TemplateLM):
+    """Takes the options of `load`, and a `policy` in the place of `top_k`: a function, or the terms of an arm.
+
+    lm_eval.simple_evaluate(HarnessModel("Kimi-K3", top_k=8), tasks=["arc_easy"])
+    """
+
+    def __init__(
+        self,
+        model: ModelName = NANO,
+        *,
+        pretrained: ModelName | None = None,  # the harness's usual word for the model
+        policy: Policy | str | None = None,
+        max_length: int = MAX_LENGTH,
+        batch_size: object = None,  # the harness passes these two; the memory budget sets the batch
+        max_batch_size: object = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if not isinstance(max_length, int) or max_length < 2:
+            raise K3Error(f"max_length must be 2 or more, not {max_length!r}.")
+        self.model = load(pretrained or model, **options)
+        self._tokenizer = require_tokenizer(self.model.checkpoint)
+        self.max_length = min(max_length, self.model.config.max_positions)
+        self._policy = parse_policy(policy) if isinstance(policy, str) else policy
+        self._policy_name = policy if isinstance(policy, str | None) else getattr(policy, "__name__", repr(policy))
+
+    @property
+    def eot_token_id(self) -> int:
+        """What stands for an empty context."""
+        return self._tokenizer.control.get("[EOS]", min(self.model.checkpoint.stop_ids, default=0))
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        return self._tokenizer.encode(string)
+
+    def get_model_info(self) -> dict[str, Any]:
+        variant = asdict(self.model.variant) | ({"as_released": False} if self._policy else {})
+        return {"variant": variant, "policy": self._policy_name}
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
+        """Each request is its texts, and the ids of the context and of the continuation."""
+        scored = [n for n, (_, _, continuation) in enumerate(requests) if continuation]
+        results = [(0.0, True)] * len(requests)
+        if scored:
+            (sweep := Likelihoods(self.model, [self._pair(*requests[n][1:]) for n in scored], self._policy)).run()
+            for n, logprob, greedy in zip(scored, sweep.logprobs.tolist(), sweep.greedy.tolist(), strict=True):
+                results[n] = logprob, greedy
+        for (texts, _, _), result in zip(requests, results, strict=True):
+            if texts:
+                self.cache_hook.add_partial("loglikelihood", texts, result)
+        return results
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        windows = [
+            (number, make_disjoint_window(window))
+            for number, request in enumerate(requests)
+            for window in get_rolling_token_windows(
+                self.tok_encode(*request.args), self.eot_token_id, self.max_length, 1
+            )
+        ]
+        results = self._loglikelihood_tokens([(None, *window) for _, window in windows])
+        totals = [0.0] * len(requests)
+        for (number, _), (logprob, _) in zip(windows, results, strict=True):
+            totals[number] += logprob
+        return totals
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        """In shared passes, as many at a time as the memory holds."""
+        asked = [self._request(seed, *request.args) for seed, request in enumerate(requests)]
+        if asked:
+            self.model.run(asked)
+        return [request.reader.text for request in asked]
+
+    def _pair(self, context: list[int], continuation: list[int]) -> Pair:
+        """A context loses its beginning if both do not fit, as in the harness's own models."""
+        if len(continuation) > self.max_length:
+            raise K3Error(f"A continuation has {len(continuation):,} tokens. Raise max_length.")
+        tokens = np.array([*(context or [self.eot_token_id]), *continuation], np.int32)[-self.max_length - 1 :]
+        return Pair(tokens, len(tokens) - len(continuation))
+
+    def _request(self, seed: int, context: str, given: dict[str, Any]) -> Request:
+        options: Any = normalize_gen_kwargs(given)
+        if unknown := options.keys() - GENERATION:
+            raise K3Error(f"The generation option {min(unknown)} is not supported.")
+        if (room := self.max_length - options["max_gen_toks"]) < 1:
+            raise K3Error(f"{options['max_gen_toks']:,} new tokens leave no room for the context. Raise max_length.")
+        model, ids = self.model.checkpoint, self.tok_encode(context)[-room:] or [self.eot_token_id]
+        sampling = Sampling(options.get("temperature", 1.0) * options["do_sample"], options.get("top_p", 1.0), seed)
+        reader = TextReader(self._tokenizer, model.stop_ids, options["until"])
+        prompt, most = make_prompt(model, ids), options["max_gen_toks"]
+        return Request(prompt, self.model.variant, most, sampling, model.stop_ids, reader, policy=self._policy)

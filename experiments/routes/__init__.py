@@ -1,0 +1,1 @@
+"""The study `routing`, and warming an install from its traces."""

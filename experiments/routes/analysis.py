@@ -1,0 +1,166 @@
+"""From a trace to the tables of a routing study."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from kimi_k3.errors import K3Error
+from kimi_k3.experiments.routes import cache_sim
+from kimi_k3.experiments.routes.tally import LAGS, WINDOWS, Tally
+from kimi_k3.experiments.routes.traces import MAX_TOKEN, PairsTrace, Trace
+
+FREQUENT_TOKENS = 256
+TOP_PAIRS = 10
+CACHE_REQUESTS = 1_500_000  # the cache curves replay the first tokens of a trace, up to this many requests
+CACHE_SHARES = (1 / 128, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4)  # of a layer's experts
+WARM_SHARE = 1 / 4
+FILE_ORDER_GB = (8, 16, 32, 64, 128, 192)
+
+Row = dict[str, Any]
+
+
+def analyse(trace: Trace, disk_rate: float) -> tuple[int, dict[str, pa.Table]]:
+    """The trace's number of tokens, and the tables."""
+    tokens, frequent = _census(trace)
+    rows: dict[str, list[Row]] = defaultdict(list)
+    experts, openings = [], []
+    warm = np.zeros((2, len(trace.domains), len(trace.domains)))
+    cache_tokens = min(tokens, max(2, CACHE_REQUESTS // (len(trace.layers) * trace.top_k)))
+    for layer in trace.layers:
+        tally, opening = Tally(trace.experts, trace.top_k, frequent, tokens), []
+        for chunk in trace.chunks(layer):
+            opening.append(chunk.ids[: max(0, cache_tokens - tally.tokens)].copy())
+            tally.add(chunk)
+        if tally.tokens != tokens or len(trace.domains) != warm.shape[1]:
+            raise K3Error(f"{trace.path}: layer {layer} does not have the tokens of layer {trace.layers[0]}.")
+        openings.append(np.concatenate(opening))
+        experts.append(_experts(layer, tally))
+        warm += _warm_hits(tally, len(trace.domains))
+        for name, found in _layer_rows(tally, frequent).items():
+            rows[name] += [{"layer": layer, **row} for row in found]
+
+    rows["cache"] = _cache_rows(trace, np.stack(openings), disk_rate)
+    rows["warming"] = [
+        {
+            "warmed_on": trace.domains[a],
+            "used_on": trace.domains[b],
+            "hit_rate": _ratio(*warm[:, a, b]),
+            "chance": _warm_slots(trace.experts) / trace.experts,
+        }
+        for a, b in np.ndindex(warm.shape[1:])
+    ]
+    if isinstance(trace, PairsTrace):
+        rows["cache_file_order"] = file_order_rows(trace)
+    return tokens, {"experts": pa.concat_tables(experts)} | {
+        name: pa.Table.from_pylist(found) for name, found in rows.items() if found
+    }
+
+
+def _census(trace: Trace) -> tuple[int, NDArray[np.intp]]:
+    """Count the first layer's rows, and find its most frequent tokens."""
+    tokens, counts = 0, np.zeros(MAX_TOKEN, np.int64)
+    for chunk in trace.chunks(trace.layers[0]):
+        tokens += len(chunk.ids)
+        if chunk.token is not None:
+            np.add.at(counts, chunk.token, 1)
+    [repeated] = np.nonzero(counts > 1)
+    return tokens, np.sort(repeated[np.argsort(-counts[repeated], kind="stable")[:FREQUENT_TOKENS]])
+
+
+def _ratio(total: float, count: float) -> float | None:
+    return float(total / count) if count else None
+
+
+def _experts(layer: int, tally: Tally) -> pa.Table:
+    saliency = pa.nulls(tally.experts, pa.float64()) if tally.saliency is None else tally.saliency / tally.tokens
+    return pa.table(
+        {
+            "layer": np.full(tally.experts, layer),
+            "expert": np.arange(tally.experts),
+            "load": tally.load,
+            "saliency": saliency,
+        }
+    )
+
+
+def _layer_rows(tally: Tally, frequent: NDArray[np.intp]) -> dict[str, list[Row]]:
+    share, scores, expected = tally.top_k / tally.experts, tally.pair_scores(), tally.expected_pairs()
+    strongest = np.argsort(-np.where(expected >= 5, scores, np.nan), axis=None, kind="stable")[:TOP_PAIRS]
+    ranks = [] if tally.rank_shares is None else (tally.rank_shares / tally.tokens).tolist()
+    favourites = np.sort(tally.by_token)[:, -tally.top_k :].sum(axis=1)
+    return {
+        "layers": [tally.figures()],
+        "ranks": [{"rank": rank, "weight": weight, "chance": 1 / tally.top_k} for rank, weight in enumerate(ranks, 1)],
+        "overlap": [
+            {"lag": lag, "overlap": _ratio(*sums), "chance": share}
+            for lag, sums in zip(LAGS, tally.overlap, strict=True)
+        ],
+        "union": [
+            {"window": window, "union": _ratio(*sums), "chance": tally.experts * (1 - (1 - share) ** window)}
+            for window, sums in zip(WINDOWS, tally.union, strict=True)
+        ],
+        "tokens": [
+            {
+                "token": int(token),
+                "count": int(counts.sum()) // tally.top_k,
+                "loyalty": _ratio(own, counts.sum()),
+                "favourite": int(counts.argmax()),
+            }
+            for token, counts, own in zip(frequent, tally.by_token, favourites, strict=True)
+        ],
+        "pairs": [
+            {
+                "first": a,
+                "second": b,
+                "together": int(tally.pairs[a, b]),
+                "chance": expected[a, b],
+                "score": scores[a, b],
+            }
+            for a, b in zip(*np.unravel_index(strongest, scores.shape), strict=True)
+            if expected[a, b] >= 5 and np.isfinite(scores[a, b])
+        ],
+    }
+
+
+def _warm_slots(experts: int) -> int:
+    return max(1, round(WARM_SHARE * experts))
+
+
+def _warm_hits(tally: Tally, domains: int) -> NDArray[np.float64]:
+    """Hits and requests of each domain's second half, in a cache of the experts most used by each domain's first."""
+    first, second = tally.by_domain[:, :domains]
+    kept = np.argsort(-first, kind="stable")[:, : _warm_slots(tally.experts)]
+    hits = np.stack([second[:, experts].sum(axis=1) for experts in kept])
+    return np.stack([hits, np.outer(first.any(axis=1), second.sum(axis=1))]).astype(np.float64)
+
+
+def _cache_rows(trace: Trace, routes: NDArray[np.int32], disk_rate: float) -> list[Row]:
+    slots = sorted({max(1, round(share * trace.experts)) for share in CACHE_SHARES})
+    token_seconds = len(trace.layers) * trace.top_k * trace.expert_bytes / disk_rate
+    return [
+        {
+            "policy": policy,
+            "slots_per_layer": count,
+            "budget_bytes": count * len(trace.layers) * trace.expert_bytes,
+            "hit_rate": rate,
+            "chance": count / trace.experts,
+            "projected_seconds_per_token": None if rate is None else (1 - rate) * token_seconds,
+            "tokens": routes.shape[1],
+        }
+        for policy, rates in cache_sim.curves(routes, trace.experts, slots).items()
+        for count, rate in zip(slots, rates, strict=True)
+    ]
+
+
+def file_order_rows(trace: PairsTrace) -> list[Row]:
+    """One cache for all layers over the requests as they stand in the file, repeated prefixes and all."""
+    requests = (trace.pairs[:CACHE_REQUESTS] @ [trace.experts, 1]).tolist()
+    policies = {"lru": cache_sim.lru_hits, "belady": cache_sim.belady_hits, "pinned_lru": cache_sim.pinned_lru_hits}
+    sizes = {size: size * 10**9 // trace.expert_bytes for size in FILE_ORDER_GB}
+    return [
+        {"gb": size, "slots": slots} | {name: hits(requests, slots) / len(requests) for name, hits in policies.items()}
+        for size, slots in sizes.items()
+    ]

@@ -1,0 +1,130 @@
+"""Record which experts each token chooses, and study the record."""
+
+import hashlib
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from kimi_k3.errors import K3Error
+from kimi_k3.experiments.routes.analysis import analyse
+from kimi_k3.experiments.routes.report import overall, routing_report
+from kimi_k3.experiments.routes.traces import Trace, open_trace
+from kimi_k3.experiments.sweep.arms import INT8, MASK_FORMAT, MASK_VERSION, Arm
+from kimi_k3.experiments.sweep.corpus import Document
+from kimi_k3.experiments.sweep.store import Store
+from kimi_k3.experiments.sweep.study import SEQ_LEN, PathLike, Result, Study, publish
+from kimi_k3.experiments.sweep.sweep import Collector
+from kimi_k3.offload.checkpoint.bundled import NANO
+from kimi_k3.offload.checkpoint.places import ModelName
+from kimi_k3.offload.disk.sizes import parse_size
+from kimi_k3.offload.paging.forms import Form
+from kimi_k3.offload.runner.batch import Tile
+from kimi_k3.offload.runner.spec import BACKBONES, NUMERICS, Variant, require_choice
+from kimi_k3.offload.runner.trace import trace_rows, write_trace
+from kimi_k3.router import TopK
+from kimi_k3.text.tokenizer import Tokenizer
+
+MASK_SHARE = 0.25
+DISK_RATE = "3GB"
+
+
+def routing(
+    model: ModelName = NANO,
+    corpus: PathLike | None = None,
+    *,
+    out: PathLike,
+    trace: PathLike | None = None,
+    mask_share: float = MASK_SHARE,
+    disk_rate: str | int = DISK_RATE,
+    top_k: int | None = None,
+    seq_len: int = SEQ_LEN,
+    max_tokens: int | None = None,
+    numerics: str = "exact",
+    backbone: str = "original",
+    progress: bool = True,
+    **machine: Any,
+) -> Result:
+    """Write `trace.parquet` for a corpus and analyse it; or, given `trace`, analyse that without any model."""
+    require_choice("numerics", numerics, NUMERICS)
+    require_choice("backbone", backbone, BACKBONES)
+    if not 0 <= mask_share < 1 or not (rate := parse_size(disk_rate)):
+        raise K3Error("mask_share must be from 0 to below 1, and disk_rate above 0.")
+    if trace is not None:
+        if (corpus, max_tokens, top_k) != (None, None, None):
+            raise K3Error("A trace is analysed as it is: leave out --corpus, --max_tokens and --top_k, or --trace.")
+        if machine.get("coordinator"):
+            raise K3Error("A trace is analysed by one process. Leave out --coordinator.")
+        opened, store = open_trace(Path(trace).expanduser()), Store(Path(out).expanduser())
+        with opened.path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        with store.claim({"study": "routing", "trace": digest}):
+            return _conclude(store, opened, {"trace": {"sha256": digest}, "disk_bytes": 0}, mask_share, rate, None, {})
+
+    study = Study("routing", model, out, progress, machine)
+    if not study.config.moe_layers:
+        raise K3Error("This model has no routed experts.")
+    k = TopK(top_k).count(study.config)
+    study.read(corpus, seq_len, max_tokens)
+    study.prepare()
+    kernels, platform = study.scheduler.settings.kernels, study.scheduler.settings.device.platform
+    arm = Arm(f"k={k}", TopK(k), numerics, Form(kernels, INT8 if backbone == "int8" else frozenset()))
+
+    def write() -> Result:
+        variant = Variant(numerics, backbone, k, kernels, platform, study.summary.pop("arms")[0]["as_released"])
+        write_trace(path := study.store.out / "trace.parquet", study.store.parts("trace"), study.inventory, variant)
+        study.say("Analysing the trace")
+        tables = {"documents": study.documents_table()}
+        return _conclude(
+            study.store, open_trace(path), study.summary, mask_share, rate, study.checkpoint.tokenizer, tables
+        )
+
+    with study.sweep([arm], [_Recorder(study.documents)]):
+        return study.conclude(write)
+
+
+class _Recorder(Collector):
+    traced = True
+
+    def __init__(self, documents: list[Document]) -> None:
+        self._documents = documents
+
+    def on_layer(self, layer: int, tile: Tile) -> None:
+        if tile.routing is not None:
+            document = self.places[tile].document
+            self.outbox.add("trace", [trace_rows(layer, tile, document, self._documents[document].domain)])
+
+
+def _conclude(
+    store: Store,
+    trace: Trace,
+    summary: dict[str, Any],
+    mask_share: float,
+    disk_rate: int,
+    tokenizer: Tokenizer | None,
+    tables: dict[str, pa.Table],
+) -> Result:
+    tokens, found = analyse(trace, disk_rate)
+    if not found["experts"]["saliency"].null_count:
+        saliency = found["experts"]["saliency"].to_numpy().reshape(-1, trace.experts)
+        count = min(math.floor(mask_share * trace.experts), trace.experts - trace.top_k)
+        masked = dict(zip(trace.layers, np.sort(np.argsort(saliency, kind="stable")[:, :count]).tolist(), strict=True))
+        store.write_json("mask.json", {"format": MASK_FORMAT, "version": MASK_VERSION, "masked": masked})
+    about = {
+        "path": str(trace.path),
+        "tokens": tokens,
+        "experts": trace.experts,
+        "top_k": trace.top_k,
+        "variant": trace.variant,
+    }
+    summary |= {
+        "trace": summary.get("trace", {}) | about,
+        "mask_share": mask_share,
+        "disk_rate": disk_rate,
+        "figures": overall(found),
+    }
+    return publish(
+        store, "routing", summary, tables | found, routing_report(trace, tokens, found, disk_rate, tokenizer)
+    )

@@ -1,0 +1,111 @@
+"""An arm is one way to run the model. A sweep carries all of its arms through each layer together."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from kimi_k3.config import Config
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Form
+from kimi_k3.offload.runner.batch import TILE
+from kimi_k3.offload.runner.spec import NUMERICS
+from kimi_k3.policies import Ablation
+from kimi_k3.router import Policy, Scores, TopK
+
+INT8 = frozenset(TENSOR_CLASSES)
+MASK_FORMAT, MASK_VERSION = "kimi-k3-mask", 1
+GRAMMAR = "k=8, k@0-45=4, share=0.7, renormalize=off, mask=FILE, mask=3:17+5:2, random or random=SEED"
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    policy: Policy
+    numerics: str  # exact, approx or float64
+    form: Form
+    replays: bool = False  # takes the baseline's experts, and weighs them by its own scores
+    decoding: bool = False  # goes token by token
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float64) if self.numerics == "float64" else NUMERICS[self.numerics]
+
+    def describe(self, config: Config) -> dict[str, Any]:
+        """Its variant, with a digest of the policy's program so that an edited policy is not taken for the same."""
+        scores = jax.ShapeDtypeStruct((TILE, config.moe.experts), np.float32)
+        outline: Any = (scores, scores, jax.ShapeDtypeStruct((), np.int32))
+        lowered = jax.jit(partial(self.policy, config)).lower(Scores(*outline))
+        arrays = jax.tree.leaves(lowered.out_info)
+        kinds = [(len(array.shape), array.shape[:1], np.dtype(array.dtype).kind) for array in arrays]
+        if kinds != [(2, (TILE,), "i"), (2, (TILE,), "f")] or arrays[0].shape != arrays[1].shape:
+            raise K3Error(f"The policy of {self.name!r} must return integer ids and float weights, both [tokens, k].")
+        rounded, k = self.form.rounded, arrays[0].shape[1]
+        return {
+            "name": self.name,
+            "top_k": k,
+            "numerics": self.numerics,
+            "backbone": "int8" if rounded == INT8 else f"int8:{'+'.join(sorted(rounded))}" if rounded else "original",
+            "kernels": self.form.kernels,
+            "replayed_routes": self.replays,
+            "decoding": self.decoding,
+            "as_released": self.policy == TopK(config.moe.top_k) and self.numerics != "approx" and not rounded,
+            "policy_sha256": hashlib.sha256(lowered.as_text().encode()).hexdigest(),
+        }
+
+
+def parse_policy(text: str) -> Policy:
+    """A policy from comma-separated terms, such as `k=8,renormalize=off`."""
+    policy, seen = Ablation(), set[str]()
+    for term in text.split(","):
+        key, _, value = (part.strip() for part in term.partition("="))
+        if key.lower() in seen - {"mask"}:
+            raise K3Error(f"The arm {text!r:.60} sets {key} twice. Give an --arm for each.")
+        seen.add(key.lower())
+        try:
+            policy = _with_term(policy, key.lower(), value)
+        except ValueError as error:
+            raise K3Error(f"{term.strip()!r:.60} is not a term of an arm. Write {GRAMMAR}.") from error
+    return TopK(policy.k) if policy == Ablation(policy.k) else policy
+
+
+def _with_term(policy: Ablation, key: str, value: str) -> Ablation:
+    if layers := re.fullmatch(r"k@(\d+)(?:-(\d+))?", key):
+        return replace(
+            policy, k_by_layers=(*policy.k_by_layers, (int(layers[1]), int(layers[2] or layers[1]), int(value)))
+        )
+    match key:
+        case "k":
+            return replace(policy, k=int(value))
+        case "share":
+            return replace(policy, share=float(value))
+        case "renormalize" if value.lower() in ("on", "off"):
+            return replace(policy, renormalize=value.lower() == "on")
+        case "random" if 0 <= int(value or 0) < 2**31:
+            return replace(policy, random_seed=int(value or 0))
+        case "mask" if re.fullmatch(r"\d+:\d+(\+\d+:\d+)*", value):
+            pairs = [(int(layer), int(expert)) for layer, expert in re.findall(r"(\d+):(\d+)", value)]
+            return replace(policy, masked=(*policy.masked, *pairs))
+        case "mask" if value:
+            return replace(policy, masked=(*policy.masked, *_read_mask(Path(value).expanduser())))
+    raise ValueError(key)
+
+
+def _read_mask(path: Path) -> list[tuple[int, int]]:
+    try:
+        mask = json.loads(path.read_bytes())
+        if (mask["format"], mask["version"]) != (MASK_FORMAT, MASK_VERSION):
+            raise K3Error(f"{path} is not version {MASK_VERSION} of {MASK_FORMAT}. Upgrade kimi-k3-jax.")
+        return [(int(layer), int(str(expert))) for layer, experts in mask["masked"].items() for expert in list(experts)]
+    except OSError as error:
+        raise K3Error(f"The mask {path} could not be read: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise K3Error(
+            f"{path} is not a mask as `kimi-k3 routing` writes it ({type(error).__name__}: {error!s:.60})."
+        ) from error

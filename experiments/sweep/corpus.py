@@ -1,0 +1,243 @@
+"""A corpus as people have it (text files, JSON Lines, Parquet), cut into documents of token ids."""
+
+import hashlib
+import json
+import os
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from kimi_k3.errors import K3Error
+from kimi_k3.images import Picture
+from kimi_k3.offload.checkpoint.folder import RANKS, Checkpoint
+from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.generation.prompts import Placed, Prompt, is_url, make_prompt, open_pictures
+
+DEFAULT_DOMAIN = "default"
+MAX_BYTES = 1_000_000_000
+MAX_DOMAINS = 64
+JSON_LINES, PARQUET, TABLES = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq"), (".csv", ".tsv", ".xlsx")
+PICTURES = (".png", ".jpg", ".jpeg", ".webp")
+COLUMNS = ("text", "ids", "image", "images")
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+
+
+@dataclass(frozen=True, eq=False)
+class Document:
+    ids: NDArray[np.int32]
+    domain: str
+    source: str  # the file and line that it came from
+    pictures: tuple[Placed, ...] = ()
+
+    def part(self, start: int, stop: int) -> "Document":
+        part = Prompt(self.ids, self.pictures).part(start, stop)
+        return replace(self, ids=part.ids, pictures=part.pictures)
+
+    @property
+    def targets(self) -> NDArray[np.int32]:
+        """Its ids, with -1 for a picture's tokens, which the model does not predict."""
+        targets = self.ids.copy()
+        for placed in self.pictures:
+            targets[max(0, placed.start) : placed.stop] = -1
+        return targets
+
+
+@dataclass(frozen=True)
+class _Row:
+    content: str | NDArray[np.int32]
+    domain: str
+    source: str
+    pictures: tuple[Picture, ...] = ()
+
+
+def read_corpus(
+    path: str | os.PathLike[str], model: Checkpoint, seq_len: int, max_tokens: int | None
+) -> list[Document]:
+    """A row longer than `seq_len` becomes several documents. `max_tokens` draws evenly from the domains."""
+    if not 2 <= seq_len <= model.config.max_positions:
+        raise K3Error(f"seq_len must be from 2 to {model.config.max_positions:,}, not {seq_len}.")
+    if max_tokens is not None and max_tokens < 2:
+        raise K3Error(f"max_tokens must be 2 or more, not {max_tokens}.")
+    if not isinstance(path, str | os.PathLike):
+        raise K3Error("A corpus is the path of a file or a folder. Save your texts as JSON Lines, with a `text` each.")
+    rows = _all_rows(Path(path).expanduser(), model)
+    domains = list(dict.fromkeys(row.domain for row in rows))
+    if len(domains) > MAX_DOMAINS:
+        raise K3Error(f"{path} has {len(domains):,} domains; the limit is {MAX_DOMAINS}.")
+
+    def cut(rows: list[_Row]) -> Iterator[Document]:
+        for row in rows:
+            whole = _encode(row, model)
+            yield from (whole.part(at, at + seq_len) for at in range(0, len(whole.ids), seq_len))
+
+    if max_tokens is None:
+        documents = list(cut(rows))
+    else:
+        random.Random(0).shuffle(rows)
+        documents = _draw({d: cut([row for row in rows if row.domain == d]) for d in domains}, max_tokens)
+    if not any(len(document.ids) > 1 for document in documents):
+        raise K3Error(f"{path} has no document of two tokens or more.")
+    return documents
+
+
+def corpus_hash(documents: list[Document]) -> str:
+    digest = hashlib.sha256()
+    for document in documents:
+        digest.update(json.dumps([document.domain, len(document.ids)]).encode() + document.ids.astype("<i4").tobytes())
+        digest.update("".join(f"{placed.picture.digest}@{placed.start}" for placed in document.pictures).encode())
+    return digest.hexdigest()
+
+
+def _draw(streams: dict[str, Iterator[Document]], max_tokens: int) -> list[Document]:
+    """Take from the domain that has the fewest tokens so far, and no more than its share of what is left."""
+    taken, documents, left = dict.fromkeys(streams, 0), [], max_tokens
+    while left and taken:
+        domain = min(taken, key=taken.__getitem__)
+        if (document := next(streams[domain], None)) is None:
+            del taken[domain]
+            continue
+        share = -(-(left + sum(taken.values())) // len(taken)) - taken[domain]
+        documents.append(document := document.part(0, min(left, max(2, share))))
+        taken[domain] += len(document.ids)
+        left -= len(document.ids)
+    return documents
+
+
+def _all_rows(path: Path, model: Checkpoint) -> list[_Row]:
+    """A picture's file is a row by itself, unless another row shows that picture."""
+    rows, shown, size = [], set[str](), 0
+    for file, domain in sorted(_files(path), key=lambda found: found[0].suffix.lower() in PICTURES):
+        for row in _rows(file, domain, model):
+            if file.suffix.lower() not in PICTURES or row.pictures[0].digest not in shown:
+                rows.append(row)
+                shown.update(picture.digest for picture in row.pictures)
+                _require_small(path, size := size + sum(len(picture.data) for picture in row.pictures))
+    return rows
+
+
+def _files(path: Path) -> list[tuple[Path, str]]:
+    """Each file with the domain that its subfolder gives it. Hidden files and studies' results are left out."""
+    if not path.exists():
+        raise K3Error(f"There is no corpus {path}.")
+    files = [(path, DEFAULT_DOMAIN)]
+    if path.is_dir():
+        found = sorted(
+            Path(top, n).relative_to(path) for top, _, names in os.walk(path, followlinks=True) for n in names
+        )
+        shown = [file for file in found if not any(part.startswith(".") for part in file.parts)]
+        studies = {file.parent for file in found if file.name == ".lock" and file.with_name("settings.json") in found}
+        shown = [file for file in shown if studies.isdisjoint(file.parents)]
+        files = [(path / file, file.parts[0] if file.parts[1:] else DEFAULT_DOMAIN) for file in shown]
+    _require_small(path, sum(file.stat().st_size for file, _ in files if file.exists()))
+    return files
+
+
+def _require_small(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise K3Error(
+            f"{path} holds {format_size(size)}; a corpus's limit is {format_size(MAX_BYTES)}. Give a part of it."
+        )
+
+
+def _rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
+    suffix = file.suffix.lower()
+    if suffix in TABLES:
+        raise K3Error(f"{file} is a spreadsheet. Save it as JSON Lines or Parquet, with a column named text.")
+    if suffix in COMPRESSED:
+        raise K3Error(f"{file} is compressed. Unpack it first.")
+    if suffix in PICTURES:
+        yield from _row({"image": file.name}, domain, str(file), file, model)
+        return
+    try:
+        if suffix in PARQUET:
+            yield from _parquet_rows(file, domain, model)
+            return
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise K3Error(f"{file}, line {number}: not UTF-8 text. Save the file as UTF-8.") from error
+    except (OSError, pa.ArrowException) as error:
+        raise K3Error(f"{file} could not be read: {error}") from error
+    if "\0" in text:
+        raise K3Error(f"{file} has NUL bytes, so it is not UTF-8 text. Save the file as UTF-8.")
+    if suffix not in JSON_LINES:
+        yield from _row({"text": text}, domain, str(file), file, model)
+        return
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            fields = json.loads(line) if line.strip() else {"text": ""}
+        except (ValueError, RecursionError) as error:
+            raise K3Error(
+                f"{file}, line {number}: not valid JSON Lines. Each line must hold one whole object."
+            ) from error
+        yield from _row(fields, domain, f"{file}, line {number}", file, model)
+
+
+def _parquet_rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
+    table = pq.ParquetFile(file)
+    _require_small(file, sum(table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups)))
+    columns = [name for name in table.schema_arrow.names if name.strip().lower() in (*COLUMNS, "domain")]
+    if not set(COLUMNS) & {name.strip().lower() for name in columns}:
+        raise K3Error(f"{file} needs a column `text` or `ids`, or `image`, and has {table.schema_arrow.names!r:.200}.")
+    rows = (row for batch in table.iter_batches(1024, columns=columns) for row in batch.to_pylist())
+    for number, fields in enumerate(rows, 1):
+        yield from _row(fields, domain, f"{file}, row {number}", file, model)
+
+
+def _row(fields: Any, domain: str, source: str, file: Path, model: Checkpoint) -> Iterator[_Row]:
+    """The checked row, or nothing if it is empty."""
+    fields = {key.strip().lower(): value for key, value in fields.items()} if isinstance(fields, dict) else {}
+    if fields.keys().isdisjoint(COLUMNS):
+        raise K3Error(f"{source}: a row must be an object with `text` or `ids`, or `image`.")
+    text, ids, named = fields.get("text"), fields.get("ids"), fields.get("domain")
+    if isinstance(named, list | dict):
+        raise K3Error(f"{source}: `domain` must be a name.")
+    domain = _printable(str("" if named is None else named).strip() or domain)
+    try:
+        pictures = tuple(open_pictures(model, _picture_sources(fields.get("images") or fields.get("image"), file)))
+    except K3Error as error:
+        raise K3Error(f"{source}: {error}") from error
+    if ids is not None:
+        if not isinstance(ids, list) or not all(type(token) is int for token in ids):
+            raise K3Error(f"{source}: `ids` must be a list of integers.")
+        if not all(0 <= token < model.config.vocabulary for token in ids):
+            raise K3Error(f"{source}: an id is out of range; this model has ids 0 to {model.config.vocabulary - 1}.")
+        yield from [_Row(np.array(ids, np.int32), domain, _printable(source), pictures)] if ids else []
+    elif text is not None and not isinstance(text, str):
+        raise K3Error(f"{source}: `text` must be a string.")
+    elif pictures or (text and text.strip()):
+        yield _Row(text or "", domain, _printable(source), pictures)
+
+
+def _picture_sources(given: Any, file: Path) -> Iterator[Any]:
+    """A path is from the file's folder. `datasets` stores a picture as a record of its bytes and its path."""
+    for source in given if isinstance(given, list) else [given] * bool(given):
+        source = source.get("bytes") or source.get("path") if isinstance(source, dict) else source
+        yield file.parent / source if isinstance(source, str) and not is_url(source) else source
+
+
+def _printable(name: str) -> str:
+    """Without the lone surrogates that JSON and file names can hold, and Parquet cannot."""
+    return name.encode(errors="replace").decode()
+
+
+def _encode(row: _Row, model: Checkpoint) -> Document:
+    content: Any = row.content
+    if isinstance(content, str) and model.tokenizer is None:
+        if content:
+            raise K3Error(
+                f"{row.source} is text, but {model.folder} has no tokenizer ({RANKS}). Give a corpus of `ids`."
+            )
+        content = [model.vision.placeholder] * len(row.pictures)
+    try:
+        prompt = make_prompt(model, content, row.pictures)
+    except K3Error as error:
+        raise K3Error(f"{row.source}: {error}") from error
+    return Document(prompt.ids, row.domain, row.source, prompt.pictures)

@@ -1,0 +1,79 @@
+"""What a sweep will read, and roughly how long it will take."""
+
+import datetime
+import time
+
+import jax
+import numpy as np
+
+from kimi_k3.experiments.sweep.sweep import Sweep
+from kimi_k3.kernels import Dense, Matrix, matmul
+from kimi_k3.offload.checkpoint.blocks import Block
+from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor
+from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.runner.stages import stage
+
+PROBE_WIDTH, CARD_PROBE_WIDTH = 1024, 8192
+PROBE_SHARE = 0.005  # of the bytes to be read, and at most PROBE_BYTES
+PROBE_BYTES = 64 << 20
+TILE_LAYER_SECONDS = 0.006  # dispatch and elementwise work, which is most of a small model's time
+EXPERT_CALL_SECONDS = 0.0003
+
+
+def estimate(sweep: Sweep, waves: list[range]) -> str:
+    """Bytes are this process's, and an upper bound: a wave reads only the experts that it routes to."""
+    inventory, config = sweep.scheduler.inventory, sweep.scheduler.config
+    experts = [inventory.expert(layer, 0) for layer in config.moe_layers]
+    backbone_weights, expert_weights = (sum(map(_weights, blocks)) for blocks in (inventory.backbone, experts))
+    lengths = [[len(sweep.documents[document].ids) for document in wave] for wave in waves]
+    ks, tokens = [description["top_k"] for description in sweep.descriptions], sum(map(sum, lengths))
+    routed = sum(min(config.moe.experts, sum(ks) * sum(wave)) for wave in lengths)
+    size = len(waves) * sum(block.nbytes for block in inventory.backbone) + routed * sum(
+        block.nbytes for block in experts
+    )
+
+    settings = sweep.scheduler.settings
+    size -= routed * sum(block.nbytes for block in experts) * (settings.hosts.count - 1) // settings.hosts.count
+    rows, width = settings.tile_rows, CARD_PROBE_WIDTH if settings.card else PROBE_WIDTH
+    with jax.default_device(settings.device):
+        rates = {kernels: _flops(kernels, rows, width) for kernels in {arm.form.kernels for arm in sweep.arms}}
+    compute = 0.0
+    for arm, k in zip(sweep.arms, ks, strict=True):
+        slowness = 10 if arm.decoding else 2 if arm.numerics == "float64" else 1
+        compute += slowness * 2 * tokens * (backbone_weights + k * expert_weights) / rates[arm.form.kernels]
+        if arm.decoding:
+            compute += tokens * config.layers * k * EXPERT_CALL_SECONDS
+        else:
+            compute += (
+                sum(-(-length // rows) for wave in lengths for length in wave) * config.layers * TILE_LAYER_SECONDS
+            )
+    seconds = max(
+        compute / settings.shares.count,
+        size / _disk_rate(inventory.embedding, min(PROBE_BYTES, int(PROBE_SHARE * size))),
+    )
+    return (
+        f"{sweep.plan}\n{tokens:,} tokens under {len(sweep.arms)} arm(s), in {len(waves)} wave(s): "
+        f"at most {format_size(size)} to read, roughly {datetime.timedelta(seconds=round(seconds))} after compiling."
+    )
+
+
+def _weights(block: Block) -> int:
+    nodes = jax.tree.leaves(block.tree, is_leaf=lambda node: isinstance(node, Matrix))
+    return sum(int(np.prod(node.shape)) for node in nodes)
+
+
+def _flops(kernels: str, rows: int, width: int) -> float:
+    x, product = jax.device_put(np.ones((rows, width), np.float32)), stage(matmul)
+    matrix = Dense(jax.device_put(np.ones((width, width), DTYPES["BF16"])), kernels)
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        product(x, matrix).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return 2 * rows * width**2 / min(seconds)
+
+
+def _disk_rate(table: Tensor, size: int) -> float:
+    rows, start = table.rows(0, max(1, size * table.shape[0] // table.nbytes)), time.perf_counter()
+    rows.read()
+    return rows.nbytes / (time.perf_counter() - start)

@@ -1,0 +1,1 @@
+"""The study `verify`: how far each fast path is from the reference."""

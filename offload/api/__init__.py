@@ -1,0 +1,1 @@
+"""The Python API for running a checkpoint: `load`, `Model` and their results."""

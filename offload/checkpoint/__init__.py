@@ -1,0 +1,1 @@
+"""Tensors in files, and the int8 copy of the backbone."""

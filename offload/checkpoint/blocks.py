@@ -1,0 +1,121 @@
+"""Weights that are read together: which ranges of which files, and how the bytes then become a pytree."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import register_dataclass
+from jaxtyping import Array, Int, UInt8
+from numpy.typing import NDArray
+
+from kimi_k3.errors import K3Error
+from kimi_k3.kernels import MXFP4, Dense, Int8, Matrix, Window, with_kernels
+from kimi_k3.kernels.formats import STATIC
+from kimi_k3.offload.checkpoint.shards import Tensor
+from kimi_k3.offload.disk.buffers import PAGE, Buffer, integers, page_ceil, share
+from kimi_k3.offload.disk.files import File
+
+MAX_BLOCK_BYTES = 2**31 - 1  # offsets into a buffer are int32
+
+Bind = Callable[["Block", Buffer], Any]  # what a tier makes of a block once it is read
+
+
+@dataclass(slots=True)
+class Extent:
+    """Bytes [start, stop) of a file go to `position` in the buffer, which lies at the same place in its page."""
+
+    file: File
+    start: int
+    stop: int
+    position: int
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Packed:
+    """An expert as two arrays, since each array adds to the time of a copy and of a call. A stage unpacks it."""
+
+    buffer: UInt8[Array, "bytes"]
+    offsets: Int[Array, "tensors"]
+    layout: Any = field(metadata=STATIC)  # the structure of the tree, and each tensor's shape and type
+    kernels: str = field(metadata=STATIC)
+
+    def unpack(self) -> Any:
+        structure, forms = self.layout
+        windows = [Window(self.buffer, self.offsets[place], *form) for place, form in enumerate(forms)]
+        return with_kernels(structure.unflatten(windows), self.kernels)
+
+
+class Block:
+    def __init__(self, name: str, tree: Any) -> None:
+        self.name, self.tree = name, tree
+        tensors: list[Tensor] = jax.tree.leaves(tree)
+        self.nbytes = sum(tensor.nbytes for tensor in tensors)
+        # Enough wherever the tensors lie, so that blocks of one kind have one shape and compile once.
+        self.capacity = sum(page_ceil(tensor.nbytes) + PAGE for tensor in tensors)
+        if self.capacity > MAX_BLOCK_BYTES:
+            raise K3Error(f"Part of {name} has {self.nbytes:,} bytes; the limit is {MAX_BLOCK_BYTES:,}.")
+        self.extents: list[Extent] = []
+        self._positions = {
+            tensor: self._place(tensor) for tensor in sorted(tensors, key=lambda t: (id(t.file), t.offset))
+        }
+
+    def _place(self, tensor: Tensor) -> int:
+        lead, last = tensor.offset % PAGE, self.extents[-1] if self.extents else None
+        if last is None or last.file is not tensor.file or tensor.offset - lead > page_ceil(last.stop):
+            used = page_ceil(last.position + last.stop - last.start) if last else 0
+            self.extents.append(last := Extent(tensor.file, tensor.offset, tensor.offset, used + lead))
+        last.stop = max(last.stop, tensor.offset + tensor.nbytes)
+        return last.position + tensor.offset - last.start
+
+    def on_disk(self) -> bool:
+        return all(extent.file.has(extent.start, extent.stop) for extent in self.extents)
+
+    def bind(self, buffer: Buffer, kernels: str) -> Any:
+        """The weights in a filled buffer. Matrices stay where they are; the small vectors are copied out."""
+        windows = self._windows(share(buffer[: self.capacity]), integers)
+        return self._weights(windows, lambda tensor: jax.device_put(self._vector(buffer, tensor)), kernels)
+
+    def copy(self, buffer: Buffer, put: Callable[[Any], Any], kernels: str) -> Any:
+        """The weights on a card, each tensor an array of its own."""
+        return put(self._weights(partial(self._view, buffer), partial(self._vector, buffer), kernels))
+
+    def pack(self, whole: UInt8[Array, "bytes"], kernels: str) -> Packed:
+        """A block of matrices alone, given the filled buffer on the device."""
+        offsets, layout = self._packing
+        return Packed(whole, integers(offsets), layout, kernels)
+
+    def outline(self, kernels: str, copied: bool = False) -> Any:
+        """The shapes of what `bind` or `copy` returns, which are enough to compile for."""
+        shaped = jax.ShapeDtypeStruct
+        windows = self._windows(shaped((self.capacity,), np.uint8), lambda _: shaped((), np.int32))
+        stored = (lambda tensor: shaped(tensor.shape, tensor.dtype)) if copied else windows
+        return self._weights(stored, lambda tensor: shaped(tensor.shape, np.float32), kernels)
+
+    @cached_property
+    def _packing(self) -> tuple[tuple[int, ...], Any]:
+        tensors, structure = jax.tree.flatten(self.tree)
+        forms = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
+        return tuple(self._positions[tensor] for tensor in tensors), (structure, forms)
+
+    def _view(self, buffer: Buffer, tensor: Tensor) -> NDArray[Any]:
+        return buffer[self._positions[tensor] :][: tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)
+
+    def _vector(self, buffer: Buffer, tensor: Tensor) -> NDArray[np.float32]:
+        return self._view(buffer, tensor).astype(np.float32)
+
+    def _windows(self, whole: Any, offset: Callable[[int], Any]) -> Callable[[Tensor], Any]:
+        return lambda tensor: Window(whole, offset(self._positions[tensor]), tensor.shape, tensor.dtype)
+
+    def _weights(self, stored: Callable[[Any], Any], vector: Any, kernels: str) -> Any:
+        def convert(node: Any) -> Any:
+            if isinstance(node, Dense):
+                return Dense(stored(node.values), kernels)
+            if isinstance(node, Int8 | MXFP4):
+                return type(node)(stored(node.codes), stored(node.scales), kernels)
+            return vector(node)
+
+        return jax.tree.map(convert, self.tree, is_leaf=lambda node: isinstance(node, Matrix))

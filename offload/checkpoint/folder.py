@@ -1,0 +1,162 @@
+"""A checkpoint's folder: its config, its tokenizer and the index of its tensors."""
+
+import base64
+import contextlib
+import functools
+import gc
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kimi_k3.config import Config, VisionConfig
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.checkpoint.bundled import NANO
+from kimi_k3.offload.checkpoint.places import ModelName, find_file, find_folders
+from kimi_k3.offload.checkpoint.shards import LFS_POINTER, Source, Tensor, read_header
+from kimi_k3.offload.disk.files import File
+from kimi_k3.offload.installer.install import Install
+from kimi_k3.offload.installer.streaming import open_shard
+from kimi_k3.text.tokenizer import Tokenizer
+
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+RANKS = "tiktoken.model"
+MAX_FILE_BYTES = 500_000_000  # of any file that is read whole; the release's index has 60 MB
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: Config
+    tensors: Source
+    tokenizer: Tokenizer | None
+    stop_ids: frozenset[int]
+    install: Install | None = None
+
+    @functools.cached_property
+    def vision(self) -> VisionConfig:
+        path = self.folder / "preprocessor_config.json"
+        return VisionConfig.from_dict(
+            _read_json(self.folder / "config.json"), _read_json(path) if path.exists() else {}
+        )
+
+    def fingerprint(self) -> str:
+        """Of the config and of each shard's name and stamp: hashing 1.56 TB would take a pass."""
+        stamps = sorted((file.name, file.stamp(strict=False)) for file in {t.file for t in self.tensors.values()})
+        return hashlib.sha256(repr(stamps).encode() + (self.folder / "config.json").read_bytes()).hexdigest()
+
+
+def open_checkpoint(model: ModelName) -> Checkpoint:
+    """Read every header, and no weights."""
+    folder, *others = find_folders(model)
+    install = Install.find(folder)
+    if install and not install.ledger.entries("shard"):
+        raise K3Error(f"The download into {folder} has only begun. {install.cure()}")
+    config, names = read_config(folder), shard_names(folder)
+    files = [open_shard(install, name) for name in names] if install else _open_shards([folder, *others], names)
+    tensors: dict[str, Tensor] = {}
+    with _no_collection():
+        for file in files:
+            tensors |= read_header(file)
+    tokenizer = load_tokenizer(folder) if (folder / RANKS).exists() else None
+    return Checkpoint(folder, config, tensors, tokenizer, _stop_ids(folder, config, tokenizer), install)
+
+
+def read_config(folder: Path) -> Config:
+    return Config.from_dict(_read_json(folder / "config.json"))
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """The headers make millions of objects and no cycles; looking for cycles meanwhile would double the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def load_tokenizer(model: ModelName = NANO) -> Tokenizer:
+    """The tokenizer of a checkpoint. Needs only `tiktoken.model` and `tokenizer_config.json`."""
+    folder = find_folders(model)[0]
+    path, settings_path = folder / RANKS, folder / "tokenizer_config.json"
+    try:
+        rows = (line.split() for line in _read_bytes(path).decode("utf-8-sig").splitlines())
+        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in filter(None, rows)}
+    except ValueError as error:
+        raise K3Error(f"{path} is not a list of base64 tokens and their ranks ({error!s:.80}).") from error
+    try:
+        added = _read_json(settings_path)["added_tokens_decoder"]
+        control = {str(entry["content"]): int(token) for token, entry in added.items()}
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise K3Error(f"{settings_path} lacks a valid added_tokens_decoder.") from error
+    return Tokenizer(ranks, control)
+
+
+def _stop_ids(folder: Path, config: Config, tokenizer: Tokenizer | None) -> frozenset[int]:
+    """Every id that one of the files calls the end of a text."""
+    generation = folder / "generation_config.json"
+    listed = _read_json(generation).get("eos_token_id") if generation.exists() else None
+    ids = {
+        *config.eos_ids,
+        *(token for token in (listed if isinstance(listed, list) else [listed]) if type(token) is int),
+    }
+    if tokenizer is None:
+        return frozenset(ids)
+    # Some small checkpoints keep K3's vocabulary but name an ordinary token in their config.
+    named = _read_json(folder / "tokenizer_config.json").get("eos_token")
+    return frozenset(token for spelling, token in tokenizer.control.items() if token in ids or spelling == named)
+
+
+def shard_names(folder: Path) -> list[str]:
+    index = folder / INDEX
+    if not index.exists():
+        return [SINGLE_FILE]
+    weight_map = _read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise K3Error(f"{index} lacks a valid weight_map. Download it again.")
+    names = sorted(set(weight_map.values()))
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts or not name.isprintable():
+            raise K3Error(f"{index} names {name!r:.80}, which is outside its folder.")
+    return names
+
+
+def _open_shards(folders: list[Path], names: list[str]) -> list[File]:
+    paths = {name: find_file(folders, name) for name in names}
+    if missing := [name for name, path in paths.items() if path is None]:
+        if missing == [SINGLE_FILE]:
+            raise K3Error(f"{folders[0]} has neither {INDEX} nor {SINGLE_FILE}. Download the whole checkpoint.")
+        more = f" and {len(missing) - 1} more" if missing[1:] else ""
+        raise K3Error(
+            f"{folders[0]} is missing the shard {missing[0]}{more}. "
+            "`kimi-k3 doctor --model` tells how to finish the download."
+        )
+    return [File(path) for path in paths.values() if path]
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise K3Error(f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
+        contents = path.read_bytes()
+    except OSError as error:
+        raise K3Error(f"{path} could not be read: {error.strerror}.") from error
+    if contents.startswith(LFS_POINTER):
+        raise K3Error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    return contents
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(_read_bytes(path))
+    except (ValueError, RecursionError) as error:
+        raise K3Error(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise K3Error(f"{path} must hold a JSON object.")
+    return value

@@ -1,0 +1,143 @@
+"""A source's tensors, matched to the schema and grouped into the blocks that are paged."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from absl import logging
+
+from kimi_k3.config import Config, VisionConfig
+from kimi_k3.errors import K3Error
+from kimi_k3.kernels import MXFP4, Dense, Int8
+from kimi_k3.kernels.formats import GROUP
+from kimi_k3.offload.checkpoint.blocks import Block
+from kimi_k3.offload.checkpoint.schema import (
+    INT8_SUFFIXES,
+    K3_PREFIX,
+    MXFP4_SUFFIXES,
+    VISION_PREFIXES,
+    Schema,
+    Spec,
+    tower_schema,
+)
+from kimi_k3.offload.checkpoint.shards import DTYPE_NAMES, DTYPES, Source, Tensor
+
+HEAD_ROWS = 16_384  # the head is paged in slices, so that it needs no buffer of its own size
+FLOATS = (DTYPES["BF16"], DTYPES["F32"])
+
+
+class Inventory:
+    """Making one checks the backbone against the config; `check` goes on to the experts.
+
+    `backbone` is in the order of a pass: each layer's attention and feed-forward halves, the final mix
+    and norm, and the slices of the head.
+    """
+
+    def __init__(self, config: Config, source: Source) -> None:
+        self.config, self.source = config, source
+        self.schema = schema = Schema(config, K3_PREFIX if any(n.startswith(K3_PREFIX) for n in source) else "")
+        self.embedding: Tensor = self.locate(schema.embedding)
+        self.backbone = [
+            Block(f"layer {layer}", self.locate(half(layer)))
+            for layer in range(config.layers)
+            for half in (schema.attention, schema.feed_forward)
+        ]
+        self.backbone.append(Block("the final norm", self.locate(schema.final)))
+        head = self.locate(schema.head)
+        for start in range(0, config.vocabulary, HEAD_ROWS):
+            rows = jax.tree.map(lambda tensor, start=start: tensor.rows(start, start + HEAD_ROWS), head)
+            self.backbone.append(Block("the head", rows))
+        firsts = [self.expert(layer, 0) for layer in config.moe_layers]
+        self.expert_capacity = max((block.capacity for block in firsts), default=0)
+        connections = max((extent.file.connections for block in firsts for extent in block.extents), default=0)
+        self.fetch_bytes = connections * self.expert_capacity  # in a streaming install, the replies under way
+
+    def expert(self, layer: int, expert: int) -> Block:
+        return Block(f"layer {layer}, expert {expert}", self.locate(self.schema.expert(layer, expert)))
+
+    def tower(self, vision: VisionConfig) -> list[Block]:
+        return [Block("the vision tower", self.locate(specs)) for specs in tower_schema(vision, self.config.width)]
+
+    def locate(self, specs: Any) -> Any:
+        """A tree of specs as the same tree of weights, with a `Tensor` in the place of each array."""
+        return jax.tree.map(self._locate, specs)
+
+    def stored_names(self, spec: Spec) -> list[str]:
+        for suffixes in (INT8_SUFFIXES, MXFP4_SUFFIXES) if spec.is_matrix else ():
+            if spec.name + suffixes[0] in self.source:
+                return [spec.name + suffix for suffix in suffixes]
+        return [spec.name]
+
+    def check(self) -> None:
+        """Refuse a missing or misshapen expert, and report what the config gives no use for."""
+        used = self._check_experts()
+        for spec in self.schema.without_experts():
+            used += self.stored_names(spec)
+            if spec.role == "log_rate" and np.any(self.source[spec.name].read().ravel()[spec.shape[0] :] != 0):
+                logging.warning("%s has non-zero values past one for each head; they are ignored.", spec.name)
+        text = [name for name in self.source if not name.startswith(VISION_PREFIXES)]
+        if len(text) > len(used):
+            unused = set(text).difference(used)
+            if any(".self_attn.indexer." in name for name in unused):
+                raise K3Error("These are the weights of Kimi K3.1 (self_attn.indexer), which is not supported.")
+            logging.warning("config.json has no use for %d tensors, such as %s.", len(unused), min(unused))
+
+    def _check_experts(self) -> list[str]:
+        """Compare each expert with its layer's first, which is far quicker than locating it. Returns their names."""
+        checked = []
+        for layer in self.config.moe_layers:
+            specs = jax.tree.leaves(self.schema.expert(layer, 0))
+            for first in (name for spec in specs for name in self.stored_names(spec)):
+                model, (before, after) = self.source[first], first.split(".experts.0.")
+                names = [f"{before}.experts.{expert}.{after}" for expert in range(self.config.moe.experts)]
+                for name, tensor in zip(names, map(self.source.get, names), strict=True):
+                    if tensor is None or tensor.shape != model.shape or tensor.dtype is not model.dtype:
+                        self._tensor(name, model.shape, model.dtype)
+                checked += names
+        return checked
+
+    def _locate(self, spec: Spec) -> Any:
+        if spec.role == "log_rate":  # stored with padding, or with axes of length one
+            stored = self._tensor(spec.name, None, *FLOATS)
+            if math.prod(stored.shape) < spec.shape[0]:
+                raise _contradiction(spec.name, stored, spec.shape)
+            return replace(stored, shape=spec.shape)
+        if spec.role == "patches":  # stored as a convolution
+            stored = self._tensor(spec.name, None, *FLOATS)
+            if (*stored.shape[:1], math.prod(stored.shape[1:])) != spec.shape:
+                raise _contradiction(spec.name, stored, spec.shape)
+            flat: Any = replace(stored, shape=spec.shape)
+            return Dense(flat)
+        names = self.stored_names(spec)
+        if names == [spec.name]:
+            tensor: Any = self._tensor(spec.name, spec.shape, *FLOATS)
+            return Dense(tensor) if spec.is_matrix else tensor
+        (codes, scales), (rows, columns) = names, spec.shape
+        if codes.endswith(INT8_SUFFIXES[0]):
+            return Int8(self._tensor(codes, spec.shape, DTYPES["I8"]), self._tensor(scales, (rows,), DTYPES["F32"]))
+        if columns % GROUP:
+            raise K3Error(f"{codes} is MXFP4, but config.json gives it {columns} columns: not a multiple of {GROUP}.")
+        byte = DTYPES["U8"]
+        return MXFP4(
+            self._tensor(codes, (rows, columns // 2), byte), self._tensor(scales, (rows, columns // GROUP), byte)
+        )
+
+    def _tensor(self, name: str, shape: tuple[int, ...] | None, *dtypes: np.dtype[Any]) -> Any:
+        tensor = self.source.get(name)
+        if tensor is None:
+            raise K3Error(f"No shard holds {name}, which config.json calls for. Do the two belong together?")
+        if shape is not None and tensor.shape != shape:
+            raise _contradiction(name, tensor, shape)
+        if tensor.dtype not in dtypes:
+            found, allowed = DTYPE_NAMES[tensor.dtype], " or ".join(DTYPE_NAMES[dtype] for dtype in dtypes)
+            raise K3Error(f"{name} in {tensor.file.path} is {found}; it must be {allowed}.")
+        return tensor
+
+
+def _contradiction(name: str, tensor: Tensor, shape: tuple[int, ...]) -> K3Error:
+    return K3Error(
+        f"{name} in {tensor.file.path} has the shape {list(tensor.shape)}, but config.json calls for {list(shape)}. "
+        "Do the two belong together?"
+    )

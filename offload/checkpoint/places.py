@@ -1,0 +1,70 @@
+"""From what a user calls a model to the folders that hold it. Nothing here uses the network."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+import huggingface_hub
+
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.checkpoint.bundled import NANO, NANO_FOLDER
+from kimi_k3.offload.disk.files import home
+from kimi_k3.offload.hub.repository import PINNED
+from kimi_k3.offload.installer.install import LEDGER, PRIVATE
+
+ModelName = str | os.PathLike[str]
+
+
+def find_folders(model: ModelName, alone: bool = True) -> list[Path]:
+    """The one with `config.json` comes first."""
+    name = os.fspath(model)
+    path = NANO_FOLDER if name == NANO else Path(name).expanduser()
+    if alone and (path / PRIVATE).is_dir() and not (path / LEDGER).exists() and not (path / "config.json").exists():
+        raise K3Error(f"{path} holds only some shards of an install. Give its first folder, or its hub id.")
+    if path.is_dir():
+        return [path]
+    if "://" in name:
+        raise K3Error(f"{name:.200} is an address. Give the hub id, such as moonshotai/Kimi-K3.")
+    if path.exists():
+        raise K3Error(f"{path} is a file. The model is the folder that holds config.json and the shards.")
+    if os.pathsep in name:
+        folders = [find_folders(part, alone=False)[0] for part in name.split(os.pathsep)]
+        return sorted(folders, key=lambda folder: not (folder / "config.json").exists())
+    if not is_hub_id(name):
+        raise K3Error(f"There is no folder {path}.")
+    if folder := installed_folder(name) or cached_folder(name):
+        return [folder]
+    raise K3Error(
+        f"{name} is neither a folder, nor installed, nor in the Hugging Face cache. "
+        f"If it is a hub id, run `kimi-k3 download {name}`; or give another --model."
+    )
+
+
+def find_file(folders: list[Path], name: str) -> Path | None:
+    return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+
+def is_hub_id(name: str) -> bool:
+    part = r"\w(?:[\w.-]{0,94}\w)?"
+    return bool(re.fullmatch(f"{part}/{part}", name, re.ASCII)) and not re.search(r"--|\.\.|\.git$", name)
+
+
+def default_folder(id: str) -> Path:
+    """An install, or a link to one. The hub ignores letter case."""
+    return home() / "models" / id.lower()
+
+
+def installed_folder(id: str) -> Path | None:
+    folder = default_folder(id)
+    if folder.is_symlink() and not folder.exists():
+        raise K3Error(f"{id} was installed in {folder.readlink()}, which is not there. Mount it, or remove {folder}.")
+    return folder.resolve() if folder.is_dir() else None
+
+
+def cached_folder(id: str) -> Path | None:
+    for revision in (PINNED.get(id.lower(), "main"), "main"):
+        with contextlib.suppress(OSError, ValueError):
+            if isinstance(path := huggingface_hub.try_to_load_from_cache(id, "config.json", revision=revision), str):
+                return Path(path).parent
+    return None

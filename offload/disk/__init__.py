@@ -1,0 +1,1 @@
+"""Uncached reads, atomic writes, and the buffers that they use."""

@@ -1,0 +1,167 @@
+"""A conversation in OpenAI's shape: checking it, and making its prompt."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import pydantic_core
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from kimi_k3.errors import K3Error
+from kimi_k3.images import Picture
+from kimi_k3.offload.checkpoint.folder import MAX_FILE_BYTES, Checkpoint
+from kimi_k3.offload.generation.prompts import Prompt, make_prompt, open_picture, require_tokenizer
+from kimi_k3.text import chat
+from kimi_k3.text.reply import ChatReader
+from kimi_k3.text.tokenizer import Tokenizer
+
+Shape = TypeVar("Shape", bound=BaseModel)
+
+
+class FieldError(K3Error):
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}" if field else problem)
+        self.field = field
+
+
+def check(shape: type[Shape], value: Any) -> Shape:
+    """`value` may be the bytes of JSON."""
+    try:
+        if isinstance(value, bytes):
+            value = pydantic_core.from_json(value.decode("utf-8-sig"), allow_inf_nan=False)
+        return shape.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = {"extra_forbidden": "This field is not supported", "model_type": "An object is needed"}.get(
+            first["type"], first["msg"].removeprefix("Value error, ").replace(" after validation", "")
+        )
+        raise FieldError(".".join(map(str, first["loc"]))[:200], f"{problem}.") from error
+    except ValueError as error:
+        raise K3Error(f"Not valid JSON in UTF-8: {error!s:.200}.") from error
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else [] if content is None else content
+
+
+class Part(BaseModel):
+    type: Literal["text", "image", "image_url"]
+    text: str = ""
+    image: Any = None
+    image_url: Any = None
+
+    @model_validator(mode="after")
+    def _has_text(self) -> Self:
+        if self.type == "text" and "text" not in self.model_fields_set:
+            raise ValueError("A text part needs its text")
+        return self
+
+    @property
+    def source(self) -> Any:
+        return self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url or self.image
+
+
+class Function(BaseModel):
+    name: str
+    arguments: Any = None
+
+
+class Call(BaseModel):
+    id: str | None = None
+    function: Function
+
+    @model_validator(mode="before")
+    @classmethod
+    def _wrap(cls, call: Any) -> Any:
+        return {**call, "function": call} if isinstance(call, dict) and not call.get("function") else call
+
+
+class Message(BaseModel):
+    """What the format has no place for is left out, since clients send back all that they were given."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[list[Part], BeforeValidator(_as_parts)] = []
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[Call] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+    id: str | None = None
+    tool: str | None = None
+
+
+class Conversation(BaseModel):
+    """The arguments of `chat.render`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    messages: list[Message] = Field(min_length=1)
+    tools: list[dict[str, Any]] | None = None
+    thinking: bool = True
+    thinking_effort: str | None = "max"
+    tool_choice: Any = None
+    response_format: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+    image_prompts: list[str] | None = None
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or any(message.tools for message in self.messages))
+
+    def picture_parts(self) -> list[Part]:
+        return [part for message in self.messages for part in message.content if part.type != "text"]
+
+    def segments(self, pictures: Sequence[Picture] = ()) -> list[chat.Segment]:
+        """With `pictures`, one for each picture part, a placeholder that a user typed stays text."""
+        shown = {id(part): picture.size for part, picture in zip(self.picture_parts(), pictures, strict=False)}
+
+        def plain(message: Message) -> Mapping[str, Any]:
+            content = [chat.picture_segment(*shown[id(p)]) if id(p) in shown else dict(p) for p in message.content]
+            role = "system" if message.role == "developer" else message.role
+            return message.model_dump(exclude={"content"}) | {"role": role, "content": content}
+
+        form: dict[str, Any] = {name: value for name, value in self if name != "messages"}
+        return chat.render(list(map(plain, self.messages)), **form)
+
+    def prompt(self, model: Checkpoint, opener: Callable[[Any, str], Picture] = open_picture) -> Prompt:
+        tokenizer, parts = _tokenizer(model), self.picture_parts()
+        pictures = [opener(part.source, f"Picture {n}") for n, part in enumerate(parts, 1) if model.vision]
+        segments = self.segments(pictures)
+        encoded = [chat.encode(tokenizer, [segment]) for segment in segments]
+        prompt, ends = (
+            make_prompt(model, itertools.chain(*encoded), pictures),
+            [0, *itertools.accumulate(map(len, encoded))],
+        )
+        landmarks = [ends[count] for count in chat.landmarks(segments)]
+        for placed in prompt.pictures:
+            landmarks = [at + (placed.stop - placed.start - 1) * (at > placed.start) for at in landmarks]
+        return replace(prompt, landmarks=tuple(landmarks))
+
+    def reader(self, model: Checkpoint, stop: str | Sequence[str]) -> ChatReader:
+        may_call = self.has_tools and self.tool_choice != "none"
+        stops = [stop] if isinstance(stop, str) else stop
+        return ChatReader(_tokenizer(model), self.thinking, may_call, chat_stop_ids(model), stops)
+
+
+def conversation_ids(tokenizer: Tokenizer, path: Path) -> list[int]:
+    """Of a file that holds the arguments of `chat.render`. Each picture is still one token."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise K3Error(f"It is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
+        conversation = check(Conversation, path.read_bytes())
+        parts = conversation.picture_parts() if conversation.image_prompts is None else []
+        segments = conversation.segments([open_picture(part.source, f"Picture {n}") for n, part in enumerate(parts, 1)])
+    except (OSError, K3Error) as error:
+        raise K3Error(f"{path}: {getattr(error, 'strerror', error)}") from error
+    return chat.encode(chat.require_markers(tokenizer), segments)
+
+
+def chat_stop_ids(model: Checkpoint) -> frozenset[int]:
+    return model.stop_ids | {_tokenizer(model).control[chat.END_OF_MESSAGE]}
+
+
+def _tokenizer(model: Checkpoint) -> Tokenizer:
+    return chat.require_markers(require_tokenizer(model))

@@ -1,0 +1,127 @@
+"""From what a user gives to a checked prompt: token ids, in which each picture has its tokens."""
+
+import hashlib
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kimi_k3.config import VisionConfig
+from kimi_k3.errors import K3Error
+from kimi_k3.images import MAX_BYTES, Picture
+from kimi_k3.offload.checkpoint.folder import RANKS, Checkpoint
+from kimi_k3.text import chat
+from kimi_k3.text.tokenizer import Tokenizer
+
+ImageSource = str | os.PathLike[str] | bytes
+Images = ImageSource | Iterable[ImageSource]
+
+
+class Placed(NamedTuple):
+    picture: Picture
+    vision: VisionConfig
+    start: int
+    stop: int
+
+    def among(self, vectors: Mapping[str, NDArray[np.float32]]) -> NDArray[np.float32]:
+        return vectors[self.picture.digest][: self.stop - self.start]
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    ids: NDArray[np.int32]  # a picture's tokens all have the placeholder's id
+    pictures: tuple[Placed, ...] = ()
+    landmarks: tuple[int, ...] = ()  # the message boundaries at which state is worth keeping
+
+    def part(self, start: int, stop: int) -> "Prompt":
+        """A picture that the cut goes through keeps its place, so it may start before position 0."""
+        inside = (placed for placed in self.pictures if placed.start < stop and placed.stop > start)
+        moved = (placed._replace(start=placed.start - start, stop=min(placed.stop, stop) - start) for placed in inside)
+        return Prompt(self.ids[start:stop], tuple(moved))
+
+    def key(self, following: Sequence[int] = ()) -> NDArray[np.int64]:
+        """Equal beginnings of two keys give equal states."""
+        key = np.concatenate([self.ids, np.array(following, np.int64)])
+        for placed in self.pictures:
+            digest = hashlib.sha256(f"{placed.picture.digest}{placed.vision}".encode()).digest()
+            key[max(0, placed.start) : placed.stop] = -1 - int.from_bytes(digest[:7], "little")
+        return key
+
+
+PromptLike = str | Iterable[int] | Prompt
+
+
+def open_picture(source: ImageSource, name: str = "The picture") -> Picture:
+    """From a path, a data URL or a file's bytes."""
+    if isinstance(source, bytes):
+        return Picture.from_bytes(source, name)
+    if not isinstance(source, str | os.PathLike):
+        raise K3Error(f"{name} must be a path, a data URL or a file's bytes, not {type(source).__name__}.")
+    if isinstance(source, str) and is_url(source):
+        return Picture.from_url(source, name)
+    try:
+        with Path(source).expanduser().open("rb") as file:
+            return Picture.from_bytes(file.read(MAX_BYTES + 1), os.fspath(source))
+    except (OSError, ValueError) as error:
+        raise K3Error(f"{os.fspath(source):.200} could not be read: {getattr(error, 'strerror', error)}.") from error
+
+
+def is_url(source: str) -> bool:
+    return source[:8].lower().startswith(("data:", "http://", "https://"))
+
+
+def open_pictures(model: Checkpoint, sources: Images) -> list[Picture]:
+    sources = [sources] if isinstance(sources, str | os.PathLike | bytes) else list(sources)
+    return [open_picture(source) for source in sources] if sources and model.vision else []
+
+
+def make_prompt(model: Checkpoint, prompt: PromptLike, pictures: Sequence[Picture] = ()) -> Prompt:
+    """In a text, pictures go where it has their placeholder's spelling, or else before it."""
+    if isinstance(prompt, Prompt):
+        return prompt
+    if isinstance(prompt, str):
+        prompt = chat.encode(require_tokenizer(model), _segments(prompt, pictures)) if prompt or pictures else []
+    try:
+        ids = [operator.index(token) for token in prompt]
+    except TypeError as error:
+        raise K3Error("A prompt is a string or a flat list of integer token ids.") from error
+    if not ids:
+        raise K3Error("The prompt is empty. Give at least one token.")
+    for token in (min(ids), max(ids)):
+        if not 0 <= token < model.config.vocabulary:
+            raise K3Error(f"Token id {token} is out of range: this model has ids 0 to {model.config.vocabulary - 1}.")
+    return _expand(np.array(ids, np.int32), pictures, model.vision) if pictures else Prompt(np.array(ids, np.int32))
+
+
+def require_tokenizer(model: Checkpoint) -> Tokenizer:
+    if model.tokenizer is None:
+        raise K3Error(f"{model.folder} has no tokenizer ({RANKS}). Give token ids in place of text.")
+    return model.tokenizer
+
+
+def _segments(text: str, pictures: Sequence[Picture]) -> list[chat.Segment]:
+    first, *rest = text.split(chat.PICTURE_PLACEHOLDER) if pictures else [text]
+    if not rest:
+        first, *rest = [*[""] * len(pictures), text]
+    if len(rest) != len(pictures):
+        raise K3Error(f"The text has {len(rest)} places for pictures, and {len(pictures)} were given.")
+    shown = (chat.picture_segment(*picture.size) for picture in pictures)
+    return [chat.Segment(first), *(s for pair in zip(shown, map(chat.Segment, rest), strict=True) for s in pair)]
+
+
+def _expand(ids: NDArray[np.int32], pictures: Sequence[Picture], vision: VisionConfig) -> Prompt:
+    places, repeats = np.flatnonzero(ids == vision.placeholder), np.ones(len(ids), int)
+    if len(places) != len(pictures):
+        raise K3Error(
+            f"Each picture takes the place of one token {vision.placeholder}. "
+            f"The prompt has {len(places)}, and the pictures number {len(pictures)}."
+        )
+    repeats[places] = [picture.tokens(vision) for picture in pictures]
+    stops = np.cumsum(repeats)[places].tolist()
+    placed = (Placed(p, vision, stop - p.tokens(vision), stop) for p, stop in zip(pictures, stops, strict=True))
+    return Prompt(np.repeat(ids, repeats), tuple(placed))

@@ -1,0 +1,116 @@
+"""Taking stock before a download: the small files, and the shards that are on the disk already."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+from absl import logging
+
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.checkpoint.folder import MAX_FILE_BYTES, shard_names
+from kimi_k3.offload.checkpoint.places import find_file
+from kimi_k3.offload.disk.files import File
+from kimi_k3.offload.hub.repository import Listed
+from kimi_k3.offload.installer import integrity
+from kimi_k3.offload.installer.install import PRIVATE, Install
+from kimi_k3.offload.installer.ledger import Entry
+from kimi_k3.offload.installer.meter import Meter
+
+SMALL_FILES = (".json", ".model", ".txt", ".md", "LICENSE")  # and no code
+
+
+def require_same_files(files: list[Listed], folders: list[Path], meter: Meter) -> dict[str, str]:
+    """Before a folder of the user's becomes an install. Returns the stamps of the shards that matched."""
+    found = {file: path for file in files if _is_wanted(file) and (path := find_file(folders, file.name))}
+    with meter.counting("Checking what is here", sum(file.size for file in found)) as advance:
+        others = [path for file, path in found.items() if not integrity.matches(file, path, advance)]
+    if others:
+        raise K3Error(
+            f"These are not the files that the hub has: {', '.join(map(str, others))}. "
+            "Move them away to have them fetched, or give another --dir or --revision. Nothing was changed."
+        )
+    return {file.name: File(path).stamp() for file, path in found.items() if not _is_small(file)}
+
+
+def _is_small(file: Listed) -> bool:
+    name = file.name
+    return "/" not in name and name.isprintable() and name.endswith(SMALL_FILES) and file.size <= MAX_FILE_BYTES
+
+
+def _is_wanted(file: Listed) -> bool:
+    return _is_small(file) or (file.name.endswith(".safetensors") and "/" not in file.name and file.name.isprintable())
+
+
+def fetch_small_files(install: Install) -> list[Entry]:
+    """Returns the shards that they call for."""
+    entries, staging = install.ledger.entries(), install.folder / PRIVATE / "staging"
+    for name, entry in entries.items():
+        if not _is_small(entry):
+            continue
+        path = install.folder / name
+        if not (path.is_file() and integrity.matches(entry, path)):
+            if not integrity.matches(entry, fetched := install.repository.fetch_whole(name, staging)):
+                raise K3Error(f"{name} arrived with another hash than the hub lists. Try again.")
+            with fetched.open("rb") as file:
+                os.fsync(file.fileno())
+            if path.exists():  # it may have been edited on purpose
+                kept = shutil.copyfile(path, install.folder / PRIVATE / f"{name}.{time.strftime('%Y%m%d-%H%M%S')}")
+                logging.warning("%s differs from the hub's, and is replaced. It is kept as %s.", path, kept)
+            fetched.replace(path)
+        install.ledger.update(name, role="small")
+    shutil.rmtree(staging, ignore_errors=True)
+    if "config.json" not in entries:
+        raise K3Error(f"{install.repository.id} has no config.json, so it is not a checkpoint.")
+    for name in (names := shard_names(install.folder)):
+        if name not in entries or not name.endswith(".safetensors") or PRIVATE in name:
+            raise K3Error(f"{install.repository.id} has no safetensors file {name!r:.80}.")
+    return [entries[name] for name in names]
+
+
+def take_stock(install: Install, shards: list[Entry], meter: Meter) -> None:
+    """Afterwards a shard is whole and sound, or partial and true to the ledger, or has no file."""
+    unchecked = {}
+    for entry in shards:
+        if partial := install.partial(entry.name):
+            if partial.stat().st_size != entry.size:
+                _reopen(install, entry, partial)
+        elif path := install.whole(entry.name) or install.repository.cached(entry.name):
+            if File(path).stamp() == entry.stamp:
+                install.accept(entry, path)
+            else:
+                unchecked[entry] = path
+    with meter.counting("Checking what is here", sum(entry.size for entry in unchecked)) as advance:
+        for entry, path in unchecked.items():
+            if integrity.matches(entry, path, advance):
+                install.accept(entry, path)
+            elif path == install.whole(entry.name):
+                _require_ours(install, entry, path)
+                _demote(install, entry, path)
+    with install.ledger.transaction():
+        for entry in shards:
+            install.ledger.update(entry.name, role="shard")
+
+
+def _require_ours(install: Install, entry: Entry, path: Path) -> None:
+    """A file that the user brought is never overwritten."""
+    if entry.role is None:
+        raise K3Error(
+            f"{path} is not the file that {install.repository.id} has at {install.repository.commit:.12}. "
+            "Move it away to have it fetched, or give another --dir or --revision."
+        )
+    logging.warning("%s is damaged, and will be repaired.", path)
+
+
+def _demote(install: Install, entry: Entry, path: Path) -> None:
+    """A link to someone else's copy is dropped. A file of our own becomes partial, and keeps its sound parts."""
+    install.ledger.update(entry.name, stamp=None, repairs=entry.repairs + 1)
+    if not path.is_symlink():
+        folder = path.parents[len(Path(entry.name).parts) - 1]
+        _reopen(install, entry, path.replace(install.partial_path(folder, entry.name)))
+    (install.folder / entry.name).unlink(missing_ok=True)
+
+
+def _reopen(install: Install, entry: Entry, partial: Path) -> None:
+    integrity.condemn(install, entry, integrity.damaged_parts(install, entry.name))
+    os.truncate(partial, entry.size)

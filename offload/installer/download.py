@@ -1,0 +1,243 @@
+"""`download`: bring an install to the state that is asked for, from whatever state it is in."""
+
+import contextlib
+import os
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import logging
+
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.checkpoint import places
+from kimi_k3.offload.checkpoint.bundled import NANO
+from kimi_k3.offload.checkpoint.folder import open_checkpoint, read_config
+from kimi_k3.offload.checkpoint.places import ModelName
+from kimi_k3.offload.disk import sparse
+from kimi_k3.offload.disk.files import exclusive, require_space
+from kimi_k3.offload.disk.sizes import format_size, parse_size
+from kimi_k3.offload.hub.repository import K3, Repository
+from kimi_k3.offload.installer import adoption, integrity
+from kimi_k3.offload.installer.eviction import keeping_all
+from kimi_k3.offload.installer.install import LEDGER, PRIVATE, Install, writing
+from kimi_k3.offload.installer.ledger import EVICTABLE, Entry, Ledger
+from kimi_k3.offload.installer.meter import Meter
+from kimi_k3.offload.installer.parts import Part, State, runs
+from kimi_k3.offload.installer.survey import Survey, survey
+from kimi_k3.offload.installer.transfer import Transfer
+from kimi_k3.offload.machine.hosts import Hosts, require_place
+from kimi_k3.offload.memory.plan import EXPERT_BUFFERS
+
+CONNECTIONS = 8
+UNBOUNDED = -1
+MAX_CONNECTIONS = EXPERT_BUFFERS  # the scheduler has no more experts in flight
+
+
+def download(
+    model: ModelName = K3,
+    *,
+    dir: ModelName | Sequence[ModelName] = (),
+    stream: bool = False,
+    disk_cache: str | int | None = None,
+    revision: str | None = None,
+    connections: int | None = None,
+    progress: bool = True,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+) -> Survey:
+    """Install a hub model, or finish or repair an install. With `stream`, experts are left until they are routed to.
+
+    With `num_processes` and `process_id`, only the experts of that process are fetched.
+
+    download("moonshotai/Kimi-K3", dir="/data/k3", stream=True, disk_cache="300GB")
+    """
+    if disk_cache is not None and not stream:
+        raise K3Error("--disk_cache bounds a streaming install. Add --stream.")
+    share = None if (num_processes, process_id) == (None, None) else require_place(num_processes, process_id)
+    if share and stream:
+        raise K3Error("With --stream, a process fetches only its own experts anyway. Leave out one or the other.")
+    if connections is not None and connections not in range(1, MAX_CONNECTIONS + 1):
+        raise K3Error(f"connections must be from 1 to {MAX_CONNECTIONS}, not {connections!r}.")
+    limit = None if disk_cache is None else UNBOUNDED if str(disk_cache).lower() == "none" else parse_size(disk_cache)
+    given, meter = _folders(dir), Meter(progress)
+    with writing(given[0] if given else model):
+        if (install := _find_install(os.fspath(model), given, revision, meter)) is None:
+            open_checkpoint(model)
+            return survey(model)
+        with exclusive(install.folder / PRIVATE / "download.lock", f"downloading into {install.folder}"):
+            _configure(install, given, connections)
+            _Download(install, stream or bool(share), UNBOUNDED if share else limit, share, meter).run()
+    return survey(install.folder)
+
+
+def _folders(given: ModelName | Sequence[ModelName]) -> list[Path]:
+    """Several may be joined as in `--model`."""
+    names = [given] if isinstance(given, str | os.PathLike) else given
+    return [Path(part).expanduser().resolve() for name in names for part in os.fspath(name).split(os.pathsep) if part]
+
+
+def _find_install(model: str, given: list[Path], revision: str | None, meter: Meter) -> Install | None:
+    """The one that is meant, made if need be. None where the user has a copy that needs none."""
+    if model == NANO or not places.is_hub_id(model) or (Path(model) / "config.json").exists():
+        install, id = Install.find(places.find_folders(model)[0]), None
+        if install is None and given:
+            raise K3Error(f"{model} is a folder. --dir goes with a hub id.")
+    else:
+        folder, id = given[0] if given else places.installed_folder(model) or places.default_folder(model), model
+        try:
+            install = Install.find(folder) or _create([folder, *given[1:]], Repository.at(id, revision), meter)
+        except K3Error as error:
+            if given or folder.exists() or not places.cached_folder(id):
+                raise
+            logging.warning("%s The copy in the Hugging Face cache is used unchecked.", error)
+            return None
+    if install:
+        have = install.repository
+        if (id or have.id).lower() != have.id.lower() or (
+            revision not in (None, have.commit) and Repository.at(have.id, revision) != have
+        ):
+            raise K3Error(f"{install.folder} holds {have.id} at {have.commit}. Give another --dir.")
+        _link(have.id, install.folder)
+    return install
+
+
+def _create(folders: list[Path], repository: Repository, meter: Meter) -> Install:
+    folder, files = folders[0], repository.files()
+    stamps = adoption.require_same_files(files, folders, meter)
+    (folder / PRIVATE).mkdir(parents=True, exist_ok=True)
+    with exclusive(folder / PRIVATE / "room.lock"):
+        if not (ledger := Ledger(folder / LEDGER)).version:
+            ledger.create({"repository": repository.id, "commit": repository.commit, "connections": CONNECTIONS}, files)
+            for name, stamp in stamps.items():
+                ledger.update(name, stamp=stamp)
+    return Install(folder, ledger)
+
+
+def _link(id: str, folder: Path) -> None:
+    """So that `--model ID` finds the latest install in a folder of the user's choice."""
+    link = places.default_folder(id)
+    if link.resolve() != folder.resolve() and (link.is_symlink() or not link.exists()):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        (new := link.with_name(f".{link.name}.{os.getpid()}")).symlink_to(folder.resolve())
+        new.replace(link)
+
+
+def _configure(install: Install, given: list[Path], connections: int | None) -> None:
+    known = [folder for folder in install.folders[1:] if folder.is_dir()]
+    if not given and len(known) < len(install.folders) - 1:
+        raise K3Error(f"A folder of this install is not there. {install.cure()}")
+    others = [folder for folder in dict.fromkeys([*known, *given]) if folder != install.folder.resolve()]
+    for folder in others:
+        (folder / PRIVATE).mkdir(parents=True, exist_ok=True)
+    install.ledger.configure(
+        other_folders=list(map(str, others)), connections=connections or install.ledger.setting("connections")
+    )
+
+
+class _Download:
+    def __init__(self, install: Install, stream: bool, limit: int | None, share: Hosts | None, meter: Meter) -> None:
+        self.share = share
+        self.install, self.ledger, self.stream, self.limit, self.meter = install, install.ledger, stream, limit, meter
+
+    def run(self) -> None:
+        install, ledger = self.install, self.ledger
+        if self.stream:
+            limit = ledger.setting("disk_cache") if self.limit is None else self.limit
+            ledger.configure(stream=True, disk_cache=None if limit == UNBOUNDED else limit)
+        ledger.configure(share=self.share and [self.share.count, self.share.index])
+        shards = adoption.fetch_small_files(install)
+        try:
+            read_config(install.folder)
+        except K3Error as error:
+            logging.warning("This model will not run here. %s", error)
+        adoption.take_stock(install, shards, self.meter)
+        total, entries = sum(entry.size for entry in shards), ledger.entries("shard")
+        shards = [entries[e.name] for e in shards if install.partial(e.name) or not install.whole(e.name)]
+        homes = self._place(shards)
+        if self.stream and not shards:
+            logging.warning("This install is whole, and stays so.")
+        with Transfer(install) as transfer, contextlib.ExitStack() as stack:
+            if not self.stream:
+                self._announce(total, {entry.name: entry.size - self._held_bytes(entry) for entry in shards}, homes)
+                stack.enter_context(keeping_all(install.folder / PRIVATE))
+            transfer.wait([transfer.divide(e.name, e.size) for e in shards if not ledger.overlapping(e.name, 0, 1)])
+            wanted = {entry.name: self._wanted(entry) for entry in shards}
+            sizes = {name: sum(part.nbytes for part in parts) for name, parts in wanted.items()}
+            if self.stream:
+                self._announce(total, sizes, homes)
+            for entry in shards:
+                with install.partial_path(homes[entry.name], entry.name).open("ab") as file:
+                    file.truncate(entry.size)
+            install.claim([])  # in case the limit was lowered
+            with self.meter.counting("Downloading", sum(sizes.values())) as advance:
+                pending = {name: transfer.fetch(runs(parts), advance) for name, parts in wanted.items()}
+                for entry in shards:
+                    transfer.wait(pending[entry.name])
+                    self._finish(entry, transfer)
+        self._review_limit()
+
+    def _review_limit(self) -> None:
+        limit, parts = self.ledger.setting("disk_cache"), self.ledger.parts(f"{EVICTABLE} LIMIT 1")
+        if not parts:
+            self.ledger.configure(disk_cache=None)
+        elif limit and limit < parts[0].nbytes:
+            logging.warning("--disk_cache is %s, less than one expert, so none will be kept.", format_size(limit))
+
+    def _place(self, shards: list[Entry]) -> dict[str, Path]:
+        """Each shard's folder. New ones take turns, in proportion to the room that the folders have."""
+        install, homes = self.install, {}
+        free = {folder: max(1, shutil.disk_usage(folder).free) for folder in install.folders}
+        taken: Counter[Path] = Counter()
+        for entry in shards:
+            if partial := install.partial(entry.name):
+                home = partial.parents[1]
+            else:
+                home = min(free, key=lambda folder: (taken[folder] + entry.size) / free[folder])
+                self.ledger.update(entry.name, stamp=None)
+                self.ledger.hand_over(self.ledger.parts("file = ? AND state > 0", entry.name), State.ABSENT)
+            homes[entry.name] = home
+            taken[home] += entry.size - self._held_bytes(entry)
+        return homes
+
+    def _held_bytes(self, entry: Entry) -> int:
+        return sum(part.nbytes for part in self.ledger.overlapping(entry.name) if part.state == State.PRESENT)
+
+    def _wanted(self, entry: Entry) -> list[Part]:
+        lacking = self.ledger.parts("file = ? AND state != ? ORDER BY start", entry.name, State.PRESENT)
+        return [part for part in lacking if not self.stream or part.state == State.DAMAGED or self._is_kept(part)]
+
+    def _is_kept(self, part: Part) -> bool:
+        return part.expert is None or bool(self.share and self.share.owner(part.expert) == self.share.index)
+
+    def _announce(self, total: int, sizes: dict[str, int], homes: dict[str, Path]) -> None:
+        repository, size = self.install.repository, sum(sizes.values())
+        self.meter.say(
+            f"{repository.id} at {repository.commit:.12} has {format_size(total)} of shards. "
+            f"Fetching {format_size(size)} into {', '.join(map(str, self.install.folders))}."
+        )
+        cure = "Give --dir on a larger drive, or several" + ("." if self.stream else ", or use --stream.")
+        for folder in set(homes.values()):
+            drive = folder.stat().st_dev
+            needed = sum(sizes[name] for name, home in homes.items() if home.stat().st_dev == drive)
+            require_space(folder, needed, "the download", cure)
+            if self.stream and not sparse.allows_holes(folder):
+                raise K3Error(f"The file system of {folder} has no sparse files, which streaming needs.")
+
+    def _finish(self, entry: Entry, transfer: Transfer) -> None:
+        """If the hash is wrong, fetch again the parts that changed on the disk, and failing that all of them."""
+        install, parts = self.install, self.ledger.overlapping(entry.name)
+        bounded = self.ledger.setting("disk_cache") is not None and any(part.expert is not None for part in parts)
+        if self.stream and (bounded or any(part.state != State.PRESENT for part in parts)):
+            return
+        for last_try in (False, False, True):
+            if integrity.matches(entry, partial := install.path(entry.name)):
+                install.promote(entry, partial)
+                return
+            integrity.condemn(install, entry, wrong := integrity.damaged_parts(install, entry.name) or parts)
+            if not last_try:
+                logging.warning("%s has another hash than the hub lists. Fetching again.", entry.name)
+                transfer.wait(transfer.fetch(runs(wrong), lambda _: None))
+        raise K3Error(
+            f"{entry.name} keeps arriving with another hash than the hub lists. Check the drive and the mirror."
+        )

@@ -1,0 +1,69 @@
+"""Holding a streaming install's experts within `disk_cache`, the least recently used out first."""
+
+import contextlib
+import fcntl
+import math
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from kimi_k3.offload.disk import sparse
+from kimi_k3.offload.disk.buffers import PAGE
+from kimi_k3.offload.disk.files import exclusive
+from kimi_k3.offload.installer.ledger import EVICTABLE, Ledger
+from kimi_k3.offload.installer.parts import Part, State
+
+FULL_LOCK = "full.lock"
+ABANDONED_SECONDS = 600  # after which a claim is taken for a dead process's
+
+
+@contextlib.contextmanager
+def keeping_all(private: Path) -> Iterator[None]:
+    """Suspend `disk_cache` for every process, while a full download runs. However that ends, the bound is back."""
+    with exclusive(private / FULL_LOCK):
+        yield
+
+
+def _is_keeping_all(private: Path) -> bool:
+    with (private / FULL_LOCK).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def make_room(ledger: Ledger, size: int, path: Callable[[str], Path]) -> bool:
+    """Whether `size` more bytes may be kept. The caller holds the lock under which all claims are made."""
+    if (limit := ledger.setting("disk_cache")) is None or _is_keeping_all(ledger.path.parent):
+        return True
+    excess = ledger.evictable_bytes() + size - limit
+    if size:  # what an unfinished full download left over the bound is given up only by `download --stream`
+        excess = min(excess, size)
+    while size <= limit and excess > 0 and (victim := _choose(ledger)):
+        with ledger.durably():  # or after a power cut the hole could pass for the expert
+            [victim] = ledger.hand_over([victim], State.CLAIMED)
+        sparse.punch(path(victim.file), *_hole(ledger, victim))
+        ledger.settle([victim._replace(state=State.ABSENT)])
+        excess -= victim.nbytes
+    return excess <= 0
+
+
+def _choose(ledger: Ledger) -> Part | None:
+    oldest = f"state = ? AND used < ? AND {EVICTABLE} ORDER BY used LIMIT 1"
+    stale = time.time() - ABANDONED_SECONDS
+    for state, before in (State.DAMAGED, math.inf), (State.CLAIMED, stale), (State.PRESENT, math.inf):
+        if found := ledger.parts(oldest, state, before):
+            return found[0]
+    return None
+
+
+def _hole(ledger: Ledger, victim: Part) -> tuple[int, int]:
+    """It takes in the pages at its ends, if no other part needs them."""
+    start, stop = max(0, victim.start - PAGE), victim.stop + PAGE
+    for part in ledger.overlapping(victim.file, start, stop):
+        if part.state != State.ABSENT and part.start < victim.start:
+            start = part.stop
+        elif part.state != State.ABSENT and part.start > victim.start:
+            stop = min(stop, part.start)
+    return start, stop

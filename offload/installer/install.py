@@ -1,0 +1,113 @@
+"""An install: a checkpoint's folder, some of whose shards may still be partial, or lie in other folders.
+
+A partial shard is a sparse file in which every part is already in its place. It has another name and folder until
+it is whole and its hash has matched.
+"""
+
+import contextlib
+import errno
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from threading import Event
+
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.disk import sparse
+from kimi_k3.offload.disk.buffers import Buffer
+from kimi_k3.offload.disk.files import File, exclusive
+from kimi_k3.offload.hub.ranges import Remote
+from kimi_k3.offload.hub.repository import Repository
+from kimi_k3.offload.installer.eviction import make_room
+from kimi_k3.offload.installer.ledger import Entry, Ledger
+from kimi_k3.offload.installer.parts import Part, State
+
+PRIVATE = "kimi-k3-install"  # in each of an install's folders
+LEDGER = f"{PRIVATE}/ledger.sqlite"
+
+
+class Install:
+    def __init__(self, folder: Path, ledger: Ledger) -> None:
+        self.folder, self.ledger = folder, ledger
+        self.repository = Repository(ledger.setting("repository"), ledger.setting("commit"))
+        self._entries = ledger.entries()
+        self._remotes: dict[str, Remote] = {}
+
+    @classmethod
+    def find(cls, folder: Path) -> "Install | None":
+        ledger = Ledger(folder / LEDGER) if (folder / LEDGER).exists() else None
+        return cls(folder, ledger) if ledger and ledger.version else None
+
+    @property
+    def folders(self) -> list[Path]:
+        return [self.folder, *map(Path, self.ledger.setting("other_folders") or [])]
+
+    def partial_path(self, folder: Path, name: str) -> Path:
+        return folder / PRIVATE / f"{Path(name).name}.{self._entries[name].digest[:16]}.partial"
+
+    def partial(self, name: str) -> Path | None:
+        return next((path for folder in self.folders if (path := self.partial_path(folder, name)).is_file()), None)
+
+    def whole(self, name: str) -> Path | None:
+        """The first folder comes last, since it has links to the shards in the others."""
+        return next((folder / name for folder in self.folders[::-1] if (folder / name).is_file()), None)
+
+    def path(self, name: str) -> Path:
+        """Partial first: another process may be renaming it."""
+        if path := self.partial(name) or self.whole(name):
+            return path
+        raise K3Error(f"{self.folder} is missing the shard {name}. {self.cure()}")
+
+    def cure(self) -> str:
+        if absent := [folder for folder in self.folders if not folder.is_dir()]:
+            return f"Mount {absent[0]}, or give `kimi-k3 download` all of the install's folders with --dir."
+        if share := self.ledger.setting("share"):
+            return f"Run `kimi-k3 download {self.folder} --num_processes {share[0]} --process_id {share[1]}`."
+        return f"Run `kimi-k3 download {self.folder}{' --stream' * bool(self.ledger.setting('stream'))}`."
+
+    def remote(self, name: str) -> Remote:
+        return self._remotes.setdefault(name, Remote(self.repository.url(name), self._entries[name]))
+
+    def fetch(self, run: list[Part], cancelled: Event | None = None) -> Buffer:
+        """Fetch neighbouring parts in one request, keep them, and return their bytes."""
+        name, start, stop = run[0].file, run[0].start, run[-1].stop
+        data = self.remote(name).fetch(start, stop, cancelled)
+        with writing(self.folder):
+            if not (claimed := self.claim(run)):
+                return data
+            sparse.write_durably(self.path(name), start, data.data)
+        crcs = {part.start: zlib.crc32(data.data[part.start - start : part.stop - start]) for part in run}
+        self.ledger.settle([part._replace(state=State.PRESENT, crc=crcs[part.start]) for part in claimed])
+        return data
+
+    def claim(self, run: list[Part]) -> list[Part]:
+        """Evict until the parts fit within `disk_cache`. Returns none if they cannot."""
+        with exclusive(self.folder / PRIVATE / "room.lock"):
+            size = sum(part.nbytes for part in run if part.expert is not None)
+            fits = make_room(self.ledger, size, self.path) or not size
+            return self.ledger.hand_over(run, State.CLAIMED) if fits else []
+
+    def promote(self, entry: Entry, partial: Path) -> None:
+        """Give a shard whose hash has matched its real name."""
+        whole = partial.parents[1] / entry.name
+        whole.parent.mkdir(parents=True, exist_ok=True)
+        self.ledger.update(entry.name, stamp="")  # its experts are no longer evicted
+        partial.replace(whole)
+        self.accept(entry, whole)
+
+    def accept(self, entry: Entry, whole: Path) -> None:
+        """Record a shard whose hash has matched. Links make the first folder a checkpoint for any program."""
+        if not (link := self.folder / entry.name).exists():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(whole.absolute())
+        self.ledger.update(entry.name, role="shard", stamp=File(whole).stamp())
+
+
+@contextlib.contextmanager
+def writing(place: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = " What was fetched is kept. Make room, or bound the experts with `download --stream --disk_cache`."
+        cure = full * (error.errno in (errno.ENOSPC, errno.EDQUOT))
+        raise K3Error(f"Cannot write {error.filename or place}: {error.strerror}.{cure}") from error

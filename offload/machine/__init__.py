@@ -1,0 +1,1 @@
+"""What the model runs on: devices, processes, memory limits and the terminal."""

@@ -1,0 +1,147 @@
+"""The processes of one run: joining them by `jax.distributed`, and the small messages between them."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from kimi_k3.compat import has_heartbeat
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.machine import collective
+
+AUTO = "auto"
+MAX_PROCESSES = 1024
+HEARTBEAT_SECONDS = 30
+SHORT_BYTES = 1024  # a message within this takes one collective
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """Every process must make the same calls in the same order."""
+
+    index: int = 0
+    count: int = 1
+
+    def owner(self, expert: Any) -> Any:
+        return expert % self.count
+
+    def devices(self, platform: str, each: int) -> tuple[Any, ...]:
+        """The first `each` of every process."""
+        own = (jax.local_devices(None if self.count == 1 else process, platform) for process in range(self.count))
+        return tuple(device for devices in own for device in devices[:each])
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Every process's message."""
+        if self.count == 1:
+            return [message]
+        framed = len(message).to_bytes(8, "little") + message
+        frames = self._gather(framed, SHORT_BYTES)
+        stops = [8 + int.from_bytes(frame[:8], "little") for frame in frames]
+        if max(stops) > SHORT_BYTES:
+            frames = self._gather(framed, 1 << (max(stops) - 1).bit_length())  # few sizes, so few compilations
+        return [frame[8:stop] for frame, stop in zip(frames, stops, strict=True)]
+
+    def tell(self, value: Any) -> list[Any]:
+        """Every process's value, by way of JSON."""
+        return list(map(json.loads, self.exchange(json.dumps(value, default=str).encode())))
+
+    def wait(self) -> None:
+        self.exchange(b"")
+
+    def agree(self, facts: Mapping[str, Any]) -> None:
+        """Refuse, on every process, facts that differ between them. A process that does not know one gives None."""
+        if self.count == 1:
+            return
+        told = self.tell({name: None if value is None else _brief(value) for name, value in facts.items()})
+        for name in dict.fromkeys(name for theirs in told for name in theirs):
+            known = [
+                (n, theirs.get(name, "nothing")) for n, theirs in enumerate(told) if theirs.get(name, "") is not None
+            ]
+            for process, value in known:
+                if value != known[0][1]:
+                    raise K3Error(
+                        f"The processes differ in {name}: process {known[0][0]} has {known[0][1]}, and process "
+                        f"{process} has {value}. Give them all the same command, model and software."
+                    )
+
+    def _gather(self, data: bytes, size: int) -> list[bytes]:
+        row = np.frombuffer(data[:size].ljust(size), np.uint8)[None]
+        [rows] = collective.meet(collective.gather, self.devices("cpu", 1), [row])
+        return [row.tobytes() for row in np.asarray(rows)]
+
+
+ALONE = Hosts()
+
+
+def _brief(value: Any) -> str:
+    text = json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
+    text = text[1:-1] if isinstance(value, list) else text
+    return text if len(text) <= 60 else f"the hash {hashlib.sha256(text.encode()).hexdigest()[:12]}"
+
+
+@contextlib.contextmanager
+def connecting() -> Iterator[None]:
+    """For first collectives: Gloo greets its peers on standard output, which is for results."""
+    kept = os.dup(1)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def require_place(num_processes: int | None, process_id: int | None) -> Hosts:
+    if not (isinstance(num_processes, int) and 1 <= num_processes <= MAX_PROCESSES):
+        raise K3Error(f"Give --num_processes, from 1 to {MAX_PROCESSES}.")
+    if not isinstance(process_id, int) or process_id not in range(num_processes):
+        raise K3Error(f"Give --process_id, from 0 to {num_processes - 1}.")
+    return Hosts(process_id, num_processes)
+
+
+@functools.cache
+def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> bool:
+    """Wait for the other processes, before JAX starts a back end. Returns whether there are any to work with."""
+    if coordinator is None:
+        if (num_processes, process_id) != (None, None):
+            raise K3Error("--num_processes and --process_id need --coordinator, as HOST:PORT of process 0.")
+        return False
+    if coordinator != AUTO:
+        if not (address := re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):(\d{1,5})", coordinator)) or int(address[2]) > 65535:
+            raise K3Error(
+                f"--coordinator is HOST:PORT of process 0, or {AUTO} under Slurm or MPI; not {coordinator!r:.80}."
+            )
+        if (num_processes, process_id) != (None, None):
+            require_place(num_processes, process_id)
+    if not has_heartbeat():
+        raise K3Error(f"Several processes need jax 0.10 or later, and this is {jax.__version__}.")
+    if coordinator == AUTO and jax.distributed.is_initialized():
+        return True
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    loopback = re.match(r"localhost:|127\.|\[::1\]", coordinator)  # otherwise JAX listens on every interface
+    try:
+        jax.distributed.initialize(
+            None if coordinator == AUTO else coordinator,
+            num_processes,
+            process_id,
+            coordinator_bind_address=coordinator if loopback else None,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        )
+    except ValueError as error:
+        lacking = "--coordinator HOST:PORT, " * (coordinator == AUTO) + "--num_processes and --process_id"
+        raise K3Error(f"Give {lacking}. JAX finds them itself only under Slurm or Open MPI.") from error
+    except RuntimeError as error:
+        if "RPC server" in str(error):
+            raise K3Error(f"Process 0 cannot listen at {coordinator}. Give --coordinator a free port.") from error
+        raise K3Error(f"Could not join the other processes: {error!s:.300}") from error
+    return True

@@ -1,0 +1,1 @@
+"""The memory plan: pure functions of numbers."""

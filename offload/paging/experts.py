@@ -1,0 +1,146 @@
+"""The routed experts: cached for each layer, read on demand, or read ahead on a guess."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from kimi_k3.offload.checkpoint.blocks import Bind
+from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.disk.buffers import Buffer, allocate
+from kimi_k3.offload.memory.plan import EXPERT_BUFFERS, Plan
+from kimi_k3.offload.paging.cache import retain
+from kimi_k3.offload.paging.reader import Read, Reader, Urgency
+from kimi_k3.offload.paging.traffic import Traffic
+
+MAX_GUESSES = EXPERT_BUFFERS // 2  # so that guesses can never starve a demand of buffers
+
+Key = tuple[int, int]  # layer, expert
+
+
+class Loaded(NamedTuple):
+    weights: Any
+    buffer: Buffer
+
+
+class Experts:
+    def __init__(self, inventory: Inventory, reader: Reader, traffic: Traffic, bind: Bind) -> None:
+        self._inventory, self._reader, self._traffic, self._bind = inventory, reader, traffic, bind
+        self._slots = 0
+        self._cache: dict[int, dict[int, Loaded]] = {layer: {} for layer in inventory.config.moe_layers}
+        self._recency: list[int] = []  # what the current layer will keep
+        self._left: list[int] = []  # what it has yet to take, ascending
+        self._any_order = False
+        self._free: list[Buffer] = []
+        self._waiting: deque[tuple[Key, Urgency]] = deque()  # for a buffer
+        self._reads: dict[Key, Read] = {}
+        self._wasted: list[Read] = []  # wrong guesses whose buffers are still being written
+
+    def arrange(self, plan: Plan) -> None:
+        self.stop()
+        self._slots = plan.cache_slots
+        for layer, cached in self._cache.items():
+            self._cache[layer] = {expert: cached[expert] for expert in retain(list(cached), [], self._slots)}
+        del self._free[EXPERT_BUFFERS:]
+
+    def preload(self, layer: int, best: Sequence[int]) -> None:
+        """Fill the cache's free slots with those of `best` that are on the disk. They are the first to leave it."""
+        cached, capacity = self._cache[layer], self._inventory.expert_capacity
+        blocks = ((expert, self._inventory.expert(layer, expert)) for expert in best if expert not in cached)
+        chosen = islice(((expert, block) for expert, block in blocks if block.on_disk()), self._slots - len(cached))
+        reads = {expert: self._reader.start(block, allocate(capacity), Urgency.DEMAND) for expert, block in chosen}
+        self._cache[layer] = {expert: self._await(reads[expert]) for expert in reversed(reads)} | cached
+
+    def request(self, layer: int, wanted: Sequence[int], any_order: bool) -> None:
+        """Start reading those of `wanted`, given from the least recent to the most, that are not cached."""
+        cached, needed = self._cache[layer], set(wanted)
+        self._left, self._any_order = sorted(needed), any_order
+        self._recency = retain(list(cached), wanted, self._slots)
+        for expert in cached.keys() - self._recency:
+            self._free.append(cached.pop(expert).buffer)
+        self._settle_guesses({(layer, expert) for expert in needed})
+        missed = sorted(expert for expert in needed - cached.keys() if (layer, expert) not in self._reads)
+        self._traffic.expert_hits += len(needed & cached.keys())
+        self._traffic.expert_demand_reads += len(missed)
+        self._waiting = deque(((layer, expert), Urgency.DEMAND) for expert in missed)
+        self._start_reads()
+
+    def guess(self, layer: int, likely: Sequence[int]) -> None:
+        """Read experts that the next layer is likely to want, when the disk has nothing better to do."""
+        missing = [expert for expert in likely if expert not in self._cache[layer]]
+        self._waiting.extend(((layer, expert), Urgency.GUESS) for expert in missing[:MAX_GUESSES])
+        self._start_reads()
+
+    def next_ready(self, layer: int) -> int | None:
+        """The expert that `take` would give next without waiting for the disk."""
+        candidates = self._left if self._any_order else self._left[:1]
+        return next((expert for expert in candidates if self._is_ready(layer, expert)), None)
+
+    def cached(self, layer: int, expert: int) -> Any:
+        loaded = self._cache[layer].get(expert)
+        return loaded and loaded.weights
+
+    def take(self, layer: int) -> Iterator[tuple[int, Any]]:
+        """Lease the requested experts one by one: ascending, or as they arrive if any order will do.
+
+        Every computation on an expert must have finished before the next is asked for.
+        """
+        cached = self._cache[layer]
+        while self._left:
+            ready = self.next_ready(layer)
+            self._left.remove(expert := self._left[0] if ready is None else ready)
+            if expert in cached:
+                yield expert, cached[expert].weights
+                continue
+            loaded = self._await(self._reads[layer, expert])
+            if expert in self._recency:
+                cached[expert] = loaded
+            yield expert, loaded.weights
+            del self._reads[layer, expert]
+            if expert not in cached:
+                self._free.append(loaded.buffer)
+            self._start_reads()
+        self._cache[layer] = {expert: cached[expert] for expert in self._recency}
+
+    def stop(self) -> None:
+        """End all reads. Their buffers are dropped, not reused: after an error, a computation may still hold one."""
+        reads, self._reads, self._wasted = [*self._reads.values(), *self._wasted], {}, []
+        self._waiting.clear()
+        for read in reads:
+            read.cancel()
+        for read in reads:
+            read.abandon()
+
+    def _is_ready(self, layer: int, expert: int) -> bool:
+        return expert in self._cache[layer] or ((layer, expert) in self._reads and self._reads[layer, expert].done())
+
+    def _await(self, read: Read) -> Loaded:
+        start = time.perf_counter()
+        read.wait()
+        self._traffic.expert_wait_seconds += time.perf_counter() - start
+        self._traffic.expert_bytes += read.block.nbytes
+        self._traffic.fetched_bytes += read.fetched_bytes
+        return Loaded(self._bind(read.block, read.buffer), read.buffer)
+
+    def _settle_guesses(self, needed: set[Key]) -> None:
+        """Keep the right guesses that are under way. One that has not begun is asked for again, as a demand."""
+        for key, read in list(self._reads.items()):
+            if key in needed and any(piece.running() or piece.done() for piece in read.pieces):
+                self._traffic.expert_read_ahead += 1
+                continue
+            wasted_bytes = self._reads.pop(key).cancel()
+            self._traffic.expert_bytes += wasted_bytes
+            self._traffic.expert_read_ahead_wasted += wasted_bytes > 0
+            self._wasted.append(read)
+
+    def _start_reads(self) -> None:
+        for read in [read for read in self._wasted if read.done()]:
+            self._wasted.remove(read)
+            self._free.append(read.buffer)
+        while self._waiting and len(self._reads) + len(self._wasted) < EXPERT_BUFFERS:
+            key, urgency = self._waiting.popleft()
+            block = self._inventory.expert(*key)
+            if urgency == Urgency.DEMAND or block.on_disk():  # a guess is not worth the network's time
+                buffer = self._free.pop() if self._free else allocate(self._inventory.expert_capacity)
+                self._reads[key] = self._reader.start(block, buffer, urgency)

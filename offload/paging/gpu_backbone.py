@@ -1,0 +1,64 @@
+"""The backbone's blocks on a card: kept there, or copied from the host's tier one block ahead."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from kimi_k3.offload.memory.plan import Plan
+from kimi_k3.offload.paging.backbone import Backbone
+from kimi_k3.offload.paging.link import Link
+
+
+class CardBackbone:
+    """Has the methods of `Backbone`."""
+
+    def __init__(self, host: Backbone, link: Link) -> None:
+        self._host, self._link = host, link
+        self.resident: dict[int, Any] = {}
+        self._sent: dict[int, Any] = {}
+        self._upcoming: deque[int] = deque()
+
+    def arrange(self, plan: Plan) -> None:
+        assert plan.card
+        self.stop()
+        self.resident = {index: weights for index, weights in self.resident.items() if index in plan.card.pinned}
+        self._host.arrange(plan)
+
+    def pin(self, plan: Plan) -> Iterator[int]:
+        assert plan.card
+        missing = sorted(plan.card.pinned - self.resident.keys())
+        self._host.begin_pass(missing, again=False)
+        for index in missing:
+            self.resident[index] = jax.block_until_ready(self._send(index))
+            yield index
+        yield from self._host.pin(plan)
+
+    def begin_pass(self, blocks: Sequence[int], again: bool) -> None:
+        self._upcoming = deque(index for index in blocks if index not in self.resident)
+        self._host.begin_pass(list(self._upcoming), again)
+
+    @contextlib.contextmanager
+    def take(self, index: int) -> Iterator[Any]:
+        """The next block that is not resident crosses the link while this one is used."""
+        if index not in self.resident and index not in self._sent:
+            self._send_next()
+        weights = self.resident[index] if index in self.resident else self._sent.pop(index)
+        if self._upcoming and not self._sent:
+            self._send_next()
+        yield weights
+
+    def stop(self) -> None:
+        self._upcoming.clear()
+        self._sent.clear()
+        self._host.stop()
+
+    def _send_next(self) -> None:
+        index = self._upcoming.popleft()
+        self._sent[index] = self._send(index)
+
+    def _send(self, index: int) -> Any:
+        with self._host.take(index) as staged:
+            return self._link.send(staged, reused=index not in self._host.resident)

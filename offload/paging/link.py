@@ -1,0 +1,52 @@
+"""Copying blocks from host memory to the card."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from kimi_k3.offload.checkpoint.blocks import Block, Packed
+from kimi_k3.offload.disk.buffers import Buffer
+from kimi_k3.offload.machine.cuda import Driver
+from kimi_k3.offload.paging.traffic import Traffic
+
+
+class Staged(NamedTuple):
+    """What the host's tiers hold in the place of weights, when a card computes."""
+
+    block: Block
+    buffer: Buffer
+
+
+class Link:
+    def __init__(self, driver: Driver | None, traffic: Traffic, kernels: str) -> None:
+        self._driver, self._traffic, self._kernels = driver, traffic, kernels
+        self._put = driver.put if driver else _put_private
+
+    def send(self, staged: Staged, reused: bool) -> Any:
+        """Start the copy. If the buffer is about to be `reused`, finish it too.
+
+        A copy waits for all that was computed before it was asked for, so ask early.
+        """
+        self._prepare(staged)
+        weights = staged.block.copy(staged.buffer, self._put, self._kernels)
+        return jax.block_until_ready(weights) if reused else weights
+
+    def send_experts(self, experts: Sequence[Staged], reused: bool) -> list[Packed]:
+        """Likewise, in one call, which takes the host less time than one for each."""
+        for staged in experts:
+            self._prepare(staged)
+        copies = self._put([buffer[: block.capacity] for block, buffer in experts])
+        copies = jax.block_until_ready(copies) if reused else copies
+        return [staged.block.pack(copy, self._kernels) for staged, copy in zip(experts, copies, strict=True)]
+
+    def _prepare(self, staged: Staged) -> None:
+        if self._driver:
+            self._driver.pin(staged.buffer)
+        self._traffic.link_bytes += staged.block.nbytes
+
+
+def _put_private(tree: Any) -> Any:
+    """A back end that computes in host memory is free to keep using the memory that it is given."""
+    return jax.device_put(jax.tree.map(np.array, tree))

@@ -1,0 +1,1 @@
+"""One pass: chunks of tokens go through the layers."""

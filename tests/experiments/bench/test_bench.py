@@ -1,0 +1,108 @@
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from tiny import K3, Driver
+
+from kimi_k3 import K3Error
+from kimi_k3.experiments.bench import context as context_bench
+from kimi_k3.experiments.bench import decoding as bench
+from kimi_k3.experiments.bench import matmul as matmul_bench
+from kimi_k3.experiments.bench import sharing as sharing_bench
+from kimi_k3.experiments.bench import sweep as sweep_bench
+from kimi_k3.experiments.bench import synthetic
+from kimi_k3.kernels import cpu
+from kimi_k3.offload.api.settings import make_settings
+from kimi_k3.offload.checkpoint.folder import open_checkpoint
+from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.generation.drafts import Draft
+from kimi_k3.offload.machine.devices import Card
+
+EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    for module in (bench, context_bench, sharing_bench, sweep_bench):
+        monkeypatch.setattr(module, "K3", open_checkpoint(K3).config)
+    monkeypatch.setattr(bench, "MEMORY_PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(synthetic, "EXPERT_POOL_BYTES", 100_000)
+    monkeypatch.setattr(synthetic, "BACKBONE_POOL_BYTES", 100_000)
+
+
+@pytest.mark.parametrize(("model", "backbone"), [(None, "int8"), (None, "original"), (K3, "original")])
+def test_a_token_moves_what_a_real_one_would(home, model, backbone):
+    result = bench.bench(model, layers=5, tokens=3, backbone=backbone, expert_cache=0, read_ahead=False, progress=False)
+    assert (result.synthetic, result.layers) == (model is None, 5)
+    assert result.necessary_disk_bytes_per_token == 4 * 4 * EXPERT_BYTES
+    assert result.disk_bytes_per_token == result.necessary_disk_bytes_per_token + 56 * 2
+    assert result.floor_seconds_per_token == max(
+        result.necessary_disk_bytes_per_token / result.disk_bytes_per_second,
+        result.weight_bytes_per_token / result.memory_bytes_per_second,
+    )
+    assert not [path for path in home.rglob("*") if path.is_file()]
+
+
+def test_experts_from_memory_make_the_link_the_floor(monkeypatch):
+    settings = replace(make_settings(expert_cache=0), card=Card(10**9, 0, Driver()))
+    monkeypatch.setattr(bench, "make_settings", lambda: settings)
+    monkeypatch.setattr(bench.rates, "link_rate", lambda _: 1000.0)
+    monkeypatch.setattr(Card, "peak_bytes", lambda *_: 1)
+    result = bench.bench(tokens=3, from_memory=True, progress=False)
+    assert (result.necessary_disk_bytes_per_token, result.disk_bytes_per_second) == (0, None)
+    assert result.link_bytes_per_token >= result.necessary_link_bytes_per_token == 8 * 4 * EXPERT_BYTES
+    assert result.floor_seconds_per_token == 8 * 4 * EXPERT_BYTES / 1000
+
+
+def test_a_sweep_is_projected_from_each_kind_of_layer():
+    result = sweep_bench.bench_sweep(2, 130, layers=4, progress=False)
+    dense, *kda, mla = result.layer_seconds
+    assert result.tokens == 260
+    assert result.projected_seconds == pytest.approx(dense + 5 * sum(kda) / 2 + 3 * mla + result.head_seconds)
+
+
+@pytest.mark.slow
+def test_requests_and_a_draft_share_passes(monkeypatch):
+    monkeypatch.setattr(Draft, "width", lambda self, streak, most, cost: most)  # as where the backbone is paged
+    result = sharing_bench.bench_sharing(4, layers=2, progress=False)
+    assert result.passes == {"alone": 11, "requests": 3, "draft": 3}
+    assert result.same_tokens
+
+
+@pytest.mark.slow
+def test_only_the_latent_cache_grows_with_the_context():
+    short, long = (context_bench.bench_context(positions, 3).layers for positions in (128, 256))
+    assert long["KDA"].state_bytes == short["KDA"].state_bytes
+    assert long["MLA"].state_bytes == 2 * short["MLA"].state_bytes
+
+
+def test_wasted_read_ahead_counts_against_us():
+    result = bench.bench(tokens=20, expert_cache=0, read_ahead=True, progress=False)
+    assert result.necessary_disk_bytes_per_token == 8 * 4 * EXPERT_BYTES
+    assert result.disk_bytes_per_token > result.necessary_disk_bytes_per_token + 56 * 2
+
+
+def test_the_synthetic_layers_have_the_sizes_of_the_release():
+    config = replace(synthetic.K3, layers=4, moe_layers=(1, 2, 3))
+    inventory = Inventory(config, synthetic.Pool(config, "original").source)
+    sizes = [sum(block.nbytes for block in inventory.backbone[2 * n : 2 * n + 2]) for n in (0, 1, 3)]
+    assert sizes == [2_341_213_184 - 128, 1_267_744_256 - 128, 844_335_616]  # less the padding of A_log
+    expert = inventory.expert(2, 895)
+    assert (expert.nbytes, len(expert.extents)) == (17_547_264, 1)
+
+
+def test_free_space_is_checked_first(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(K3Error, match="Not enough disk space"):
+        bench.bench(progress=False)
+
+
+def test_the_product_benchmark_covers_each_format(monkeypatch):
+    for name, value in {"COLUMNS": 64, "STREAMED_BYTES": 1 << 16, "BLOCKED_ROWS": 32}.items():
+        monkeypatch.setattr(matmul_bench, name, value)
+    assert [result.format for result in matmul_bench.bench_matmul(cpu.instruction_sets()[0])] == [
+        "int8",
+        "bf16",
+        "mxfp4",
+    ]

@@ -1,0 +1,94 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from command import kimi
+from decoding import answered, gap
+from tiny import K3, edit_json, ids, quiet, shard
+
+from kimi_k3 import K3Error
+from kimi_k3.offload.generation.prompts import Prompt
+
+LONG = ids("prompt150")
+
+
+def test_the_next_turn_computes_only_its_new_tokens():
+    model = quiet()
+    first = answered(model, ids(), reuse=True)
+    prompt = [*first.tokens, 4, 5, 6]
+    second = answered(model, prompt, reuse=True)
+    assert second.cached_tokens == first.length - 1
+    assert gap(second, answered(model, prompt)) < 1e-3
+
+
+def test_a_repeated_prompt_and_a_shared_opening_have_the_bits_of_a_cold_run():
+    model, other = quiet(), np.concatenate([LONG[:140], ids()])
+    for prompt, cached in [
+        (Prompt(LONG, landmarks=(21, 145)), 0),
+        (Prompt(LONG, landmarks=(21, 145)), 145),
+        (Prompt(np.concatenate([LONG[:21], ids()]), landmarks=(21, 50)), 21),
+        (Prompt(LONG[1:]), 0),
+        (Prompt(LONG[1:]), 149),
+        (Prompt(other[1:]), 128),
+    ]:
+        request = answered(model, prompt, 3, reuse=True)
+        assert (request.cached_tokens, request.scores) == (cached, answered(quiet(), prompt, 3).scores)
+
+
+def test_state_is_not_shared_between_variants_or_without_reuse():
+    model = quiet()
+    answered(model, ids(), 1, reuse=True)
+    assert answered(model, ids(), 1, top_k=2, reuse=True).cached_tokens == answered(model, ids(), 1).cached_tokens == 0
+    assert model.generate(ids(), max_tokens=1, reuse=True).stats.passes == 0
+
+
+def test_kept_state_stays_within_its_limit_and_is_in_the_plan():
+    roomy = quiet()
+    answered(roomy, ids(), 1, reuse=True)
+    limit = int(2.5 * roomy.engine.prefixes.nbytes)
+    model, planned = quiet(prefix_cache=limit), []
+    arrange = model.scheduler.arrange
+    model.scheduler.arrange = lambda plan: planned.append(plan.needs.result_bytes) or arrange(plan)
+    for start in range(4):
+        answered(model, LONG[start : start + 37], 1, reuse=True)
+        assert 0 < model.engine.prefixes.nbytes <= min(limit, planned[-1])
+    assert [answered(model, LONG[start : start + 37], 1, reuse=True).cached_tokens for start in (3, 0)] == [37, 0]
+    assert not answered(off := quiet(prefix_cache=0), ids(), reuse=True).cached_tokens and not off.engine.prefixes.kept
+
+
+@pytest.mark.parametrize("variant", [{}, {"numerics": "approx", "backbone": "int8"}], ids=["exact", "approx-int8"])
+def test_saved_state_gives_the_bits_of_kept_state(tmp_path, variant):
+    saving, loading, messages = quiet(**variant), quiet(**variant), [{"role": "user", "content": "é"}]
+    prompt = [*answered(saving, LONG, 3, reuse=True).tokens, 9]
+    for _ in "12":
+        saving.save_state(tmp_path / "state", messages)
+    assert loading.load_state(tmp_path / "state") == messages
+    assert loading.engine.prefixes.nbytes == saving.engine.prefixes.nbytes
+    ours, theirs = (answered(model, prompt, reuse=True) for model in (saving, loading))
+    assert (theirs.cached_tokens, theirs.scores) == (152, ours.scores)
+
+
+def test_the_flags_and_what_they_refuse(tmp_path, folder):
+    def generate(*flags, model=folder):
+        return kimi("generate", "--model", model, "--backbone", "original", "--max_tokens", 2, "--json", *flags)
+
+    state = tmp_path / "state"
+    assert generate("--ids", "1,2,3", "--save_state", state).status == 0
+    assert json.loads(generate("--ids", "1,2,3,4", "--load_state", state).out)["stats"]["cached_tokens"] == 3
+    edit_json(next(shutil.copytree(state, tmp_path / "later").glob("*/*/record/*")), lambda r: r.update(version=2))
+    for blob in shutil.copytree(state, tmp_path / "cut").rglob("d/*"):
+        blob.write_bytes(blob.read_bytes()[:9])
+    for flags, message in [
+        (["--load_state", state, "--top_k", 2], "another variant: exact, original backbone, top-4"),
+        (["--load_state", state, "--prefix_cache", "1kB"], "Raise --prefix_cache"),
+        (["--load_state", tmp_path / "later"], "later version"),
+        (["--load_state", tmp_path / "cut"], "damaged"),
+        (["--load_state", K3], "no saved state"),
+        (["--save_state", folder], "not empty"),
+    ]:
+        run = generate("--ids", "1", *flags)
+        assert run.status == 2 and message in run.err, run.err
+    shard(folder, 2).touch()
+    with pytest.raises(K3Error, match="another model"):
+        quiet(folder).load_state(state)
