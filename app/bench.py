@@ -82,7 +82,7 @@ def bench(args: Namespace) -> None:
     if result.device_budget_bytes and result.peak_device_bytes:
         copied, needed = format_size(result.link_bytes_per_token), format_size(result.necessary_link_bytes_per_token)
         rows["Copied"] = f"{copied} a token; {needed} necessary"
-        rows["Card"] = f"{format_size(result.peak_device_bytes)} of arrays in {format_size(result.device_budget_bytes)}"
+        rows["GPU"] = f"{format_size(result.peak_device_bytes)} of arrays in {format_size(result.device_budget_bytes)}"
     print_rows(rows)
 
 

@@ -97,7 +97,7 @@ def _print_installation(found: Installation) -> None:
         "Back end": found.backend,
         "Kernels": ", ".join(found.kernels),
         "Memory": f"{free} free of {total}; --memory is {format_size(found.budget_bytes)}",
-        "Card": found.device_budget_bytes and f"--device_memory is {format_size(found.device_budget_bytes)}",
+        "GPU": found.device_budget_bytes and f"--device_memory is {format_size(found.device_budget_bytes)}",
         "Disk": f"{format_size(found.free_disk_bytes)} free in {found.home}; {reads} reads",
     }
     print_rows(rows)

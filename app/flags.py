@@ -77,13 +77,13 @@ def add_load_options(parser: Parser, backbone: str, without: tuple[str, ...] = (
     flag(
         machine, "memory", "the process's peak, such as 16GB (default: 80%% of what is free)", type=size, metavar="SIZE"
     )
-    flag(machine, "expert_cache", "a cap on the expert cache, and on the card's", type=size, metavar="SIZE")
+    flag(machine, "expert_cache", "a cap on the expert cache, and on the GPU's", type=size, metavar="SIZE")
     flag(machine, "kernels", "the tuned kernels, or plain JAX", choices=KERNELS, default="auto")
-    flag(machine, "device", "auto is an NVIDIA card if there is one, or the CPU", choices=DEVICES, default="auto")
+    flag(machine, "device", "auto is an NVIDIA GPU if there is one, or the CPU", choices=DEVICES, default="auto")
     flag(
         machine,
         "device_memory",
-        "the peak on an NVIDIA card (default: nearly all that is free)",
+        "the peak on an NVIDIA GPU (default: nearly all that is free)",
         type=size,
         metavar="SIZE",
     )

@@ -54,7 +54,7 @@ def _add_input(parser: Parser) -> None:
     prompt = parser.add_mutually_exclusive_group(required=True)
     flag(prompt, "prompt", "plain text; nothing is added to it", metavar="TEXT")
     flag(prompt, "ids", "token ids, in place of text", type=integers, dest="prompt", metavar="1,2,3")
-    flag(parser, "image", "PNG, JPEG or WebP pictures", action="extend", nargs="+", default=[], metavar="FILE")
+    flag(parser, "image", "PNG, JPEG or WebP images", action="extend", nargs="+", default=[], metavar="FILE")
 
 
 def generate(args: Namespace) -> None:

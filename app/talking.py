@@ -18,12 +18,12 @@ from kimi_k3.errors import K3Error
 from kimi_k3.offload import Model, Reply
 from kimi_k3.offload.api.model import CHAT_TEMPERATURE, CHAT_TOP_P
 from kimi_k3.offload.generation.conversation import Conversation, chat_stop_ids
-from kimi_k3.offload.generation.prompts import is_url, open_pictures
+from kimi_k3.offload.generation.prompts import is_url, open_images
 from kimi_k3.offload.generation.service import MAX_BATCH, MAX_QUEUE, Service
 from kimi_k3.offload.machine.progress import TerminalProgress
 from kimi_k3.text.chat import EFFORTS
 
-HELP = "End a line with \\ to go on. /image FILE adds a picture, /reset starts again, /exit or Ctrl-D ends."
+HELP = "End a line with \\ to go on. /image FILE adds an image, /reset starts again, /exit or Ctrl-D ends."
 SERVER_BYTES = 200_000_000  # for bodies, their tokens and responses
 
 
@@ -32,7 +32,7 @@ def add_commands(commands: Any) -> None:
     add_model(parser)
     flag(parser, "system", "a system message", metavar="TEXT")
     flag(parser, "reasoning_effort", "none turns thinking off", choices=("none", *EFFORTS), default="max")
-    flag(parser, "image", "pictures for the first message", action="extend", nargs="+", default=[], metavar="FILE")
+    flag(parser, "image", "images for the first message", action="extend", nargs="+", default=[], metavar="FILE")
     add_sampling(parser, None, CHAT_TEMPERATURE, CHAT_TOP_P)
     add_generation_options(parser)
 
@@ -55,9 +55,9 @@ def chat(args: Namespace) -> None:
     opening = [{"role": "system", "content": args.system}] if args.system else []
     if saved and opening and saved[0] != opening[0]:
         raise K3Error(f"The conversation in {args.load_state} has another system message. Leave out --system.")
-    messages, pictures, replies = saved or opening.copy(), _picture_parts(model, args.image), []
+    messages, images, replies = saved or opening.copy(), _image_parts(model, args.image), []
     if saved:
-        _require_pictures(saved, args.load_state)
+        _require_images(saved, args.load_state)
         console.print(f"Going on with a conversation of {len(saved)} messages.")
     if sys.stdin.isatty():
         import readline  # noqa: F401 (it gives `input` line editing)
@@ -69,18 +69,18 @@ def chat(args: Namespace) -> None:
                 if (line := _read_message()) is None or line in ("/exit", "/quit"):
                     break
                 if line == "/reset":
-                    messages, pictures = opening.copy(), []
+                    messages, images = opening.copy(), []
                 elif line.startswith("/image "):
-                    pictures += _picture_parts(model, [line.removeprefix("/image ").strip().strip("'\"")])
+                    images += _image_parts(model, [line.removeprefix("/image ").strip().strip("'\"")])
                 elif re.fullmatch(r"/[a-z]+", line):
                     console.print(HELP, style="dim")
                 elif line:
                     asked = {
                         "role": "user",
-                        "content": [*pictures, {"type": "text", "text": line}] if pictures else line,
+                        "content": [*images, {"type": "text", "text": line}] if images else line,
                     }
                     replies.append(_answer(model, [*messages, asked], args, terminal, console))
-                    messages, pictures = [*messages, asked, replies[-1].message], []
+                    messages, images = [*messages, asked, replies[-1].message], []
             except (K3Error, KeyboardInterrupt) as error:
                 if not sys.stdin.isatty():
                     raise
@@ -101,15 +101,15 @@ def _read_message() -> str | None:
     return "\n".join(line.removesuffix("\\") for line in lines).strip() if lines else None
 
 
-def _picture_parts(model: Model, paths: list[str]) -> list[dict[str, Any]]:
-    open_pictures(model.checkpoint, paths)
+def _image_parts(model: Model, paths: list[str]) -> list[dict[str, Any]]:
+    open_images(model.checkpoint, paths)
     return [{"type": "image", "image": str(Path(path).expanduser().resolve())} for path in paths]
 
 
-def _require_pictures(messages: list[Any], folder: Path) -> None:
-    for part in Conversation(messages=messages).picture_parts():
+def _require_images(messages: list[Any], folder: Path) -> None:
+    for part in Conversation(messages=messages).image_parts():
         if not is_url(source := str(part.source)) and not Path(source).expanduser().is_file():
-            raise K3Error(f"The conversation in {folder} shows the picture {source}. Put that file back.")
+            raise K3Error(f"The conversation in {folder} shows the image {source}. Put that file back.")
 
 
 def _answer(model: Model, messages: list[Any], args: Namespace, terminal: TerminalProgress, console: Console) -> Reply:

@@ -1,4 +1,4 @@
-"""The product on NVIDIA's tensor cores, which multiply bf16 many times faster than the card does float32.
+"""The product on NVIDIA's tensor cores, which multiply bf16 many times faster than the GPU does float32.
 
 BF16, int8 and MXFP4 weights are all exact in bf16, and a float32 is the exact sum of three bf16. So three
 products with float32 sums give float32's accuracy, with no TF32.

@@ -113,7 +113,7 @@ class Config:
 
 @dataclass(frozen=True)
 class VisionConfig:
-    """Read only when a picture is given, so a tower of another kind does not keep a model from running on text."""
+    """Read only when an image is given, so a tower of another kind does not keep a model from running on text."""
 
     layers: int
     width: int
@@ -124,7 +124,7 @@ class VisionConfig:
     patch: int  # pixels on a side
     merge: int  # patches on the side of a token
     projector_eps: float
-    placeholder: int  # the token that stands for a picture
+    placeholder: int  # the token that stands for an image
     max_patches: int
     max_side: int  # in patches
     mean: tuple[float, ...]
@@ -135,7 +135,7 @@ class VisionConfig:
     def from_dict(cls, raw: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Self:
         """From the parsed `config.json` and `preprocessor_config.json`. What the second lacks is as in K3's."""
         if not raw.get("vision_config"):
-            raise K3Error("This model has no vision tower, so it takes no pictures.")
+            raise K3Error("This model has no vision tower, so it takes no images.")
         tower = _Fields(raw).section("vision_config")
         media = _Fields({"media_proc_cfg": {}, **preprocessor}, "preprocessor_config.json").section("media_proc_cfg")
         for key, supported in _TOWER_KIND.items():

@@ -1,4 +1,4 @@
-"""From a picture's bytes to the patches that the tower takes, as Moonshot's processor does it."""
+"""From an image's bytes to the patches that the tower takes, as Moonshot's processor does it."""
 
 import base64
 import hashlib
@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+import PIL.Image
+import PIL.ImageOps
 from einops import rearrange
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
 
 from kimi_k3.config import VisionConfig
 from kimi_k3.errors import K3Error
@@ -23,7 +24,7 @@ MAX_BYTES = 50_000_000
 
 
 @dataclass(frozen=True)
-class Picture:
+class Image:
     """Kept as its file's bytes, which are far smaller than its patches."""
 
     data: bytes = field(repr=False)
@@ -31,13 +32,13 @@ class Picture:
     digest: str
 
     @classmethod
-    def from_bytes(cls, data: bytes, name: str = "The picture") -> Self:
+    def from_bytes(cls, data: bytes, name: str = "The image") -> Self:
         if len(data) > MAX_BYTES:
             raise K3Error(f"{name} has more than the limit of {MAX_BYTES:,} bytes.")
         return cls(data, _decode(data, name).size, hashlib.sha256(data).hexdigest())
 
     @classmethod
-    def from_url(cls, url: str, name: str = "The picture") -> Self:
+    def from_url(cls, url: str, name: str = "The image") -> Self:
         if not (header := re.match(r"data:[^,]{0,200};base64,", url, re.IGNORECASE)):
             raise K3Error(f"{name} must be a data URL, such as data:image/png;base64,... Nothing is fetched.")
         try:
@@ -61,11 +62,13 @@ class Picture:
 
     def patches(self, config: VisionConfig) -> NDArray[np.float32]:
         """[patches, 3 x patch x patch], row by row."""
-        image = _decode(self.data, "The picture")
+        image = _decode(self.data, "The image")
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         blended = image.has_transparency_data and config.chessboard
-        image = image.convert("RGBA" if blended else "RGB").resize(self.scaled_size(config), Image.Resampling.BICUBIC)
+        image = image.convert("RGBA" if blended else "RGB").resize(
+            self.scaled_size(config), PIL.Image.Resampling.BICUBIC
+        )
         pixels = np.asarray(image)
         if blended and config.chessboard:
             pixels = _blend(pixels, *config.chessboard)
@@ -77,18 +80,18 @@ class Picture:
         return rearrange(values, "(h y) (w x) channel -> (h w) (channel y x)", y=config.patch, x=config.patch)
 
 
-def _decode(data: bytes, name: str) -> Image.Image:
+def _decode(data: bytes, name: str) -> PIL.Image.Image:
     """The size is checked in the header, before any pixel is decoded."""
     too_large = K3Error(f"{name} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.")
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(data), formats=FORMATS)
+            image = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
-            ImageOps.exif_transpose(image, in_place=True)
-    except Image.DecompressionBombError as error:
+            PIL.ImageOps.exif_transpose(image, in_place=True)
+    except PIL.Image.DecompressionBombError as error:
         raise too_large from error
-    except Image.UnidentifiedImageError as error:
+    except PIL.Image.UnidentifiedImageError as error:
         raise K3Error(f"{name} is not a PNG, JPEG or WebP file.") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise K3Error(f"{name} is damaged: {error}.") from error

@@ -14,7 +14,7 @@ from kimi_k3.config import Config
 from kimi_k3.kernels import Matrix, matmul
 from kimi_k3.ops import einsum, rms_norm, widen
 
-CHUNK = 16
+SCAN_CHUNK = 16
 L2_EPS = 1e-6  # added to the sum of squares, not to their mean
 
 Memory = Float[Array, "heads key value"]
@@ -124,19 +124,19 @@ def recurrent(memory: Memory, terms: Terms) -> tuple[Memory, Float[Array, "token
 
 
 def chunked(memory: Memory, terms: Terms) -> tuple[Memory, Float[Array, "tokens heads value"]]:
-    """The same result as `recurrent`, with the memory touched once for each CHUNK tokens."""
+    """The same result as `recurrent`, with the memory touched once for each SCAN_CHUNK tokens."""
     tokens = len(terms.key)
 
     def cut(term: Float[Array, "tokens heads size"]) -> Float[Array, "chunks heads t size"]:
-        padded = jnp.pad(term, ((0, -tokens % CHUNK), (0, 0), (0, 0)))
-        return rearrange(padded, "(chunks t) heads size -> chunks heads t size", t=CHUNK)
+        padded = jnp.pad(term, ((0, -tokens % SCAN_CHUNK), (0, 0), (0, 0)))
+        return rearrange(padded, "(chunks t) heads size -> chunks heads t size", t=SCAN_CHUNK)
 
     chunks = jax.vmap(jax.vmap(_within_chunk))(jax.tree.map(cut, terms))
     memory, read = jax.lax.scan(jax.vmap(_across_chunk), memory, chunks)
     return memory, rearrange(read, "chunks heads t value -> (chunks t) heads value")[:tokens]
 
 
-class Chunk(NamedTuple):
+class ScanChunk(NamedTuple):
     """What one head's chunk does, whatever memory it meets. Token `t` sees the correction of each `s` up to itself."""
 
     terms: Terms
@@ -145,18 +145,18 @@ class Chunk(NamedTuple):
     query_overlap: Float[Array, "t s"]
 
 
-def _within_chunk(terms: Terms) -> Chunk:
-    order = jnp.arange(CHUNK)
+def _within_chunk(terms: Terms) -> ScanChunk:
+    order = jnp.arange(SCAN_CHUNK)
     since_start = jnp.cumsum(terms.log_decay, axis=0)
     # Differences are masked before exp: exp(G[t]) * exp(-G[s]) would overflow within a chunk.
     between = jnp.where((order[:, None] >= order)[..., None], since_start[:, None] - since_start, -jnp.inf)
     faded_keys = terms.key * jnp.exp(between)  # [t, s, key]: key s as it stands at time t
     key_overlap, query_overlap = (jnp.sum(x[:, None] * faded_keys, axis=-1) for x in (terms.key, terms.query))
-    return Chunk(terms, since_start, _invert_unit_lower(terms.strength * jnp.tril(key_overlap, -1)), query_overlap)
+    return ScanChunk(terms, since_start, _invert_unit_lower(terms.strength * jnp.tril(key_overlap, -1)), query_overlap)
 
 
 def _across_chunk(
-    memory: Float[Array, "key value"], chunk: Chunk
+    memory: Float[Array, "key value"], chunk: ScanChunk
 ) -> tuple[Float[Array, "key value"], Float[Array, "t value"]]:
     (query, key, value, _, strength), since_start = chunk.terms, chunk.since_start
     fade = jnp.exp(since_start)

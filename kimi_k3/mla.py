@@ -82,7 +82,7 @@ def causal_attention(
     """A running softmax over blocks of the cache, so that neither memory nor rounding depends on its capacity."""
     Running = tuple[Float[Array, "tokens heads 1"], Float[Array, "tokens heads 1"], Float[Array, "tokens heads latent"]]
     keys = KEY_BLOCK if backend.platform() != "gpu" else GPU_KEY_BLOCK if len(query) > 1 else GPU_ROW_KEY_BLOCK
-    run = min(keys, GPU_KEY_BLOCK)  # one long sum for a few rows would leave most of a card idle
+    run = min(keys, GPU_KEY_BLOCK)  # one long sum for a few rows would leave most of a GPU idle
     cache = jnp.pad(state.cache, ((0, -len(state.cache) % keys), (0, 0)))
 
     def include(running: Running, start: Int[Array, ""]) -> Running:

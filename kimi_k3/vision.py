@@ -1,7 +1,7 @@
-"""The vision tower and its projector: from a picture's patches to vectors that stand in for embeddings.
+"""The vision tower and its projector: from an image's patches to vectors that stand in for embeddings.
 
 The stages are `embed`, a `block` for each layer, and `project`. Rows past the grid's patches are padding, so that
-pictures of similar sizes share their compiled programs.
+images of similar sizes share their compiled programs.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from kimi_k3.config import VisionConfig
 from kimi_k3.kernels import Matrix, matmul
 from kimi_k3.ops import einsum, rms_norm
 
-BAND = 128  # patches that attend at once, which keeps memory linear in the picture's size
+BAND = 128  # patches that attend at once, which keeps memory linear in the image's size
 TOWER_EPS = 2.0**-23
 ROTATION_BASE = 10_000.0
 
@@ -67,7 +67,7 @@ def embed(weights: PatchWeights, pixels: Float[Array, "patches values"], grid: G
 
 @jax.named_scope("vision_block")
 def block(config: VisionConfig, weights: BlockWeights, x: Patches, grid: Grid) -> Patches:
-    """Attention over all of one picture's patches, then an MLP."""
+    """Attention over all of one image's patches, then an MLP."""
     rows, columns = _places(len(x), grid)
     qkv = matmul(rms_norm(x, weights.attention_norm, TOWER_EPS), weights.qkv)
     query, key, value = rearrange(

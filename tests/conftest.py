@@ -11,7 +11,7 @@ HUB = Hub()  # before huggingface_hub is imported, so that no test can reach ano
 for variable in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
     del os.environ[variable]
 os.environ |= {"HF_ENDPOINT": HUB.url, "HF_TOKEN": HUB.token, "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": HUB.home.name}
-os.environ.setdefault("JAX_PLATFORMS", "cpu")  # JAX_PLATFORMS=cuda,cpu runs the tests on a card
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # JAX_PLATFORMS=cuda,cpu runs the tests on a GPU
 jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
 jax.config.update("jax_num_cpu_devices", 3)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)

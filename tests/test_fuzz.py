@@ -23,12 +23,12 @@ from kimi_k3.experiments.routes.traces import open_trace
 from kimi_k3.experiments.sweep.arms import parse_policy
 from kimi_k3.experiments.sweep.corpus import read_corpus
 from kimi_k3.offload.checkpoint.folder import open_checkpoint
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.shards import read_header
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.generation.conversation import conversation_ids
-from kimi_k3.offload.generation.prompts import open_picture
+from kimi_k3.offload.generation.prompts import open_image
 from kimi_k3.text.reply import ChatReader
 
 fuzzed = settings(suppress_health_check=list(HealthCheck))
@@ -120,9 +120,9 @@ def test_configs(tmp_path_factory, data):
     try:
         with withstood():
             opened = open_checkpoint(folder)
-            (inventory := Inventory(opened.config, opened.tensors)).check()
-            inventory.tower(opened.vision)
-            open_picture(K3 / "image.png").patches(opened.vision)
+            (index := WeightIndex(opened.config, opened.tensors)).check()
+            index.tower(opened.vision)
+            open_image(K3 / "image.png").patches(opened.vision)
     finally:
         shutil.copy(K3 / name, folder)
 
@@ -173,8 +173,8 @@ def test_traces(place, trace, data):
     (path := place / "fuzzed").write_bytes(contents)
     with withstood():
         opened = open_trace(path)
-        for chunk in (chunk for layer in opened.layers for chunk in opened.chunks(layer)):
-            assert 0 <= chunk.ids.min() <= chunk.ids.max() < opened.experts
+        for batch in (batch for layer in opened.layers for batch in opened.batches(layer)):
+            assert 0 <= batch.ids.min() <= batch.ids.max() < opened.experts
 
 
 WORDS = ["think", "response", "tools", "message", "json", 'call tool="f"', 'argument key="k" type="object"', "[", "é"]

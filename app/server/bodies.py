@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
-from kimi_k3.images import Picture
+from kimi_k3.images import Image
 from kimi_k3.offload.generation.budget import TooLong
 from kimi_k3.offload.generation.conversation import Conversation, FieldError, Message, chat_stop_ids
 from kimi_k3.offload.generation.prompts import Prompt, make_prompt
@@ -14,7 +14,7 @@ from kimi_k3.offload.generation.request import Request, Sampling
 from kimi_k3.offload.generation.service import Service
 from kimi_k3.text.reply import plain_reader
 
-MAX_PICTURES = 16
+MAX_IMAGES = 16
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 MAX_TOP_LOGPROBS = 20
 # What we cannot do, with the value that asks for nothing.
@@ -118,9 +118,9 @@ class ChatBody(Body):
         )
         if self.tool_choice == "required" and not conversation.has_tools:
             raise FieldError("tool_choice", "There are no tools to call.")
-        if len(conversation.picture_parts()) > MAX_PICTURES:
-            raise FieldError("messages", f"A request may have {MAX_PICTURES} pictures.")
-        prompt = conversation.prompt(model, lambda url, name: Picture.from_url(str(url), name))
+        if len(conversation.image_parts()) > MAX_IMAGES:
+            raise FieldError("messages", f"A request may have {MAX_IMAGES} images.")
+        prompt = conversation.prompt(model, lambda url, name: Image.from_url(str(url), name))
         options = {"stop_ids": chat_stop_ids(model), "logprobs": self.top_logprobs if self.logprobs else None}
         max_tokens = self.max_completion_tokens or self.max_tokens
         return [

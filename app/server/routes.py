@@ -27,9 +27,7 @@ BODY_SECONDS = 120
 
 def make_app(service: Service, name: str, api_key: str | None) -> FastAPI:
     app, created, model = FastAPI(openapi_url=None), int(time.time()), service.model
-    worker = ThreadPoolExecutor(
-        1, "kimi-k3-prepare"
-    )  # one, so that one body's tokens and pictures take memory at a time
+    worker = ThreadPoolExecutor(1, "kimi-k3-prepare")  # one, so that one body's tokens and images take memory at a time
     preparing = 0
 
     async def authorize(http: Request) -> None:
@@ -63,8 +61,8 @@ def make_app(service: Service, name: str, api_key: str | None) -> FastAPI:
         )
 
     api = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
-    card = {"id": name, "object": "model", "created": created, "owned_by": "local"}
-    described = card | {"max_context": service.max_context, "variant": asdict(model.variant)}
+    listed = {"id": name, "object": "model", "created": created, "owned_by": "local"}
+    described = listed | {"max_context": service.max_context, "variant": asdict(model.variant)}
 
     @api.post("/chat/completions")
     async def chat(http: Request) -> Response:

@@ -25,7 +25,7 @@ def continue_prompts(study: Study, arms: list[Arm], backbone: str, settings: Set
     firsts = {document.domain: n for n, document in reversed(list(enumerate(study.documents)))}
     documents = list(dict.fromkeys([*sorted(firsts.values()), *range(len(study.documents))]))[:PROMPTS]
     prompts = [_opening(study.documents[n]) for n in documents]
-    model = Model(study.checkpoint, study.inventory, settings, arms[0].numerics, backbone, None, study.progress)
+    model = Model(study.checkpoint, study.index, settings, arms[0].numerics, backbone, None, study.progress)
     requests = [
         Request(prompt, model.variant, tokens, logprobs=2, policy=arm.policy) for prompt in prompts for arm in arms
     ]
@@ -58,9 +58,9 @@ def continue_prompts(study: Study, arms: list[Arm], backbone: str, settings: Set
 
 
 def _opening(document: Document) -> Prompt:
-    """It does not end within a picture that the document holds whole."""
-    stop = max([PROMPT_TOKENS, *(placed.stop for placed in document.pictures if placed.start < PROMPT_TOKENS)])
-    return Prompt(document.ids, document.pictures).part(0, stop)
+    """It does not end within an image that the document holds whole."""
+    stop = max([PROMPT_TOKENS, *(placed.stop for placed in document.images if placed.start < PROMPT_TOKENS)])
+    return Prompt(document.ids, document.images).part(0, stop)
 
 
 def repetition_rate(ids: list[int]) -> float:

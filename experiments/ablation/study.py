@@ -19,7 +19,7 @@ from kimi_k3.experiments.sweep.sweep import Collector
 from kimi_k3.offload.checkpoint.bundled import NANO
 from kimi_k3.offload.checkpoint.places import ModelName
 from kimi_k3.offload.paging.forms import Form
-from kimi_k3.offload.runner.batch import Tile
+from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.spec import BACKBONES, NUMERICS, require_choice
 from kimi_k3.policies import Ablation
 from kimi_k3.router import Policy, TopK
@@ -102,14 +102,14 @@ class _Usage(Collector):
     def __init__(self) -> None:
         self._counts: Counter[tuple[int, int]] = Counter()
 
-    def on_layer(self, layer: int, tile: Tile) -> None:
-        if tile.routing is not None:
-            place = self.places[tile]
+    def on_layer(self, layer: int, chunk: Chunk) -> None:
+        if chunk.routing is not None:
+            place = self.places[chunk]
             self._counts[place.arm, place.document] += int(
-                np.count_nonzero(np.asarray(tile.routing.weights)[: len(tile.ids)])
+                np.count_nonzero(np.asarray(chunk.routing.weights)[: len(chunk.ids)])
             )
 
-    def on_layer_end(self, layer: int, tiles: list[Tile]) -> None:
+    def on_layer_end(self, layer: int, chunks: list[Chunk]) -> None:
         if rows := [{"arm": arm, "document": d, "experts": count} for (arm, d), count in self._counts.items()]:
             self.outbox.add("usage", [pa.Table.from_pylist(rows)])
         self._counts.clear()
@@ -119,7 +119,7 @@ def _add_usage(study: Study, rows: list[Row]) -> None:
     layers, used = study.config.moe_layers, np.zeros((len(rows), len(study.documents)), np.int64)
     for part in study.store.parts("usage"):
         used[part["arm"].to_numpy(), part["document"].to_numpy()] += part["experts"].to_numpy()
-    size = study.inventory.expert(layers[0], 0).nbytes if layers else 0
+    size = study.index.expert(layers[0], 0).nbytes if layers else 0
     domains = np.array([document.domain for document in study.documents], object)
     for row, counts in zip(rows, used, strict=True):
         for figures, count in [(row, counts), *((f, counts[domains == d]) for d, f in row["domains"].items())]:

@@ -12,7 +12,7 @@ from kimi_k3.experiments.bench.synthetic import K3, Pool
 from kimi_k3.mla import MLAState
 from kimi_k3.offload.api.model import Model
 from kimi_k3.offload.api.settings import make_settings
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.files import home
 from kimi_k3.offload.machine import limits as machine
 from kimi_k3.offload.machine.hardware import hardware
@@ -49,10 +49,10 @@ def bench_context(
     for name, kda_layers in ("KDA", (0,)), ("MLA", ()):
         config = replace(K3, layers=1, kda_layers=kda_layers, moe_layers=(), dense_inner_size=SMALL, vocabulary=SMALL)
         pool = Pool(config, backbone)
-        model = Model(pool.checkpoint, Inventory(config, pool.source), settings, numerics, backbone, None, False)
+        model = Model(pool.checkpoint, WeightIndex(config, pool.source), settings, numerics, backbone, None, False)
         with pool.filled(home()):
             seconds = _time_prompt(model, prompt_tokens), _time_step(model, positions)
-        peaks = machine.peak_resident_bytes(), settings.card.peak_bytes(settings.device) if settings.card else None
+        peaks = machine.peak_resident_bytes(), settings.gpu.peak_bytes(settings.device) if settings.gpu else None
         layers[name] = LayerFigures(*seconds, footprint.state_bytes(config, positions), *peaks)
     return ContextBenchmark(hardware(settings.device), positions, prompt_tokens, layers)
 

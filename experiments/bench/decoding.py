@@ -20,7 +20,7 @@ from kimi_k3.offload.api.model import Model
 from kimi_k3.offload.api.settings import Settings, join_first, make_settings
 from kimi_k3.offload.checkpoint.folder import open_checkpoint
 from kimi_k3.offload.checkpoint.identity import require_one_model
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.places import ModelName
 from kimi_k3.offload.disk.files import File, home
 from kimi_k3.offload.generation.engine import Engine
@@ -92,23 +92,23 @@ def bench(
         checkpoint = pool.checkpoint
     else:
         checkpoint = open_checkpoint(model)
-        Inventory(checkpoint.config, checkpoint.tensors).check()
+        WeightIndex(checkpoint.config, checkpoint.tensors).check()
         config = first_layers(checkpoint.config, layers)
     if prompt_tokens + tokens + 1 > config.max_positions:
         raise K3Error(f"tokens and prompt_tokens exceed the model's limit of {config.max_positions:,} positions.")
     chosen = make_settings(**settings)
     chosen.hosts.agree({"the benchmark": [pool is None, config.layers, from_memory]})
     if pool is None:
-        require_one_model(chosen.hosts, checkpoint, Inventory(config, checkpoint.tensors))
+        require_one_model(chosen.hosts, checkpoint, WeightIndex(config, checkpoint.tensors))
     chosen = replace(chosen, process_bytes=chosen.process_bytes + from_memory * pooled.HELD_BYTES)
-    loaded = Model(checkpoint, Inventory(config, checkpoint.tensors), chosen, numerics, backbone, top_k, progress)
+    loaded = Model(checkpoint, WeightIndex(config, checkpoint.tensors), chosen, numerics, backbone, top_k, progress)
     if from_memory:
         observers = loaded.scheduler.observers
-        loaded.engine = Engine(Scheduler(loaded.scheduler.inventory, chosen, pooled.PooledExperts))
+        loaded.engine = Engine(Scheduler(loaded.scheduler.index, chosen, pooled.PooledExperts))
         loaded.scheduler.observers = observers
     ids = np.resize(np.random.default_rng(0).permutation(config.vocabulary), prompt_tokens + tokens + 1).tolist()
     job = loaded.start([ids[:prompt_tokens]], tokens + 1)
-    files = _files(job.scheduler.inventory)
+    files = _files(job.scheduler.index)
     uses_disk = not from_memory or _backbone_bytes(job)[0] > 0
     if uses_disk:
         _warn_if_in_memory(checkpoint.folder)
@@ -118,7 +118,7 @@ def bench(
         traffic = _decode(job, ids[prompt_tokens:])
         necessary, crossing, weights = _bytes_per_token(job, traffic, tokens)
         variant, prefill_seconds, steps = job.variant, job.timing.prefill_seconds, job.timing.step_seconds[1:]
-        peak_device_bytes = chosen.card.peak_bytes(chosen.device) if chosen.card else None
+        peak_device_bytes = chosen.gpu.peak_bytes(chosen.device) if chosen.gpu else None
         del job, loaded  # the second probe needs their memory
         gc.collect()
         disk, memory, link = map(max, before, _probe(chosen, files if uses_disk else set()))
@@ -146,7 +146,7 @@ def bench(
         memory_bytes_per_second=memory,
         budget_bytes=chosen.budget_bytes,
         peak_rss_bytes=machine.peak_resident_bytes(),
-        device_budget_bytes=chosen.card.budget_bytes if chosen.card else None,
+        device_budget_bytes=chosen.gpu.budget_bytes if chosen.gpu else None,
         peak_device_bytes=peak_device_bytes,
         traffic=traffic,
     )
@@ -168,7 +168,7 @@ def _decode(job: Job, ids: list[int]) -> Traffic:
 def _probe(settings: Settings, files: set[File]) -> tuple[float, float, float]:
     """The rates of the disk, the memory and the link; 0 for one that plays no part."""
     size = min(MEMORY_PROBE_BYTES, settings.budget_bytes - settings.process_bytes)
-    driver = settings.card.driver if settings.card else None
+    driver = settings.gpu.driver if settings.gpu else None
     with jax.default_device(settings.device):
         memory, link = rates.memory_rate(size), rates.link_rate(driver) if driver else 0
     return rates.disk_rate(files) if files else 0, memory, link
@@ -176,28 +176,28 @@ def _probe(settings: Settings, files: set[File]) -> tuple[float, float, float]:
 
 def _backbone_bytes(job: Job) -> tuple[int, int, int]:
     """What each token needs from the disk, over the link, and in all."""
-    plan, sizes = job.decoding_plan, dict(enumerate(block.nbytes for block in job.scheduler.inventory.backbone))
-    off_card = sizes.keys() - (plan.card.pinned if plan.card else set())
+    plan, sizes = job.decoding_plan, dict(enumerate(block.nbytes for block in job.scheduler.index.backbone))
+    off_gpu = sizes.keys() - (plan.gpu.resident if plan.gpu else set())
     return (
-        sum(map(sizes.__getitem__, off_card - plan.pinned)),
-        sum(map(sizes.__getitem__, off_card)),
+        sum(map(sizes.__getitem__, off_gpu - plan.resident)),
+        sum(map(sizes.__getitem__, off_gpu)),
         sum(sizes.values()),
     )
 
 
 def _bytes_per_token(job: Job, traffic: Traffic, tokens: int) -> tuple[int, int, int]:
     """What had to come from the disk, what had to cross the link, and all the weights used."""
-    inventory, config = job.scheduler.inventory, job.scheduler.config
-    expert = inventory.expert(config.moe_layers[0], 0).nbytes if config.moe_layers else 0
+    index, config = job.scheduler.index, job.scheduler.config
+    expert = index.expert(config.moe_layers[0], 0).nbytes if config.moe_layers else 0
     missed = traffic.expert_demand_reads + traffic.expert_read_ahead
-    used, (paged, off_card, backbone) = missed + traffic.expert_hits, _backbone_bytes(job)
-    crossing = off_card + (used - traffic.expert_card_hits) * expert // tokens if job.decoding_plan.card else 0
+    used, (paged, off_gpu, backbone) = missed + traffic.expert_hits, _backbone_bytes(job)
+    crossing = off_gpu + (used - traffic.expert_card_hits) * expert // tokens if job.decoding_plan.gpu else 0
     return paged + missed * expert // tokens, crossing, backbone + used * expert // tokens
 
 
-def _files(inventory: Inventory) -> set[File]:
-    blocks = inventory.backbone + [inventory.expert(layer, 0) for layer in inventory.config.moe_layers]
-    files = {inventory.embedding.file, *(extent.file for block in blocks for extent in block.extents)}
+def _files(index: WeightIndex) -> set[File]:
+    blocks = index.backbone + [index.expert(layer, 0) for layer in index.config.moe_layers]
+    files = {index.embedding.file, *(extent.file for block in blocks for extent in block.extents)}
     return {file for file in files if not file.connections}  # a probe of a partial shard would fetch
 
 

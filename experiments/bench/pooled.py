@@ -15,13 +15,13 @@ class PooledExperts(Experts):
 
     def arrange(self, plan: Plan) -> None:
         self.stop()
-        inventory, layers = self._inventory, list(self._cache)
+        index, layers = self._index, list(self._cache)
         if self._slots or not layers:
             return
-        self._slots = inventory.config.moe.experts
-        count = min(self._slots, max(1, HELD_BYTES // inventory.expert_capacity))
+        self._slots = index.config.moe.experts
+        count = min(self._slots, max(1, HELD_BYTES // index.expert_capacity))
         reads = [
-            self._reader.start(inventory.expert(layers[0], expert), allocate(inventory.expert_capacity), Urgency.DEMAND)
+            self._reader.start(index.expert(layers[0], expert), allocate(index.expert_capacity), Urgency.DEMAND)
             for expert in range(count)
         ]
         held: list[Loaded] = [self._await(read) for read in reads]

@@ -1,4 +1,4 @@
-"""The best rates at which this machine reads its disk and its memory, and copies to its card."""
+"""The best rates at which this machine reads its disk and its memory, and copies to its GPU."""
 
 import random
 import time

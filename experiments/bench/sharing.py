@@ -10,7 +10,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench.synthetic import K3, Pool, first_layers
 from kimi_k3.offload.api.model import Model
 from kimi_k3.offload.api.settings import make_settings
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.files import home
 from kimi_k3.offload.generation.drafts import MAX_DRAFT_TOKENS, PRIOR
 from kimi_k3.offload.generation.engine import Engine
@@ -58,8 +58,8 @@ def bench_sharing(
     if not 1 <= together <= MAX_DRAFT_TOKENS:
         raise K3Error(f"together must be from 1 to {MAX_DRAFT_TOKENS}, not {together}.")
     pool = Pool(config := first_layers(K3, layers), backbone)
-    inventory = Inventory(config, pool.source)
-    model = Model(pool.checkpoint, inventory, make_settings(**settings), numerics, backbone, top_k, progress)
+    index = WeightIndex(config, pool.source)
+    model = Model(pool.checkpoint, index, make_settings(**settings), numerics, backbone, top_k, progress)
     seconds, passes = {}, {}
 
     def run(name: str, count: int, steps: int) -> list[int]:

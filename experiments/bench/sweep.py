@@ -17,7 +17,7 @@ from kimi_k3.experiments.sweep.corpus import Document
 from kimi_k3.experiments.sweep.divergence import Divergence
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.offload.api.settings import join_first, make_settings
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.files import home
 from kimi_k3.offload.machine import limits as machine
 from kimi_k3.offload.machine.hardware import hardware
@@ -25,7 +25,7 @@ from kimi_k3.offload.machine.progress import TerminalProgress
 from kimi_k3.offload.memory.plan import Needs, Plan, plan_memory, plan_one_use
 from kimi_k3.offload.memory.tiers import plan_tiers
 from kimi_k3.offload.paging.forms import Form
-from kimi_k3.offload.runner.batch import Tile
+from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.observer import Observer
 from kimi_k3.offload.runner.scheduler import Scheduler
 from kimi_k3.offload.runner.spec import NUMERICS, require_choice
@@ -51,7 +51,7 @@ class _Clock(Observer):
     def __init__(self) -> None:
         self.marks: list[float] = []
 
-    def on_layer_end(self, layer: int, tiles: list[Tile]) -> None:
+    def on_layer_end(self, layer: int, chunks: list[Chunk]) -> None:
         self.marks.append(time.perf_counter())
 
 
@@ -75,30 +75,30 @@ def bench_sweep(
     config = replace(config, block_size=max(1, config.layers // K3.bank_size))  # a bank as deep as the whole model's
     join_first(settings)
     pool = Pool(config, "original")
-    inventory, chosen = Inventory(config, pool.source), make_settings(**settings)
+    index, chosen = WeightIndex(config, pool.source), make_settings(**settings)
     chosen = replace(chosen, process_bytes=chosen.process_bytes + pooled.HELD_BYTES)
-    scheduler = Scheduler(inventory, chosen, pooled.PooledExperts)
+    scheduler = Scheduler(index, chosen, pooled.PooledExperts)
     texts = np.random.default_rng(0).integers(config.vocabulary, size=(documents, length), dtype=np.int32)
     arm = Arm("timed", TopK(TopK(top_k).count(config)), numerics, Form(chosen.kernels))
     chosen.hosts.agree({"the benchmark": [documents, length, config.layers, numerics, top_k]})
     sweep = Sweep(scheduler, [Document(ids, "", "") for ids in texts], [arm], [])
-    sweep.plan = plan = plan_tiers(replace(needs := sweep.needs(), least_tiles=needs.tiles), chosen, _keep_on_host)
+    sweep.plan = plan = plan_tiers(replace(needs := sweep.needs(), least_chunks=needs.chunks), chosen, _keep_on_host)
     clock, divergence = _Clock(), Divergence(1)
     scheduler.observers += [clock, divergence, *([TerminalProgress()] if progress else [])]
     with pool.filled(home()):
         scheduler.arrange(plan)
         for _ in ("compiling", "timed"):
-            divergence.places = sweep.tiles(sweep.wave(range(documents)))
+            divergence.places = sweep.chunks(sweep.wave(range(documents)))
             divergence.clear()
             clock.marks = [time.perf_counter()]
-            scheduler.run_tiles(list(divergence.places), divided=True)
+            scheduler.run_chunks(list(divergence.places), divided=True)
             *layer_seconds, head_seconds = np.diff([*clock.marks, time.perf_counter()]).tolist()
 
     by_kind = defaultdict(list)
     for layer, seconds in enumerate(layer_seconds):
         by_kind[_kind(config, layer)].append(seconds)
     projected = head_seconds + sum(statistics.mean(by_kind[_kind(K3, layer)]) for layer in range(K3.layers))
-    peaks = machine.peak_resident_bytes(), chosen.card.peak_bytes(chosen.device) if chosen.card else None
+    peaks = machine.peak_resident_bytes(), chosen.gpu.peak_bytes(chosen.device) if chosen.gpu else None
     return SweepBenchmark(
         hardware(chosen.device), numerics, texts.size, config.layers, layer_seconds, head_seconds, projected, *peaks
     )
@@ -109,5 +109,5 @@ def _kind(config: Config, layer: int) -> tuple[bool, bool]:
 
 
 def _keep_on_host(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None) -> Plan:
-    """A card keeps nothing, as in a real sweep, and the host keeps the backbone."""
-    return (plan_one_use if needs.on_card else plan_memory)(needs, budget_bytes, 0)
+    """A GPU keeps nothing, as in a real sweep, and the host keeps the backbone."""
+    return (plan_one_use if needs.on_gpu else plan_memory)(needs, budget_bytes, 0)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from kimi_k3.experiments.bench.synthetic import K3, Pool
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.tables import ROW_GROUP
 from kimi_k3.offload.runner.spec import Variant
 from kimi_k3.offload.runner.trace import SCHEMA, write_trace
@@ -36,4 +36,4 @@ def write_random_trace(path: str | os.PathLike[str], tokens: int) -> None:
                 yield table.set_column(SCHEMA.names.index("layer"), "layer", [np.full(len(table), layer, np.int32)])
 
     variant = Variant("exact", "original", k, "synthetic", "none", as_released=False)
-    write_trace(Path(path), layers(), Inventory(K3, Pool(K3, "original").source), variant)
+    write_trace(Path(path), layers(), WeightIndex(K3, Pool(K3, "original").source), variant)

@@ -37,7 +37,7 @@ def inspect_installation(device: str = "auto", device_memory: int | None = None)
         kernels=list(dict.fromkeys([settings.kernels, PLAIN])),
         available_bytes=psutil.virtual_memory().available,
         budget_bytes=settings.budget_bytes,
-        device_budget_bytes=settings.card.budget_bytes if settings.card else None,
+        device_budget_bytes=settings.gpu.budget_bytes if settings.gpu else None,
         home=str(folder),
         free_disk_bytes=shutil.disk_usage(folder).free,
         uncached_reads=_reads_uncached(folder),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-LEAST_SHARED = 32  # tokens; a shorter opening is not worth a tile of its own, unless it is a whole context
+LEAST_SHARED = 32  # tokens; a shorter opening is not worth a chunk of its own, unless it is a whole context
 
 
 class Pair(NamedTuple):

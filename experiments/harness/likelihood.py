@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from numpy.typing import NDArray
 
 from kimi_k3.experiments.harness.branches import Branch, Pair, grow
-from kimi_k3.experiments.sweep.sweep import TILE_OVERHEAD_BYTES
+from kimi_k3.experiments.sweep.sweep import CHUNK_OVERHEAD_BYTES
 from kimi_k3.offload.api.model import Model
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
 from kimi_k3.offload.generation.budget import require_positions
@@ -20,12 +20,12 @@ from kimi_k3.offload.memory.planner import Workload
 from kimi_k3.offload.memory.tiers import plan_tiers
 from kimi_k3.offload.paging.forms import Form
 from kimi_k3.offload.runner import batch
-from kimi_k3.offload.runner.batch import Feed, Tile, capacity_for
+from kimi_k3.offload.runner.batch import Chunk, Feed, capacity_for
 from kimi_k3.offload.runner.observer import Observer
 from kimi_k3.offload.runner.spec import NUMERICS
 from kimi_k3.router import Policy, TopK
 
-SHORT = 4  # a short branch's tile has this many times fewer rows; the plan counts tiles of that size
+SHORT = 4  # a short branch's chunk has this many times fewer rows; the plan counts chunks of that size
 
 
 class Likelihoods(Observer):
@@ -33,9 +33,9 @@ class Likelihoods(Observer):
 
     def __init__(self, model: Model, pairs: Sequence[Pair], policy: Policy | None = None) -> None:
         self._model, self._pairs, self._policy = model, pairs, policy or TopK(model.variant.top_k)
-        self._rows = model.scheduler.settings.tile_rows
+        self._rows = model.scheduler.settings.chunk_rows
         self.logprobs, self.greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
-        self._scorers: dict[Tile, tuple[NDArray[np.intp], NDArray[np.intp], Scorer]] = {}
+        self._scorers: dict[Chunk, tuple[NDArray[np.intp], NDArray[np.intp], Scorer]] = {}
         self._scored: set[Branch] = set()
 
     def run(self) -> None:
@@ -49,15 +49,15 @@ class Likelihoods(Observer):
             scheduler.arrange(plan)
             scheduler.observers.append(self)
             try:
-                for wave in self._waves(branches, plan.tiles_per_pass):
-                    scheduler.run_tiles(self._tiles(wave))
+                for wave in self._waves(branches, plan.chunks_per_pass):
+                    scheduler.run_chunks(self._chunks(wave))
                     self._collect()
             finally:
                 scheduler.observers.remove(self)
 
-    def on_logits(self, tile: Tile, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
-        if tile in self._scorers:
-            _, rows, scorer = self._scorers[tile]
+    def on_logits(self, chunk: Chunk, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
+        if chunk in self._scorers:
+            _, rows, scorer = self._scorers[chunk]
             scorer.add(first_token, np.asarray(logits)[rows])
 
     def _size(self, branch: Branch) -> int:
@@ -72,7 +72,7 @@ class Likelihoods(Observer):
         work = Workload((), sum(map(self._size, branches)), self._rows, self._model.variant.top_k, reducing)
         needs = scheduler.needs(replace(work, held_bytes=(1 + max(map(len, paths))) * state))
         needs = replace(
-            needs, tile_bytes=needs.tile_bytes // SHORT + TILE_OVERHEAD_BYTES, least_tiles=max(map(sum, paths))
+            needs, chunk_bytes=needs.chunk_bytes // SHORT + CHUNK_OVERHEAD_BYTES, least_chunks=max(map(sum, paths))
         )
         return plan_tiers(needs, scheduler.settings, plan_one_use)
 
@@ -88,8 +88,8 @@ class Likelihoods(Observer):
             wave |= dict.fromkeys(path)
         yield list(wave)
 
-    def _tiles(self, wave: list[Branch]) -> list[Tile]:
-        config, variant, tiles = self._model.config, self._model.variant, []
+    def _chunks(self, wave: list[Branch]) -> list[Chunk]:
+        config, variant, chunks = self._model.config, self._model.variant, []
         sequences: dict[Branch | None, batch.Sequence] = {}
         for branch in wave:
             parent, tokens = sequences.get(branch.parent), self._pairs[branch.members[0]].tokens
@@ -102,22 +102,22 @@ class Likelihoods(Observer):
             feed = Feed(sequence, tokens[branch.start : branch.stop], None)
             rows = self._rows // SHORT if self._size(branch) == 1 else self._rows
             for start in range(0, len(feed.ids), rows):
-                tiles.append(tile := Tile(feed, start, branch.start + start, rows, min(rows, len(feed.ids) - start)))
+                chunks.append(chunk := Chunk(feed, start, branch.start + start, rows, min(rows, len(feed.ids) - start)))
                 if branch not in self._scored:
-                    self._watch(tile, branch)
+                    self._watch(chunk, branch)
             self._scored.add(branch)
-        return tiles
+        return chunks
 
-    def _watch(self, tile: Tile, branch: Branch) -> None:
+    def _watch(self, chunk: Chunk, branch: Branch) -> None:
         """Note which pairs have a token of their continuation predicted by which rows."""
         wanted = [
-            (n, position - tile.position, self._pairs[n].tokens[position + 1])
+            (n, position - chunk.position, self._pairs[n].tokens[position + 1])
             for n in branch.members
-            for position in range(max(tile.position, self._pairs[n].context - 1), tile.stop)
+            for position in range(max(chunk.position, self._pairs[n].context - 1), chunk.stop)
         ]
         if wanted:
             members, rows, targets = np.array(wanted).T
-            self._scorers[tile] = members, rows, Scorer(targets, 1)
+            self._scorers[chunk] = members, rows, Scorer(targets, 1)
 
     def _collect(self) -> None:
         for members, _, scorer in self._scorers.values():

@@ -31,9 +31,9 @@ def analyse(trace: Trace, disk_rate: float) -> tuple[int, dict[str, pa.Table]]:
     cache_tokens = min(tokens, max(2, CACHE_REQUESTS // (len(trace.layers) * trace.top_k)))
     for layer in trace.layers:
         tally, opening = Tally(trace.experts, trace.top_k, frequent, tokens), []
-        for chunk in trace.chunks(layer):
-            opening.append(chunk.ids[: max(0, cache_tokens - tally.tokens)].copy())
-            tally.add(chunk)
+        for batch in trace.batches(layer):
+            opening.append(batch.ids[: max(0, cache_tokens - tally.tokens)].copy())
+            tally.add(batch)
         if tally.tokens != tokens or len(trace.domains) != warm.shape[1]:
             raise K3Error(f"{trace.path}: layer {layer} does not have the tokens of layer {trace.layers[0]}.")
         openings.append(np.concatenate(opening))
@@ -62,10 +62,10 @@ def analyse(trace: Trace, disk_rate: float) -> tuple[int, dict[str, pa.Table]]:
 def _census(trace: Trace) -> tuple[int, NDArray[np.intp]]:
     """Count the first layer's rows, and find its most frequent tokens."""
     tokens, counts = 0, np.zeros(MAX_TOKEN, np.int64)
-    for chunk in trace.chunks(trace.layers[0]):
-        tokens += len(chunk.ids)
-        if chunk.token is not None:
-            np.add.at(counts, chunk.token, 1)
+    for batch in trace.batches(trace.layers[0]):
+        tokens += len(batch.ids)
+        if batch.token is not None:
+            np.add.at(counts, batch.token, 1)
     [repeated] = np.nonzero(counts > 1)
     return tokens, np.sort(repeated[np.argsort(-counts[repeated], kind="stable")[:FREQUENT_TOKENS]])
 

@@ -21,7 +21,7 @@ from kimi_k3.offload.checkpoint.bundled import NANO
 from kimi_k3.offload.checkpoint.places import ModelName
 from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.paging.forms import Form
-from kimi_k3.offload.runner.batch import Tile
+from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.spec import BACKBONES, NUMERICS, Variant, require_choice
 from kimi_k3.offload.runner.trace import trace_rows, write_trace
 from kimi_k3.router import TopK
@@ -74,7 +74,7 @@ def routing(
 
     def write() -> Result:
         variant = Variant(numerics, backbone, k, kernels, platform, study.summary.pop("arms")[0]["as_released"])
-        write_trace(path := study.store.out / "trace.parquet", study.store.parts("trace"), study.inventory, variant)
+        write_trace(path := study.store.out / "trace.parquet", study.store.parts("trace"), study.index, variant)
         study.say("Analysing the trace")
         tables = {"documents": study.documents_table()}
         return _conclude(
@@ -91,10 +91,10 @@ class _Recorder(Collector):
     def __init__(self, documents: list[Document]) -> None:
         self._documents = documents
 
-    def on_layer(self, layer: int, tile: Tile) -> None:
-        if tile.routing is not None:
-            document = self.places[tile].document
-            self.outbox.add("trace", [trace_rows(layer, tile, document, self._documents[document].domain)])
+    def on_layer(self, layer: int, chunk: Chunk) -> None:
+        if chunk.routing is not None:
+            document = self.places[chunk].document
+            self.outbox.add("trace", [trace_rows(layer, chunk, document, self._documents[document].domain)])
 
 
 def _conclude(

@@ -1,11 +1,11 @@
-"""One layer's routing statistics, gathered chunk by chunk in memory that does not grow with the trace."""
+"""One layer's routing statistics, gathered batch by batch in memory that does not grow with the trace."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kimi_k3.experiments.routes.traces import Chunk
+from kimi_k3.experiments.routes.traces import TraceRows
 from kimi_k3.experiments.sweep.corpus import MAX_DOMAINS
 
 LAGS = (1, 2, 4, 8, 16, 32)
@@ -31,29 +31,29 @@ class Tally:
     def load(self) -> NDArray[np.int64]:
         return self.by_domain.sum(axis=(0, 1))
 
-    def add(self, chunk: Chunk) -> None:
-        ids, rows = chunk.ids, np.arange(len(chunk.ids))[:, None]
+    def add(self, batch: TraceRows) -> None:
+        ids, rows = batch.ids, np.arange(len(batch.ids))[:, None]
         chosen = np.zeros((len(ids), 64 * self._past[0].shape[1]), bool)
         chosen[rows, ids] = True
-        half = np.bitwise_count(chunk.document).astype(np.intp) % 2  # even over any period, such as that of the domains
-        self.by_domain += _count(half * MAX_DOMAINS + chunk.domain, ids, self.by_domain.shape)
-        if chunk.token is not None:
-            followed = np.isin(chunk.token, self._frequent)
+        half = np.bitwise_count(batch.document).astype(np.intp) % 2  # even over any period, such as that of the domains
+        self.by_domain += _count(half * MAX_DOMAINS + batch.domain, ids, self.by_domain.shape)
+        if batch.token is not None:
+            followed = np.isin(batch.token, self._frequent)
             self.by_token += _count(
-                np.searchsorted(self._frequent, chunk.token[followed]), ids[followed], self.by_token.shape
+                np.searchsorted(self._frequent, batch.token[followed]), ids[followed], self.by_token.shape
             )
-        if chunk.weights is not None:
-            shares = chunk.weights / np.maximum(chunk.weights.sum(axis=1, keepdims=True), 1e-30)
+        if batch.weights is not None:
+            shares = batch.weights / np.maximum(batch.weights.sum(axis=1, keepdims=True), 1e-30)
             self.rank_shares = _plus(self.rank_shares, np.sort(shares)[:, ::-1].sum(axis=0, dtype=np.float64))
-        if chunk.saliency is not None:
-            self.saliency = _plus(self.saliency, np.bincount(ids.ravel(), chunk.saliency.ravel(), self.experts))
-        if chunk.guess is not None:
-            self.recalled += chosen[rows, chunk.guess].sum() / self.top_k, len(ids)
+        if batch.saliency is not None:
+            self.saliency = _plus(self.saliency, np.bincount(ids.ravel(), batch.saliency.ravel(), self.experts))
+        if batch.guess is not None:
+            self.recalled += chosen[rows, batch.guess].sum() / self.top_k, len(ids)
         sampled = chosen[-self.tokens % self._stride :: self._stride, : self.experts].astype(np.float32)
         self.pairs += sampled.T @ sampled
         self.pair_tokens += len(sampled)
         self._look_back(
-            np.packbits(chosen, axis=1).view(np.uint64), chunk.document.astype(np.int64) << 32 | chunk.position
+            np.packbits(chosen, axis=1).view(np.uint64), batch.document.astype(np.int64) << 32 | batch.position
         )
         self.tokens += len(ids)
 

@@ -15,14 +15,14 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.sweep.corpus import DEFAULT_DOMAIN, MAX_DOMAINS
 from kimi_k3.offload.runner.trace import FORMAT, SCHEMA, VERSION
 
-CHUNK = 1 << 14
+BATCH_ROWS = 1 << 14
 MAX_EXPERTS, MAX_LAYERS, MAX_TOKEN = 4096, 4096, 1 << 22
 MAX_PAIRS_BYTES = 200_000_000
 K3_ROUTING = {"experts": 896, "top_k": 16, "expert_bytes": 17_547_264}  # which a file of pairs does not say
 
 
 @dataclass(frozen=True)
-class Chunk:
+class TraceRows:
     """Consecutive rows of one layer. What the trace does not record is None."""
 
     document: NDArray[np.int32]
@@ -45,7 +45,7 @@ class Trace:
         if not (integers and 0 < self.top_k <= self.experts <= MAX_EXPERTS and 0 < len(self.layers) <= MAX_LAYERS):
             raise ValueError("its model has no experts, or more than the limit")
 
-    def chunks(self, layer: int) -> Iterator[Chunk]:
+    def batches(self, layer: int) -> Iterator[TraceRows]:
         raise NotImplementedError
 
 
@@ -75,35 +75,35 @@ class _ParquetTrace(Trace):
         spans = (self._file.metadata.row_group(n).column(column).statistics for n in range(self._file.num_row_groups))
         self._spans = [(span.min, span.max) if span and span.has_min_max else (0, MAX_LAYERS) for span in spans]
 
-    def chunks(self, layer: int) -> Iterator[Chunk]:
+    def batches(self, layer: int) -> Iterator[TraceRows]:
         last = -1
         try:
             for table in self._tables(layer):
-                chunk = self._chunk(table)
-                order = np.append(last, chunk.document.astype(np.int64) << 32 | chunk.position)
+                batch = self._batch(table)
+                order = np.append(last, batch.document.astype(np.int64) << 32 | batch.position)
                 if (np.diff(order) <= 0).any():
                     raise ValueError("its rows are not sorted by document and position")
                 last = order[-1]
-                yield chunk
+                yield batch
             if last < 0:
                 raise ValueError("it has no rows")
         except (OSError, ValueError, TypeError, pa.ArrowException) as error:
             raise K3Error(f"{self.path}, layer {layer}: {error!s:.160}.") from error
 
     def _tables(self, layer: int) -> Iterator[pa.Table]:
-        """Of CHUNK rows each, whatever the file's row groups, so that sums round in one way."""
+        """Of BATCH_ROWS rows each, whatever the file's row groups, so that sums round in one way."""
         groups = [number for number, (low, high) in enumerate(self._spans) if low <= layer <= high]
         held = self._file.schema_arrow.empty_table()
         for group in groups:
-            for batch in self._file.iter_batches(CHUNK, [group], use_threads=False):
+            for batch in self._file.iter_batches(BATCH_ROWS, [group], use_threads=False):
                 held = pa.concat_tables([held, pa.table(batch.filter(batch["layer"].to_numpy() == layer))])
-                if len(held) >= CHUNK:
-                    yield held.slice(0, CHUNK).combine_chunks()
-                    held = held.slice(CHUNK)
+                if len(held) >= BATCH_ROWS:
+                    yield held.slice(0, BATCH_ROWS).combine_chunks()
+                    held = held.slice(BATCH_ROWS)
         if len(held):
             yield held.combine_chunks()
 
-    def _chunk(self, table: pa.Table) -> Chunk:
+    def _batch(self, table: pa.Table) -> TraceRows:
         def lists(name: str, dtype: Any) -> Any:
             if name not in table.column_names or table[name].null_count:
                 return None
@@ -125,7 +125,7 @@ class _ParquetTrace(Trace):
         )
         if (ids := lists("ids", np.int32)) is None or not 0 <= token.min() <= token.max() < MAX_TOKEN:
             raise ValueError("a row has no ids, or a token out of range")
-        return Chunk(
+        return TraceRows(
             document,
             position,
             domain,
@@ -166,6 +166,8 @@ class PairsTrace(Trace):
             passes.append(routes)
         self._routes = np.concatenate(passes, axis=1)
 
-    def chunks(self, layer: int) -> Iterator[Chunk]:
+    def batches(self, layer: int) -> Iterator[TraceRows]:
         ids = self._routes[self.layers.index(layer)]
-        yield Chunk(np.zeros(len(ids), np.int32), np.arange(len(ids), dtype=np.int32), np.zeros(len(ids), np.intp), ids)
+        yield TraceRows(
+            np.zeros(len(ids), np.int32), np.arange(len(ids), dtype=np.int32), np.zeros(len(ids), np.intp), ids
+        )

@@ -51,7 +51,7 @@ def count_choices(traces: Traces, config: Config) -> Counter[Key]:
         if trace.experts != config.moe.experts or not set(trace.layers) <= set(config.moe_layers):
             raise K3Error(f"{path} is a trace of another model: {trace.experts} experts in {len(trace.layers)} layers.")
         for layer in trace.layers:
-            totals = sum(np.bincount(chunk.ids.ravel(), minlength=trace.experts) for chunk in trace.chunks(layer))
+            totals = sum(np.bincount(batch.ids.ravel(), minlength=trace.experts) for batch in trace.batches(layer))
             counts.update({(layer, expert): count for expert, count in enumerate(np.ravel(totals).tolist()) if count})
     if not counts:
         raise K3Error("Give at least one trace. `generate --trace` and `routing` write them.")

@@ -14,7 +14,7 @@ import numpy as np
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Form
-from kimi_k3.offload.runner.batch import TILE
+from kimi_k3.offload.runner.batch import CHUNK_ROWS
 from kimi_k3.offload.runner.spec import NUMERICS
 from kimi_k3.policies import Ablation
 from kimi_k3.router import Policy, Scores, TopK
@@ -39,12 +39,12 @@ class Arm:
 
     def describe(self, config: Config) -> dict[str, Any]:
         """Its variant, with a digest of the policy's program so that an edited policy is not taken for the same."""
-        scores = jax.ShapeDtypeStruct((TILE, config.moe.experts), np.float32)
+        scores = jax.ShapeDtypeStruct((CHUNK_ROWS, config.moe.experts), np.float32)
         outline: Any = (scores, scores, jax.ShapeDtypeStruct((), np.int32))
         lowered = jax.jit(partial(self.policy, config)).lower(Scores(*outline))
         arrays = jax.tree.leaves(lowered.out_info)
         kinds = [(len(array.shape), array.shape[:1], np.dtype(array.dtype).kind) for array in arrays]
-        if kinds != [(2, (TILE,), "i"), (2, (TILE,), "f")] or arrays[0].shape != arrays[1].shape:
+        if kinds != [(2, (CHUNK_ROWS,), "i"), (2, (CHUNK_ROWS,), "f")] or arrays[0].shape != arrays[1].shape:
             raise K3Error(f"The policy of {self.name!r} must return integer ids and float weights, both [tokens, k].")
         rounded, k = self.form.rounded, arrays[0].shape[1]
         return {

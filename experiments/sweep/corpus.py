@@ -15,16 +15,16 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
-from kimi_k3.images import Picture
+from kimi_k3.images import Image
 from kimi_k3.offload.checkpoint.folder import RANKS, Checkpoint
 from kimi_k3.offload.disk.sizes import format_size
-from kimi_k3.offload.generation.prompts import Placed, Prompt, is_url, make_prompt, open_pictures
+from kimi_k3.offload.generation.prompts import PlacedImage, Prompt, is_url, make_prompt, open_images
 
 DEFAULT_DOMAIN = "default"
 MAX_BYTES = 1_000_000_000
 MAX_DOMAINS = 64
 JSON_LINES, PARQUET, TABLES = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq"), (".csv", ".tsv", ".xlsx")
-PICTURES = (".png", ".jpg", ".jpeg", ".webp")
+IMAGES = (".png", ".jpg", ".jpeg", ".webp")
 COLUMNS = ("text", "ids", "image", "images")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 
@@ -34,17 +34,17 @@ class Document:
     ids: NDArray[np.int32]
     domain: str
     source: str  # the file and line that it came from
-    pictures: tuple[Placed, ...] = ()
+    images: tuple[PlacedImage, ...] = ()
 
     def part(self, start: int, stop: int) -> "Document":
-        part = Prompt(self.ids, self.pictures).part(start, stop)
-        return replace(self, ids=part.ids, pictures=part.pictures)
+        part = Prompt(self.ids, self.images).part(start, stop)
+        return replace(self, ids=part.ids, images=part.images)
 
     @property
     def targets(self) -> NDArray[np.int32]:
-        """Its ids, with -1 for a picture's tokens, which the model does not predict."""
+        """Its ids, with -1 for an image's tokens, which the model does not predict."""
         targets = self.ids.copy()
-        for placed in self.pictures:
+        for placed in self.images:
             targets[max(0, placed.start) : placed.stop] = -1
         return targets
 
@@ -54,7 +54,7 @@ class _Row:
     content: str | NDArray[np.int32]
     domain: str
     source: str
-    pictures: tuple[Picture, ...] = ()
+    images: tuple[Image, ...] = ()
 
 
 def read_corpus(
@@ -91,7 +91,7 @@ def corpus_hash(documents: list[Document]) -> str:
     digest = hashlib.sha256()
     for document in documents:
         digest.update(json.dumps([document.domain, len(document.ids)]).encode() + document.ids.astype("<i4").tobytes())
-        digest.update("".join(f"{placed.picture.digest}@{placed.start}" for placed in document.pictures).encode())
+        digest.update("".join(f"{placed.image.digest}@{placed.start}" for placed in document.images).encode())
     return digest.hexdigest()
 
 
@@ -111,14 +111,14 @@ def _draw(streams: dict[str, Iterator[Document]], max_tokens: int) -> list[Docum
 
 
 def _all_rows(path: Path, model: Checkpoint) -> list[_Row]:
-    """A picture's file is a row by itself, unless another row shows that picture."""
+    """An image's file is a row by itself, unless another row shows that image."""
     rows, shown, size = [], set[str](), 0
-    for file, domain in sorted(_files(path), key=lambda found: found[0].suffix.lower() in PICTURES):
+    for file, domain in sorted(_files(path), key=lambda found: found[0].suffix.lower() in IMAGES):
         for row in _rows(file, domain, model):
-            if file.suffix.lower() not in PICTURES or row.pictures[0].digest not in shown:
+            if file.suffix.lower() not in IMAGES or row.images[0].digest not in shown:
                 rows.append(row)
-                shown.update(picture.digest for picture in row.pictures)
-                _require_small(path, size := size + sum(len(picture.data) for picture in row.pictures))
+                shown.update(image.digest for image in row.images)
+                _require_small(path, size := size + sum(len(image.data) for image in row.images))
     return rows
 
 
@@ -152,7 +152,7 @@ def _rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
         raise K3Error(f"{file} is a spreadsheet. Save it as JSON Lines or Parquet, with a column named text.")
     if suffix in COMPRESSED:
         raise K3Error(f"{file} is compressed. Unpack it first.")
-    if suffix in PICTURES:
+    if suffix in IMAGES:
         yield from _row({"image": file.name}, domain, str(file), file, model)
         return
     try:
@@ -201,7 +201,7 @@ def _row(fields: Any, domain: str, source: str, file: Path, model: Checkpoint) -
         raise K3Error(f"{source}: `domain` must be a name.")
     domain = _printable(str("" if named is None else named).strip() or domain)
     try:
-        pictures = tuple(open_pictures(model, _picture_sources(fields.get("images") or fields.get("image"), file)))
+        images = tuple(open_images(model, _image_sources(fields.get("images") or fields.get("image"), file)))
     except K3Error as error:
         raise K3Error(f"{source}: {error}") from error
     if ids is not None:
@@ -209,15 +209,15 @@ def _row(fields: Any, domain: str, source: str, file: Path, model: Checkpoint) -
             raise K3Error(f"{source}: `ids` must be a list of integers.")
         if not all(0 <= token < model.config.vocabulary for token in ids):
             raise K3Error(f"{source}: an id is out of range; this model has ids 0 to {model.config.vocabulary - 1}.")
-        yield from [_Row(np.array(ids, np.int32), domain, _printable(source), pictures)] if ids else []
+        yield from [_Row(np.array(ids, np.int32), domain, _printable(source), images)] if ids else []
     elif text is not None and not isinstance(text, str):
         raise K3Error(f"{source}: `text` must be a string.")
-    elif pictures or (text and text.strip()):
-        yield _Row(text or "", domain, _printable(source), pictures)
+    elif images or (text and text.strip()):
+        yield _Row(text or "", domain, _printable(source), images)
 
 
-def _picture_sources(given: Any, file: Path) -> Iterator[Any]:
-    """A path is from the file's folder. `datasets` stores a picture as a record of its bytes and its path."""
+def _image_sources(given: Any, file: Path) -> Iterator[Any]:
+    """A path is from the file's folder. `datasets` stores an image as a record of its bytes and its path."""
     for source in given if isinstance(given, list) else [given] * bool(given):
         source = source.get("bytes") or source.get("path") if isinstance(source, dict) else source
         yield file.parent / source if isinstance(source, str) and not is_url(source) else source
@@ -235,9 +235,9 @@ def _encode(row: _Row, model: Checkpoint) -> Document:
             raise K3Error(
                 f"{row.source} is text, but {model.folder} has no tokenizer ({RANKS}). Give a corpus of `ids`."
             )
-        content = [model.vision.placeholder] * len(row.pictures)
+        content = [model.vision.placeholder] * len(row.images)
     try:
-        prompt = make_prompt(model, content, row.pictures)
+        prompt = make_prompt(model, content, row.images)
     except K3Error as error:
         raise K3Error(f"{row.source}: {error}") from error
-    return Document(prompt.ids, row.domain, row.source, prompt.pictures)
+    return Document(prompt.ids, row.domain, row.source, prompt.images)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from kimi_k3.compat import allow_float64
 from kimi_k3.experiments.sweep.sweep import Collector
 from kimi_k3.offload.machine.devices import with_float64
-from kimi_k3.offload.runner.batch import Tile
+from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.stages import stage
 
 Floats = NDArray[np.float64]
@@ -76,7 +76,7 @@ class Running:
     def columns(self) -> dict[str, NDArray[np.generic] | pa.Array]:
         total, base_total = self._peak + np.log(self._mass), self._base_peak + np.log(self._base_mass)
         return {
-            # Null at a document's last position, and before a picture's token.
+            # Null at a document's last position, and before an image's token.
             "nll": pa.array(total - self._target, from_pandas=True),
             "kl": np.maximum(0, self._gap / self._base_mass - (base_total - total)),
             "top1": self._best.astype(np.int32),
@@ -94,42 +94,42 @@ class Divergence(Collector):
 
     def __init__(self, arms: int, outside: Outside | None = None) -> None:
         self._arms, self._outside = arms, outside
-        self._running: dict[tuple[Tile, int], Running] = {}
-        self._leader: Tile
+        self._running: dict[tuple[Chunk, int], Running] = {}
+        self._leader: Chunk
         self._base_logits: Any
 
-    def on_logits(self, tile: Tile, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
-        place, device = self.places[tile], with_float64(logits.device)
+    def on_logits(self, chunk: Chunk, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
+        place, device = self.places[chunk], with_float64(logits.device)
         with allow_float64(True), jax.default_device(device):
-            self._add(tile, place.arm, first_token, logits if device == logits.device else np.asarray(logits))
+            self._add(chunk, place.arm, first_token, logits if device == logits.device else np.asarray(logits))
             if place.arm == 0 and self._outside:
-                theirs = self._outside(place.document, tile.position, len(tile.ids))[:, first_token:]
-                padding = ((0, tile.rows - len(tile.ids)), (0, 0))
-                self._add(tile, self._arms, first_token, np.pad(theirs[:, : logits.shape[1]], padding))
+                theirs = self._outside(place.document, chunk.position, len(chunk.ids))[:, first_token:]
+                padding = ((0, chunk.rows - len(chunk.ids)), (0, 0))
+                self._add(chunk, self._arms, first_token, np.pad(theirs[:, : logits.shape[1]], padding))
 
-    def _add(self, tile: Tile, arm: int, first_token: int, logits: Any) -> None:
-        count, targets = len(tile.ids), np.full(tile.rows, -1, np.int32)
-        following = self.places[tile].targets[tile.start + 1 :][:count]
+    def _add(self, chunk: Chunk, arm: int, first_token: int, logits: Any) -> None:
+        count, targets = len(chunk.ids), np.full(chunk.rows, -1, np.int32)
+        following = self.places[chunk].targets[chunk.start + 1 :][:count]
         targets[: len(following)] = following - first_token
         reduced = _summarise(logits, targets), ()
         if arm:
-            reduced = reduced[0], _compare(self._base_logits, tile.position - self._leader.position, logits)
+            reduced = reduced[0], _compare(self._base_logits, chunk.position - self._leader.position, logits)
         own, differences = jax.tree.map(lambda values: values[:count], jax.device_get(reduced))
         if not arm:
-            self._leader, self._base_logits, self._base, differences = tile, logits, own, np.zeros((2, count))
-        base = Slice(*(tile.rows_of(self._leader, values) for values in self._base))
-        if (tile, arm) not in self._running:
-            self._running[tile, arm] = Running(count)
-        self._running[tile, arm].add(first_token, own, base, *differences)
+            self._leader, self._base_logits, self._base, differences = chunk, logits, own, np.zeros((2, count))
+        base = Slice(*(chunk.rows_of(self._leader, values) for values in self._base))
+        if (chunk, arm) not in self._running:
+            self._running[chunk, arm] = Running(count)
+        self._running[chunk, arm].add(first_token, own, base, *differences)
 
     def finish_wave(self) -> None:
         by_arm = defaultdict(list)
-        for (tile, arm), running in self._running.items():
-            count, document = len(tile.ids), self.places[tile].document
+        for (chunk, arm), running in self._running.items():
+            count, document = len(chunk.ids), self.places[chunk].document
             place = {
                 "document": np.full(count, document, np.int32),
-                "position": np.arange(tile.position, tile.position + count, dtype=np.int32),
-                "token": tile.ids,
+                "position": np.arange(chunk.position, chunk.position + count, dtype=np.int32),
+                "token": chunk.ids,
             }
             by_arm[arm].append(pa.table(place | running.columns()))
         for arm, tables in by_arm.items():

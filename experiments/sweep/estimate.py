@@ -13,28 +13,26 @@ from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.runner.stages import stage
 
-PROBE_WIDTH, CARD_PROBE_WIDTH = 1024, 8192
+PROBE_WIDTH, GPU_PROBE_WIDTH = 1024, 8192
 PROBE_SHARE = 0.005  # of the bytes to be read, and at most PROBE_BYTES
 PROBE_BYTES = 64 << 20
-TILE_LAYER_SECONDS = 0.006  # dispatch and elementwise work, which is most of a small model's time
+CHUNK_LAYER_SECONDS = 0.006  # dispatch and elementwise work, which is most of a small model's time
 EXPERT_CALL_SECONDS = 0.0003
 
 
 def estimate(sweep: Sweep, waves: list[range]) -> str:
     """Bytes are this process's, and an upper bound: a wave reads only the experts that it routes to."""
-    inventory, config = sweep.scheduler.inventory, sweep.scheduler.config
-    experts = [inventory.expert(layer, 0) for layer in config.moe_layers]
-    backbone_weights, expert_weights = (sum(map(_weights, blocks)) for blocks in (inventory.backbone, experts))
+    index, config = sweep.scheduler.index, sweep.scheduler.config
+    experts = [index.expert(layer, 0) for layer in config.moe_layers]
+    backbone_weights, expert_weights = (sum(map(_weights, blocks)) for blocks in (index.backbone, experts))
     lengths = [[len(sweep.documents[document].ids) for document in wave] for wave in waves]
     ks, tokens = [description["top_k"] for description in sweep.descriptions], sum(map(sum, lengths))
     routed = sum(min(config.moe.experts, sum(ks) * sum(wave)) for wave in lengths)
-    size = len(waves) * sum(block.nbytes for block in inventory.backbone) + routed * sum(
-        block.nbytes for block in experts
-    )
+    size = len(waves) * sum(block.nbytes for block in index.backbone) + routed * sum(block.nbytes for block in experts)
 
     settings = sweep.scheduler.settings
     size -= routed * sum(block.nbytes for block in experts) * (settings.hosts.count - 1) // settings.hosts.count
-    rows, width = settings.tile_rows, CARD_PROBE_WIDTH if settings.card else PROBE_WIDTH
+    rows, width = settings.chunk_rows, GPU_PROBE_WIDTH if settings.gpu else PROBE_WIDTH
     with jax.default_device(settings.device):
         rates = {kernels: _flops(kernels, rows, width) for kernels in {arm.form.kernels for arm in sweep.arms}}
     compute = 0.0
@@ -45,11 +43,11 @@ def estimate(sweep: Sweep, waves: list[range]) -> str:
             compute += tokens * config.layers * k * EXPERT_CALL_SECONDS
         else:
             compute += (
-                sum(-(-length // rows) for wave in lengths for length in wave) * config.layers * TILE_LAYER_SECONDS
+                sum(-(-length // rows) for wave in lengths for length in wave) * config.layers * CHUNK_LAYER_SECONDS
             )
     seconds = max(
         compute / settings.shares.count,
-        size / _disk_rate(inventory.embedding, min(PROBE_BYTES, int(PROBE_SHARE * size))),
+        size / _disk_rate(index.embedding, min(PROBE_BYTES, int(PROBE_SHARE * size))),
     )
     return (
         f"{sweep.plan}\n{tokens:,} tokens under {len(sweep.arms)} arm(s), in {len(waves)} wave(s): "

@@ -23,7 +23,7 @@ from kimi_k3.offload.api.settings import join_first, make_settings
 from kimi_k3.offload.checkpoint.bundled import SAMPLE
 from kimi_k3.offload.checkpoint.folder import Checkpoint, open_checkpoint
 from kimi_k3.offload.checkpoint.identity import require_one_model
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.places import ModelName
 from kimi_k3.offload.installer.streaming import forecast
 from kimi_k3.offload.machine import limits as machine
@@ -56,8 +56,8 @@ class Study:
         self.name, self.progress, self.store = name, progress, Store(Path(out).expanduser())
         self.checkpoint: Checkpoint = open_checkpoint(model)
         self.config, self._model = self.checkpoint.config, os.fspath(model)
-        self.inventory = Inventory(self.config, self.checkpoint.tensors)
-        self.inventory.check()
+        self.index = WeightIndex(self.config, self.checkpoint.tensors)
+        self.index.check()
         self.documents: list[Document] = []
         self.summary: dict[str, Any] = {}
         self._corpus: dict[str, Any] = {}
@@ -68,9 +68,9 @@ class Study:
 
     def prepare(self) -> None:
         """Call once the corpus is read, which counts against the budget."""
-        self.scheduler = Scheduler(self.inventory, make_settings(**self._machine))
+        self.scheduler = Scheduler(self.index, make_settings(**self._machine))
         self.hosts = self.scheduler.settings.hosts
-        require_one_model(self.hosts, self.checkpoint, self.inventory)
+        require_one_model(self.hosts, self.checkpoint, self.index)
         self.scheduler.observers += [TerminalProgress()] if self.progress else []
 
     @contextlib.contextmanager

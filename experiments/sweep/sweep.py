@@ -28,13 +28,13 @@ from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.plan import Needs, plan_one_use
 from kimi_k3.offload.memory.planner import Workload
 from kimi_k3.offload.memory.tiers import plan_tiers
-from kimi_k3.offload.runner.batch import Feed, Sequence, Tile, capacity_for, cut
+from kimi_k3.offload.runner.batch import Chunk, Feed, Sequence, capacity_for, cut
 from kimi_k3.offload.runner.observer import Observer
 from kimi_k3.offload.runner.scheduler import Scheduler
 
 SAVE_SECONDS = 600
 LIBRARY_BYTES = 350_000_000  # orbax, pyarrow and matplotlib at work
-TILE_OVERHEAD_BYTES = 30_000  # the Python and XLA objects of a tile
+CHUNK_OVERHEAD_BYTES = 30_000  # the Python and XLA objects of a chunk
 LAST = 9999  # as a layer's number: after them all
 RESULT_BYTES = 400  # of a token under an arm, while the tables are made
 
@@ -51,7 +51,7 @@ class Collector(Observer):
 
     traced = False
     outbox: Outbox
-    places: dict[Tile, Place]
+    places: dict[Chunk, Place]
 
     def finish_wave(self) -> None:
         """The wave's logits have all been seen."""
@@ -66,28 +66,28 @@ class Sweep(Observer):
         self.scheduler, self.documents, self.arms, self.collectors = scheduler, documents, arms, collectors
         self.descriptions = [arm.describe(scheduler.config) for arm in arms]
         self._traced = any(collector.traced for collector in collectors)
-        self._rows, self._shares = scheduler.settings.tile_rows, scheduler.settings.shares
+        self._rows, self._shares = scheduler.settings.chunk_rows, scheduler.settings.shares
         self._spans = [math.ceil(len(document.ids) / self._rows) for document in documents]
         self.plan = plan_tiers(self.needs(), scheduler.settings, plan_one_use)
         self.progress: dict[str, Any] = {"first": 0, "stop": 0, "layer": 0, "waves": 0, "disk_bytes": 0, "seconds": 0.0}
 
     def needs(self) -> Needs:
-        """The plan's tile is a tile's worth of positions under all arms."""
+        """The plan's chunk is a chunk's worth of positions under all arms."""
         scheduler, config, longest, rows = self.scheduler, self.scheduler.config, max(self._spans), self._rows
         span = state = 0
         for arm, description in zip(self.arms, self.descriptions, strict=True):
             scale = max(1, arm.dtype.itemsize // footprint.FLOAT)
-            tiles, top_k = rows if arm.decoding else 1, description["top_k"] * (3 if self._traced else 1)
-            span += tiles * (
-                scale * footprint.tile_bytes(config, rows // tiles, top_k, self._shares.count) + TILE_OVERHEAD_BYTES
+            chunks, top_k = rows if arm.decoding else 1, description["top_k"] * (3 if self._traced else 1)
+            span += chunks * (
+                scale * footprint.chunk_bytes(config, rows // chunks, top_k, self._shares.count) + CHUNK_OVERHEAD_BYTES
             )
             span += self._traced * 4 * rows * config.width
             state += scale * max(footprint.layer_state_bytes(config, capacity_for(longest * rows)))
-        pictures = {placed.picture: placed for document in self.documents for placed in document.pictures}
-        largest = sorted(pictures.values(), key=lambda placed: placed.picture.tokens(placed.vision))
-        cut_through = 2 * len({document.domain for document in self.documents})  # pictures that reach past a wave
+        images = {placed.image: placed for document in self.documents for placed in document.images}
+        largest = sorted(images.values(), key=lambda placed: placed.image.tokens(placed.vision))
+        cut_through = 2 * len({document.domain for document in self.documents})  # images that reach past a wave
         tower = footprint.tower_bytes(config, largest[-cut_through:])
-        span += footprint.FLOAT * rows * 3 * config.width * bool(pictures)
+        span += footprint.FLOAT * rows * 3 * config.width * bool(images)
         devices, total = len(self._shares.devices), sum(self._spans)
         needs = scheduler.needs(Workload((), devices * min(total, total // self._shares.count + longest), rows, 1, 0))
         derived = max(needs.block_bytes) // 2 if any(arm.form.rounded for arm in self.arms) else 0
@@ -100,14 +100,14 @@ class Sweep(Observer):
             state_bytes=devices * state,
             result_bytes=results,
             workspace_bytes=widest * needs.workspace_bytes + derived + reducing + tower,
-            tile_bytes=span,
-            least_tiles=devices * longest,
+            chunk_bytes=span,
+            least_chunks=devices * longest,
             saved=True,
         )
 
     def wave(self, documents: range) -> Wave:
-        most_tiles = self.plan.tiles_per_pass // len(self._shares.devices)
-        return next_wave(self._spans, documents, self._shares.count, most_tiles)
+        most_chunks = self.plan.chunks_per_pass // len(self._shares.devices)
+        return next_wave(self._spans, documents, self._shares.count, most_chunks)
 
     def run(self, store: Store, announce: Callable[[list[range]], None], say: Callable[[str], None]) -> None:
         self._store, scheduler, hosts = store, self.scheduler, self._shares.hosts
@@ -139,46 +139,46 @@ class Sweep(Observer):
     def _run_wave(self, wave: Wave, layer: int) -> None:
         scheduler, hosts = self.scheduler, self._shares.hosts
         own = [self.documents[n] for n, home in zip(*wave, strict=True) if home in self._shares.own]
-        seen = {} if layer else scheduler.see([placed for document in own for placed in document.pictures])
-        self._wave, places = wave.documents, self.tiles(wave, seen)
+        seen = {} if layer else scheduler.see([placed for document in own for placed in document.images])
+        self._wave, places = wave.documents, self.chunks(wave, seen)
         for collector in self.collectors:
             collector.outbox, collector.places = self._outbox, places
         if layer:
             read = partial(self._store.streams, hosts.index, self.progress.get("save"))
             streams.restore(scheduler.config, list(places), layer, read, scheduler.settings.device, hosts.count > 1)
-        scheduler.run_tiles(list(places), layer, divided=True)
+        scheduler.run_chunks(list(places), layer, divided=True)
         for collector in self.collectors:
             collector.finish_wave()
         self._outbox.deliver(LAST, self._wave.start)
         places.clear()
 
-    def tiles(self, wave: Wave, seen: Mapping[str, NDArray[np.float32]] | None = None) -> dict[Tile, Place]:
-        """By document, position and arm: few states are alive at once, and the baseline's tile leads the others."""
+    def chunks(self, wave: Wave, seen: Mapping[str, NDArray[np.float32]] | None = None) -> dict[Chunk, Place]:
+        """By document, position and arm: few states are alive at once, and the baseline's chunk leads the others."""
         places, devices = {}, dict(zip(self._shares.own, self._shares.placements, strict=True))
         for document, home in zip(*wave, strict=True):
             if home not in devices:
                 continue
-            own, tiles = self.documents[document], []
-            vectors, targets = {placed.start: placed.among(seen) for placed in own.pictures if seen}, own.targets
+            own, chunks = self.documents[document], []
+            vectors, targets = {placed.start: placed.among(seen) for placed in own.images if seen}, own.targets
             for number, arm in enumerate(self.arms):
                 state: list[Any] = [None] * self.scheduler.config.layers
                 form = replace(arm.form, device=devices[home])
                 sequence = Sequence(arm.dtype, arm.policy, state, form, transient=True, traced=self._traced)
-                tiles += [
-                    (tile, number) for tile in cut(Feed(sequence, own.ids, None, arm.decoding, vectors), self._rows)
+                chunks += [
+                    (chunk, number) for chunk in cut(Feed(sequence, own.ids, None, arm.decoding, vectors), self._rows)
                 ]
-            for tile, number in sorted(tiles, key=lambda item: item[0].position // self._rows):
+            for chunk, number in sorted(chunks, key=lambda item: item[0].position // self._rows):
                 if number == 0:
-                    baseline = tile
-                tile.leader = baseline if self.arms[number].replays else None
-                places[tile] = Place(document, number, targets)
+                    baseline = chunk
+                chunk.leader = baseline if self.arms[number].replays else None
+                places[chunk] = Place(document, number, targets)
         return places
 
-    def on_layer_end(self, layer: int, tiles: list[Tile]) -> None:
+    def on_layer_end(self, layer: int, chunks: list[Chunk]) -> None:
         self._outbox.deliver(layer, self._wave.start)
         if (hosts := self._shares.hosts).tell(time.monotonic() - self._saved_at >= SAVE_SECONDS)[0]:
             place = {"first": self._wave.start, "stop": self._wave.stop, "layer": layer + 1}
-            self._save(place, streams.arrays_of(tiles, on_host=hosts.count > 1))
+            self._save(place, streams.arrays_of(chunks, on_host=hosts.count > 1))
 
     def _has_streams(self) -> bool:
         hosts = self._shares.hosts

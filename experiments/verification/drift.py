@@ -6,7 +6,7 @@ import pyarrow as pa
 from kimi_k3.experiments.sweep.quality import Row
 from kimi_k3.experiments.sweep.store import Store
 from kimi_k3.experiments.sweep.sweep import Collector
-from kimi_k3.offload.runner.batch import Tile
+from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.trace import margins
 
 MARGIN_EDGES = np.array([1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1])
@@ -19,24 +19,24 @@ class Drift(Collector):
     def __init__(self) -> None:
         self._sums: dict[tuple[int, int], np.ndarray] = {}  # squared error, squared norm, routes and changes by margin
 
-    def on_layer(self, layer: int, tile: Tile) -> None:
-        place, hidden = self.places[tile], np.array(tile.stream.total, np.float64)[: len(tile.ids)]
-        ids = None if tile.routing is None else np.sort(np.asarray(tile.routing.ids))[: len(tile.ids)]
+    def on_layer(self, layer: int, chunk: Chunk) -> None:
+        place, hidden = self.places[chunk], np.array(chunk.stream.total, np.float64)[: len(chunk.ids)]
+        ids = None if chunk.routing is None else np.sort(np.asarray(chunk.routing.ids))[: len(chunk.ids)]
         if place.arm == 0:
-            self._leader, self._hidden, self._ids = tile, hidden, ids
-            self._bins = None if ids is None else np.digitize(margins(tile), MARGIN_EDGES)
+            self._leader, self._hidden, self._ids = chunk, hidden, ids
+            self._bins = None if ids is None else np.digitize(margins(chunk), MARGIN_EDGES)
             return
-        reference = tile.rows_of(self._leader, self._hidden)
+        reference = chunk.rows_of(self._leader, self._hidden)
         sums = self._sums.setdefault((place.arm, place.document), np.zeros(2 + 2 * BINS))
         sums[:2] += np.sum((hidden - reference) ** 2), np.sum(reference**2)
         if ids is not None:
             bins, changed = (
-                tile.rows_of(self._leader, self._bins),
-                (ids != tile.rows_of(self._leader, self._ids)).any(axis=1),
+                chunk.rows_of(self._leader, self._bins),
+                (ids != chunk.rows_of(self._leader, self._ids)).any(axis=1),
             )
             sums[2:] += np.concatenate([np.bincount(bins, minlength=BINS), np.bincount(bins[changed], minlength=BINS)])
 
-    def on_layer_end(self, layer: int, tiles: list[Tile]) -> None:
+    def on_layer_end(self, layer: int, chunks: list[Chunk]) -> None:
         if rows := [{"layer": layer, "arm": arm, "document": d, "sums": sums} for (arm, d), sums in self._sums.items()]:
             self.outbox.add("drift", [pa.Table.from_pylist(rows)])
         self._sums = {}

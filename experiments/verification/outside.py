@@ -12,7 +12,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.sweep.corpus import Document
 from kimi_k3.offload.checkpoint.shards import read_header
 from kimi_k3.offload.disk.files import File
-from kimi_k3.offload.runner.batch import TILE
+from kimi_k3.offload.runner.batch import CHUNK_ROWS
 
 
 class OutsideLogits:
@@ -58,8 +58,8 @@ class OutsideLogits:
             )
         self._starts = np.cumsum([0, *(len(document.ids) for document in documents)]).tolist()
         digest = hashlib.sha256()
-        for start in range(0, rows, TILE):
-            if not np.isfinite(values := self._logits.rows(start, start + TILE).read()).all():
+        for start in range(0, rows, CHUNK_ROWS):
+            if not np.isfinite(values := self._logits.rows(start, start + CHUNK_ROWS).read()).all():
                 raise K3Error(
                     f"{self.path} has a logit that is not finite, in rows {start} to {start + len(values) - 1}."
                 )

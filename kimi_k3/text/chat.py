@@ -13,7 +13,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.text.tokenizer import Tokenizer
 
 OPEN, CLOSE, SEP, END_OF_MESSAGE = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
-PICTURE_PLACEHOLDER = "<|kimi_image_placeholder|>"
+IMAGE_PLACEHOLDER = "<|kimi_image_placeholder|>"
 EFFORTS = ("low", "high", "max")
 
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
@@ -55,7 +55,7 @@ def require_markers(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-def picture_segment(width: int, height: int) -> Segment:
+def image_segment(width: int, height: int) -> Segment:
     return Segment(f"<|media_begin|>image {width}x{height}<|media_content|><|media_pad|><|media_end|>", special=True)
 
 
@@ -86,7 +86,7 @@ def render(
     add_generation_prompt: bool = True,
     image_prompts: Sequence[str] | None = None,
 ) -> list[Segment]:
-    """The segments of a conversation in OpenAI's shape. A picture is a `Segment`, or the next of `image_prompts`."""
+    """The segments of a conversation in OpenAI's shape. An image is a `Segment`, or the next of `image_prompts`."""
     segments = _system("tool-declare", _TOOLS.format(_compact(tools))) if tools else []
     if thinking and thinking_effort is not None:
         if thinking_effort not in EFFORTS:
@@ -105,11 +105,11 @@ def render(
 
 
 class _History:
-    """Renders messages in order, remembering the latest tool calls and the pictures that are left."""
+    """Renders messages in order, remembering the latest tool calls and the images that are left."""
 
     def __init__(self, thinking: bool, image_prompts: Sequence[str] | None) -> None:
         self._thinking = thinking
-        self._pictures = None if image_prompts is None else iter(image_prompts)
+        self._images = None if image_prompts is None else iter(image_prompts)
         self._calls: Sequence[Message] = []
         self._results = 0
 
@@ -117,8 +117,8 @@ class _History:
         for are_results, group in itertools.groupby(messages, lambda message: message.get("role") == "tool"):
             run = list(group)
             yield from self._tool_results(run) if are_results else itertools.chain(*map(self._one, run))
-        if self._pictures and next(self._pictures, None) is not None:
-            raise K3Error("There are more pictures than places for them in the messages.")
+        if self._images and next(self._images, None) is not None:
+            raise K3Error("There are more images than places for them in the messages.")
 
     def _one(self, message: Message) -> list[Segment]:
         role, name = message.get("role"), {"name": message["name"]} if message.get("name") else {}
@@ -179,17 +179,17 @@ class _History:
             if isinstance(part, Segment):
                 segments.append(part)
             else:
-                segments += self._text(part["text"]) if part.get("type", "text") == "text" else [self._picture()]
+                segments += self._text(part["text"]) if part.get("type", "text") == "text" else [self._image()]
         return segments
 
     def _text(self, text: str) -> list[Segment]:
-        first, *rest = [text] if self._pictures is None else text.split(PICTURE_PLACEHOLDER)
-        return [Segment(first), *(segment for piece in rest for segment in (self._picture(), Segment(piece)))]
+        first, *rest = [text] if self._images is None else text.split(IMAGE_PLACEHOLDER)
+        return [Segment(first), *(segment for piece in rest for segment in (self._image(), Segment(piece)))]
 
-    def _picture(self) -> Segment:
-        prompt = next(self._pictures, None) if self._pictures else None
+    def _image(self) -> Segment:
+        prompt = next(self._images, None) if self._images else None
         if prompt is None:
-            raise K3Error("The messages have a place for a picture that was not given.")
+            raise K3Error("The messages have a place for an image that was not given.")
         return Segment(prompt, special=True)
 
 

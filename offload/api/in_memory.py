@@ -13,7 +13,7 @@ from kimi_k3.model import LayerWeights, Weights
 from kimi_k3.offload.api.settings import KERNELS
 from kimi_k3.offload.checkpoint.bundled import NANO
 from kimi_k3.offload.checkpoint.folder import open_checkpoint
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.places import ModelName
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.installer.streaming import forecast
@@ -26,26 +26,26 @@ def load_weights(model: ModelName = NANO, *, kernels: str = "jax") -> tuple[Conf
     """Matrices stay in their stored formats. The default, plain JAX, is the one that can be differentiated."""
     require_choice("kernels", kernels, KERNELS)
     checkpoint = open_checkpoint(model)
-    config, inventory = checkpoint.config, Inventory(checkpoint.config, checkpoint.tensors)
-    inventory.check()
+    config, index = checkpoint.config, WeightIndex(checkpoint.config, checkpoint.tensors)
+    index.check()
     size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     if size > machine.default_budget():
         raise K3Error(f"{checkpoint.folder} has {format_size(size)} of weights, too many to hold; `load` pages them.")
     forecast(checkpoint.install, ALONE, [config.moe.experts])
-    schema = inventory.schema
+    schema = index.schema
 
     def read(specs: Any) -> Any:
-        return jax.tree.map(_read, inventory.locate(specs), is_leaf=lambda node: isinstance(node, Matrix))
+        return jax.tree.map(_read, index.locate(specs), is_leaf=lambda node: isinstance(node, Matrix))
 
     def layer_weights(layer: int) -> LayerWeights:
         experts = None
         if layer in config.moe_layers:
-            each = [inventory.expert(layer, expert).tree for expert in range(config.moe.experts)]
+            each = [index.expert(layer, expert).tree for expert in range(config.moe.experts)]
             experts = jax.tree.map(lambda *tensors: jnp.array(np.stack([t.read() for t in tensors])), *each)
         return LayerWeights(read(schema.attention(layer)), read(schema.feed_forward(layer)), experts)
 
     layers = tuple(layer_weights(layer) for layer in range(config.layers))
-    weights = Weights(jnp.array(inventory.embedding.read()), layers, read(schema.final), read(schema.head))
+    weights = Weights(jnp.array(index.embedding.read()), layers, read(schema.final), read(schema.head))
     return config, weights if kernels == "jax" else with_kernels(weights, choose_kernels(jax.default_backend()))
 
 

@@ -9,7 +9,7 @@ from kimi_k3.offload.api.settings import READ_AHEAD, join_first, make_settings
 from kimi_k3.offload.checkpoint.bundled import NANO
 from kimi_k3.offload.checkpoint.folder import open_checkpoint
 from kimi_k3.offload.checkpoint.identity import require_one_model
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.places import ModelName
 from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.generation.draft_model import DraftModel
@@ -52,10 +52,10 @@ def load(
     machine |= {"coordinator": coordinator, "num_processes": num_processes, "process_id": process_id}
     join_first(machine)
     checkpoint = open_checkpoint(model)
-    inventory = Inventory(checkpoint.config, checkpoint.tensors)
-    inventory.check()
+    index = WeightIndex(checkpoint.config, checkpoint.tensors)
+    index.check()
     settings = make_settings(**machine)
-    require_one_model(settings.hosts, checkpoint, inventory)
+    require_one_model(settings.hosts, checkpoint, index)
     settings.hosts.agree({"draft": [draft and Path(draft).name, draft_tokens], "prefix_cache": [keep_bytes]})
 
     def make_engine(scheduler: Scheduler) -> Engine:
@@ -63,4 +63,4 @@ def load(
             return Engine(scheduler, ngrams if draft else None, draft_tokens, keep_bytes)
         return Engine(scheduler, DraftModel(draft, checkpoint, scheduler.settings), draft_tokens, keep_bytes)
 
-    return Model(checkpoint, inventory, settings, numerics, backbone, top_k, progress, make_engine)
+    return Model(checkpoint, index, settings, numerics, backbone, top_k, progress, make_engine)

@@ -15,14 +15,14 @@ from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.results import Generation, Reply, message
 from kimi_k3.offload.api.settings import Settings
 from kimi_k3.offload.checkpoint.folder import Checkpoint
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.int8 import Int8Copy, can_round
 from kimi_k3.offload.disk.files import require_writable
 from kimi_k3.offload.disk.saves import LIBRARY_BYTES
 from kimi_k3.offload.generation import saved_state
 from kimi_k3.offload.generation.conversation import Conversation, chat_stop_ids, check
 from kimi_k3.offload.generation.engine import Engine
-from kimi_k3.offload.generation.prompts import Images, Prompt, PromptLike, make_prompt, open_pictures
+from kimi_k3.offload.generation.prompts import Images, Prompt, PromptLike, make_prompt, open_images
 from kimi_k3.offload.generation.request import Request, Sampling
 from kimi_k3.offload.installer.streaming import forecast
 from kimi_k3.offload.machine.progress import TerminalProgress
@@ -48,7 +48,7 @@ class Model:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        inventory: Inventory,
+        index: WeightIndex,
         settings: Settings,
         numerics: str,
         backbone: str,
@@ -57,10 +57,10 @@ class Model:
         make_engine: Callable[[Scheduler], Engine] = Engine,
     ) -> None:
         require_choice("backbone", backbone, BACKBONES)
-        self.config, self.tokenizer = inventory.config, checkpoint.tokenizer
+        self.config, self.tokenizer = index.config, checkpoint.tokenizer
         self.checkpoint, self._backbone = checkpoint, backbone
-        self._copy = Int8Copy(inventory, checkpoint.folder) if backbone == "int8" and can_round(inventory) else None
-        stored = Inventory(self.config, self._copy.source) if self._copy else inventory
+        self._copy = Int8Copy(index, checkpoint.folder) if backbone == "int8" and can_round(index) else None
+        stored = WeightIndex(self.config, self._copy.source) if self._copy else index
         self.engine = make_engine(Scheduler(stored, settings))
         self.scheduler.observers += [TerminalProgress()] if progress else []
         self._turn = threading.Lock()  # calls from several threads run one after another
@@ -232,7 +232,7 @@ class Model:
         """Say what will happen, and build the int8 copy. Everything that can be refused has been by now."""
         for observer in self.scheduler.observers:
             observer.on_start(variant, later if steps else first)
-        choices, passes = variant.top_k * sum(map(len, prompts)), math.ceil(first.needs.tiles / first.tiles_per_pass)
+        choices, passes = variant.top_k * sum(map(len, prompts)), math.ceil(first.needs.chunks / first.chunks_per_pass)
         forecast(
             self.checkpoint.install,
             self.scheduler.settings.hosts,
@@ -264,7 +264,7 @@ class Model:
         return Variant(numerics, self._backbone, k, settings.kernels, settings.device.platform, released)
 
     def _prompt(self, prompt: PromptLike, images: Images) -> Prompt:
-        return make_prompt(self.checkpoint, prompt, open_pictures(self.checkpoint, images))
+        return make_prompt(self.checkpoint, prompt, open_images(self.checkpoint, images))
 
     def _prompts(self, prompts: Sequence[PromptLike]) -> list[Prompt]:
         if isinstance(prompts, str) or not len(prompts):

@@ -18,16 +18,16 @@ from kimi_k3.offload.disk.files import home, make_folder
 from kimi_k3.offload.disk.sizes import format_size, parse_size
 from kimi_k3.offload.machine import collective
 from kimi_k3.offload.machine import limits as machine
-from kimi_k3.offload.machine.devices import DEVICES, Card, open_devices
+from kimi_k3.offload.machine.devices import DEVICES, GPU, open_devices
 from kimi_k3.offload.machine.hosts import ALONE, Hosts, connecting, join
 from kimi_k3.offload.memory.footprint import COMPILER_BYTES, CUDA_BYTES
-from kimi_k3.offload.runner.batch import TILE
-from kimi_k3.offload.runner.expert_parallel import Shares
+from kimi_k3.offload.runner.batch import CHUNK_ROWS
+from kimi_k3.offload.runner.expert_parallel import ExpertParallel
 from kimi_k3.offload.runner.spec import require_choice
 
 KERNELS = ("auto", "jax")
 READ_AHEAD = True
-CARD_TILE = 512  # fewer rows would leave the tensor cores waiting for weights
+GPU_CHUNK_ROWS = 512  # fewer rows would leave the tensor cores waiting for weights
 
 
 @dataclass(frozen=True)
@@ -40,36 +40,36 @@ class Settings:
     process_bytes: int
     cache_limit_bytes: int | None
     read_ahead: bool
-    card: Card | None = None
+    gpu: GPU | None = None
     hosts: Hosts = ALONE
     more_devices: tuple[Any, ...] = ()
 
     @cached_property
-    def shares(self) -> Shares:
-        return Shares(self.hosts, (self.device, *self.more_devices))
+    def shares(self) -> ExpertParallel:
+        return ExpertParallel(self.hosts, (self.device, *self.more_devices))
 
     @property
     def runs_ahead(self) -> bool:
         """Whether the host need not wait for each computation. Elsewhere one holds host memory until it ends."""
-        return bool(self.card and self.card.driver)
+        return bool(self.gpu and self.gpu.driver)
 
     @property
-    def tile_rows(self) -> int:
+    def chunk_rows(self) -> int:
         """Of a prompt."""
-        return CARD_TILE if self.device.platform == "gpu" else TILE
+        return GPU_CHUNK_ROWS if self.device.platform == "gpu" else CHUNK_ROWS
 
     @property
     def piece_rows(self) -> int:
         """A prompt's rows meet an expert in pieces of this one shape."""
-        return CARD_TILE if self.device.platform == "gpu" else TILE // 2
+        return GPU_CHUNK_ROWS if self.device.platform == "gpu" else CHUNK_ROWS // 2
 
     def in_common(self, fetch_bytes: int) -> "Settings":
         """With the memory of the host that has the least, so that all make the same plans."""
-        card = self.card or Card()
-        own = self.budget_bytes, self.process_bytes + fetch_bytes, card.budget_bytes or 0, card.reserved_bytes
-        budgets, processes, card_budgets, reserved = zip(*self.hosts.tell(own), strict=True)
-        card = replace(card, budget_bytes=card.budget_bytes and min(card_budgets), reserved_bytes=max(reserved))
-        return replace(self, budget_bytes=min(budgets), process_bytes=max(processes), card=self.card and card)
+        gpu = self.gpu or GPU()
+        own = self.budget_bytes, self.process_bytes + fetch_bytes, gpu.budget_bytes or 0, gpu.reserved_bytes
+        budgets, processes, gpu_budgets, reserved = zip(*self.hosts.tell(own), strict=True)
+        gpu = replace(gpu, budget_bytes=gpu.budget_bytes and min(gpu_budgets), reserved_bytes=max(reserved))
+        return replace(self, budget_bytes=min(budgets), process_bytes=max(processes), gpu=self.gpu and gpu)
 
 
 def make_settings(
@@ -92,9 +92,9 @@ def make_settings(
     budget_bytes = machine.default_budget() if memory is None else parse_size(memory)
     if budget_bytes > (total := psutil.virtual_memory().total):
         logging.warning("--memory is more than this machine's %s. A large model would page.", format_size(total))
-    card_bytes, cache_bytes = (None if size is None else parse_size(size) for size in (device_memory, expert_cache))
+    gpu_bytes, cache_bytes = (None if size is None else parse_size(size) for size in (device_memory, expert_cache))
     joined = join(coordinator, num_processes, process_id)
-    (chosen, *others), card = open_devices(device, card_bytes, devices)
+    (chosen, *others), gpu = open_devices(device, gpu_bytes, devices)
     _keep_compilations()
     trim_heap()
     settings = Settings(
@@ -104,7 +104,7 @@ def make_settings(
         process_bytes=machine.resident_bytes() + COMPILER_BYTES + CUDA_BYTES * (chosen.platform == "gpu"),
         cache_limit_bytes=cache_bytes,
         read_ahead=read_ahead,
-        card=card,
+        gpu=gpu,
         hosts=Hosts(jax.process_index("cpu"), jax.process_count("cpu")) if joined else ALONE,
         more_devices=tuple(others),
     )

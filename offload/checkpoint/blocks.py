@@ -80,7 +80,7 @@ class Block:
         return self._weights(windows, lambda tensor: jax.device_put(self._vector(buffer, tensor)), kernels)
 
     def copy(self, buffer: Buffer, put: Callable[[Any], Any], kernels: str) -> Any:
-        """The weights on a card, each tensor an array of its own."""
+        """The weights on a GPU, each tensor an array of its own."""
         return put(self._weights(partial(self._view, buffer), partial(self._vector, buffer), kernels))
 
     def pack(self, whole: UInt8[Array, "bytes"], kernels: str) -> Packed:

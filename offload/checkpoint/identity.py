@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from kimi_k3.offload.checkpoint.folder import Checkpoint
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.shards import Tensor
 from kimi_k3.offload.machine.hosts import Hosts
 
@@ -15,12 +15,12 @@ SAMPLE_BYTES = 1 << 16  # of each tensor
 EXPERT_TENSORS = 4096  # that are sampled
 
 
-def require_one_model(hosts: Hosts, checkpoint: Checkpoint, inventory: Inventory) -> None:
+def require_one_model(hosts: Hosts, checkpoint: Checkpoint, index: WeightIndex) -> None:
     """By samples: hashing 1.56 TB would take a pass. A host that lacks some experts gives no sample of them."""
     if hosts.count == 1:
         return
-    source, specs = inventory.source, inventory.schema.without_experts()
-    backbone = [source[name] for spec in specs for name in inventory.stored_names(spec)]
+    source, specs = index.source, index.schema.without_experts()
+    backbone = [source[name] for spec in specs for name in index.stored_names(spec)]
     names = sorted(name for name in source if ".experts." in name)
     experts = [source[name] for name in names[:: 1 + len(names) // EXPERT_TENSORS]]
     hosts.agree(

@@ -28,7 +28,7 @@ HEAD_ROWS = 16_384  # the head is paged in slices, so that it needs no buffer of
 FLOATS = (DTYPES["BF16"], DTYPES["F32"])
 
 
-class Inventory:
+class WeightIndex:
     """Making one checks the backbone against the config; `check` goes on to the experts.
 
     `backbone` is in the order of a pass: each layer's attention and feed-forward halves, the final mix

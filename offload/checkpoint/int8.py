@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels.quantize import quantize_int8
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.schema import INT8_SUFFIXES
 from kimi_k3.offload.checkpoint.shards import DTYPES, Form, Shard, Source, Tensor
 from kimi_k3.offload.disk.files import exclusive, home, make_folder, require_space
@@ -37,17 +37,15 @@ class _Part:
     originals: list[tuple[Tensor, bool]]  # and whether each is rounded or copied
 
 
-def can_round(inventory: Inventory) -> bool:
+def can_round(index: WeightIndex) -> bool:
     """Whether any projection is still unpacked."""
-    return any(
-        spec.role == "projection" and spec.name in inventory.source for spec in inventory.schema.without_experts()
-    )
+    return any(spec.role == "projection" and spec.name in index.source for spec in index.schema.without_experts())
 
 
 class Int8Copy:
     """`source` gives the places of all tensors at once, so memory can be planned before `build` is called."""
 
-    def __init__(self, original: Inventory, checkpoint: Path) -> None:
+    def __init__(self, original: WeightIndex, checkpoint: Path) -> None:
         checkpoint = checkpoint.resolve()
         self.folder = home() / f"int8-v{VERSION}" / f"{checkpoint.name[:64]}-{_digest(str(checkpoint))}"
         schema = original.schema
@@ -59,7 +57,7 @@ class Int8Copy:
         copied = {name: tensor for part in self._parts for name, tensor in part.shard.tensors.items()}
         self.source: Source = ChainMap(copied, original.source)  # type: ignore[arg-type]
 
-    def _describe(self, name: str, original: Inventory, specs: Any) -> _Part:
+    def _describe(self, name: str, original: WeightIndex, specs: Any) -> _Part:
         forms: dict[str, Form] = {}
         originals = []
         for spec in jax.tree.leaves(specs):

@@ -8,7 +8,7 @@ from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
 from kimi_k3.offload.generation.draft_model import DraftModel
-from kimi_k3.offload.generation.prompts import Placed
+from kimi_k3.offload.generation.prompts import PlacedImage
 from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.generation.running import Flight
 from kimi_k3.offload.memory import footprint
@@ -28,14 +28,14 @@ class Budget:
     def workload(self, flights: Sequence[Flight], widths: Sequence[int] = ()) -> Workload:
         """`widths` are the most tokens that the first flights may draft."""
         config, top_k = self._config, max(flight.request.variant.top_k for flight in flights)
-        tiles = sum(len(flight.prompt_edges) - 1 for flight in flights)
-        pictures = [placed for flight in flights for placed in flight.pictures]
-        work = self._workload([flight.capacity for flight in flights], tiles, top_k, pictures)
+        chunks = sum(len(flight.prompt_edges) - 1 for flight in flights)
+        images = [placed for flight in flights for placed in flight.images]
+        work = self._workload([flight.capacity for flight in flights], chunks, top_k, images)
         tapes = sum(footprint.tape_bytes(config, width) for width in widths if width)
         return replace(
             work,
-            decoding_rows=1 if tiles else len(flights) + sum(widths),
-            held_bytes=work.held_bytes + tapes + sum(widths) * footprint.tile_bytes(config, 1, top_k),
+            decoding_rows=1 if chunks else len(flights) + sum(widths),
+            held_bytes=work.held_bytes + tapes + sum(widths) * footprint.chunk_bytes(config, 1, top_k),
             result_bytes=work.result_bytes
             + sum(widths) * footprint.FLOAT * config.vocabulary
             + sum(self._scoring_bytes(flight.request) for flight in flights),
@@ -53,8 +53,8 @@ class Budget:
         positions = prompt + max(0, request.max_tokens - 1)
         require_positions(self._config, positions)
         try:
-            for length, pictures in (positions, ()), (prompt, request.prompt.pictures):
-                work = self._workload([capacity_for(length)], 1, top_k, pictures)
+            for length, images in (positions, ()), (prompt, request.prompt.images):
+                work = self._workload([capacity_for(length)], 1, top_k, images)
                 self._scheduler.plan(replace(work, result_bytes=work.result_bytes + self._scoring_bytes(request)))
         except K3Error as error:
             if not 0 < (limit := self.context_limit(top_k)) < positions:
@@ -71,28 +71,28 @@ class Budget:
 
     def room_to_keep(self, plan: Plan) -> int:
         """Kept state takes from pinned blocks and cached experts, and at most half from a prompt's activations."""
-        tier = plan.card if plan.card and not plan.card.needs.on_card else plan
+        tier = plan.gpu if plan.gpu and not plan.gpu.needs.on_gpu else plan
         spare = tier.budget_bytes - tier.needs.minimum_bytes
-        return max(spare - (tier.needs.tiles - 1) * tier.needs.tile_bytes, spare // 2)
+        return max(spare - (tier.needs.chunks - 1) * tier.needs.chunk_bytes, spare // 2)
 
     def default_room_to_keep(self) -> int:
         plan = self.plan(self._workload([], 1, self._config.moe.top_k, ()))
         return self.room_to_keep(plan) // 2 if plan else 0
 
-    def _workload(self, capacities: Sequence[int], tiles: int, top_k: int, pictures: Sequence[Placed]) -> Workload:
-        config, rows = self._config, self._scheduler.settings.tile_rows if tiles else 1
+    def _workload(self, capacities: Sequence[int], chunks: int, top_k: int, images: Sequence[PlacedImage]) -> Workload:
+        config, rows = self._config, self._scheduler.settings.chunk_rows if chunks else 1
         growing = footprint.layer_state_bytes(config, max(capacities, default=0))[1]
-        tower = footprint.tower_bytes(config, pictures)
+        tower = footprint.tower_bytes(config, images)
         results = len(capacities) * footprint.FLOAT * config.vocabulary + TOKEN_BYTES * sum(capacities)
         drafting = sum(map(self._draft_model.state_bytes, capacities)) if self._draft_model else 0
-        on_host = results + drafting + (growing + tower) * bool(self._scheduler.settings.card)
-        held = len(capacities) * footprint.tile_bytes(config, 1, top_k) + growing + tower
-        return Workload(tuple(capacities), max(1, tiles), rows, top_k, on_host, held)
+        on_host = results + drafting + (growing + tower) * bool(self._scheduler.settings.gpu)
+        held = len(capacities) * footprint.chunk_bytes(config, 1, top_k) + growing + tower
+        return Workload(tuple(capacities), max(1, chunks), rows, top_k, on_host, held)
 
     def _scoring_bytes(self, request: Request) -> int:
         if request.logprobs is None:
             return 0
-        reducing = 4 * 8 * self._scheduler.settings.tile_rows * min(HEAD_ROWS, self._config.vocabulary) * request.echo
+        reducing = 4 * 8 * self._scheduler.settings.chunk_rows * min(HEAD_ROWS, self._config.vocabulary) * request.echo
         return reducing + SCORED_BYTES * (1 + request.logprobs) * capacity_for(request.length)
 
 

@@ -10,9 +10,9 @@ import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from kimi_k3.errors import K3Error
-from kimi_k3.images import Picture
+from kimi_k3.images import Image
 from kimi_k3.offload.checkpoint.folder import MAX_FILE_BYTES, Checkpoint
-from kimi_k3.offload.generation.prompts import Prompt, make_prompt, open_picture, require_tokenizer
+from kimi_k3.offload.generation.prompts import Prompt, make_prompt, open_image, require_tokenizer
 from kimi_k3.text import chat
 from kimi_k3.text.reply import ChatReader
 from kimi_k3.text.tokenizer import Tokenizer
@@ -111,32 +111,32 @@ class Conversation(BaseModel):
     def has_tools(self) -> bool:
         return bool(self.tools or any(message.tools for message in self.messages))
 
-    def picture_parts(self) -> list[Part]:
+    def image_parts(self) -> list[Part]:
         return [part for message in self.messages for part in message.content if part.type != "text"]
 
-    def segments(self, pictures: Sequence[Picture] = ()) -> list[chat.Segment]:
-        """With `pictures`, one for each picture part, a placeholder that a user typed stays text."""
-        shown = {id(part): picture.size for part, picture in zip(self.picture_parts(), pictures, strict=False)}
+    def segments(self, images: Sequence[Image] = ()) -> list[chat.Segment]:
+        """With `images`, one for each image part, a placeholder that a user typed stays text."""
+        shown = {id(part): image.size for part, image in zip(self.image_parts(), images, strict=False)}
 
         def plain(message: Message) -> Mapping[str, Any]:
-            content = [chat.picture_segment(*shown[id(p)]) if id(p) in shown else dict(p) for p in message.content]
+            content = [chat.image_segment(*shown[id(p)]) if id(p) in shown else dict(p) for p in message.content]
             role = "system" if message.role == "developer" else message.role
             return message.model_dump(exclude={"content"}) | {"role": role, "content": content}
 
         form: dict[str, Any] = {name: value for name, value in self if name != "messages"}
         return chat.render(list(map(plain, self.messages)), **form)
 
-    def prompt(self, model: Checkpoint, opener: Callable[[Any, str], Picture] = open_picture) -> Prompt:
-        tokenizer, parts = _tokenizer(model), self.picture_parts()
-        pictures = [opener(part.source, f"Picture {n}") for n, part in enumerate(parts, 1) if model.vision]
-        segments = self.segments(pictures)
+    def prompt(self, model: Checkpoint, opener: Callable[[Any, str], Image] = open_image) -> Prompt:
+        tokenizer, parts = _tokenizer(model), self.image_parts()
+        images = [opener(part.source, f"Image {n}") for n, part in enumerate(parts, 1) if model.vision]
+        segments = self.segments(images)
         encoded = [chat.encode(tokenizer, [segment]) for segment in segments]
         prompt, ends = (
-            make_prompt(model, itertools.chain(*encoded), pictures),
+            make_prompt(model, itertools.chain(*encoded), images),
             [0, *itertools.accumulate(map(len, encoded))],
         )
         landmarks = [ends[count] for count in chat.landmarks(segments)]
-        for placed in prompt.pictures:
+        for placed in prompt.images:
             landmarks = [at + (placed.stop - placed.start - 1) * (at > placed.start) for at in landmarks]
         return replace(prompt, landmarks=tuple(landmarks))
 
@@ -147,13 +147,13 @@ class Conversation(BaseModel):
 
 
 def conversation_ids(tokenizer: Tokenizer, path: Path) -> list[int]:
-    """Of a file that holds the arguments of `chat.render`. Each picture is still one token."""
+    """Of a file that holds the arguments of `chat.render`. Each image is still one token."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise K3Error(f"It is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
         conversation = check(Conversation, path.read_bytes())
-        parts = conversation.picture_parts() if conversation.image_prompts is None else []
-        segments = conversation.segments([open_picture(part.source, f"Picture {n}") for n, part in enumerate(parts, 1)])
+        parts = conversation.image_parts() if conversation.image_prompts is None else []
+        segments = conversation.segments([open_image(part.source, f"Image {n}") for n, part in enumerate(parts, 1)])
     except (OSError, K3Error) as error:
         raise K3Error(f"{path}: {getattr(error, 'strerror', error)}") from error
     return chat.encode(chat.require_markers(tokenizer), segments)

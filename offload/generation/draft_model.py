@@ -8,7 +8,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.kernels import PLAIN, choose_kernels
 from kimi_k3.offload.api.settings import Settings
 from kimi_k3.offload.checkpoint.folder import Checkpoint, open_checkpoint
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.places import ModelName
 from kimi_k3.offload.generation.drafts import NGRAM
 from kimi_k3.offload.generation.request import Sampling
@@ -34,11 +34,11 @@ class DraftModel:
         ours, theirs = checkpoint.tokenizer, target.tokenizer
         if config.vocabulary != target.config.vocabulary or (ours and theirs and not ours.same_ranks(theirs)):
             raise K3Error(f"The draft model {checkpoint.folder} has another vocabulary than {target.folder}.")
-        (inventory := Inventory(config, checkpoint.tensors)).check()
+        (index := WeightIndex(config, checkpoint.tensors)).check()
         kernels = PLAIN if settings.kernels == PLAIN else choose_kernels("cpu")
         own = Settings(open_device("cpu", None)[0], kernels, settings.budget_bytes, 0, None, settings.read_ahead)
-        self.scheduler = Scheduler(inventory, own)
-        work = Workload((), 1, own.tile_rows, config.moe.top_k, 0)
+        self.scheduler = Scheduler(index, own)
+        work = Workload((), 1, own.chunk_rows, config.moe.top_k, 0)
         least = self.scheduler.needs(work).minimum_bytes
         share = int(BUDGET_SHARE * (settings.budget_bytes - settings.process_bytes))
         self.scheduler.settings = replace(self.scheduler.settings, budget_bytes=max(least, share))

@@ -66,10 +66,10 @@ def ngrams(sampling: Sampling) -> Guesser:
 
 def pass_cost(plan: Plan, top_k: int, sharers: int) -> Callable[[int], float]:
     """From a request's rows to its part of a pass's time, in bytes brought in. Each row reads experts of its own."""
-    tier = plan.card or plan
+    tier = plan.gpu or plan
     needs = tier.needs
     backbone, routed = sum(needs.block_bytes), top_k * needs.moe_layers * needs.expert_bytes
-    paged, missed = backbone - tier.pinned_bytes, routed * (1 - tier.cache_slots / needs.experts)
+    paged, missed = backbone - tier.resident_bytes, routed * (1 - tier.cache_slots / needs.experts)
     computing = (backbone + routed) / COMPUTE_SPEED
     return lambda rows: max(paged / sharers + rows * missed, rows * computing) + OVERHEAD * computing / sharers
 

@@ -10,14 +10,14 @@ from jaxtyping import Array, Float
 from kimi_k3.offload.generation.budget import Budget
 from kimi_k3.offload.generation.draft_model import DraftModel
 from kimi_k3.offload.generation.drafts import Draft, Drafter, pass_cost
-from kimi_k3.offload.generation.prefix_cache import Prefixes
+from kimi_k3.offload.generation.prefix_cache import PrefixCache
 from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.generation.running import Flight
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.memory.planner import Workload
 from kimi_k3.offload.paging.traffic import Timing
-from kimi_k3.offload.runner.batch import Tile
+from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.observer import Observer
 from kimi_k3.offload.runner.scheduler import Scheduler
 from kimi_k3.text.reply import ChatReader
@@ -39,7 +39,7 @@ class Engine(Observer):
         if isinstance(draft, DraftModel):
             scheduler.reserved["the draft model"] = draft.plan.total_bytes
         self.budget = Budget(scheduler, draft if isinstance(draft, DraftModel) else None)
-        self.prefixes, self._keep_bytes, self.timing = Prefixes(), keep_bytes, Timing()
+        self.prefixes, self._keep_bytes, self.timing = PrefixCache(), keep_bytes, Timing()
         self.max_batch = 1 << 30
         self.waiting: deque[Request] = deque()
         self.running: list[Flight] = []
@@ -62,7 +62,7 @@ class Engine(Observer):
         """About the plans for the prompts and for decoding: of all the requests, or of the first if they do not fit."""
         work = self.budget.workload(flights := [Flight(request, self.scheduler, self.prefixes) for request in requests])
         work = work if self.budget.plan(work) else self.budget.workload(flights[:1])
-        return self.scheduler.plan(work), self.scheduler.plan(replace(work, tiles=1, tile_rows=1))
+        return self.scheduler.plan(work), self.scheduler.plan(replace(work, chunks=1, chunk_rows=1))
 
     def run(self, requests: Iterable[Request]) -> None:
         """To their end, or to the first failure, which is raised."""
@@ -99,12 +99,12 @@ class Engine(Observer):
         if not self.busy:
             self.clear()
 
-    def on_logits(self, tile: Tile, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
-        if tile.feed.logits is None:
-            self.flight_of(tile).score(tile, first_token, logits)
+    def on_logits(self, chunk: Chunk, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
+        if chunk.feed.logits is None:
+            self.flight_of(chunk).score(chunk, first_token, logits)
 
-    def flight_of(self, tile: Tile) -> Flight:
-        return next(flight for flight in self.running if flight.sequence is tile.sequence)
+    def flight_of(self, chunk: Chunk) -> Flight:
+        return next(flight for flight in self.running if flight.sequence is chunk.sequence)
 
     def _drop_cancelled(self) -> None:
         for request in [request for request in self.waiting if request.cancelled.is_set()]:
@@ -150,28 +150,30 @@ class Engine(Observer):
         return [flight for flight in self.running if flight.position >= flight.known]
 
     def _feed(self) -> set[Flight]:
-        """Every decoding request's rows, and as many of the prompts' tiles as fit."""
+        """Every decoding request's rows, and as many of the prompts' chunks as fit."""
         scheduler = self.scheduler
         plan, widths, marks = self._arrange()
         for flight in self.running:
             if not flight.begun:
                 self._begin(flight)
         vectors = scheduler.see([placed for flight in self.running for placed in flight.unseen])
-        tiles: dict[Flight, list[Tile]] = {}
-        room = plan.tiles_per_pass
+        chunks: dict[Flight, list[Chunk]] = {}
+        room = plan.chunks_per_pass
         for flight in self.running:
             flight.show(vectors)
             if taken := flight.prompt_edges[1:][:room]:
-                tiles[flight] = flight.prompt_tiles(taken[-1], [at for at in marks.get(flight, []) if at <= taken[-1]])
+                chunks[flight] = flight.prompt_chunks(
+                    taken[-1], [at for at in marks.get(flight, []) if at <= taken[-1]]
+                )
                 room -= len(taken)
-        again = not tiles and any(f.request.max_tokens - len(f.request.token_ids) > 1 for f in self.running)
+        again = not chunks and any(f.request.max_tokens - len(f.request.token_ids) > 1 for f in self.running)
         for flight, width in zip(self.running, widths, strict=True):
             if flight.known <= flight.position < flight.request.length:
                 cost = pass_cost(plan, flight.request.variant.top_k, len(self.running))
-                tiles[flight] = flight.decoding_tiles(width, cost, self._draft_tokens)
-        if tiles:
-            scheduler.run_tiles([tile for own in tiles.values() for tile in own], again=again)
-        return set(tiles)
+                chunks[flight] = flight.decoding_chunks(width, cost, self._draft_tokens)
+        if chunks:
+            scheduler.run_chunks([chunk for own in chunks.values() for chunk in own], again=again)
+        return set(chunks)
 
     def _begin(self, flight: Flight) -> None:
         flight.begin()
@@ -230,7 +232,7 @@ class Engine(Observer):
         if not (reason := flight.advance()):
             return
         if flight.request.reuse and self._planned:  # on the CPU, the state makes room for its own copy
-            freed = 0 if self.scheduler.settings.card else self._prefix_bytes(flight.position)
+            freed = 0 if self.scheduler.settings.gpu else self._prefix_bytes(flight.position)
             room = min(self.keep_bytes, self._planned[2] + freed)
             if self._prefix_bytes(flight.position) <= room:
                 self.prefixes.trim(self._planned[2] + freed - self._prefix_bytes(flight.position))

@@ -42,7 +42,7 @@ def arrays_of(prefixes: Iterable[Prefix]) -> dict[int, NDArray[Any]]:
     return {id(array): array for p in prefixes for array in jax.tree.leaves((p.key, p.layers, p.logits))}
 
 
-class Prefixes:
+class PrefixCache:
     def __init__(self) -> None:
         self.kept: list[Prefix] = []  # the most recently used last
         self.nbytes = 0

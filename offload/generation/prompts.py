@@ -1,4 +1,4 @@
-"""From what a user gives to a checked prompt: token ids, in which each picture has its tokens."""
+"""From what a user gives to a checked prompt: token ids, in which each image has its tokens."""
 
 import hashlib
 import operator
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from kimi_k3.config import VisionConfig
 from kimi_k3.errors import K3Error
-from kimi_k3.images import MAX_BYTES, Picture
+from kimi_k3.images import MAX_BYTES, Image
 from kimi_k3.offload.checkpoint.folder import RANKS, Checkpoint
 from kimi_k3.text import chat
 from kimi_k3.text.tokenizer import Tokenizer
@@ -22,33 +22,33 @@ ImageSource = str | os.PathLike[str] | bytes
 Images = ImageSource | Iterable[ImageSource]
 
 
-class Placed(NamedTuple):
-    picture: Picture
+class PlacedImage(NamedTuple):
+    image: Image
     vision: VisionConfig
     start: int
     stop: int
 
     def among(self, vectors: Mapping[str, NDArray[np.float32]]) -> NDArray[np.float32]:
-        return vectors[self.picture.digest][: self.stop - self.start]
+        return vectors[self.image.digest][: self.stop - self.start]
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    ids: NDArray[np.int32]  # a picture's tokens all have the placeholder's id
-    pictures: tuple[Placed, ...] = ()
+    ids: NDArray[np.int32]  # an image's tokens all have the placeholder's id
+    images: tuple[PlacedImage, ...] = ()
     landmarks: tuple[int, ...] = ()  # the message boundaries at which state is worth keeping
 
     def part(self, start: int, stop: int) -> "Prompt":
-        """A picture that the cut goes through keeps its place, so it may start before position 0."""
-        inside = (placed for placed in self.pictures if placed.start < stop and placed.stop > start)
+        """An image that the cut goes through keeps its place, so it may start before position 0."""
+        inside = (placed for placed in self.images if placed.start < stop and placed.stop > start)
         moved = (placed._replace(start=placed.start - start, stop=min(placed.stop, stop) - start) for placed in inside)
         return Prompt(self.ids[start:stop], tuple(moved))
 
     def key(self, following: Sequence[int] = ()) -> NDArray[np.int64]:
         """Equal beginnings of two keys give equal states."""
         key = np.concatenate([self.ids, np.array(following, np.int64)])
-        for placed in self.pictures:
-            digest = hashlib.sha256(f"{placed.picture.digest}{placed.vision}".encode()).digest()
+        for placed in self.images:
+            digest = hashlib.sha256(f"{placed.image.digest}{placed.vision}".encode()).digest()
             key[max(0, placed.start) : placed.stop] = -1 - int.from_bytes(digest[:7], "little")
         return key
 
@@ -56,17 +56,17 @@ class Prompt:
 PromptLike = str | Iterable[int] | Prompt
 
 
-def open_picture(source: ImageSource, name: str = "The picture") -> Picture:
+def open_image(source: ImageSource, name: str = "The image") -> Image:
     """From a path, a data URL or a file's bytes."""
     if isinstance(source, bytes):
-        return Picture.from_bytes(source, name)
+        return Image.from_bytes(source, name)
     if not isinstance(source, str | os.PathLike):
         raise K3Error(f"{name} must be a path, a data URL or a file's bytes, not {type(source).__name__}.")
     if isinstance(source, str) and is_url(source):
-        return Picture.from_url(source, name)
+        return Image.from_url(source, name)
     try:
         with Path(source).expanduser().open("rb") as file:
-            return Picture.from_bytes(file.read(MAX_BYTES + 1), os.fspath(source))
+            return Image.from_bytes(file.read(MAX_BYTES + 1), os.fspath(source))
     except (OSError, ValueError) as error:
         raise K3Error(f"{os.fspath(source):.200} could not be read: {getattr(error, 'strerror', error)}.") from error
 
@@ -75,17 +75,17 @@ def is_url(source: str) -> bool:
     return source[:8].lower().startswith(("data:", "http://", "https://"))
 
 
-def open_pictures(model: Checkpoint, sources: Images) -> list[Picture]:
+def open_images(model: Checkpoint, sources: Images) -> list[Image]:
     sources = [sources] if isinstance(sources, str | os.PathLike | bytes) else list(sources)
-    return [open_picture(source) for source in sources] if sources and model.vision else []
+    return [open_image(source) for source in sources] if sources and model.vision else []
 
 
-def make_prompt(model: Checkpoint, prompt: PromptLike, pictures: Sequence[Picture] = ()) -> Prompt:
-    """In a text, pictures go where it has their placeholder's spelling, or else before it."""
+def make_prompt(model: Checkpoint, prompt: PromptLike, images: Sequence[Image] = ()) -> Prompt:
+    """In a text, images go where it has their placeholder's spelling, or else before it."""
     if isinstance(prompt, Prompt):
         return prompt
     if isinstance(prompt, str):
-        prompt = chat.encode(require_tokenizer(model), _segments(prompt, pictures)) if prompt or pictures else []
+        prompt = chat.encode(require_tokenizer(model), _segments(prompt, images)) if prompt or images else []
     try:
         ids = [operator.index(token) for token in prompt]
     except TypeError as error:
@@ -95,7 +95,7 @@ def make_prompt(model: Checkpoint, prompt: PromptLike, pictures: Sequence[Pictur
     for token in (min(ids), max(ids)):
         if not 0 <= token < model.config.vocabulary:
             raise K3Error(f"Token id {token} is out of range: this model has ids 0 to {model.config.vocabulary - 1}.")
-    return _expand(np.array(ids, np.int32), pictures, model.vision) if pictures else Prompt(np.array(ids, np.int32))
+    return _expand(np.array(ids, np.int32), images, model.vision) if images else Prompt(np.array(ids, np.int32))
 
 
 def require_tokenizer(model: Checkpoint) -> Tokenizer:
@@ -104,24 +104,24 @@ def require_tokenizer(model: Checkpoint) -> Tokenizer:
     return model.tokenizer
 
 
-def _segments(text: str, pictures: Sequence[Picture]) -> list[chat.Segment]:
-    first, *rest = text.split(chat.PICTURE_PLACEHOLDER) if pictures else [text]
+def _segments(text: str, images: Sequence[Image]) -> list[chat.Segment]:
+    first, *rest = text.split(chat.IMAGE_PLACEHOLDER) if images else [text]
     if not rest:
-        first, *rest = [*[""] * len(pictures), text]
-    if len(rest) != len(pictures):
-        raise K3Error(f"The text has {len(rest)} places for pictures, and {len(pictures)} were given.")
-    shown = (chat.picture_segment(*picture.size) for picture in pictures)
+        first, *rest = [*[""] * len(images), text]
+    if len(rest) != len(images):
+        raise K3Error(f"The text has {len(rest)} places for images, and {len(images)} were given.")
+    shown = (chat.image_segment(*image.size) for image in images)
     return [chat.Segment(first), *(s for pair in zip(shown, map(chat.Segment, rest), strict=True) for s in pair)]
 
 
-def _expand(ids: NDArray[np.int32], pictures: Sequence[Picture], vision: VisionConfig) -> Prompt:
+def _expand(ids: NDArray[np.int32], images: Sequence[Image], vision: VisionConfig) -> Prompt:
     places, repeats = np.flatnonzero(ids == vision.placeholder), np.ones(len(ids), int)
-    if len(places) != len(pictures):
+    if len(places) != len(images):
         raise K3Error(
-            f"Each picture takes the place of one token {vision.placeholder}. "
-            f"The prompt has {len(places)}, and the pictures number {len(pictures)}."
+            f"Each image takes the place of one token {vision.placeholder}. "
+            f"The prompt has {len(places)}, and the images number {len(images)}."
         )
-    repeats[places] = [picture.tokens(vision) for picture in pictures]
+    repeats[places] = [image.tokens(vision) for image in images]
     stops = np.cumsum(repeats)[places].tolist()
-    placed = (Placed(p, vision, stop - p.tokens(vision), stop) for p, stop in zip(pictures, stops, strict=True))
+    placed = (PlacedImage(p, vision, stop - p.tokens(vision), stop) for p, stop in zip(images, stops, strict=True))
     return Prompt(np.repeat(ids, repeats), tuple(placed))

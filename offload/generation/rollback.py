@@ -16,7 +16,7 @@ from kimi_k3.offload.runner import stages
 
 
 class Tape:
-    """Records the one-row tiles from position `start` on."""
+    """Records the one-row chunks from position `start` on."""
 
     def __init__(self, start: int) -> None:
         self.start = start

@@ -1,4 +1,4 @@
-"""A request in the running batch: its state, its tiles for each pass, and what it makes of their logits."""
+"""A request in the running batch: its state, its chunks for each pass, and what it makes of their logits."""
 
 import weakref
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from kimi_k3.mla import MLAState
 from kimi_k3.offload.generation.drafts import MAX_DRAFT_TOKENS, Draft
 from kimi_k3.offload.generation.logprobs import Scorer
-from kimi_k3.offload.generation.prefix_cache import Prefix, Prefixes, keep_entries, restore
-from kimi_k3.offload.generation.prompts import Placed
+from kimi_k3.offload.generation.prefix_cache import Prefix, PrefixCache, keep_entries, restore
+from kimi_k3.offload.generation.prompts import PlacedImage
 from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.generation.rollback import Tape
-from kimi_k3.offload.runner.batch import Feed, Sequence, Tile, capacity_for, cut, edges
+from kimi_k3.offload.runner.batch import Chunk, Feed, Sequence, capacity_for, cut, edges
 from kimi_k3.offload.runner.scheduler import Scheduler
 from kimi_k3.offload.runner.spec import NUMERICS
 from kimi_k3.router import TopK
@@ -29,7 +29,7 @@ class Flight:
 
     sequence: Sequence
 
-    def __init__(self, request: Request, scheduler: Scheduler, prefixes: Prefixes) -> None:
+    def __init__(self, request: Request, scheduler: Scheduler, prefixes: PrefixCache) -> None:
         self.request, self._scheduler, self._prefixes = request, scheduler, prefixes
         self.known = request.length  # tokens that are read as a prompt: after a restart, the generated ones too
         self.begun = False
@@ -41,7 +41,7 @@ class Flight:
         self._found, self._parent = found, found and weakref.ref(found)
         self.marks = self._choose_marks(key) if request.reuse else []
         self._vectors: dict[int, NDArray[np.float32]] = {}
-        self._scorers: dict[Tile, Scorer] = {}
+        self._scorers: dict[Chunk, Scorer] = {}
         self._guesses: list[int] = []
         self.capacity = 0
         self.make_headroom()
@@ -52,19 +52,19 @@ class Flight:
 
     @property
     def prompt_edges(self) -> list[int]:
-        """Of the tiles that are left. Landmarks cut a prompt even where nothing is kept, for the same bits."""
+        """Of the chunks that are left. Landmarks cut a prompt even where nothing is kept, for the same bits."""
         if self.position >= self.known:
             return [self.position]
-        return edges(self.position, self.known, self._scheduler.settings.tile_rows, self.request.prompt.landmarks)
+        return edges(self.position, self.known, self._scheduler.settings.chunk_rows, self.request.prompt.landmarks)
 
     @property
-    def pictures(self) -> list[Placed]:
+    def images(self) -> list[PlacedImage]:
         """Those that are yet to be read."""
-        return [placed for placed in self.request.prompt.pictures if placed.stop > self.position]
+        return [placed for placed in self.request.prompt.images if placed.stop > self.position]
 
     @property
-    def unseen(self) -> list[Placed]:
-        return [placed for placed in self.pictures if placed.start not in self._vectors]
+    def unseen(self) -> list[PlacedImage]:
+        return [placed for placed in self.images if placed.start not in self._vectors]
 
     def make_headroom(self) -> None:
         request = self.request
@@ -89,18 +89,18 @@ class Flight:
     def show(self, vectors: dict[str, NDArray[np.float32]]) -> None:
         self._vectors |= {placed.start: placed.among(vectors) for placed in self.unseen}
 
-    def prompt_tiles(self, stop: int, marks: list[int]) -> list[Tile]:
+    def prompt_chunks(self, stop: int, marks: list[int]) -> list[Chunk]:
         tokens, start = np.array(self.request.tokens, np.int32), self.position
         logits = None if self.request.scores_prompt else self._logits[: stop == self.known]
         self._feed = Feed(self.sequence, tokens[start:stop], logits, False, self._vectors, {at: {} for at in marks})
-        tiles = list(cut(self._feed, self._scheduler.settings.tile_rows, self.request.prompt.landmarks))
+        chunks = list(cut(self._feed, self._scheduler.settings.chunk_rows, self.request.prompt.landmarks))
         if logits is None:
             count = self.request.logprobs or 0
-            self._scorers = {tile: Scorer(tokens[tile.position + 1 : tile.stop + 1], count) for tile in tiles}
-        return tiles
+            self._scorers = {chunk: Scorer(tokens[chunk.position + 1 : chunk.stop + 1], count) for chunk in chunks}
+        return chunks
 
-    def decoding_tiles(self, most: int, cost: Callable[[int], float], most_drafted: int) -> list[Tile]:
-        """The latest token, and up to `most` guesses at the next. Each has a tile of one row, as it would alone."""
+    def decoding_chunks(self, most: int, cost: Callable[[int], float], most_drafted: int) -> list[Chunk]:
+        """The latest token, and up to `most` guesses at the next. Each has a chunk of one row, as it would alone."""
         request, position = self.request, self.position
         most = min(most, request.max_tokens - len(request.token_ids) - 1)
         guesses = [token for token in request.reader.expected() if token not in request.stop_ids][:most]
@@ -115,17 +115,17 @@ class Flight:
         self._feed = Feed(self.sequence, ids, self._logits, decoding=True)
         return list(cut(self._feed, 1))
 
-    def score(self, tile: Tile, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
-        if tile in self._scorers:
-            self._scorers[tile].add(first_token, values := np.asarray(logits))
-            self._logits[0, first_token : first_token + values.shape[1]] = values[tile.count - 1]
+    def score(self, chunk: Chunk, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
+        if chunk in self._scorers:
+            self._scorers[chunk].add(first_token, values := np.asarray(logits))
+            self._logits[0, first_token : first_token + values.shape[1]] = values[chunk.count - 1]
 
     def after_pass(self) -> None:
         for scorer in self._scorers.values():
             self.request.prompt_scores += scorer.results()
         for at, states in sorted(self._feed.kept.items()):
             self.keep(at, states.__getitem__)
-        self._vectors = {placed.start: self._vectors[placed.start] for placed in self.pictures}
+        self._vectors = {placed.start: self._vectors[placed.start] for placed in self.images}
         self._scorers = {}
         del self._feed
 
@@ -166,8 +166,8 @@ class Flight:
         return next((len(state.cache) for state in self.sequence.state if isinstance(state, MLAState)), self.capacity)
 
     def _choose_marks(self, key: NDArray[np.int64]) -> list[int]:
-        """Where to keep state. For plain text: its end, and a tile's edge in case its last token will change."""
-        rows, landmarks = self._scheduler.settings.tile_rows, self.request.prompt.landmarks
+        """Where to keep state. For plain text: its end, and a chunk's edge in case its last token will change."""
+        rows, landmarks = self._scheduler.settings.chunk_rows, self.request.prompt.landmarks
         shared = self._prefixes.shared_length(key, self.request.variant)
         marks = {*(landmarks or (self.known, (self.known - 1) // rows * rows)), shared // rows * rows}
         return sorted(at for at in marks if at > self.resumed_at)

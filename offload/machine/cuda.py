@@ -1,4 +1,4 @@
-"""What JAX does not offer of NVIDIA's driver: the card's free memory, pinning memory that we own, and a quick read."""
+"""What JAX does not offer of NVIDIA's driver: the GPU's free memory, pinning memory that we own, and a quick read."""
 
 import contextlib
 import ctypes
@@ -23,7 +23,7 @@ class DriverError(Exception):
 
 
 class Driver:
-    """The first visible card, through the primary context, which JAX uses too."""
+    """The first visible GPU, through the primary context, which JAX uses too."""
 
     def __init__(self) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")
@@ -50,7 +50,7 @@ class Driver:
                 self._call("cuMemHostRegister_v2", address, ctypes.c_size_t(buffer.nbytes), PORTABLE)
         except DriverError as error:
             logging.log_first_n(
-                logging.WARNING, "Copies to the card will be slower: memory is not pinned (%s).", 1, error
+                logging.WARNING, "Copies to the GPU will be slower: memory is not pinned (%s).", 1, error
             )
         weakref.finalize(buffer, self._unpin, id(buffer), address).atexit = False
 
@@ -68,7 +68,7 @@ class Driver:
         return copies
 
     def copy_seconds(self, buffer: Buffer, target: int) -> float:
-        """The time of the driver's own copy to an address on the card."""
+        """The time of the driver's own copy to an address on the GPU."""
         self.pin(buffer)
         with self._current():
             start = time.perf_counter()
@@ -97,7 +97,7 @@ class Driver:
 
 @functools.cache
 def find_driver() -> Driver | None:
-    """None without a card, or without JAX's plugin for it."""
+    """None without a GPU, or without JAX's plugin for it."""
     if not any("cuda" in plugin.name for plugin in metadata.entry_points(group="jax_plugins")):
         return None
     try:

@@ -14,14 +14,14 @@ from kimi_k3.offload.machine.cuda import Driver, find_driver
 
 DEVICES = ("auto", "cpu", "gpu")
 MAX_DEVICES = 64
-CONTEXT_BYTES = 1_000_000_000  # on the card but outside JAX's arena: the context, cuBLAS, compiled programs
+CONTEXT_BYTES = 1_000_000_000  # on the GPU but outside JAX's arena: the context, cuBLAS, compiled programs
 GAP_SHARE = 0.06  # of the arena, for the gaps between its arrays
 FREE_SHARE = 0.95
 ARENA_SETTINGS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 
 
 @dataclass(frozen=True)
-class Card:
+class GPU:
     """A device that weights are copied to. Apple's has no budget of its own: it shares the host's."""
 
     budget_bytes: int | None = None
@@ -29,26 +29,26 @@ class Card:
     driver: Driver | None = None
 
     def peak_bytes(self, device: Any) -> int | None:
-        """The most that JAX's arrays have taken of an NVIDIA card."""
+        """The most that JAX's arrays have taken of an NVIDIA GPU."""
         return device.memory_stats()["peak_bytes_in_use"] if self.driver else None
 
 
-def open_devices(choice: str, budget_bytes: int | None, count: int) -> tuple[list[Any], Card | None]:
+def open_devices(choice: str, budget_bytes: int | None, count: int) -> tuple[list[Any], GPU | None]:
     """The first `count` of a kind. The first one's memory stands for that of each."""
     if not isinstance(count, int) or not 1 <= count <= MAX_DEVICES:
         raise K3Error(f"devices must be from 1 to {MAX_DEVICES}, not {count!r}.")
     if count > max(1, jax.config.values["jax_num_cpu_devices"]):
         with contextlib.suppress(RuntimeError):  # the back end has started
             jax.config.update("jax_num_cpu_devices", count)
-    first, card = open_device(choice, budget_bytes)
+    first, gpu = open_device(choice, budget_bytes)
     if len(found := jax.local_devices(backend=first.platform) if count > 1 else [first]) < count:
         cure = " Call `load` before anything else uses JAX, or set JAX_NUM_CPU_DEVICES." * (first.platform == "cpu")
         raise K3Error(f"{count} devices are asked for, and JAX has {len(found)}.{cure}")
-    return found[:count], card
+    return found[:count], gpu
 
 
-def open_device(choice: str, budget_bytes: int | None) -> tuple[Any, Card | None]:
-    """`auto` is an NVIDIA card if JAX has one, and otherwise the CPU, on a Mac too."""
+def open_device(choice: str, budget_bytes: int | None) -> tuple[Any, GPU | None]:
+    """`auto` is an NVIDIA GPU if JAX has one, and otherwise the CPU, on a Mac too."""
     driver = None if choice == "cpu" or jax.config.values["jax_platforms"] == "cpu" else find_driver()
     if driver:
         _size_arena(driver, budget_bytes)
@@ -57,14 +57,14 @@ def open_device(choice: str, budget_bytes: int | None) -> tuple[Any, Card | None
     except RuntimeError as error:
         raise K3Error(f"JAX could not start its back end: {error!s:.300}") from error
     if device.platform == "gpu":
-        return device, _measure_card(device, driver, budget_bytes)
+        return device, _measure_gpu(device, driver, budget_bytes)
     if choice == "gpu" and device.platform == "cpu":
         raise K3Error("JAX finds no GPU. Install the extra for yours (cuda, metal or mps), or use --device cpu.")
     if budget_bytes is not None:
-        raise K3Error("--device_memory bounds an NVIDIA card, and none is in use. Here --memory bounds everything.")
+        raise K3Error("--device_memory bounds an NVIDIA GPU, and none is in use. Here --memory bounds everything.")
     if choice == "gpu":  # JAX would say for each stage that Apple's back ends update no array in place
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-        return device, Card()
+        return device, GPU()
     return with_float64(device), None
 
 
@@ -74,7 +74,7 @@ def with_float64(device: Any) -> Any:
 
 
 def _size_arena(driver: Driver, budget_bytes: int | None) -> None:
-    """JAX takes one arena on the card. Its size is read once, when the back end starts."""
+    """JAX takes one arena on the GPU. Its size is read once, when the back end starts."""
     if not any(name in os.environ for name in ARENA_SETTINGS):
         free, total = driver.memory_bytes()
         arena = FREE_SHARE * free - CONTEXT_BYTES / 2  # part of the context is there already
@@ -82,10 +82,10 @@ def _size_arena(driver: Driver, budget_bytes: int | None) -> None:
         os.environ[ARENA_SETTINGS[0]] = f"{max(arena, CONTEXT_BYTES / 10) / total:.6f}"
 
 
-def _measure_card(device: Any, driver: Driver | None, budget_bytes: int | None) -> Card:
+def _measure_gpu(device: Any, driver: Driver | None, budget_bytes: int | None) -> GPU:
     if not (stats := device.memory_stats()):
-        raise K3Error("JAX reports no memory for the card. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
+        raise K3Error("JAX reports no memory for the GPU. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
     budget = stats["bytes_limit"] + CONTEXT_BYTES
     budget = budget if budget_bytes is None else min(budget, budget_bytes)
     gaps = int(GAP_SHARE * max(0, budget - CONTEXT_BYTES))
-    return Card(budget, CONTEXT_BYTES + gaps + stats["bytes_in_use"], driver)
+    return GPU(budget, CONTEXT_BYTES + gaps + stats["bytes_in_use"], driver)

@@ -4,17 +4,17 @@ import math
 from collections.abc import Sequence
 
 from kimi_k3.config import Config
-from kimi_k3.kda import CHUNK
+from kimi_k3.kda import SCAN_CHUNK
 from kimi_k3.kernels.plain import BAND_WEIGHTS
 from kimi_k3.mla import GPU_KEY_BLOCK, KEY_BLOCK
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
-from kimi_k3.offload.generation.prompts import Placed
-from kimi_k3.offload.runner.batch import TILE, padded_patches
+from kimi_k3.offload.generation.prompts import PlacedImage
+from kimi_k3.offload.runner.batch import CHUNK_ROWS, padded_patches
 from kimi_k3.vision import BAND
 
 FLOAT = 4  # `approx` is planned as `exact` is
 COMPILER_BYTES = 400_000_000  # the compiler at work, its programs, the threads' stacks and the heap's slack
-CUDA_BYTES = 2_000_000_000  # in host memory: cuBLAS, the GPU compiler, and JAX's own pinned buffers
+CUDA_BYTES = 2_000_000_000  # in host memory: cuBLAS, the GPU compiler, and JAX's own resident buffers
 
 
 def layer_state_bytes(config: Config, capacity: int) -> tuple[int, int]:
@@ -36,13 +36,13 @@ def tape_bytes(config: Config, rows: int) -> int:
     return state_bytes(config, 0) + rows * len(config.kda_layers) * step
 
 
-def tower_bytes(config: Config, pictures: Sequence[Placed]) -> int:
-    """Two of the tower's largest blocks, every picture's patches and vectors, and the work on the largest picture."""
-    if not pictures:
+def tower_bytes(config: Config, images: Sequence[PlacedImage]) -> int:
+    """Two of the tower's largest blocks, every image's patches and vectors, and the work on the largest image."""
+    if not images:
         return 0
-    vision = pictures[0].vision
+    vision = images[0].vision
     counts, joined = (
-        [padded_patches(math.prod(p.picture.grid(vision))) for p in pictures],
+        [padded_patches(math.prod(p.image.grid(vision))) for p in images],
         vision.width * vision.merge**2,
     )
     block = vision.width * (4 * vision.attention_width + 2 * vision.inner_size)
@@ -51,10 +51,10 @@ def tower_bytes(config: Config, pictures: Sequence[Placed]) -> int:
     work = max(counts) * (
         9 * vision.attention_width + 5 * vision.width + 3 * BAND * vision.heads + 12 * vision.patch**2
     )
-    return FLOAT * (weights + held + work + 3 * max(math.prod(p.picture.size) for p in pictures))
+    return FLOAT * (weights + held + work + 3 * max(math.prod(p.image.size) for p in images))
 
 
-def tile_bytes(config: Config, rows: int, top_k: int, shares: int = 1) -> int:
+def chunk_bytes(config: Config, rows: int, top_k: int, shares: int = 1) -> int:
     """The stream, the experts' input and sum (in pools of up to twice the size) or their outputs, and the routes.
 
     With several shares, a device holds the experts' input and sum for as many rows of each of the others.
@@ -75,7 +75,7 @@ def workspace_bytes(config: Config, rows: int) -> int:
     kda, mla, moe = config.kda, config.mla, config.moe
     channels, entry = kda.heads * kda.head_size, mla.latent_size + mla.shared_key_size
     mixing = 3 * (config.bank_size + 2) * rows * config.width
-    delta_rule = channels * (14 * rows + 3 * kda.head_size + (3 * CHUNK**2 if rows > 1 else 0))
-    attention = rows * mla.heads * (5 * entry + 3 * (GPU_KEY_BLOCK if rows > TILE else KEY_BLOCK))
+    delta_rule = channels * (14 * rows + 3 * kda.head_size + (3 * SCAN_CHUNK**2 if rows > 1 else 0))
+    attention = rows * mla.heads * (5 * entry + 3 * (GPU_KEY_BLOCK if rows > CHUNK_ROWS else KEY_BLOCK))
     inner = max(config.dense_inner_size, moe.inner_size * max(1, moe.shared_experts), min(HEAD_ROWS, config.vocabulary))
     return FLOAT * (mixing + max(delta_rule, attention, 5 * rows * inner) + 8 * BAND_WEIGHTS)

@@ -1,7 +1,7 @@
 """How a memory budget is spent: a pure function of numbers.
 
 Working buffers and state come first, then a prompt's activations, because a second pass reads the
-experts again. Then backbone blocks are pinned, since each saves its size on every token. The expert
+experts again. Then backbone blocks are resident, since each saves its size on every token. The expert
 cache, which saves less, gets what is left.
 """
 
@@ -12,9 +12,9 @@ from kimi_k3.errors import K3Error
 from kimi_k3.offload.disk.sizes import format_size
 
 BACKBONE_SLOTS = 2  # one in use, one being read
-CARD_BACKBONE_SLOTS = 3  # one in use, one being copied, and one that queued work may still hold
+GPU_BACKBONE_SLOTS = 3  # one in use, one being copied, and one that queued work may still hold
 EXPERT_BUFFERS = 16
-COPIES_AHEAD = 16  # experts on their way to a card; as many again may be held by queued work
+COPIES_AHEAD = 16  # experts on their way to a GPU; as many again may be held by queued work
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -23,19 +23,19 @@ class Needs:
     process_bytes: int  # the interpreter, JAX, compiled programs and the index
     state_bytes: int  # of the sequences
     workspace_bytes: int  # temporaries of the largest stage
-    tile_bytes: int  # the activations that one tile keeps during a pass
-    tiles: int
+    chunk_bytes: int  # the activations that one chunk keeps during a pass
+    chunks: int
     block_bytes: tuple[int, ...]
     expert_bytes: int
     experts: int  # in a layer
     moe_layers: int
-    least_tiles: int = 1  # in a pass
+    least_chunks: int = 1  # in a pass
     result_bytes: int = 0
     saved: bool = False  # whether activations are saved between layers, as a sweep's are
     backbone_slots: int = BACKBONE_SLOTS
-    least_slot_bytes: int = 0  # for the blocks that pass through on their way to a card
+    least_slot_bytes: int = 0  # for the blocks that pass through on their way to a GPU
     expert_buffers: int = EXPERT_BUFFERS
-    on_card: bool = False
+    on_gpu: bool = False
 
     @property
     def fixed_bytes(self) -> int:
@@ -44,10 +44,10 @@ class Needs:
 
     @property
     def minimum_bytes(self) -> int:
-        return self.fixed_bytes + self.least_tiles * self.tile_bytes + min(self.slot_costs().values())
+        return self.fixed_bytes + self.least_chunks * self.chunk_bytes + min(self.slot_costs().values())
 
     def slot_costs(self) -> dict[int, int]:
-        """The bytes that each size of slot takes, with the blocks that do not fit one and so have to be pinned."""
+        """The bytes that each size of slot takes, with the blocks that do not fit one and so have to be resident."""
         sizes = self.block_bytes
         slots = sorted({max(size, self.least_slot_bytes) for size in (0, *sizes)})
         return {slot: self.backbone_slots * slot + sum(size for size in sizes if size > slot) for slot in slots}
@@ -57,18 +57,18 @@ class Needs:
 class Plan:
     budget_bytes: int
     needs: Needs
-    tiles_per_pass: int
-    pinned: frozenset[int]
+    chunks_per_pass: int
+    resident: frozenset[int]
     cache_slots: int  # experts kept for each layer
-    card: "Plan | None" = None  # with one, this is the host's part
+    gpu: "Plan | None" = None  # with one, this is the host's part
 
     @property
-    def pinned_bytes(self) -> int:
-        return sum(self.needs.block_bytes[block] for block in self.pinned)
+    def resident_bytes(self) -> int:
+        return sum(self.needs.block_bytes[block] for block in self.resident)
 
     @property
     def slot_bytes(self) -> int:
-        paged = (size for block, size in enumerate(self.needs.block_bytes) if block not in self.pinned)
+        paged = (size for block, size in enumerate(self.needs.block_bytes) if block not in self.resident)
         return max([self.needs.least_slot_bytes, *paged])
 
     @property
@@ -77,68 +77,68 @@ class Plan:
 
     @property
     def total_bytes(self) -> int:
-        paging = self.needs.backbone_slots * self.slot_bytes + self.tiles_per_pass * self.needs.tile_bytes
-        return self.needs.fixed_bytes + paging + self.pinned_bytes + self.cache_bytes
+        paging = self.needs.backbone_slots * self.slot_bytes + self.chunks_per_pass * self.needs.chunk_bytes
+        return self.needs.fixed_bytes + paging + self.resident_bytes + self.cache_bytes
 
     def __str__(self) -> str:
-        if self.card and not self.card.needs.on_card:
-            return str(self.card)  # one pool, whose process includes the read buffers
-        needs, passes = self.needs, math.ceil(self.needs.tiles / self.tiles_per_pass)
+        if self.gpu and not self.gpu.needs.on_gpu:
+            return str(self.gpu)  # one pool, whose process includes the read buffers
+        needs, passes = self.needs, math.ceil(self.needs.chunks / self.chunks_per_pass)
         buffers = needs.backbone_slots * self.slot_bytes + needs.expert_buffers * needs.expert_bytes
         rows = [
-            ("reserved" if needs.on_card else "process", needs.process_bytes, ""),
+            ("reserved" if needs.on_gpu else "process", needs.process_bytes, ""),
             ("state", needs.state_bytes + needs.result_bytes, ""),
             (
                 "activations",
-                needs.workspace_bytes + self.tiles_per_pass * needs.tile_bytes,
+                needs.workspace_bytes + self.chunks_per_pass * needs.chunk_bytes,
                 f"{passes} passes" * (passes > 1),
             ),
-            ("copy buffers" if needs.on_card else "read buffers", buffers, ""),
-            ("pinned backbone", self.pinned_bytes, f"of {format_size(sum(needs.block_bytes))}"),
+            ("copy buffers" if needs.on_gpu else "read buffers", buffers, ""),
+            ("resident backbone", self.resident_bytes, f"of {format_size(sum(needs.block_bytes))}"),
             ("expert cache", self.cache_bytes, f"{self.cache_slots} of {needs.experts} experts a layer"),
         ]
         lines = [f"  {name:<16}{format_size(size):>10}  {note}".rstrip() for name, size, note in rows]
-        title = "On the card" if needs.on_card else "Memory plan"
+        title = "On the GPU" if needs.on_gpu else "Memory plan"
         heading = f"{title}: {format_size(self.total_bytes)} of {format_size(self.budget_bytes)}"
-        return "\n".join([heading, *lines, *([str(self.card)] if self.card else [])])
+        return "\n".join([heading, *lines, *([str(self.gpu)] if self.gpu else [])])
 
 
 def plan_memory(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None = None) -> Plan:
     spare = budget_bytes - needs.minimum_bytes
     if spare < 0:
         advice = math.ceil(needs.minimum_bytes / 1e7 + 2) / 100  # the process's own size varies a little between runs
-        place, flag = ("on the card ", "--device_memory") if needs.on_card else ("", "--memory")
+        place, flag = ("on the GPU ", "--device_memory") if needs.on_gpu else ("", "--memory")
         raise K3Error(
             f"A memory budget of {format_size(budget_bytes)} {place}is too small for this model and input: "
             f"the minimum is {advice:.2f}GB. Raise {flag}."
         )
-    tiles = min(needs.tiles, needs.least_tiles + spare // needs.tile_bytes)
-    room = budget_bytes - needs.fixed_bytes - tiles * needs.tile_bytes
-    pinned = _choose_pinned(needs, room)
-    room = budget_bytes - Plan(budget_bytes, needs, tiles, pinned, 0).total_bytes
+    chunks = min(needs.chunks, needs.least_chunks + spare // needs.chunk_bytes)
+    room = budget_bytes - needs.fixed_bytes - chunks * needs.chunk_bytes
+    resident = _choose_resident(needs, room)
+    room = budget_bytes - Plan(budget_bytes, needs, chunks, resident, 0).total_bytes
     room = room if cache_limit_bytes is None else min(room, cache_limit_bytes)
     slots = min(needs.experts, room // (needs.moe_layers * needs.expert_bytes)) if needs.moe_layers else 0
-    return Plan(budget_bytes, needs, tiles, pinned, slots)
+    return Plan(budget_bytes, needs, chunks, resident, slots)
 
 
 def plan_one_use(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None = None) -> Plan:
-    """For passes so long that keeping weights between them would save nothing: only tiles get memory."""
-    extra = plan_memory(needs, budget_bytes).tiles_per_pass - needs.least_tiles
-    return replace(plan_memory(needs, needs.minimum_bytes + extra * needs.tile_bytes, 0), budget_bytes=budget_bytes)
+    """For passes so long that keeping weights between them would save nothing: only chunks get memory."""
+    extra = plan_memory(needs, budget_bytes).chunks_per_pass - needs.least_chunks
+    return replace(plan_memory(needs, needs.minimum_bytes + extra * needs.chunk_bytes, 0), budget_bytes=budget_bytes)
 
 
-def _choose_pinned(needs: Needs, room: int) -> frozenset[int]:
+def _choose_resident(needs: Needs, room: int) -> frozenset[int]:
     """As many bytes as fit, spread through the stack so that the disk always has something to read."""
     sizes = needs.block_bytes
     spread = sorted(range(len(sizes)), key=lambda block: block * GOLDEN_RATIO % 1)
 
     def fill(slot: int, left: int) -> frozenset[int]:
-        pinned = {block for block, size in enumerate(sizes) if size > slot}
+        resident = {block for block, size in enumerate(sizes) if size > slot}
         for block in spread:
-            if block not in pinned and sizes[block] <= left:
-                pinned.add(block)
+            if block not in resident and sizes[block] <= left:
+                resident.add(block)
                 left -= sizes[block]
-        return frozenset(pinned)
+        return frozenset(resident)
 
     options = [fill(slot, room - cost) for slot, cost in needs.slot_costs().items() if cost <= room]
-    return max(options, key=lambda pinned: sum(sizes[block] for block in pinned))
+    return max(options, key=lambda resident: sum(sizes[block] for block in resident))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import PLAIN
 from kimi_k3.offload.api.settings import Settings
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.plan import Needs, Plan
 from kimi_k3.offload.memory.tiers import plan_tiers
@@ -15,27 +15,27 @@ from kimi_k3.offload.memory.tiers import plan_tiers
 @dataclass(frozen=True)
 class Workload:
     capacities: tuple[int, ...]  # of each sequence
-    tiles: int
-    tile_rows: int
+    chunks: int
+    chunk_rows: int
     top_k: int
     result_bytes: int  # in host memory
     held_bytes: int = 0  # on the device, beside the sequences' state
     decoding_rows: int = 1
 
 
-def needs_of(work: Workload, inventory: Inventory, settings: Settings, reserved_bytes: int) -> Needs:
-    config, shares = inventory.config, settings.shares
-    fused = work.tile_rows == 1 and settings.kernels != PLAIN
-    decoded = footprint.decoded_bytes(config) if settings.card and not fused else 0
+def needs_of(work: Workload, index: WeightIndex, settings: Settings, reserved_bytes: int) -> Needs:
+    config, shares = index.config, settings.shares
+    fused = work.chunk_rows == 1 and settings.kernels != PLAIN
+    decoded = footprint.decoded_bytes(config) if settings.gpu and not fused else 0
     return Needs(
         process_bytes=settings.process_bytes + reserved_bytes,
         state_bytes=sum(footprint.state_bytes(config, capacity) for capacity in work.capacities) + work.held_bytes,
         result_bytes=work.result_bytes,
-        workspace_bytes=footprint.workspace_bytes(config, work.tile_rows) + decoded,
-        tile_bytes=footprint.tile_bytes(config, work.tile_rows, work.top_k, shares.count),
-        tiles=work.tiles,
-        block_bytes=tuple(block.capacity for block in inventory.backbone),
-        expert_bytes=inventory.expert_capacity * len(shares.devices),
+        workspace_bytes=footprint.workspace_bytes(config, work.chunk_rows) + decoded,
+        chunk_bytes=footprint.chunk_bytes(config, work.chunk_rows, work.top_k, shares.count),
+        chunks=work.chunks,
+        block_bytes=tuple(block.capacity for block in index.backbone),
+        expert_bytes=index.expert_capacity * len(shares.devices),
         experts=-(-config.moe.experts // shares.count),
         moe_layers=len(config.moe_layers),
     )

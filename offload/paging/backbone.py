@@ -1,4 +1,4 @@
-"""The backbone's blocks: pinned, or read ahead into one of a few slots."""
+"""The backbone's blocks: resident, or read ahead into one of a few slots."""
 
 import contextlib
 import time
@@ -25,15 +25,15 @@ class Backbone:
     def arrange(self, plan: Plan) -> None:
         """Let go of what the plan has no room for."""
         self.stop()
-        self.resident = {index: weights for index, weights in self.resident.items() if index in plan.pinned}
+        self.resident = {index: weights for index, weights in self.resident.items() if index in plan.resident}
         if plan.slot_bytes != self._slot_bytes:
             self._slot_bytes, self._free_slots = plan.slot_bytes, []
         self._slots = plan.needs.backbone_slots
         del self._free_slots[self._slots :]
 
-    def pin(self, plan: Plan) -> Iterator[int]:
+    def load_resident(self, plan: Plan) -> Iterator[int]:
         """Read the blocks that are to stay, and yield each one's index once it is in."""
-        for index in sorted(plan.pinned - self.resident.keys()):
+        for index in sorted(plan.resident - self.resident.keys()):
             block = self._blocks[index]
             self._reads.append((index, self._reader.start(block, allocate(block.capacity), Urgency.BACKBONE)))
         while self._reads:

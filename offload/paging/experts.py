@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from kimi_k3.offload.checkpoint.blocks import Bind
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.buffers import Buffer, allocate
 from kimi_k3.offload.memory.plan import EXPERT_BUFFERS, Plan
 from kimi_k3.offload.paging.cache import retain
@@ -25,10 +25,10 @@ class Loaded(NamedTuple):
 
 
 class Experts:
-    def __init__(self, inventory: Inventory, reader: Reader, traffic: Traffic, bind: Bind) -> None:
-        self._inventory, self._reader, self._traffic, self._bind = inventory, reader, traffic, bind
+    def __init__(self, index: WeightIndex, reader: Reader, traffic: Traffic, bind: Bind) -> None:
+        self._index, self._reader, self._traffic, self._bind = index, reader, traffic, bind
         self._slots = 0
-        self._cache: dict[int, dict[int, Loaded]] = {layer: {} for layer in inventory.config.moe_layers}
+        self._cache: dict[int, dict[int, Loaded]] = {layer: {} for layer in index.config.moe_layers}
         self._recency: list[int] = []  # what the current layer will keep
         self._left: list[int] = []  # what it has yet to take, ascending
         self._any_order = False
@@ -46,8 +46,8 @@ class Experts:
 
     def preload(self, layer: int, best: Sequence[int]) -> None:
         """Fill the cache's free slots with those of `best` that are on the disk. They are the first to leave it."""
-        cached, capacity = self._cache[layer], self._inventory.expert_capacity
-        blocks = ((expert, self._inventory.expert(layer, expert)) for expert in best if expert not in cached)
+        cached, capacity = self._cache[layer], self._index.expert_capacity
+        blocks = ((expert, self._index.expert(layer, expert)) for expert in best if expert not in cached)
         chosen = islice(((expert, block) for expert, block in blocks if block.on_disk()), self._slots - len(cached))
         reads = {expert: self._reader.start(block, allocate(capacity), Urgency.DEMAND) for expert, block in chosen}
         self._cache[layer] = {expert: self._await(reads[expert]) for expert in reversed(reads)} | cached
@@ -140,7 +140,7 @@ class Experts:
             self._free.append(read.buffer)
         while self._waiting and len(self._reads) + len(self._wasted) < EXPERT_BUFFERS:
             key, urgency = self._waiting.popleft()
-            block = self._inventory.expert(*key)
+            block = self._index.expert(*key)
             if urgency == Urgency.DEMAND or block.on_disk():  # a guess is not worth the network's time
-                buffer = self._free.pop() if self._free else allocate(self._inventory.expert_capacity)
+                buffer = self._free.pop() if self._free else allocate(self._index.expert_capacity)
                 self._reads[key] = self._reader.start(block, buffer, urgency)

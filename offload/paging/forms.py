@@ -75,7 +75,7 @@ def _round(matrix: Dense) -> Int8:
         raw = np.asarray(stored.buffer)[int(stored.offset) :][: rows * columns * stored.dtype.itemsize]
         values = raw.view(stored.dtype).reshape(rows, columns)
     else:
-        values = np.asarray(jnp.copy(stored))  # a card's array would keep its host copy for as long as it lives
+        values = np.asarray(jnp.copy(stored))  # a GPU's array would keep its host copy for as long as it lives
     codes, scales = allocate(rows * columns).view(np.int8).reshape(rows, columns), np.empty(rows, np.float32)
     step = max(1, PIECE_WEIGHTS // columns)
     for piece in (slice(start, start + step) for start in range(0, rows, step)):

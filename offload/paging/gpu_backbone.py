@@ -1,4 +1,4 @@
-"""The backbone's blocks on a card: kept there, or copied from the host's tier one block ahead."""
+"""The backbone's blocks on a GPU: kept there, or copied from the host's tier one block ahead."""
 
 import contextlib
 from collections import deque
@@ -12,7 +12,7 @@ from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.link import Link
 
 
-class CardBackbone:
+class GPUBackbone:
     """Has the methods of `Backbone`."""
 
     def __init__(self, host: Backbone, link: Link) -> None:
@@ -22,19 +22,19 @@ class CardBackbone:
         self._upcoming: deque[int] = deque()
 
     def arrange(self, plan: Plan) -> None:
-        assert plan.card
+        assert plan.gpu
         self.stop()
-        self.resident = {index: weights for index, weights in self.resident.items() if index in plan.card.pinned}
+        self.resident = {index: weights for index, weights in self.resident.items() if index in plan.gpu.resident}
         self._host.arrange(plan)
 
-    def pin(self, plan: Plan) -> Iterator[int]:
-        assert plan.card
-        missing = sorted(plan.card.pinned - self.resident.keys())
+    def load_resident(self, plan: Plan) -> Iterator[int]:
+        assert plan.gpu
+        missing = sorted(plan.gpu.resident - self.resident.keys())
         self._host.begin_pass(missing, again=False)
         for index in missing:
             self.resident[index] = jax.block_until_ready(self._send(index))
             yield index
-        yield from self._host.pin(plan)
+        yield from self._host.load_resident(plan)
 
     def begin_pass(self, blocks: Sequence[int], again: bool) -> None:
         self._upcoming = deque(index for index in blocks if index not in self.resident)

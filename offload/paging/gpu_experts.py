@@ -1,4 +1,4 @@
-"""The routed experts on a card: cached there for each layer, or copied from the host's tier ahead of their turn."""
+"""The routed experts on a GPU: cached there for each layer, or copied from the host's tier ahead of their turn."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -16,8 +16,8 @@ from kimi_k3.offload.paging.traffic import Traffic
 FIRST_COPIES = 2  # these keep the link busy while the call for the others is prepared
 
 
-class CardExperts:
-    """Has the methods of `Experts`, but takes no guesses. The host's tier gets what the card's cache misses."""
+class GPUExperts:
+    """Has the methods of `Experts`, but takes no guesses. The host's tier gets what the GPU's cache misses."""
 
     def __init__(self, host: Experts, link: Link, traffic: Traffic, layers: Sequence[int]) -> None:
         self._host, self._link, self._traffic = host, link, traffic
@@ -27,10 +27,10 @@ class CardExperts:
         self._arrivals: Iterator[tuple[int, Any]] = iter(())
 
     def arrange(self, plan: Plan) -> None:
-        assert plan.card
+        assert plan.gpu
         self.stop()
         self._host.arrange(plan)
-        self._slots = plan.card.cache_slots
+        self._slots = plan.gpu.cache_slots
         for layer, cached in self._cache.items():
             self._cache[layer] = {expert: cached[expert] for expert in retain(list(cached), [], self._slots)}
 
@@ -70,7 +70,7 @@ class CardExperts:
                 continue
             self._left.remove(expert)
             weights = cached[expert] if expert in cached else self._sent.pop(expert)
-            if self._unsent:  # or the host would run ahead of the card, and fill it with copies
+            if self._unsent:  # or the host would run ahead of the GPU, and fill it with copies
                 jax.block_until_ready(weights)
             yield expert, weights
             if expert in kept:

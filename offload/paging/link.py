@@ -1,4 +1,4 @@
-"""Copying blocks from host memory to the card."""
+"""Copying blocks from host memory to the GPU."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from kimi_k3.offload.paging.traffic import Traffic
 
 
 class Staged(NamedTuple):
-    """What the host's tiers hold in the place of weights, when a card computes."""
+    """What the host's tiers hold in the place of weights, when a GPU computes."""
 
     block: Block
     buffer: Buffer

@@ -24,7 +24,7 @@ class Traffic:
     expert_read_ahead: int = 0
     expert_read_ahead_wasted: int = 0
     fetched_bytes: int = 0  # those of `expert_bytes` that came from the hub
-    # With a card: the hits that were found on it, and the weights that were copied to it.
+    # With a GPU: the hits that were found on it, and the weights that were copied to it.
     expert_card_hits: int = 0
     link_bytes: int = 0
     passes: int = 0

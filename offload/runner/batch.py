@@ -1,4 +1,4 @@
-"""What the scheduler is given to do: sequences, their new tokens, and the tiles that those are cut into."""
+"""What the scheduler is given to do: sequences, their new tokens, and the chunks that those are cut into."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ from kimi_k3.offload.paging.forms import Form
 from kimi_k3.router import Policy, Routing
 from kimi_k3.vision import BAND
 
-TILE = 128
+CHUNK_ROWS = 128
 
 
 @dataclass(eq=False)
@@ -31,12 +31,12 @@ class Sequence:
     form: Form
     length: int = 0
     transient: bool = False  # it has one feed, so a layer's state lasts only while that layer runs
-    traced: bool = False  # whether its tiles get `guess` and `saliency`
+    traced: bool = False  # whether its chunks get `guess` and `saliency`
     isolated: bool = False  # whether a pass goes on without it when it fails
     failure: K3Error | None = None
     cancelled: Event | None = None
     tape: Tape | None = None
-    # A transient sequence may go on from the end of another, whose tiles come before its own.
+    # A transient sequence may go on from the end of another, whose chunks come before its own.
     parent: "Sequence | None" = None
     heir: "Sequence | None" = None  # the last one that goes on from this
     reach: int = 0  # the position at which the longest of its descendants ends
@@ -57,15 +57,15 @@ class Feed:
     ids: NDArray[np.int32]
     logits: NDArray[np.float32] | None
     decoding: bool = False
-    vectors: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)  # of pictures, by first position
+    vectors: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)  # of images, by first position
     kept: Mapping[int, dict[int, LayerState]] = field(default_factory=dict)  # the pass copies KDA's states at these
 
 
 @dataclass(eq=False)
-class Tile:
+class Chunk:
     """Consecutive tokens of one feed, with their activations during a pass.
 
-    XLA rounds a row differently in arrays of different shapes. So a tile never mixes sequences, and has
+    XLA rounds a row differently in arrays of different shapes. So a chunk never mixes sequences, and has
     one size in a prompt and one row in decoding, whatever else is in the batch.
     """
 
@@ -74,7 +74,7 @@ class Tile:
     position: int  # within the sequence
     rows: int
     count: int  # of its tokens; the other rows are padding
-    leader: "Tile | None" = None  # a tile before this one in the pass, whose routes this one replays
+    leader: "Chunk | None" = None  # a chunk before this one in the pass, whose routes this one replays
     stream: Stream = field(init=False)
     x: Float[Array, "rows width"] = field(init=False)
     routing: Routing | None = field(init=False, default=None)
@@ -106,28 +106,28 @@ class Tile:
             stop = self.start + len(self.ids) - len(self.feed.ids) + len(self.feed.logits)
             self.feed.logits[stop - len(logits) : stop, first_token : first_token + logits.shape[1]] = logits
 
-    def rows_of(self, other: "Tile", values: Any) -> NDArray[Any]:
-        """This tile's tokens among `values`, which has a row for each row of a tile that covers it."""
+    def rows_of(self, other: "Chunk", values: Any) -> NDArray[Any]:
+        """This chunk's tokens among `values`, which has a row for each row of a chunk that covers it."""
         return np.asarray(values)[self.position - other.position :][: len(self.ids)]
 
 
 def capacity_for(length: int) -> int:
     """A cache's capacity from a short list, so that few programs are compiled. A long one wastes a quarter at most."""
-    power = max(4 * TILE, 1 << (length - 1).bit_length())
+    power = max(4 * CHUNK_ROWS, 1 << (length - 1).bit_length())
     return length + -length % (power // 8) if power > 4096 else power
 
 
 def padded_patches(count: int) -> int:
-    """Likewise for a picture."""
+    """Likewise for an image."""
     return count + -count % max(BAND, (1 << (count - 1).bit_length()) // 8)
 
 
 def edges(start: int, stop: int, rows: int, cuts: tuple[int, ...] = ()) -> list[int]:
-    """Where tiles begin and end: at fixed multiples from the sequence's start, and at `cuts`."""
+    """Where chunks begin and end: at fixed multiples from the sequence's start, and at `cuts`."""
     return sorted({start, stop, *range(start + -start % rows, stop, rows), *(at for at in cuts if start < at < stop)})
 
 
-def cut(feed: Feed, tile_rows: int, cuts: tuple[int, ...] = ()) -> Iterator[Tile]:
-    rows, first = 1 if feed.decoding else tile_rows, feed.sequence.length
+def cut(feed: Feed, chunk_rows: int, cuts: tuple[int, ...] = ()) -> Iterator[Chunk]:
+    rows, first = 1 if feed.decoding else chunk_rows, feed.sequence.length
     for start, stop in itertools.pairwise(edges(first, first + len(feed.ids), rows, cuts)):
-        yield Tile(feed, start - first, start, rows, stop - start)
+        yield Chunk(feed, start - first, start, rows, stop - start)

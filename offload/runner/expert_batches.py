@@ -1,6 +1,6 @@
-"""Bringing each expert the rows that chose it, from every tile, and adding up what comes back.
+"""Bringing each expert the rows that chose it, from every chunk, and adding up what comes back.
 
-Nothing is sent to the device for a single expert: on a card it would queue behind the experts' own copies.
+Nothing is sent to the device for a single expert: on a GPU it would queue behind the experts' own copies.
 """
 
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from kimi_k3.offload.runner import stages
 
 
 class Route(NamedTuple):
-    """All that the experts need to know of a tile."""
+    """All that the experts need to know of a chunk."""
 
     ids: NDArray[np.int32]  # [tokens, k]
     shares: NDArray[np.floating]  # likewise; an expert with a share of 0 is not applied
@@ -37,7 +37,7 @@ class Sum(NamedTuple):
 
 
 class Mixtures:
-    """A layer's tiles, on one device. Tiles are named by their place in `routes`."""
+    """A layer's chunks, on one device. Chunks are named by their place in `routes`."""
 
     def __init__(self, config: Config, routes: list[Route], piece_rows: int, group: int) -> None:
         groups: dict[object, list[int]] = {}
@@ -103,17 +103,17 @@ class _Token:
 
 
 class _Prompts:
-    """Tiles that share a shape, a type of activation and kernels. Their experts must come in ascending order.
+    """Chunks that share a shape, a type of activation and kernels. Their experts must come in ascending order.
 
     An expert meets its rows in pieces of one shape. All pieces are laid out in a table at the start.
     """
 
     def __init__(self, config: Config, routes: list[Route], piece_rows: int) -> None:
-        self._config, self._routes, self._tile_rows = config, routes, routes[0].rows
-        self._pool_rows = self._tile_rows << (len(routes) - 1).bit_length()  # few sizes, so few compilations
+        self._config, self._routes, self._chunk_rows = config, routes, routes[0].rows
+        self._pool_rows = self._chunk_rows << (len(routes) - 1).bit_length()  # few sizes, so few compilations
         experts = np.concatenate([route.ids.ravel() for route in routes])
         shares = np.concatenate([route.shares.ravel() for route in routes])
-        rows = [n * self._tile_rows + np.arange(r.ids.size) // r.ids.shape[1] for n, r in enumerate(routes)]
+        rows = [n * self._chunk_rows + np.arange(r.ids.size) // r.ids.shape[1] for n, r in enumerate(routes)]
         live = np.flatnonzero(shares)
         order = live[np.argsort(experts[live].astype(np.min_scalar_type(config.moe.experts)), kind="stable")]
         counts = np.bincount(experts[live], minlength=config.moe.experts)
@@ -135,7 +135,7 @@ class _Prompts:
         if place == 0:
             self._inputs, self._sums = stages.new_pools(z, self._table, self._pool_rows, self._routes[0].traced)
         else:
-            self._inputs = stages.put_rows(self._inputs, z, integers(place * self._tile_rows))
+            self._inputs = stages.put_rows(self._inputs, z, integers(place * self._chunk_rows))
 
     def apply(self, expert: int, packed: Packed) -> Any:
         for _ in range(self._pieces[expert]):
@@ -147,4 +147,4 @@ class _Prompts:
         if self._sums.norms is not None:
             cells = self._cells[self._starts[place] : self._starts[place + 1]]
             norms = np.asarray(self._sums.norms).reshape(-1)[cells].reshape(self._routes[place].ids.shape)
-        return Sum(stages.get_rows(self._sums.totals, integers(place * self._tile_rows), self._tile_rows), norms)
+        return Sum(stages.get_rows(self._sums.totals, integers(place * self._chunk_rows), self._chunk_rows), norms)

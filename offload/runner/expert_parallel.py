@@ -20,7 +20,7 @@ from kimi_k3.offload.runner.expert_batches import Mixtures, Route, Sum
 
 
 @dataclass(frozen=True)
-class Shares:
+class ExpertParallel:
     """Each device of each process has a share. A process's experts do not depend on its number of devices."""
 
     hosts: Hosts
@@ -57,12 +57,18 @@ class Shares:
 class Meeting:
     """A layer's experts on several devices. Each applies its own to every row, and the partial sums are added.
 
-    Either every process has the same tiles, or, with `homes`, each tile is on one device alone. Then routes and
+    Either every process has the same chunks, or, with `homes`, each chunk is on one device alone. Then routes and
     inputs go to all the devices first, and each gets back the sums of its own rows.
     """
 
     def __init__(
-        self, config: Config, shares: Shares, routes: list[Route], homes: list[int] | None, piece_rows: int, group: int
+        self,
+        config: Config,
+        shares: ExpertParallel,
+        routes: list[Route],
+        homes: list[int] | None,
+        piece_rows: int,
+        group: int,
     ) -> None:
         self._shares, self._homes, self._latent = shares, homes, config.expert_width
         by_home = [routes] if homes is None else self._exchange(routes, homes)
@@ -79,7 +85,7 @@ class Meeting:
                 self.mixtures.append(Mixtures(config, kept, piece_rows, group))
 
     def put_inputs(self, inputs: Iterator[Float[Array, "rows latent"]]) -> None:
-        """Of this process's tiles."""
+        """Of this process's chunks."""
         if self._homes is None:
             for place, z in enumerate(inputs):
                 for device, mixtures in zip(self._shares.placements, self.mixtures, strict=True):
@@ -95,7 +101,7 @@ class Meeting:
                 )
 
     def sums(self) -> Iterator[Sum]:
-        """Of this process's tiles. A traced tile's norms travel beside its sums."""
+        """Of this process's chunks. A traced chunk's norms travel beside its sums."""
         norms = max((route.ids.shape[1] for route in self._routes if route.traced), default=0)
         rows, pools = self._rows * (1 if self._homes is None else self._shares.count), []
         for device in self._shares.devices:
@@ -113,7 +119,7 @@ class Meeting:
             yield Sum(stages.get_columns(pools[home], integers(start), route.rows, self._latent, wide), lengths)
 
     def _exchange(self, routes: list[Route], homes: list[int]) -> list[list[Route]]:
-        """The routes of every share's tiles."""
+        """The routes of every share's chunks."""
         about = [(self._shares.own[home], *route[2:-1]) for route, home in zip(routes, homes, strict=True)]
         arrays: dict[str, NDArray[Any]] = {"about": np.frombuffer(json.dumps(about).encode(), np.uint8)}
         for n, route in enumerate(routes):

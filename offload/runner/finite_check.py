@@ -9,7 +9,7 @@ from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.batch import Sequence
 
 
-class Damage:
+class FiniteCheck:
     def __init__(self, layers: int) -> None:
         self._layers = layers
         self._first: dict[Sequence, Array] = {}

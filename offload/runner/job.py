@@ -17,7 +17,7 @@ from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.planner import Workload
 from kimi_k3.offload.paging.traffic import Stats, Timing
-from kimi_k3.offload.runner.batch import Feed, Tile, capacity_for
+from kimi_k3.offload.runner.batch import Chunk, Feed, capacity_for
 from kimi_k3.offload.runner.observer import Observer
 from kimi_k3.offload.runner.scheduler import Scheduler
 from kimi_k3.offload.runner.spec import NUMERICS, Variant
@@ -52,16 +52,16 @@ class Job:
     def __init__(self, scheduler: Scheduler, prompts: list[Prompt], variant: Variant, steps: int | None) -> None:
         """`steps` is the most tokens that may follow; None asks for every position's logits instead."""
         self.scheduler, self.variant, self._steps = scheduler, variant, steps
-        self.prompts, self._pictures = [prompt.ids for prompt in prompts], [prompt.pictures for prompt in prompts]
+        self.prompts, self._images = [prompt.ids for prompt in prompts], [prompt.images for prompt in prompts]
         config, lengths = scheduler.config, [len(prompt.ids) for prompt in prompts]
         require_positions(config, max(lengths) + (steps or 0))
         self._logit_rows = [length if steps is None else 1 for length in lengths]
         self._capacities = tuple(capacity_for(length + (steps or 0)) for length in lengths)
         row_bytes = footprint.FLOAT * (config.vocabulary + 2 * len(config.moe_layers) * variant.top_k)
-        rows, tower = scheduler.settings.tile_rows, footprint.tower_bytes(config, sum(self._pictures, ()))
-        tiles, results = sum(math.ceil(length / rows) for length in lengths), sum(self._logit_rows) * row_bytes
-        on_host = results + tower * bool(scheduler.settings.card)
-        self.prefill_plan = scheduler.plan(Workload(self._capacities, tiles, rows, variant.top_k, on_host, tower))
+        rows, tower = scheduler.settings.chunk_rows, footprint.tower_bytes(config, sum(self._images, ()))
+        chunks, results = sum(math.ceil(length / rows) for length in lengths), sum(self._logit_rows) * row_bytes
+        on_host = results + tower * bool(scheduler.settings.gpu)
+        self.prefill_plan = scheduler.plan(Workload(self._capacities, chunks, rows, variant.top_k, on_host, tower))
         self.decoding_plan = scheduler.plan(Workload(self._capacities, len(prompts), 1, variant.top_k, results))
         self.timing = Timing()
         self.feeds: list[Feed] = []
@@ -72,11 +72,11 @@ class Job:
         scheduler.reset_traffic()
         with self.timing.loading():
             scheduler.arrange(self.prefill_plan)
-        start, seen = time.perf_counter(), scheduler.see(list(sum(self._pictures, ())))
+        start, seen = time.perf_counter(), scheduler.see(list(sum(self._images, ())))
         for index, prompt in enumerate(self.prompts):
             sequence = scheduler.new_sequence(self._capacities[index], dtype, policy)
             self.logits.append(np.empty((self._logit_rows[index], scheduler.config.vocabulary), np.float32))
-            vectors = {placed.start: placed.among(seen) for placed in self._pictures[index]}
+            vectors = {placed.start: placed.among(seen) for placed in self._images[index]}
             self.feeds.append(Feed(sequence, prompt, self.logits[-1], vectors=vectors))
         if self._steps:
             scheduler.compile_ahead(self.feeds[0].sequence, rows=1)
@@ -103,11 +103,11 @@ class _Routes(Observer):
         self.ids = [np.empty(shape, np.int32) for shape in shapes]
         self.weights = [np.empty(shape, np.float32) for shape in shapes]
 
-    def on_layer(self, layer: int, tile: Tile) -> None:
-        if tile.routing is not None:
-            index, count = self._job.feeds.index(tile.feed), len(tile.ids)
-            place = self._layers.index(layer), slice(tile.start, tile.start + count)
-            ids, weights = np.asarray(tile.routing.ids)[:count], np.asarray(tile.routing.weights)[:count]
+    def on_layer(self, layer: int, chunk: Chunk) -> None:
+        if chunk.routing is not None:
+            index, count = self._job.feeds.index(chunk.feed), len(chunk.ids)
+            place = self._layers.index(layer), slice(chunk.start, chunk.start + count)
+            ids, weights = np.asarray(chunk.routing.ids)[:count], np.asarray(chunk.routing.weights)[:count]
             order = ids.argsort(axis=-1)
             self.ids[index][place] = np.take_along_axis(ids, order, axis=-1)
             self.weights[index][place] = np.take_along_axis(weights, order, axis=-1)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from jaxtyping import Array, Float
 
 from kimi_k3.offload.memory.plan import Plan
-from kimi_k3.offload.runner.batch import Tile
+from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.spec import Variant
 
 
@@ -19,14 +19,14 @@ class Observer:
     def on_progress(self, task: str, done: int, total: int) -> None:
         """`done` of a task's `total` layers are finished. Every task that begins ends with `done == total`."""
 
-    def on_layer(self, layer: int, tile: Tile) -> None:
-        """A tile has left a layer. Its arrays are reused by the next one: copy what is to be kept."""
+    def on_layer(self, layer: int, chunk: Chunk) -> None:
+        """A chunk has left a layer. Its arrays are reused by the next one: copy what is to be kept."""
 
-    def on_layer_end(self, layer: int, tiles: list[Tile]) -> None:
-        """Every tile of the pass has left the layer."""
+    def on_layer_end(self, layer: int, chunks: list[Chunk]) -> None:
+        """Every chunk of the pass has left the layer."""
 
-    def on_logits(self, tile: Tile, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
-        """A tile's logits for a slice of the vocabulary, then padding rows. All tiles get each slice in turn."""
+    def on_logits(self, chunk: Chunk, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
+        """A chunk's logits for a slice of the vocabulary, then padding rows. All chunks get each slice in turn."""
 
 
 @contextlib.contextmanager

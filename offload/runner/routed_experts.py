@@ -1,4 +1,4 @@
-"""The routed experts of a layer: from the tiles' routes, through each device's cache and reads, to the tiles' sums."""
+"""The routed experts of a layer: from the chunks' routes, through each device's cache and reads, to the chunks' sums."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -13,36 +13,34 @@ from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.settings import Settings
 from kimi_k3.offload.checkpoint.blocks import Bind
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.buffers import share
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.paging.experts import Experts
-from kimi_k3.offload.paging.gpu_experts import CardExperts
+from kimi_k3.offload.paging.gpu_experts import GPUExperts
 from kimi_k3.offload.paging.link import Link, Staged
 from kimi_k3.offload.paging.reader import Reader
 from kimi_k3.offload.paging.traffic import Traffic
-from kimi_k3.offload.runner.batch import Tile
+from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.expert_batches import Mixtures, Route, Sum
 from kimi_k3.offload.runner.expert_parallel import Meeting
 
-CARD_GROUP = 4  # experts in one call; with one each, the host would fall behind the link
+GPU_GROUP = 4  # experts in one call; with one each, the host would fall behind the link
 
 
-class Mixer:
+class RoutedExperts:
     """For each layer: `request`, `put_inputs`, and then `sums`."""
 
     def __init__(
-        self, inventory: Inventory, settings: Settings, reader: Reader, traffic: Traffic, host_tier: type[Experts]
+        self, index: WeightIndex, settings: Settings, reader: Reader, traffic: Traffic, host_tier: type[Experts]
     ) -> None:
-        self._config, self._settings, self._shares = inventory.config, settings, settings.shares
-        card, kernels = settings.card, settings.kernels
-        bind: Bind = Staged if card else lambda block, buffer: block.pack(share(buffer[: block.capacity]), kernels)
-        self._tiers: list[Experts | CardExperts] = []
+        self._config, self._settings, self._shares = index.config, settings, settings.shares
+        gpu, kernels = settings.gpu, settings.kernels
+        bind: Bind = Staged if gpu else lambda block, buffer: block.pack(share(buffer[: block.capacity]), kernels)
+        self._tiers: list[Experts | GPUExperts] = []
         for _ in self._shares.devices:
-            host, layers = host_tier(inventory, reader, traffic, bind), self._config.moe_layers
-            self._tiers.append(
-                CardExperts(host, Link(card.driver, traffic, kernels), traffic, layers) if card else host
-            )
+            host, layers = host_tier(index, reader, traffic, bind), self._config.moe_layers
+            self._tiers.append(GPUExperts(host, Link(gpu.driver, traffic, kernels), traffic, layers) if gpu else host)
         self._mixtures: list[Mixtures] = []
         self._meeting: Meeting | None = None
 
@@ -64,18 +62,18 @@ class Mixer:
         for tier in self._tiers:
             tier.stop()
 
-    def request(self, layer: int, tiles: list[Tile], divided: bool) -> None:
-        """Start the reads. In a `divided` pass, every device has tiles of its own."""
-        config, shares, read = self._config, self._shares, self._read(layer, tiles, divided)
-        routes = [_route(config, tile, *arrays) for tile, arrays in zip(tiles, read, strict=True)]
+    def request(self, layer: int, chunks: list[Chunk], divided: bool) -> None:
+        """Start the reads. In a `divided` pass, every device has chunks of its own."""
+        config, shares, read = self._config, self._shares, self._read(layer, chunks, divided)
+        routes = [_route(config, chunk, *arrays) for chunk, arrays in zip(chunks, read, strict=True)]
         shapes = (
             self._settings.piece_rows,
-            CARD_GROUP if self._settings.runs_ahead and not (divided or tiles[1:]) else 1,
+            GPU_GROUP if self._settings.runs_ahead and not (divided or chunks[1:]) else 1,
         )
         if shares.count == 1:
             self._mixtures = [Mixtures(config, routes, *shapes)]
         else:
-            homes = [shares.placements.index(tile.sequence.form.device) for tile in tiles]
+            homes = [shares.placements.index(chunk.sequence.form.device) for chunk in chunks]
             self._meeting = Meeting(config, shares, routes, homes if divided else None, *shapes)
             self._mixtures = self._meeting.mixtures
         for number, tier in self._on_each(self._tiers):
@@ -100,13 +98,13 @@ class Mixer:
         source, self._mixtures, self._meeting = self._meeting or self._mixtures[0], [], None
         return source.sums()
 
-    def _read(self, layer: int, tiles: list[Tile], divided: bool) -> list[tuple[Any, Any]]:
-        """Each tile's ids and weights, in one wait for the device."""
-        arrays = [array for tile in tiles if tile.routing for array in (tile.routing.ids, tile.routing.weights)]
-        card, decoding = self._settings.card, not divided and all(tile.rows == 1 for tile in tiles)
-        values = card.driver.get(arrays) if card and card.driver and decoding else jax.device_get(arrays)
+    def _read(self, layer: int, chunks: list[Chunk], divided: bool) -> list[tuple[Any, Any]]:
+        """Each chunk's ids and weights, in one wait for the device."""
+        arrays = [array for chunk in chunks if chunk.routing for array in (chunk.routing.ids, chunk.routing.weights)]
+        gpu, decoding = self._settings.gpu, not divided and all(chunk.rows == 1 for chunk in chunks)
+        values = gpu.driver.get(arrays) if gpu and gpu.driver and decoding else jax.device_get(arrays)
         read = list(zip(values[::2], values[1::2], strict=True))
-        if card and decoding:
+        if gpu and decoding:
             chosen = [expert for ids, weights in read for expert in ids[weights != 0].tolist()]
             for number, tier in self._on_each(self._tiers):
                 tier.hurry(layer, self._shares.among(chosen, number))
@@ -118,11 +116,11 @@ class Mixer:
                 yield number, item
 
 
-def _route(config: Config, tile: Tile, ids: NDArray[np.int32], shares: NDArray[np.floating]) -> Route:
-    assert tile.routing is not None
-    ids, shares, own = ids[: tile.count], shares[: tile.count], tile.sequence
+def _route(config: Config, chunk: Chunk, ids: NDArray[np.int32], shares: NDArray[np.floating]) -> Route:
+    assert chunk.routing is not None
+    ids, shares, own = ids[: chunk.count], shares[: chunk.count], chunk.sequence
     if not 0 <= ids.min() <= ids.max() < config.moe.experts:
         raise K3Error(f"A routing policy chose an expert outside 0 to {config.moe.experts - 1}.")
-    if not np.isfinite(shares).all() and np.isfinite(tile.routing.scores.affinity).all():
+    if not np.isfinite(shares).all() and np.isfinite(chunk.routing.scores.affinity).all():
         raise K3Error("A routing policy gave a weight that is NaN or infinite.")
-    return Route(ids, shares, tile.rows, own.dtype.name, own.form.kernels, own.traced, tile.routing.weights)
+    return Route(ids, shares, chunk.rows, own.dtype.name, own.form.kernels, own.traced, chunk.routing.weights)

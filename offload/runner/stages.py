@@ -1,6 +1,6 @@
 """The model's functions, compiled one by one so that weights can be paged between them.
 
-Weights are arguments, so a stage compiles once for each kind of layer and shape of tile, whatever the depth.
+Weights are arguments, so a stage compiles once for each kind of layer and shape of chunk, whatever the depth.
 """
 
 import sys
@@ -80,7 +80,7 @@ class Sums(NamedTuple):
 
 @partial(stage, static_argnames=("rows", "traced"))
 def new_pools(
-    first: Float[Array, "tile latent"], pieces: Pieces, rows: int, traced: bool
+    first: Float[Array, "chunk latent"], pieces: Pieces, rows: int, traced: bool
 ) -> tuple[Float[Array, "pool latent"], Sums]:
     """A pool of inputs that begins with `first`, and empty sums."""
     inputs = jnp.pad(first, ((0, rows - len(first)), (0, 0)))
@@ -117,7 +117,7 @@ def get_columns(pool: Float[Array, "pool all"], start: Int[Array, ""], rows: int
 
 
 @partial(stage, static_argnames="config")
-def final_hidden(config: Config, weights: model.TapWeights, stream: Stream, first: int) -> Float[Array, "tile width"]:
+def final_hidden(config: Config, weights: model.TapWeights, stream: Stream, first: int) -> Float[Array, "chunk width"]:
     """The head's input from row `first` on, moved to the top; the rest is zeros, which cost the kernels nothing."""
     hidden = model.tap(config, weights, stream)
     return hidden.at[first + jnp.arange(len(hidden))].get(mode="fill", fill_value=0)

@@ -1,4 +1,4 @@
-"""What k3-nano cannot show: a long silence, and pictures."""
+"""What k3-nano cannot show: a long silence, and images."""
 
 import asyncio
 import base64
@@ -29,15 +29,15 @@ def test_keep_alives_and_then_an_error_in_the_stream(monkeypatch):
     assert silence == [": keep-alive\n\n"] * 2 and "non-finite" in error and done == "data: [DONE]\n\n"
 
 
-def test_pictures_come_as_data_urls_alone(folder):
+def test_images_come_as_data_urls_alone(folder):
     def requests(*urls):
         content = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
         return check(ChatBody, {"messages": [{"role": "user", "content": content}], "max_tokens": 1}).requests(service)
 
     service = Service(quiet(add_tokenizer(folder)))
     url = "data:image/png;base64," + base64.b64encode((K3 / "image.png").read_bytes()).decode()
-    assert [placed.picture.size for placed in requests(url, url)[0].prompt.pictures] == [(75, 50)] * 2
-    for urls, cause in ([str(K3 / "image.png")], "data URL"), ([None], "data URL"), ([url] * 17, "16 pictures"):
+    assert [placed.image.size for placed in requests(url, url)[0].prompt.images] == [(75, 50)] * 2
+    for urls, cause in ([str(K3 / "image.png")], "data URL"), ([None], "data URL"), ([url] * 17, "16 images"):
         with pytest.raises(K3Error, match=cause):
             requests(*urls)
     service.close()

@@ -4,18 +4,18 @@ import struct
 import zlib
 
 import numpy as np
+import PIL.Image
 import pytest
 from einops import rearrange
-from PIL import Image
 from tiny import K3, expected
 
 from kimi_k3 import K3Error
 from kimi_k3.config import VisionConfig
-from kimi_k3.images import Picture
+from kimi_k3.images import Image
 
 RAW = json.loads((K3 / "config.json").read_text())
 VISION = VisionConfig.from_dict(RAW, json.loads((K3 / "preprocessor_config.json").read_text()))
-NOISE = Image.fromarray(np.random.default_rng(0).integers(256, size=(28, 56, 3), dtype=np.uint8))
+NOISE = PIL.Image.fromarray(np.random.default_rng(0).integers(256, size=(28, 56, 3), dtype=np.uint8))
 
 
 def saved(image, format="PNG", **options):
@@ -24,15 +24,15 @@ def saved(image, format="PNG", **options):
 
 
 def pixels(data):
-    picture = Picture.from_bytes(data)
-    values = rearrange(picture.patches(VISION), "(h w) (c y x) -> (h y) (w x) c", h=picture.grid(VISION)[0], c=3, y=14)
+    image = Image.from_bytes(data)
+    values = rearrange(image.patches(VISION), "(h w) (c y x) -> (h y) (w x) c", h=image.grid(VISION)[0], c=3, y=14)
     return np.round((values + 1) * 127.5)
 
 
 def test_the_oracle():
-    picture = Picture.from_bytes((K3 / "image.png").read_bytes())
-    assert [[1, *picture.grid(VISION)]] == expected()["image.grid_thws"].tolist()
-    np.testing.assert_allclose(picture.patches(VISION), expected()["image.pixel_values"].reshape(24, -1), atol=1e-6)
+    image = Image.from_bytes((K3 / "image.png").read_bytes())
+    assert [[1, *image.grid(VISION)]] == expected()["image.grid_thws"].tolist()
+    np.testing.assert_allclose(image.patches(VISION), expected()["image.pixel_values"].reshape(24, -1), atol=1e-6)
     assert VisionConfig.from_dict(RAW, {}) == VISION
 
 
@@ -48,36 +48,36 @@ def test_the_oracle():
     ],
 )
 def test_the_number_of_tokens(size, tokens):
-    assert Picture(b"", size, "").tokens(VISION) == tokens
+    assert Image(b"", size, "").tokens(VISION) == tokens
 
 
 def test_formats_modes_and_rotation():
     np.testing.assert_array_equal(pixels(saved(NOISE, "WEBP", lossless=True)), NOISE)
     grey = NOISE.convert("L")
-    for image in (grey, grey.convert("P"), grey.convert("LA"), Image.fromarray(np.asarray(grey) * np.uint16(257))):
+    for image in (grey, grey.convert("P"), grey.convert("LA"), PIL.Image.fromarray(np.asarray(grey) * np.uint16(257))):
         np.testing.assert_array_equal(pixels(saved(image)), grey.convert("RGB"))
-    (exif := Image.Exif())[0x0112] = 6
+    (exif := PIL.Image.Exif())[0x0112] = 6
     for format in ("JPEG", "PNG", "WEBP"):
         turned = np.rot90(pixels(saved(NOISE, format)), -1)
         np.testing.assert_array_equal(pixels(saved(NOISE, format, exif=exif)), turned)
 
 
 def test_transparency_shows_a_chessboard():
-    values = pixels(saved(Image.new("RGBA", (20, 20), (255, 0, 0, 102))))
+    values = pixels(saved(PIL.Image.new("RGBA", (20, 20), (255, 0, 0, 102))))
     assert [values[place].tolist() for place in ((0, 0), (8, 0), (8, 8), (20, 0))] == [
         [255, 153, 153],
         [210, 108, 108],
         [255, 153, 153],
         [0, 0, 0],
     ]
-    assert pixels(saved(Image.new("P", (9, 1)), transparency=0))[0, 7:9, 0].tolist() == [255, 180]
+    assert pixels(saved(PIL.Image.new("P", (9, 1)), transparency=0))[0, 7:9, 0].tolist() == [255, 180]
 
 
 @pytest.mark.parametrize("side", [8_001, 100_000])
-def test_an_oversized_picture_is_refused_by_its_header(side):
+def test_an_oversized_image_is_refused_by_its_header(side):
     data, header = saved(NOISE), b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
     with pytest.raises(K3Error, match="64,000,000 pixels"):
-        Picture.from_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
+        Image.from_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
 
 
 @pytest.mark.parametrize(
@@ -87,4 +87,4 @@ def test_an_oversized_picture_is_refused_by_its_header(side):
 )
 def test_other_files(data, message):
     with pytest.raises(K3Error, match=message):
-        Picture.from_bytes(data)
+        Image.from_bytes(data)

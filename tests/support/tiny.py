@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from kimi_k3.offload import load
 from kimi_k3.offload.generation.engine import Engine
-from kimi_k3.offload.machine.devices import Card
+from kimi_k3.offload.machine.devices import GPU
 from kimi_k3.offload.memory.plan import plan_memory
 from kimi_k3.offload.memory.tiers import plan_tiers
 from kimi_k3.offload.runner.scheduler import Scheduler
@@ -46,7 +46,7 @@ def _slow_copy(values):
 
 
 class Driver:
-    """Lets the CPU stand in for a card. As on NVIDIA's, a copy reads its buffer some time after it was asked for."""
+    """Lets the CPU stand in for a GPU. As on NVIDIA's, a copy reads its buffer some time after it was asked for."""
 
     def pin(self, buffer):
         pass
@@ -60,25 +60,25 @@ class Driver:
         )
 
 
-def on_card(model, card):
+def on_gpu(model, gpu):
     old = model.scheduler
-    settings = replace(old.settings, card=Card(10**10, 0, Driver()) if card == "nvidia" else Card())
-    model.engine = Engine(Scheduler(old.inventory, settings))
+    settings = replace(old.settings, gpu=GPU(10**10, 0, Driver()) if gpu == "nvidia" else GPU())
+    model.engine = Engine(Scheduler(old.index, settings))
     return model
 
 
-def quiet(folder=K3, card=None, **options):
+def quiet(folder=K3, gpu=None, **options):
     model = load(folder, progress=False, **options)
-    return on_card(model, card) if card else model
+    return on_gpu(model, gpu) if gpu else model
 
 
-def squeezed(spare_bytes, folder=K3, card_spare_bytes=None, **options):
+def squeezed(spare_bytes, folder=K3, gpu_spare_bytes=None, **options):
     """A model whose budgets are always so many bytes above the least that the work at hand needs."""
     model = quiet(folder, **options)
     scheduler = model.scheduler
 
     def spend(needs, _, cache_limit):
-        spare = card_spare_bytes if needs.on_card and card_spare_bytes is not None else spare_bytes
+        spare = gpu_spare_bytes if needs.on_gpu and gpu_spare_bytes is not None else spare_bytes
         return plan_memory(needs, needs.minimum_bytes + spare, cache_limit)
 
     scheduler.plan = lambda work: plan_tiers(scheduler.needs(work), scheduler.settings, spend)

@@ -18,7 +18,7 @@ from kimi_k3.experiments import ablate
 from kimi_k3.experiments.ablation.forks import repetition_rate
 from kimi_k3.experiments.sweep import sweep
 from kimi_k3.experiments.sweep.arms import parse_policy
-from kimi_k3.offload.checkpoint import index as inventory
+from kimi_k3.offload.checkpoint import index as index
 from kimi_k3.offload.checkpoint.folder import open_checkpoint
 from kimi_k3.offload.runner import loop
 
@@ -33,7 +33,7 @@ def log_softmax(logits):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_figures_are_those_of_the_oracles_logits(tmp_path, monkeypatch, name):
-    for module in (inventory, loop):
+    for module in (index, loop):
         monkeypatch.setattr(module, "HEAD_ROWS", 100)  # so that the vocabulary is reduced in slices
     prompt, truth = ids(name=name), expected(name)
     result = ablate(DATA / name, corpus(tmp_path, [prompt]), out=tmp_path / "out", top_k=[1, 2], progress=False)
@@ -157,7 +157,7 @@ from kimi_k3.experiments.sweep import store
 from kimi_k3.experiments.sweep import sweep
 
 sweep.SAVE_SECONDS, plan, add_part, parts = 0, sweep.plan_tiers, store.Store.add_part, []
-sweep.plan_tiers = lambda *args: replace(plan(*args), tiles_per_pass=2)
+sweep.plan_tiers = lambda *args: replace(plan(*args), chunks_per_pass=2)
 
 def dying(*args):
     add_part(*args)

@@ -15,9 +15,9 @@ from kimi_k3.experiments.bench import synthetic
 from kimi_k3.kernels import cpu
 from kimi_k3.offload.api.settings import make_settings
 from kimi_k3.offload.checkpoint.folder import open_checkpoint
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.generation.drafts import Draft
-from kimi_k3.offload.machine.devices import Card
+from kimi_k3.offload.machine.devices import GPU
 
 EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 
@@ -45,10 +45,10 @@ def test_a_token_moves_what_a_real_one_would(home, model, backbone):
 
 
 def test_experts_from_memory_make_the_link_the_floor(monkeypatch):
-    settings = replace(make_settings(expert_cache=0), card=Card(10**9, 0, Driver()))
+    settings = replace(make_settings(expert_cache=0), gpu=GPU(10**9, 0, Driver()))
     monkeypatch.setattr(bench, "make_settings", lambda: settings)
     monkeypatch.setattr(bench.rates, "link_rate", lambda _: 1000.0)
-    monkeypatch.setattr(Card, "peak_bytes", lambda *_: 1)
+    monkeypatch.setattr(GPU, "peak_bytes", lambda *_: 1)
     result = bench.bench(tokens=3, from_memory=True, progress=False)
     assert (result.necessary_disk_bytes_per_token, result.disk_bytes_per_second) == (0, None)
     assert result.link_bytes_per_token >= result.necessary_link_bytes_per_token == 8 * 4 * EXPERT_BYTES
@@ -85,10 +85,10 @@ def test_wasted_read_ahead_counts_against_us():
 
 def test_the_synthetic_layers_have_the_sizes_of_the_release():
     config = replace(synthetic.K3, layers=4, moe_layers=(1, 2, 3))
-    inventory = Inventory(config, synthetic.Pool(config, "original").source)
-    sizes = [sum(block.nbytes for block in inventory.backbone[2 * n : 2 * n + 2]) for n in (0, 1, 3)]
+    index = WeightIndex(config, synthetic.Pool(config, "original").source)
+    sizes = [sum(block.nbytes for block in index.backbone[2 * n : 2 * n + 2]) for n in (0, 1, 3)]
     assert sizes == [2_341_213_184 - 128, 1_267_744_256 - 128, 844_335_616]  # less the padding of A_log
-    expert = inventory.expert(2, 895)
+    expert = index.expert(2, 895)
     assert (expert.nbytes, len(expert.extents)) == (17_547_264, 1)
 
 

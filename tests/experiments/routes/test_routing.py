@@ -12,7 +12,7 @@ from kimi_k3.experiments import ablate, routing
 from kimi_k3.experiments.routes import cache_sim, traces
 from kimi_k3.experiments.routes.analysis import analyse, file_order_rows
 from kimi_k3.experiments.routes.tally import Tally
-from kimi_k3.experiments.routes.traces import Chunk, open_trace
+from kimi_k3.experiments.routes.traces import TraceRows, open_trace
 from kimi_k3.experiments.sweep import sweep
 from kimi_k3.offload.paging.cache import by_recency
 from kimi_k3.offload.runner.loop import Loop
@@ -38,7 +38,7 @@ def test_the_trace_is_the_oracles_routing(study):
 
 
 def test_a_trace_alone_gives_the_same_tables_in_any_chunks(study, tmp_path, monkeypatch):
-    monkeypatch.setattr(traces, "CHUNK", 50)
+    monkeypatch.setattr(traces, "BATCH_ROWS", 50)
     again = routing(trace=study.out / "trace.parquet", out=tmp_path / "out")
     for name in ("overlap", "union", "cache", "warming", "pairs", "tokens"):
         assert again.tables[name] == study.tables[name]
@@ -47,10 +47,10 @@ def test_a_trace_alone_gives_the_same_tables_in_any_chunks(study, tmp_path, monk
 def test_a_trace_resumed_between_layers_is_the_same(study, tmp_path, monkeypatch):
     leave, path = Loop._leave_layer, corpus(tmp_path, DOCUMENTS, DOMAINS)
 
-    def interrupted(self, layer, tile):
+    def interrupted(self, layer, chunk):
         if layer == 2:
             raise KeyboardInterrupt
-        leave(self, layer, tile)
+        leave(self, layer, chunk)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(sweep, "SAVE_SECONDS", 0)
@@ -77,8 +77,8 @@ def test_the_simulator_predicts_the_schedulers_hits(tmp_path, slots):
     stats = model.generate(ids("prompt5"), max_tokens=25, ignore_eos=True, trace=tmp_path / "trace").stats
     trace, hits = open_trace(tmp_path / "trace"), 0
     for layer in trace.layers:
-        [chunk] = trace.chunks(layer)
-        hits += cache_sim.scheduler_hits(map(by_recency, np.split(chunk.ids, range(5, 29))), slots)
+        [batch] = trace.batches(layer)
+        hits += cache_sim.scheduler_hits(map(by_recency, np.split(batch.ids, range(5, 29))), slots)
     assert hits == stats.expert_hits > 0
 
 
@@ -86,7 +86,7 @@ def test_random_routes_sit_at_their_chance_levels():
     rng, count = np.random.default_rng(0), 20_000
     chosen, guess = rng.random((2, count, 70)).argsort()[..., :8]
     tally, token = Tally(70, 8, np.arange(30), count), rng.integers(30, size=count)
-    tally.add(Chunk(np.arange(count) // 100, np.arange(count) % 100, token % 3, chosen, token, guess=guess))
+    tally.add(TraceRows(np.arange(count) // 100, np.arange(count) % 100, token % 3, chosen, token, guess=guess))
     figures = tally.figures()
     for name, tolerance in {
         "entropy_bits": 1e-3,
@@ -107,7 +107,7 @@ def test_uneven_loads_alone_are_no_coactivation(spread):
     k = round(chances.sum())
     chosen = np.nonzero(draws[draws.sum(axis=1) == k])[1].reshape(-1, k)
     tally, rows = Tally(40, k, np.arange(0), len(chosen)), np.arange(len(chosen))
-    tally.add(Chunk(rows // 100, rows % 100, rows * 0, chosen))
+    tally.add(TraceRows(rows // 100, rows % 100, rows * 0, chosen))
     assert tally.figures()["coactivation"] == pytest.approx(1, rel=0.25)
     assert (tally.expected_pairs() >= np.add.outer(tally.load, tally.load) - len(chosen) - 1e-6).all()
 

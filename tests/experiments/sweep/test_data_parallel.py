@@ -58,10 +58,10 @@ import os, sys
 from kimi_k3.experiments.sweep import sweep
 
 sweep.SAVE_SECONDS, end = 0, sweep.Sweep.on_layer_end
-def dying(self, layer, tiles):
+def dying(self, layer, chunks):
     if layer == 3 and "--process_id=%d" in sys.argv:
         os.kill(os.getpid(), 9)
-    end(self, layer, tiles)
+    end(self, layer, chunks)
 sweep.Sweep.on_layer_end = dying
 """
 

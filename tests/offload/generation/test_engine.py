@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 from tiny import K3, close, expected, ids, quiet, shard, squeezed
 
 from kimi_k3 import K3Error
-from kimi_k3.offload.checkpoint import index as inventory
+from kimi_k3.offload.checkpoint import index as index
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.generation import running as flight
 from kimi_k3.offload.generation.running import Flight
@@ -40,8 +40,8 @@ def test_requests_join_and_leave_with_the_bits_that_they_have_alone():
 
 
 def test_a_long_prompt_takes_as_few_passes_as_fit():
-    prompt, tile = np.resize(ids("prompt150"), 500), quiet().start([[1]], 0).prefill_plan.needs.tile_bytes
-    results = [squeezed(spare).generate(prompt, max_tokens=1) for spare in (0, tile, 3 * tile)]
+    prompt, chunk = np.resize(ids("prompt150"), 500), quiet().start([[1]], 0).prefill_plan.needs.chunk_bytes
+    results = [squeezed(spare).generate(prompt, max_tokens=1) for spare in (0, chunk, 3 * chunk)]
     assert [result.stats.passes for result in results] == [4, 2, 1]
     assert len({result.token_ids[0] for result in results}) == 1
 
@@ -51,8 +51,8 @@ def test_a_cancelled_request_leaves_within_the_pass():
     staying, leaving = ask(model, ids()), ask(model, ids("prompt5"))
 
     class Canceller(Observer):
-        def on_layer_end(self, layer, tiles):
-            seen.append(len(tiles))
+        def on_layer_end(self, layer, chunks):
+            seen.append(len(chunks))
             leaving.cancelled.set()
 
     model.scheduler.observers.append(Canceller())
@@ -76,7 +76,7 @@ def test_a_nan_stays_with_its_request(folder):
 
 def test_a_failed_read_fails_only_the_request_that_needs_it(monkeypatch):
     model, read = quiet(), File.read
-    table = model.scheduler.inventory.embedding
+    table = model.scheduler.index.embedding
     row = table.rows(287, 288)
 
     def failing(file, start, *rest):
@@ -125,7 +125,7 @@ def test_capacities_are_few_and_waste_little():
 
 
 def test_a_prompts_log_probabilities(monkeypatch):
-    for module in (inventory, loop):
+    for module in (index, loop):
         monkeypatch.setattr(module, "HEAD_ROWS", 100)
     request, logits = answered(squeezed(0), ids("prompt150"), 1, echo=True), expected()["prompt150.logits"]
     logprobs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)

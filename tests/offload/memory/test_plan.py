@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from kimi_k3 import K3Error, attnres, init_state
 from kimi_k3.experiments.bench.synthetic import K3, Pool
 from kimi_k3.kernels import cpu
-from kimi_k3.offload.checkpoint.index import Inventory
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.machine import limits as machine
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.plan import Needs, plan_memory
 from kimi_k3.offload.paging.cache import by_recency, retain
 from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.batch import TILE
+from kimi_k3.offload.runner.batch import CHUNK_ROWS
 
 size = st.integers(1, 1000)
 any_needs = st.builds(
@@ -40,8 +40,8 @@ def test_a_plan_fits_and_spends_in_order(needs, spare, cache_limit):
     plan = plan_memory(needs, needs.minimum_bytes + spare, cache_limit)
     assert plan.total_bytes <= plan.budget_bytes
     assert plan.cache_bytes <= (cache_limit or plan.budget_bytes)
-    assert plan.tiles_per_pass == needs.tiles or spare < plan.tiles_per_pass * needs.tile_bytes
-    if len(plan.pinned) < len(needs.block_bytes):
+    assert plan.chunks_per_pass == needs.chunks or spare < plan.chunks_per_pass * needs.chunk_bytes
+    if len(plan.resident) < len(needs.block_bytes):
         assert plan.cache_bytes < max(needs.block_bytes)
 
 
@@ -52,17 +52,17 @@ def test_the_stated_minimum_is_enough(needs):
     assert parse_size(re.findall(r"minimum is (\S+B)", str(refusal.value))[0]) >= needs.minimum_bytes
 
 
-def test_pinned_blocks_are_spread_through_the_stack():
-    pinned = sorted(plan_memory(Needs(0, 0, 0, 1, 1, (100,) * 90, 0, 1, 0), 1201).pinned)
-    assert len(pinned) == 10
-    assert np.diff([0, *pinned, 90]).max() <= 13
+def test_resident_blocks_are_spread_through_the_stack():
+    resident = sorted(plan_memory(Needs(0, 0, 0, 1, 1, (100,) * 90, 0, 1, 0), 1201).resident)
+    assert len(resident) == 10
+    assert np.diff([0, *resident, 90]).max() <= 13
 
 
 @pytest.mark.parametrize(("backbone", "kernels"), [("int8", cpu.instruction_sets()[0]), ("original", "jax")])
-@pytest.mark.parametrize("rows", [1, TILE])
+@pytest.mark.parametrize("rows", [1, CHUNK_ROWS])
 def test_the_workspace_covers_what_xla_asks_for_at_full_width(backbone, kernels, rows):
     short = replace(K3, layers=4, moe_layers=(1,), moe=replace(K3.moe, experts=16))
-    blocks = Inventory(short, Pool(short, backbone).source).backbone
+    blocks = WeightIndex(short, Pool(short, backbone).source).backbone
     weights = [block.outline(kernels) for block in blocks]
     x = jax.ShapeDtypeStruct((rows, K3.width), jnp.float32)
     stream, state = jax.eval_shape(lambda x: (attnres.begin(K3, x, 1), init_state(K3, 4096)), x)

@@ -1,4 +1,4 @@
-"""The card's tier, with the CPU standing in for the card."""
+"""The GPU's tier, with the CPU standing in for the GPU."""
 
 import os
 from dataclasses import replace
@@ -16,7 +16,7 @@ from kimi_k3.kernels.gpu import CUDA
 from kimi_k3.offload import load
 from kimi_k3.offload.api.settings import Settings
 from kimi_k3.offload.machine import devices
-from kimi_k3.offload.machine.devices import Card
+from kimi_k3.offload.machine.devices import GPU
 from kimi_k3.offload.memory.plan import Needs
 from kimi_k3.offload.memory.tiers import plan_tiers
 
@@ -24,10 +24,10 @@ EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 ROOMY = 10**8
 
 
-@pytest.mark.parametrize(("card", "kernels"), [("nvidia", CUDA), ("apple", "jax")])
-def test_the_oracle_through_both_tiers(monkeypatch, card, kernels):
+@pytest.mark.parametrize(("gpu", "kernels"), [("nvidia", CUDA), ("apple", "jax")])
+def test_the_oracle_through_both_tiers(monkeypatch, gpu, kernels):
     monkeypatch.setattr("kimi_k3.offload.api.settings.choose_kernels", lambda _: kernels)
-    model, truth = squeezed(0, card=card), expected()
+    model, truth = squeezed(0, gpu=gpu), expected()
     result = model.logits(ids("prompt150"))
     assert result.variant.kernels == kernels
     close(result.logits, truth["prompt150.logits"], 1e-3)
@@ -35,32 +35,32 @@ def test_the_oracle_through_both_tiers(monkeypatch, card, kernels):
     assert model.generate(ids(), max_tokens=16, ignore_eos=True).token_ids == truth["prompt37.greedy_ids"].tolist()
 
 
-@pytest.mark.parametrize("on_card", [0, ROOMY])
-def test_a_warm_model_takes_each_weight_from_the_nearest_tier(on_card):
-    model = squeezed(ROOMY, card_spare_bytes=on_card, card="nvidia")
+@pytest.mark.parametrize("on_gpu", [0, ROOMY])
+def test_a_warm_model_takes_each_weight_from_the_nearest_tier(on_gpu):
+    model = squeezed(ROOMY, gpu_spare_bytes=on_gpu, gpu="nvidia")
     options = {"max_tokens": 3, "ignore_eos": True}
     model.generate([1], **options)
     stats, used = model.generate([1], **options).stats, 3 * 8 * 4
     assert (stats.expert_hits, stats.expert_bytes) == (used, 0)
-    if on_card:
+    if on_gpu:
         assert (stats.expert_card_hits, stats.link_bytes, stats.backbone_bytes) == (used, 0, 0)
     else:
-        kept, blocks = model.start([[1]], 2).decoding_plan.card.pinned, model.scheduler.inventory.backbone
+        kept, blocks = model.start([[1]], 2).decoding_plan.gpu.resident, model.scheduler.index.backbone
         paged = sum(block.nbytes for index, block in enumerate(blocks) if index not in kept)
         assert (stats.expert_card_hits, stats.link_bytes) == (0, 3 * paged + used * EXPERT_BYTES)
 
 
 def test_only_the_routed_experts_cross_the_link():
-    model = quiet(card="nvidia")
+    model = quiet(gpu="nvidia")
     plan = model.scheduler.plan
-    model.scheduler.plan = lambda work: replace(plan(work), card=replace(plan(work).card, cache_slots=0))
+    model.scheduler.plan = lambda work: replace(plan(work), gpu=replace(plan(work).gpu, cache_slots=0))
     model.logits(ids("prompt150"))
     assert model.generate([1], max_tokens=20, ignore_eos=True).stats.link_bytes == 20 * 8 * 4 * EXPERT_BYTES
 
 
 def test_damage_in_decoding_names_the_first_layer(folder):
     edit_tensor(folder, 5, "self_attn.o_proj.weight", lambda values: values * np.nan)
-    scheduler = (model := quiet(folder, card="nvidia")).scheduler
+    scheduler = (model := quiet(folder, gpu="nvidia")).scheduler
     job = model.start([[1]], 1)
     with pytest.raises(K3Error, match=r"non-finite.*layer 5"):
         job.prefill()
@@ -75,19 +75,19 @@ size = st.integers(1, 1000)
 @given(
     st.lists(size, min_size=1, max_size=30), st.integers(0, 40_000), st.none() | st.integers(0, 30_000), st.booleans()
 )
-def test_both_budgets_hold_and_no_block_is_kept_twice(blocks, host_bytes, card_bytes, saved):
+def test_both_budgets_hold_and_no_block_is_kept_twice(blocks, host_bytes, gpu_bytes, saved):
     needs = Needs(100, 200, 300, 400, 5, tuple(blocks), 10, 20, 3, result_bytes=50, saved=saved)
     try:
-        plan = plan_tiers(needs, Settings(None, "jax", host_bytes, 100, None, True, Card(card_bytes, 70)))
+        plan = plan_tiers(needs, Settings(None, "jax", host_bytes, 100, None, True, GPU(gpu_bytes, 70)))
     except K3Error as refusal:
-        assert ("--device_memory" in str(refusal)) <= (card_bytes is not None)
+        assert ("--device_memory" in str(refusal)) <= (gpu_bytes is not None)
         return
     assert plan.total_bytes <= host_bytes
-    assert plan.card.total_bytes <= (host_bytes if card_bytes is None else card_bytes)
-    assert not plan.pinned & plan.card.pinned
-    assert all(plan.slot_bytes >= size for block, size in enumerate(blocks) if block not in plan.pinned)
-    if card_bytes is None:
-        assert plan.card.total_bytes > plan.total_bytes + plan.card.pinned_bytes + plan.card.cache_bytes
+    assert plan.gpu.total_bytes <= (host_bytes if gpu_bytes is None else gpu_bytes)
+    assert not plan.resident & plan.gpu.resident
+    assert all(plan.slot_bytes >= size for block, size in enumerate(blocks) if block not in plan.resident)
+    if gpu_bytes is None:
+        assert plan.gpu.total_bytes > plan.total_bytes + plan.gpu.resident_bytes + plan.gpu.cache_bytes
 
 
 def test_the_arena_leaves_room_for_the_context(monkeypatch):
@@ -102,16 +102,16 @@ def test_the_arena_leaves_room_for_the_context(monkeypatch):
     monkeypatch.setattr(devices, "find_driver", lambda: driver)
     config = SimpleNamespace(values={"jax_platforms": None})
     monkeypatch.setattr(devices, "jax", SimpleNamespace(config=config, local_devices=start_back_end))
-    _, card = devices.open_device("auto", 12 * 10**9)
+    _, gpu = devices.open_device("auto", 12 * 10**9)
     assert start_back_end(None)[0].memory_stats()["bytes_limit"] == pytest.approx(11e9, rel=1e-4)
-    assert card.budget_bytes == pytest.approx(12e9, rel=1e-4)
-    assert card.reserved_bytes > devices.CONTEXT_BYTES
+    assert gpu.budget_bytes == pytest.approx(12e9, rel=1e-4)
+    assert gpu.reserved_bytes > devices.CONTEXT_BYTES
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="there is a GPU")
 @pytest.mark.parametrize(
     ("options", "cause"), [({"device": "gpu"}, "no GPU"), ({"device_memory": "12GB"}, "none is in use")]
 )
-def test_asking_for_a_card_that_is_not_there(options, cause):
+def test_asking_for_a_gpu_that_is_not_there(options, cause):
     with pytest.raises(K3Error, match=cause):
         load(**options)

@@ -17,22 +17,22 @@ from tiny import K3, close, edit_tensor, expected, ids, quiet
 
 from kimi_k3.offload import download
 from kimi_k3.offload.machine.hosts import Hosts
-from kimi_k3.offload.runner.expert_parallel import Shares
+from kimi_k3.offload.runner.expert_parallel import ExpertParallel
 
 PROMPT = ",".join(map(str, ids()))
 
 
 @given(st.integers(1, 16), st.integers(1, 8))
 def test_shares_are_even_and_a_hosts_do_not_depend_on_its_devices(processes, devices):
-    experts, shares = np.arange(896), Shares(Hosts(processes - 1, processes), (None,) * devices)
+    experts, shares = np.arange(896), ExpertParallel(Hosts(processes - 1, processes), (None,) * devices)
     counts = np.bincount(shares.owner(experts), minlength=shares.count)
     assert counts.max() - counts.min() <= 1
     assert (np.isin(shares.owner(experts), shares.own) == (experts % processes == processes - 1)).all()
 
 
-@pytest.mark.parametrize("card", [None, "nvidia"])
-def test_the_oracle_on_several_devices(card):
-    model, truth = quiet(devices=3, expert_cache=0, card=card), expected()
+@pytest.mark.parametrize("gpu", [None, "nvidia"])
+def test_the_oracle_on_several_devices(gpu):
+    model, truth = quiet(devices=3, expert_cache=0, gpu=gpu), expected()
     result = model.logits(ids("prompt150"))
     close(result.logits, truth["prompt150.logits"], 1e-3)
     assert result.stats.expert_demand_reads == sum(len(np.unique(layer)) for layer in truth["prompt150.router_ids"])

@@ -7,7 +7,7 @@ import pytest
 from tiny import close, edit_tensor, expected, ids, quiet, replanned, shard, squeezed
 
 from kimi_k3 import K3Error
-from kimi_k3.offload.checkpoint import index as inventory
+from kimi_k3.offload.checkpoint import index as index
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.runner import loop, stages
 from kimi_k3.offload.runner.observer import Observer
@@ -20,11 +20,11 @@ def distinct_experts(prompt):
 
 
 def test_a_prompt_reads_each_weight_once_and_the_embedding_by_row():
-    model = replanned(quiet(expert_cache=0), pinned=frozenset())
+    model = replanned(quiet(expert_cache=0), resident=frozenset())
     stats = model.logits(ids("prompt150")).stats
     assert (stats.expert_demand_reads, stats.expert_hits) == (distinct_experts("prompt150"), 0)
     assert stats.expert_bytes == distinct_experts("prompt150") * EXPERT_BYTES
-    assert stats.backbone_bytes == sum(block.nbytes for block in model.scheduler.inventory.backbone)
+    assert stats.backbone_bytes == sum(block.nbytes for block in model.scheduler.index.backbone)
     assert stats.embedding_bytes <= 150 * 56 * 2
 
 
@@ -71,7 +71,7 @@ def test_compilation_grows_with_neither_depth_nor_tokens():
 
 def test_the_head_in_slices(monkeypatch):
     whole = quiet().logits(ids()).logits
-    for module in (inventory, loop):
+    for module in (index, loop):
         monkeypatch.setattr(module, "HEAD_ROWS", 100)
     np.testing.assert_array_equal(squeezed(0).logits(ids()).logits, whole)
 

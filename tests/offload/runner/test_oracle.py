@@ -36,10 +36,10 @@ def test_hidden_states_and_margins(case, monkeypatch):
     hidden, margins, final, k = [], [], [], model.config.moe.top_k
 
     class Watcher(Observer):
-        def on_layer(self, layer, tile):
-            hidden.append(np.array(tile.stream.total)[:37])
-            if tile.routing is not None:
-                ranked = -np.sort(-np.array(tile.routing.scores.selection)[:37])
+        def on_layer(self, layer, chunk):
+            hidden.append(np.array(chunk.stream.total)[:37])
+            if chunk.routing is not None:
+                ranked = -np.sort(-np.array(chunk.routing.scores.selection)[:37])
                 margins.append(ranked[:, k - 1] - ranked[:, k])
 
     unembed = stages.unembed

@@ -10,8 +10,8 @@ from tiny import ids, quiet, squeezed
 from kimi_k3.offload.api.settings import make_settings
 from kimi_k3.offload.disk.files import File
 
-TILE = make_settings().tile_rows
-LONG = np.resize(ids("prompt150"), 2 * TILE + 1)
+CHUNK_ROWS = make_settings().chunk_rows
+LONG = np.resize(ids("prompt150"), 2 * CHUNK_ROWS + 1)
 STEPS = [7, 100, 31, 7]
 variants = pytest.mark.parametrize(
     "variant",
@@ -56,17 +56,19 @@ def test_any_order_of_arrival(monkeypatch):
     assert all_logits(quiet(expert_cache=600_000, read_ahead=True)) == bits
 
 
-@pytest.mark.parametrize("card", ["nvidia", "apple"])
-def test_any_tier(card):
-    """Where a card is in use, that one is tested."""
-    real = make_settings().card
-    options = {"backbone": "int8", "card": None if real else card}
+@pytest.mark.parametrize("gpu", ["nvidia", "apple"])
+def test_any_tier(gpu):
+    """Where a GPU is in use, that one is tested."""
+    real = make_settings().gpu
+    options = {"backbone": "int8", "gpu": None if real else gpu}
     bits = all_logits(roomy := quiet(**options))
     assert all_logits(roomy) == bits
-    for on_host, on_card, cache in [(0, 0, None), (10**8, 0, None), (0, 10**8, 600_000), (1_500_000, 900_000, None)]:
-        assert all_logits(squeezed(on_host, card_spare_bytes=on_card, expert_cache=cache, **options)) == bits
+    for on_host, on_gpu, cache in [(0, 0, None), (10**8, 0, None), (0, 10**8, 600_000), (1_500_000, 900_000, None)]:
+        assert all_logits(squeezed(on_host, gpu_spare_bytes=on_gpu, expert_cache=cache, **options)) == bits
 
 
 def test_a_prefix_has_the_bits_that_it_has_in_a_longer_prompt():
     model = quiet()
-    np.testing.assert_array_equal(model.logits(LONG[: TILE + 3]).logits, model.logits(LONG).logits[: TILE + 3])
+    np.testing.assert_array_equal(
+        model.logits(LONG[: CHUNK_ROWS + 3]).logits, model.logits(LONG).logits[: CHUNK_ROWS + 3]
+    )

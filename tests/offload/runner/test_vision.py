@@ -17,20 +17,20 @@ from kimi_k3 import K3Error, vision
 from kimi_k3.experiments import ablate
 from kimi_k3.experiments.sweep.corpus import read_corpus
 from kimi_k3.offload.generation.conversation import Conversation, check
-from kimi_k3.offload.generation.prompts import make_prompt, open_picture
+from kimi_k3.offload.generation.prompts import make_prompt, open_image
 
 IMAGE, IDS, LOGITS = K3 / "image.png", expected()["image.input_ids"].tolist(), expected()["image.logits"]
 URL = "data:image/png;base64," + base64.b64encode(IMAGE.read_bytes()).decode()
 
 
 def shown(model, source=IMAGE):
-    return make_prompt(model.checkpoint, IDS, [open_picture(source)])
+    return make_prompt(model.checkpoint, IDS, [open_image(source)])
 
 
-@pytest.mark.parametrize("options", [{}, {"kernels": "jax"}, {"card": "nvidia"}], ids=["tuned", "jax", "card"])
+@pytest.mark.parametrize("options", [{}, {"kernels": "jax"}, {"gpu": "nvidia"}], ids=["tuned", "jax", "gpu"])
 def test_the_oracle(options):
     model = squeezed(0, **options)
-    [vectors] = model.scheduler.see(list(shown(model).pictures)).values()
+    [vectors] = model.scheduler.see(list(shown(model).images)).values()
     close(vectors, expected()["image.projector_output"], 2e-5)
     close(model.logits(IDS, images=[IMAGE]).logits, LOGITS, 1e-3)
 
@@ -42,7 +42,7 @@ def test_the_commands(tmp_path):
     assert json.loads(kimi("generate", *flags, "--max_tokens", 1, "--json").out)["token_ids"] == [LOGITS[-1].argmax()]
 
 
-def test_kept_state_tells_pictures_apart_and_spares_the_tower(tmp_path):
+def test_kept_state_tells_images_apart_and_spares_the_tower(tmp_path):
     model = quiet()
     Image.open(IMAGE).rotate(180).save(other := tmp_path / "other.png")
     first = answered(model, shown(model), 2, reuse=True)
@@ -51,23 +51,23 @@ def test_kept_state_tells_pictures_apart_and_spares_the_tower(tmp_path):
     assert model.generate([*IDS, 5], images=URL, max_tokens=1, reuse=True).stats.backbone_bytes == 0
 
 
-def test_a_picture_across_tiles_and_passes(tmp_path):
+def test_a_image_across_chunks_and_passes(tmp_path):
     Image.open(IMAGE).resize((300, 400)).save(large := tmp_path / "large.jpg")
     logits = quiet().logits(IDS, images=large).logits
     assert len(logits) == 9 + 11 * 15
     assert answered(squeezed(0), shown(quiet(), large), 1).token_ids == [logits[-1].argmax()]
 
 
-def test_pictures_in_text_and_in_a_chat(folder):
+def test_images_in_text_and_in_a_chat(folder):
     model = quiet(add_tokenizer(folder)).checkpoint
     begin, content, end, pad = (model.tokenizer.control[f"<|media_{n}|>"] for n in ("begin", "content", "end", "pad"))
-    picture, typed = [begin, *b"image 75x50", content, *[pad] * 6, end], "<|kimi_image_placeholder|>"
-    assert make_prompt(model, "a", [open_picture(IMAGE)]).ids.tolist() == [*picture, *b"a"]
-    assert make_prompt(model, f"a{typed}b", [open_picture(IMAGE)]).ids.tolist() == [*b"a", *picture, *b"b"]
+    image, typed = [begin, *b"image 75x50", content, *[pad] * 6, end], "<|kimi_image_placeholder|>"
+    assert make_prompt(model, "a", [open_image(IMAGE)]).ids.tolist() == [*image, *b"a"]
+    assert make_prompt(model, f"a{typed}b", [open_image(IMAGE)]).ids.tolist() == [*b"a", *image, *b"b"]
     parts = [{"type": "text", "text": typed}, {"type": "image_url", "image_url": {"url": URL}}]
     prompt = check(Conversation, {"messages": [{"role": "user", "content": parts}]}).prompt(model)
-    [placed] = prompt.pictures
-    assert prompt.ids[placed.start - 13 : placed.stop + 1].tolist() == picture
+    [placed] = prompt.images
+    assert prompt.ids[placed.start - 13 : placed.stop + 1].tolist() == image
     assert typed in model.tokenizer.decode(prompt.ids)
     assert prompt.ids[np.array(prompt.landmarks) - 1].tolist() == [282, 282]
 
@@ -87,7 +87,7 @@ def test_refusals(model, prompt, image, message):
         quiet(model).logits(prompt, images=[image])
 
 
-def test_pictures_in_a_corpus(tmp_path):
+def test_images_in_a_corpus(tmp_path):
     (corpus := tmp_path / "corpus").mkdir()
     shutil.copy(IMAGE, corpus / "shown.PNG")
     Image.open(IMAGE).rotate(180).save(corpus / "alone.webp")
@@ -97,7 +97,7 @@ def test_pictures_in_a_corpus(tmp_path):
     )
     assert [len(document.ids) for document in read_corpus(corpus, quiet().checkpoint, 512, None)] == [15, 15, 6]
     pieces = read_corpus(corpus / "alone.webp", quiet().checkpoint, 4, None)
-    assert [[placed[2:] for placed in piece.pictures] for piece in pieces] == [[(0, 4)], [(-4, 2)]]
+    assert [[placed[2:] for placed in piece.images] for piece in pieces] == [[(0, 4)], [(-4, 2)]]
 
     ablate(K3, corpus, out=tmp_path / "out", top_k=[4], generate=1, progress=False)
     rows = pq.read_table(tmp_path / "out/positions.parquet", filters=[("document", "=", 1)])
