@@ -4,17 +4,10 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from kimi_k3.app.flags import (
-    add_command,
-    add_host_options,
-    add_load_options,
-    flag,
-    load_options,
-    print_json,
-    print_rows,
-)
+from kimi_k3.app import flags
+from kimi_k3.app.flags import add_command, flag, load_options, print_json, print_rows
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments.bench import decoding as experiment
+from kimi_k3.experiments.bench import decoding
 from kimi_k3.experiments.bench.context import bench_context
 from kimi_k3.experiments.bench.matmul import MANY, bench_matmul
 from kimi_k3.experiments.bench.sharing import bench_sharing
@@ -22,6 +15,8 @@ from kimi_k3.experiments.bench.sweep import bench_sweep
 from kimi_k3.kernels import PLAIN, choose_kernels
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.machine.hardware import describe, hardware
+
+Shown = tuple[Any, dict[str, Any]]  # a benchmark's result for --json, and its rows for the terminal
 
 
 def add_commands(commands: Any) -> None:
@@ -35,36 +30,27 @@ def add_commands(commands: Any) -> None:
     flag(parser, "together", "compare N requests at once, and a draft of N, with one", type=int, metavar="N")
     flag(parser, "context", "time a KDA and an MLA layer at N positions, and on --prompt_tokens", type=int, metavar="N")
     flag(parser, "matmul", "time the CPU's matrix products alone, in place of a model", action="store_true")
-    add_load_options(parser, backbone="int8")
-    add_host_options(parser)
+    flags.add_load_options(parser, backbone="int8")
+    flags.add_host_options(parser)
 
 
 def bench(args: Namespace) -> None:
     """Measure how fast K3 would run on this machine, without its weights."""
     if (args.matmul or args.context) and (args.coordinator or args.devices != 1):
         raise K3Error("--matmul and --context time one device. Leave out --coordinator and --devices.")
-    if args.matmul:
-        _matmul(args)
-        return
-    if args.model is None:
+    chosen = [name for name in ("sweep", "together", "context") if getattr(args, name) is not None]
+    if args.model and chosen and not args.matmul:
+        raise K3Error(f"--{chosen[0]} times synthetic weights. Leave out --model.")
+    if args.model is None and not args.matmul:
         print("The weights are synthetic: random bytes in K3's shapes.", file=sys.stderr)
-    for name, run in {"sweep": _sweep, "together": _together, "context": _context}.items():
-        if getattr(args, name) is not None:
-            if args.model:
-                raise K3Error(f"--{name} times synthetic weights. Leave out --model.")
-            run(args)
-            return
-    result = experiment.bench(
-        args.model,
-        layers=args.layers,
-        tokens=args.tokens,
-        prompt_tokens=args.prompt_tokens,
-        from_memory=args.from_memory,
-        **load_options(args),
-    )
-    if args.json:
-        print_json(result)
-        return
+    modes = {"sweep": _sweep, "together": _together, "context": _context}
+    result, rows = (_matmul if args.matmul else modes[chosen[0]] if chosen else _decoding)(args)
+    print_json(result) if args.json else print_rows(rows)
+
+
+def _decoding(args: Namespace) -> Shown:
+    sizes = {name: getattr(args, name) for name in ("layers", "tokens", "prompt_tokens", "from_memory")}
+    result = decoding.bench(args.model, **sizes, **load_options(args))
     (fastest, slowest), floor = result.seconds_per_token_range, result.floor_seconds_per_token
     rates = {name: getattr(result, f"{name}_bytes_per_second") for name in ("disk", "memory", "link")}
     read, necessary = format_size(result.disk_bytes_per_token), format_size(result.necessary_disk_bytes_per_token)
@@ -83,68 +69,47 @@ def bench(args: Namespace) -> None:
         copied, needed = format_size(result.link_bytes_per_token), format_size(result.necessary_link_bytes_per_token)
         rows["Copied"] = f"{copied} a token; {needed} necessary"
         rows["GPU"] = f"{format_size(result.peak_device_bytes)} of arrays in {format_size(result.device_budget_bytes)}"
-    print_rows(rows)
+    return result, rows
 
 
-def _sweep(args: Namespace) -> None:
-    options = {name: value for name, value in load_options(args).items() if name != "backbone"}
-    result = bench_sweep(args.sweep, args.prompt_tokens, layers=args.layers, **options)
-    if args.json:
-        print_json(result)
-        return
-    print_rows(
-        {
-            "Pass": f"{result.tokens:,} tokens, {result.numerics}, original backbone, weights in host memory",
-            "Machine": describe(result.hardware),
-            "Layers": ", ".join(f"{seconds:.3g}" for seconds in result.layer_seconds) + " s",
-            "Head": f"{result.head_seconds:.3g} s",
-            "Projection": f"{result.projected_seconds:.0f} s for all layers",
-        }
-    )
+def _sweep(args: Namespace) -> Shown:
+    result = bench_sweep(args.sweep, args.prompt_tokens, layers=args.layers, **load_options(args, but="backbone"))
+    return result, {
+        "Pass": f"{result.tokens:,} tokens, {result.numerics}, original backbone, weights in host memory",
+        "Machine": describe(result.hardware),
+        "Layers": ", ".join(f"{seconds:.3g}" for seconds in result.layer_seconds) + " s",
+        "Head": f"{result.head_seconds:.3g} s",
+        "Projection": f"{result.projected_seconds:.0f} s for all layers",
+    }
 
 
-def _together(args: Namespace) -> None:
+def _together(args: Namespace) -> Shown:
     result = bench_sharing(args.together, layers=args.layers, **load_options(args))
-    if args.json:
-        print_json(result)
-        return
-    alone = result.seconds_per_token["alone"]
-    rows = {
-        name.capitalize(): f"{seconds:.3g} s a token, {alone / seconds:.2f} times as fast; {result.passes[name]} passes"
-        for name, seconds in result.seconds_per_token.items()
-    }
-    rows |= {
-        "Tokens": "the same" if result.same_tokens else "DIFFER",
-        "Peak memory": format_size(result.peak_rss_bytes),
-    }
-    print_rows({"Machine": describe(result.hardware), **rows})
+    rows, alone = {"Machine": describe(result.hardware)}, result.seconds_per_token["alone"]
+    for name, seconds in result.seconds_per_token.items():
+        pace = f"{seconds:.3g} s a token, {alone / seconds:.2f} times as fast"
+        rows[name.capitalize()] = f"{pace}; {result.passes[name]} passes"
+    rows["Tokens"] = "the same" if result.same_tokens else "DIFFER"
+    return result, rows | {"Peak memory": format_size(result.peak_rss_bytes)}
 
 
-def _context(args: Namespace) -> None:
-    options = {name: value for name, value in load_options(args).items() if name != "top_k"}
-    result = bench_context(args.context, args.prompt_tokens, **options)
-    if args.json:
-        print_json(result)
-        return
-    rows = {
-        name: f"prompt {layer.prompt_seconds:.3g} s, step {layer.step_seconds:.3g} s, "
-        f"state {format_size(layer.state_bytes)}, peak {format_size(layer.peak_device_bytes or layer.peak_rss_bytes)}"
-        for name, layer in result.layers.items()
-    }
-    print_rows({"Machine": describe(result.hardware), **rows})
+def _context(args: Namespace) -> Shown:
+    result = bench_context(args.context, args.prompt_tokens, **load_options(args, but="top_k"))
+    rows = {"Machine": describe(result.hardware)}
+    for name, layer in result.layers.items():
+        state, peak = format_size(layer.state_bytes), format_size(layer.peak_device_bytes or layer.peak_rss_bytes)
+        rows[name] = f"prompt {layer.prompt_seconds:.3g} s, step {layer.step_seconds:.3g} s, state {state}, peak {peak}"
+    return result, rows
 
 
-def _matmul(args: Namespace) -> None:
+def _matmul(args: Namespace) -> Shown:
     kernels = PLAIN if args.kernels == "jax" else choose_kernels("cpu")
-    results = bench_matmul(kernels)
-    if args.json:
-        print_json({"hardware": hardware(), "kernels": kernels, "formats": results})
-        return
-    print(f"{kernels} kernels, random weights")
+    results, rows = bench_matmul(kernels), {"Kernels": f"{kernels}, on random weights"}
     for result in results:
-        print(
-            f"{result.format:<6} one row: {result.one_row_bytes_per_second / 1e9:5.1f} GB/s, "
+        rows[result.format] = (
+            f"one row: {result.one_row_bytes_per_second / 1e9:5.1f} GB/s, "
             f"{result.one_row_share_of_memory_rate:.2f} of the memory's rate.  "
             f"{MANY} rows: {result.many_rows_flops / 1e9:4.0f} GFLOP/s, "
             f"{result.many_rows_share_of_xla:.2f} of XLA's float32."
         )
+    return {"hardware": hardware(), "kernels": kernels, "formats": results}, rows

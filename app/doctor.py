@@ -52,7 +52,9 @@ def _check_model(args: Namespace) -> int:
     found, plan, int8_bytes, problem = survey(args.model, args.deep), None, None, None
     if not found.missing:
         try:
-            plan, int8_bytes = load(args.model, progress=False, **load_options(args)).outlook()
+            with load(args.model, progress=False, **load_options(args)) as model:
+                (_, plan), copy = model.runtime.outlook(), model.runtime.int8_copy
+                int8_bytes = copy.missing_bytes() if copy else 0
         except K3Error as error:
             problem = str(error)
     passed, answer = not (found.missing or found.damaged or problem), None

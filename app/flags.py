@@ -11,7 +11,7 @@ from absl.flags import CantOpenFlagFileError, argparse_flags
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.settings import KERNELS, READ_AHEAD
-from kimi_k3.offload.checkpoint.bundled import NANO
+from kimi_k3.offload.checkpoint.places import NANO
 from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.machine.devices import DEVICES
 from kimi_k3.offload.runner.spec import BACKBONES, NUMERICS
@@ -35,7 +35,7 @@ class Parser(argparse_flags.ArgumentParser):
 
 
 class Once(argparse.Action):
-    """For a flag that looks as if it could be repeated to add more."""
+    """Warns when a flag is repeated, for flags that look as if repeating them would add more."""
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option: str | None = None) -> None:
         if getattr(namespace, self.dest) not in (None, value):
@@ -60,6 +60,10 @@ def flag(parser: Any, name: str, help: str, **options: Any) -> None:
         parser.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
 
 
+def size_flag(parser: Any, name: str, help: str, **options: Any) -> None:
+    flag(parser, name, help, type=size, metavar="SIZE", **options)
+
+
 def add_model(parser: Parser) -> None:
     flag(parser, "model", "a checkpoint's folder, an installed hub id, or the bundled model", default=NANO)
 
@@ -74,26 +78,13 @@ def add_load_options(parser: Parser, backbone: str, without: tuple[str, ...] = (
     if "top_k" not in without:
         flag(variant, "top_k", "experts for each token (default: the model's own)", type=int, metavar="K")
     machine = parser.add_argument_group("the machine")
-    flag(
-        machine, "memory", "the process's peak, such as 16GB (default: 80%% of what is free)", type=size, metavar="SIZE"
-    )
-    flag(machine, "expert_cache", "a cap on the expert cache, and on the GPU's", type=size, metavar="SIZE")
+    size_flag(machine, "memory", "the process's peak, such as 16GB (default: 80%% of what is free)")
+    size_flag(machine, "expert_cache", "a cap on the expert cache, and on the GPU's")
     flag(machine, "kernels", "the tuned kernels, or plain JAX", choices=KERNELS, default="auto")
     flag(machine, "device", "auto is an NVIDIA GPU if there is one, or the CPU", choices=DEVICES, default="auto")
-    flag(
-        machine,
-        "device_memory",
-        "the peak on an NVIDIA GPU (default: nearly all that is free)",
-        type=size,
-        metavar="SIZE",
-    )
-    flag(
-        machine,
-        "read_ahead",
-        "read the experts that the next layer is likely to want",
-        choices=("on", "off"),
-        default="on" if READ_AHEAD else "off",
-    )
+    size_flag(machine, "device_memory", "the peak on an NVIDIA GPU (default: nearly all that is free)")
+    likely = "read the experts that the next layer is likely to want"
+    flag(machine, "read_ahead", likely, choices=("on", "off"), default="on" if READ_AHEAD else "off")
 
 
 def add_host_options(parser: Parser) -> None:
@@ -108,10 +99,9 @@ def add_place(parser: Any) -> None:
     flag(parser, "process_id", "which of them this is, from 0", type=int, metavar="I")
 
 
-def load_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in LOAD_OPTIONS + HOST_OPTIONS if name in args} | {
-        "read_ahead": args.read_ahead == "on"
-    }
+def load_options(args: argparse.Namespace, but: str = "") -> dict[str, Any]:
+    options = {name: getattr(args, name) for name in LOAD_OPTIONS + HOST_OPTIONS if name in args and name != but}
+    return options | {"read_ahead": args.read_ahead == "on"}
 
 
 def size(text: str) -> int:
@@ -134,5 +124,5 @@ def print_json(result: Any) -> None:
 
 
 def print_rows(rows: dict[str, Any]) -> None:
-    """Those that have a value."""
+    """Print a name and a value on each line, leaving out the empty values."""
     print("".join(f"{name:<13}{value}\n" for name, value in rows.items() if value), end="", flush=True)

@@ -7,20 +7,11 @@ from typing import Any
 
 from absl import logging
 
-from kimi_k3.app.flags import (
-    Parser,
-    add_command,
-    add_host_options,
-    add_load_options,
-    add_model,
-    flag,
-    integers,
-    load_options,
-    print_json,
-)
+from kimi_k3.app import flags
+from kimi_k3.app.flags import Parser, add_command, flag, load_options, print_json
 from kimi_k3.app.generating import add_generation_options, add_sampling, open_model, sampling_options
 from kimi_k3.offload import Stats, load, load_tokenizer
-from kimi_k3.offload.api.model import MAX_TOKENS
+from kimi_k3.offload.api.runtime import MAX_TOKENS
 from kimi_k3.offload.disk.files import require_writable
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.generation.conversation import conversation_ids
@@ -33,16 +24,16 @@ def add_commands(commands: Any) -> None:
     flag(parser, "ignore_eos", "go on past a stop token", action="store_true")
     flag(parser, "trace", "write the routes to a Parquet file, for `routing --trace`", type=Path, metavar="FILE")
     add_generation_options(parser)
-    add_host_options(parser)
+    flags.add_host_options(parser)
 
     parser = add_command(commands, "logits", logits)
     _add_input(parser)
     flag(parser, "out", "the safetensors file to write", type=Path, required=True, metavar="FILE")
-    add_load_options(parser, backbone="original")
-    add_host_options(parser)
+    flags.add_load_options(parser, backbone="original")
+    flags.add_host_options(parser)
 
     parser = add_command(commands, "tokenize", tokenize)
-    add_model(parser)
+    flags.add_model(parser)
     given = parser.add_mutually_exclusive_group(required=True)
     flag(given, "prompt", "the text", metavar="TEXT")
     flag(given, "chat", "a JSON object with messages, and perhaps tools and thinking", type=Path, metavar="FILE")
@@ -50,18 +41,19 @@ def add_commands(commands: Any) -> None:
 
 
 def _add_input(parser: Parser) -> None:
-    add_model(parser)
+    flags.add_model(parser)
     prompt = parser.add_mutually_exclusive_group(required=True)
     flag(prompt, "prompt", "plain text; nothing is added to it", metavar="TEXT")
-    flag(prompt, "ids", "token ids, in place of text", type=integers, dest="prompt", metavar="1,2,3")
+    flag(prompt, "ids", "token ids, in place of text", type=flags.integers, dest="prompt", metavar="1,2,3")
     flag(parser, "image", "PNG, JPEG or WebP images", action="extend", nargs="+", default=[], metavar="FILE")
 
 
 def generate(args: Namespace) -> None:
     """Continue a prompt, streaming the text."""
-    (model, terminal, saved), reuse = open_model(args), bool(args.save_state or args.load_state)
+    (model, saved), reuse = open_model(args), bool(args.save_state or args.load_state)
     options = sampling_options(args) | {"ignore_eos": args.ignore_eos, "trace": args.trace, "reuse": reuse}
-    result = model.generate(args.prompt, images=args.image, on_text=None if args.json else terminal.write, **options)
+    on_text = None if args.json else model.runtime.terminal.write
+    result = model.generate(args.prompt, images=args.image, on_text=on_text, **options)
     if args.load_state and not result.stats.cached_tokens:
         logging.warning("Nothing in %s was used: the prompt does not begin as a saved one does.", args.load_state)
     if args.json:
@@ -79,9 +71,8 @@ def logits(args: Namespace) -> None:
     result = load(args.model, **load_options(args)).logits(args.prompt, images=args.image)
     result.save(args.out)
     if args.json:
-        print_json(
-            {"out": str(args.out), "shape": result.logits.shape, "variant": result.variant, "stats": result.stats}
-        )
+        shape = result.logits.shape
+        print_json({"out": str(args.out), "shape": shape, "variant": result.variant, "stats": result.stats})
     else:
         print(f"{args.out}: logits {list(result.logits.shape)}, experts {list(result.expert_ids.shape)}", flush=True)
         print(_summary(result.stats), file=sys.stderr)

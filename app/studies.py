@@ -19,23 +19,10 @@ THRESHOLD_MISSED = 1
 
 def add_commands(commands: Any) -> None:
     parser = _add_study(commands, "ablate", ablate, "all")
-    flag(
-        parser,
-        "top_k",
-        "an arm for each k (default: the model's, halved down to 1)",
-        type=flags.integers,
-        action="extend",
-        default=[],
-        metavar="1,2,4",
-    )
-    flag(
-        parser,
-        "arm",
-        f"another arm, of comma-separated terms: {GRAMMAR}; may be repeated",
-        action="append",
-        default=[],
-        metavar="TERMS",
-    )
+    each_k = "an arm for each k (default: the model's, halved down to 1)"
+    flag(parser, "top_k", each_k, type=flags.integers, action="extend", default=[], metavar="1,2,4")
+    terms = f"another arm, of comma-separated terms: {GRAMMAR}; may be repeated"
+    flag(parser, "arm", terms, action="append", default=[], metavar="TERMS")
     flag(parser, "generate", "also decode N tokens of a few prompts under every arm", type=int, default=0, metavar="N")
     flags.add_load_options(parser, backbone="original", without=("top_k",))
 
@@ -44,65 +31,25 @@ def add_commands(commands: Any) -> None:
     flag(parser, "arms", f"comma-separated: {choices}", metavar="LIST")
     flag(parser, "against", "compare with another engine's logits, in a safetensors file", type=Path, metavar="FILE")
     flag(parser, "max_kl", "exit with status 1 if an arm's mean KL is above this", type=float, metavar="NATS")
-    flag(
-        parser, "min_top1", "exit with status 1 if an arm's top-1 agreement is below this", type=float, metavar="SHARE"
-    )
+    flag(parser, "min_top1", "exit with status 1 if an arm's top-1 agreement is lower", type=float, metavar="SHARE")
     flags.add_load_options(parser, backbone="original", without=("numerics", "backbone"))
 
     parser = _add_study(commands, "routing", routing, "all")
     flag(parser, "trace", "analyse this trace, and run no model", type=Path, metavar="FILE")
-    flag(
-        parser,
-        "mask_share",
-        "the least salient share of experts, for mask.json",
-        type=float,
-        default=MASK_SHARE,
-        metavar="SHARE",
-    )
-    flag(
-        parser,
-        "disk_rate",
-        "bytes a second, for the projected times",
-        type=flags.size,
-        default=DISK_RATE,
-        metavar="SIZE",
-    )
+    least = "the least salient share of experts, for mask.json"
+    flag(parser, "mask_share", least, type=float, default=MASK_SHARE, metavar="SHARE")
+    flags.size_flag(parser, "disk_rate", "bytes a second, for the projected times", default=DISK_RATE)
     flags.add_load_options(parser, backbone="original")
 
 
 def _add_study(commands: Any, name: str, run: Any, tokens: str) -> Parser:
     parser = add_command(commands, name, run)
     flags.add_model(parser)
-    flag(
-        parser,
-        "corpus",
-        "a text file, a folder, JSON Lines or Parquet (default: k3-nano's held-out sample)",
-        metavar="PATH",
-        action=flags.Once,
-    )
-    flag(
-        parser,
-        "out",
-        "the folder for the results; the same command resumes in it",
-        type=Path,
-        required=True,
-        metavar="DIR",
-    )
-    flag(
-        parser,
-        "seq_len",
-        "longer documents are cut into pieces of this many tokens",
-        type=int,
-        default=SEQ_LEN,
-        metavar="N",
-    )
-    flag(
-        parser,
-        "max_tokens",
-        f"draw this many tokens, evenly from the domains (default: {tokens})",
-        type=int,
-        metavar="N",
-    )
+    corpus = "a text file, a folder, JSON Lines or Parquet (default: k3-nano's held-out sample)"
+    flag(parser, "corpus", corpus, metavar="PATH", action=flags.Once)
+    flag(parser, "out", "the results' folder; the same command resumes in it", type=Path, required=True, metavar="DIR")
+    flag(parser, "seq_len", "longer documents are cut into pieces of N tokens", type=int, default=SEQ_LEN, metavar="N")
+    flag(parser, "max_tokens", f"draw N tokens, evenly from the domains (default: {tokens})", type=int, metavar="N")
     flags.add_host_options(parser)
     return parser
 

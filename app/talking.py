@@ -10,17 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from absl import logging
-from rich.console import Console
 
 from kimi_k3.app.flags import add_command, add_model, flag, print_json
 from kimi_k3.app.generating import add_generation_options, add_sampling, open_model, sampling_options
 from kimi_k3.errors import K3Error
 from kimi_k3.offload import Model, Reply
 from kimi_k3.offload.api.model import CHAT_TEMPERATURE, CHAT_TOP_P
+from kimi_k3.offload.api.service import MAX_BATCH, MAX_QUEUE, Service
 from kimi_k3.offload.generation.conversation import Conversation, chat_stop_ids
 from kimi_k3.offload.generation.prompts import is_url, open_images
-from kimi_k3.offload.generation.service import MAX_BATCH, MAX_QUEUE, Service
-from kimi_k3.offload.machine.progress import TerminalProgress
 from kimi_k3.text.chat import EFFORTS
 
 HELP = "End a line with \\ to go on. /image FILE adds an image, /reset starts again, /exit or Ctrl-D ends."
@@ -49,20 +47,20 @@ def add_commands(commands: Any) -> None:
 
 def chat(args: Namespace) -> None:
     """Talk to the model. Its answers go to standard output, and its thinking to standard error."""
-    model, terminal, saved = open_model(args)
-    chat_stop_ids(model.checkpoint)  # refuses a model that has no chat format
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    model, saved = open_model(args)
+    chat_stop_ids(model.runtime.checkpoint)  # refuses a model that has no chat format
+    terminal = model.runtime.terminal
     opening = [{"role": "system", "content": args.system}] if args.system else []
     if saved and opening and saved[0] != opening[0]:
         raise K3Error(f"The conversation in {args.load_state} has another system message. Leave out --system.")
     messages, images, replies = saved or opening.copy(), _image_parts(model, args.image), []
     if saved:
         _require_images(saved, args.load_state)
-        console.print(f"Going on with a conversation of {len(saved)} messages.")
+        terminal.say(f"Going on with a conversation of {len(saved)} messages.")
     if sys.stdin.isatty():
         import readline  # noqa: F401 (it gives `input` line editing)
 
-        console.print(HELP, style="dim")
+        terminal.say(HELP, style="dim")
     try:
         while True:
             try:
@@ -73,18 +71,16 @@ def chat(args: Namespace) -> None:
                 elif line.startswith("/image "):
                     images += _image_parts(model, [line.removeprefix("/image ").strip().strip("'\"")])
                 elif re.fullmatch(r"/[a-z]+", line):
-                    console.print(HELP, style="dim")
+                    terminal.say(HELP, style="dim")
                 elif line:
-                    asked = {
-                        "role": "user",
-                        "content": [*images, {"type": "text", "text": line}] if images else line,
-                    }
-                    replies.append(_answer(model, [*messages, asked], args, terminal, console))
+                    content = [*images, {"type": "text", "text": line}] if images else line
+                    asked = {"role": "user", "content": content}
+                    replies.append(_answer(model, [*messages, asked], args))
                     messages, images = [*messages, asked, replies[-1].message], []
             except (K3Error, KeyboardInterrupt) as error:
                 if not sys.stdin.isatty():
                     raise
-                console.print(f"\n{str(error) or 'Interrupted.'} That message is left out.", style="red")
+                terminal.say(f"\n{str(error) or 'Interrupted.'} That message is left out.", style="red")
     finally:
         if args.save_state and (replies or saved):
             model.save_state(args.save_state, messages)
@@ -102,7 +98,7 @@ def _read_message() -> str | None:
 
 
 def _image_parts(model: Model, paths: list[str]) -> list[dict[str, Any]]:
-    open_images(model.checkpoint, paths)
+    open_images(model.runtime.checkpoint, paths)
     return [{"type": "image", "image": str(Path(path).expanduser().resolve())} for path in paths]
 
 
@@ -112,8 +108,8 @@ def _require_images(messages: list[Any], folder: Path) -> None:
             raise K3Error(f"The conversation in {folder} shows the image {source}. Put that file back.")
 
 
-def _answer(model: Model, messages: list[Any], args: Namespace, terminal: TerminalProgress, console: Console) -> Reply:
-    thinking = False
+def _answer(model: Model, messages: list[Any], args: Namespace) -> Reply:
+    thinking, terminal = False, model.runtime.terminal
 
     def show(text: str, is_thought: bool) -> None:
         nonlocal thinking
@@ -133,10 +129,10 @@ def _answer(model: Model, messages: list[Any], args: Namespace, terminal: Termin
     if not args.json:
         show("\n", False)
     for call in reply.message.get("tool_calls") or []:
-        console.print(f"The model called {call['function']['name']}, and this chat has no tools.", style="dim")
+        terminal.say(f"The model called {call['function']['name']}, and this chat has no tools.", style="dim")
     if reply.finish_reason == "length":
         limit = "--max_tokens" if len(reply.token_ids) == args.max_tokens else "the context that --memory holds"
-        console.print(f"The reply was cut off by {limit}.", style="dim")
+        terminal.say(f"The reply was cut off by {limit}.", style="dim")
     return reply
 
 
@@ -152,7 +148,7 @@ def serve(args: Namespace) -> None:
         host, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(host).is_loopback:
             logging.warning("Anyone who can reach %s can use this server. Give --api_key.", host)
-        model, _, saved = open_model(args, SERVER_BYTES)
+        model, saved = open_model(args, SERVER_BYTES)
         service = Service(model, args.max_batch, args.max_queue, args.max_context)
         name = Path(args.model).resolve().name if Path(args.model).is_dir() else args.model
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from kimi_k3.app.flags import add_command, add_place, flag, print_json, print_rows, size
+from kimi_k3.app.flags import add_command, add_place, flag, print_json, print_rows, size_flag
 from kimi_k3.experiments.routes import warming
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.hub.repository import K3
@@ -27,7 +27,7 @@ def add_commands(commands: Any) -> None:
     parser = add_command(commands, "warm", warm)
     flag(parser, "model", "a streaming install: its hub id or folder", default=K3)
     flag(parser, "trace", "routing traces", action="extend", nargs="+", required=True, metavar="FILE")
-    flag(parser, "fetch", "carry out the plan, up to this size", type=size, metavar="SIZE")
+    size_flag(parser, "fetch", "carry out the plan, up to this size")
 
 
 def download(args: Namespace) -> None:

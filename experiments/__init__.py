@@ -1,4 +1,4 @@
-"""The three studies, on top of the scheduler; warming; the benchmarks and the training of k3-nano."""
+"""The studies, task scores, the benchmarks, the checks of `doctor`, and the training of k3-nano."""
 
 from kimi_k3.experiments.ablation.study import ablate
 from kimi_k3.experiments.routes.study import routing

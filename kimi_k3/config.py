@@ -291,8 +291,6 @@ def _chessboard(media: _Fields) -> tuple[int, int, int] | None:
     board = _Fields({key: {}, **media.raw}, media.file).section(key)
     board.choice("pattern", "chessboard")
     media.choice("transparent_bg_fill_stage", "after_resize")
-    white, grey = (
-        int(board.number(f"chessboard_{name}_value", value)) for name, value in (("white", 255), ("gray", 180))
-    )
+    white, grey = int(board.number("chessboard_white_value", 255)), int(board.number("chessboard_gray_value", 180))
     first, second = (white, grey) if board.flag("chessboard_square_on_top_left", True) else (grey, white)
     return board.size("chessboard_square_size", 8), first, second

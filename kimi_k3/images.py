@@ -6,8 +6,9 @@ import io
 import math
 import re
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import PIL.Image
@@ -25,7 +26,7 @@ MAX_BYTES = 50_000_000
 
 @dataclass(frozen=True)
 class Image:
-    """Kept as its file's bytes, which are far smaller than its patches."""
+    """An image, held as its file's bytes, which are far smaller than its patches."""
 
     data: bytes = field(repr=False)
     size: tuple[int, int]  # width and height, once it is upright
@@ -61,27 +62,38 @@ class Image:
         return math.prod(self.grid(config)) // config.merge**2
 
     def patches(self, config: VisionConfig) -> NDArray[np.float32]:
-        """[patches, 3 x patch x patch], row by row."""
+        """The normalised pixels as [patches, 3 x patch x patch], with the patches row by row."""
         image = _decode(self.data, "The image")
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
             image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         blended = image.has_transparency_data and config.chessboard
-        image = image.convert("RGBA" if blended else "RGB").resize(
-            self.scaled_size(config), PIL.Image.Resampling.BICUBIC
-        )
+        image = image.convert("RGBA" if blended else "RGB")
+        image = image.resize(self.scaled_size(config), PIL.Image.Resampling.BICUBIC)
         pixels = np.asarray(image)
         if blended and config.chessboard:
             pixels = _blend(pixels, *config.chessboard)
         padded = np.zeros((*(config.patch * count for count in self.grid(config)), 3), np.uint8)
         padded[: image.height, : image.width] = pixels
-        values: NDArray[Any] = (padded / np.float32(255) - np.array(config.mean, np.float32)) / np.array(
-            config.deviation, np.float32
-        )
+        mean, deviation = np.array(config.mean, np.float32), np.array(config.deviation, np.float32)
+        values: NDArray[Any] = (padded / np.float32(255) - mean) / deviation
         return rearrange(values, "(h y) (w x) channel -> (h w) (channel y x)", y=config.patch, x=config.patch)
 
 
+class PlacedImage(NamedTuple):
+    """An image whose tokens are those from `start` to `stop` of a prompt."""
+
+    image: Image
+    vision: VisionConfig
+    start: int
+    stop: int
+
+    def vectors(self, by_digest: Mapping[str, NDArray[np.float32]]) -> NDArray[np.float32]:
+        """Its own, from the vision tower's output for several images."""
+        return by_digest[self.image.digest][: self.stop - self.start]
+
+
 def _decode(data: bytes, name: str) -> PIL.Image.Image:
-    """The size is checked in the header, before any pixel is decoded."""
+    """Decode an image and turn it upright. Its size is checked in the header, before any pixel is decoded."""
     too_large = K3Error(f"{name} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.")
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -99,7 +111,7 @@ def _decode(data: bytes, name: str) -> PIL.Image.Image:
 
 
 def _blend(pixels: NDArray[np.uint8], square: int, first: int, second: int) -> NDArray[np.uint8]:
-    """Onto a chessboard whose top left square has the value `first`."""
+    """Blend transparent pixels onto a chessboard whose top left square has the value `first`."""
     rows, columns = np.ogrid[: pixels.shape[0], : pixels.shape[1]]
     board = np.where((rows // square + columns // square) % 2, np.float32(second), np.float32(first))[..., None]
     alpha = pixels[..., 3:] / np.float32(255)

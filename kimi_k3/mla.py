@@ -17,7 +17,7 @@ from kimi_k3.kernels.plain import multiply_by_head
 from kimi_k3.ops import einsum, rms_norm, widen
 
 KEY_BLOCK = 128
-GPU_KEY_BLOCK, GPU_ROW_KEY_BLOCK = 512, 8192  # there a step of the loop costs more than 128 keys do
+GPU_KEY_BLOCK, GPU_ROW_KEY_BLOCK = 512, 8192  # on a GPU, a step of the loop costs more than 128 keys
 LATENT_EPS = 1e-6  # whatever the config says
 
 

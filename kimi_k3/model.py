@@ -1,4 +1,4 @@
-"""The stack. `forward` composes the stages with all weights in memory; the scheduler pages between the same ones."""
+"""The stack. `forward` composes the stages with all weights in memory; the runner pages between the same ones."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -66,9 +66,7 @@ class Output:
 
 def init_state(config: Config, capacity: int, dtype: DTypeLike = jnp.float32) -> tuple[LayerState, ...]:
     """The state of an empty sequence that may grow to `capacity` tokens."""
-    return tuple(
-        init_layer_state(config, layer in config.kda_layers, capacity, dtype) for layer in range(config.layers)
-    )
+    return tuple(init_layer_state(config, n in config.kda_layers, capacity, dtype) for n in range(config.layers))
 
 
 def init_layer_state(config: Config, is_kda: bool, capacity: int, dtype: DTypeLike) -> LayerState:

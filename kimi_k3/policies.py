@@ -38,15 +38,13 @@ class Ablation:
             keep &= heavier < self.share * affinity.sum(axis=-1, keepdims=True)
         plain = config.moe.scaling * jnp.where(keep, affinity, 0)
         if self.renormalize:
-            return ids, jnp.where(
-                k > 1, weigh(config, scores, ids, keep), plain
-            )  # the model leaves one expert as it is
+            return ids, jnp.where(k > 1, weigh(config, scores, ids, keep), plain)  # a lone expert is not renormalised
         own_ids, own_weights = TopK()(config, scores)
         own_affinity = jnp.take_along_axis(scores.affinity, own_ids[:, :1], axis=-1)
         return ids, plain * own_weights[:, :1] / (config.moe.scaling * own_affinity + 1e-30)
 
     def _draw(self, affinity: Float[Array, "experts"]) -> Float[Array, "experts"]:
-        """Keyed by the token's own scores, so that the draw does not depend on the batch."""
+        """Random scores, seeded by the token's own, so that they do not depend on the batch."""
         bits = jax.lax.bitcast_convert_type(affinity.astype(jnp.float32), jnp.uint32).sum(dtype=jnp.uint32)
         key = jax.random.fold_in(jax.random.key(self.random_seed or 0), bits)
         return jax.random.uniform(key, affinity.shape, jnp.float32)

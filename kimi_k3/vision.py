@@ -70,9 +70,8 @@ def block(config: VisionConfig, weights: BlockWeights, x: Patches, grid: Grid) -
     """Attention over all of one image's patches, then an MLP."""
     rows, columns = _places(len(x), grid)
     qkv = matmul(rms_norm(x, weights.attention_norm, TOWER_EPS), weights.qkv)
-    query, key, value = rearrange(
-        qkv, "patches (three heads size) -> three heads patches size", three=3, heads=config.heads
-    )
+    pattern = "patches (three heads size) -> three heads patches size"
+    query, key, value = rearrange(qkv, pattern, three=3, heads=config.heads)
     query, key = _rotate(query, rows, columns) * query.shape[-1] ** -0.5, _rotate(key, rows, columns)
 
     def band(inputs: tuple[Float[Array, "band width"], Float[Array, "heads band size"]]) -> Float[Array, "band width"]:
@@ -101,7 +100,7 @@ def project(config: VisionConfig, weights: ProjectorWeights, x: Patches, grid: G
 
 
 def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """By Abramowitz and Stegun's formula 7.1.26, since JAX's erfc needs operations that Apple's back ends lack."""
+    """The exact GELU, by Abramowitz and Stegun's formula 7.1.26: JAX's erfc needs operations that Apple lacks."""
     t = 1 / (1 + 0.3275911 * 0.5**0.5 * jnp.abs(x))
     series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
     tail = 0.5 * series * jnp.exp(-0.5 * x**2)

@@ -3,11 +3,10 @@
 from kimi_k3.offload.api.in_memory import load_weights
 from kimi_k3.offload.api.loading import load
 from kimi_k3.offload.api.model import Model
-from kimi_k3.offload.api.results import Generation, Reply
+from kimi_k3.offload.api.results import Generation, Logits, Reply
 from kimi_k3.offload.checkpoint.folder import load_tokenizer
+from kimi_k3.offload.generation.stats import Stats
 from kimi_k3.offload.installer.download import download
-from kimi_k3.offload.paging.traffic import Stats
-from kimi_k3.offload.runner.job import Logits
 from kimi_k3.offload.runner.spec import Variant
 
 __all__ = [

@@ -1,5 +1,6 @@
 import os
 import shutil
+import weakref
 from pathlib import Path
 
 import jax
@@ -33,6 +34,12 @@ def compiled(tmp_path_factory):
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("KIMI_K3_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(autouse=True)
+def no_other_models(monkeypatch):
+    """Models that earlier tests left open do not count against this one's budget."""
+    monkeypatch.setattr("kimi_k3.offload.memory.claims._OPEN", weakref.WeakSet())
 
 
 @pytest.fixture(scope="module")

@@ -77,7 +77,7 @@ def test_an_unfinished_sweep(stored, install, capsys):
 
 
 def test_the_streams_of_another_process(stored):
-    arrays = Store(stored / "follower").streams(1, "0a1b2c3d", [])
+    arrays = Store(stored / "follower").streams(1, "0a1b2c3d")
     assert [array.tolist() for array in arrays] == [[[number] * 3] * 2 for number in range(11)]
 
 

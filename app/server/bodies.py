@@ -1,23 +1,24 @@
 """The bodies of OpenAI's requests, and the engine's requests that they come to. A field is honoured or refused."""
 
+import itertools
 import secrets
-from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
 from kimi_k3.images import Image
+from kimi_k3.offload.api.service import Service
 from kimi_k3.offload.generation.budget import TooLong
 from kimi_k3.offload.generation.conversation import Conversation, FieldError, Message, chat_stop_ids
 from kimi_k3.offload.generation.prompts import Prompt, make_prompt
+from kimi_k3.offload.generation.recorders import PromptScorer
 from kimi_k3.offload.generation.request import Request, Sampling
-from kimi_k3.offload.generation.service import Service
 from kimi_k3.text.reply import plain_reader
 
 MAX_IMAGES = 16
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 MAX_TOP_LOGPROBS = 20
-# What we cannot do, with the value that asks for nothing.
+# Fields that are not supported, each with the value that has no effect and so is accepted.
 NEUTRAL: dict[str, Any] = {
     "best_of": 1,
     "frequency_penalty": 0,
@@ -29,7 +30,7 @@ NEUTRAL: dict[str, Any] = {
     "store": False,
     "suffix": "",
 }
-LABELS = ("metadata", "prompt_cache_key", "safety_identifier", "user")  # which ask for nothing either
+LABELS = ("metadata", "prompt_cache_key", "safety_identifier", "user")  # accepted, and ignored
 
 Stop = Annotated[str, StringConstraints(max_length=MAX_STOP_LENGTH)]
 
@@ -85,10 +86,10 @@ class Body(Strict):
         experts = service.model.config.moe.experts
         if self.experts_per_token is not None and not 1 <= self.experts_per_token <= experts:
             raise FieldError("experts_per_token", f"It must be from 1 to {experts}, this model's number of experts.")
-        variant = service.model.variant_with(None, self.experts_per_token)
+        spec = service.model.runtime.spec.changed(service.model.config, top_k=self.experts_per_token)
         seed = secrets.randbits(32) if self.seed is None else (self.seed + choice * 0x9E3779B9) % 2**32
         sampling = Sampling(self.temperature, self.top_p, seed) if self.top_p else Sampling()
-        return Request(prompt, variant, max_tokens, sampling, reuse=True, **rest)
+        return Request(prompt, spec, max_tokens, sampling, reuse=True, **rest)
 
 
 class ChatBody(Body):
@@ -107,7 +108,7 @@ class ChatBody(Body):
     def requests(self, service: Service) -> list[Request]:
         self._require_few(service, 1)
         self._refuse_promises()
-        model = service.model.checkpoint
+        model = service.model.runtime.checkpoint
         conversation = Conversation(
             messages=self.messages,
             tools=self.tools,
@@ -156,14 +157,14 @@ class CompletionBody(Body):
 
     def requests(self, service: Service) -> list[Request]:
         self._require_few(service, len(self.prompt))
-        model = service.model.checkpoint
+        model = service.model.runtime.checkpoint
         if self.stop and model.tokenizer is None:
             raise FieldError("stop", "This model has no tokenizer.")
-        options = {"stop_ids": model.stop_ids, "logprobs": self.logprobs, "echo": self.echo}
-
-        reader = partial(plain_reader, model.tokenizer, model.stop_ids, self.stop)
-        return [
-            self._request(service, prompt, choice, self.max_tokens, reader=reader(), **options)
-            for prompt in [make_prompt(model, prompt) for prompt in self.prompt]
-            for choice in range(self.n)
-        ]
+        options = {"stop_ids": model.stop_ids, "logprobs": self.logprobs}
+        requests = []
+        for prompt, choice in itertools.product([make_prompt(model, prompt) for prompt in self.prompt], range(self.n)):
+            reader = plain_reader(model.tokenizer, model.stop_ids, self.stop)
+            requests.append(self._request(service, prompt, choice, self.max_tokens, reader=reader, **options))
+            if self.echo and self.logprobs is not None:
+                requests[-1].recorder = PromptScorer(prompt.ids, self.logprobs, model.config.vocabulary)
+        return requests

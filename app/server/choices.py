@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from kimi_k3.offload.api.results import message, tool_call
 from kimi_k3.offload.generation.logprobs import Scored
+from kimi_k3.offload.generation.recorders import PromptScorer
 from kimi_k3.offload.generation.request import Request
 from kimi_k3.text.reply import Delta
 from kimi_k3.text.tokenizer import Tokenizer
@@ -19,13 +20,13 @@ class Event(NamedTuple):
 
 
 class Choice:
-    def __init__(self, index: int, request: Request, tokenizer: Tokenizer | None) -> None:
-        self._index, self._request, self._tokenizer = index, request, tokenizer
+    def __init__(self, index: int, request: Request, tokenizer: Tokenizer | None, echo: bool) -> None:
+        self._index, self._request, self._tokenizer, self._echo = index, request, tokenizer, echo
         self._begun = False
         self._logprobs: dict[str, list[Any]] = {}
 
     def chunk(self, event: Event) -> Json | None:
-        """None if there is nothing to tell yet."""
+        """The chunk to stream for an event, or None if it has nothing to show yet."""
         fields, logprobs = self._describe(event)
         self._begun = True
         for name, values in logprobs.items():
@@ -58,9 +59,8 @@ class ChatChoice(Choice):
     def _describe(self, event: Event) -> tuple[Json, dict[str, list[Any]]]:
         delta, content = event.delta, []
         fields: Json = {} if self._begun else {"role": "assistant", "content": ""}
-        fields |= {
-            name: text for name, text in (("content", delta.text), ("reasoning_content", delta.reasoning)) if text
-        }
+        texts = {"content": delta.text, "reasoning_content": delta.reasoning}
+        fields |= {name: text for name, text in texts.items() if text}
         if delta.call:
             fields["tool_calls"] = [{"index": self._calls, **tool_call(delta.call)}]
             self._calls += 1
@@ -86,10 +86,11 @@ class TextChoice(Choice):
     def _describe(self, event: Event) -> tuple[Json, dict[str, list[Any]]]:
         request, tokenizer, text = self._request, self._tokenizer, event.delta.text
         scores: list[Any] = [event.scored] if event.scored else []
-        if request.echo and not self._begun:
+        if self._echo and not self._begun:
             ids = request.prompt.ids.tolist()
             text = (tokenizer.decode(ids) if tokenizer else ",".join(map(str, ids)) + "," * bool(text)) + text
-            scores = [(ids[0], None, None), *request.prompt_scores, *scores] if request.logprobs is not None else []
+            if isinstance(request.recorder, PromptScorer):
+                scores = [(ids[0], None, None), *request.recorder.scores, *scores]
         self._text += text
         logprobs: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token, logprob, best in scores:
@@ -111,7 +112,7 @@ class TextChoice(Choice):
 
 
 def usage(requests: list[Request]) -> Json:
-    """Choices that share a prompt count it once."""
+    """The response's token counts. A prompt that several choices share is counted once."""
     prompts = {request.prompt: request.cached_tokens for request in reversed(requests)}
     asked, written = sum(len(prompt.ids) for prompt in prompts), sum(len(request.token_ids) for request in requests)
     return {

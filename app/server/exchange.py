@@ -13,9 +13,9 @@ from starlette.requests import Request as HTTPRequest
 
 from kimi_k3.app.server.choices import ChatChoice, Event, Json, TextChoice, usage
 from kimi_k3.errors import K3Error
+from kimi_k3.offload import Model
 from kimi_k3.offload.generation.request import Request
 from kimi_k3.text.reply import Delta
-from kimi_k3.text.tokenizer import Tokenizer
 
 KEEP_ALIVE_SECONDS = 2.0
 
@@ -36,18 +36,19 @@ class Refusal(Exception):
 
 class Exchange:
     def __init__(
-        self, requests: list[Request], kind: type[ChatChoice | TextChoice], name: str, tokenizer: Tokenizer | None
+        self, requests: list[Request], kind: type[ChatChoice | TextChoice], name: str, model: Model, echo: bool
     ) -> None:
         self._requests, self._loop = requests, asyncio.get_running_loop()
         self._events: asyncio.Queue[Event] = asyncio.Queue()
-        self._choices = [kind(index, request, tokenizer) for index, request in enumerate(requests)]
+        self._choices = [kind(index, request, model.tokenizer, echo) for index, request in enumerate(requests)]
         prefix, self._object, self._chunk_object = kind.names
+        variant = model.runtime.variant(requests[0].spec)
         self._head = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": name,
-            "system_fingerprint": str(requests[0].variant),
-            "variant": asdict(requests[0].variant),
+            "system_fingerprint": str(variant),
+            "variant": asdict(variant),
         }
         for index, request in enumerate(requests):
             request.on_delta = partial(self._post, index)
@@ -83,13 +84,13 @@ class Exchange:
         yield "data: [DONE]\n\n"
 
     def _post(self, index: int, delta: Delta) -> None:
-        """On the engine's thread."""
+        """Hand a token from the engine's thread to the event loop."""
         request = self._requests[index]
         scored = request.scores[-1] if request.scores and not request.finish_reason else None
         self._loop.call_soon_threadsafe(self._events.put_nowait, Event(index, delta, scored, request.finish_reason))
 
     async def _chunks(self) -> AsyncIterator[Json | None]:
-        """None stands for a silence."""
+        """The chunks as they come, and None after each stretch of silence."""
         left, sent = len(self._requests), self._loop.time()
         while left:
             try:

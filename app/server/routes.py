@@ -1,4 +1,4 @@
-"""The routes, and who and what is let through to them."""
+"""The HTTP routes, with their checks of the API key and of a body's size."""
 
 import asyncio
 import hmac
@@ -17,9 +17,9 @@ from kimi_k3.app.server.bodies import Body, ChatBody, CompletionBody
 from kimi_k3.app.server.choices import ChatChoice, Json, TextChoice
 from kimi_k3.app.server.exchange import Exchange, Refusal
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.api.service import Busy, Service
 from kimi_k3.offload.generation.budget import TooLong
 from kimi_k3.offload.generation.conversation import FieldError, check
-from kimi_k3.offload.generation.service import Busy, Service
 
 MAX_BODY_BYTES = 20_000_000
 BODY_SECONDS = 120
@@ -27,7 +27,7 @@ BODY_SECONDS = 120
 
 def make_app(service: Service, name: str, api_key: str | None) -> FastAPI:
     app, created, model = FastAPI(openapi_url=None), int(time.time()), service.model
-    worker = ThreadPoolExecutor(1, "kimi-k3-prepare")  # one, so that one body's tokens and images take memory at a time
+    worker = ThreadPoolExecutor(1, "kimi-k3-prepare")  # so only one body's tokens and images take memory at a time
     preparing = 0
 
     async def authorize(http: Request) -> None:
@@ -48,7 +48,7 @@ def make_app(service: Service, name: str, api_key: str | None) -> FastAPI:
                 service.require_room(preparing)
                 body = await loop.run_in_executor(worker, check, shape, await _read(http))
                 requests = await loop.run_in_executor(worker, body.requests, service)
-                exchange = Exchange(requests, kind, name, model.tokenizer)
+                exchange = Exchange(requests, kind, name, model, echo=isinstance(body, CompletionBody) and body.echo)
                 service.submit(requests)
         finally:
             preparing -= 1
@@ -56,9 +56,8 @@ def make_app(service: Service, name: str, api_key: str | None) -> FastAPI:
         if not body.stream:
             return JSONResponse(await exchange.whole())
         events = exchange.stream(bool(body.stream_options.include_usage))
-        return StreamingResponse(
-            events, 200, {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, "text/event-stream"
-        )
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(events, 200, headers, "text/event-stream")
 
     api = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
     listed = {"id": name, "object": "model", "created": created, "owned_by": "local"}
@@ -92,13 +91,8 @@ def make_app(service: Service, name: str, api_key: str | None) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def no_route(http: Request, error: HTTPException) -> Response:
-        return await refuse(
-            http,
-            Refusal(
-                error.status_code,
-                f"{error.detail}. The routes are /v1/chat/completions, /v1/completions, /v1/models and /health.",
-            ),
-        )
+        routes = "/v1/chat/completions, /v1/completions, /v1/models and /health"
+        return await refuse(http, Refusal(error.status_code, f"{error.detail}. The routes are {routes}."))
 
     app.include_router(api)
     return app

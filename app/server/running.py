@@ -11,7 +11,7 @@ from kimi_k3.errors import K3Error
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Before the model is loaded, so that a port in use is refused at once."""
+    """Take the port. This comes before the model is loaded, so that a port in use is refused at once."""
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError, TypeError) as error:

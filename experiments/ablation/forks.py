@@ -1,5 +1,6 @@
 """Free generation under each arm, since a small KL can hide text that falls apart."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -11,8 +12,6 @@ from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.corpus import Document
 from kimi_k3.experiments.sweep.quality import Row
 from kimi_k3.experiments.sweep.study import Study
-from kimi_k3.offload.api.model import Model
-from kimi_k3.offload.api.settings import Settings
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request
 
@@ -20,28 +19,24 @@ PROMPTS, PROMPT_TOKENS = 4, 32
 NGRAM = 4
 
 
-def continue_prompts(study: Study, arms: list[Arm], backbone: str, settings: Settings, tokens: int) -> pa.Table:
+def continue_prompts(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     """Decode the openings of a few documents greedily, under all arms in one batch."""
     firsts = {document.domain: n for n, document in reversed(list(enumerate(study.documents)))}
     documents = list(dict.fromkeys([*sorted(firsts.values()), *range(len(study.documents))]))[:PROMPTS]
     prompts = [_opening(study.documents[n]) for n in documents]
-    model = Model(study.checkpoint, study.index, settings, arms[0].numerics, backbone, None, study.progress)
-    requests = [
-        Request(prompt, model.variant, tokens, logprobs=2, policy=arm.policy) for prompt in prompts for arm in arms
-    ]
-    study.summary["generation_disk_bytes"] = model.run(requests).disk_bytes
+    requests = [Request(prompt, arm.spec, tokens, logprobs=2) for prompt in prompts for arm in arms]
+    with contextlib.closing(study.runtime.reopened(arms[0].spec)) as runtime:  # a sweep has no use for the int8 copy
+        study.summary["generation_disk_bytes"] = runtime.run(requests).disk_bytes
     outputs = [request.token_ids for request in requests]
     margins = [[score.best[0][1] - score.best[1][1] for score in request.scores] for request in requests]
 
     def spell(ids: Any) -> str:
-        return model.tokenizer.decode(ids) if model.tokenizer else ",".join(map(str, ids))
+        return study.checkpoint.tokenizer.decode(ids) if study.checkpoint.tokenizer else ",".join(map(str, ids))
 
     rows = []
     for index, ids in enumerate(outputs):
         prompt, base = index // len(arms), index - index % len(arms)
-        fork = next(
-            (n for n, (ours, theirs) in enumerate(zip(ids, outputs[base], strict=True)) if ours != theirs), None
-        )
+        fork = next((n for n, token in enumerate(ids) if token != outputs[base][n]), None)
         rows.append(
             {
                 "document": documents[prompt],
@@ -58,7 +53,7 @@ def continue_prompts(study: Study, arms: list[Arm], backbone: str, settings: Set
 
 
 def _opening(document: Document) -> Prompt:
-    """It does not end within an image that the document holds whole."""
+    """A document's first tokens, extended to the end of any image that begins among them."""
     stop = max([PROMPT_TOKENS, *(placed.stop for placed in document.images if placed.start < PROMPT_TOKENS)])
     return Prompt(document.ids, document.images).part(0, stop)
 
@@ -75,11 +70,7 @@ def report_forks(report: Report, arms: list[Row], table: pa.Table) -> None:
         own = [row for row in rows if row["arm"] == arm["name"]]
         first = min(own, key=lambda row: math.inf if row["first_fork"] is None else row["first_fork"])
         rate = float(np.mean([row["repetition_rate"] for row in own]))
-        arm["generation"] = {
-            "first_fork": first["first_fork"],
-            "fork_margin": first["fork_margin"],
-            "repetition_rate": rate,
-        }
+        arm["generation"] = {key: first[key] for key in ("first_fork", "fork_margin")} | {"repetition_rate": rate}
     titles = {"first_fork": "First fork", "fork_margin": "Its margin", "repetition_rate": "Repetition"}
     report.heading("Free generation")
     report.table(
@@ -94,6 +85,5 @@ def report_forks(report: Report, arms: list[Row], table: pa.Table) -> None:
     for start in range(0, len(rows), len(arms)):
         group = rows[start : start + len(arms)]
         columns = {"arm": "Arm", **titles, "text": "Continuation"}
-        report.table(
-            f"After: {group[0]['prompt']}", {title: [row[key] for row in group] for key, title in columns.items()}
-        )
+        shown = {title: [row[key] for row in group] for key, title in columns.items()}
+        report.table(f"After: {group[0]['prompt']}", shown)

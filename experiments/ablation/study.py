@@ -11,17 +11,13 @@ import pyarrow as pa
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.ablation.forks import continue_prompts, report_forks
 from kimi_k3.experiments.report.page import Report, counted, label, log_scale
-from kimi_k3.experiments.sweep.arms import INT8, Arm, parse_policy
+from kimi_k3.experiments.sweep.arms import Arm, parse_policy
+from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
 from kimi_k3.experiments.sweep.divergence import Divergence
 from kimi_k3.experiments.sweep.quality import Row, assess, report_domains, report_quality
 from kimi_k3.experiments.sweep.study import SEQ_LEN, PathLike, Result, Study, publish
-from kimi_k3.experiments.sweep.sweep import Collector
-from kimi_k3.offload.checkpoint.bundled import NANO
-from kimi_k3.offload.checkpoint.places import ModelName
-from kimi_k3.offload.paging.forms import Form
-from kimi_k3.offload.runner.batch import Chunk
-from kimi_k3.offload.runner.spec import BACKBONES, NUMERICS, require_choice
-from kimi_k3.policies import Ablation
+from kimi_k3.offload.checkpoint.places import NANO, ModelName
+from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.router import Policy, TopK
 
 MAX_ARMS = 64
@@ -47,23 +43,18 @@ def ablate(
     `arms` holds descriptions such as `"k=8,renormalize=off"`, or maps names to those or to policies.
     `machine` takes `memory`, `device` and the other options of `load` for the machine.
     """
-    require_choice("numerics", numerics, NUMERICS)
-    require_choice("backbone", backbone, BACKBONES)
     if generate < 0:
         raise K3Error(f"generate must be 0 or more, not {generate}.")
     study = Study("ablate", model, out, progress, machine)
     policies = _policies(study.config.moe.top_k, np.ravel(top_k).tolist(), [arms] if isinstance(arms, str) else arms)
     study.read(corpus, seq_len, max_tokens)
-    study.prepare()
-    form = Form(study.scheduler.settings.kernels, INT8 if backbone == "int8" else frozenset())
-    chosen, settings = (
-        [Arm(name, policy, numerics, form) for name, policy in policies.items()],
-        study.scheduler.settings,
-    )
-
-    with study.sweep(chosen, [Divergence(len(chosen)), _Usage()], generate=generate):
-        generations = continue_prompts(study, chosen, backbone, settings, generate) if generate else None
-        return study.conclude(partial(_conclude, study, generations))
+    with study.open():
+        base = study.runtime.spec.changed(study.config, numerics, backbone)
+        specs = {name: base.with_policy(study.config, p, f"The policy of {name!r}") for name, p in policies.items()}
+        chosen = [Arm(name, spec) for name, spec in specs.items()]
+        with study.sweep(chosen, [Divergence(len(chosen)), _Usage()], generate=generate):
+            generations = continue_prompts(study, chosen, generate) if generate else None
+            return study.conclude(partial(_conclude, study, generations))
 
 
 def _conclude(study: Study, generations: pa.Table | None) -> Result:
@@ -79,7 +70,7 @@ def _conclude(study: Study, generations: pa.Table | None) -> Result:
 
 
 def _policies(own_k: int, top_k: Sequence[int], arms: Sequence[str] | Mapping[str, str | Policy]) -> dict[str, Policy]:
-    """By name, the baseline first."""
+    """The policy of each arm by its name, with the baseline first."""
     if not len(top_k) and not arms:
         top_k = [own_k >> halvings for halvings in range(own_k.bit_length())]
     policies: dict[str, Policy] = {f"k={k}": TopK(k) for k in (own_k, *sorted(top_k, reverse=True))}
@@ -87,8 +78,6 @@ def _policies(own_k: int, top_k: Sequence[int], arms: Sequence[str] | Mapping[st
         policy = parse_policy(arm) if isinstance(arm, str) else arm
         if not isinstance(name, str) or not callable(policy):
             raise K3Error("Give policies by name, as in arms={'mine': my_policy}.")
-        if not isinstance(policy, TopK | Ablation):
-            policy = partial(policy)  # new to JAX's caches: what it reads may have changed since an earlier call
         if policies.setdefault(name, policy) != policy:
             raise K3Error(f"Two different arms are named {name!r}.")
     if len(policies) > MAX_ARMS:
@@ -99,27 +88,22 @@ def _policies(own_k: int, top_k: Sequence[int], arms: Sequence[str] | Mapping[st
 class _Usage(Collector):
     """Stores how many experts each document used under each arm."""
 
-    def __init__(self) -> None:
-        self._counts: Counter[tuple[int, int]] = Counter()
+    sites = frozenset({"expert_weights"})
 
-    def on_layer(self, layer: int, chunk: Chunk) -> None:
-        if chunk.routing is not None:
-            place = self.places[chunk]
-            self._counts[place.arm, place.document] += int(
-                np.count_nonzero(np.asarray(chunk.routing.weights)[: len(chunk.ids)])
-            )
-
-    def on_layer_end(self, layer: int, chunks: list[Chunk]) -> None:
-        if rows := [{"arm": arm, "document": d, "experts": count} for (arm, d), count in self._counts.items()]:
-            self.outbox.add("usage", [pa.Table.from_pylist(rows)])
-        self._counts.clear()
+    def tabulate_layer(self, layer: int, captured: dict[Place, Captures]) -> Tables:
+        counts: Counter[tuple[int, int]] = Counter()
+        for place, values in captured.items():
+            if "expert_weights" in values:
+                weights = place.chunk.unpadded(values["expert_weights"])
+                counts[place.arm, place.document] += int(np.count_nonzero(weights))
+        rows = [{"arm": arm, "document": document, "experts": count} for (arm, document), count in counts.items()]
+        return {"usage": [pa.Table.from_pylist(rows)]} if rows else {}
 
 
 def _add_usage(study: Study, rows: list[Row]) -> None:
-    layers, used = study.config.moe_layers, np.zeros((len(rows), len(study.documents)), np.int64)
+    size, used = study.index.expert_bytes, np.zeros((len(rows), len(study.documents)), np.int64)
     for part in study.store.parts("usage"):
         used[part["arm"].to_numpy(), part["document"].to_numpy()] += part["experts"].to_numpy()
-    size = study.index.expert(layers[0], 0).nbytes if layers else 0
     domains = np.array([document.domain for document in study.documents], object)
     for row, counts in zip(rows, used, strict=True):
         for figures, count in [(row, counts), *((f, counts[domains == d]) for d, f in row["domains"].items())]:
@@ -151,9 +135,8 @@ def _report(study: Study, rows: list[Row]) -> Report:
             for number, (row, size) in enumerate(zip(rows, sizes, strict=True)):
                 if row[key] is None:
                     continue
-                style = (
-                    {"color": "C0"} if number in curve else {"color": f"C{1 + number % 9}", "label": label(row["name"])}
-                )
+                own_style = {"color": f"C{1 + number % 9}", "label": label(row["name"])}
+                style = {"color": "C0"} if number in curve else own_style
                 axes.vlines(size, *(row[f"{key}_interval"] or [row[key]] * 2), color=style["color"], linewidth=1)
                 axes.plot(size, row[key], "o" if number in curve else "D", **style)
                 if number in curve:
@@ -164,7 +147,6 @@ def _report(study: Study, rows: list[Row]) -> Report:
             if key == "perplexity":
                 log_scale(axes, "y")
         if len(curve) < len(rows):
-            row_of_axes[0].figure.legend(
-                *row_of_axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4
-            )
+            handles, labels = row_of_axes[0].get_legend_handles_labels()
+            row_of_axes[0].figure.legend(handles, labels, loc="outside lower center", ncols=4)
     return report

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench.synthetic import K3, Pool
 from kimi_k3.mla import MLAState
-from kimi_k3.offload.api.model import Model
-from kimi_k3.offload.api.settings import make_settings
-from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload import load
+from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.disk.files import home
-from kimi_k3.offload.machine import limits as machine
+from kimi_k3.offload.generation.prompts import Prompt
+from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.machine.hardware import hardware
-from kimi_k3.offload.memory import footprint
 
 STEPS = 4
 SMALL = 128  # the vocabulary and the feed-forward half, so that nearly all the time is attention's
@@ -39,42 +39,42 @@ class ContextBenchmark:
     layers: dict[str, LayerFigures]
 
 
-def bench_context(
-    positions: int, prompt_tokens: int, *, numerics: str = "exact", backbone: str = "int8", **options: Any
-) -> ContextBenchmark:
+def bench_context(positions: int, prompt_tokens: int, *, backbone: str = "int8", **options: Any) -> ContextBenchmark:
     """Time a prompt, and a decoding step over a cache of random entries, each after a run that compiles."""
     if not (positions > STEPS + 1 and prompt_tokens >= 1 and max(positions, prompt_tokens) <= K3.max_positions):
         raise K3Error(f"A context has {STEPS + 2} to {K3.max_positions:,} positions, and a prompt 1 to as many tokens.")
-    settings, layers = make_settings(**options), {}
+    layers = {}
     for name, kda_layers in ("KDA", (0,)), ("MLA", ()):
         config = replace(K3, layers=1, kda_layers=kda_layers, moe_layers=(), dense_inner_size=SMALL, vocabulary=SMALL)
         pool = Pool(config, backbone)
-        model = Model(pool.checkpoint, WeightIndex(config, pool.source), settings, numerics, backbone, None, False)
-        with pool.filled(home()):
-            seconds = _time_prompt(model, prompt_tokens), _time_step(model, positions)
-        peaks = machine.peak_resident_bytes(), settings.gpu.peak_bytes(settings.device) if settings.gpu else None
-        layers[name] = LayerFigures(*seconds, footprint.state_bytes(config, positions), *peaks)
+        with load(pool.checkpoint, backbone=backbone, progress=False, **options) as model, pool.filled(home()):
+            figures = _time_prompt(model.runtime, prompt_tokens), *_time_step(model.runtime, positions)
+            settings = model.runtime.settings
+        layers[name] = LayerFigures(*figures, *settings.peak_bytes())
     return ContextBenchmark(hardware(settings.device), positions, prompt_tokens, layers)
 
 
-def _time_prompt(model: Model, length: int) -> float:
-    ids = np.random.default_rng(0).integers(SMALL, size=length)
-    model.start([ids[:1]], length - 1).prefill()
-    (job := model.start([ids], 0)).prefill()
-    return job.timing.prefill_seconds
+def _with_room(runtime: Runtime, positions: int) -> Request:
+    """A request of one token, whose cache has room for so many positions from the start."""
+    return Request(Prompt(np.zeros(1, np.int32)), runtime.spec, positions, headroom=positions)
 
 
-def _time_step(model: Model, positions: int) -> float:
-    (job := model.start([[0]], positions - 1)).prefill()
-    sequence = job.feeds[0].sequence
-    if isinstance(state := sequence.state.pop(), MLAState):
-        shape, dtype, state = state.cache.shape, state.cache.dtype, None
-        with jax.default_device(model.scheduler.settings.device):
-            cache = jax.jit(
-                lambda: jax.numpy.resize(jax.random.normal(jax.random.key(0), (1021, shape[1]), dtype), shape)
-            )()
-            state = MLAState(cache, jax.numpy.int32(positions - STEPS - 1))
-    sequence.state.append(state)
-    for token in range(STEPS + 1):
-        job.step({0: token}, again=False)
-    return statistics.median(job.timing.step_seconds[1:])
+def _time_prompt(runtime: Runtime, length: int) -> float:
+    with runtime.submitted([_with_room(runtime, length)]) as step:
+        step()
+    ids = np.random.default_rng(0).integers(SMALL, size=length).astype(np.int32)
+    return runtime.run([Request(Prompt(ids), runtime.spec, 1)]).prefill_seconds
+
+
+def _time_step(runtime: Runtime, positions: int) -> tuple[float, int]:
+    """The median step's seconds, and the bytes of the state."""
+    with runtime.submitted([_with_room(runtime, positions)]) as step:
+        step()
+        if isinstance((layers := runtime.engine.running[0].state.layers)[0], MLAState):
+            shape, dtype = layers[0].cache.shape, layers.pop().cache.dtype
+            with runtime.runner.working():
+                fill = jax.jit(lambda: jnp.resize(jax.random.normal(jax.random.key(0), (1021, shape[1]), dtype), shape))
+                layers.append(MLAState(fill(), jnp.int32(positions - STEPS - 1)))
+        for _ in range(STEPS + 1):
+            step()
+    return statistics.median(runtime.engine.timing.step_seconds[1:]), sum(a.nbytes for a in jax.tree.leaves(layers))

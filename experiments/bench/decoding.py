@@ -1,8 +1,8 @@
 """How fast K3 would run on this machine, against the floor that its disk, memory and link set."""
 
 import contextlib
-import gc
 import math
+import re
 import statistics
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,19 +16,20 @@ from absl import logging
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench import pooled, rates
 from kimi_k3.experiments.bench.synthetic import K3, Pool, first_layers
-from kimi_k3.offload.api.model import Model
-from kimi_k3.offload.api.settings import Settings, join_first, make_settings
-from kimi_k3.offload.checkpoint.folder import open_checkpoint
-from kimi_k3.offload.checkpoint.identity import require_one_model
+from kimi_k3.offload import load
+from kimi_k3.offload.api.settings import join_first
+from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.places import ModelName
 from kimi_k3.offload.disk.files import File, home
-from kimi_k3.offload.generation.engine import Engine
-from kimi_k3.offload.machine import limits as machine
+from kimi_k3.offload.generation.prompts import Prompt
+from kimi_k3.offload.generation.request import Request, TeacherForcing
+from kimi_k3.offload.installer.opening import open_checkpoint
+from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.hardware import hardware
+from kimi_k3.offload.machine.settings import Settings
+from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.paging.traffic import Traffic
-from kimi_k3.offload.runner.job import Job
-from kimi_k3.offload.runner.scheduler import Scheduler
 from kimi_k3.offload.runner.spec import Variant
 
 MEMORY_PROBE_BYTES = 1 << 30
@@ -69,14 +70,11 @@ def bench(
     layers: int | None = None,
     tokens: int = 4,
     prompt_tokens: int = 4,
-    numerics: str = "exact",
     backbone: str = "int8",
-    top_k: int | None = None,
     from_memory: bool = False,
-    progress: bool = True,
-    **settings: Any,
+    **options: Any,
 ) -> Benchmark:
-    """Decode a synthetic K3, or a real `model`, through the ordinary scheduler. `settings` are those of `load`.
+    """Decode a synthetic K3, or a real `model`, as `generate` does. `options` are those of `load`.
 
     The ids are random and distinct: a random model's own output can loop, which would flatter the cache.
     `from_memory` serves the synthetic experts from host memory, as a machine with room for them all would.
@@ -85,54 +83,51 @@ def bench(
         raise K3Error("tokens and prompt_tokens must be 1 or more.")
     if from_memory and model is not None:
         raise K3Error("Only the synthetic experts can be served from memory. Leave out --model.")
-    join_first(settings)
-    pool = None
-    if model is None:
-        pool = Pool(config := first_layers(K3, layers), backbone)
-        checkpoint = pool.checkpoint
-    else:
-        checkpoint = open_checkpoint(model)
-        WeightIndex(checkpoint.config, checkpoint.tensors).check()
-        config = first_layers(checkpoint.config, layers)
-    if prompt_tokens + tokens + 1 > config.max_positions:
+    join_first(options)
+    pool = Pool(first_layers(K3, layers), backbone) if model is None else None
+    checkpoint = pool.checkpoint if pool else _first_layers_of(open_checkpoint(model or ""), layers)
+    config, length = checkpoint.config, prompt_tokens + tokens + 1
+    if length > config.max_positions:
         raise K3Error(f"tokens and prompt_tokens exceed the model's limit of {config.max_positions:,} positions.")
-    chosen = make_settings(**settings)
-    chosen.hosts.agree({"the benchmark": [pool is None, config.layers, from_memory]})
-    if pool is None:
-        require_one_model(chosen.hosts, checkpoint, WeightIndex(config, checkpoint.tensors))
-    chosen = replace(chosen, process_bytes=chosen.process_bytes + from_memory * pooled.HELD_BYTES)
-    loaded = Model(checkpoint, WeightIndex(config, checkpoint.tensors), chosen, numerics, backbone, top_k, progress)
-    if from_memory:
-        observers = loaded.scheduler.observers
-        loaded.engine = Engine(Scheduler(loaded.scheduler.index, chosen, pooled.PooledExperts))
-        loaded.scheduler.observers = observers
-    ids = np.resize(np.random.default_rng(0).permutation(config.vocabulary), prompt_tokens + tokens + 1).tolist()
-    job = loaded.start([ids[:prompt_tokens]], tokens + 1)
-    files = _files(job.scheduler.index)
-    uses_disk = not from_memory or _backbone_bytes(job)[0] > 0
-    if uses_disk:
-        _warn_if_in_memory(checkpoint.folder)
-
-    with pool.filled(home()) if pool else contextlib.nullcontext():
-        before = _probe(chosen, files if uses_disk else set())
-        traffic = _decode(job, ids[prompt_tokens:])
-        necessary, crossing, weights = _bytes_per_token(job, traffic, tokens)
-        variant, prefill_seconds, steps = job.variant, job.timing.prefill_seconds, job.timing.step_seconds[1:]
-        peak_device_bytes = chosen.gpu.peak_bytes(chosen.device) if chosen.gpu else None
-        del job, loaded  # the second probe needs their memory
-        gc.collect()
-        disk, memory, link = map(max, before, _probe(chosen, files if uses_disk else set()))
+    ids = np.resize(np.random.default_rng(0).permutation(config.vocabulary), length).astype(np.int32)
+    with load(checkpoint, backbone=backbone, **options) as loaded, contextlib.ExitStack() as stack:
+        runtime, settings = loaded.runtime, loaded.runtime.settings
+        settings.hosts.agree({"the benchmark": [pool is None, config.layers, from_memory]})
+        if from_memory:
+            pooled.serve_from_memory(runtime)
+        # One token more than is run, so that the last timed step also reads ahead, as one in a long run does.
+        most = min(tokens + 3, config.max_positions - prompt_tokens + 1)
+        request = Request(Prompt(ids[:prompt_tokens]), runtime.spec, most, TeacherForcing(text=tuple(ids.tolist())))
+        with runtime.submitted([request]) as step:
+            index, plan = runtime.runner.weights.index, runtime.engine.outlook([request])[1]
+            files = _files(index) if not from_memory or _backbone_bytes(index, plan)[0] else set()
+            if files:
+                _warn_if_in_memory(checkpoint.folder)
+            stack.enter_context(pool.filled(home()) if pool else contextlib.nullcontext())
+            before = _probe(settings, files)
+            while len(request.token_ids) < 2:
+                step()
+            runtime.runner.traffic.reset()
+            plan = runtime.engine.plan
+            for _ in range(tokens):
+                step()
+            traffic, timing = replace(runtime.runner.traffic), runtime.engine.timing
+        steps, (necessary, crossing, weights) = timing.step_seconds[1:], _bytes_per_token(index, plan, traffic, tokens)
+        _, peak_device_bytes = settings.peak_bytes()
+        del runtime, step
+        loaded.close()  # the second probe needs its memory
+        disk, memory, link = map(max, before, _probe(settings, files))
         # The disk has a rate of at least what the run itself drew from it, even if the probes met a slow spell.
         disk = disk and max(disk, traffic.total_bytes / sum(steps))
 
     return Benchmark(
-        hardware=hardware(chosen.device) | {"uncached_reads": all(file.uncached for file in files)},
-        variant=variant,
+        hardware=hardware(settings.device) | {"uncached_reads": all(file.uncached for file in _files(index))},
+        variant=loaded.variant,
         synthetic=pool is not None,
         layers=config.layers,
         prompt_tokens=prompt_tokens,
         tokens=tokens,
-        prefill_seconds=prefill_seconds,
+        prefill_seconds=timing.prefill_seconds,
         seconds_per_token=statistics.median(steps),
         seconds_per_token_range=(min(steps), max(steps)),
         floor_seconds_per_token=max(necessary / (disk or math.inf), weights / memory, crossing / (link or math.inf)),
@@ -144,25 +139,19 @@ def bench(
         disk_bytes_per_second=disk or None,
         link_bytes_per_second=link or None,
         memory_bytes_per_second=memory,
-        budget_bytes=chosen.budget_bytes,
-        peak_rss_bytes=machine.peak_resident_bytes(),
-        device_budget_bytes=chosen.gpu.budget_bytes if chosen.gpu else None,
+        budget_bytes=settings.budget_bytes,
+        peak_rss_bytes=limits.peak_resident_bytes(),
+        device_budget_bytes=settings.gpu.budget_bytes if settings.gpu else None,
         peak_device_bytes=peak_device_bytes,
         traffic=traffic,
     )
 
 
-def _decode(job: Job, ids: list[int]) -> Traffic:
-    """Every timed step reads ahead into the next, as one in the middle of a long run does."""
-    job.prefill()
-    try:
-        job.step({0: ids[0]}, again=True)
-        job.scheduler.reset_traffic()
-        for token in ids[1:]:
-            job.step({0: token}, again=True)
-        return replace(job.scheduler.traffic)
-    finally:
-        job.scheduler.stop()
+def _first_layers_of(checkpoint: Checkpoint, layers: int | None) -> Checkpoint:
+    config = first_layers(checkpoint.config, layers)
+    numbers = ((name, re.search(r"\.layers\.(\d+)\.", name)) for name in checkpoint.tensors)
+    kept = {name: checkpoint.tensors[name] for name, number in numbers if not number or int(number[1]) < config.layers}
+    return replace(checkpoint, config=config, tensors=kept)
 
 
 def _probe(settings: Settings, files: set[File]) -> tuple[float, float, float]:
@@ -174,24 +163,18 @@ def _probe(settings: Settings, files: set[File]) -> tuple[float, float, float]:
     return rates.disk_rate(files) if files else 0, memory, link
 
 
-def _backbone_bytes(job: Job) -> tuple[int, int, int]:
+def _backbone_bytes(index: WeightIndex, plan: Plan) -> tuple[int, int, int]:
     """What each token needs from the disk, over the link, and in all."""
-    plan, sizes = job.decoding_plan, dict(enumerate(block.nbytes for block in job.scheduler.index.backbone))
+    sizes = {number: block.nbytes for number, block in enumerate(index.backbone)}
     off_gpu = sizes.keys() - (plan.gpu.resident if plan.gpu else set())
-    return (
-        sum(map(sizes.__getitem__, off_gpu - plan.resident)),
-        sum(map(sizes.__getitem__, off_gpu)),
-        sum(sizes.values()),
-    )
+    return sum(sizes[n] for n in off_gpu - plan.resident), sum(sizes[n] for n in off_gpu), sum(sizes.values())
 
 
-def _bytes_per_token(job: Job, traffic: Traffic, tokens: int) -> tuple[int, int, int]:
+def _bytes_per_token(index: WeightIndex, plan: Plan, traffic: Traffic, tokens: int) -> tuple[int, int, int]:
     """What had to come from the disk, what had to cross the link, and all the weights used."""
-    index, config = job.scheduler.index, job.scheduler.config
-    expert = index.expert(config.moe_layers[0], 0).nbytes if config.moe_layers else 0
-    missed = traffic.expert_demand_reads + traffic.expert_read_ahead
-    used, (paged, off_gpu, backbone) = missed + traffic.expert_hits, _backbone_bytes(job)
-    crossing = off_gpu + (used - traffic.expert_card_hits) * expert // tokens if job.decoding_plan.gpu else 0
+    missed, expert = traffic.expert_demand_reads + traffic.expert_read_ahead, index.expert_bytes
+    used, (paged, off_gpu, backbone) = missed + traffic.expert_hits, _backbone_bytes(index, plan)
+    crossing = off_gpu + (used - traffic.expert_card_hits) * expert // tokens if plan.gpu else 0
     return paged + missed * expert // tokens, crossing, backbone + used * expert // tokens
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kimi_k3.experiments.sweep.corpus import read_corpus
 from kimi_k3.offload import load
-from kimi_k3.offload.checkpoint.bundled import SAMPLE
+from kimi_k3.offload.checkpoint.places import SAMPLE
 from kimi_k3.offload.generation.drafts import NGRAM, Ngrams
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 128
@@ -13,7 +13,7 @@ PROMPT_TOKENS, NEW_TOKENS = 256, 128
 
 @dataclass
 class DraftFigures:
-    guessed: int = 0  # positions at which the context gives an n-gram, whether or not it gets a row
+    proposed: int = 0  # positions at which the context gives an n-gram, whether or not it gets a row
     right: int = 0
     drafted: int = 0
     accepted: int = 0
@@ -24,9 +24,10 @@ class DraftFigures:
 
 
 def bench_drafts(prompts: int = 8) -> dict[tuple[str, float], DraftFigures]:
-    """By domain and temperature. Each prompt is continued without and with drafts, in turn."""
+    """The figures by domain and temperature. Each prompt is continued without and with drafts, in turn."""
     plain, drafting = load(progress=False), load(draft=NGRAM, progress=False)
-    documents = [d for d in read_corpus(SAMPLE, plain.checkpoint, PROMPT_TOKENS, None) if len(d.ids) == PROMPT_TOKENS]
+    sample = read_corpus(SAMPLE, plain.runtime.checkpoint, PROMPT_TOKENS, None)
+    documents = [document for document in sample if len(document.ids) == PROMPT_TOKENS]
     for model in (plain, drafting):  # compiles
         model.generate([1, 2] * (PROMPT_TOKENS // 2), max_tokens=NEW_TOKENS, ignore_eos=True, temperature=1)
     results = {}
@@ -47,7 +48,7 @@ def bench_drafts(prompts: int = 8) -> dict[tuple[str, float], DraftFigures]:
             ngrams, tokens = Ngrams(), document.ids.tolist()
             for token in first.token_ids:
                 if ngrams.streak(tokens) is not None:
-                    figures.guessed += 1
-                    figures.right += ngrams.guess(tokens, 1) == [token]
+                    figures.proposed += 1
+                    figures.right += ngrams.propose(tokens, 1) == [token]
                 tokens.append(token)
     return results

@@ -8,15 +8,10 @@ from numpy.typing import NDArray
 
 Kind = Literal["bf16", "int8", "row_scales", "codes", "group_scales", "ones_bf16", "ones_f32", "f32", "bias"]
 DTYPES: dict[Kind, np.dtype[Any]] = {
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "ones_bf16": np.dtype(ml_dtypes.bfloat16),
-    "f32": np.dtype(np.float32),
-    "ones_f32": np.dtype(np.float32),
-    "bias": np.dtype(np.float32),
+    **dict.fromkeys(("bf16", "ones_bf16"), np.dtype(ml_dtypes.bfloat16)),
+    **dict.fromkeys(("f32", "ones_f32", "bias", "row_scales"), np.dtype(np.float32)),
+    **dict.fromkeys(("codes", "group_scales"), np.dtype(np.uint8)),
     "int8": np.dtype(np.int8),
-    "row_scales": np.dtype(np.float32),
-    "codes": np.dtype(np.uint8),
-    "group_scales": np.dtype(np.uint8),
 }
 
 SAMPLE = (1 << 22) + 1  # odd, so that repeats never fall on the same place of a row or a disk block

@@ -16,14 +16,8 @@ from kimi_k3.offload.disk.buffers import PAGE, Buffer, allocate
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.machine.cuda import Driver
 
-DISK_SETTINGS = [
-    (2, 4 << 20),
-    (8, 4 << 20),
-    (32, 4 << 20),
-    (2, 32 << 20),
-    (4, 32 << 20),
-    (8, 32 << 20),
-]  # threads, bytes
+# Threads, and the bytes that each reads at a time.
+DISK_SETTINGS = [(2, 4 << 20), (8, 4 << 20), (32, 4 << 20), (2, 32 << 20), (4, 32 << 20), (8, 32 << 20)]
 SUSTAINED_SECONDS = 4.0
 MEMORY_ROUNDS = 12
 LINK_BYTES = 256 << 20
@@ -80,6 +74,6 @@ def memory_rate(size: int) -> float:
 
 
 def link_rate(driver: Driver) -> float:
-    """Of the driver's own large copies from pinned memory, with nothing of JAX in the way."""
+    """The rate of the driver's own large copies from pinned memory, without JAX."""
     source, target = allocate(LINK_BYTES), jnp.zeros(LINK_BYTES, jnp.uint8).block_until_ready()
     return LINK_BYTES / min(driver.copy_seconds(source, target.unsafe_buffer_pointer()) for _ in range(MEMORY_ROUNDS))

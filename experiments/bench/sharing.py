@@ -8,15 +8,13 @@ import numpy as np
 
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench.synthetic import K3, Pool, first_layers
-from kimi_k3.offload.api.model import Model
-from kimi_k3.offload.api.settings import make_settings
-from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload import load
+from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.disk.files import home
 from kimi_k3.offload.generation.drafts import MAX_DRAFT_TOKENS, PRIOR
-from kimi_k3.offload.generation.engine import Engine
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request, Sampling
-from kimi_k3.offload.machine import limits as machine
+from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.hardware import hardware
 
 PASSES = 2  # that are timed, with a draft and with several requests
@@ -40,41 +38,33 @@ class _Foresight:
     def streak(self, tokens: list[int]) -> int:
         return len(PRIOR)
 
-    def guess(self, tokens: list[int], count: int) -> list[int]:
+    def propose(self, tokens: list[int], count: int) -> list[int]:
         return self.tokens[len(tokens) :][:count]
 
 
 def bench_sharing(
-    together: int,
-    *,
-    layers: int | None = None,
-    numerics: str = "exact",
-    backbone: str = "int8",
-    top_k: int | None = None,
-    progress: bool = True,
-    **settings: Any,
+    together: int, *, layers: int | None = None, backbone: str = "int8", **options: Any
 ) -> SharingBenchmark:
-    """On a synthetic K3, through the ordinary engine. Tokens are drawn almost evenly, so their routes are unrelated."""
+    """Time a synthetic K3. Tokens are drawn almost uniformly, so their routes are unrelated."""
     if not 1 <= together <= MAX_DRAFT_TOKENS:
         raise K3Error(f"together must be from 1 to {MAX_DRAFT_TOKENS}, not {together}.")
-    pool = Pool(config := first_layers(K3, layers), backbone)
-    index = WeightIndex(config, pool.source)
-    model = Model(pool.checkpoint, index, make_settings(**settings), numerics, backbone, top_k, progress)
-    seconds, passes = {}, {}
+    pool, seconds, passes = Pool(first_layers(K3, layers), backbone), {}, {}
+    runtime: Runtime
 
     def run(name: str, count: int, steps: int) -> list[int]:
         prompts = [Prompt(np.array([number], np.int32)) for number in range(count)]
-        requests = [Request(p, model.variant, 1 + steps, Sampling(100, 1, n)) for n, p in enumerate(prompts)]
-        passes[name] = model.run(requests).passes
+        requests = [Request(p, runtime.spec, 1 + steps, Sampling(100, 1, n)) for n, p in enumerate(prompts)]
+        passes[name] = runtime.run(requests).passes
         if name == "requests" and passes[name] > 1 + steps:
             raise K3Error(f"The budget does not hold {count} requests at once. Raise --memory.")
-        seconds[name] = statistics.median(model.engine.timing.step_seconds) / count
+        seconds[name] = statistics.median(runtime.engine.timing.step_seconds) / count
         return requests[0].tokens
 
-    with pool.filled(home()):
+    with load(pool.checkpoint, backbone=backbone, **options) as model, pool.filled(home()):
+        runtime = model.runtime
         alone = run("alone", 1, PASSES * (1 + together))
         shared = run("requests", together, PASSES)
-        model.engine = Engine(model.scheduler, lambda _: _Foresight(alone), together)
+        runtime.engine.drafter, runtime.engine.draft_tokens = lambda _: _Foresight(alone), together
         same = run("draft", 1, PASSES * (1 + together)) == alone and shared == alone[: len(shared)]
-    described = hardware(model.scheduler.settings.device)
-    return SharingBenchmark(described, together, seconds, passes, same, machine.peak_resident_bytes())
+    described = hardware(runtime.settings.device)
+    return SharingBenchmark(described, together, seconds, passes, same, limits.peak_resident_bytes())

@@ -94,7 +94,7 @@ class Pool:
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(home(), self._config, self.source, None, frozenset())
+        return Checkpoint(home(), self._config, self.source, None, frozenset(), synthetic=True)
 
     def _append(self, kind: noise.Kind, size: int) -> int:
         self._contents.append((kind, size))
@@ -120,12 +120,8 @@ class Pool:
             weights: Any = schema.expert(layer, expert)
             pieces = [piece for spec in (weights.gate, weights.down, weights.up) for piece in _pieces(spec, "original")]
             if self._size - first < EXPERT_POOL_BYTES:
-                pooled.append(
-                    [
-                        Tensor(self.file, self._append(kind, math.prod(shape)), noise.DTYPES[kind], shape)
-                        for _, kind, shape in pieces
-                    ]
-                )
+                placed = [(self._append(kind, math.prod(n)), noise.DTYPES[kind], n) for _, kind, n in pieces]
+                pooled.append([Tensor(self.file, *place) for place in placed])
             self.source.update(zip((name for name, _, _ in pieces), pooled[number % len(pooled)], strict=True))
 
     @contextlib.contextmanager

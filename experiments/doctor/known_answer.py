@@ -28,8 +28,8 @@ class KnownAnswer:
 
 def check_known_answer(model: Model) -> KnownAnswer:
     if model.config.vocabulary != K3.vocabulary:
-        raise K3Error(f"The known answer is Kimi K3's, and {model.checkpoint.folder} has another vocabulary.")
-    tokenizer = require_tokenizer(model.checkpoint)
+        raise K3Error(f"The known answer is Kimi K3's, and {model.runtime.checkpoint.folder} has another vocabulary.")
+    tokenizer = require_tokenizer(model.runtime.checkpoint)
     result = model.logits(ids := tokenizer.encode(PROMPT))
     logits = result.logits[-1].astype(np.float64)
     best, shares = np.argsort(-logits)[:SHOWN].tolist(), np.exp(logits - np.logaddexp.reduce(logits))

@@ -11,8 +11,10 @@ from safetensors.numpy import load_file
 
 from kimi_k3.offload import load
 from kimi_k3.offload.api.model import Model
-from kimi_k3.offload.checkpoint.bundled import NANO, NANO_OUTPUTS
+from kimi_k3.offload.checkpoint.places import NANO_OUTPUTS
 from kimi_k3.offload.checkpoint.shards import save_arrays
+from kimi_k3.offload.generation.prompts import Prompt
+from kimi_k3.offload.generation.request import Request, TeacherForcing
 from kimi_k3.offload.runner.spec import BACKBONES, NUMERICS
 
 # Model-written. It is longer than a block of MLA's keys, and no route in it is within 1e-5 of a tie.
@@ -47,9 +49,10 @@ def check_paths(device: str, kernels: list[str]) -> Iterator[Check]:
     stored = load_file(NANO_OUTPUTS)
     for name, numerics, backbone in itertools.product(kernels, NUMERICS, BACKBONES):
         measure, limit = MEASURES[numerics]
-        options = {"numerics": numerics, "backbone": backbone, "kernels": "jax" if name == "jax" else "auto"}
+        choice = "jax" if name == "jax" else "auto"
         try:
-            logits = _run(_load(device=device, **options))
+            with load(numerics=numerics, backbone=backbone, kernels=choice, device=device, progress=False) as model:
+                logits = _run(model)
         except Exception as error:  # a back end that lacks an operation may raise anything
             yield Check(name, numerics, backbone, limit, False, problem=f"{type(error).__name__}: {error!s:.300}")
             continue
@@ -62,23 +65,16 @@ def store_outputs() -> None:
     """Write the largest logits of each position, as the reference gives them on the CPU. For a new k3-nano."""
     arrays: dict[str, NDArray[Any]] = {}
     for backbone in BACKBONES:
-        logits = _load(device="cpu", kernels="jax", backbone=backbone).logits(TEXT).logits
+        logits = load(progress=False, device="cpu", kernels="jax", backbone=backbone).logits(TEXT).logits
         tokens = np.argsort(-logits, axis=1)[:, :KEPT].astype(np.int32)
         arrays |= {f"{backbone}.tokens": tokens, f"{backbone}.logits": np.take_along_axis(logits, tokens, axis=1)}
     save_arrays(NANO_OUTPUTS, arrays, {"format": "kimi-k3-selfcheck", "version": "1"})
 
 
-def _load(**options: Any) -> Model:
-    return load(NANO, progress=False, **options)
-
-
 def _run(model: Model) -> NDArray[np.float32]:
     assert model.tokenizer
     ids = model.tokenizer.encode(TEXT)
-    job = model.start([ids[:-STEPS]], STEPS)
-    rows = [model.logits(ids[:-STEPS]).logits]
-    job.prefill()
-    for token in ids[-STEPS:]:
-        job.step({0: token}, again=False)
-        rows.append(job.logits[0].copy())
-    return np.concatenate(rows)
+    forcing = TeacherForcing(text=tuple(ids))
+    model.runtime.run([Request(Prompt(np.array(ids[:-STEPS], np.int32)), model.runtime.spec, STEPS + 1, forcing)])
+    _, *decoded = forcing.logits.values()
+    return np.concatenate([model.logits(ids[:-STEPS]).logits, decoded])

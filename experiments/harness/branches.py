@@ -36,7 +36,7 @@ class Branch:
 
 
 def grow(pairs: Sequence[Pair]) -> list[Branch]:
-    """Depth first. A pair's last token is only predicted, so it is on no branch."""
+    """The tree's branches, depth first. A pair's last token is only predicted, so it is on no branch."""
     inputs = [pair.tokens[:-1] for pair in pairs]
     branches: list[Branch] = []
     work: list[tuple[list[int], Branch | None]] = [(sorted(range(len(pairs)), key=lambda n: inputs[n].tolist()), None)]

@@ -11,10 +11,10 @@ from kimi_k3.experiments.harness.branches import Pair
 from kimi_k3.experiments.harness.likelihood import Likelihoods
 from kimi_k3.experiments.sweep.arms import parse_policy
 from kimi_k3.offload import load
-from kimi_k3.offload.checkpoint.bundled import NANO
-from kimi_k3.offload.checkpoint.places import ModelName
+from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.generation.prompts import make_prompt, require_tokenizer
 from kimi_k3.offload.generation.request import Request, Sampling
+from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.router import Policy
 from kimi_k3.text.reply import TextReader
 
@@ -53,29 +53,33 @@ class HarnessModel(TemplateLM):
         if not isinstance(max_length, int) or max_length < 2:
             raise K3Error(f"max_length must be 2 or more, not {max_length!r}.")
         self.model = load(pretrained or model, **options)
-        self._tokenizer = require_tokenizer(self.model.checkpoint)
+        self._tokenizer = require_tokenizer(self.model.runtime.checkpoint)
         self.max_length = min(max_length, self.model.config.max_positions)
         self._policy = parse_policy(policy) if isinstance(policy, str) else policy
         self._policy_name = policy if isinstance(policy, str | None) else getattr(policy, "__name__", repr(policy))
 
     @property
     def eot_token_id(self) -> int:
-        """What stands for an empty context."""
-        return self._tokenizer.control.get("[EOS]", min(self.model.checkpoint.stop_ids, default=0))
+        """The token that stands in for an empty context."""
+        return self._tokenizer.control.get("[EOS]", min(self.model.runtime.checkpoint.stop_ids, default=0))
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         return self._tokenizer.encode(string)
 
     def get_model_info(self) -> dict[str, Any]:
-        variant = asdict(self.model.variant) | ({"as_released": False} if self._policy else {})
-        return {"variant": variant, "policy": self._policy_name}
+        return {"variant": asdict(self.model.runtime.variant(self._spec())), "policy": self._policy_name}
+
+    def _spec(self) -> RunSpec:
+        spec = self.model.runtime.spec
+        return spec if self._policy is None else spec.with_policy(self.model.config, self._policy)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         """Each request is its texts, and the ids of the context and of the continuation."""
         scored = [n for n, (_, _, continuation) in enumerate(requests) if continuation]
         results = [(0.0, True)] * len(requests)
         if scored:
-            (sweep := Likelihoods(self.model, [self._pair(*requests[n][1:]) for n in scored], self._policy)).run()
+            pairs = [self._pair(*requests[n][1:]) for n in scored]
+            (sweep := Likelihoods(self.model.runtime, self._spec(), pairs)).run()
             for n, logprob, greedy in zip(scored, sweep.logprobs.tolist(), sweep.greedy.tolist(), strict=True):
                 results[n] = logprob, greedy
         for (texts, _, _), result in zip(requests, results, strict=True):
@@ -84,13 +88,9 @@ class HarnessModel(TemplateLM):
         return results
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        windows = [
-            (number, make_disjoint_window(window))
-            for number, request in enumerate(requests)
-            for window in get_rolling_token_windows(
-                self.tok_encode(*request.args), self.eot_token_id, self.max_length, 1
-            )
-        ]
+        texts = (self.tok_encode(*request.args) for request in requests)
+        rolled = (get_rolling_token_windows(ids, self.eot_token_id, self.max_length, 1) for ids in texts)
+        windows = [(number, make_disjoint_window(window)) for number, own in enumerate(rolled) for window in own]
         results = self._loglikelihood_tokens([(None, *window) for _, window in windows])
         totals = [0.0] * len(requests)
         for (number, _), (logprob, _) in zip(windows, results, strict=True):
@@ -98,10 +98,11 @@ class HarnessModel(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        """In shared passes, as many at a time as the memory holds."""
-        asked = [self._request(seed, *request.args) for seed, request in enumerate(requests)]
+        """Generate for as many requests at a time as the memory holds."""
+        spec = self._spec()
+        asked = [self._request(spec, seed, *request.args) for seed, request in enumerate(requests)]
         if asked:
-            self.model.run(asked)
+            self.model.runtime.run(asked)
         return [request.reader.text for request in asked]
 
     def _pair(self, context: list[int], continuation: list[int]) -> Pair:
@@ -111,14 +112,14 @@ class HarnessModel(TemplateLM):
         tokens = np.array([*(context or [self.eot_token_id]), *continuation], np.int32)[-self.max_length - 1 :]
         return Pair(tokens, len(tokens) - len(continuation))
 
-    def _request(self, seed: int, context: str, given: dict[str, Any]) -> Request:
+    def _request(self, spec: RunSpec, seed: int, context: str, given: dict[str, Any]) -> Request:
         options: Any = normalize_gen_kwargs(given)
         if unknown := options.keys() - GENERATION:
             raise K3Error(f"The generation option {min(unknown)} is not supported.")
         if (room := self.max_length - options["max_gen_toks"]) < 1:
             raise K3Error(f"{options['max_gen_toks']:,} new tokens leave no room for the context. Raise max_length.")
-        model, ids = self.model.checkpoint, self.tok_encode(context)[-room:] or [self.eot_token_id]
+        model, ids = self.model.runtime.checkpoint, self.tok_encode(context)[-room:] or [self.eot_token_id]
         sampling = Sampling(options.get("temperature", 1.0) * options["do_sample"], options.get("top_p", 1.0), seed)
         reader = TextReader(self._tokenizer, model.stop_ids, options["until"])
         prompt, most = make_prompt(model, ids), options["max_gen_toks"]
-        return Request(prompt, self.model.variant, most, sampling, model.stop_ids, reader, policy=self._policy)
+        return Request(prompt, spec, most, sampling, model.stop_ids, reader)

@@ -64,9 +64,8 @@ def build_corpus(folder: str | os.PathLike[str], downloads: str | os.PathLike[st
     conversations = [conversation(rng, words) for _ in range(CONVERSATIONS)]
     chat_texts = [text for segments in conversations[:500] for text, special in segments if not special]
     # Code is thinned, or its identifiers would crowd out the Chinese characters.
-    write_tokenizer(
-        [d.text for n, d in enumerate(training) if d.domain != "code" or n % 3 == 0] + chat_texts, VOCABULARY, folder
-    )
+    texts = [d.text for n, d in enumerate(training) if d.domain != "code" or n % 3 == 0]
+    write_tokenizer(texts + chat_texts, VOCABULARY, folder)
 
     tokenizer = load_tokenizer(folder)
     encoded = [(document.domain, tokenizer.encode(document.text)) for document in training]
@@ -81,9 +80,7 @@ def build_corpus(folder: str | os.PathLike[str], downloads: str | os.PathLike[st
     with write_atomically(folder / "manifest.json") as file:
         file.write(json.dumps({"sources": manifest, "tokens": by_domain}, indent=1).encode())
     with write_atomically(folder / "sample.jsonl") as file:
-        file.writelines(
-            f"{json.dumps(asdict(document), ensure_ascii=False)}\n".encode() for document in _sample(held_out)
-        )
+        file.writelines(f"{json.dumps(asdict(d), ensure_ascii=False)}\n".encode() for d in _sample(held_out))
 
 
 def _documents(source: Source, root: Path, seen: set[str]) -> Iterator[Document]:
@@ -93,9 +90,7 @@ def _documents(source: Source, root: Path, seen: set[str]) -> Iterator[Document]
         if source.domain != "code":
             fresh = [paragraph for paragraph in dict.fromkeys(text.split("\n\n")) if paragraph not in seen]
             seen.update(fresh)
-            text = "\n\n".join(
-                paragraph for paragraph in fresh if source.domain != "chinese" or not paragraph.isascii()
-            )
+            text = "\n\n".join(part for part in fresh if source.domain != "chinese" or not part.isascii())
         if len(text) >= 100 and (size := size + len(text.encode())) <= source.limit_bytes:
             yield Document(source.domain, source.package, source.licence, name, text)
 

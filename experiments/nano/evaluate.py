@@ -1,4 +1,4 @@
-"""The figures of the model card, from the stored files through the ordinary scheduler."""
+"""The figures of the model card, from the stored files through `load`."""
 
 import json
 import lzma
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from kimi_k3.offload import Logits, load
-from kimi_k3.offload.checkpoint.bundled import NANO, SAMPLE
+from kimi_k3.offload.checkpoint.places import NANO, SAMPLE
 
 BATCH = 32  # documents in a pass
 
@@ -42,12 +42,8 @@ def evaluate(
                 if k == max(top_ks):
                     np.put_along_axis(used, result.expert_ids.reshape(len(used), -1), True, axis=1)
 
-    ours = {
-        domain: sum(n for n, row in zip(nats[max(top_ks)], rows, strict=True) if row["domain"] == domain)
-        / math.log(2)
-        / len(text)
-        for domain, text in _by_domain(rows).items()
-    }
+    domains, bits = np.array([row["domain"] for row in rows]), np.array(nats[max(top_ks)]) / math.log(2)
+    ours = {domain: float(bits[domains == domain].sum() / len(text)) for domain, text in _by_domain(rows).items()}
     tokens = sum(len(prompt) - 1 for prompt in prompts)
     perplexity = {k: math.exp(sum(nats[k]) / tokens) for k in top_ks}
     return Evaluation(ours, xz_bits_per_byte(rows), perplexity, float(1 - used.mean()))

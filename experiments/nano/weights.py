@@ -28,15 +28,9 @@ Parameters = dict[str, Array]  # float32, by tensor name; a layer's experts are 
 def specs(config: Config) -> Any:
     """A `Weights` with a `Spec` in each place."""
     schema = Schema(config)
-    layers = tuple(
-        LayerWeights(
-            schema.attention(n), schema.feed_forward(n), schema.expert(n, 0) if n in config.moe_layers else None
-        )
-        for n in range(config.layers)
-    )
-    embedding: Any = schema.embedding
-    head: Any = schema.head
-    return Weights(embedding, layers, schema.final, head)
+    experts = {layer: schema.expert(layer, 0) for layer in config.moe_layers}
+    layers = (LayerWeights(schema.attention(n), schema.feed_forward(n), experts.get(n)) for n in range(config.layers))
+    return Weights(schema.embedding, tuple(layers), schema.final, schema.head)
 
 
 def initialize(config: Config, seed: int) -> Parameters:

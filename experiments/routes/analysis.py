@@ -43,20 +43,13 @@ def analyse(trace: Trace, disk_rate: float) -> tuple[int, dict[str, pa.Table]]:
             rows[name] += [{"layer": layer, **row} for row in found]
 
     rows["cache"] = _cache_rows(trace, np.stack(openings), disk_rate)
-    rows["warming"] = [
-        {
-            "warmed_on": trace.domains[a],
-            "used_on": trace.domains[b],
-            "hit_rate": _ratio(*warm[:, a, b]),
-            "chance": _warm_slots(trace.experts) / trace.experts,
-        }
-        for a, b in np.ndindex(warm.shape[1:])
-    ]
+    for a, b in np.ndindex(warm.shape[1:]):
+        pair = {"warmed_on": trace.domains[a], "used_on": trace.domains[b], "hit_rate": _ratio(*warm[:, a, b])}
+        rows["warming"].append(pair | {"chance": _warm_slots(trace.experts) / trace.experts})
     if isinstance(trace, PairsTrace):
         rows["cache_file_order"] = file_order_rows(trace)
-    return tokens, {"experts": pa.concat_tables(experts)} | {
-        name: pa.Table.from_pylist(found) for name, found in rows.items() if found
-    }
+    tables = {name: pa.Table.from_pylist(found) for name, found in rows.items() if found}
+    return tokens, {"experts": pa.concat_tables(experts)} | tables
 
 
 def _census(trace: Trace) -> tuple[int, NDArray[np.intp]]:
@@ -76,49 +69,31 @@ def _ratio(total: float, count: float) -> float | None:
 
 def _experts(layer: int, tally: Tally) -> pa.Table:
     saliency = pa.nulls(tally.experts, pa.float64()) if tally.saliency is None else tally.saliency / tally.tokens
-    return pa.table(
-        {
-            "layer": np.full(tally.experts, layer),
-            "expert": np.arange(tally.experts),
-            "load": tally.load,
-            "saliency": saliency,
-        }
-    )
+    places = {"layer": np.full(tally.experts, layer), "expert": np.arange(tally.experts)}
+    return pa.table(places | {"load": tally.load, "saliency": saliency})
 
 
 def _layer_rows(tally: Tally, frequent: NDArray[np.intp]) -> dict[str, list[Row]]:
     share, scores, expected = tally.top_k / tally.experts, tally.pair_scores(), tally.expected_pairs()
     strongest = np.argsort(-np.where(expected >= 5, scores, np.nan), axis=None, kind="stable")[:TOP_PAIRS]
+    together = tally.pairs
     ranks = [] if tally.rank_shares is None else (tally.rank_shares / tally.tokens).tolist()
     favourites = np.sort(tally.by_token)[:, -tally.top_k :].sum(axis=1)
+    totals, bests = tally.by_token.sum(axis=1).tolist(), tally.by_token.argmax(axis=1).tolist()
     return {
         "layers": [tally.figures()],
         "ranks": [{"rank": rank, "weight": weight, "chance": 1 / tally.top_k} for rank, weight in enumerate(ranks, 1)],
-        "overlap": [
-            {"lag": lag, "overlap": _ratio(*sums), "chance": share}
-            for lag, sums in zip(LAGS, tally.overlap, strict=True)
-        ],
+        "overlap": [{"lag": lag, "overlap": _ratio(*tally.overlap[n]), "chance": share} for n, lag in enumerate(LAGS)],
         "union": [
             {"window": window, "union": _ratio(*sums), "chance": tally.experts * (1 - (1 - share) ** window)}
             for window, sums in zip(WINDOWS, tally.union, strict=True)
         ],
         "tokens": [
-            {
-                "token": int(token),
-                "count": int(counts.sum()) // tally.top_k,
-                "loyalty": _ratio(own, counts.sum()),
-                "favourite": int(counts.argmax()),
-            }
-            for token, counts, own in zip(frequent, tally.by_token, favourites, strict=True)
+            {"token": token, "count": total // tally.top_k, "loyalty": _ratio(own, total), "favourite": best}
+            for token, total, own, best in zip(frequent.tolist(), totals, favourites, bests, strict=True)
         ],
         "pairs": [
-            {
-                "first": a,
-                "second": b,
-                "together": int(tally.pairs[a, b]),
-                "chance": expected[a, b],
-                "score": scores[a, b],
-            }
+            {"first": a, "second": b, "together": int(together[a, b]), "chance": expected[a, b], "score": scores[a, b]}
             for a, b in zip(*np.unravel_index(strongest, scores.shape), strict=True)
             if expected[a, b] >= 5 and np.isfinite(scores[a, b])
         ],

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from kimi_k3.offload.paging.cache import by_recency, retain
 
 
-def scheduler_hits(passes: Iterable[Sequence[int]], slots: int) -> int:
-    """Of one layer under the scheduler's own policy, given the experts of each pass in the order of `by_recency`."""
+def real_cache_hits(passes: Iterable[Sequence[int]], slots: int) -> int:
+    """One layer's hits under the real cache's policy, given each pass's experts in the order of `by_recency`."""
     cached: list[int] = []
     hits = 0
     for wanted in passes:
@@ -75,7 +75,7 @@ def curves(routes: NDArray[np.int32], experts: int, slots: Sequence[int]) -> dic
     own = np.zeros(len(slots))
     for layer in routes:
         passes = [by_recency(token[None]) for token in layer]
-        own += [scheduler_hits(passes, count) for count in slots]
+        own += [real_cache_hits(passes, count) for count in slots]
     return {
         "scheduler": (own / len(requests)).tolist(),
         "one LRU": [lru_hits(requests, layers * count) / len(requests) for count in slots],

@@ -43,19 +43,12 @@ def routing_report(trace: Trace, tokens: int, tables: Tables, disk_rate: float, 
         f"{trace.experts} experts. Chance, dashed in the figures, is what uniformly random choices would give.",
     )
     titles, figures = FIGURES | {"overlap": "Overlap with the token before"}, overall(tables)
-    columns: dict[str, list[Any]] = {
-        key.title(): [figure[key] for figure in figures.values()] for key in ("value", "chance")
-    }
+    columns = {key.title(): [figure[key] for figure in figures.values()] for key in ("value", "chance")}
     report.table("Means over the layers.", {"Figure": [titles[key] for key in figures], **columns}, main=True)
 
     report.heading("Load")
-    _by_layer(
-        report,
-        tables,
-        "load",
-        "How evenly each layer uses its experts.",
-        ["entropy_bits", "gini", "max_load", "unused"],
-    )
+    keys = ["entropy_bits", "gini", "max_load", "unused"]
+    _by_layer(report, tables, "load", "How evenly each layer uses its experts.", keys)
     _sorted_experts(report, trace, tables["experts"])
     report.heading("Weights and locality")
     _locality(report, tables)
@@ -65,9 +58,8 @@ def routing_report(trace: Trace, tokens: int, tables: Tables, disk_rate: float, 
         "token. Co-activation is the pairs' mean squared z-score, which grows with the corpus. Recall is the share of "
         "a layer's experts that its router finds from the previous layer's input."
     )
-    _by_layer(
-        report, tables, "specialisation", caption, ["domain_bits", "token_bits", "coactivation", "lookahead_recall"]
-    )
+    keys = ["domain_bits", "token_bits", "coactivation", "lookahead_recall"]
+    _by_layer(report, tables, "specialisation", caption, keys)
     _examples(report, tables, tokenizer)
     report.heading("Caches")
     _caches(report, tables, disk_rate)
@@ -97,11 +89,8 @@ def _sorted_experts(report: Report, trace: Trace, experts: pa.Table) -> None:
         for axes, key in zip(row, keys, strict=True):
             values = -np.sort(-experts[key].to_numpy().reshape(-1, trace.experts).astype(float))
             for depth, layer in zip(np.linspace(0, 0.75, len(values)), values, strict=True):
-                axes.plot(
-                    layer / max(layer.mean(), 1e-300),
-                    color=(depth, 0.25 + 0.8 * depth, 0.6 + 0.5 * depth),
-                    linewidth=0.8,
-                )
+                color = depth, 0.25 + 0.8 * depth, 0.6 + 0.5 * depth
+                axes.plot(layer / max(layer.mean(), 1e-300), color=color, linewidth=0.8)
             axes.axhline(1, **CHANCE)
             axes.set(xlabel="expert, by rank", ylabel=f"{key} over the mean")
 
@@ -149,10 +138,8 @@ def _examples(report: Report, tables: Tables, tokenizer: Tokenizer | None) -> No
 
 def _caches(report: Report, tables: Tables, disk_rate: float) -> None:
     rows = tables["cache"].to_pylist()
-    policies = {
-        policy: [row for row in rows if row["policy"] == policy]
-        for policy in dict.fromkeys(row["policy"] for row in rows)
-    }
+    names = dict.fromkeys(row["policy"] for row in rows)
+    policies = {policy: [row for row in rows if row["policy"] == policy] for policy in names}
     budgets = np.array([row["budget_bytes"] for row in policies["scheduler"]])
     unit, scale = ("GB", 1e9) if budgets.max() >= 1e9 else ("MB", 1e6)
     caption = (
@@ -165,9 +152,8 @@ def _caches(report: Report, tables: Tables, disk_rate: float) -> None:
             row, ("hit_rate", "projected_seconds_per_token"), ("hit rate", "projected seconds a token"), strict=True
         ):
             for policy, own in policies.items():
-                axes.plot(
-                    budgets / scale, np.array([found[key] for found in own], float), "o-", label=policy, linewidth=1
-                )
+                values = np.array([found[key] for found in own], float)
+                axes.plot(budgets / scale, values, "o-", label=policy, linewidth=1)
             axes.set(xlabel=f"expert cache, {unit}", ylabel=title, ylim=(0, None))
             log_scale(axes, "x")
         row[0].plot(budgets / scale, [found["chance"] for found in policies["scheduler"]], label="chance", **CHANCE)
@@ -177,8 +163,8 @@ def _caches(report: Report, tables: Tables, disk_rate: float) -> None:
     report.table(caption, {"Cache": [format_size(budget) for budget in budgets], **rates}, main=True)
     if "cache_file_order" in tables:
         found = tables["cache_file_order"].to_pydict()
-        names = {"lru": "LRU", "belady": "Belady", "pinned_lru": "Half pinned, half LRU"}
-        rates = {title: [f"{rate:.2%}" for rate in found[key]] for key, title in names.items()}
+        titles = {"lru": "LRU", "belady": "Belady", "pinned_lru": "Half pinned, half LRU"}
+        rates = {title: [f"{rate:.2%}" for rate in found[key]] for key, title in titles.items()}
         report.table(
             "One cache over the requests in the file's own order, repeated prefixes included.",
             {"GB": found["gb"], "Slots": found["slots"], **rates},
@@ -196,14 +182,8 @@ def _warming(report: Report, trace: Trace, warming: pa.Table) -> None:
     with report.figure("warming", caption, height=min(12, 2 + 0.35 * count)) as [axes]:
         axes.imshow(rates.reshape(count, count), cmap="Blues", vmin=0, vmax=1, aspect="auto")
         for (row, column), rate in np.ndenumerate(rates.reshape(count, count) if count <= 16 else np.zeros((0, 0))):
-            axes.text(
-                column,
-                row,
-                "n/a" if np.isnan(rate) else f"{rate:.2f}",
-                ha="center",
-                va="center",
-                color="w" if rate > 0.6 else "k",
-            )
+            text = "n/a" if np.isnan(rate) else f"{rate:.2f}"
+            axes.text(column, row, text, ha="center", va="center", color="w" if rate > 0.6 else "k")
         names = [label(domain) for domain in trace.domains]
         axes.set(xlabel="used on", ylabel="warmed on", yticks=range(count), yticklabels=names)
         axes.set_xticks(range(count), names, rotation=0 if count <= 6 else 90)

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +13,15 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.routes.analysis import analyse
 from kimi_k3.experiments.routes.report import overall, routing_report
 from kimi_k3.experiments.routes.traces import Trace, open_trace
-from kimi_k3.experiments.sweep.arms import INT8, MASK_FORMAT, MASK_VERSION, Arm
+from kimi_k3.experiments.sweep.arms import MASK_FORMAT, MASK_VERSION, Arm
+from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
 from kimi_k3.experiments.sweep.corpus import Document
 from kimi_k3.experiments.sweep.store import Store
 from kimi_k3.experiments.sweep.study import SEQ_LEN, PathLike, Result, Study, publish
-from kimi_k3.experiments.sweep.sweep import Collector
-from kimi_k3.offload.checkpoint.bundled import NANO
-from kimi_k3.offload.checkpoint.places import ModelName
+from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.disk.sizes import parse_size
-from kimi_k3.offload.paging.forms import Form
-from kimi_k3.offload.runner.batch import Chunk
-from kimi_k3.offload.runner.spec import BACKBONES, NUMERICS, Variant, require_choice
-from kimi_k3.offload.runner.trace import trace_rows, write_trace
-from kimi_k3.router import TopK
+from kimi_k3.offload.runner.captures import Captures
+from kimi_k3.offload.runner.trace import SITES, trace_rows, write_trace
 from kimi_k3.text.tokenizer import Tokenizer
 
 MASK_SHARE = 0.25
@@ -48,8 +45,6 @@ def routing(
     **machine: Any,
 ) -> Result:
     """Write `trace.parquet` for a corpus and analyse it; or, given `trace`, analyse that without any model."""
-    require_choice("numerics", numerics, NUMERICS)
-    require_choice("backbone", backbone, BACKBONES)
     if not 0 <= mask_share < 1 or not (rate := parse_size(disk_rate)):
         raise K3Error("mask_share must be from 0 to below 1, and disk_rate above 0.")
     if trace is not None:
@@ -66,35 +61,31 @@ def routing(
     study = Study("routing", model, out, progress, machine)
     if not study.config.moe_layers:
         raise K3Error("This model has no routed experts.")
-    k = TopK(top_k).count(study.config)
     study.read(corpus, seq_len, max_tokens)
-    study.prepare()
-    kernels, platform = study.scheduler.settings.kernels, study.scheduler.settings.device.platform
-    arm = Arm(f"k={k}", TopK(k), numerics, Form(kernels, INT8 if backbone == "int8" else frozenset()))
 
     def write() -> Result:
-        variant = Variant(numerics, backbone, k, kernels, platform, study.summary.pop("arms")[0]["as_released"])
-        write_trace(path := study.store.out / "trace.parquet", study.store.parts("trace"), study.index, variant)
-        study.say("Analysing the trace")
+        del study.summary["arms"]
+        path, tokenizer = study.store.out / "trace.parquet", study.checkpoint.tokenizer
+        write_trace(path, study.store.parts("trace"), study.index, study.runtime.variant(spec))
+        study.runtime.terminal.say("Analysing the trace")
         tables = {"documents": study.documents_table()}
-        return _conclude(
-            study.store, open_trace(path), study.summary, mask_share, rate, study.checkpoint.tokenizer, tables
-        )
+        return _conclude(study.store, open_trace(path), study.summary, mask_share, rate, tokenizer, tables)
 
-    with study.sweep([arm], [_Recorder(study.documents)]):
-        return study.conclude(write)
+    with study.open():
+        spec = study.runtime.spec.changed(study.config, numerics, backbone, top_k)
+        with study.sweep([Arm(f"k={spec.top_k}", spec)], [_TraceCollector(study.documents)]):
+            return study.conclude(write)
 
 
-class _Recorder(Collector):
-    traced = True
+@dataclass
+class _TraceCollector(Collector):
+    documents: list[Document]
+    sites = SITES
 
-    def __init__(self, documents: list[Document]) -> None:
-        self._documents = documents
-
-    def on_layer(self, layer: int, chunk: Chunk) -> None:
-        if chunk.routing is not None:
-            document = self.places[chunk].document
-            self.outbox.add("trace", [trace_rows(layer, chunk, document, self._documents[document].domain)])
+    def tabulate_layer(self, layer: int, captured: dict[Place, Captures]) -> Tables:
+        routed = ((place, values) for place, values in captured.items() if "expert_ids" in values)
+        rows = [trace_rows(layer, p.chunk, own, p.document, self.documents[p.document].domain) for p, own in routed]
+        return {"trace": rows}
 
 
 def _conclude(
@@ -112,19 +103,8 @@ def _conclude(
         count = min(math.floor(mask_share * trace.experts), trace.experts - trace.top_k)
         masked = dict(zip(trace.layers, np.sort(np.argsort(saliency, kind="stable")[:, :count]).tolist(), strict=True))
         store.write_json("mask.json", {"format": MASK_FORMAT, "version": MASK_VERSION, "masked": masked})
-    about = {
-        "path": str(trace.path),
-        "tokens": tokens,
-        "experts": trace.experts,
-        "top_k": trace.top_k,
-        "variant": trace.variant,
-    }
-    summary |= {
-        "trace": summary.get("trace", {}) | about,
-        "mask_share": mask_share,
-        "disk_rate": disk_rate,
-        "figures": overall(found),
-    }
-    return publish(
-        store, "routing", summary, tables | found, routing_report(trace, tokens, found, disk_rate, tokenizer)
-    )
+    about = {"path": str(trace.path), "tokens": tokens, "experts": trace.experts, "top_k": trace.top_k}
+    summary["trace"] = summary.get("trace", {}) | about | {"variant": trace.variant}
+    summary |= {"mask_share": mask_share, "disk_rate": disk_rate, "figures": overall(found)}
+    report = routing_report(trace, tokens, found, disk_rate, tokenizer)
+    return publish(store, "routing", summary, tables | found, report)

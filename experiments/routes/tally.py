@@ -39,9 +39,8 @@ class Tally:
         self.by_domain += _count(half * MAX_DOMAINS + batch.domain, ids, self.by_domain.shape)
         if batch.token is not None:
             followed = np.isin(batch.token, self._frequent)
-            self.by_token += _count(
-                np.searchsorted(self._frequent, batch.token[followed]), ids[followed], self.by_token.shape
-            )
+            tokens = np.searchsorted(self._frequent, batch.token[followed])
+            self.by_token += _count(tokens, ids[followed], self.by_token.shape)
         if batch.weights is not None:
             shares = batch.weights / np.maximum(batch.weights.sum(axis=1, keepdims=True), 1e-30)
             self.rank_shares = _plus(self.rank_shares, np.sort(shares)[:, ::-1].sum(axis=0, dtype=np.float64))
@@ -52,9 +51,8 @@ class Tally:
         sampled = chosen[-self.tokens % self._stride :: self._stride, : self.experts].astype(np.float32)
         self.pairs += sampled.T @ sampled
         self.pair_tokens += len(sampled)
-        self._look_back(
-            np.packbits(chosen, axis=1).view(np.uint64), batch.document.astype(np.int64) << 32 | batch.position
-        )
+        places = batch.document.astype(np.int64) << 32 | batch.position
+        self._look_back(np.packbits(chosen, axis=1).view(np.uint64), places)
         self.tokens += len(ids)
 
     def _look_back(self, new_sets: NDArray[np.uint64], new_places: NDArray[np.int64]) -> None:
@@ -77,7 +75,7 @@ class Tally:
         self._past = sets[-max(WINDOWS) :], places[-max(WINDOWS) :]
 
     def figures(self) -> dict[str, Any]:
-        """Each with its chance level: what tokens that chose k experts uniformly at random would give."""
+        """The layer's figures, each with its chance level: what uniformly random choices of k experts would give."""
         rng, share = np.random.default_rng(0), self.top_k / self.experts
 
         def by_chance(counts: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -91,20 +89,16 @@ class Tally:
         figures |= {"unused": float(np.mean(load == 0)), "unused_chance": (1 - share) ** self.tokens}
         for name, counts in {"domain_bits": domains, "token_bits": self.by_token}.items():
             known = np.count_nonzero(counts.sum(axis=1)) > 1
-            figures |= {
-                name: _information(counts) if known else None,
-                f"{name}_chance": _information(by_chance(counts)) if known else None,
-            }
+            figures[name] = _information(counts) if known else None
+            figures[f"{name}_chance"] = _information(by_chance(counts)) if known else None
         scores = self.pair_scores()
-        figures |= {
-            "coactivation": float(np.nanmean(scores**2)) if np.isfinite(scores).any() else None,
-            "coactivation_chance": 1.0,
-        }
+        figures["coactivation"] = float(np.nanmean(scores**2)) if np.isfinite(scores).any() else None
+        figures["coactivation_chance"] = 1.0
         recall = float(self.recalled[0] / self.recalled[1]) if self.recalled[1] else None
         return figures | {"lookahead_recall": recall, "lookahead_recall_chance": share}
 
     def expected_pairs(self) -> NDArray[np.float64]:
-        """If experts had their loads, and were independent but for the k that a token has to choose."""
+        """The count of each pair if experts kept their loads, but were otherwise independent given that there are k."""
         shares = np.diag(self.pairs).astype(np.float64) / self.pair_tokens
         crowding = _crowding(shares)
         both = np.outer(shares, shares) - np.outer(crowding, crowding)
@@ -152,5 +146,5 @@ def _max_load(counts: NDArray[np.int64]) -> float:
 
 
 def _information(counts: NDArray[np.int64]) -> float:
-    """Between a row and an expert, in bits."""
+    """The mutual information between a row of `counts` and an expert, in bits."""
     return _entropy(counts.sum(axis=0)) + _entropy(counts.sum(axis=1)) - _entropy(counts)

@@ -91,7 +91,7 @@ class _ParquetTrace(Trace):
             raise K3Error(f"{self.path}, layer {layer}: {error!s:.160}.") from error
 
     def _tables(self, layer: int) -> Iterator[pa.Table]:
-        """Of BATCH_ROWS rows each, whatever the file's row groups, so that sums round in one way."""
+        """Tables of BATCH_ROWS rows each, whatever the file's row groups, so that sums always round the same way."""
         groups = [number for number, (low, high) in enumerate(self._spans) if low <= layer <= high]
         held = self._file.schema_arrow.empty_table()
         for group in groups:
@@ -120,21 +120,12 @@ class _ParquetTrace(Trace):
         if len(self.domains) > MAX_DOMAINS:
             raise ValueError(f"it has more than {MAX_DOMAINS} domains")
         domain = np.array([self.domains.index(name) for name in names.dictionary.to_pylist()])[names.indices.to_numpy()]
-        document, position, token = (
-            table[name].combine_chunks().cast(pa.int32()).to_numpy() for name in ("document", "position", "token")
-        )
+        keys = "document", "position", "token"
+        document, position, token = (table[name].combine_chunks().cast(pa.int32()).to_numpy() for name in keys)
         if (ids := lists("ids", np.int32)) is None or not 0 <= token.min() <= token.max() < MAX_TOKEN:
             raise ValueError("a row has no ids, or a token out of range")
-        return TraceRows(
-            document,
-            position,
-            domain,
-            ids,
-            token,
-            lists("weights", np.float32),
-            lists("saliency", np.float32),
-            lists("guess", np.int32),
-        )
+        weights, saliency = lists("weights", np.float32), lists("saliency", np.float32)
+        return TraceRows(document, position, domain, ids, token, weights, saliency, lists("guess", np.int32))
 
 
 class PairsTrace(Trace):

@@ -11,15 +11,15 @@ import numpy as np
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.routes.traces import open_trace
-from kimi_k3.offload.checkpoint.folder import open_checkpoint
-from kimi_k3.offload.checkpoint.places import ModelName
+from kimi_k3.offload.checkpoint.places import PRIVATE, ModelName
 from kimi_k3.offload.disk.files import exclusive, require_space
 from kimi_k3.offload.disk.sizes import parse_size
-from kimi_k3.offload.installer.install import PRIVATE, Install, writing
+from kimi_k3.offload.installer.install import Install, writing
 from kimi_k3.offload.installer.ledger import EVICTABLE
-from kimi_k3.offload.installer.meter import Meter
+from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.installer.parts import Part, State
 from kimi_k3.offload.installer.transfer import Transfer
+from kimi_k3.offload.machine.progress import Terminal
 
 Key = tuple[int, int]  # layer, expert
 Traces = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -69,7 +69,7 @@ def rank_experts(traces: Traces, config: Config) -> dict[int, list[int]]:
 def warm(model: ModelName, traces: Traces, *, fetch: str | int | None = None, progress: bool = True) -> Warming:
     """Plan which experts a streaming install should fetch ahead of need, and fetch up to `fetch` bytes of them."""
     budget, checkpoint = None if fetch is None else parse_size(fetch), open_checkpoint(model)
-    counts, install = count_choices(traces, checkpoint.config), checkpoint.install
+    counts, install = count_choices(traces, checkpoint.config), Install.find(checkpoint.folder)
     parts: dict[Key, list[Part]] = defaultdict(list)
     for part in install.ledger.parts(EVICTABLE) if install else []:
         parts[part.layer or 0, part.expert or 0].append(part)
@@ -92,7 +92,7 @@ def warm(model: ModelName, traces: Traces, *, fetch: str | int | None = None, pr
     if install is None or budget is None:
         return Warming(total, plan, 0, len(ranked) - len(kept))
     best_last = [part for key in reversed(kept) for part in parts[key]]
-    _fetch(install, [part for key in missing for part in lacking[key]], best_last, Meter(progress))
+    _fetch(install, [part for key in missing for part in lacking[key]], best_last, Terminal(quiet=not progress))
     return Warming(total, plan, plan[-1].fetch_bytes, len(ranked) - len(kept))
 
 
@@ -101,13 +101,13 @@ def _within(keys: list[Key], parts: dict[Key, list[Part]], limit: int | None) ->
     return keys if limit is None else keys[: int(np.searchsorted(sizes, limit, side="right"))]
 
 
-def _fetch(install: Install, wanted: list[Part], best_last: list[Part], meter: Meter) -> None:
+def _fetch(install: Install, wanted: list[Part], best_last: list[Part], terminal: Terminal) -> None:
     size, limit = sum(part.nbytes for part in wanted), install.ledger.setting("disk_cache")
     with writing(install.folder), exclusive(install.folder / PRIVATE / "download.lock", "downloading"):
         if not install.folders[1:]:
             growth = size if limit is None else min(size, limit - install.ledger.evictable_bytes())
             require_space(install.folder, growth, "warming", "Give a smaller --fetch.")
         install.ledger.touch(best_last)  # so that what makes room is what the traces have no use for
-        with Transfer(install) as transfer, meter.counting("Fetching experts", size) as advance:
+        with Transfer(install) as transfer, terminal.counting("Fetching experts", size) as advance:
             transfer.wait(transfer.fetch([[part] for part in wanted], advance))
         install.ledger.touch(best_last)

@@ -4,22 +4,15 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Form
-from kimi_k3.offload.runner.batch import CHUNK_ROWS
-from kimi_k3.offload.runner.spec import NUMERICS
+from kimi_k3.offload.runner.spec import RunSpec, lower_policy
 from kimi_k3.policies import Ablation
-from kimi_k3.router import Policy, Scores, TopK
+from kimi_k3.router import Policy, TopK
 
-INT8 = frozenset(TENSOR_CLASSES)
 MASK_FORMAT, MASK_VERSION = "kimi-k3-mask", 1
 GRAMMAR = "k=8, k@0-45=4, share=0.7, renormalize=off, mask=FILE, mask=3:17+5:2, random or random=SEED"
 
@@ -27,36 +20,20 @@ GRAMMAR = "k=8, k@0-45=4, share=0.7, renormalize=off, mask=FILE, mask=3:17+5:2, 
 @dataclass(frozen=True)
 class Arm:
     name: str
-    policy: Policy
-    numerics: str  # exact, approx or float64
-    form: Form
+    spec: RunSpec
     replays: bool = False  # takes the baseline's experts, and weighs them by its own scores
-    decoding: bool = False  # goes token by token
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.float64) if self.numerics == "float64" else NUMERICS[self.numerics]
+    decoding: bool = False  # is cut into chunks of one row, as generated tokens are
 
     def describe(self, config: Config) -> dict[str, Any]:
         """Its variant, with a digest of the policy's program so that an edited policy is not taken for the same."""
-        scores = jax.ShapeDtypeStruct((CHUNK_ROWS, config.moe.experts), np.float32)
-        outline: Any = (scores, scores, jax.ShapeDtypeStruct((), np.int32))
-        lowered = jax.jit(partial(self.policy, config)).lower(Scores(*outline))
-        arrays = jax.tree.leaves(lowered.out_info)
-        kinds = [(len(array.shape), array.shape[:1], np.dtype(array.dtype).kind) for array in arrays]
-        if kinds != [(2, (CHUNK_ROWS,), "i"), (2, (CHUNK_ROWS,), "f")] or arrays[0].shape != arrays[1].shape:
-            raise K3Error(f"The policy of {self.name!r} must return integer ids and float weights, both [tokens, k].")
-        rounded, k = self.form.rounded, arrays[0].shape[1]
+        variant, (_, program) = self.spec.variant(config, ""), lower_policy(config, self.spec.policy)
         return {
             "name": self.name,
-            "top_k": k,
-            "numerics": self.numerics,
-            "backbone": "int8" if rounded == INT8 else f"int8:{'+'.join(sorted(rounded))}" if rounded else "original",
-            "kernels": self.form.kernels,
+            **{key: getattr(variant, key) for key in ("top_k", "numerics", "backbone", "kernels")},
             "replayed_routes": self.replays,
             "decoding": self.decoding,
-            "as_released": self.policy == TopK(config.moe.top_k) and self.numerics != "approx" and not rounded,
-            "policy_sha256": hashlib.sha256(lowered.as_text().encode()).hexdigest(),
+            "as_released": variant.as_released,
+            "policy_sha256": hashlib.sha256(program.encode()).hexdigest(),
         }
 
 
@@ -77,9 +54,8 @@ def parse_policy(text: str) -> Policy:
 
 def _with_term(policy: Ablation, key: str, value: str) -> Ablation:
     if layers := re.fullmatch(r"k@(\d+)(?:-(\d+))?", key):
-        return replace(
-            policy, k_by_layers=(*policy.k_by_layers, (int(layers[1]), int(layers[2] or layers[1]), int(value)))
-        )
+        first, last = int(layers[1]), int(layers[2] or layers[1])
+        return replace(policy, k_by_layers=(*policy.k_by_layers, (first, last, int(value))))
     match key:
         case "k":
             return replace(policy, k=int(value))

@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
-from kimi_k3.images import Image
+from kimi_k3.images import Image, PlacedImage
 from kimi_k3.offload.checkpoint.folder import RANKS, Checkpoint
 from kimi_k3.offload.disk.sizes import format_size
-from kimi_k3.offload.generation.prompts import PlacedImage, Prompt, is_url, make_prompt, open_images
+from kimi_k3.offload.generation.prompts import Prompt, is_url, make_prompt, open_images
 
 DEFAULT_DOMAIN = "default"
 MAX_BYTES = 1_000_000_000
@@ -128,9 +128,8 @@ def _files(path: Path) -> list[tuple[Path, str]]:
         raise K3Error(f"There is no corpus {path}.")
     files = [(path, DEFAULT_DOMAIN)]
     if path.is_dir():
-        found = sorted(
-            Path(top, n).relative_to(path) for top, _, names in os.walk(path, followlinks=True) for n in names
-        )
+        walk = os.walk(path, followlinks=True)
+        found = sorted(Path(top, name).relative_to(path) for top, _, names in walk for name in names)
         shown = [file for file in found if not any(part.startswith(".") for part in file.parts)]
         studies = {file.parent for file in found if file.name == ".lock" and file.with_name("settings.json") in found}
         shown = [file for file in shown if studies.isdisjoint(file.parents)]

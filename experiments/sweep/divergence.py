@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from numpy.typing import NDArray
 
 from kimi_k3.compat import allow_float64
-from kimi_k3.experiments.sweep.sweep import Collector
+from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
 from kimi_k3.offload.machine.devices import with_float64
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.stages import stage
@@ -36,9 +36,8 @@ def _summarise(logits: Float[Array, "rows tokens"], targets: Int[Array, "rows"])
     peak = wide.max(axis=1)
     target = jnp.take_along_axis(wide, targets.clip(0, wide.shape[1] - 1)[:, None], axis=1)[:, 0]
     here = (targets >= 0) & (targets < wide.shape[1])
-    return Slice(
-        peak, jnp.exp(wide - peak[:, None]).sum(axis=1), logits.argmax(axis=1), jnp.where(here, target, jnp.nan)
-    )
+    mass = jnp.exp(wide - peak[:, None]).sum(axis=1)
+    return Slice(peak, mass, logits.argmax(axis=1), jnp.where(here, target, jnp.nan))
 
 
 @stage
@@ -90,51 +89,46 @@ def _merge(old: Floats, new: Floats) -> tuple[Floats, Floats, Floats]:
 
 
 class Divergence(Collector):
-    """Stores `positions`: a row for each token under each arm. Outside logits count as one more arm, the last."""
+    """Stores `positions`: a row for each token under each arm. Another engine's logits count as a last arm."""
 
     def __init__(self, arms: int, outside: Outside | None = None) -> None:
         self._arms, self._outside = arms, outside
-        self._running: dict[tuple[Chunk, int], Running] = {}
-        self._leader: Chunk
+        self._running: dict[tuple[Place, int], Running] = {}
+        self._base_chunk: Chunk
         self._base_logits: Any
 
-    def on_logits(self, chunk: Chunk, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
-        place, device = self.places[chunk], with_float64(logits.device)
+    def add_logits(self, place: Place, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
+        chunk, device = place.chunk, with_float64(logits.device)
         with allow_float64(True), jax.default_device(device):
-            self._add(chunk, place.arm, first_token, logits if device == logits.device else np.asarray(logits))
+            self._add(place, place.arm, first_token, logits if device == logits.device else np.asarray(logits))
             if place.arm == 0 and self._outside:
                 theirs = self._outside(place.document, chunk.position, len(chunk.ids))[:, first_token:]
                 padding = ((0, chunk.rows - len(chunk.ids)), (0, 0))
-                self._add(chunk, self._arms, first_token, np.pad(theirs[:, : logits.shape[1]], padding))
+                self._add(place, self._arms, first_token, np.pad(theirs[:, : logits.shape[1]], padding))
 
-    def _add(self, chunk: Chunk, arm: int, first_token: int, logits: Any) -> None:
-        count, targets = len(chunk.ids), np.full(chunk.rows, -1, np.int32)
-        following = self.places[chunk].targets[chunk.start + 1 :][:count]
+    def _add(self, place: Place, arm: int, first_token: int, logits: Any) -> None:
+        chunk, count = place.chunk, len(place.chunk.ids)
+        targets, following = np.full(chunk.rows, -1, np.int32), place.targets[chunk.position + 1 : chunk.stop + 1]
         targets[: len(following)] = following - first_token
         reduced = _summarise(logits, targets), ()
         if arm:
-            reduced = reduced[0], _compare(self._base_logits, chunk.position - self._leader.position, logits)
+            reduced = reduced[0], _compare(self._base_logits, chunk.position - self._base_chunk.position, logits)
         own, differences = jax.tree.map(lambda values: values[:count], jax.device_get(reduced))
         if not arm:
-            self._leader, self._base_logits, self._base, differences = chunk, logits, own, np.zeros((2, count))
-        base = Slice(*(chunk.rows_of(self._leader, values) for values in self._base))
-        if (chunk, arm) not in self._running:
-            self._running[chunk, arm] = Running(count)
-        self._running[chunk, arm].add(first_token, own, base, *differences)
+            self._base_chunk, self._base_logits, self._base, differences = chunk, logits, own, np.zeros((2, count))
+        base = Slice(*(chunk.rows_within(self._base_chunk, values) for values in self._base))
+        if (place, arm) not in self._running:
+            self._running[place, arm] = Running(count)
+        self._running[place, arm].add(first_token, own, base, *differences)
 
-    def finish_wave(self) -> None:
-        by_arm = defaultdict(list)
-        for (chunk, arm), running in self._running.items():
-            count, document = len(chunk.ids), self.places[chunk].document
-            place = {
-                "document": np.full(count, document, np.int32),
-                "position": np.arange(chunk.position, chunk.position + count, dtype=np.int32),
-                "token": chunk.ids,
+    def tabulate_logits(self) -> Tables:
+        tables = defaultdict(list)
+        for (place, arm), running in self._running.items():
+            columns = {
+                "document": np.full(len(place.chunk.ids), place.document, np.int32),
+                "position": np.arange(place.chunk.position, place.chunk.stop, dtype=np.int32),
+                "token": place.chunk.ids,
             }
-            by_arm[arm].append(pa.table(place | running.columns()))
-        for arm, tables in by_arm.items():
-            self.outbox.add(f"positions{arm}", tables)
-        self.clear()
-
-    def clear(self) -> None:
+            tables[f"positions{arm}"].append(pa.table(columns | running.columns()))
         self._running, self._base_logits = {}, None
+        return tables

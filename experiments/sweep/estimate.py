@@ -21,34 +21,31 @@ EXPERT_CALL_SECONDS = 0.0003
 
 
 def estimate(sweep: Sweep, waves: list[range]) -> str:
-    """Bytes are this process's, and an upper bound: a wave reads only the experts that it routes to."""
-    index, config = sweep.scheduler.index, sweep.scheduler.config
+    """The plan and the estimate as text. The bytes are this process's, and at most: a wave may skip some experts."""
+    index, config = sweep.runner.weights.index, sweep.runner.config
     experts = [index.expert(layer, 0) for layer in config.moe_layers]
     backbone_weights, expert_weights = (sum(map(_weights, blocks)) for blocks in (index.backbone, experts))
     lengths = [[len(sweep.documents[document].ids) for document in wave] for wave in waves]
-    ks, tokens = [description["top_k"] for description in sweep.descriptions], sum(map(sum, lengths))
+    ks, tokens = [arm.spec.top_k for arm in sweep.arms], sum(map(sum, lengths))
     routed = sum(min(config.moe.experts, sum(ks) * sum(wave)) for wave in lengths)
     size = len(waves) * sum(block.nbytes for block in index.backbone) + routed * sum(block.nbytes for block in experts)
 
-    settings = sweep.scheduler.settings
+    settings = sweep.runner.settings
     size -= routed * sum(block.nbytes for block in experts) * (settings.hosts.count - 1) // settings.hosts.count
     rows, width = settings.chunk_rows, GPU_PROBE_WIDTH if settings.gpu else PROBE_WIDTH
     with jax.default_device(settings.device):
-        rates = {kernels: _flops(kernels, rows, width) for kernels in {arm.form.kernels for arm in sweep.arms}}
+        rates = {kernels: _flops(kernels, rows, width) for kernels in {arm.spec.kernels for arm in sweep.arms}}
     compute = 0.0
     for arm, k in zip(sweep.arms, ks, strict=True):
-        slowness = 10 if arm.decoding else 2 if arm.numerics == "float64" else 1
-        compute += slowness * 2 * tokens * (backbone_weights + k * expert_weights) / rates[arm.form.kernels]
+        slowness = 10 if arm.decoding else 2 if arm.spec.numerics == "float64" else 1
+        compute += slowness * 2 * tokens * (backbone_weights + k * expert_weights) / rates[arm.spec.kernels]
         if arm.decoding:
             compute += tokens * config.layers * k * EXPERT_CALL_SECONDS
         else:
-            compute += (
-                sum(-(-length // rows) for wave in lengths for length in wave) * config.layers * CHUNK_LAYER_SECONDS
-            )
-    seconds = max(
-        compute / settings.shares.count,
-        size / _disk_rate(index.embedding, min(PROBE_BYTES, int(PROBE_SHARE * size))),
-    )
+            chunks = sum(-(-length // rows) for wave in lengths for length in wave)
+            compute += chunks * config.layers * CHUNK_LAYER_SECONDS
+    disk_rate = _disk_rate(index.embedding, min(PROBE_BYTES, int(PROBE_SHARE * size)))
+    seconds = max(compute / settings.parallel.count, size / disk_rate)
     return (
         f"{sweep.plan}\n{tokens:,} tokens under {len(sweep.arms)} arm(s), in {len(waves)} wave(s): "
         f"at most {format_size(size)} to read, roughly {datetime.timedelta(seconds=round(seconds))} after compiling."

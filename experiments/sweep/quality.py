@@ -39,9 +39,7 @@ def assess(study: Study, arms: list[Row]) -> pa.Table:
         table = positions(number)
         arm |= (overall := _figures(table, base, np.ones(len(domains), bool)))
         arm["domains"] = {domain: _figures(table, base, domains == domain) for domain in dict.fromkeys(domains)}
-        rows += [
-            {"arm": arm["name"], "domain": d, **figures} for d, figures in {None: overall, **arm["domains"]}.items()
-        ]
+        rows += [{"arm": arm["name"], "domain": d, **own} for d, own in {None: overall, **arm["domains"]}.items()]
     return pa.Table.from_pylist(rows)
 
 
@@ -71,9 +69,7 @@ def _figures(table: pa.Table, base: pa.Table, chosen: NDArray[np.bool_]) -> Row:
         finite = resampled[name][np.isfinite(resampled[name])]
         figures[name] = float(value) if np.isfinite(value) else None
         figures[f"{name}_interval"] = np.percentile(finite, [2.5, 97.5]).tolist() if count > 1 and len(finite) else None
-    figures |= dict(
-        zip(("kl_median", "kl_p99", "kl_max"), np.percentile(kl[kept], [50, 99, 100]).tolist(), strict=True)
-    )
+    figures["kl_median"], figures["kl_p99"], figures["kl_max"] = np.percentile(kl[kept], [50, 99, 100]).tolist()
     return figures | {"logit_error_max": float(table["logit_error"].to_numpy()[kept].max())}
 
 

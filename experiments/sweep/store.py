@@ -72,9 +72,8 @@ class Store:
             file.write(contents)
 
     def write_table(self, name: str, table: pa.Table) -> None:
-        write_table(
-            self.out / f"{name}.parquet", [table], table.schema, {"format": f"kimi-k3-{name}", "version": str(VERSION)}
-        )
+        metadata = {"format": f"kimi-k3-{name}", "version": str(VERSION)}
+        write_table(self.out / f"{name}.parquet", [table], table.schema, metadata)
 
     def add_part(self, name: str, layer: int, first_document: int, table: pa.Table) -> None:
         self._work.mkdir(exist_ok=True)
@@ -97,7 +96,7 @@ class Store:
         return Saves(self._work / "state")
 
     def streams_file(self, process: int, save: str | None) -> Path:
-        """Of a process but the first. Orbax would need a folder that all the hosts share."""
+        """Where a process other than the first saves its streams. Orbax would need a folder that all hosts share."""
         return self._work / f"process{process}-{save}.safetensors"
 
     def save_streams(self, process: int, save: str, arrays: list[Any]) -> None:
@@ -105,10 +104,12 @@ class Store:
         named = {str(number): array for number, array in enumerate(arrays)}
         save_arrays(self.streams_file(process, save), named, {"format": "kimi-k3-streams", "version": str(VERSION)})
 
-    def streams(self, process: int, save: str | None, outline: list[Any]) -> list[Any]:
+    def streams(self, process: int, save: str | None) -> Iterator[Any]:
+        """Nothing is read until the first is asked for."""
         if process == 0:
-            return self.saves.arrays(outline)
-        return [tensor.read() for tensor in read_header(File(self.streams_file(process, save))).values()]
+            yield from self.saves.arrays()
+        else:
+            yield from (tensor.read() for tensor in read_header(File(self.streams_file(process, save))).values())
 
     def drop_streams(self, process: int, but: str) -> None:
         for path in set(self._work.glob(f"process{process}-*")) - {self.streams_file(process, but)}:

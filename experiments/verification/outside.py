@@ -12,7 +12,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.sweep.corpus import Document
 from kimi_k3.offload.checkpoint.shards import read_header
 from kimi_k3.offload.disk.files import File
-from kimi_k3.offload.runner.batch import CHUNK_ROWS
+from kimi_k3.offload.machine.settings import CHUNK_ROWS
 
 
 class OutsideLogits:

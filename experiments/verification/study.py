@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.report.page import Report, counted, label, log_scale
-from kimi_k3.experiments.sweep.arms import INT8, Arm
+from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.divergence import Divergence
 from kimi_k3.experiments.sweep.quality import Row, assess, report_domains, report_quality
 from kimi_k3.experiments.sweep.study import SEQ_LEN, PathLike, Result, Study, publish
@@ -19,10 +20,10 @@ from kimi_k3.experiments.verification.drift import BINS, MARGIN_EDGES, Drift, dr
 from kimi_k3.experiments.verification.outside import OutsideLogits
 from kimi_k3.kernels import PLAIN
 from kimi_k3.kernels.backend import FULL
-from kimi_k3.offload.checkpoint.bundled import NANO
-from kimi_k3.offload.checkpoint.places import ModelName
-from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Form
-from kimi_k3.router import TopK
+from kimi_k3.offload.checkpoint.places import NANO, ModelName
+from kimi_k3.offload.machine.settings import Settings
+from kimi_k3.offload.paging.forms import TENSOR_CLASSES
+from kimi_k3.offload.runner.spec import BACKBONES
 
 ARMS = ("kernels", "approx", "int8", "approx+int8", "float64", "decoding")
 SAMPLE_TOKENS = 1000  # of the bundled sample, since the `decoding` arm goes a token at a time
@@ -57,60 +58,53 @@ def verify(
     else:
         study.read(corpus, seq_len, SAMPLE_TOKENS if corpus is None and max_tokens is None else max_tokens)
     digest = outside and outside.match(study.documents)
-    study.prepare()
-    settings, names = study.scheduler.settings, arms.split(",") if isinstance(arms, str) else arms
-    if names is None:
-        names = [] if outside else [name for name in ARMS if name != "float64" or settings.device.platform == "cpu"]
-    elif "float64" in (name.strip().lower() for name in names) and settings.device.platform not in FULL:
-        raise K3Error("This GPU has no float64. Run that arm with --device cpu.")
-    reference = Arm("reference", TopK(TopK(top_k).count(study.config)), "exact", Form(PLAIN))
-    free = [arm for name in dict.fromkeys(names) for arm in _arms(name.strip().lower(), reference, settings.kernels)]
-    free = list({arm.name: arm for arm in free}.values())
-    chosen = [reference, *(a for arm in free for a in (arm, replace(arm, name=arm.name + REPLAYED, replays=True)))]
-
-    def write() -> Result:
-        rows = study.summary["arms"]
-        layers, margins = drift_tables(study.store, rows, study.config.layers)
-        if outside:
-            unknown = dict.fromkeys(("top_k", "numerics", "backbone", "kernels", "as_released"))
-            rows.append({"name": "against", "file": str(outside.path), **unknown})
-        tables = {"arms": assess(study, rows), "documents": study.documents_table()}
-        tables |= {"layers": layers, "margins": margins} if free else {}
-        failures = [
-            f"{r['name']}: mean KL {r['kl_mean']:.3g} is above {max_kl:g}"
-            for r in rows
-            if max_kl is not None and r["kl_mean"] > max_kl
-        ]
-        failures += [
-            f"{r['name']}: top-1 agreement {r['top1_agreement']:.4g} is below {min_top1:g}"
-            for r in rows
-            if r["top1_agreement"] < (min_top1 or 0)
-        ]
-        study.summary |= {"thresholds": {"max_kl": max_kl, "min_top1": min_top1}, "failures": failures}
-        return publish(
-            study.store, "verify", study.summary, tables, _report(study, rows, tables, [arm.name for arm in free])
-        )
-
-    with study.sweep(chosen, [Divergence(len(chosen), outside), Drift()], against=digest):
-        return study.conclude(write)
+    with study.open():
+        reference = Arm("reference", replace(study.runtime.spec, kernels=PLAIN).changed(study.config, top_k=top_k))
+        free = _choose_arms(arms if arms is not None or not outside else [], reference, study.runtime.settings)
+        chosen = [reference, *(a for arm in free for a in (arm, replace(arm, name=arm.name + REPLAYED, replays=True)))]
+        with study.sweep(chosen, [Divergence(len(chosen), outside), Drift()], against=digest):
+            return study.conclude(partial(_conclude, study, [arm.name for arm in free], outside, max_kl, min_top1))
 
 
-def _arms(name: str, reference: Arm, kernels: str) -> list[Arm]:
-    """The fast paths use the kernels that users run; the two noise floors differ from the reference in one thing."""
-    if name == "int8:each":
-        return [arm for kind in TENSOR_CLASSES for arm in _arms(f"int8:{kind}", reference, kernels)]
-    changes: dict[str, dict[str, Any]] = {
-        "kernels": {"form": Form(kernels)},
-        "approx": {"form": Form(kernels), "numerics": "approx"},
-        "int8": {"form": Form(kernels, INT8)},
-        "approx+int8": {"form": Form(kernels, INT8), "numerics": "approx"},
-        "float64": {"numerics": "float64"},
-        "decoding": {"decoding": True},
-        **{f"int8:{kind}": {"form": Form(kernels, frozenset([kind]))} for kind in TENSOR_CLASSES},
+def _conclude(
+    study: Study, names: list[str], outside: OutsideLogits | None, max_kl: float | None, min_top1: float | None
+) -> Result:
+    rows, failures = study.summary["arms"], list[str]()
+    layers, margins = drift_tables(study.store, rows, study.config.layers)
+    if outside:
+        unknown = dict.fromkeys(("top_k", "numerics", "backbone", "kernels", "as_released"))
+        rows.append({"name": "against", "file": str(outside.path), **unknown})
+    tables = {"arms": assess(study, rows), "documents": study.documents_table()}
+    tables |= {"layers": layers, "margins": margins} if names else {}
+    for row in (row for row in rows if max_kl is not None and row["kl_mean"] > max_kl):
+        failures.append(f"{row['name']}: mean KL {row['kl_mean']:.3g} is above {max_kl:g}")
+    for row in (row for row in rows if row["top1_agreement"] < (min_top1 or 0)):
+        failures.append(f"{row['name']}: top-1 agreement {row['top1_agreement']:.4g} is below {min_top1:g}")
+    study.summary |= {"thresholds": {"max_kl": max_kl, "min_top1": min_top1}, "failures": failures}
+    return publish(study.store, "verify", study.summary, tables, _report(study, rows, tables, names))
+
+
+def _choose_arms(given: Sequence[str] | None, reference: Arm, settings: Settings) -> list[Arm]:
+    """The fast paths use the kernels that users run. The two noise floors differ from the reference in one thing."""
+    tuned, int8 = replace(reference.spec, kernels=settings.kernels), BACKBONES["int8"]
+    specs = {
+        "kernels": tuned,
+        "approx": replace(tuned, numerics="approx"),
+        "int8": replace(tuned, int8=int8),
+        "approx+int8": replace(tuned, numerics="approx", int8=int8),
+        "float64": replace(reference.spec, numerics="float64"),
+        "decoding": reference.spec,
+        **(each := {f"int8:{kind}": replace(tuned, int8=frozenset([kind])) for kind in TENSOR_CLASSES}),
     }
-    if name not in changes:
-        raise K3Error(f"{name!r:.40} is not an arm of verify. Choose from {', '.join(changes)} and int8:each.")
-    return [replace(reference, name=name, **changes[name])]
+    if given is None:
+        given = [name for name in ARMS if name != "float64" or settings.device.platform == "cpu"]
+    cleaned = (name.strip().lower() for name in (given.split(",") if isinstance(given, str) else given))
+    names = dict.fromkeys(one for name in cleaned for one in (each if name == "int8:each" else [name]))
+    if unknown := [name for name in names if name not in specs]:
+        raise K3Error(f"{unknown[0]!r:.40} is not an arm of verify. Choose from {', '.join(specs)} and int8:each.")
+    if "float64" in names and settings.device.platform not in FULL:
+        raise K3Error("This GPU has no float64. Run that arm with --device cpu.")
+    return [Arm(name, specs[name], decoding=name == "decoding") for name in names]
 
 
 def _report(study: Study, rows: list[Row], tables: dict[str, pa.Table], names: list[str]) -> Report:
@@ -124,10 +118,8 @@ def _report(study: Study, rows: list[Row], tables: dict[str, pa.Table], names: l
     )
     for failure in study.summary["failures"]:
         report.paragraph(f"Failed. {failure}.")
-    extra = {
-        "Logit error": [row["logit_error_max"] for row in rows],
-        "Rerouted": [row.get("routes_changed") for row in rows],
-    }
+    titles = {"logit_error_max": "Logit error", "routes_changed": "Rerouted"}
+    extra = {title: [row.get(key) for row in rows] for key, title in titles.items()}
     report_quality(report, rows, extra)
 
     with report.figure(
@@ -164,9 +156,6 @@ def _plot_drift(report: Report, tables: dict[str, pa.Table], names: list[str]) -
         if any(tables["layers"]["hidden_error"].to_pylist()):
             log_scale(error, "y")
         by_layer.set(xlabel="layer", ylabel="share of routes changed")
-        by_margin.set(
-            xlabel="margin",
-            xticks=np.arange(BINS - 1) + 0.5,
-            xticklabels=[f"{e:.0e}".replace("e-0", "e-") for e in MARGIN_EDGES],
-        )
+        edges = [f"{edge:.0e}".replace("e-0", "e-") for edge in MARGIN_EDGES]
+        by_margin.set(xlabel="margin", xticks=np.arange(BINS - 1) + 0.5, xticklabels=edges)
         error.figure.legend(loc="outside lower center", ncols=6)

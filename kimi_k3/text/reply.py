@@ -41,7 +41,7 @@ class Reader:
         return Delta(text)
 
     def finish(self) -> Delta:
-        """What was held back."""
+        """At the end, return the text that was held back."""
         return Delta()
 
     def expected(self) -> list[int]:
@@ -91,9 +91,8 @@ class ChatReader(TextReader):
         self, tokenizer: Tokenizer, thinking: bool, has_tools: bool, silent: Iterable[int], stops: Sequence[str] = ()
     ) -> None:
         super().__init__(tokenizer, silent, stops)
-        self._open, self._close, self._sep, self._end = (
-            tokenizer.control[m] for m in (OPEN, CLOSE, SEP, END_OF_MESSAGE)
-        )
+        control = tokenizer.control
+        self._open, self._close, self._sep, self._end = (control[m] for m in (OPEN, CLOSE, SEP, END_OF_MESSAGE))
         self._has_tools = has_tools
         self._stack = [_Element("message", {}), _Element("think" if thinking else "response", {})]
         self._tag: list[int] = []  # its marker and what followed, until the separator

@@ -11,13 +11,10 @@ from kimi_k3.errors import K3Error
 from kimi_k3.kernels import Matrix, choose_kernels, with_kernels
 from kimi_k3.model import LayerWeights, Weights
 from kimi_k3.offload.api.settings import KERNELS
-from kimi_k3.offload.checkpoint.bundled import NANO
-from kimi_k3.offload.checkpoint.folder import open_checkpoint
-from kimi_k3.offload.checkpoint.index import WeightIndex
-from kimi_k3.offload.checkpoint.places import ModelName
+from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.disk.sizes import format_size
-from kimi_k3.offload.installer.streaming import forecast
-from kimi_k3.offload.machine import limits as machine
+from kimi_k3.offload.installer.opening import open_checkpoint
+from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.hosts import ALONE
 from kimi_k3.offload.runner.spec import require_choice
 
@@ -26,12 +23,11 @@ def load_weights(model: ModelName = NANO, *, kernels: str = "jax") -> tuple[Conf
     """Matrices stay in their stored formats. The default, plain JAX, is the one that can be differentiated."""
     require_choice("kernels", kernels, KERNELS)
     checkpoint = open_checkpoint(model)
-    config, index = checkpoint.config, WeightIndex(checkpoint.config, checkpoint.tensors)
-    index.check()
+    config, index = checkpoint.config, checkpoint.index
     size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-    if size > machine.default_budget():
+    if size > limits.default_budget():
         raise K3Error(f"{checkpoint.folder} has {format_size(size)} of weights, too many to hold; `load` pages them.")
-    forecast(checkpoint.install, ALONE, [config.moe.experts])
+    checkpoint.warn_of_fetches(ALONE, [config.moe.experts])
     schema = index.schema
 
     def read(specs: Any) -> Any:

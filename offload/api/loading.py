@@ -1,25 +1,25 @@
-"""The front door: from a name and options to a `Model`."""
+"""The one way to open a model. The commands, the studies and the benchmarks all come through here."""
 
 from pathlib import Path
 from typing import Any
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.model import Model
+from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import READ_AHEAD, join_first, make_settings
-from kimi_k3.offload.checkpoint.bundled import NANO
-from kimi_k3.offload.checkpoint.folder import open_checkpoint
+from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.identity import require_one_model
-from kimi_k3.offload.checkpoint.index import WeightIndex
-from kimi_k3.offload.checkpoint.places import ModelName
+from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.generation.draft_model import DraftModel
-from kimi_k3.offload.generation.drafts import DRAFT_TOKENS, MAX_DRAFT_TOKENS, NGRAM, ngrams
-from kimi_k3.offload.generation.engine import Engine
-from kimi_k3.offload.runner.scheduler import Scheduler
+from kimi_k3.offload.generation.drafts import DRAFT_TOKENS, MAX_DRAFT_TOKENS, NGRAM, Ngrams
+from kimi_k3.offload.installer.opening import open_checkpoint
+from kimi_k3.offload.machine.progress import Terminal
+from kimi_k3.offload.runner.spec import released_spec
 
 
 def load(
-    model: ModelName = NANO,
+    model: ModelName | Checkpoint = NANO,
     *,
     numerics: str = "exact",
     backbone: str = "original",
@@ -41,26 +41,21 @@ def load(
 ) -> Model:
     """Open and check a checkpoint. Weights are read as they are needed, within `memory` for the whole process.
 
-    model = load("Kimi-K3", backbone="int8", memory="16GB")
-    print(model.generate("The capital of France is", max_tokens=8).text)
+    with load("Kimi-K3", backbone="int8", memory="16GB") as model:
+        print(model.generate("The capital of France is", max_tokens=8).text)
     """
     if not isinstance(draft_tokens, int) or not 1 <= draft_tokens <= MAX_DRAFT_TOKENS:
         raise K3Error(f"draft_tokens must be from 1 to {MAX_DRAFT_TOKENS}, not {draft_tokens!r}.")
-    keep_bytes = None if prefix_cache is None else parse_size(prefix_cache)
+    prefix_limit = None if prefix_cache is None else parse_size(prefix_cache)
     machine: dict[str, Any] = {"memory": memory, "expert_cache": expert_cache, "kernels": kernels, "device": device}
     machine |= {"device_memory": device_memory, "read_ahead": read_ahead, "devices": devices}
     machine |= {"coordinator": coordinator, "num_processes": num_processes, "process_id": process_id}
     join_first(machine)
-    checkpoint = open_checkpoint(model)
-    index = WeightIndex(checkpoint.config, checkpoint.tensors)
-    index.check()
-    settings = make_settings(**machine)
-    require_one_model(settings.hosts, checkpoint, index)
-    settings.hosts.agree({"draft": [draft and Path(draft).name, draft_tokens], "prefix_cache": [keep_bytes]})
-
-    def make_engine(scheduler: Scheduler) -> Engine:
-        if draft is None or draft == NGRAM:
-            return Engine(scheduler, ngrams if draft else None, draft_tokens, keep_bytes)
-        return Engine(scheduler, DraftModel(draft, checkpoint, scheduler.settings), draft_tokens, keep_bytes)
-
-    return Model(checkpoint, index, settings, numerics, backbone, top_k, progress, make_engine)
+    checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model)
+    fetch_bytes = checkpoint.index.fetch_bytes  # the index is made now, so that it counts against the budget
+    settings = make_settings(**machine).in_common(fetch_bytes)
+    require_one_model(settings.hosts, checkpoint)
+    settings.hosts.agree({"draft": [draft and Path(draft).name, draft_tokens], "prefix_cache": [prefix_limit]})
+    spec = released_spec(checkpoint.config, settings.kernels).changed(checkpoint.config, numerics, backbone, top_k)
+    drafter = None if draft is None else Ngrams if draft == NGRAM else DraftModel(draft, checkpoint, settings)
+    return Model(Runtime(checkpoint, settings, spec, Terminal(quiet=not progress), drafter, draft_tokens, prefix_limit))

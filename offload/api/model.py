@@ -1,42 +1,27 @@
 """A loaded model: `generate`, `chat`, or ask for `logits`."""
 
-import contextlib
-import math
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+import pyarrow as pa
 
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.api.results import Generation, Reply, message
-from kimi_k3.offload.api.settings import Settings
-from kimi_k3.offload.checkpoint.folder import Checkpoint
-from kimi_k3.offload.checkpoint.index import WeightIndex
-from kimi_k3.offload.checkpoint.int8 import Int8Copy, can_round
+from kimi_k3.offload.api.results import Generation, Logits, Reply, message
+from kimi_k3.offload.api.runtime import CLOSED, MAX_TOKENS, Runtime
 from kimi_k3.offload.disk.files import require_writable
 from kimi_k3.offload.disk.saves import LIBRARY_BYTES
 from kimi_k3.offload.generation import saved_state
 from kimi_k3.offload.generation.conversation import Conversation, chat_stop_ids, check
-from kimi_k3.offload.generation.engine import Engine
 from kimi_k3.offload.generation.prompts import Images, Prompt, PromptLike, make_prompt, open_images
+from kimi_k3.offload.generation.recorders import LogitsRecorder, TraceRecorder
 from kimi_k3.offload.generation.request import Request, Sampling
-from kimi_k3.offload.installer.streaming import forecast
-from kimi_k3.offload.machine.progress import TerminalProgress
-from kimi_k3.offload.memory.plan import Plan
-from kimi_k3.offload.paging.traffic import Stats
-from kimi_k3.offload.runner.job import Job, Logits, score
-from kimi_k3.offload.runner.scheduler import Scheduler
-from kimi_k3.offload.runner.spec import BACKBONES, NUMERICS, Variant, require_choice
-from kimi_k3.offload.runner.trace import recording
-from kimi_k3.router import TopK
+from kimi_k3.offload.runner.trace import write_trace
 from kimi_k3.text.reply import Delta, plain_reader
 
-MAX_TOKENS = 64
-FORECAST_STEPS = 4096  # by then nearly every expert may have been fetched
 CHAT_TEMPERATURE, CHAT_TOP_P = 1.0, 0.95  # as in Moonshot's reported results
 
 OnText = Callable[[str], object]
@@ -45,33 +30,32 @@ OnText = Callable[[str], object]
 class Model:
     """A checkpoint with its caches, made by `load`. No call affects the bits of another, unless it has `reuse`."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        index: WeightIndex,
-        settings: Settings,
-        numerics: str,
-        backbone: str,
-        top_k: int | None,
-        progress: bool,
-        make_engine: Callable[[Scheduler], Engine] = Engine,
-    ) -> None:
-        require_choice("backbone", backbone, BACKBONES)
-        self.config, self.tokenizer = index.config, checkpoint.tokenizer
-        self.checkpoint, self._backbone = checkpoint, backbone
-        self._copy = Int8Copy(index, checkpoint.folder) if backbone == "int8" and can_round(index) else None
-        stored = WeightIndex(self.config, self._copy.source) if self._copy else index
-        self.engine = make_engine(Scheduler(stored, settings))
-        self.scheduler.observers += [TerminalProgress()] if progress else []
-        self._turn = threading.Lock()  # calls from several threads run one after another
-        self.variant = self._variant(numerics, top_k)
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime: Runtime | None = runtime
+        self.config, self.tokenizer = runtime.config, runtime.checkpoint.tokenizer
+        self.variant, self._folder = runtime.variant(runtime.spec), runtime.checkpoint.folder
 
     @property
-    def scheduler(self) -> Scheduler:
-        return self.engine.scheduler
+    def runtime(self) -> Runtime:
+        """Not public: for the commands, the studies and the benchmarks."""
+        if self._runtime is None:
+            raise K3Error(CLOSED)
+        return self._runtime
+
+    def close(self) -> None:
+        """Give back its memory, threads and files, after any call that another thread has under way."""
+        if runtime := self._runtime:
+            runtime.close()
+            self._runtime = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __repr__(self) -> str:
-        return f"<Model {self.checkpoint.folder}: {self.variant}>"
+        return f"<Model {self._folder}: {self.variant if self._runtime else 'closed'}>"
 
     def generate(
         self, prompt: PromptLike, *, images: Images = (), on_text: OnText | None = None, **options: Any
@@ -99,14 +83,21 @@ class Model:
         _require_tokens(max_tokens)
         if trace:
             require_writable(Path(trace))
-        sampling, variant = Sampling(temperature, top_p, seed), self.variant_with(numerics, top_k)
-        stop_ids = frozenset() if ignore_eos else self.checkpoint.stop_ids
-        requests = []
+        runtime, sampling = self.runtime, Sampling(temperature, top_p, seed)
+        spec = runtime.spec.changed(self.config, numerics, top_k=top_k)
+        stop_ids = frozenset() if ignore_eos else runtime.checkpoint.stop_ids
+        requests, recorders = [], list[TraceRecorder]()
         for index, prompt in enumerate(self._prompts(prompts)):
             reader = plain_reader(self.tokenizer, stop_ids)
-            requests.append(Request(prompt, variant, max_tokens, sampling, stop_ids, reader, reuse))
-            requests[-1].on_delta = _streaming(on_text and partial(on_text, index))
-        stats = self.run(requests, trace)
+            request = Request(prompt, spec, max_tokens, sampling, stop_ids, reader, reuse)
+            request.on_delta = _streaming(on_text and partial(on_text, index))
+            recorders.append(TraceRecorder(index))
+            request.recorder = recorders[-1] if trace else None
+            requests.append(request)
+        stats, variant = runtime.run(requests), runtime.variant(spec)
+        if trace:
+            tables = (pa.Table.from_batches(own.batches[n]) for n in self.config.moe_layers for own in recorders)
+            write_trace(Path(trace), tables, runtime.checkpoint.index, variant)
         return [
             Generation(done.token_ids, done.reader.text if self.tokenizer else None, done.finish_reason, variant, stats)
             for done in requests
@@ -133,16 +124,17 @@ class Model:
         messages.append(model.chat(messages).message)
         """
         _require_tokens(1 if max_tokens is None else max_tokens)
-        conversation, variant = check(Conversation, {"messages": messages, **form}), self.variant_with(None, top_k)
-        prompt, reader = conversation.prompt(self.checkpoint), conversation.reader(self.checkpoint, stop)
-        max_tokens = max_tokens or max(1, self.engine.budget.context_limit(variant.top_k) - len(prompt.ids) + 1)
+        runtime, conversation = self.runtime, check(Conversation, {"messages": messages, **form})
+        checkpoint, spec = runtime.checkpoint, runtime.spec.changed(self.config, top_k=top_k)
+        prompt, reader = conversation.prompt(checkpoint), conversation.reader(checkpoint, stop)
+        with runtime.turn():
+            max_tokens = max_tokens or max(1, runtime.engine.budget.context_limit(spec.top_k) - len(prompt.ids) + 1)
         sampling = Sampling(temperature, top_p, seed)
-        request = Request(prompt, variant, max_tokens, sampling, chat_stop_ids(self.checkpoint), reader, reuse)
+        request = Request(prompt, spec, max_tokens, sampling, chat_stop_ids(checkpoint), reader, reuse)
         request.on_delta = _streaming(on_text, on_reasoning)
-        stats = self.run([request])
-        return Reply(
-            request.token_ids, reader.text, request.finish_reason, variant, stats, reader.reasoning, message(reader)
-        )
+        stats, variant = runtime.run([request]), runtime.variant(spec)
+        ids, text = request.token_ids, reader.text
+        return Reply(ids, text, request.finish_reason, variant, stats, reader.reasoning, message(reader))
 
     def logits(
         self, prompt: PromptLike, *, images: Images = (), numerics: str | None = None, top_k: int | None = None
@@ -154,24 +146,29 @@ class Model:
         self, prompts: Sequence[PromptLike], *, numerics: str | None = None, top_k: int | None = None
     ) -> list[Logits]:
         """`logits` for several prompts in shared passes, with the same bits as each would get alone."""
-        with self.turn():
-            return score(self.start(prompts, None, numerics, top_k))
+        runtime, checked = self.runtime, self._prompts(prompts)
+        spec = runtime.spec.changed(self.config, numerics, top_k=top_k)
+        recorders = [LogitsRecorder(self.config, len(prompt.ids), spec.top_k) for prompt in checked]
+        requests = [Request(prompt, spec, 0, recorder=own) for prompt, own in zip(checked, recorders, strict=True)]
+        stats = runtime.run(requests, reserved_bytes=sum(own.nbytes for own in recorders))
+        variant = runtime.variant(spec)
+        return [Logits(p.ids, *own.arrays, variant, stats) for p, own in zip(checked, recorders, strict=True)]
 
     def save_state(self, folder: str | os.PathLike[str], messages: Sequence[Mapping[str, Any]] | None = None) -> None:
-        """Write the state that calls with `reuse` have kept, and a conversation to go on with."""
-        with self._turn:
+        """Write the prefix cache, which calls with `reuse` have filled, and a conversation to go on with."""
+        with (runtime := self.runtime).turn():
             self._make_room_for_orbax()
-            if self.scheduler.settings.hosts.index == 0:
-                kept = self.engine.prefixes.kept
-                saved_state.save(Path(folder).expanduser(), self.checkpoint, self.variant, kept, messages)
+            if runtime.settings.hosts.index == 0:
+                own = [prefix for prefix in runtime.engine.prefixes.kept if prefix.spec == runtime.spec]
+                saved_state.save(Path(folder).expanduser(), runtime.checkpoint, self.variant, own, messages)
 
     def load_state(self, folder: str | os.PathLike[str]) -> list[dict[str, Any]] | None:
-        """Take up saved state in the place of what is kept. Returns the conversation that was saved with it."""
-        with self._turn:
+        """Replace the prefix cache with a saved one. Returns the conversation that was saved with it."""
+        with (runtime := self.runtime).turn():
             self._make_room_for_orbax()
-            limit = self.engine.keep_bytes
-            prefixes, messages = saved_state.load(Path(folder).expanduser(), self.checkpoint, self.variant, limit)
-            self.engine.prefixes.hold(prefixes)
+            path, limit = Path(folder).expanduser(), runtime.engine.prefix_limit
+            prefixes, messages = saved_state.load(path, runtime.checkpoint, runtime.spec, self.variant, limit)
+            runtime.engine.prefixes.hold(prefixes)
         return messages
 
     def preload(self, ranking: Mapping[int, Iterable[int]]) -> None:
@@ -182,94 +179,19 @@ class Model:
         for layer, experts in preferred.items():
             if layer not in self.config.moe_layers or not all(0 <= e < self.config.moe.experts for e in experts):
                 raise K3Error(f"The ranking names an expert of layer {layer} that this model does not have.")
-        self.scheduler.preferred = preferred
-
-    # The rest is not public.
-
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """The scheduler, for work that is not the engine's."""
-        with self._turn:
-            self.scheduler.reserved["kept state"] = self.engine.prefixes.nbytes
-            try:
-                yield
-            finally:
-                del self.scheduler.reserved["kept state"]
-
-    def outlook(self) -> tuple[Plan, int]:
-        """The plan for decoding a short text, and the bytes of the int8 copy yet to be built."""
-        plan = Job(self.scheduler, self._prompts([[0]]), self.variant, MAX_TOKENS).decoding_plan
-        return plan, self._copy.missing_bytes() if self._copy else 0
-
-    def run(self, requests: list[Request], trace: str | os.PathLike[str] | None = None) -> Stats:
-        with self._turn:
-            self.agree(
-                requests[0].variant,
-                [request.prompt for request in requests],
-                max_tokens=[request.max_tokens for request in requests],
-                sampling=[(r.sampling, sorted(r.stop_ids), r.logprobs, r.reuse) for r in requests],
-                trace=bool(trace),
-            )
-            for request in requests:
-                self.engine.budget.check(request)
-            first, later = self.engine.outlook(requests)
-            steps = max(request.max_tokens for request in requests) - 1
-            self.get_ready(requests[0].variant, first, later, [request.prompt.ids for request in requests], steps)
-            with recording(self.engine, requests, Path(trace)) if trace else contextlib.nullcontext():
-                self.engine.run(requests)
-            return self.engine.timing.stats(self.scheduler.traffic)
-
-    def start(
-        self, prompts: Sequence[PromptLike], steps: int | None, numerics: str | None = None, top_k: int | None = None
-    ) -> Job:
-        made, variant = self._prompts(prompts), self.variant_with(numerics, top_k)
-        self.agree(variant, made, max_tokens=[steps])
-        job = Job(self.scheduler, made, variant, steps)
-        self.get_ready(job.variant, job.prefill_plan, job.decoding_plan, job.prompts, steps or 0)
-        return job
-
-    def get_ready(self, variant: Variant, first: Plan, later: Plan, prompts: Sequence[Sized], steps: int) -> None:
-        """Say what will happen, and build the int8 copy. Everything that can be refused has been by now."""
-        for observer in self.scheduler.observers:
-            observer.on_start(variant, later if steps else first)
-        choices, passes = variant.top_k * sum(map(len, prompts)), math.ceil(first.needs.chunks / first.chunks_per_pass)
-        forecast(
-            self.checkpoint.install,
-            self.scheduler.settings.hosts,
-            [-(-choices // passes)] * passes + [variant.top_k * len(prompts)] * min(steps, FORECAST_STEPS),
-        )
-        if self._copy:
-            self._copy.build(self.scheduler.observers)
-            self._copy = None
-
-    def variant_with(self, numerics: str | None, top_k: int | None) -> Variant:
-        return self._variant(numerics or self.variant.numerics, self.variant.top_k if top_k is None else top_k)
-
-    def agree(self, variant: Variant, prompts: list[Prompt], **options: Any) -> None:
-        if (hosts := self.scheduler.settings.hosts).count > 1:
-            keys = {
-                "prompts": [prompt.key([]) for prompt in prompts],
-                "state": [p.key for p in self.engine.prefixes.kept],
-            }
-            hosts.agree(asdict(variant) | keys | options)
+        self.runtime.runner.weights.preferred = preferred
 
     def _make_room_for_orbax(self) -> None:
-        self.scheduler.reserved["orbax"] = LIBRARY_BYTES
-        self.scheduler.release()
-
-    def _variant(self, numerics: str, top_k: int | None) -> Variant:
-        require_choice("numerics", numerics, NUMERICS)
-        k, settings = TopK(top_k).count(self.config), self.scheduler.settings
-        released = (numerics, self._backbone, k) == ("exact", "original", self.config.moe.top_k)
-        return Variant(numerics, self._backbone, k, settings.kernels, settings.device.platform, released)
+        self.runtime.planner.reserved["orbax"] = LIBRARY_BYTES
+        self.runtime.runner.weights.release()
 
     def _prompt(self, prompt: PromptLike, images: Images) -> Prompt:
-        return make_prompt(self.checkpoint, prompt, open_images(self.checkpoint, images))
+        return make_prompt(self.runtime.checkpoint, prompt, open_images(self.runtime.checkpoint, images))
 
     def _prompts(self, prompts: Sequence[PromptLike]) -> list[Prompt]:
         if isinstance(prompts, str) or not len(prompts):
             raise K3Error("A batch is a list of one or more prompts.")
-        return [make_prompt(self.checkpoint, prompt) for prompt in prompts]
+        return [make_prompt(self.runtime.checkpoint, prompt) for prompt in prompts]
 
 
 def _require_tokens(max_tokens: int) -> None:

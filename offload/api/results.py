@@ -1,12 +1,21 @@
-"""What `generate` and `chat` return."""
+"""What `generate`, `chat` and `logits` return."""
 
+import json
+import os
 import uuid
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
-from kimi_k3.offload.paging.traffic import Stats
+import numpy as np
+from numpy.typing import NDArray
+
+from kimi_k3.offload.checkpoint.shards import save_arrays
+from kimi_k3.offload.generation.stats import Stats
 from kimi_k3.offload.runner.spec import Variant
 from kimi_k3.text.reply import Reader, ToolCall
+
+LOGITS_FORMAT, LOGITS_VERSION = "kimi-k3-logits", 1
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,22 @@ class Generation:
 class Reply(Generation):
     reasoning: str
     message: dict[str, Any]  # to append to the conversation
+
+
+@dataclass(frozen=True)
+class Logits:
+    input_ids: NDArray[np.int32]
+    logits: NDArray[np.float32]  # [tokens, vocabulary]
+    expert_ids: NDArray[np.int32]  # [MoE layers, tokens, k], ascending within a token
+    expert_weights: NDArray[np.float32]  # likewise
+    variant: Variant
+    stats: Stats
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the arrays as safetensors, with the variant in the metadata."""
+        arrays = {name: getattr(self, name) for name in ("logits", "expert_ids", "expert_weights", "input_ids")}
+        variant = json.dumps(asdict(self.variant))
+        save_arrays(Path(path), arrays, {"format": LOGITS_FORMAT, "version": str(LOGITS_VERSION), "variant": variant})
 
 
 def tool_call(call: ToolCall) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""From the user's choices to the scheduler's settings."""
+"""From a user's options for the machine to `Settings`."""
 
+import inspect
 import os
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
@@ -16,60 +16,16 @@ from kimi_k3.kernels import PLAIN, choose_kernels
 from kimi_k3.offload.disk.buffers import trim_heap
 from kimi_k3.offload.disk.files import home, make_folder
 from kimi_k3.offload.disk.sizes import format_size, parse_size
-from kimi_k3.offload.machine import collective
-from kimi_k3.offload.machine import limits as machine
-from kimi_k3.offload.machine.devices import DEVICES, GPU, open_devices
+from kimi_k3.offload.machine import collective, limits
+from kimi_k3.offload.machine.devices import DEVICES, open_devices
 from kimi_k3.offload.machine.hosts import ALONE, Hosts, connecting, join
+from kimi_k3.offload.machine.settings import Settings
+from kimi_k3.offload.memory.claims import claimed
 from kimi_k3.offload.memory.footprint import COMPILER_BYTES, CUDA_BYTES
-from kimi_k3.offload.runner.batch import CHUNK_ROWS
-from kimi_k3.offload.runner.expert_parallel import ExpertParallel
 from kimi_k3.offload.runner.spec import require_choice
 
 KERNELS = ("auto", "jax")
 READ_AHEAD = True
-GPU_CHUNK_ROWS = 512  # fewer rows would leave the tensor cores waiting for weights
-
-
-@dataclass(frozen=True)
-class Settings:
-    """None of these but the device, the kernels and the number of shares changes a result."""
-
-    device: Any
-    kernels: str
-    budget_bytes: int
-    process_bytes: int
-    cache_limit_bytes: int | None
-    read_ahead: bool
-    gpu: GPU | None = None
-    hosts: Hosts = ALONE
-    more_devices: tuple[Any, ...] = ()
-
-    @cached_property
-    def shares(self) -> ExpertParallel:
-        return ExpertParallel(self.hosts, (self.device, *self.more_devices))
-
-    @property
-    def runs_ahead(self) -> bool:
-        """Whether the host need not wait for each computation. Elsewhere one holds host memory until it ends."""
-        return bool(self.gpu and self.gpu.driver)
-
-    @property
-    def chunk_rows(self) -> int:
-        """Of a prompt."""
-        return GPU_CHUNK_ROWS if self.device.platform == "gpu" else CHUNK_ROWS
-
-    @property
-    def piece_rows(self) -> int:
-        """A prompt's rows meet an expert in pieces of this one shape."""
-        return GPU_CHUNK_ROWS if self.device.platform == "gpu" else CHUNK_ROWS // 2
-
-    def in_common(self, fetch_bytes: int) -> "Settings":
-        """With the memory of the host that has the least, so that all make the same plans."""
-        gpu = self.gpu or GPU()
-        own = self.budget_bytes, self.process_bytes + fetch_bytes, gpu.budget_bytes or 0, gpu.reserved_bytes
-        budgets, processes, gpu_budgets, reserved = zip(*self.hosts.tell(own), strict=True)
-        gpu = replace(gpu, budget_bytes=gpu.budget_bytes and min(gpu_budgets), reserved_bytes=max(reserved))
-        return replace(self, budget_bytes=min(budgets), process_bytes=max(processes), gpu=self.gpu and gpu)
 
 
 def make_settings(
@@ -89,38 +45,43 @@ def make_settings(
     require_choice("device", device, DEVICES)
     if read_ahead not in (True, False):
         raise K3Error(f"read_ahead must be True or False, not {read_ahead!r}.")
-    budget_bytes = machine.default_budget() if memory is None else parse_size(memory)
+    _, held = claimed()  # other open models' weights are left out here, and counted by each plan
+    budget_bytes = limits.default_budget(held.host) if memory is None else parse_size(memory)
     if budget_bytes > (total := psutil.virtual_memory().total):
         logging.warning("--memory is more than this machine's %s. A large model would page.", format_size(total))
     gpu_bytes, cache_bytes = (None if size is None else parse_size(size) for size in (device_memory, expert_cache))
     joined = join(coordinator, num_processes, process_id)
-    (chosen, *others), gpu = open_devices(device, gpu_bytes, devices)
+    found, gpu = open_devices(device, gpu_bytes, devices)
+    chosen, process_bytes = found[0], COMPILER_BYTES + CUDA_BYTES * (found[0].platform == "gpu") - held.host
     _keep_compilations()
     trim_heap()
     settings = Settings(
-        device=chosen,
+        devices=tuple(found),
         kernels=PLAIN if kernels == "jax" else choose_kernels(chosen.platform),
         budget_bytes=budget_bytes,
-        process_bytes=machine.resident_bytes() + COMPILER_BYTES + CUDA_BYTES * (chosen.platform == "gpu"),
+        process_bytes=process_bytes + limits.resident_bytes(),
         cache_limit_bytes=cache_bytes,
         read_ahead=read_ahead,
-        gpu=gpu,
+        gpu=gpu and replace(gpu, reserved_bytes=gpu.reserved_bytes - held.gpu),
         hosts=Hosts(jax.process_index("cpu"), jax.process_count("cpu")) if joined else ALONE,
-        more_devices=tuple(others),
+        is_default_budget=memory is None,
     )
     if settings.hosts.count > 1:
         facts = {package: metadata.version(package) for package in ("kimi-k3-jax", "jax")}
         facts |= {"device": chosen.device_kind, "kernels": settings.kernels}
-        with connecting():  # now, since at their first collective the devices do not wait long for one another
+        with connecting():  # connect now, while all are ready: a first collective has a short timeout
             settings.hosts.agree(facts | {"devices": devices, "expert_cache": [cache_bytes]})
-            settings.shares.meet(collective.gather, [np.zeros(1, np.int32)] * devices)
+            settings.parallel.run_collective(collective.gather, [np.zeros(1, np.int32)] * devices)
     return settings
 
 
+MACHINE_OPTIONS = frozenset(inspect.signature(make_settings).parameters)
+
+
 def join_first(machine: dict[str, Any]) -> None:
-    """Before anything that may fail on one host alone: then the others hear of it."""
+    """Join the other processes before anything that may fail on one host alone, so that they hear of a failure."""
     if machine.get("coordinator"):
-        make_settings(**machine)
+        make_settings(**{name: value for name, value in machine.items() if name in MACHINE_OPTIONS})
 
 
 def _keep_compilations() -> None:

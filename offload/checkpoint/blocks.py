@@ -1,7 +1,7 @@
 """Weights that are read together: which ranges of which files, and how the bytes then become a pytree."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, UInt8
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
-from kimi_k3.kernels import MXFP4, Dense, Int8, Matrix, Window, with_kernels
+from kimi_k3.kernels import Matrix, Window, with_kernels
 from kimi_k3.kernels.formats import STATIC
 from kimi_k3.offload.checkpoint.shards import Tensor
 from kimi_k3.offload.disk.buffers import PAGE, Buffer, integers, page_ceil, share
@@ -20,12 +20,12 @@ from kimi_k3.offload.disk.files import File
 
 MAX_BLOCK_BYTES = 2**31 - 1  # offsets into a buffer are int32
 
-Bind = Callable[["Block", Buffer], Any]  # what a tier makes of a block once it is read
+Bind = Callable[["Block", Buffer], Any]  # turns a block's filled buffer into what its cache holds
 
 
 @dataclass(slots=True)
 class Extent:
-    """Bytes [start, stop) of a file go to `position` in the buffer, which lies at the same place in its page."""
+    """Bytes [start, stop) of a file go to `position` in the buffer. Both have the same offset within a page."""
 
     file: File
     start: int
@@ -54,14 +54,13 @@ class Block:
         self.name, self.tree = name, tree
         tensors: list[Tensor] = jax.tree.leaves(tree)
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
-        # Enough wherever the tensors lie, so that blocks of one kind have one shape and compile once.
+        # This is enough for any alignment of the tensors, so that blocks of one kind have one shape and compile once.
         self.capacity = sum(page_ceil(tensor.nbytes) + PAGE for tensor in tensors)
         if self.capacity > MAX_BLOCK_BYTES:
             raise K3Error(f"Part of {name} has {self.nbytes:,} bytes; the limit is {MAX_BLOCK_BYTES:,}.")
         self.extents: list[Extent] = []
-        self._positions = {
-            tensor: self._place(tensor) for tensor in sorted(tensors, key=lambda t: (id(t.file), t.offset))
-        }
+        in_file_order = sorted(tensors, key=lambda tensor: (id(tensor.file), tensor.offset))
+        self._positions = {tensor: self._place(tensor) for tensor in in_file_order}
 
     def _place(self, tensor: Tensor) -> int:
         lead, last = tensor.offset % PAGE, self.extents[-1] if self.extents else None
@@ -84,7 +83,7 @@ class Block:
         return put(self._weights(partial(self._view, buffer), partial(self._vector, buffer), kernels))
 
     def pack(self, whole: UInt8[Array, "bytes"], kernels: str) -> Packed:
-        """A block of matrices alone, given the filled buffer on the device."""
+        """An expert as a `Packed`, given its filled buffer on the device."""
         offsets, layout = self._packing
         return Packed(whole, integers(offsets), layout, kernels)
 
@@ -112,10 +111,6 @@ class Block:
 
     def _weights(self, stored: Callable[[Any], Any], vector: Any, kernels: str) -> Any:
         def convert(node: Any) -> Any:
-            if isinstance(node, Dense):
-                return Dense(stored(node.values), kernels)
-            if isinstance(node, Int8 | MXFP4):
-                return type(node)(stored(node.codes), stored(node.scales), kernels)
-            return vector(node)
+            return replace(jax.tree.map(stored, node), kernels=kernels) if isinstance(node, Matrix) else vector(node)
 
         return jax.tree.map(convert, self.tree, is_leaf=lambda node: isinstance(node, Matrix))

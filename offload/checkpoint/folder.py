@@ -6,19 +6,18 @@ import functools
 import gc
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kimi_k3.config import Config, VisionConfig
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.checkpoint.bundled import NANO
-from kimi_k3.offload.checkpoint.places import ModelName, find_file, find_folders
+from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload.checkpoint.places import NANO, ModelName, find_file, find_folders
 from kimi_k3.offload.checkpoint.shards import LFS_POINTER, Source, Tensor, read_header
 from kimi_k3.offload.disk.files import File
-from kimi_k3.offload.installer.install import Install
-from kimi_k3.offload.installer.streaming import open_shard
+from kimi_k3.offload.machine.hosts import Hosts
 from kimi_k3.text.tokenizer import Tokenizer
 
 INDEX = "model.safetensors.index.json"
@@ -34,35 +33,37 @@ class Checkpoint:
     tensors: Source
     tokenizer: Tokenizer | None
     stop_ids: frozenset[int]
-    install: Install | None = None
+    revision: str | None = None  # the hub's commit, if `download` installed it
+    warn_of_fetches: Callable[[Hosts, list[int]], None] = lambda hosts, choices: None  # set by a streaming install
+    synthetic: bool = False
+
+    @functools.cached_property
+    def index(self) -> WeightIndex:
+        """Its tensors, checked against its config."""
+        (index := WeightIndex(self.config, self.tensors)).check()
+        return index
 
     @functools.cached_property
     def vision(self) -> VisionConfig:
         path = self.folder / "preprocessor_config.json"
-        return VisionConfig.from_dict(
-            _read_json(self.folder / "config.json"), _read_json(path) if path.exists() else {}
-        )
+        preprocessor = _read_json(path) if path.exists() else {}
+        return VisionConfig.from_dict(_read_json(self.folder / "config.json"), preprocessor)
 
     def fingerprint(self) -> str:
-        """Of the config and of each shard's name and stamp: hashing 1.56 TB would take a pass."""
+        """A hash of the config and of each shard's name, size and time. Hashing 1.56 TB would take too long."""
         stamps = sorted((file.name, file.stamp(strict=False)) for file in {t.file for t in self.tensors.values()})
         return hashlib.sha256(repr(stamps).encode() + (self.folder / "config.json").read_bytes()).hexdigest()
 
 
-def open_checkpoint(model: ModelName) -> Checkpoint:
-    """Read every header, and no weights."""
-    folder, *others = find_folders(model)
-    install = Install.find(folder)
-    if install and not install.ledger.entries("shard"):
-        raise K3Error(f"The download into {folder} has only begun. {install.cure()}")
-    config, names = read_config(folder), shard_names(folder)
-    files = [open_shard(install, name) for name in names] if install else _open_shards([folder, *others], names)
+def read_checkpoint(folder: Path, open_files: Callable[[list[str]], list[File]]) -> Checkpoint:
+    """Read every header, and no weights. `open_files` opens the shards by their names."""
+    config, files = read_config(folder), open_files(shard_names(folder))
     tensors: dict[str, Tensor] = {}
     with _no_collection():
         for file in files:
             tensors |= read_header(file)
     tokenizer = load_tokenizer(folder) if (folder / RANKS).exists() else None
-    return Checkpoint(folder, config, tensors, tokenizer, _stop_ids(folder, config, tokenizer), install)
+    return Checkpoint(folder, config, tensors, tokenizer, _stop_ids(folder, config, tokenizer))
 
 
 def read_config(folder: Path) -> Config:
@@ -102,10 +103,8 @@ def _stop_ids(folder: Path, config: Config, tokenizer: Tokenizer | None) -> froz
     """Every id that one of the files calls the end of a text."""
     generation = folder / "generation_config.json"
     listed = _read_json(generation).get("eos_token_id") if generation.exists() else None
-    ids = {
-        *config.eos_ids,
-        *(token for token in (listed if isinstance(listed, list) else [listed]) if type(token) is int),
-    }
+    tokens = listed if isinstance(listed, list) else [listed]
+    ids = {*config.eos_ids, *(token for token in tokens if type(token) is int)}
     if tokenizer is None:
         return frozenset(ids)
     # Some small checkpoints keep K3's vocabulary but name an ordinary token in their config.
@@ -127,7 +126,7 @@ def shard_names(folder: Path) -> list[str]:
     return names
 
 
-def _open_shards(folders: list[Path], names: list[str]) -> list[File]:
+def open_shards(folders: list[Path], names: list[str]) -> list[File]:
     paths = {name: find_file(folders, name) for name in names}
     if missing := [name for name, path in paths.items() if path is None]:
         if missing == [SINGLE_FILE]:

@@ -7,30 +7,26 @@ from dataclasses import replace
 import numpy as np
 
 from kimi_k3.offload.checkpoint.folder import Checkpoint
-from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.shards import Tensor
 from kimi_k3.offload.machine.hosts import Hosts
 
-SAMPLE_BYTES = 1 << 16  # of each tensor
-EXPERT_TENSORS = 4096  # that are sampled
+SAMPLE_BYTES = 1 << 16  # that are read of each tensor
+EXPERT_TENSORS = 4096  # the most experts' tensors that are sampled
 
 
-def require_one_model(hosts: Hosts, checkpoint: Checkpoint, index: WeightIndex) -> None:
-    """By samples: hashing 1.56 TB would take a pass. A host that lacks some experts gives no sample of them."""
-    if hosts.count == 1:
+def require_one_model(hosts: Hosts, checkpoint: Checkpoint) -> None:
+    """Compare samples, since hashing 1.56 TB would take too long. A host that lacks some experts samples none."""
+    if hosts.count == 1 or checkpoint.synthetic:
         return
+    index = checkpoint.index
     source, specs = index.source, index.schema.without_experts()
     backbone = [source[name] for spec in specs for name in index.stored_names(spec)]
     names = sorted(name for name in source if ".experts." in name)
     experts = [source[name] for name in names[:: 1 + len(names) // EXPERT_TENSORS]]
-    hosts.agree(
-        {
-            "the model's config": repr(checkpoint.config),
-            "the model's revision": checkpoint.install and checkpoint.install.repository.commit,
-            "the model's backbone": _sample(backbone),
-            "the model's experts": None if any(tensor.file.connections for tensor in experts) else _sample(experts),
-        }
-    )
+    is_partial = any(tensor.file.connections for tensor in experts)
+    facts = {"config": repr(checkpoint.config), "revision": checkpoint.revision, "backbone": _sample(backbone)}
+    facts["experts"] = None if is_partial else _sample(experts)
+    hosts.agree({f"the model's {name}": value for name, value in facts.items()})
 
 
 def _sample(tensors: Iterable[Tensor]) -> str:

@@ -46,13 +46,15 @@ class WeightIndex:
         ]
         self.backbone.append(Block("the final norm", self.locate(schema.final)))
         head = self.locate(schema.head)
-        for start in range(0, config.vocabulary, HEAD_ROWS):
+        self.head_starts = range(0, config.vocabulary, HEAD_ROWS)  # the first token of each slice
+        for start in self.head_starts:
             rows = jax.tree.map(lambda tensor, start=start: tensor.rows(start, start + HEAD_ROWS), head)
             self.backbone.append(Block("the head", rows))
         firsts = [self.expert(layer, 0) for layer in config.moe_layers]
+        self.expert_bytes = firsts[0].nbytes if firsts else 0
         self.expert_capacity = max((block.capacity for block in firsts), default=0)
         connections = max((extent.file.connections for block in firsts for extent in block.extents), default=0)
-        self.fetch_bytes = connections * self.expert_capacity  # in a streaming install, the replies under way
+        self.fetch_bytes = connections * self.expert_capacity  # a streaming install's buffers for the network
 
     def expert(self, layer: int, expert: int) -> Block:
         return Block(f"layer {layer}, expert {expert}", self.locate(self.schema.expert(layer, expert)))
@@ -75,7 +77,8 @@ class WeightIndex:
         used = self._check_experts()
         for spec in self.schema.without_experts():
             used += self.stored_names(spec)
-            if spec.role == "log_rate" and np.any(self.source[spec.name].read().ravel()[spec.shape[0] :] != 0):
+            padded = spec.role == "log_rate" and math.prod(self.source[spec.name].shape) > spec.shape[0]
+            if padded and np.any(self.source[spec.name].read().ravel()[spec.shape[0] :] != 0):
                 logging.warning("%s has non-zero values past one for each head; they are ignored.", spec.name)
         text = [name for name in self.source if not name.startswith(VISION_PREFIXES)]
         if len(text) > len(used):
@@ -120,9 +123,8 @@ class WeightIndex:
         if columns % GROUP:
             raise K3Error(f"{codes} is MXFP4, but config.json gives it {columns} columns: not a multiple of {GROUP}.")
         byte = DTYPES["U8"]
-        return MXFP4(
-            self._tensor(codes, (rows, columns // 2), byte), self._tensor(scales, (rows, columns // GROUP), byte)
-        )
+        packed = self._tensor(codes, (rows, columns // 2), byte)
+        return MXFP4(packed, self._tensor(scales, (rows, columns // GROUP), byte))
 
     def _tensor(self, name: str, shape: tuple[int, ...] | None, *dtypes: np.dtype[Any]) -> Any:
         tensor = self.source.get(name)

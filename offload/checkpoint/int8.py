@@ -23,7 +23,7 @@ from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.schema import INT8_SUFFIXES
 from kimi_k3.offload.checkpoint.shards import DTYPES, Form, Shard, Source, Tensor
 from kimi_k3.offload.disk.files import exclusive, home, make_folder, require_space
-from kimi_k3.offload.runner.observer import Observer, reporting
+from kimi_k3.offload.machine.progress import Terminal
 
 VERSION = 1
 PIECE_WEIGHTS = 1 << 21  # about 15 MB a thread, so a build fits in any budget that the model itself fits in
@@ -75,13 +75,13 @@ class Int8Copy:
         path = self.folder / f"{name}.{_digest(' '.join([*stamps, *forms]))}.safetensors"
         return _Part(name, Shard(path, forms, metadata), originals)
 
-    def build(self, observers: list[Observer]) -> None:
+    def build(self, terminal: Terminal) -> None:
         """Write the files that are missing. A second process waits, and then finds the work done."""
         if not self.missing_bytes():
             return
         try:
             with exclusive(make_folder(self.folder) / "lock", "building the int8 copy"):
-                self._build_missing(observers)
+                self._build_missing(terminal)
         except OSError as error:
             raise K3Error(f"Cannot build the int8 copy in {self.folder}: {error.strerror}. {_CURE}") from error
 
@@ -91,13 +91,15 @@ class Int8Copy:
     def _missing(self) -> list[_Part]:
         return [part for part in self._parts if not part.shard.is_written()]
 
-    def _build_missing(self, observers: list[Observer]) -> None:
-        missing, current = self._missing(), {part.shard.path for part in self._parts}
-        for leftover in {*self.folder.glob("*.safetensors"), *self.folder.glob(".*.partial")} - current:
-            leftover.unlink()
+    def _build_missing(self, terminal: Terminal) -> None:
+        """Remove only older versions of the files to be built. A run of fewer layers must leave the others alone."""
+        missing = self._missing()
+        outdated = [path for part in missing for path in self.folder.glob(f"{part.name}.*.safetensors")]
+        for path in [*outdated, *self.folder.glob(".*.partial")]:
+            path.unlink()
         require_space(self.folder, sum(part.shard.size for part in missing), "the int8 copy", _CURE)
         total = len(self._parts)
-        with ThreadPoolExecutor(THREADS) as pool, reporting(observers, "Building the int8 copy", total) as report:
+        with ThreadPoolExecutor(THREADS) as pool, terminal.task("Building the int8 copy", total) as report:
             for done, part in enumerate(missing, total - len(missing)):
                 report(done)
                 part.shard.write(piece for original in part.originals for piece in _convert(pool, *original))

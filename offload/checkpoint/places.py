@@ -8,16 +8,22 @@ from pathlib import Path
 import huggingface_hub
 
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.checkpoint.bundled import NANO, NANO_FOLDER
 from kimi_k3.offload.disk.files import home
 from kimi_k3.offload.hub.repository import PINNED
-from kimi_k3.offload.installer.install import LEDGER, PRIVATE
+
+DATA = Path(__file__).parents[1] / "data"  # the small model and the held-out text that ship inside the package
+NANO = "k3-nano"
+NANO_FOLDER = DATA / NANO
+NANO_OUTPUTS = DATA / "nano-outputs.safetensors"  # for `doctor`
+SAMPLE = DATA / "sample.jsonl"
+PRIVATE = "kimi-k3-install"  # in each of an install's folders
+LEDGER = f"{PRIVATE}/ledger.sqlite"
 
 ModelName = str | os.PathLike[str]
 
 
 def find_folders(model: ModelName, alone: bool = True) -> list[Path]:
-    """The one with `config.json` comes first."""
+    """The folders that hold a model. The one with `config.json` comes first."""
     name = os.fspath(model)
     path = NANO_FOLDER if name == NANO else Path(name).expanduser()
     if alone and (path / PRIVATE).is_dir() and not (path / LEDGER).exists() and not (path / "config.json").exists():
@@ -51,7 +57,7 @@ def is_hub_id(name: str) -> bool:
 
 
 def default_folder(id: str) -> Path:
-    """An install, or a link to one. The hub ignores letter case."""
+    """Where the cache folder has a hub id's install, or a link to it. The hub ignores letter case."""
     return home() / "models" / id.lower()
 
 

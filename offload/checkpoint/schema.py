@@ -61,9 +61,9 @@ class Schema:
         self.config = config
         root = _Scope(prefix)
         self._model = root / "model"
-        self.embedding: Spec = self._model.matrix("embed_tokens", config.vocabulary, config.width, "embedding")
+        self.embedding = self._model.matrix("embed_tokens", config.vocabulary, config.width, "embedding")
         self.final = self._tap(self._model, "output_attn_res", "norm")
-        self.head: Spec = root.matrix("lm_head", config.vocabulary, config.width)
+        self.head = root.matrix("lm_head", config.vocabulary, config.width)
 
     def without_experts(self) -> list[Spec]:
         halves = [half(layer) for layer in range(self.config.layers) for half in (self.attention, self.feed_forward)]
@@ -99,11 +99,8 @@ class Schema:
     def expert(self, layer: int, expert: int) -> MLPWeights:
         scope = self._model / f"layers.{layer}.block_sparse_moe.experts.{expert}"
         inner, width = self.config.moe.inner_size, self.config.expert_width
-        return MLPWeights(
-            gate=scope.matrix("w1", inner, width, "expert"),
-            up=scope.matrix("w3", inner, width, "expert"),
-            down=scope.matrix("w2", width, inner, "expert"),
-        )
+        gate, up = (scope.matrix(name, inner, width, "expert") for name in ("w1", "w3"))
+        return MLPWeights(gate, up, down=scope.matrix("w2", width, inner, "expert"))
 
     def _tap(self, scope: _Scope, mix: str, norm: str) -> TapWeights:
         width = self.config.width
@@ -111,12 +108,8 @@ class Schema:
         return TapWeights(weights if self.config.block_size else None, scope.gain(norm, width))
 
     def _mlp(self, scope: _Scope, inner: int) -> MLPWeights:
-        width = self.config.width
-        return MLPWeights(
-            gate=scope.matrix("gate_proj", inner, width),
-            up=scope.matrix("up_proj", inner, width),
-            down=scope.matrix("down_proj", width, inner),
-        )
+        gate, up = (scope.matrix(name, inner, self.config.width) for name in ("gate_proj", "up_proj"))
+        return MLPWeights(gate, up, down=scope.matrix("down_proj", self.config.width, inner))
 
     def _kda(self, scope: _Scope) -> KDAWeights:
         kda, width = self.config.kda, self.config.width
@@ -154,7 +147,7 @@ class Schema:
 
 
 def tower_schema(vision: VisionConfig, model_width: int) -> list[PatchWeights | BlockWeights | ProjectorWeights]:
-    """In the order of a pass."""
+    """The vision tower's blocks, in the order in which they run."""
     (tower, projector), width = map(_Scope, VISION_PREFIXES), vision.width
     joined = width * vision.merge**2
 

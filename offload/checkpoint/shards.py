@@ -57,7 +57,7 @@ class Tensor:
         return buffer[lead : lead + self.nbytes].view(self.dtype).reshape(self.shape)
 
 
-# All that the scheduler knows of a checkpoint: a folder, its int8 copy and a synthetic model look alike.
+# Tensors by name. To the code that reads weights, a folder, its int8 copy and a synthetic model all look like this.
 Source = Mapping[str, Tensor]
 
 

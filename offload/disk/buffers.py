@@ -34,7 +34,7 @@ def share(buffer: Buffer) -> UInt8[Array, "bytes"]:
 
 
 def integers(value: int | tuple[int, ...]) -> Int[Array, "..."]:
-    """As int32 on the current device. A Python number would be copied there on every call."""
+    """A cached int32 array on the current device. A Python number would be copied there on every call."""
     return _integers(value, jax.config.jax_default_device)  # type: ignore[attr-defined]
 
 

@@ -32,7 +32,7 @@ class File:
     would cost a copy and push out what the memory plan keeps.
     """
 
-    connections = 0  # over which the bytes that it lacks are fetched; 0 for a whole file
+    connections = 0  # to the hub, for fetching the bytes that it lacks; 0 for a whole file
 
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, path.name
@@ -47,7 +47,7 @@ class File:
         return None
 
     def stamp(self, strict: bool = True) -> str:
-        """Changes whenever the contents do; if `strict`, even if the modification time is put back."""
+        """A text that changes when the contents do. If `strict`, it does so even if the modification time is reset."""
         status = self.path.stat()
         return f"{status.st_size}:{status.st_mtime_ns}" + f":{status.st_ctime_ns}" * strict
 
@@ -111,7 +111,7 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def exclusive(lock: Path, doing: str | None = None) -> Iterator[None]:
-    """Between threads and processes. With `doing`, a wait is announced."""
+    """Hold a lock against other threads and processes. With `doing`, say so if another holds it."""
     with lock.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if doing else 0))
@@ -139,7 +139,7 @@ def require_space(folder: Path, size: int, purpose: str, cure: str) -> None:
 
 
 def require_writable(path: Path) -> None:
-    """Refuse an output file now, and not after the hours of work that it was to hold."""
+    """Refuse an output file now rather than after the hours of work that were to be saved in it."""
     if not path.parent.is_dir():
         raise K3Error(f"Cannot write {path}: there is no folder {path.parent}.")
     if path.exists() and not path.is_file():

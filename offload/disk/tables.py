@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from kimi_k3.offload.disk.files import write_atomically
 
-ROW_GROUP = 1 << 15  # what a reader has to hold
+ROW_GROUP = 1 << 15  # rows; a reader holds one group in memory
 
 
 def write_table(path: Path, pieces: Iterable[pa.Table], schema: pa.Schema, metadata: Mapping[str, str]) -> None:

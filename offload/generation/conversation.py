@@ -27,17 +27,16 @@ class FieldError(K3Error):
 
 
 def check(shape: type[Shape], value: Any) -> Shape:
-    """`value` may be the bytes of JSON."""
+    """Validate a value, or the bytes of its JSON, and name the first field that is wrong."""
     try:
         if isinstance(value, bytes):
             value = pydantic_core.from_json(value.decode("utf-8-sig"), allow_inf_nan=False)
         return shape.model_validate(value)
     except ValidationError as error:
         first = error.errors()[0]
-        problem = {"extra_forbidden": "This field is not supported", "model_type": "An object is needed"}.get(
-            first["type"], first["msg"].removeprefix("Value error, ").replace(" after validation", "")
-        )
-        raise FieldError(".".join(map(str, first["loc"]))[:200], f"{problem}.") from error
+        plainer = {"extra_forbidden": "This field is not supported", "model_type": "An object is needed"}
+        problem = first["msg"].removeprefix("Value error, ").replace(" after validation", "")
+        raise FieldError(".".join(map(str, first["loc"]))[:200], f"{plainer.get(first['type'], problem)}.") from error
     except ValueError as error:
         raise K3Error(f"Not valid JSON in UTF-8: {error!s:.200}.") from error
 
@@ -79,7 +78,7 @@ class Call(BaseModel):
 
 
 class Message(BaseModel):
-    """What the format has no place for is left out, since clients send back all that they were given."""
+    """Fields that the chat format does not use are ignored, since clients send back all that they were given."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[Part], BeforeValidator(_as_parts)] = []
@@ -115,7 +114,7 @@ class Conversation(BaseModel):
         return [part for message in self.messages for part in message.content if part.type != "text"]
 
     def segments(self, images: Sequence[Image] = ()) -> list[chat.Segment]:
-        """With `images`, one for each image part, a placeholder that a user typed stays text."""
+        """Render it. If `images` has one for each image part, a placeholder that a user typed stays ordinary text."""
         shown = {id(part): image.size for part, image in zip(self.image_parts(), images, strict=False)}
 
         def plain(message: Message) -> Mapping[str, Any]:
@@ -131,10 +130,8 @@ class Conversation(BaseModel):
         images = [opener(part.source, f"Image {n}") for n, part in enumerate(parts, 1) if model.vision]
         segments = self.segments(images)
         encoded = [chat.encode(tokenizer, [segment]) for segment in segments]
-        prompt, ends = (
-            make_prompt(model, itertools.chain(*encoded), images),
-            [0, *itertools.accumulate(map(len, encoded))],
-        )
+        prompt = make_prompt(model, itertools.chain(*encoded), images)
+        ends = [0, *itertools.accumulate(map(len, encoded))]
         landmarks = [ends[count] for count in chat.landmarks(segments)]
         for placed in prompt.images:
             landmarks = [at + (placed.stop - placed.start - 1) * (at > placed.start) for at in landmarks]
@@ -147,7 +144,7 @@ class Conversation(BaseModel):
 
 
 def conversation_ids(tokenizer: Tokenizer, path: Path) -> list[int]:
-    """Of a file that holds the arguments of `chat.render`. Each image is still one token."""
+    """The token ids of a JSON file that holds the arguments of `chat.render`. An image is one placeholder."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise K3Error(f"It is larger than the limit of {MAX_FILE_BYTES:,} bytes.")

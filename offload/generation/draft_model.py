@@ -1,4 +1,4 @@
-"""A smaller model as the guesser of drafts. It has a scheduler of its own, on the CPU."""
+"""A smaller model that proposes draft tokens. It has a runner of its own, on the CPU."""
 
 from dataclasses import replace
 
@@ -6,22 +6,24 @@ import numpy as np
 
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import PLAIN, choose_kernels
-from kimi_k3.offload.api.settings import Settings
-from kimi_k3.offload.checkpoint.folder import Checkpoint, open_checkpoint
-from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.places import ModelName
 from kimi_k3.offload.generation.drafts import NGRAM
 from kimi_k3.offload.generation.request import Sampling
-from kimi_k3.offload.generation.rollback import Tape
+from kimi_k3.offload.generation.rollback import Rollback
+from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.machine.devices import open_device
+from kimi_k3.offload.machine.progress import Terminal
+from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory import footprint
-from kimi_k3.offload.memory.planner import Workload
-from kimi_k3.offload.runner.batch import Feed, capacity_for
-from kimi_k3.offload.runner.scheduler import Scheduler
-from kimi_k3.router import TopK
+from kimi_k3.offload.memory.planner import Planner, Workload
+from kimi_k3.offload.runner.batch import Sequence, cut
+from kimi_k3.offload.runner.runner import Runner
+from kimi_k3.offload.runner.spec import released_spec
+from kimi_k3.offload.runner.states import SequenceState
 
-BUDGET_SHARE = 1 / 3  # the most that it takes of the memory, if it can do with that
-ROWS_ONE_BY_ONE = 8  # more tokens than this are caught up with as a prompt
+BUDGET_SHARE = 1 / 3  # the most of the memory that it takes, unless it needs more to run at all
+ROWS_ONE_BY_ONE = 8  # when it is further behind than this, it catches up by reading a prompt
 
 
 class DraftModel:
@@ -30,53 +32,66 @@ class DraftModel:
             checkpoint = open_checkpoint(model)
         except K3Error as error:
             raise K3Error(f"A draft is {NGRAM} or a model. {error}") from error
-        self.config = config = checkpoint.config
-        ours, theirs = checkpoint.tokenizer, target.tokenizer
+        config, ours, theirs = checkpoint.config, checkpoint.tokenizer, target.tokenizer
         if config.vocabulary != target.config.vocabulary or (ours and theirs and not ours.same_ranks(theirs)):
             raise K3Error(f"The draft model {checkpoint.folder} has another vocabulary than {target.folder}.")
-        (index := WeightIndex(config, checkpoint.tensors)).check()
-        kernels = PLAIN if settings.kernels == PLAIN else choose_kernels("cpu")
-        own = Settings(open_device("cpu", None)[0], kernels, settings.budget_bytes, 0, None, settings.read_ahead)
-        self.scheduler = Scheduler(index, own)
-        work = Workload((), 1, own.chunk_rows, config.moe.top_k, 0)
-        least = self.scheduler.needs(work).minimum_bytes
+        self.spec = released_spec(config, PLAIN if settings.kernels == PLAIN else choose_kernels("cpu"))
+        own = Settings((open_device("cpu", None)[0],), self.spec.kernels, 0, 0, None, settings.read_ahead)
+        own, work = own.in_common(checkpoint.index.fetch_bytes), Workload((), 1, own.chunk_rows, self.spec.top_k)
+        least = Planner(checkpoint.index, own).needs(work).minimum_bytes
         share = int(BUDGET_SHARE * (settings.budget_bytes - settings.process_bytes))
-        self.scheduler.settings = replace(self.scheduler.settings, budget_bytes=max(least, share))
-        self.plan = self.scheduler.plan(work)
+        own = replace(own, budget_bytes=max(least, share))
+        self.runner = Runner(checkpoint.index, own, self.spec.int8, Terminal(quiet=True))
+        self.plan = self.runner.planner.plan(work)
 
-    def __call__(self, sampling: Sampling) -> "ModelGuesser":
-        return ModelGuesser(self, sampling)
+    def __call__(self, sampling: Sampling) -> "ModelProposer":
+        return ModelProposer(self, sampling)
 
     def state_bytes(self, capacity: int) -> int:
-        return footprint.state_bytes(self.config, capacity) + footprint.tape_bytes(self.config, ROWS_ONE_BY_ONE)
+        config = self.runner.config
+        return footprint.state_bytes(config, capacity) + footprint.rollback_bytes(config, ROWS_ONE_BY_ONE)
 
 
-class ModelGuesser:
+class ModelProposer:
     free = False
 
     def __init__(self, model: DraftModel, sampling: Sampling) -> None:
-        self._scheduler, self._sampling = model.scheduler, sampling
-        self._scheduler.arrange(model.plan)
-        self._sequence = self._scheduler.new_sequence(capacity_for(1), np.dtype(np.float32), TopK())
-        self._logits = np.empty((1, model.config.vocabulary), np.float32)
-        self._start = self._streak = 0
-        self._guesses: list[int] = []  # for the positions from `_start` on
+        self._runner, self._sampling, self._sequence = model.runner, sampling, Sequence(model.spec)
+        self._runner.arrange(model.plan)
+        with self._runner.working():
+            self._state = SequenceState.empty(self._runner.config, footprint.capacity_for(1), model.spec.dtype)
+        self._position = self._start = self._streak = 0
+        self._proposed: list[int] = []  # for the positions from `_start` on
 
     def streak(self, tokens: list[int]) -> int | None:
-        """Also takes back the wrong guesses that its state has seen."""
-        if self._guesses:
-            came = tokens[self._start :][: len(self._guesses)]
-            right = next((n for n, token in enumerate(came) if token != self._guesses[n]), len(came))
-            self._streak, self._guesses = (self._streak + right) * (right == len(came)), []
-            self._scheduler.rewind(self._sequence, min(self._start + right, self._sequence.length, len(tokens) - 1))
-        return self._streak if len(tokens) < self._scheduler.config.max_positions else None
+        """This also takes the wrong proposals back out of its state."""
+        if self._proposed:
+            came = tokens[self._start :][: len(self._proposed)]
+            right = next((n for n, token in enumerate(came) if token != self._proposed[n]), len(came))
+            self._streak, self._proposed = (self._streak + right) * (right == len(came)), []
+            if (length := min(self._start + right, len(tokens) - 1)) < self._position:
+                self._position = length
+                with self._runner.working():
+                    self._rollback.rewind(length)
+            del self._rollback
+        return self._streak if len(tokens) < self._runner.config.max_positions else None
 
-    def guess(self, tokens: list[int], count: int) -> list[int]:
-        scheduler, sequence = self._scheduler, self._sequence
-        scheduler.grow(sequence, capacity_for(len(tokens) + count))
-        self._start, sequence.tape, ids = len(tokens), Tape(len(tokens)), tokens[sequence.length :]
+    def propose(self, tokens: list[int], count: int) -> list[int]:
+        with self._runner.working():
+            self._state.grow(footprint.capacity_for(len(tokens) + count))
+        self._start, ids = len(tokens), tokens[self._position :]
+        self._rollback: Rollback = Rollback(self._state, self._start)
         for _ in range(count):
-            scheduler.run([Feed(sequence, np.array(ids, np.int32), self._logits, len(ids) <= ROWS_ONE_BY_ONE)])
-            ids = [self._sampling.choose(self._logits[0], sequence.length, scheduler.settings.device)]
-            self._guesses += ids
-        return list(self._guesses)
+            ids = [self._next_token(ids)]
+            self._proposed += ids
+        return list(self._proposed)
+
+    def _next_token(self, ids: list[int]) -> int:
+        """Its plan has room for one chunk in a pass."""
+        runner, stop = self._runner, self._position + len(ids)
+        rows = 1 if len(ids) <= ROWS_ONE_BY_ONE else runner.settings.chunk_rows
+        for chunk in cut(self._sequence, np.array(ids, np.int32), self._position, rows, stop - 1):
+            with runner.run("Drafting", [chunk], self._rollback, again=chunk.stop < stop) as run:
+                slices = [np.asarray(logits)[0] for _, _, logits in run.logits()]
+        self._position = stop
+        return self._sampling.choose(np.concatenate(slices), stop, runner.settings.device)

@@ -13,7 +13,7 @@ class Scored(NamedTuple):
 
 
 class Scorer:
-    """Of the model's own distribution, before temperature and top-p."""
+    """Scores under the model's own distribution, before temperature and top-p."""
 
     def __init__(self, tokens: NDArray[np.int32], count: int) -> None:
         self._tokens, self._count = tokens, count

@@ -3,33 +3,22 @@
 import hashlib
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.config import VisionConfig
 from kimi_k3.errors import K3Error
-from kimi_k3.images import MAX_BYTES, Image
+from kimi_k3.images import MAX_BYTES, Image, PlacedImage
 from kimi_k3.offload.checkpoint.folder import RANKS, Checkpoint
 from kimi_k3.text import chat
 from kimi_k3.text.tokenizer import Tokenizer
 
 ImageSource = str | os.PathLike[str] | bytes
 Images = ImageSource | Iterable[ImageSource]
-
-
-class PlacedImage(NamedTuple):
-    image: Image
-    vision: VisionConfig
-    start: int
-    stop: int
-
-    def among(self, vectors: Mapping[str, NDArray[np.float32]]) -> NDArray[np.float32]:
-        return vectors[self.image.digest][: self.stop - self.start]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +34,7 @@ class Prompt:
         return Prompt(self.ids[start:stop], tuple(moved))
 
     def key(self, following: Sequence[int] = ()) -> NDArray[np.int64]:
-        """Equal beginnings of two keys give equal states."""
+        """The prefix cache's key: the ids, with each image's tokens replaced by a hash of the image."""
         key = np.concatenate([self.ids, np.array(following, np.int64)])
         for placed in self.images:
             digest = hashlib.sha256(f"{placed.image.digest}{placed.vision}".encode()).digest()
@@ -57,7 +46,7 @@ PromptLike = str | Iterable[int] | Prompt
 
 
 def open_image(source: ImageSource, name: str = "The image") -> Image:
-    """From a path, a data URL or a file's bytes."""
+    """Open an image from a path, a data URL or a file's bytes."""
     if isinstance(source, bytes):
         return Image.from_bytes(source, name)
     if not isinstance(source, str | os.PathLike):
@@ -81,7 +70,7 @@ def open_images(model: Checkpoint, sources: Images) -> list[Image]:
 
 
 def make_prompt(model: Checkpoint, prompt: PromptLike, images: Sequence[Image] = ()) -> Prompt:
-    """In a text, images go where it has their placeholder's spelling, or else before it."""
+    """Check and tokenize a prompt. In a text, images go at their placeholders, or before it if it has none."""
     if isinstance(prompt, Prompt):
         return prompt
     if isinstance(prompt, str):

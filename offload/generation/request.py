@@ -1,4 +1,4 @@
-"""One continuation: what is asked for, and what has come of it so far."""
+"""A request to continue a prompt: its options, and what has been generated so far."""
 
 import math
 import threading
@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.generation.logprobs import Scored, Scorer
+from kimi_k3.offload.generation.prefix_cache import Layout
 from kimi_k3.offload.generation.prompts import Prompt
+from kimi_k3.offload.generation.recorders import Recorder
 from kimi_k3.offload.machine.devices import with_float64
-from kimi_k3.offload.runner.spec import Variant
-from kimi_k3.router import Policy
+from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.sampling import sample
 from kimi_k3.text.reply import Delta, Reader
 
@@ -38,36 +39,46 @@ class Sampling:
         if self.temperature == 0:
             return int(logits.argmax())
         with jax.default_device(with_float64(device)):
-            return int(
-                _draw(logits, np.uint32(self.seed), position, min(1e30, float(self.temperature)), float(self.top_p))
-            )
+            temperature = min(1e30, float(self.temperature))
+            return int(_draw(logits, np.uint32(self.seed), position, temperature, float(self.top_p)))
 
 
 @jax.jit
 def _draw(logits: jax.Array, seed: jax.Array, position: int, temperature: float, top_p: float) -> jax.Array:
-    """The key depends on the seed and the position alone, and so on neither the batch nor a draft."""
+    """The random key depends only on the seed and the position, so neither the batch nor a draft changes a draw."""
     return sample(logits, jax.random.fold_in(jax.random.key(seed), position), temperature, top_p)
+
+
+@dataclass(frozen=True)
+class TeacherForcing(Sampling):
+    """Gives the tokens of a known text in place of drawing any, and keeps the logits that it was shown."""
+
+    text: tuple[int, ...] = ()  # the prompt's tokens too. Past its end, token 0 is given
+    logits: dict[int, NDArray[np.float32]] = field(default_factory=dict, repr=False)  # by the position predicted
+
+    def choose(self, logits: NDArray[np.float32], position: int, device: Any) -> int:
+        self.logits[position] = logits.copy()
+        return self.text[position] if position < len(self.text) else 0
 
 
 @dataclass(eq=False)
 class Request:
     prompt: Prompt
-    variant: Variant
+    spec: RunSpec
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_ids: frozenset[int] = frozenset()
     reader: Reader = field(default_factory=Reader)
-    reuse: bool = False  # whether it resumes from kept state, and leaves its own
-    logprobs: int | None = None  # score each token, and list so many of the best
-    echo: bool = False  # score the prompt too
-    traced: bool = False
-    policy: Policy | None = None  # in the place of the variant's top-k
+    reuse: bool = False  # whether it resumes from the prefix cache, and adds to it
+    logprobs: int | None = None  # score each new token, and list so many of the best
+    recorder: Recorder | None = None
+    headroom: int = 256  # positions that MLA's cache grows ahead by; most replies end long before `max_tokens`
     on_delta: Callable[[Delta], object] = lambda delta: None  # after each token, and once more at the end
 
     cancelled: threading.Event = field(default_factory=threading.Event)  # any thread may set it
+    layout: Layout | None = None  # fixed when it first runs
     token_ids: list[int] = field(default_factory=list)
     scores: list[Scored] = field(default_factory=list)
-    prompt_scores: list[Scored] = field(default_factory=list)  # from the second token on
     cached_tokens: int = 0
     finish_reason: str = ""  # "stop", "tool_calls", "length", "cancelled" or "error"
     error: Exception | None = None
@@ -81,8 +92,9 @@ class Request:
         return len(self.prompt.ids) + len(self.token_ids)
 
     @property
-    def scores_prompt(self) -> bool:
-        return self.echo and self.logprobs is not None and not self.token_ids
+    def most_positions(self) -> int:
+        """The most positions that it will fill. The last token is only predicted, so it fills none."""
+        return len(self.prompt.ids) + max(0, self.max_tokens - 1)
 
     def choose(self, logits: NDArray[np.float32], device: Any) -> str | None:
         """Take the next token. Returns the reason to finish, if there is one."""

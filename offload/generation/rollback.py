@@ -13,28 +13,35 @@ import jax.numpy as jnp
 from kimi_k3.kda import KDAState
 from kimi_k3.model import LayerState
 from kimi_k3.offload.runner import stages
+from kimi_k3.offload.runner.batch import Chunk
+from kimi_k3.offload.runner.states import SequenceState
 
 
-class Tape:
-    """Records the one-row chunks from position `start` on."""
+class Rollback:
+    """Wraps a sequence's state, and records the decoded tokens from position `start` on."""
 
-    def __init__(self, start: int) -> None:
-        self.start = start
+    def __init__(self, state: SequenceState, start: int) -> None:
+        self._state, self._start = state, start
         self._before: dict[int, KDAState] = {}
         self._steps: dict[int, list[Any]] = defaultdict(list)
 
-    def before_step(self, layer: int, position: int, state: LayerState) -> None:
-        if isinstance(state, KDAState) and position == self.start:
+    def take(self, chunk: Chunk, layer: int) -> LayerState:
+        if isinstance(state := self._state.take(chunk, layer), KDAState) and chunk.position == self._start:
             self._before[layer] = stages.copy(state)
-
-    def after_step(self, layer: int, position: int, state: LayerState) -> None:
-        if isinstance(state, KDAState) and position >= self.start:
-            self._steps[layer].append(stages.copy((state.history, state.latest)))
-
-    def rewind(self, layer: int, state: LayerState, length: int) -> LayerState:
-        if not isinstance(state, KDAState):
-            return replace(state, length=jnp.int32(length))
-        state = self._before.pop(layer)
-        for history, latest in self._steps.pop(layer)[: length - self.start]:
-            state = KDAState(stages.repeat_step(state.memory, latest), history, latest)
         return state
+
+    def put(self, chunk: Chunk, layer: int, state: LayerState) -> None:
+        if isinstance(state, KDAState) and chunk.position >= self._start:
+            self._steps[layer].append(stages.copy((state.history, state.latest)))
+        self._state.put(chunk, layer, state)
+
+    def rewind(self, length: int) -> None:
+        """Take back the tokens past `length`, of which there must be at least one."""
+        for layer, state in enumerate(layers := self._state.layers):
+            if not isinstance(state, KDAState):
+                layers[layer] = replace(state, length=jnp.int32(length))
+                continue
+            state = self._before.pop(layer)
+            for history, latest in self._steps.pop(layer)[: length - self._start]:
+                state = KDAState(stages.repeat_step(state.memory, latest), history, latest)
+            layers[layer] = state

@@ -1,154 +1,151 @@
 """A request in the running batch: its state, its chunks for each pass, and what it makes of their logits."""
 
+import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import NDArray
 
+from kimi_k3.errors import K3Error
+from kimi_k3.images import PlacedImage
 from kimi_k3.mla import MLAState
 from kimi_k3.offload.generation.drafts import MAX_DRAFT_TOKENS, Draft
-from kimi_k3.offload.generation.logprobs import Scorer
-from kimi_k3.offload.generation.prefix_cache import Prefix, PrefixCache, keep_entries, restore
-from kimi_k3.offload.generation.prompts import PlacedImage
+from kimi_k3.offload.generation.prefix_cache import (
+    Prefix,
+    PrefixCache,
+    Snapshots,
+    Span,
+    first_tokens,
+    keep_entries,
+    restore,
+)
+from kimi_k3.offload.generation.recorders import Recorder
 from kimi_k3.offload.generation.request import Request
-from kimi_k3.offload.generation.rollback import Tape
-from kimi_k3.offload.runner.batch import Chunk, Feed, Sequence, capacity_for, cut, edges
-from kimi_k3.offload.runner.scheduler import Scheduler
-from kimi_k3.offload.runner.spec import NUMERICS
-from kimi_k3.router import TopK
-
-HEADROOM = 256  # positions; a cache grows as it fills, since most replies end long before their limit
+from kimi_k3.offload.generation.rollback import Rollback
+from kimi_k3.offload.memory import footprint
+from kimi_k3.offload.runner.batch import Chunk, Sequence, cut, edges
+from kimi_k3.offload.runner.runner import Runner
+from kimi_k3.offload.runner.states import SequenceState, StateStore
 
 
-class Flight:
+class Piece(NamedTuple):
+    """Tokens that take the memory of one prompt chunk: such a chunk, or some tokens that are decoded again."""
+
+    start: int
+    stop: int
+    rows: int  # of each of its chunks
+
+
+class RunningRequest(Sequence):
     """Making one takes no memory, so that it can be planned for. `begin` makes its state."""
 
-    sequence: Sequence
+    state: SequenceState
+    store: StateStore  # for the next pass: `state`, perhaps in a wrapper
 
-    def __init__(self, request: Request, scheduler: Scheduler, prefixes: PrefixCache) -> None:
-        self.request, self._scheduler, self._prefixes = request, scheduler, prefixes
-        self.known = request.length  # tokens that are read as a prompt: after a restart, the generated ones too
-        self.begun = False
+    def __init__(self, request: Request, runner: Runner, prefixes: PrefixCache) -> None:
+        super().__init__(request.spec)
+        self.request, self._runner, self._prefixes = request, runner, prefixes
+        self.recorder = request.recorder or Recorder()
+        self.begun, self.capacity = False, 0
         self.draft: Draft | None = None
-        resumes = request.reuse and not (request.scores_prompt or request.traced)
+        self.failure: K3Error | None = None
+        self.image_vectors: dict[int, NDArray[np.float32]] = {}
+        self._drafted: list[int] = []
+
         key = request.prompt.key(request.token_ids)
-        found = prefixes.find(key, request.variant) if resumes else None
-        self.resumed_at = 0 if found is None else len(found.key)
+        found = prefixes.find(key, request.spec, request.layout) if request.reuse and not request.recorder else None
         self._found, self._parent = found, found and weakref.ref(found)
+        self.position = len(found.key) if found else 0
+        # Landmarks cut a prompt even when nothing is cached there, so that the bits do not depend on the cache's room.
+        stops = sorted(at for at in {*request.prompt.landmarks, len(request.prompt.ids)} if at > self.position)
+        new = (*(Span(at, False) for at in stops), Span(len(request.prompt.ids) + request.max_tokens, True))
+        self._layout = request.layout or (found.layout if found else ()) + new
+        self.pending = self._pieces()  # to be computed before its next token can be drawn
         self.marks = self._choose_marks(key) if request.reuse else []
-        self._vectors: dict[int, NDArray[np.float32]] = {}
-        self._scorers: dict[Chunk, Scorer] = {}
-        self._guesses: list[int] = []
-        self.capacity = 0
-        self.make_headroom()
+        self._make_headroom()
 
     @property
-    def position(self) -> int:
-        return self.sequence.length if self.begun else self.resumed_at
+    def dropped(self) -> bool:
+        return bool(self.failure) or self.request.cancelled.is_set()
 
-    @property
-    def prompt_edges(self) -> list[int]:
-        """Of the chunks that are left. Landmarks cut a prompt even where nothing is kept, for the same bits."""
-        if self.position >= self.known:
-            return [self.position]
-        return edges(self.position, self.known, self._scheduler.settings.chunk_rows, self.request.prompt.landmarks)
+    def fail(self, error: K3Error) -> None:
+        self.failure = error
 
     @property
     def images(self) -> list[PlacedImage]:
-        """Those that are yet to be read."""
+        """The images that it has yet to read."""
         return [placed for placed in self.request.prompt.images if placed.stop > self.position]
 
-    @property
-    def unseen(self) -> list[PlacedImage]:
-        return [placed for placed in self.images if placed.start not in self._vectors]
-
-    def make_headroom(self) -> None:
-        request = self.request
-        last = len(request.prompt.ids) + max(0, request.max_tokens - 1)
-        if self.capacity < min(last, request.length + MAX_DRAFT_TOKENS):
-            self.capacity = capacity_for(min(last, request.length + HEADROOM))
-
     def begin(self) -> None:
-        """Layer by layer, so that a prefix that has been evicted for this gives back its memory meanwhile."""
-        request, scheduler, found = self.request, self._scheduler, self._found
-        self._logits = np.empty((1, scheduler.config.vocabulary), np.float32)
-        capacity, policy = self.capacity if found is None else None, request.policy or TopK(request.variant.top_k)
-        self.sequence = scheduler.new_sequence(capacity, NUMERICS[request.variant.numerics], policy, request.traced)
-        self.sequence.isolated, self.sequence.cancelled, self.begun = True, request.cancelled, True
-        if found is not None:
-            layers, self._logits[0] = list(found.layers), 0 if found.logits is None else found.logits
-            self._found = found = None
-            with jax.default_device(scheduler.settings.device):
-                self.sequence.state = [restore(layers.pop(0), self.capacity) for _ in self.sequence.state]
-            self.sequence.length = self.resumed_at
+        """A prefix is restored layer by layer: if it was evicted to make room, its memory is freed along the way."""
+        config, found = self._runner.config, self._found
+        self.request.layout, self.begun = self._layout, True
+        self._logits = np.empty((1, config.vocabulary), np.float32)
+        if found is None:
+            self.store = self.state = SequenceState.empty(config, self.capacity, self.spec.dtype)
+            return
+        layers, self._logits[0] = list(found.layers), 0 if found.logits is None else found.logits
+        self._found = found = None
+        self.store = self.state = SequenceState([restore(layers.pop(0), self.capacity) for _ in range(config.layers)])
 
-    def show(self, vectors: dict[str, NDArray[np.float32]]) -> None:
-        self._vectors |= {placed.start: placed.among(vectors) for placed in self.unseen}
-
-    def prompt_chunks(self, stop: int, marks: list[int]) -> list[Chunk]:
-        tokens, start = np.array(self.request.tokens, np.int32), self.position
-        logits = None if self.request.scores_prompt else self._logits[: stop == self.known]
-        self._feed = Feed(self.sequence, tokens[start:stop], logits, False, self._vectors, {at: {} for at in marks})
-        chunks = list(cut(self._feed, self._scheduler.settings.chunk_rows, self.request.prompt.landmarks))
-        if logits is None:
-            count = self.request.logprobs or 0
-            self._scorers = {chunk: Scorer(tokens[chunk.position + 1 : chunk.stop + 1], count) for chunk in chunks}
-        return chunks
+    def pending_chunks(self, pieces: int, marks: list[int]) -> list[Chunk]:
+        """Of so many of the pending pieces. The state at those `marks` that they reach goes to the prefix cache."""
+        tokens, taken = np.array(self.request.tokens, np.int32), self.pending[:pieces]
+        self.store = Snapshots(self.state, [at for at in marks if at <= taken[-1].stop])
+        return [chunk for start, stop, rows in taken for chunk in self._cut(tokens[start:stop], start, rows)]
 
     def decoding_chunks(self, most: int, cost: Callable[[int], float], most_drafted: int) -> list[Chunk]:
-        """The latest token, and up to `most` guesses at the next. Each has a chunk of one row, as it would alone."""
-        request, position = self.request, self.position
+        """The latest token, and up to `most` draft tokens after it. Each is a chunk of one row, as without drafts."""
+        request = self.request
         most = min(most, request.max_tokens - len(request.token_ids) - 1)
-        guesses = [token for token in request.reader.expected() if token not in request.stop_ids][:most]
-        self._guesses = guesses or (
-            self.draft.propose(request.tokens, min(most, most_drafted), cost) if self.draft else []
-        )
-        if self.capacity > self._allocated():
-            self._scheduler.grow(self.sequence, self.capacity)
-        self.sequence.tape = Tape(position + 1) if self._guesses else None
-        ids = np.array([request.token_ids[-1], *self._guesses], np.int32)
-        self._logits = np.empty((len(ids), self._logits.shape[1]), np.float32)
-        self._feed = Feed(self.sequence, ids, self._logits, decoding=True)
-        return list(cut(self._feed, 1))
+        self._drafted = [token for token in request.reader.expected() if token not in request.stop_ids][:most]
+        if self.draft and not self._drafted:
+            self._drafted = self.draft.propose(request.tokens, min(most, most_drafted), cost)
+        self.state.grow(self.capacity)
+        self.store = Rollback(self.state, self.position + 1) if self._drafted else self.state
+        self._logits = np.empty((1 + len(self._drafted), self._logits.shape[1]), np.float32)
+        return self._cut(np.array([request.token_ids[-1], *self._drafted], np.int32), self.position, 1)
 
-    def score(self, chunk: Chunk, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
-        if chunk in self._scorers:
-            self._scorers[chunk].add(first_token, values := np.asarray(logits))
-            self._logits[0, first_token : first_token + values.shape[1]] = values[chunk.count - 1]
+    def add_logits(self, chunk: Chunk, first_token: int, padded: Float[Array, "rows tokens"]) -> None:
+        logits = np.asarray(padded)[: chunk.logit_rows]
+        if self.recorder.wants_all_logits:
+            self.recorder.add_logits(chunk, first_token, logits)
+        if (row := chunk.stop - self.request.length) >= 0:
+            self._logits[row, first_token : first_token + logits.shape[1]] = logits[-1]
 
-    def after_pass(self) -> None:
-        for scorer in self._scorers.values():
-            self.request.prompt_scores += scorer.results()
-        for at, states in sorted(self._feed.kept.items()):
-            self.keep(at, states.__getitem__)
-        self._vectors = {placed.start: self._vectors[placed.start] for placed in self.images}
-        self._scorers = {}
-        del self._feed
+    def after_pass(self, position: int) -> None:
+        self.position, self.pending = position, [piece for piece in self.pending if piece.stop > position]
+        self.image_vectors = {placed.start: self.image_vectors[placed.start] for placed in self.images}
+        if isinstance(self.store, Snapshots):
+            for at, states in self.store.states.items():
+                self.keep(at, states.__getitem__)
+            self.store = self.state
 
     def advance(self) -> str | None:
-        """Take a token, and one more for each guess that was right. Returns the reason to finish, if there is one."""
-        request, scheduler, traffic = self.request, self._scheduler, self._scheduler.traffic
-        start = self.position - len(self._guesses)
-        for row, guess in enumerate([*self._guesses, None]):
-            reason = request.choose(self._logits[row], scheduler.settings.device)
-            if reason or request.token_ids[-1] != guess:
+        """Draw a token, and one more for each draft token that was right. Returns the reason to finish, if any."""
+        request, traffic = self.request, self._runner.traffic
+        for accepted, drafted in enumerate([*self._drafted, None]):
+            reason = request.choose(self._logits[accepted], self._runner.settings.device)
+            if reason or request.token_ids[-1] != drafted:
                 break
         if self.draft:
-            self.draft.learn(request.token_ids[-row - 1 :])
-        traffic.draft_tokens += len(self._guesses)
-        traffic.accepted_tokens += row
-        scheduler.rewind(self.sequence, start + row)
-        self._logits, self._guesses = self._logits[row : row + 1], []
-        self.make_headroom()
+            self.draft.learn(request.token_ids[-accepted - 1 :])
+        traffic.draft_tokens += len(self._drafted)
+        traffic.accepted_tokens += accepted
+        if isinstance(self.store, Rollback) and (rejected := len(self._drafted) - accepted):
+            self.position -= rejected
+            self.store.rewind(self.position)
+        self.store, self._logits, self._drafted = self.state, self._logits[accepted : accepted + 1], []
+        self._make_headroom()
         return reason
 
     def keep(self, length: int, kda_state: Callable[[int], Any] | None = None) -> None:
-        """Leave a prefix. Without `kda_state` it is the whole state, which is then let go of layer by layer."""
-        parent, state, layers = self._parent and self._parent(), self.sequence.state, []
+        """Add a prefix to the cache. Without `kda_state` it is the whole state, which is let go of layer by layer."""
+        parent, state, layers = self._parent and self._parent(), self.state.layers, []
         if parent and len(parent.key) == length and parent.logits is not None:
             return
         for layer, own in enumerate(state):
@@ -157,17 +154,35 @@ class Flight:
             else:
                 layers.append(kda_state(layer) if kda_state else jax.tree.map(np.array, own))
             state[layer] = own if kda_state else None
-        logits = self._logits[0].copy() if length == self.position >= self.known else None
+        logits = self._logits[0].copy() if length == self.position and not self.pending else None
         key = self.request.prompt.key(self.request.token_ids)[:length]
-        self._prefixes.add(prefix := Prefix(key, self.request.variant, layers, logits))
+        self._prefixes.add(prefix := Prefix(key, self.spec, first_tokens(self._layout, length), layers, logits))
         self._parent = weakref.ref(prefix)
 
-    def _allocated(self) -> int:
-        return next((len(state.cache) for state in self.sequence.state if isinstance(state, MLAState)), self.capacity)
+    def _cut(self, ids: NDArray[np.int32], position: int, rows: int) -> list[Chunk]:
+        logits_from = 0 if self.recorder.wants_all_logits else self.request.length - 1
+        return list(cut(self, ids, position, rows, logits_from, capture=self.recorder.sites, images=self.image_vectors))
+
+    def _pieces(self) -> list[Piece]:
+        """The prompt; and if the request has started again, the tokens that it had generated."""
+        config, rows, top_k = self._runner.config, self._runner.settings.chunk_rows, self.spec.top_k
+        row_bytes = footprint.chunk_bytes(config, 1, top_k) + footprint.CHUNK_OVERHEAD_BYTES
+        decoded_rows = max(1, footprint.chunk_bytes(config, rows, top_k) // row_bytes)
+        pieces, start = list[Piece](), self.position
+        for stop, decoded in first_tokens(self._layout, self.request.length):
+            cuts = edges(start, stop, decoded_rows if decoded else rows)
+            pieces += (Piece(*ends, 1 if decoded else rows) for ends in itertools.pairwise(cuts))
+            start = max(start, stop)
+        return pieces
 
     def _choose_marks(self, key: NDArray[np.int64]) -> list[int]:
-        """Where to keep state. For plain text: its end, and a chunk's edge in case its last token will change."""
-        rows, landmarks = self._scheduler.settings.chunk_rows, self.request.prompt.landmarks
-        shared = self._prefixes.shared_length(key, self.request.variant)
-        marks = {*(landmarks or (self.known, (self.known - 1) // rows * rows)), shared // rows * rows}
-        return sorted(at for at in marks if at > self.resumed_at)
+        """Where to cache the state. For plain text: at its end, and at a chunk's edge in case the end changes."""
+        rows, prompt = self._runner.settings.chunk_rows, self.request.prompt
+        marks = {*(prompt.landmarks or (len(prompt.ids), (len(prompt.ids) - 1) // rows * rows))}
+        marks.add(self._prefixes.shared_length(key, self.spec) // rows * rows)
+        return [piece.stop for piece in self.pending if piece.stop in marks]
+
+    def _make_headroom(self) -> None:
+        request = self.request
+        if self.capacity < min(request.most_positions, request.length + MAX_DRAFT_TOKENS):
+            self.capacity = footprint.capacity_for(min(request.most_positions, request.length + request.headroom))

@@ -1,4 +1,4 @@
-"""Kept prefixes on the disk, to be taken up by another process that runs the same model and variant."""
+"""The prefix cache on the disk, to be loaded by another process that runs the same model and variant."""
 
 import zlib
 from dataclasses import asdict
@@ -14,15 +14,15 @@ from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.disk.files import exclusive
 from kimi_k3.offload.disk.saves import Saves, has_step
 from kimi_k3.offload.disk.sizes import format_size
-from kimi_k3.offload.generation.prefix_cache import Prefix, arrays_of
-from kimi_k3.offload.runner.spec import Variant
+from kimi_k3.offload.generation.prefix_cache import Prefix, Span, arrays_of
+from kimi_k3.offload.runner.spec import RunSpec, Variant
 
 FORMAT, VERSION = "kimi-k3-state", 1
 LOCK, STEPS = "kimi-k3-state.lock", "steps"
 
 
 def claim(folder: Path) -> None:
-    """Make the folder, or refuse it now, and not after the work that it was to hold."""
+    """Make the folder, or refuse it now rather than after the work that was to be saved in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not (folder / LOCK).exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
@@ -37,7 +37,6 @@ def holds_state(folder: Path) -> bool:
 
 
 def save(folder: Path, model: Checkpoint, variant: Variant, prefixes: list[Prefix], messages: Any) -> None:
-    prefixes = [prefix for prefix in prefixes if prefix.variant == variant]
     arrays = {key: array for key, array in arrays_of(prefixes).items() if array.size}
     numbers = {key: number for number, key in enumerate(arrays)}
 
@@ -53,6 +52,7 @@ def save(folder: Path, model: Checkpoint, variant: Variant, prefixes: list[Prefi
         "arrays": [[array.dtype.name, array.shape] for array in arrays.values()],
         "crc32": [zlib.crc32(array.data) for array in raw],
         "prefixes": [[listed(part) for part in (p.key, p.logits, *p.layers)] for p in prefixes],
+        "layouts": [prefix.layout for prefix in prefixes],
         "messages": messages,
     }
     claim(folder)
@@ -60,7 +60,9 @@ def save(folder: Path, model: Checkpoint, variant: Variant, prefixes: list[Prefi
         Saves(folder / STEPS).save(record, raw)
 
 
-def load(folder: Path, model: Checkpoint, variant: Variant, limit_bytes: int) -> tuple[list[Prefix], Any]:
+def load(
+    folder: Path, model: Checkpoint, spec: RunSpec, variant: Variant, limit_bytes: int
+) -> tuple[list[Prefix], Any]:
     saves = Saves(folder / STEPS)
     if not isinstance(record := saves.record(), dict) or record.get("format") != FORMAT:
         raise K3Error(f"{folder} holds no saved state.")
@@ -74,10 +76,10 @@ def load(folder: Path, model: Checkpoint, variant: Variant, limit_bytes: int) ->
     sizes = [dtype.itemsize * int(np.prod(shape)) for dtype, shape in forms]
     if sum(sizes) > limit_bytes:
         raise K3Error(
-            f"{folder} holds {format_size(sum(sizes))} of state, and {format_size(limit_bytes)} may be kept. "
+            f"{folder} holds {format_size(sum(sizes))} of state; the prefix cache holds {format_size(limit_bytes)}. "
             "Raise --prefix_cache or --memory."
         )
-    raw = saves.arrays([np.empty(size, np.uint8) for size in sizes]) if sizes else []
+    raw = list(saves.arrays()) if sizes else []
     if [zlib.crc32(array.data) for array in raw] != record["crc32"]:
         raise K3Error(f"{folder} is damaged: an array does not match its checksum.")
     arrays = [array.view(dtype).reshape(shape) for array, (dtype, shape) in zip(raw, forms, strict=True)]
@@ -89,9 +91,9 @@ def load(folder: Path, model: Checkpoint, variant: Variant, limit_bytes: int) ->
             return tuple(own)
         return jax.tree.map(lambda leaf: next(own) if leaf.size else np.empty(leaf.shape, leaf.dtype), empty)
 
-    return [
-        Prefix(
-            arrays[key], variant, [layer(*item) for item in enumerate(layers)], arrays[logits[0]] if logits else None
-        )
-        for [key], logits, *layers in record["prefixes"]
-    ], record["messages"]
+    prefixes = []
+    for number, ([key], logits, *layers) in enumerate(record["prefixes"]):
+        spans = record["layouts"][number] if "layouts" in record else [(len(arrays[key]), False)]
+        layout, states = tuple(Span(*span) for span in spans), [layer(*item) for item in enumerate(layers)]
+        prefixes.append(Prefix(arrays[key], spec, layout, states, arrays[logits[0]] if logits else None))
+    return prefixes, record["messages"]

@@ -25,7 +25,7 @@ class Address(NamedTuple):
 
 
 class Remote:
-    """One address serves all threads: the hub allows a few thousand look-ups in five minutes."""
+    """A shard on the hub. All threads share its signed address: the hub allows a few thousand look-ups in 5 minutes."""
 
     def __init__(self, url: str, file: Listed) -> None:
         self._url, self._file = url, file
@@ -74,9 +74,8 @@ class Remote:
         with self._lock:
             if self._address is None or time.time() >= self._address.renew_at:
                 # No Range, or the signature would cover that range alone. Without Accept, Xet gives no address.
-                found = huggingface_hub.get_hf_file_metadata(
-                    self._url, headers={"Accept": "*/*"}, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
-                )
+                timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+                found = huggingface_hub.get_hf_file_metadata(self._url, headers={"Accept": "*/*"}, timeout=timeout)
                 if found.size not in (None, self._file.size):
                     raise K3Error(f"The hub's {self._file.name} has {found.size:,} bytes, not {self._file.size:,}.")
                 self._address = _describe(found.location, self._url)
@@ -84,7 +83,7 @@ class Remote:
 
 
 def _describe(location: str, hub_url: str) -> Address:
-    """The token goes along only if the hub, or a mirror in its place, serves the file itself."""
+    """The access token is sent only if the hub, or a mirror of it, serves the file without a redirect."""
     target, hub, now = httpx.URL(location), httpx.URL(hub_url), time.time()
     on_hub = (target.scheme, target.netloc) == (hub.scheme, hub.netloc)
     expires = target.params.get("Expires", "")

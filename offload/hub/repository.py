@@ -69,9 +69,9 @@ class Repository:
                 )
 
         shutil.rmtree(scratch, ignore_errors=True)
-        return Path(persist(fetch, name, attempts=3)).resolve()  # each has tries of its own
+        return Path(persist(fetch, name, attempts=3)).resolve()  # the library also retries within each
 
     def cached(self, name: str) -> Path | None:
-        """A file of that name in the hub's cache. Its hash has yet to tell whether it is the same."""
+        """A file of that name in the Hugging Face cache. The caller must check its hash."""
         found = (huggingface_hub.try_to_load_from_cache(self.id, name, revision=at) for at in (self.commit, "main"))
         return next((Path(path).resolve() for path in found if isinstance(path, str)), None)

@@ -28,7 +28,7 @@ class BadReply(Exception):
 def persist(
     action: Callable[[], Result], what: str, cancelled: threading.Event | None = None, attempts: int = ATTEMPTS
 ) -> Result:
-    """The messages hold no text of the HTTP library's, which may quote a request's headers, and so the token."""
+    """Retry with waits. The HTTP library's messages are never shown, since they may quote the access token."""
     cancelled = cancelled or threading.Event()
     for attempt in range(1, attempts + 1):
         try:
@@ -40,16 +40,15 @@ def persist(
                 raise K3Error(f"Fetching {what} failed on try {attempt}: {reason}. Try again {later}.") from error
         seconds = max(asked, min(LONGEST_WAIT_SECONDS, FIRST_WAIT_SECONDS * 2 ** (attempt - 1)))
         if seconds >= 1:
-            logging.log_every_n_seconds(
-                logging.WARNING, "Fetching %s: %s. Trying again in %.0f s.", 1, what, reason, seconds
-            )
+            message = "Fetching %s: %s. Trying again in %.0f s."
+            logging.log_every_n_seconds(logging.WARNING, message, 1, what, reason, seconds)
         if cancelled.wait(seconds):
             break
     raise K3Error(f"Fetching {what} was cancelled.")
 
 
 def _judge(error: BaseException, what: str) -> str:
-    """The reason, if the failure may pass. One that will not is raised."""
+    """Describe a failure that is worth another try. Any other is raised."""
     if isinstance(error, errors.OfflineModeIsEnabled):
         raise K3Error(f"Cannot fetch {what}, which is not on the disk: offline mode is on. Unset HF_HUB_OFFLINE.")
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
@@ -64,7 +63,7 @@ def _judge(error: BaseException, what: str) -> str:
     if isinstance(error, BadReply):
         return str(error)
     if isinstance(error, OSError) and error.errno:
-        raise error  # the disk's
+        raise error  # an error of the disk, not of the network
     return f"the connection failed ({type(error).__name__})"
 
 

@@ -9,21 +9,21 @@ from absl import logging
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.folder import MAX_FILE_BYTES, shard_names
-from kimi_k3.offload.checkpoint.places import find_file
+from kimi_k3.offload.checkpoint.places import PRIVATE, find_file
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.hub.repository import Listed
 from kimi_k3.offload.installer import integrity
-from kimi_k3.offload.installer.install import PRIVATE, Install
+from kimi_k3.offload.installer.install import Install
 from kimi_k3.offload.installer.ledger import Entry
-from kimi_k3.offload.installer.meter import Meter
+from kimi_k3.offload.machine.progress import Terminal
 
 SMALL_FILES = (".json", ".model", ".txt", ".md", "LICENSE")  # and no code
 
 
-def require_same_files(files: list[Listed], folders: list[Path], meter: Meter) -> dict[str, str]:
-    """Before a folder of the user's becomes an install. Returns the stamps of the shards that matched."""
+def require_same_files(files: list[Listed], folders: list[Path], terminal: Terminal) -> dict[str, str]:
+    """Check a user's folder before it becomes an install. Returns the stamps of the shards that match the hub's."""
     found = {file: path for file in files if _is_wanted(file) and (path := find_file(folders, file.name))}
-    with meter.counting("Checking what is here", sum(file.size for file in found)) as advance:
+    with terminal.counting("Checking what is here", sum(file.size for file in found)) as advance:
         others = [path for file, path in found.items() if not integrity.matches(file, path, advance)]
     if others:
         raise K3Error(
@@ -43,7 +43,7 @@ def _is_wanted(file: Listed) -> bool:
 
 
 def fetch_small_files(install: Install) -> list[Entry]:
-    """Returns the shards that they call for."""
+    """Fetch the config and the other small files. Returns the shards that the index names."""
     entries, staging = install.ledger.entries(), install.folder / PRIVATE / "staging"
     for name, entry in entries.items():
         if not _is_small(entry):
@@ -68,7 +68,7 @@ def fetch_small_files(install: Install) -> list[Entry]:
     return [entries[name] for name in names]
 
 
-def take_stock(install: Install, shards: list[Entry], meter: Meter) -> None:
+def take_stock(install: Install, shards: list[Entry], terminal: Terminal) -> None:
     """Afterwards a shard is whole and sound, or partial and true to the ledger, or has no file."""
     unchecked = {}
     for entry in shards:
@@ -80,7 +80,7 @@ def take_stock(install: Install, shards: list[Entry], meter: Meter) -> None:
                 install.accept(entry, path)
             else:
                 unchecked[entry] = path
-    with meter.counting("Checking what is here", sum(entry.size for entry in unchecked)) as advance:
+    with terminal.counting("Checking what is here", sum(entry.size for entry in unchecked)) as advance:
         for entry, path in unchecked.items():
             if integrity.matches(entry, path, advance):
                 install.accept(entry, path)

@@ -11,27 +11,26 @@ from absl import logging
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint import places
-from kimi_k3.offload.checkpoint.bundled import NANO
-from kimi_k3.offload.checkpoint.folder import open_checkpoint, read_config
-from kimi_k3.offload.checkpoint.places import ModelName
+from kimi_k3.offload.checkpoint.folder import read_config
+from kimi_k3.offload.checkpoint.places import LEDGER, NANO, PRIVATE, ModelName
 from kimi_k3.offload.disk import sparse
 from kimi_k3.offload.disk.files import exclusive, require_space
 from kimi_k3.offload.disk.sizes import format_size, parse_size
 from kimi_k3.offload.hub.repository import K3, Repository
 from kimi_k3.offload.installer import adoption, integrity
 from kimi_k3.offload.installer.eviction import keeping_all
-from kimi_k3.offload.installer.install import LEDGER, PRIVATE, Install, writing
+from kimi_k3.offload.installer.install import Install, writing
 from kimi_k3.offload.installer.ledger import EVICTABLE, Entry, Ledger
-from kimi_k3.offload.installer.meter import Meter
+from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.installer.parts import Part, State, runs
 from kimi_k3.offload.installer.survey import Survey, survey
 from kimi_k3.offload.installer.transfer import Transfer
 from kimi_k3.offload.machine.hosts import Hosts, require_place
-from kimi_k3.offload.memory.plan import EXPERT_BUFFERS
+from kimi_k3.offload.machine.progress import Terminal
 
 CONNECTIONS = 8
 UNBOUNDED = -1
-MAX_CONNECTIONS = EXPERT_BUFFERS  # the scheduler has no more experts in flight
+MAX_CONNECTIONS = 16  # a pass reads no more experts at once
 
 
 def download(
@@ -60,25 +59,25 @@ def download(
     if connections is not None and connections not in range(1, MAX_CONNECTIONS + 1):
         raise K3Error(f"connections must be from 1 to {MAX_CONNECTIONS}, not {connections!r}.")
     limit = None if disk_cache is None else UNBOUNDED if str(disk_cache).lower() == "none" else parse_size(disk_cache)
-    given, meter = _folders(dir), Meter(progress)
+    given, terminal = _folders(dir), Terminal(quiet=not progress)
     with writing(given[0] if given else model):
-        if (install := _find_install(os.fspath(model), given, revision, meter)) is None:
+        if (install := _find_install(os.fspath(model), given, revision, terminal)) is None:
             open_checkpoint(model)
             return survey(model)
         with exclusive(install.folder / PRIVATE / "download.lock", f"downloading into {install.folder}"):
             _configure(install, given, connections)
-            _Download(install, stream or bool(share), UNBOUNDED if share else limit, share, meter).run()
+            _Download(install, stream or bool(share), UNBOUNDED if share else limit, share, terminal).run()
     return survey(install.folder)
 
 
 def _folders(given: ModelName | Sequence[ModelName]) -> list[Path]:
-    """Several may be joined as in `--model`."""
+    """The folders that were given. Several may be joined by a colon, as in `--model`."""
     names = [given] if isinstance(given, str | os.PathLike) else given
     return [Path(part).expanduser().resolve() for name in names for part in os.fspath(name).split(os.pathsep) if part]
 
 
-def _find_install(model: str, given: list[Path], revision: str | None, meter: Meter) -> Install | None:
-    """The one that is meant, made if need be. None where the user has a copy that needs none."""
+def _find_install(model: str, given: list[Path], revision: str | None, terminal: Terminal) -> Install | None:
+    """Find or make the install that the user means. None if they have a complete copy of their own."""
     if model == NANO or not places.is_hub_id(model) or (Path(model) / "config.json").exists():
         install, id = Install.find(places.find_folders(model)[0]), None
         if install is None and given:
@@ -86,7 +85,7 @@ def _find_install(model: str, given: list[Path], revision: str | None, meter: Me
     else:
         folder, id = given[0] if given else places.installed_folder(model) or places.default_folder(model), model
         try:
-            install = Install.find(folder) or _create([folder, *given[1:]], Repository.at(id, revision), meter)
+            install = Install.find(folder) or _create([folder, *given[1:]], Repository.at(id, revision), terminal)
         except K3Error as error:
             if given or folder.exists() or not places.cached_folder(id):
                 raise
@@ -102,9 +101,9 @@ def _find_install(model: str, given: list[Path], revision: str | None, meter: Me
     return install
 
 
-def _create(folders: list[Path], repository: Repository, meter: Meter) -> Install:
+def _create(folders: list[Path], repository: Repository, terminal: Terminal) -> Install:
     folder, files = folders[0], repository.files()
-    stamps = adoption.require_same_files(files, folders, meter)
+    stamps = adoption.require_same_files(files, folders, terminal)
     (folder / PRIVATE).mkdir(parents=True, exist_ok=True)
     with exclusive(folder / PRIVATE / "room.lock"):
         if not (ledger := Ledger(folder / LEDGER)).version:
@@ -115,7 +114,7 @@ def _create(folders: list[Path], repository: Repository, meter: Meter) -> Instal
 
 
 def _link(id: str, folder: Path) -> None:
-    """So that `--model ID` finds the latest install in a folder of the user's choice."""
+    """Link an install from the cache folder, so that `--model ID` finds it in a folder of the user's choice."""
     link = places.default_folder(id)
     if link.resolve() != folder.resolve() and (link.is_symlink() or not link.exists()):
         link.parent.mkdir(parents=True, exist_ok=True)
@@ -130,15 +129,16 @@ def _configure(install: Install, given: list[Path], connections: int | None) -> 
     others = [folder for folder in dict.fromkeys([*known, *given]) if folder != install.folder.resolve()]
     for folder in others:
         (folder / PRIVATE).mkdir(parents=True, exist_ok=True)
-    install.ledger.configure(
-        other_folders=list(map(str, others)), connections=connections or install.ledger.setting("connections")
-    )
+    connections = connections or install.ledger.setting("connections")
+    install.ledger.configure(other_folders=list(map(str, others)), connections=connections)
 
 
 class _Download:
-    def __init__(self, install: Install, stream: bool, limit: int | None, share: Hosts | None, meter: Meter) -> None:
-        self.share = share
-        self.install, self.ledger, self.stream, self.limit, self.meter = install, install.ledger, stream, limit, meter
+    def __init__(
+        self, install: Install, stream: bool, limit: int | None, share: Hosts | None, terminal: Terminal
+    ) -> None:
+        self.install, self.ledger, self.terminal = install, install.ledger, terminal
+        self.stream, self.limit, self.share = stream, limit, share
 
     def run(self) -> None:
         install, ledger = self.install, self.ledger
@@ -151,7 +151,7 @@ class _Download:
             read_config(install.folder)
         except K3Error as error:
             logging.warning("This model will not run here. %s", error)
-        adoption.take_stock(install, shards, self.meter)
+        adoption.take_stock(install, shards, self.terminal)
         total, entries = sum(entry.size for entry in shards), ledger.entries("shard")
         shards = [entries[e.name] for e in shards if install.partial(e.name) or not install.whole(e.name)]
         homes = self._place(shards)
@@ -170,7 +170,7 @@ class _Download:
                 with install.partial_path(homes[entry.name], entry.name).open("ab") as file:
                     file.truncate(entry.size)
             install.claim([])  # in case the limit was lowered
-            with self.meter.counting("Downloading", sum(sizes.values())) as advance:
+            with self.terminal.counting("Downloading", sum(sizes.values())) as advance:
                 pending = {name: transfer.fetch(runs(parts), advance) for name, parts in wanted.items()}
                 for entry in shards:
                     transfer.wait(pending[entry.name])
@@ -185,7 +185,7 @@ class _Download:
             logging.warning("--disk_cache is %s, less than one expert, so none will be kept.", format_size(limit))
 
     def _place(self, shards: list[Entry]) -> dict[str, Path]:
-        """Each shard's folder. New ones take turns, in proportion to the room that the folders have."""
+        """Choose each shard's folder. New shards are spread in proportion to the folders' free space."""
         install, homes = self.install, {}
         free = {folder: max(1, shutil.disk_usage(folder).free) for folder in install.folders}
         taken: Counter[Path] = Counter()
@@ -212,7 +212,7 @@ class _Download:
 
     def _announce(self, total: int, sizes: dict[str, int], homes: dict[str, Path]) -> None:
         repository, size = self.install.repository, sum(sizes.values())
-        self.meter.say(
+        self.terminal.say(
             f"{repository.id} at {repository.commit:.12} has {format_size(total)} of shards. "
             f"Fetching {format_size(size)} into {', '.join(map(str, self.install.folders))}."
         )

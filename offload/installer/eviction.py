@@ -59,7 +59,7 @@ def _choose(ledger: Ledger) -> Part | None:
 
 
 def _hole(ledger: Ledger, victim: Part) -> tuple[int, int]:
-    """It takes in the pages at its ends, if no other part needs them."""
+    """The range to free for a part. It includes the pages at the part's ends, if no other part uses them."""
     start, stop = max(0, victim.start - PAGE), victim.stop + PAGE
     for part in ledger.overlapping(victim.file, start, stop):
         if part.state != State.ABSENT and part.start < victim.start:

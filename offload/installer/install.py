@@ -12,6 +12,7 @@ from pathlib import Path
 from threading import Event
 
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.checkpoint.places import LEDGER, PRIVATE
 from kimi_k3.offload.disk import sparse
 from kimi_k3.offload.disk.buffers import Buffer
 from kimi_k3.offload.disk.files import File, exclusive
@@ -20,9 +21,6 @@ from kimi_k3.offload.hub.repository import Repository
 from kimi_k3.offload.installer.eviction import make_room
 from kimi_k3.offload.installer.ledger import Entry, Ledger
 from kimi_k3.offload.installer.parts import Part, State
-
-PRIVATE = "kimi-k3-install"  # in each of an install's folders
-LEDGER = f"{PRIVATE}/ledger.sqlite"
 
 
 class Install:
@@ -48,11 +46,11 @@ class Install:
         return next((path for folder in self.folders if (path := self.partial_path(folder, name)).is_file()), None)
 
     def whole(self, name: str) -> Path | None:
-        """The first folder comes last, since it has links to the shards in the others."""
+        """A finished shard's path. The first folder is searched last, since it has links to shards in the others."""
         return next((folder / name for folder in self.folders[::-1] if (folder / name).is_file()), None)
 
     def path(self, name: str) -> Path:
-        """Partial first: another process may be renaming it."""
+        """A shard's path. The partial name is tried first, since another process may be renaming the file."""
         if path := self.partial(name) or self.whole(name):
             return path
         raise K3Error(f"{self.folder} is missing the shard {name}. {self.cure()}")

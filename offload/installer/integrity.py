@@ -9,8 +9,8 @@ from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.hub.repository import Listed
 from kimi_k3.offload.installer.install import Install
 from kimi_k3.offload.installer.ledger import Entry
-from kimi_k3.offload.installer.meter import Advance
 from kimi_k3.offload.installer.parts import REQUEST_BYTES, Part, State
+from kimi_k3.offload.machine.progress import Advance
 
 
 def matches(listed: Listed, path: Path, advance: Advance = lambda _: None) -> bool:
@@ -18,7 +18,7 @@ def matches(listed: Listed, path: Path, advance: Advance = lambda _: None) -> bo
 
 
 def damaged_parts(install: Install, name: str, advance: Advance = lambda _: None) -> list[Part]:
-    """Of those that the ledger has as present. A part that was evicted meanwhile is not damaged."""
+    """The present parts whose bytes do not match their checksums. One that was evicted meanwhile does not count."""
     file, found = File(install.path(name)), []
     size = file.path.stat().st_size
     for part in install.ledger.parts("file = ? AND state = ?", name, State.PRESENT):
@@ -31,7 +31,7 @@ def damaged_parts(install: Install, name: str, advance: Advance = lambda _: None
 
 
 def condemn(install: Install, entry: Entry, parts: list[Part]) -> None:
-    """Have parts fetched again. What was derived from a damaged backbone is then known to be stale."""
+    """Mark parts to be fetched again. If they are of the backbone, the int8 copy of them becomes outdated."""
     if any(part.expert is None for part in parts):
         install.ledger.query("UPDATE files SET repairs = repairs + 1 WHERE name = ?", entry.name)
     install.ledger.hand_over(parts, State.DAMAGED)

@@ -87,9 +87,8 @@ class Ledger:
         return {row[0]: Entry(*row) for row in rows}
 
     def update(self, name: str, **fields: Any) -> None:
-        self.query(
-            f"UPDATE files SET {', '.join(f'{key} = ?' for key in fields)} WHERE name = ?", *fields.values(), name
-        )
+        columns = ", ".join(f"{key} = ?" for key in fields)
+        self.query(f"UPDATE files SET {columns} WHERE name = ?", *fields.values(), name)
 
     def parts(self, condition: str, *values: Any) -> list[Part]:
         return [Part(*row) for row in self.query(f"SELECT * FROM parts WHERE {condition}", *values)]
@@ -110,14 +109,14 @@ class Ledger:
             return [Part(*self.query(change, state, time.time(), part.file, part.start)[0]) for part in parts]
 
     def settle(self, parts: Iterable[Part]) -> None:
-        """Store the outcome of claims that still stand."""
+        """Store the new state of claimed parts, unless another thread or process has taken them over."""
         change = "UPDATE parts SET state = ?, crc = ? WHERE file = ? AND start = ? AND claim = ?"
         with self.transaction():
             for part in parts:
                 self.query(change, part.state, part.crc, part.file, part.start, part.claim)
 
     def touch(self, parts: Iterable[Part]) -> None:
-        """The last is the most recently used. A full or read-only disk is no reason to stop a run."""
+        """Mark parts as used, the last most recently. A full or read-only disk is ignored, so that a run goes on."""
         with contextlib.suppress(K3Error), self.transaction():
             for part in parts:
                 self.query("UPDATE parts SET used = ? WHERE file = ? AND start = ?", time.time(), part.file, part.start)

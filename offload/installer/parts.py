@@ -26,7 +26,7 @@ class Part(NamedTuple):
     expert: int | None = None
     state: int = State.ABSENT
     crc: int = 0  # of the bytes as they arrived
-    claim: int = 0  # counts changes of hands, so that a reader or a writer can tell that it was overtaken
+    claim: int = 0  # counts changes of state, so that a reader or writer can tell if another has intervened
     used: float = 0.0
 
     @property
@@ -45,9 +45,7 @@ def divide(file: str, size: int, tensors: Mapping[str, Tensor]) -> list[Part]:
                 part = part._replace(start=experts.pop().start)
             experts.append(part)
     gaps = zip([0, *(part.stop for part in experts)], [*(part.start for part in experts), size], strict=True)
-    rest = [
-        Part(file, at, min(at + REQUEST_BYTES, end)) for begin, end in gaps for at in range(begin, end, REQUEST_BYTES)
-    ]
+    rest = [Part(file, at, min(at + REQUEST_BYTES, end)) for low, end in gaps for at in range(low, end, REQUEST_BYTES)]
     return sorted(experts + rest, key=lambda part: part.start)
 
 

@@ -1,4 +1,4 @@
-"""An install's shards as the scheduler's files. Reading an expert that is not there fetches it."""
+"""An install's shards as files to read weights from. Reading an expert that is not there fetches it."""
 
 from pathlib import Path
 from threading import Event
@@ -19,7 +19,7 @@ DAMAGED = "damaged"  # as a whole file's stamp
 
 
 class WholeShard(File):
-    """Until it is touched it is known by its hash, so an int8 copy or a sweep outlives the move from streaming."""
+    """While unmodified, its stamp is its hash. So an int8 copy or a sweep stays valid when a download finishes."""
 
     def __init__(self, install: Install, entry: Entry) -> None:
         super().__init__(install.path(entry.name))
@@ -45,9 +45,8 @@ class PartialShard(WholeShard):
         return self._install.path(self._entry.name)
 
     def has(self, start: int, stop: int) -> bool:
-        return all(
-            part.state == State.PRESENT for part in self._install.ledger.overlapping(self._entry.name, start, stop)
-        )
+        parts = self._install.ledger.overlapping(self._entry.name, start, stop)
+        return all(part.state == State.PRESENT for part in parts)
 
     def read(self, start: int, stop: int, buffer: Buffer, cancelled: Event | None = None) -> None:
         """Another thread or process may evict a part at any time, so the ledger is asked again after the read."""
@@ -68,7 +67,7 @@ class PartialShard(WholeShard):
 
 
 def open_shard(install: Install, name: str) -> File:
-    """Only a streaming install's experts are ever fetched unasked."""
+    """Open an install's shard. Only a streaming install may lack anything, and only experts."""
     entry, ledger = install.ledger.entries().get(name), install.ledger
     if entry is None:
         raise K3Error(
@@ -84,9 +83,9 @@ def open_shard(install: Install, name: str) -> File:
     return PartialShard(install, entry)
 
 
-def forecast(install: Install | None, hosts: Hosts, choices: list[int]) -> None:
+def warn_of_fetches(install: Install, hosts: Hosts, choices: list[int]) -> None:
     """Say the most that may be fetched. `choices` has the number of a layer's choices of an expert in each pass."""
-    if install is None or constants.HF_HUB_OFFLINE:
+    if constants.HF_HUB_OFFLINE:
         return
     ledger, limit = install.ledger, install.ledger.setting("disk_cache")
     layers = ledger.query(

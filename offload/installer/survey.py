@@ -12,9 +12,9 @@ from kimi_k3.offload.hub.repository import Listed
 from kimi_k3.offload.installer import integrity
 from kimi_k3.offload.installer.install import Install
 from kimi_k3.offload.installer.ledger import Entry
-from kimi_k3.offload.installer.meter import Advance, Meter
 from kimi_k3.offload.installer.parts import Part, State
 from kimi_k3.offload.installer.streaming import DAMAGED
+from kimi_k3.offload.machine.progress import Advance, Terminal
 
 
 @dataclass
@@ -37,12 +37,12 @@ class Survey:
 
 def survey(model: ModelName, deep: bool = False, progress: bool = True) -> Survey:
     """`deep` reads every byte. In an install, what it finds is kept from being used until `download` repairs it."""
-    folders, meter = find_folders(model), Meter(progress)
+    folders, terminal = find_folders(model), Terminal(quiet=not progress)
     if (install := Install.find(folders[0])) is None:
-        return _survey_folders(folders, deep, meter)
+        return _survey_folders(folders, deep, terminal)
     found = _survey_install(install)
     if deep:
-        with meter.counting("Checking", found.present_bytes) as advance:
+        with terminal.counting("Checking", found.present_bytes) as advance:
             entries = [entry for entry in install.ledger.entries().values() if entry.role]
             damaged = [name for entry in entries for name in _check(install, entry, advance)]
         found = _survey_install(install)
@@ -98,7 +98,7 @@ def _describe(part: Part) -> str:
     return f"{part.file}: layer {part.layer}, expert {part.expert}"
 
 
-def _survey_folders(folders: list[Path], deep: bool, meter: Meter) -> Survey:
+def _survey_folders(folders: list[Path], deep: bool, terminal: Terminal) -> Survey:
     paths = {name: find_file(folders, name) for name in shard_names(folders[0])}
     present = {name: path.resolve() for name, path in paths.items() if path}
     found = Survey(list(map(str, folders)), shards=len(paths), whole_shards=len(present))
@@ -108,7 +108,7 @@ def _survey_folders(folders: list[Path], deep: bool, meter: Meter) -> Survey:
     if deep:  # the hub's cache names a file by its hash
         if not all(re.fullmatch("[0-9a-f]{64}", path.name) for path in present.values()):
             raise K3Error(f"{folders[0]} has no hashes to check against. `{adopt}` gets the hub's, and checks it.")
-        with meter.counting("Checking", found.present_bytes) as advance:
+        with terminal.counting("Checking", found.present_bytes) as advance:
             listed = {Listed(name, path.stat().st_size, path.name): path for name, path in present.items()}
             found.damaged = [file.name for file, path in listed.items() if not integrity.matches(file, path, advance)]
     if found.missing or found.damaged:

@@ -10,12 +10,12 @@ from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.shards import MAX_HEADER_BYTES, parse_header
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.installer.install import Install
-from kimi_k3.offload.installer.meter import Advance
 from kimi_k3.offload.installer.parts import Part, divide
+from kimi_k3.offload.machine.progress import Advance
 
 
 class Transfer(contextlib.AbstractContextManager["Transfer"]):
-    """The first failure ends all the work, and is the one that is reported."""
+    """A pool of fetches. The first failure ends them all, and is the one that is reported."""
 
     def __init__(self, install: Install) -> None:
         self._install, self._cancelled = install, threading.Event()

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from kimi_k3.compat import shard_map
 from kimi_k3.errors import K3Error
 
-AXIS = "share"
+AXIS = "rank"
 PATIENCE = {"xla_cpu_collective_timeout_seconds": 86_400}  # a host may be building its int8 copy, or a report
 
 
@@ -29,13 +29,13 @@ def total(own: Array) -> Array:
 
 
 def own_total(parts: Array) -> Array:
-    """Of rows laid out as `gather` leaves them: the sum over the devices, for this device's rows alone."""
+    """Sum over the devices rows that are laid out as `gather` leaves them, and keep only this device's own."""
     parts = parts.reshape(jax.lax.psum(1, AXIS), -1, parts.shape[1])
     return functools.reduce(jax.numpy.add, jax.lax.all_to_all(parts, AXIS, 0, 0))
 
 
-def meet(collective: Callable[[Array], Array], devices: tuple[Any, ...], arrays: Sequence[Any]) -> list[Array]:
-    """`devices` are those of all processes, and `arrays` have one shape on them all."""
+def run(collective: Callable[[Array], Array], devices: tuple[Any, ...], arrays: Sequence[Any]) -> list[Array]:
+    """Run a collective over the `devices` of all processes. `arrays` has one for each local device, all one shape."""
     sharding, compiled = _compile(collective, devices)
     local = [device for device in devices if device in sharding.addressable_devices]
     placed = jax.block_until_ready([jax.device_put(array, device) for array, device in zip(arrays, local, strict=True)])

@@ -33,14 +33,14 @@ class Driver:
         self._call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), 0)
 
     def memory_bytes(self) -> tuple[int, int]:
-        """Free, and total."""
+        """The GPU's free memory, and its total."""
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         with self._current():
             self._call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
         return free.value, total.value
 
     def pin(self, buffer: Buffer) -> None:
-        """For as long as the buffer lives."""
+        """Page-lock a buffer for as long as it lives, so that the GPU can copy from it directly."""
         if id(buffer) in self._pinned:
             return
         self._pinned.add(id(buffer))
@@ -49,9 +49,7 @@ class Driver:
             with self._current():
                 self._call("cuMemHostRegister_v2", address, ctypes.c_size_t(buffer.nbytes), PORTABLE)
         except DriverError as error:
-            logging.log_first_n(
-                logging.WARNING, "Copies to the GPU will be slower: memory is not pinned (%s).", 1, error
-            )
+            logging.log_first_n(logging.WARNING, "Memory is not pinned, so copies to the GPU are slower: %s.", 1, error)
         weakref.finalize(buffer, self._unpin, id(buffer), address).atexit = False
 
     def put(self, tree: Any) -> Any:
@@ -59,7 +57,7 @@ class Driver:
         return jax.device_put(tree)
 
     def get(self, arrays: list[Any]) -> list[Any]:
-        """Small arrays. `jax.device_get` takes half a millisecond longer, while its threads wake one another."""
+        """Copy small arrays to the host. `jax.device_get` takes half a millisecond longer, to wake its threads."""
         copies = [np.empty(array.shape, array.dtype) for array in jax.block_until_ready(arrays)]
         with self._current():
             for array, copy in zip(arrays, copies, strict=True):
@@ -97,7 +95,7 @@ class Driver:
 
 @functools.cache
 def find_driver() -> Driver | None:
-    """None without a GPU, or without JAX's plugin for it."""
+    """NVIDIA's driver, or None if there is no GPU or JAX has no plugin for it."""
     if not any("cuda" in plugin.name for plugin in metadata.entry_points(group="jax_plugins")):
         return None
     try:

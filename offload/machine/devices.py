@@ -34,7 +34,7 @@ class GPU:
 
 
 def open_devices(choice: str, budget_bytes: int | None, count: int) -> tuple[list[Any], GPU | None]:
-    """The first `count` of a kind. The first one's memory stands for that of each."""
+    """The first `count` devices of a kind. Each is assumed to have as much memory as the first."""
     if not isinstance(count, int) or not 1 <= count <= MAX_DEVICES:
         raise K3Error(f"devices must be from 1 to {MAX_DEVICES}, not {count!r}.")
     if count > max(1, jax.config.values["jax_num_cpu_devices"]):

@@ -23,6 +23,5 @@ def hardware(device: Any = None) -> dict[str, Any]:
 
 
 def describe(machine: dict[str, Any]) -> str:
-    return "{cpu}, {cores} cores, {system}, jax {jax}".format(**machine) + (
-        f", {machine['gpu']}" if machine["gpu"] else ""
-    )
+    gpu = f", {machine['gpu']}" if machine["gpu"] else ""
+    return "{cpu}, {cores} cores, {system}, jax {jax}".format(**machine) + gpu

@@ -35,12 +35,12 @@ class Hosts:
         return expert % self.count
 
     def devices(self, platform: str, each: int) -> tuple[Any, ...]:
-        """The first `each` of every process."""
+        """The first `each` devices of every process."""
         own = (jax.local_devices(None if self.count == 1 else process, platform) for process in range(self.count))
         return tuple(device for devices in own for device in devices[:each])
 
     def exchange(self, message: bytes) -> list[bytes]:
-        """Every process's message."""
+        """Send a message to all processes, and return every process's message."""
         if self.count == 1:
             return [message]
         framed = len(message).to_bytes(8, "little") + message
@@ -51,7 +51,7 @@ class Hosts:
         return [frame[8:stop] for frame, stop in zip(frames, stops, strict=True)]
 
     def tell(self, value: Any) -> list[Any]:
-        """Every process's value, by way of JSON."""
+        """Send a value to all processes as JSON, and return every process's value."""
         return list(map(json.loads, self.exchange(json.dumps(value, default=str).encode())))
 
     def wait(self) -> None:
@@ -63,9 +63,7 @@ class Hosts:
             return
         told = self.tell({name: None if value is None else _brief(value) for name, value in facts.items()})
         for name in dict.fromkeys(name for theirs in told for name in theirs):
-            known = [
-                (n, theirs.get(name, "nothing")) for n, theirs in enumerate(told) if theirs.get(name, "") is not None
-            ]
+            known = [(n, own.get(name, "nothing")) for n, own in enumerate(told) if own.get(name, "") is not None]
             for process, value in known:
                 if value != known[0][1]:
                     raise K3Error(
@@ -75,7 +73,7 @@ class Hosts:
 
     def _gather(self, data: bytes, size: int) -> list[bytes]:
         row = np.frombuffer(data[:size].ljust(size), np.uint8)[None]
-        [rows] = collective.meet(collective.gather, self.devices("cpu", 1), [row])
+        [rows] = collective.run(collective.gather, self.devices("cpu", 1), [row])
         return [row.tobytes() for row in np.asarray(rows)]
 
 
@@ -90,7 +88,7 @@ def _brief(value: Any) -> str:
 
 @contextlib.contextmanager
 def connecting() -> Iterator[None]:
-    """For first collectives: Gloo greets its peers on standard output, which is for results."""
+    """Silence standard output, which is for results: Gloo prints to it during the first collective."""
     kept = os.dup(1)
     try:
         with Path(os.devnull).open("w") as nowhere:

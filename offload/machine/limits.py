@@ -11,9 +11,13 @@ import psutil
 HEADROOM = 0.2  # a machine that pages is far slower than one with a smaller cache
 
 
-def default_budget() -> int:
-    """What the process holds, and most of what the machine and its control groups have left."""
-    return resident_bytes() + int((1 - HEADROOM) * min([psutil.virtual_memory().available, *cgroup_room()]))
+def default_budget(returned_bytes: int = 0) -> int:
+    """What the process holds, and most of what the machine and its control groups have left.
+
+    `returned_bytes` of what the process holds are counted as free.
+    """
+    free = min([psutil.virtual_memory().available, *cgroup_room()]) + returned_bytes
+    return resident_bytes() - returned_bytes + int((1 - HEADROOM) * free)
 
 
 def cgroup_room(root: Path = Path("/")) -> Iterator[int]:

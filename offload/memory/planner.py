@@ -1,15 +1,20 @@
-"""From the size of a batch to what it needs of the memory, and so to a plan."""
+"""From the size of a batch to the memory that it needs, and so to a plan for the host and any GPU."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import PLAIN
-from kimi_k3.offload.api.settings import Settings
 from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.machine.limits import HEADROOM
+from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory import footprint
-from kimi_k3.offload.memory.plan import Needs, Plan
-from kimi_k3.offload.memory.tiers import plan_tiers
+from kimi_k3.offload.memory.claims import Bytes
+from kimi_k3.offload.memory.plan import COPIES_AHEAD, GPU_BACKBONE_SLOTS, Needs, Plan, plan_memory
+
+Spend = Callable[[Needs, int, int | None], Plan]
 
 
 @dataclass(frozen=True)
@@ -18,32 +23,94 @@ class Workload:
     chunks: int
     chunk_rows: int
     top_k: int
-    result_bytes: int  # in host memory
+    result_bytes: int = 0  # in host memory
     held_bytes: int = 0  # on the device, beside the sequences' state
     decoding_rows: int = 1
 
 
-def needs_of(work: Workload, index: WeightIndex, settings: Settings, reserved_bytes: int) -> Needs:
-    config, shares = index.config, settings.shares
-    fused = work.chunk_rows == 1 and settings.kernels != PLAIN
-    decoded = footprint.decoded_bytes(config) if settings.gpu and not fused else 0
-    return Needs(
-        process_bytes=settings.process_bytes + reserved_bytes,
-        state_bytes=sum(footprint.state_bytes(config, capacity) for capacity in work.capacities) + work.held_bytes,
-        result_bytes=work.result_bytes,
-        workspace_bytes=footprint.workspace_bytes(config, work.chunk_rows) + decoded,
-        chunk_bytes=footprint.chunk_bytes(config, work.chunk_rows, work.top_k, shares.count),
-        chunks=work.chunks,
-        block_bytes=tuple(block.capacity for block in index.backbone),
-        expert_bytes=index.expert_capacity * len(shares.devices),
-        experts=-(-config.moe.experts // shares.count),
-        moe_layers=len(config.moe_layers),
+class Planner:
+    def __init__(self, index: WeightIndex, settings: Settings) -> None:
+        self.index, self.settings = index, settings
+        self.reserved: dict[str, int] = {}  # host memory that other parts of this model take, by their names
+        self.other_models = Bytes()  # what the other open models have planned
+
+    def needs(self, work: Workload) -> Needs:
+        config, settings = self.index.config, self.settings
+        fused = work.chunk_rows == 1 and settings.kernels != PLAIN
+        decoded = footprint.decoded_bytes(config) if settings.gpu and not fused else 0
+        return Needs(
+            process_bytes=settings.process_bytes + sum(self.reserved.values()),
+            state_bytes=sum(footprint.state_bytes(config, capacity) for capacity in work.capacities) + work.held_bytes,
+            result_bytes=work.result_bytes,
+            workspace_bytes=footprint.workspace_bytes(config, work.chunk_rows) + decoded,
+            chunk_bytes=footprint.chunk_bytes(config, work.chunk_rows, work.top_k, settings.parallel.count),
+            chunks=work.chunks,
+            block_bytes=tuple(block.capacity for block in self.index.backbone),
+            expert_bytes=self.index.expert_capacity * len(settings.devices),
+            experts=-(-config.moe.experts // settings.parallel.count),
+            moe_layers=len(config.moe_layers),
+        )
+
+    def plan(self, work: Workload) -> Plan:
+        """Several decoding rows get one more read slot if it fits, or the disk would idle while they attend."""
+        needs = self.needs(work)
+        if work.decoding_rows > 1:
+            with contextlib.suppress(K3Error):
+                return self.spend(replace(needs, backbone_slots=needs.backbone_slots + 1))
+        return self.spend(needs)
+
+    def spend(self, needs: Needs, how: Spend = plan_memory) -> Plan:
+        """Plan within what the other models leave. A default budget is the same share of that as of a free machine."""
+        settings, (host_bytes, gpu_bytes), gpu = self.settings, self.other_models, self.settings.gpu
+        if not (host_bytes or gpu_bytes):
+            return plan_tiers(needs, settings, how)
+        taken = int(host_bytes * (1 - HEADROOM * settings.is_default_budget))
+        if gpu and gpu.budget_bytes is not None:
+            gpu = replace(gpu, budget_bytes=max(0, gpu.budget_bytes - gpu_bytes))
+        try:
+            left = max(0, settings.budget_bytes - taken)
+            return plan_tiers(needs, replace(settings, budget_bytes=left, gpu=gpu), how)
+        except K3Error as error:
+            sizes = format_size(host_bytes) + f", and {format_size(gpu_bytes)} on the GPU" * bool(gpu_bytes)
+            raise K3Error(
+                f"{error} That is beside what other open models have planned: {sizes}. Close them."
+            ) from error
+
+    def claim(self, plan: Plan) -> Bytes:
+        """What a plan takes beyond the process itself, which all models share."""
+        process_bytes, gpu = self.settings.process_bytes, plan.gpu
+        if gpu and gpu.needs.on_gpu:
+            return Bytes(plan.total_bytes - process_bytes, gpu.total_bytes - gpu.needs.process_bytes)
+        return Bytes((gpu or plan).total_bytes - process_bytes)
+
+
+def plan_tiers(needs: Needs, settings: Settings, spend: Spend = plan_memory) -> Plan:
+    """The GPU keeps what it can, the host what it can of the rest, and the disk has all."""
+    budget, cache_limit, gpu = settings.budget_bytes, settings.cache_limit_bytes, settings.gpu
+    if gpu is None:
+        return spend(needs, budget, cache_limit)
+    largest = max(needs.block_bytes)
+    on_gpu = replace(needs, backbone_slots=GPU_BACKBONE_SLOTS, expert_buffers=2 * COPIES_AHEAD + 1, result_bytes=0)
+    on_gpu = replace(on_gpu, expert_bytes=needs.expert_bytes // len(settings.devices))
+    on_host = replace(
+        needs,
+        state_bytes=0,
+        workspace_bytes=largest if needs.saved else 0,  # a matrix being rounded
+        chunk_bytes=needs.chunk_bytes if needs.saved else needs.chunk_bytes // 8,  # embeddings and routes
     )
+    if gpu.budget_bytes is None:  # one pool: a second copy of anything would be wasted
+        reading = Plan(budget, replace(on_host, least_slot_bytes=largest), 0, frozenset(), 0)
+        process_bytes, chunk_bytes = reading.total_bytes + largest, needs.chunk_bytes + on_host.chunk_bytes
+        pooled = spend(replace(on_gpu, process_bytes=process_bytes, chunk_bytes=chunk_bytes), budget, cache_limit)
+        return replace(reading, chunks_per_pass=pooled.chunks_per_pass, gpu=pooled)
 
-
-def plan_for(work: Workload, needs: Needs, settings: Settings) -> Plan:
-    """Several rows attend for so long that the disk would run out of work, so they get one more slot if it fits."""
-    if work.decoding_rows > 1:
-        with contextlib.suppress(K3Error):
-            return plan_tiers(replace(needs, backbone_slots=needs.backbone_slots + 1), settings)
-    return plan_tiers(needs, settings)
+    kept = spend(replace(on_gpu, process_bytes=gpu.reserved_bytes, on_gpu=True), gpu.budget_bytes, cache_limit)
+    on_host = replace(
+        on_host,
+        chunks=kept.chunks_per_pass,
+        block_bytes=tuple(0 if block in kept.resident else size for block, size in enumerate(needs.block_bytes)),
+        least_slot_bytes=max((needs.block_bytes[block] for block in kept.resident), default=0),
+    )
+    plan = spend(on_host, budget, cache_limit)
+    kept = replace(kept, chunks_per_pass=plan.chunks_per_pass)
+    return replace(plan, resident=plan.resident - kept.resident, gpu=kept)

@@ -1,4 +1,4 @@
-"""The routed experts: cached for each layer, read on demand, or read ahead on a guess."""
+"""The routed experts: cached for each layer, read on demand, or prefetched."""
 
 import time
 from collections import deque
@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from kimi_k3.offload.checkpoint.blocks import Bind
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.buffers import Buffer, allocate
+from kimi_k3.offload.memory.claims import Bytes
 from kimi_k3.offload.memory.plan import EXPERT_BUFFERS, Plan
 from kimi_k3.offload.paging.cache import retain
 from kimi_k3.offload.paging.reader import Read, Reader, Urgency
 from kimi_k3.offload.paging.traffic import Traffic
 
-MAX_GUESSES = EXPERT_BUFFERS // 2  # so that guesses can never starve a demand of buffers
+MAX_PREFETCHES = EXPERT_BUFFERS // 2  # so that prefetches can never starve a demand of buffers
 
 Key = tuple[int, int]  # layer, expert
 
@@ -35,7 +36,7 @@ class Experts:
         self._free: list[Buffer] = []
         self._waiting: deque[tuple[Key, Urgency]] = deque()  # for a buffer
         self._reads: dict[Key, Read] = {}
-        self._wasted: list[Read] = []  # wrong guesses whose buffers are still being written
+        self._wasted: list[Read] = []  # useless prefetches whose buffers are still being written
 
     def arrange(self, plan: Plan) -> None:
         self.stop()
@@ -44,8 +45,12 @@ class Experts:
             self._cache[layer] = {expert: cached[expert] for expert in retain(list(cached), [], self._slots)}
         del self._free[EXPERT_BUFFERS:]
 
+    @property
+    def held_bytes(self) -> Bytes:
+        return Bytes(sum(map(len, self._cache.values())) * self._index.expert_capacity)
+
     def preload(self, layer: int, best: Sequence[int]) -> None:
-        """Fill the cache's free slots with those of `best` that are on the disk. They are the first to leave it."""
+        """Fill the cache's free slots with those of `best` that are on the disk. They are the first to be evicted."""
         cached, capacity = self._cache[layer], self._index.expert_capacity
         blocks = ((expert, self._index.expert(layer, expert)) for expert in best if expert not in cached)
         chosen = islice(((expert, block) for expert, block in blocks if block.on_disk()), self._slots - len(cached))
@@ -59,17 +64,17 @@ class Experts:
         self._recency = retain(list(cached), wanted, self._slots)
         for expert in cached.keys() - self._recency:
             self._free.append(cached.pop(expert).buffer)
-        self._settle_guesses({(layer, expert) for expert in needed})
+        self._settle_prefetches({(layer, expert) for expert in needed})
         missed = sorted(expert for expert in needed - cached.keys() if (layer, expert) not in self._reads)
         self._traffic.expert_hits += len(needed & cached.keys())
         self._traffic.expert_demand_reads += len(missed)
         self._waiting = deque(((layer, expert), Urgency.DEMAND) for expert in missed)
         self._start_reads()
 
-    def guess(self, layer: int, likely: Sequence[int]) -> None:
+    def prefetch(self, layer: int, likely: Sequence[int]) -> None:
         """Read experts that the next layer is likely to want, when the disk has nothing better to do."""
         missing = [expert for expert in likely if expert not in self._cache[layer]]
-        self._waiting.extend(((layer, expert), Urgency.GUESS) for expert in missing[:MAX_GUESSES])
+        self._waiting.extend(((layer, expert), Urgency.PREFETCH) for expert in missing[:MAX_PREFETCHES])
         self._start_reads()
 
     def next_ready(self, layer: int) -> int | None:
@@ -123,8 +128,8 @@ class Experts:
         self._traffic.fetched_bytes += read.fetched_bytes
         return Loaded(self._bind(read.block, read.buffer), read.buffer)
 
-    def _settle_guesses(self, needed: set[Key]) -> None:
-        """Keep the right guesses that are under way. One that has not begun is asked for again, as a demand."""
+    def _settle_prefetches(self, needed: set[Key]) -> None:
+        """Keep the useful prefetches that are under way. One that has not begun is asked for again, as a demand."""
         for key, read in list(self._reads.items()):
             if key in needed and any(piece.running() or piece.done() for piece in read.pieces):
                 self._traffic.expert_read_ahead += 1
@@ -141,6 +146,6 @@ class Experts:
         while self._waiting and len(self._reads) + len(self._wasted) < EXPERT_BUFFERS:
             key, urgency = self._waiting.popleft()
             block = self._index.expert(*key)
-            if urgency == Urgency.DEMAND or block.on_disk():  # a guess is not worth the network's time
+            if urgency == Urgency.DEMAND or block.on_disk():  # a prefetch is not worth the network's time
                 buffer = self._free.pop() if self._free else allocate(self._index.expert_capacity)
                 self._reads[key] = self._reader.start(block, buffer, urgency)

@@ -1,6 +1,5 @@
-"""One block of the original backbone, as each variant in a batch needs it."""
+"""A block of the backbone that is in use, in each form that the chunks of a pass ask for."""
 
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -20,34 +19,30 @@ TENSOR_CLASSES = ("kda", "mla", "dense", "shared", "latent", "head")
 PIECE_WEIGHTS = 1 << 19
 
 
-@dataclass(frozen=True)
-class Form:
-    kernels: str
-    rounded: frozenset[str] = frozenset()  # the classes of tensors in int8; all of them is the int8 backbone
-    device: Any = None  # if it is not the first
+class LeasedBlock:
+    """A matrix is rounded to int8 when a run first needs that, to the bits that the stored int8 copy has."""
 
-
-class Forms:
-    """A matrix is rounded when it is first needed, and once, to the bits that the stored int8 copy has."""
-
-    def __init__(self, weights: Any, kernels: str) -> None:
+    def __init__(self, weights: Any, kernels: str, int8: frozenset[str]) -> None:
+        """`kernels` and `int8` describe `weights` as they were read."""
         self._weights = weights
-        self._forms = {Form(kernels): weights}
+        self._forms: dict[tuple[str, frozenset[str], Any], Any] = {(kernels, int8, None): weights}
         self._rounded: dict[int, Int8] = {}
 
-    def __getitem__(self, form: Form) -> Any:
+    def weights(self, kernels: str, int8: frozenset[str], device: Any = None) -> Any:
+        """For those kernels, with the classes of tensors in `int8` rounded, on `device` or the default one."""
+
         def convert(path: Any, node: Any) -> Any:
-            if not isinstance(node, Dense) or self._class_of(path) not in form.rounded:
+            if not isinstance(node, Dense) or self._class_of(path) not in int8:
                 return node
             if id(node) not in self._rounded:
                 self._rounded[id(node)] = _round(node)
             return self._rounded[id(node)]
 
-        if form not in self._forms and form.device:
-            self._forms[form] = jax.tree.map(partial(_move, form.device), self[replace(form, device=None)])
+        if (form := (kernels, int8, device)) not in self._forms and device:
+            self._forms[form] = jax.tree.map(partial(_move, device), self.weights(kernels, int8))
         elif form not in self._forms:
             weights = jax.tree_util.tree_map_with_path(convert, self._weights, is_leaf=lambda n: isinstance(n, Matrix))
-            self._forms[form] = with_kernels(weights, form.kernels)
+            self._forms[form] = with_kernels(weights, kernels)
         return self._forms[form]
 
     def clear(self) -> None:

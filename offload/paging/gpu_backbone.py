@@ -13,10 +13,10 @@ from kimi_k3.offload.paging.link import Link
 
 
 class GPUBackbone:
-    """Has the methods of `Backbone`."""
+    """Stands in front of the host's `Backbone`, and has the same methods."""
 
     def __init__(self, host: Backbone, link: Link) -> None:
-        self._host, self._link = host, link
+        self.host, self._link = host, link
         self.resident: dict[int, Any] = {}
         self._sent: dict[int, Any] = {}
         self._upcoming: deque[int] = deque()
@@ -25,20 +25,20 @@ class GPUBackbone:
         assert plan.gpu
         self.stop()
         self.resident = {index: weights for index, weights in self.resident.items() if index in plan.gpu.resident}
-        self._host.arrange(plan)
+        self.host.arrange(plan)
 
     def load_resident(self, plan: Plan) -> Iterator[int]:
         assert plan.gpu
         missing = sorted(plan.gpu.resident - self.resident.keys())
-        self._host.begin_pass(missing, again=False)
+        self.host.begin_pass(missing, again=False)
         for index in missing:
             self.resident[index] = jax.block_until_ready(self._send(index))
             yield index
-        yield from self._host.load_resident(plan)
+        yield from self.host.load_resident(plan)
 
     def begin_pass(self, blocks: Sequence[int], again: bool) -> None:
         self._upcoming = deque(index for index in blocks if index not in self.resident)
-        self._host.begin_pass(list(self._upcoming), again)
+        self.host.begin_pass(list(self._upcoming), again)
 
     @contextlib.contextmanager
     def take(self, index: int) -> Iterator[Any]:
@@ -53,12 +53,12 @@ class GPUBackbone:
     def stop(self) -> None:
         self._upcoming.clear()
         self._sent.clear()
-        self._host.stop()
+        self.host.stop()
 
     def _send_next(self) -> None:
         index = self._upcoming.popleft()
         self._sent[index] = self._send(index)
 
     def _send(self, index: int) -> Any:
-        with self._host.take(index) as staged:
-            return self._link.send(staged, reused=index not in self._host.resident)
+        with self.host.take(index) as staged:
+            return self._link.send(staged, reused=index not in self.host.resident)

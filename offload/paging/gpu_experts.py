@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from kimi_k3.offload.checkpoint.blocks import Packed
+from kimi_k3.offload.memory.claims import Bytes
 from kimi_k3.offload.memory.plan import COPIES_AHEAD, Plan
 from kimi_k3.offload.paging.cache import retain
 from kimi_k3.offload.paging.experts import Experts
@@ -17,13 +18,13 @@ FIRST_COPIES = 2  # these keep the link busy while the call for the others is pr
 
 
 class GPUExperts:
-    """Has the methods of `Experts`, but takes no guesses. The host's tier gets what the GPU's cache misses."""
+    """The GPU's expert cache. It has the methods of `Experts` but `prefetch`, and asks the host's for its misses."""
 
     def __init__(self, host: Experts, link: Link, traffic: Traffic, layers: Sequence[int]) -> None:
         self._host, self._link, self._traffic = host, link, traffic
         self._slots = 0
         self._cache: dict[int, dict[int, Packed]] = {layer: {} for layer in layers}
-        self._sent: dict[int, Packed] = {}  # and not yet used
+        self._sent: dict[int, Packed] = {}  # copied to the GPU, and not yet used
         self._arrivals: Iterator[tuple[int, Any]] = iter(())
 
     def arrange(self, plan: Plan) -> None:
@@ -34,11 +35,16 @@ class GPUExperts:
         for layer, cached in self._cache.items():
             self._cache[layer] = {expert: cached[expert] for expert in retain(list(cached), [], self._slots)}
 
+    @property
+    def held_bytes(self) -> Bytes:
+        on_gpu = sum(packed.buffer.nbytes for cached in self._cache.values() for packed in cached.values())
+        return Bytes(self._host.held_bytes.host, on_gpu)
+
     def preload(self, layer: int, best: Sequence[int]) -> None:
         self._host.preload(layer, best)
 
-    def hurry(self, layer: int, experts: Sequence[int]) -> None:
-        """The link is idle until a decoded token's experts are sent, so those in host memory go before `request`."""
+    def send_early(self, layer: int, experts: Sequence[int]) -> None:
+        """In decoding, start copying the experts that are in host memory even before `request`: the link is idle."""
         missed = (expert for expert in sorted(set(experts)) if expert not in self._cache[layer])
         held = ((expert, staged) for expert in missed if (staged := self._host.cached(layer, expert)))
         for count in FIRST_COPIES, COPIES_AHEAD - FIRST_COPIES:

@@ -34,7 +34,7 @@ class Link:
         return jax.block_until_ready(weights) if reused else weights
 
     def send_experts(self, experts: Sequence[Staged], reused: bool) -> list[Packed]:
-        """Likewise, in one call, which takes the host less time than one for each."""
+        """Like `send`, for several experts in one call, which takes the host less time than a call for each."""
         for staged in experts:
             self._prepare(staged)
         copies = self._put([buffer[: block.capacity] for block, buffer in experts])
@@ -48,5 +48,5 @@ class Link:
 
 
 def _put_private(tree: Any) -> Any:
-    """A back end that computes in host memory is free to keep using the memory that it is given."""
+    """Copy first: a back end that computes in host memory may go on using the very memory that it is given."""
     return jax.device_put(jax.tree.map(np.array, tree))

@@ -20,7 +20,7 @@ PIECE_BYTES = 32 << 20  # more than an expert, and little enough that an urgent 
 class Urgency(IntEnum):
     DEMAND = 0  # an expert that the layer is waiting for
     BACKBONE = 1  # certain to be needed, and what keeps the disk busy between demands
-    GUESS = 2
+    PREFETCH = 2  # an expert that the next layer is likely to want
 
 
 @dataclass(eq=False)
@@ -78,6 +78,11 @@ class Reader:
                 read.pieces.append(lane.submit(urgency, partial(file.read, start, stop, target, read.cancelled)))
         return read
 
+    def close(self) -> None:
+        """End the threads. No read may be under way."""
+        while self._lanes:
+            self._lanes.popitem()[1].pool.shutdown()
+
     def _lane(self, key: Hashable, threads: int) -> "_Lane":
         if key not in self._lanes:
             self._lanes[key] = _Lane(threads)
@@ -86,7 +91,7 @@ class Reader:
 
 class _Lane:
     def __init__(self, threads: int) -> None:
-        self._pool = futures.ThreadPoolExecutor(threads, "kimi-k3-read")
+        self.pool = futures.ThreadPoolExecutor(threads, "kimi-k3-read")
         self._queue: list[tuple[Urgency, int, futures.Future[None], Callable[[], None]]] = []
         self._arrival = itertools.count()
         self._lock = threading.Lock()
@@ -95,7 +100,7 @@ class _Lane:
         piece: futures.Future[None] = futures.Future()
         with self._lock:
             heapq.heappush(self._queue, (urgency, next(self._arrival), piece, work))
-        self._pool.submit(self._do_most_urgent)
+        self.pool.submit(self._do_most_urgent)
         return piece
 
     def _do_most_urgent(self) -> None:

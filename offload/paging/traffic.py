@@ -1,12 +1,6 @@
-"""What a run moved and how long it waited."""
+"""Counts of the bytes that passes moved, and of the time that they waited."""
 
-import contextlib
-import statistics
-import time
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
-
-from kimi_k3.offload.machine.limits import peak_resident_bytes
+from dataclasses import dataclass, fields
 
 
 @dataclass
@@ -28,7 +22,7 @@ class Traffic:
     expert_card_hits: int = 0
     link_bytes: int = 0
     passes: int = 0
-    # Prompt tokens that kept state stood in for; drafted tokens that got a row in a pass, and the right ones.
+    # Prompt tokens that the prefix cache supplied; drafted tokens that got a row in a pass, and the right ones.
     cached_tokens: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
@@ -37,37 +31,6 @@ class Traffic:
     def total_bytes(self) -> int:
         return self.backbone_bytes + self.expert_bytes + self.embedding_bytes
 
-
-@dataclass(kw_only=True)
-class Stats(Traffic):
-    """The figures of one call, for its whole batch."""
-
-    load_seconds: float  # reading the pinned backbone, which later calls find in place
-    prefill_seconds: float
-    seconds_per_token: float | None  # the median step, leaving out the first, which compiles
-    disk_bytes: int
-    peak_rss_bytes: int  # of the process, since it started
-
-
-@dataclass
-class Timing:
-    load_seconds: float = 0.0
-    prefill_seconds: float = 0.0
-    step_seconds: list[float] = field(default_factory=list)  # for each token; those of a draft share their pass's
-
-    @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.load_seconds += time.perf_counter() - start
-
-    def stats(self, traffic: Traffic) -> Stats:
-        steps = self.step_seconds[1:] or self.step_seconds
-        return Stats(
-            **asdict(traffic),
-            load_seconds=self.load_seconds,
-            prefill_seconds=self.prefill_seconds,
-            seconds_per_token=statistics.median(steps) if steps else None,
-            disk_bytes=traffic.total_bytes,
-            peak_rss_bytes=peak_resident_bytes(),
-        )
+    def reset(self) -> None:
+        for counter in fields(self):
+            setattr(self, counter.name, counter.default)

@@ -23,63 +23,64 @@ class Route(NamedTuple):
     """All that the experts need to know of a chunk."""
 
     ids: NDArray[np.int32]  # [tokens, k]
-    shares: NDArray[np.floating]  # likewise; an expert with a share of 0 is not applied
+    weights: NDArray[np.floating]  # likewise; an expert with a weight of 0 is not applied
     rows: int  # with the padding
     dtype: str
     kernels: str
-    traced: bool
-    on_device: Float[Array, "rows k"] | None = None  # the shares, if they are there already
+    with_norms: bool  # whether the norm of each expert's weighted output is wanted
+    on_device: Float[Array, "rows k"] | None = None  # the weights, if they are there already
 
 
 class Sum(NamedTuple):
     total: Float[Array, "rows latent"]
-    norms: NDArray[np.float32] | None  # [tokens, k], of each term, for a trace
+    norms: NDArray[np.float32] | None  # [tokens, k], of each term, if they are wanted
 
 
-class Mixtures:
-    """A layer's chunks, on one device. Chunks are named by their place in `routes`."""
+class ExpertBatches:
+    """A layer's chunks on one device, stacked by kind. A chunk is known by its place in `routes`."""
 
-    def __init__(self, config: Config, routes: list[Route], piece_rows: int, group: int) -> None:
-        groups: dict[object, list[int]] = {}
+    def __init__(self, config: Config, routes: list[Route], piece_rows: int, per_call: int) -> None:
+        by_kind: dict[object, list[int]] = {}
         for place, route in enumerate(routes):
-            groups.setdefault(place if route.rows == 1 else route[2:-1], []).append(place)
-        self._kernels: dict[_Token | _Prompts, str] = {}
-        self._places: dict[int, tuple[_Token | _Prompts, int]] = {}
-        for places in groups.values():
+            by_kind.setdefault(place if route.rows == 1 else route[2:-1], []).append(place)
+        self._kernels: dict[_DecodedToken | _PromptChunks, str] = {}
+        self._places: dict[int, tuple[_DecodedToken | _PromptChunks, int]] = {}
+        for places in by_kind.values():
             own = [routes[place] for place in places]
-            mixture = _Token(config, own[0], group) if own[0].rows == 1 else _Prompts(config, own, piece_rows)
-            self._kernels[mixture] = own[0].kernels
-            self._places |= {place: (mixture, within) for within, place in enumerate(places)}
+            decoded = own[0].rows == 1
+            batch = _DecodedToken(config, own[0], per_call) if decoded else _PromptChunks(config, own, piece_rows)
+            self._kernels[batch] = own[0].kernels
+            self._places |= {place: (batch, within) for within, place in enumerate(places)}
         self.any_order = all(route.rows == 1 for route in routes)
         latest_first: dict[int, None] = {}
         for route in reversed(routes):
             if len(latest_first) < config.moe.experts:
-                chosen = by_recency(np.where(route.shares != 0, route.ids, -1))
+                chosen = by_recency(np.where(route.weights != 0, route.ids, -1))
                 latest_first |= dict.fromkeys(expert for expert in chosen[::-1] if expert >= 0)
         self.wanted = list(latest_first)[::-1]  # from the least recent to the most
 
     def put_input(self, place: int, z: Float[Array, "rows latent"]) -> None:
-        mixture, within = self._places[place]
-        mixture.put_input(within, z)
+        batch, within = self._places[place]
+        batch.put_input(within, z)
 
     def apply(self, expert: int, packed: Packed) -> list[Any]:
-        """Returns what has to be ready before the expert's buffer is reused."""
+        """Apply an expert to the rows that chose it. Returns what must be ready before its buffer is reused."""
         return [
-            mixture.apply(expert, packed if packed.kernels == kernels else replace(packed, kernels=kernels))
-            for mixture, kernels in self._kernels.items()
+            batch.apply(expert, packed if packed.kernels == kernels else replace(packed, kernels=kernels))
+            for batch, kernels in self._kernels.items()
         ]
 
     def sums(self) -> Iterator[Sum]:
-        return (mixture.get_sum(within) for _, (mixture, within) in sorted(self._places.items()))
+        return (batch.get_sum(within) for _, (batch, within) in sorted(self._places.items()))
 
 
-class _Token:
+class _DecodedToken:
     """One decoded token. Its experts may come in any order, since they are added in the order of its route."""
 
-    def __init__(self, config: Config, route: Route, group: int) -> None:
-        """Experts are held until there are `group` of them, and then applied in one call."""
-        self._config, self._route, self._group = config, route, group
-        self._chosen = set(route.ids[route.shares != 0].tolist())
+    def __init__(self, config: Config, route: Route, per_call: int) -> None:
+        """Experts are held until there are `per_call` of them, and then applied in one call."""
+        self._config, self._route, self._per_call = config, route, per_call
+        self._chosen = set(route.ids[route.weights != 0].tolist())
         self._held: dict[int, Packed] = {}
         self._outputs: dict[int, Float[Array, "1 latent"]] = {}
 
@@ -89,20 +90,20 @@ class _Token:
     def apply(self, expert: int, packed: Packed) -> Any:
         if expert in self._chosen:
             self._held[expert] = packed
-            if len(self._held) == min(self._group, len(self._chosen) - len(self._outputs)):
+            if len(self._held) == min(self._per_call, len(self._chosen) - len(self._outputs)):
                 outputs = stages.experts(self._config, list(self._held.values()), self._z)
                 self._outputs.update(zip(self._held, outputs, strict=True))
                 self._held = {}
         return self._outputs.get(expert)
 
     def get_sum(self, place: int) -> Sum:
-        route, unused = self._route, next(iter(self._outputs.values()), self._z)  # its share is zero
+        route, unused = self._route, next(iter(self._outputs.values()), self._z)  # its weight is zero
         outputs = [self._outputs.get(expert, unused) for expert in route.ids[0].tolist()]
-        total, norms = stages.blend(outputs, route.shares if route.on_device is None else route.on_device)
-        return Sum(total, np.asarray(norms) if route.traced else None)
+        total, norms = stages.weighted_sum(outputs, route.weights if route.on_device is None else route.on_device)
+        return Sum(total, np.asarray(norms) if route.with_norms else None)
 
 
-class _Prompts:
+class _PromptChunks:
     """Chunks that share a shape, a type of activation and kernels. Their experts must come in ascending order.
 
     An expert meets its rows in pieces of one shape. All pieces are laid out in a table at the start.
@@ -112,9 +113,9 @@ class _Prompts:
         self._config, self._routes, self._chunk_rows = config, routes, routes[0].rows
         self._pool_rows = self._chunk_rows << (len(routes) - 1).bit_length()  # few sizes, so few compilations
         experts = np.concatenate([route.ids.ravel() for route in routes])
-        shares = np.concatenate([route.shares.ravel() for route in routes])
+        weights = np.concatenate([route.weights.ravel() for route in routes])
         rows = [n * self._chunk_rows + np.arange(r.ids.size) // r.ids.shape[1] for n, r in enumerate(routes)]
-        live = np.flatnonzero(shares)
+        live = np.flatnonzero(weights)
         order = live[np.argsort(experts[live].astype(np.min_scalar_type(config.moe.experts)), kind="stable")]
         counts = np.bincount(experts[live], minlength=config.moe.experts)
         self._pieces = -(-counts // piece_rows)
@@ -126,14 +127,14 @@ class _Prompts:
 
         most_k = max(route.ids.shape[1] for route in routes)
         shape = (self._pool_rows * most_k // piece_rows + config.moe.experts + 1, piece_rows)
-        table = stages.Pieces(np.full(shape, self._pool_rows, np.int32), np.zeros(shape, shares.dtype))
+        table = stages.Pieces(np.full(shape, self._pool_rows, np.int32), np.zeros(shape, weights.dtype))
         table.rows.reshape(-1)[self._cells[order]] = np.concatenate(rows)[order]
-        table.shares.reshape(-1)[self._cells[order]] = shares[order]
+        table.weights.reshape(-1)[self._cells[order]] = weights[order]
         self._table = jax.device_put(table)
 
     def put_input(self, place: int, z: Float[Array, "rows latent"]) -> None:
         if place == 0:
-            self._inputs, self._sums = stages.new_pools(z, self._table, self._pool_rows, self._routes[0].traced)
+            self._inputs, self._sums = stages.new_pools(z, self._table, self._pool_rows, self._routes[0].with_norms)
         else:
             self._inputs = stages.put_rows(self._inputs, z, integers(place * self._chunk_rows))
 

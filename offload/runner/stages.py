@@ -54,22 +54,22 @@ def replay(config: Config, routing: router.Routing, ids: Int[Array, "rows k"]) -
 
 
 @stage
-def blend(
-    outputs: list[Float[Array, "1 latent"]], shares: Float[Array, "1 k"]
+def weighted_sum(
+    outputs: list[Float[Array, "1 latent"]], weights: Float[Array, "1 k"]
 ) -> tuple[Float[Array, "1 latent"], Float[Array, "1 k"]]:
     """The weighted sum of a token's experts, and the norm of each term.
 
-    They are added one by one, so that further terms with a share of zero change no bit.
+    They are added one by one, so that further terms with a weight of zero change no bit.
     """
-    terms = [jnp.where(share != 0, share * widen(output), 0) for output, share in zip(outputs, shares[0], strict=True)]
+    terms = [jnp.where(weight != 0, weight * widen(y), 0) for y, weight in zip(outputs, weights[0], strict=True)]
     return sum(terms[1:], terms[0]), jnp.linalg.norm(jnp.stack(terms, axis=1), axis=-1).astype(jnp.float32)
 
 
 class Pieces(NamedTuple):
-    """For each piece, the rows of the pool that meet an expert, and their shares. Padding lies past the pool's end."""
+    """For each piece, the rows of the pool that meet an expert, and their weights. Padding lies past the pool's end."""
 
     rows: Any
-    shares: Any
+    weights: Any
 
 
 class Sums(NamedTuple):
@@ -78,21 +78,21 @@ class Sums(NamedTuple):
     done: Int[Array, ""]  # pieces
 
 
-@partial(stage, static_argnames=("rows", "traced"))
+@partial(stage, static_argnames=("rows", "with_norms"))
 def new_pools(
-    first: Float[Array, "chunk latent"], pieces: Pieces, rows: int, traced: bool
+    first: Float[Array, "chunk latent"], pieces: Pieces, rows: int, with_norms: bool
 ) -> tuple[Float[Array, "pool latent"], Sums]:
     """A pool of inputs that begins with `first`, and empty sums."""
     inputs = jnp.pad(first, ((0, rows - len(first)), (0, 0)))
-    norms = jnp.zeros(pieces.rows.shape, jnp.float32) if traced else None
+    norms = jnp.zeros(pieces.rows.shape, jnp.float32) if with_norms else None
     return inputs, Sums(jnp.zeros_like(widen(inputs)), norms, jnp.int32(0))
 
 
 @partial(stage, static_argnames="config", donate_argnames="sums")
 def add_piece(config: Config, packed: Packed, inputs: Float[Array, "pool latent"], pieces: Pieces, sums: Sums) -> Sums:
     """Put the next piece through its expert."""
-    rows, shares = pieces.rows[sums.done], pieces.shares[sums.done]
-    terms = shares[:, None] * moe.expert(config, packed.unpack(), inputs.at[rows].get(mode="fill", fill_value=0))
+    rows, weights = pieces.rows[sums.done], pieces.weights[sums.done]
+    terms = weights[:, None] * moe.expert(config, packed.unpack(), inputs.at[rows].get(mode="fill", fill_value=0))
     norms = sums.norms
     if norms is not None:
         lengths = jnp.linalg.norm(terms, axis=-1).astype(norms.dtype)
@@ -106,7 +106,7 @@ get_rows = stage(partial(jax.lax.dynamic_slice_in_dim, axis=0), static_argnums=2
 
 @partial(stage, donate_argnames="pool")
 def put_columns(pool: Float[Array, "pool columns"], parts: list[Any], start: Int[Array, ""]) -> Array:
-    """Side by side from the pool's first column, in its type."""
+    """Write `parts` side by side into the pool from row `start`, converted to the pool's type."""
     rows = jnp.concatenate([part.astype(pool.dtype) for part in parts], axis=1)
     return jax.lax.dynamic_update_slice_in_dim(pool, rows, start, axis=0)
 
@@ -124,7 +124,7 @@ def final_hidden(config: Config, weights: model.TapWeights, stream: Stream, firs
 
 
 @stage
-def note_damage(
+def first_non_finite(
     first: Int[Array, ""], layer: Int[Array, ""], values: Float[Array, "rows size"], scores: Array | None = None
 ) -> Int[Array, ""]:
     """The first layer with a non-finite value, or -1. A NaN among the router's scores may not reach the stream."""

@@ -1,11 +1,9 @@
 """Writing routing traces: a Parquet row for each token in each MoE layer, sorted by layer, document and position."""
 
-import contextlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +11,8 @@ from numpy.typing import NDArray
 
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.tables import write_table
-from kimi_k3.offload.generation.engine import Engine
-from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.runner.batch import Chunk
-from kimi_k3.offload.runner.observer import Observer
+from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.spec import Variant
 
 FORMAT, VERSION = "kimi-k3-trace", 1
@@ -34,75 +30,39 @@ SCHEMA = pa.schema(
         "guess": pa.list_(pa.int32()),
     }
 )
+SITES = frozenset({"expert_ids", "expert_weights", "router_selection", "expert_norms", "lookahead_ids"})
 
 
-def margins(chunk: Chunk) -> NDArray[np.float32]:
+def margins(chunk: Chunk, captured: Captures) -> NDArray[np.float32]:
     """The k-th selection score less the next one: how near each token came to another route."""
-    assert chunk.routing is not None
-    ranked, k = -np.sort(-np.asarray(chunk.routing.scores.selection)[: len(chunk.ids)]), chunk.routing.ids.shape[1]
+    ranked, k = -np.sort(-chunk.unpadded(captured["router_selection"])), captured["expert_ids"].shape[1]
     return (ranked[:, k - 1] - ranked[:, k] if k < ranked.shape[1] else np.full(len(ranked), np.inf)).astype(np.float32)
 
 
-def trace_rows(layer: int, chunk: Chunk, document: int, domain: str) -> pa.Table:
-    assert chunk.routing is not None
+def trace_rows(layer: int, chunk: Chunk, captured: Captures, document: int, domain: str) -> pa.Table:
     count = len(chunk.ids)
 
-    def lists(values: Any) -> pa.Array:
-        values = np.array(values)[:count]
+    def lists(site: str) -> pa.Array:
+        values = chunk.unpadded(captured[site])
         return pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * values.shape[1], values.ravel())
 
-    columns = [
-        np.full(count, document),
-        pa.repeat(domain, count),
-        chunk.position + np.arange(count),
-        chunk.ids,
-        np.full(count, layer),
-        lists(chunk.routing.ids),
-        lists(chunk.routing.weights),
-        margins(chunk),
-        lists(chunk.saliency),
-        pa.nulls(count) if chunk.guess is None else lists(chunk.guess),
-    ]
-    return pa.table(columns, SCHEMA.names).cast(SCHEMA)
+    columns = {
+        "document": np.full(count, document),
+        "domain": pa.repeat(domain, count),
+        "position": chunk.position + np.arange(count),
+        "token": chunk.ids,
+        "layer": np.full(count, layer),
+        "ids": lists("expert_ids"),
+        "weights": lists("expert_weights"),
+        "margin": margins(chunk, captured),
+        "saliency": lists("expert_norms"),
+        "guess": lists("lookahead_ids") if "lookahead_ids" in captured else pa.nulls(count),
+    }
+    return pa.table(columns).cast(SCHEMA)
 
 
 def write_trace(path: Path, tables: Iterable[pa.Table], index: WeightIndex, variant: Variant) -> None:
     config = index.config
-    about = {
-        "layers": config.moe_layers,
-        "experts": config.moe.experts,
-        "top_k": variant.top_k,
-        "expert_bytes": index.expert(config.moe_layers[0], 0).nbytes if config.moe_layers else 0,
-        "variant": asdict(variant),
-    }
+    about = {"layers": config.moe_layers, "experts": config.moe.experts, "top_k": variant.top_k}
+    about |= {"expert_bytes": index.expert_bytes, "variant": asdict(variant)}
     write_table(path, tables, SCHEMA, {"format": FORMAT, "version": str(VERSION), "model": json.dumps(about)})
-
-
-class _Recorder(Observer):
-    def __init__(self, engine: Engine, requests: list[Request]) -> None:
-        self._engine, self._requests = engine, requests
-        self.rows: dict[tuple[int, int], list[pa.RecordBatch]] = {}
-
-    def on_layer(self, layer: int, chunk: Chunk) -> None:
-        if chunk.routing is not None:
-            document = self._requests.index(self._engine.flight_of(chunk).request)
-            if chunk.position == 0:  # also when a request starts again
-                self.rows[layer, document] = []
-            rows = self.rows[layer, document]
-            rows += trace_rows(layer, chunk, document, "generated" if chunk.feed.decoding else "prompt").to_batches()
-            if len(rows) > 64:  # a batch of one row is mostly overhead
-                rows[:] = pa.Table.from_batches(rows).combine_chunks().to_batches()
-
-
-@contextlib.contextmanager
-def recording(engine: Engine, requests: list[Request], path: Path) -> Iterator[None]:
-    """Write the routes of a generation when it ends. Each prompt is a document."""
-    for request in requests:
-        request.traced = True
-    engine.scheduler.observers.append(recorder := _Recorder(engine, requests))
-    try:
-        yield
-    finally:
-        engine.scheduler.observers.remove(recorder)
-    tables = (pa.Table.from_batches(recorder.rows[key]) for key in sorted(recorder.rows))
-    write_trace(path, tables, engine.scheduler.index, requests[0].variant)

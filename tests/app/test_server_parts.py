@@ -11,16 +11,16 @@ from kimi_k3 import K3Error
 from kimi_k3.app.server import exchange
 from kimi_k3.app.server.bodies import ChatBody
 from kimi_k3.app.server.choices import TextChoice
+from kimi_k3.offload.api.service import Service
 from kimi_k3.offload.generation.conversation import check
-from kimi_k3.offload.generation.service import Service
 
 
 def test_keep_alives_and_then_an_error_in_the_stream(monkeypatch):
     monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.001)
 
     async def events():
-        request = ask(quiet(), [1])
-        stream = exchange.Exchange([request], TextChoice, "tiny", None).stream(False)
+        request = ask(model := quiet(), [1])
+        stream = exchange.Exchange([request], TextChoice, "tiny", model, echo=False).stream(False)
         silence = [await anext(stream), await anext(stream)]
         request.end("error", K3Error("A non-finite value"))
         return silence, [event async for event in stream if event.startswith("data")]

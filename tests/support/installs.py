@@ -4,9 +4,9 @@ from hub import ID
 from tiny import K3, LAYER, ids, quiet
 
 from kimi_k3.offload import download
-from kimi_k3.offload.checkpoint.folder import open_checkpoint
 from kimi_k3.offload.checkpoint.places import find_folders
 from kimi_k3.offload.installer.install import Install
+from kimi_k3.offload.installer.opening import open_checkpoint
 
 SHARDS = sorted(path.name for path in K3.glob("model-*"))
 SHARD_BYTES = sum((K3 / name).stat().st_size for name in SHARDS)

@@ -32,11 +32,11 @@ import jax.numpy as jnp
 from kimi_k3.offload.machine import collective
 from kimi_k3.offload.api.settings import make_settings
 
-shares = make_settings(coordinator=sys.argv[1], num_processes=int(sys.argv[2]), process_id=int(sys.argv[3])).shares
+parallel = make_settings(coordinator=sys.argv[1], num_processes=int(sys.argv[2]), process_id=int(sys.argv[3])).parallel
 seconds, row = [], jnp.ones((1, 3584))
 for _ in range(300):
     start = time.perf_counter()
-    shares.meet(collective.total, [row])
+    parallel.run_collective(collective.total, [row])
     seconds.append(time.perf_counter() - start)
 print(statistics.median(seconds))
 """

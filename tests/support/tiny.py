@@ -5,6 +5,7 @@ import functools
 import json
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,10 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from kimi_k3.offload import load
-from kimi_k3.offload.generation.engine import Engine
+from kimi_k3.offload.api import settings
 from kimi_k3.offload.machine.devices import GPU
 from kimi_k3.offload.memory.plan import plan_memory
-from kimi_k3.offload.memory.tiers import plan_tiers
-from kimi_k3.offload.runner.scheduler import Scheduler
+from kimi_k3.offload.memory.planner import plan_tiers
 
 DATA = Path(__file__).parents[1] / "data"
 K3 = DATA / "k3-tiny"
@@ -60,34 +60,33 @@ class Driver:
         )
 
 
-def on_gpu(model, gpu):
-    old = model.scheduler
-    settings = replace(old.settings, gpu=GPU(10**10, 0, Driver()) if gpu == "nvidia" else GPU())
-    model.engine = Engine(Scheduler(old.index, settings))
-    return model
-
-
 def quiet(folder=K3, gpu=None, **options):
-    model = load(folder, progress=False, **options)
-    return on_gpu(model, gpu) if gpu else model
+    """With `gpu`, the CPU stands in for an NVIDIA or an Apple GPU."""
+    open_devices = settings.open_devices
+
+    def with_gpu(*arguments):
+        return open_devices(*arguments)[0], GPU(10**10, 0, Driver()) if gpu == "nvidia" else GPU()
+
+    with mock.patch.object(settings, "open_devices", with_gpu if gpu else open_devices):
+        return load(folder, progress=False, **options)
 
 
 def squeezed(spare_bytes, folder=K3, gpu_spare_bytes=None, **options):
     """A model whose budgets are always so many bytes above the least that the work at hand needs."""
     model = quiet(folder, **options)
-    scheduler = model.scheduler
+    planner = model.runtime.planner
 
     def spend(needs, _, cache_limit):
         spare = gpu_spare_bytes if needs.on_gpu and gpu_spare_bytes is not None else spare_bytes
         return plan_memory(needs, needs.minimum_bytes + spare, cache_limit)
 
-    scheduler.plan = lambda work: plan_tiers(scheduler.needs(work), scheduler.settings, spend)
+    planner.plan = lambda work: plan_tiers(planner.needs(work), planner.settings, spend)
     return model
 
 
 def replanned(model, **changes):
-    plan = model.scheduler.plan
-    model.scheduler.plan = lambda work: replace(plan(work), **changes)
+    plan = model.runtime.planner.plan
+    model.runtime.planner.plan = lambda work: replace(plan(work), **changes)
     return model
 
 

@@ -19,8 +19,7 @@ from kimi_k3.experiments.ablation.forks import repetition_rate
 from kimi_k3.experiments.sweep import sweep
 from kimi_k3.experiments.sweep.arms import parse_policy
 from kimi_k3.offload.checkpoint import index as index
-from kimi_k3.offload.checkpoint.folder import open_checkpoint
-from kimi_k3.offload.runner import loop
+from kimi_k3.offload.installer.opening import open_checkpoint
 
 CONFIG = open_checkpoint(K3).config
 DOCUMENTS = [ids("prompt150"), ids("prompt37"), ids("prompt5"), [9]]
@@ -33,8 +32,7 @@ def log_softmax(logits):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_figures_are_those_of_the_oracles_logits(tmp_path, monkeypatch, name):
-    for module in (index, loop):
-        monkeypatch.setattr(module, "HEAD_ROWS", 100)  # so that the vocabulary is reduced in slices
+    monkeypatch.setattr(index, "HEAD_ROWS", 100)  # so that the vocabulary is reduced in slices
     prompt, truth = ids(name=name), expected(name)
     result = ablate(DATA / name, corpus(tmp_path, [prompt]), out=tmp_path / "out", top_k=[1, 2], progress=False)
     base = log_softmax(truth["prompt37.logits"])
@@ -152,12 +150,13 @@ def test_other_settings_and_other_peoples_folders_are_refused(tmp_path):
 KILLED = """
 import os, sys
 from dataclasses import replace
+from kimi_k3.experiments.sweep import resuming
 from kimi_k3.experiments import ablate
 from kimi_k3.experiments.sweep import store
 from kimi_k3.experiments.sweep import sweep
 
-sweep.SAVE_SECONDS, plan, add_part, parts = 0, sweep.plan_tiers, store.Store.add_part, []
-sweep.plan_tiers = lambda *args: replace(plan(*args), chunks_per_pass=2)
+resuming.SAVE_SECONDS, plan, add_part, parts = 0, sweep.plan_one_use, store.Store.add_part, []
+sweep.plan_one_use = lambda *args: replace(plan(*args), chunks_per_pass=2)
 
 def dying(*args):
     add_part(*args)

@@ -1,9 +1,13 @@
+import json
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import jax
 import pytest
-from tiny import K3, Driver
+from tiny import K3, Driver, quiet
 
 from kimi_k3 import K3Error
 from kimi_k3.experiments.bench import context as context_bench
@@ -13,10 +17,10 @@ from kimi_k3.experiments.bench import sharing as sharing_bench
 from kimi_k3.experiments.bench import sweep as sweep_bench
 from kimi_k3.experiments.bench import synthetic
 from kimi_k3.kernels import cpu
-from kimi_k3.offload.api.settings import make_settings
-from kimi_k3.offload.checkpoint.folder import open_checkpoint
+from kimi_k3.offload.api import settings
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.generation.drafts import Draft
+from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.machine.devices import GPU
 
 EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
@@ -45,11 +49,10 @@ def test_a_token_moves_what_a_real_one_would(home, model, backbone):
 
 
 def test_experts_from_memory_make_the_link_the_floor(monkeypatch):
-    settings = replace(make_settings(expert_cache=0), gpu=GPU(10**9, 0, Driver()))
-    monkeypatch.setattr(bench, "make_settings", lambda: settings)
+    monkeypatch.setattr(settings, "open_devices", lambda *_: (jax.devices()[:1], GPU(10**9, 0, Driver())))
     monkeypatch.setattr(bench.rates, "link_rate", lambda _: 1000.0)
     monkeypatch.setattr(GPU, "peak_bytes", lambda *_: 1)
-    result = bench.bench(tokens=3, from_memory=True, progress=False)
+    result = bench.bench(tokens=3, from_memory=True, expert_cache=0, progress=False)
     assert (result.necessary_disk_bytes_per_token, result.disk_bytes_per_second) == (0, None)
     assert result.link_bytes_per_token >= result.necessary_link_bytes_per_token == 8 * 4 * EXPERT_BYTES
     assert result.floor_seconds_per_token == 8 * 4 * EXPERT_BYTES / 1000
@@ -72,9 +75,47 @@ def test_requests_and_a_draft_share_passes(monkeypatch):
 
 @pytest.mark.slow
 def test_only_the_latent_cache_grows_with_the_context():
-    short, long = (context_bench.bench_context(positions, 3).layers for positions in (128, 256))
-    assert long["KDA"].state_bytes == short["KDA"].state_bytes
-    assert long["MLA"].state_bytes == 2 * short["MLA"].state_bytes
+    short, long = (context_bench.bench_context(positions, 3).layers for positions in (512, 1024))
+    mla = open_checkpoint(K3).config.mla
+    assert long["KDA"].state_bytes == short["KDA"].state_bytes > 0
+    assert long["MLA"].state_bytes - short["MLA"].state_bytes == 512 * 4 * (mla.latent_size + mla.shared_key_size)
+
+
+def test_the_first_layers_of_a_model_leave_the_rest_of_its_int8_copy_alone(home, caplog):
+    quiet(backbone="int8").logits([1])
+    next(home.glob("int8-v1/*/layer-001.*")).unlink()
+    others = {path: path.stat().st_ino for path in home.glob("int8-v1/*/*.safetensors")}
+    bench.bench(K3, layers=3, tokens=1, progress=False)
+    now = {path: path.stat().st_ino for path in home.glob("int8-v1/*/*.safetensors")}
+    assert (len(now), others.items() < now.items()) == (10, True)
+    assert "no use for" not in caplog.text
+
+
+FULL_CACHE = """
+import json, sys
+from dataclasses import replace
+from kimi_k3.experiments.bench import synthetic
+from kimi_k3.offload import load
+from kimi_k3.offload.disk.files import home
+from kimi_k3.offload.installer.opening import open_checkpoint
+
+config, synthetic.EXPERT_POOL_BYTES = open_checkpoint(sys.argv[1]).config, 20_000_000
+config = replace(config, moe=replace(config.moe, experts=128, latent_size=1024, inner_size=1024))
+pool = synthetic.Pool(config, "original")
+with load(pool.checkpoint, memory="1200MB", device="cpu", progress=False) as model, pool.filled(home()):
+    stats = model.generate(list(range(128)), top_k=16, max_tokens=20, temperature=50).stats
+    held, plan = model.runtime.runner.weights.held_bytes.host, model.runtime.outlook()[1]
+    print(json.dumps([stats.peak_rss_bytes, stats.expert_bytes, held, plan.cache_bytes]))
+"""
+
+
+@pytest.mark.slow
+def test_a_full_expert_cache_stays_within_the_budget():
+    """The experts take 1.7 GB, and the run reads more of them than the budget would hold."""
+    run = subprocess.run([sys.executable, "-P", "-c", FULL_CACHE, K3], stdout=subprocess.PIPE, check=True)
+    peak, read, held, cache = json.loads(run.stdout)
+    assert peak <= 1200e6 < read
+    assert held >= 0.9 * cache > 200e6
 
 
 def test_wasted_read_ahead_counts_against_us():

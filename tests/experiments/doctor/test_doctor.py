@@ -29,12 +29,12 @@ def one_backbone(monkeypatch):
 
 @pytest.mark.slow
 def test_a_hidden_bf16_pass_fails_exact_and_a_lost_expert_fails_approx(monkeypatch, one_backbone):
-    unembed, blend = stages.unembed, stages.blend
+    unembed, blend = stages.unembed, stages.weighted_sum
     with monkeypatch.context() as patch:
         patch.setattr(stages, "unembed", lambda head, x: unembed(head, x.astype("bfloat16").astype(x.dtype)))
         assert [check.passed for check in selfcheck.check_paths("cpu", ["tuned"])] == [False, True]
     monkeypatch.setattr(
-        stages, "blend", lambda outputs, shares: blend(outputs, np.asarray(shares) * (np.arange(16) > 0))
+        stages, "weighted_sum", lambda outputs, shares: blend(outputs, np.asarray(shares) * (np.arange(16) > 0))
     )
     _, approx = selfcheck.check_paths("cpu", ["tuned"])
     assert approx.prompt_error < approx.limit < approx.decoding_error

@@ -1,14 +1,16 @@
 """Task scores through the real harness, against log-likelihoods taken directly from `logits`."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
-from tiny import close, ids, quiet
+from tiny import add_tokenizer, close, ids, quiet
 
+from kimi_k3 import TopK, weigh
 from kimi_k3.experiments.harness import likelihood
 from kimi_k3.experiments.harness.branches import Pair, grow
 from kimi_k3.experiments.harness.likelihood import Likelihoods
@@ -47,8 +49,8 @@ def test_shared_contexts_in_one_sweep_or_in_waves(monkeypatch, waves):
     pairs = [Pair(np.array([*long[:stop], *ending]), stop) for stop in (1, 40, 150) for ending in endings]
     if waves == "many":
         monkeypatch.setattr(likelihood, "plan_one_use", lambda needs, *_: plan(needs, needs.minimum_bytes))
-    (sweep := Likelihoods(model, pairs)).run()
-    assert (model.scheduler.traffic.passes == 1) == (waves == "one")
+    (sweep := Likelihoods(model.runtime, model.runtime.spec, pairs)).run()
+    assert (model.runtime.runner.traffic.passes == 1) == (waves == "one")
     assert sum(branch.stop - branch.start for branch in grow(pairs)) <= 150 + 3 * (2 + 36)
     logprobs, greedy = zip(*(direct(model, *pair) for pair in pairs), strict=True)
     close(sweep.logprobs, logprobs, 2e-3)
@@ -87,3 +89,21 @@ def test_tasks_through_the_harness(tmp_path, monkeypatch):
     for rolled, generated, (text, _, _) in zip(*(samples[kind] for kind in list(tasks)[1:]), QUESTIONS, strict=True):
         close(rolled["filtered_resps"][0], direct(model, [ours.eot_token_id, *encode(text)], 1)[0], 1e-3)
         assert generated["filtered_resps"] == [model.generate(text, max_tokens=8).text.partition("e")[0]]
+
+
+def test_a_policy_whose_values_change_is_not_served_from_the_last_call(folder):
+    from kimi_k3.experiments.harness import HarnessModel
+
+    def policy(config, scores):
+        chosen, _ = TopK()(config, scores)
+        return chosen, weigh(config, scores, chosen, keep=np.arange(4) < keep)
+
+    def results(harness):
+        asked = [SimpleNamespace(args=("hello", second)) for second in (" there", {"max_gen_toks": 6, "until": []})]
+        return harness.loglikelihood(asked[:1], disable_tqdm=True)[0][0], harness.generate_until(asked[1:])
+
+    harness, keep = HarnessModel(add_tokenizer(folder), policy=policy, progress=False), 1
+    one, keep = results(harness), 4
+    four, own = results(harness), results(HarnessModel(folder, progress=False))
+    assert four == (pytest.approx(own[0], abs=1e-3), own[1])
+    assert abs(one[0] - own[0]) > 0.1 and one[1] != own[1]

@@ -8,7 +8,7 @@ from command import kimi
 
 from kimi_k3.experiments.nano.evaluate import evaluate, xz_bits_per_byte
 from kimi_k3.offload import load
-from kimi_k3.offload.checkpoint.bundled import NANO_FOLDER, SAMPLE
+from kimi_k3.offload.checkpoint.places import NANO_FOLDER, SAMPLE
 from kimi_k3.text import chat
 
 ROWS = [json.loads(line) for line in SAMPLE.read_bytes().splitlines()]

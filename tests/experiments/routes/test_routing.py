@@ -13,9 +13,9 @@ from kimi_k3.experiments.routes import cache_sim, traces
 from kimi_k3.experiments.routes.analysis import analyse, file_order_rows
 from kimi_k3.experiments.routes.tally import Tally
 from kimi_k3.experiments.routes.traces import TraceRows, open_trace
-from kimi_k3.experiments.sweep import sweep
+from kimi_k3.experiments.sweep import resuming
 from kimi_k3.offload.paging.cache import by_recency
-from kimi_k3.offload.runner.loop import Loop
+from kimi_k3.offload.runner import loop
 
 DOMAINS = ["<script>alert(1)</script>", "$x^$", "$x^$", "_\x1b[31m中文"]
 DOCUMENTS = [ids("prompt150"), ids("prompt37"), ids("prompt5"), ids("prompt37")[::-1]]
@@ -44,19 +44,20 @@ def test_a_trace_alone_gives_the_same_tables_in_any_chunks(study, tmp_path, monk
         assert again.tables[name] == study.tables[name]
 
 
-def test_a_trace_resumed_between_layers_is_the_same(study, tmp_path, monkeypatch):
-    leave, path = Loop._leave_layer, corpus(tmp_path, DOCUMENTS, DOMAINS)
+def test_a_trace_resumed_between_layers_is_the_same(study, tmp_path, monkeypatch, capsys):
+    run_layer, path = loop.run_layer, corpus(tmp_path, DOCUMENTS, DOMAINS)
 
-    def interrupted(self, layer, chunk):
+    def interrupted(layer, *rest):
         if layer == 2:
             raise KeyboardInterrupt
-        leave(self, layer, chunk)
+        run_layer(layer, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(sweep, "SAVE_SECONDS", 0)
-        patch.setattr(Loop, "_leave_layer", interrupted)
+        patch.setattr(resuming, "SAVE_SECONDS", 0)
+        patch.setattr(loop, "run_layer", interrupted)
         routing(K3, path, out=tmp_path / "out", progress=False)
-    resumed = routing(K3, path, out=tmp_path / "out", progress=False)
+    resumed = routing(K3, path, out=tmp_path / "out")
+    assert "at layer 2" in capsys.readouterr().err
     assert pq.read_table(resumed.out / "trace.parquet") == pq.read_table(study.out / "trace.parquet")
 
 
@@ -72,13 +73,13 @@ def test_the_mask_holds_the_least_salient_and_ablate_takes_it(study, tmp_path):
 
 
 @pytest.mark.parametrize("slots", [2, 9])
-def test_the_simulator_predicts_the_schedulers_hits(tmp_path, slots):
+def test_the_simulator_predicts_the_real_caches_hits(tmp_path, slots):
     model = replanned(quiet(), cache_slots=slots)
     stats = model.generate(ids("prompt5"), max_tokens=25, ignore_eos=True, trace=tmp_path / "trace").stats
     trace, hits = open_trace(tmp_path / "trace"), 0
     for layer in trace.layers:
         [batch] = trace.batches(layer)
-        hits += cache_sim.scheduler_hits(map(by_recency, np.split(batch.ids, range(5, 29))), slots)
+        hits += cache_sim.real_cache_hits(map(by_recency, np.split(batch.ids, range(5, 29))), slots)
     assert hits == stats.expert_hits > 0
 
 

@@ -8,8 +8,8 @@ import pytest
 from kimi_k3 import K3Error
 from kimi_k3.experiments.sweep import corpus
 from kimi_k3.experiments.sweep.corpus import corpus_hash, read_corpus
-from kimi_k3.offload.checkpoint.bundled import SAMPLE
-from kimi_k3.offload.checkpoint.folder import open_checkpoint
+from kimi_k3.offload.checkpoint.places import SAMPLE
+from kimi_k3.offload.installer.opening import open_checkpoint
 
 MODEL = open_checkpoint("k3-nano")
 ROWS = [{"text": "One line.\nAnother\u2028one.", "domain": "a"}, {"text": "你好", "domain": "b"}]

@@ -13,7 +13,7 @@ from studies import corpus
 from tiny import K3, close, ids
 
 from kimi_k3.experiments import ablate, routing, verify
-from kimi_k3.experiments.sweep.waves import next_wave
+from kimi_k3.experiments.sweep.sweep import next_wave
 
 DOCUMENTS = [ids("prompt150"), ids(), ids("prompt5"), ids("prompt150")[::-1], ids()[::-1]]
 
@@ -55,14 +55,14 @@ def test_more_processes_than_documents_and_every_kind_of_arm(tmp_path):
 
 DYING = """
 import os, sys
-from kimi_k3.experiments.sweep import sweep
+from kimi_k3.experiments.sweep import resuming
 
-sweep.SAVE_SECONDS, end = 0, sweep.Sweep.on_layer_end
-def dying(self, layer, chunks):
+resuming.SAVE_SECONDS, end = 0, resuming.ResumableRun._after_layer
+def dying(self, documents, layer, *rest):
     if layer == 3 and "--process_id=%d" in sys.argv:
         os.kill(os.getpid(), 9)
-    end(self, layer, chunks)
-sweep.Sweep.on_layer_end = dying
+    end(self, documents, layer, *rest)
+resuming.ResumableRun._after_layer = dying
 """
 
 

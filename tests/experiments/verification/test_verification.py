@@ -3,12 +3,15 @@ import json
 import numpy as np
 import pytest
 from command import kimi
+from decoding import forced_logits
 from safetensors.numpy import save_file
 from studies import corpus, positions
 from tiny import K3, expected, ids, quiet
 
 from kimi_k3 import K3Error
 from kimi_k3.experiments import verify
+from kimi_k3.offload.generation.prompts import Prompt
+from kimi_k3.offload.generation.request import Request, TeacherForcing
 
 
 @pytest.mark.slow
@@ -30,6 +33,17 @@ def test_every_arm(tmp_path):
     fewer = verify(K3, path, out=tmp_path / "fewer", arms=["approx+int8"], progress=False)  # and so without float64
     for name in ("reference", "approx+int8", "approx+int8 (replayed)"):
         assert positions(fewer, name) == positions(result, name)
+
+
+def test_the_decoding_arm_has_the_bits_of_generation(tmp_path):
+    """The engine is given the first token as if it had generated it, and is made to generate the others."""
+    model, text = quiet(kernels="jax"), ids()[:12]
+    request = Request(Prompt(text[:0]), model.runtime.spec, 13, TeacherForcing(text=tuple(text)), token_ids=[text[0]])
+    model.runtime.run([request])
+    save_file({"logits": forced_logits(request), "input_ids": text}, tmp_path / "generated")
+    result = verify(K3, out=tmp_path / "out", arms=["decoding"], against=tmp_path / "generated", progress=False)
+    assert positions(result, "decoding") | {"arm": None} == positions(result, "against") | {"arm": None}
+    assert max(positions(result, "decoding")["logit_error"]) > 0
 
 
 def test_int8_in_memory_has_the_bits_of_the_stored_copy_and_goes_class_by_class(tmp_path):

@@ -28,7 +28,7 @@ def counted(weights):
     return quantize(weights)
 
 int8.quantize_int8 = counted
-load(sys.argv[1], backbone="int8", progress=False).start([[1]], 0)
+load(sys.argv[1], backbone="int8", progress=False).logits([1])
 """
 
 

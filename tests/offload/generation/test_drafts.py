@@ -21,26 +21,36 @@ def widest(monkeypatch):
     monkeypatch.setattr(Draft, "width", lambda self, streak, most, cost: most)
 
 
-def guessing(monkeypatch, truth, right):
+def proposing(monkeypatch, truth, right):
     """Each draft is right for so many tokens, and then wrong."""
 
     class Oracle(Ngrams):
         def streak(self, tokens):
             return 0
 
-        def guess(self, tokens, count):
+        def propose(self, tokens, count):
             return [(token + (n >= right)) % 280 for n, token in enumerate(truth[len(tokens) - 5 :][:count])]
 
-    monkeypatch.setattr(drafts, "Ngrams", Oracle)
+    monkeypatch.setattr("kimi_k3.offload.api.loading.Ngrams", Oracle)
 
 
 @pytest.mark.parametrize(("width", "right"), [(width, right) for width in (1, 2, 3, 4) for right in range(width + 1)])
 def test_every_width_and_place_of_rejection_gives_the_same_bits(monkeypatch, widest, width, right):
-    guessing(monkeypatch, plain().token_ids, right)
+    proposing(monkeypatch, plain().token_ids, right)
     model = quiet(draft="ngram", draft_tokens=width)
-    stats = model.run([request := ask(model, ids("prompt5"), LENGTH)])
+    stats = model.runtime.run([request := ask(model, ids("prompt5"), LENGTH)])
     assert request.scores == plain().scores
     assert stats.passes == 1 + -(-(LENGTH - 1) // (right + 1)) == LENGTH - stats.accepted_tokens
+
+
+@pytest.mark.parametrize(("width", "right"), [(5, 5), (8, 0), (8, 6), (16, 9), (16, 15), (16, 16)])
+def test_wide_drafts(monkeypatch, widest, width, right):
+    truth = answered(quiet(), ids("prompt5"), 21)
+    proposing(monkeypatch, truth.token_ids, right)
+    model = quiet(draft="ngram", draft_tokens=width)
+    stats = model.runtime.run([request := ask(model, ids("prompt5"), 21)])
+    assert request.scores == truth.scores
+    assert (stats.passes, stats.draft_tokens >= width) == (1 + -(-20 // (right + 1)), True)
 
 
 @pytest.mark.parametrize(
@@ -50,32 +60,32 @@ def test_every_width_and_place_of_rejection_gives_the_same_bits(monkeypatch, wid
 )
 def test_sampled_tokens_and_other_variants(monkeypatch, widest, sampling, variant):
     truth = plain(sampling, **variant)
-    guessing(monkeypatch, truth.token_ids, 2)
+    proposing(monkeypatch, truth.token_ids, 2)
     assert answered(quiet(draft="ngram", **variant), ids("prompt5"), LENGTH, sampling).scores == truth.scores
 
 
 @pytest.mark.parametrize(("sampling", "top_k"), [((), None), ((1.0, 1.0, 3), None), ((), 2)])
-def test_a_model_as_the_guesser(widest, sampling, top_k):
-    """k3-tiny guesses for itself, and for itself with fewer experts."""
+def test_a_model_as_the_proposer(widest, sampling, top_k):
+    """k3-tiny drafts for itself, and for itself with fewer experts."""
     truth, model = answered(quiet(), ids(), 16, sampling, top_k), quiet(draft=K3)
-    stats = model.run([request := ask(model, ids(), 16, sampling, top_k)])
+    stats = model.runtime.run([request := ask(model, ids(), 16, sampling, top_k)])
     assert request.scores == truth.scores
     assert (
         0 < stats.accepted_tokens < stats.draft_tokens if top_k else stats.accepted_tokens == stats.draft_tokens == 12
     )
 
 
-def test_a_guesser_with_another_vocabulary():
+def test_a_proposer_with_another_vocabulary():
     with pytest.raises(K3Error, match="another vocabulary"):
         quiet("k3-nano", draft=DATA / "linear-tiny")
 
 
 def test_ngrams_prefer_the_longest_match_and_go_round_a_loop():
-    def guess(text):
+    def proposal(text):
         ngrams, tokens = Ngrams(), list(text.encode())
-        return None if ngrams.streak(tokens) is None else bytes(ngrams.guess(tokens, 3)).decode()
+        return None if ngrams.streak(tokens) is None else bytes(ngrams.propose(tokens, 3)).decode()
 
-    assert [guess(text) for text in ("abc", "abXYZ ab", "wabXYZ ab123 wab", "ababab", "aaa")] == [
+    assert [proposal(text) for text in ("abc", "abXYZ ab", "wabXYZ ab123 wab", "ababab", "aaa")] == [
         None,
         "XYZ",
         "XYZ",
@@ -100,7 +110,7 @@ def test_the_width_follows_the_hits_and_the_cost_of_a_row():
 
 
 def test_a_row_is_cheaper_where_the_backbone_is_paged():
-    plan = quiet(expert_cache=0).start([[1]], 1).decoding_plan
+    plan = quiet(expert_cache=0).runtime.outlook()[1]
     paged = type(plan)(plan.budget_bytes, plan.needs, 1, frozenset(), 0)
     alone, shared, resident = (drafts.pass_cost(p, 4, n) for p, n in ((paged, 1), (paged, 4), (plan, 1)))
     assert alone(2) / alone(1) < shared(2) / shared(1) < resident(2) / resident(1)

@@ -1,5 +1,6 @@
 import json
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -46,15 +47,18 @@ def test_state_is_not_shared_between_variants_or_without_reuse():
 def test_kept_state_stays_within_its_limit_and_is_in_the_plan():
     roomy = quiet()
     answered(roomy, ids(), 1, reuse=True)
-    limit = int(2.5 * roomy.engine.prefixes.nbytes)
+    limit = int(2.5 * roomy.runtime.engine.prefixes.nbytes)
     model, planned = quiet(prefix_cache=limit), []
-    arrange = model.scheduler.arrange
-    model.scheduler.arrange = lambda plan: planned.append(plan.needs.result_bytes) or arrange(plan)
+    arrange = model.runtime.runner.arrange
+    model.runtime.runner.arrange = lambda plan: planned.append(plan.needs.result_bytes) or arrange(plan)
     for start in range(4):
         answered(model, LONG[start : start + 37], 1, reuse=True)
-        assert 0 < model.engine.prefixes.nbytes <= min(limit, planned[-1])
+        assert 0 < model.runtime.engine.prefixes.nbytes <= min(limit, planned[-1])
     assert [answered(model, LONG[start : start + 37], 1, reuse=True).cached_tokens for start in (3, 0)] == [37, 0]
-    assert not answered(off := quiet(prefix_cache=0), ids(), reuse=True).cached_tokens and not off.engine.prefixes.kept
+    assert (
+        not answered(off := quiet(prefix_cache=0), ids(), reuse=True).cached_tokens
+        and not off.runtime.engine.prefixes.kept
+    )
 
 
 @pytest.mark.parametrize("variant", [{}, {"numerics": "approx", "backbone": "int8"}], ids=["exact", "approx-int8"])
@@ -64,9 +68,22 @@ def test_saved_state_gives_the_bits_of_kept_state(tmp_path, variant):
     for _ in "12":
         saving.save_state(tmp_path / "state", messages)
     assert loading.load_state(tmp_path / "state") == messages
-    assert loading.engine.prefixes.nbytes == saving.engine.prefixes.nbytes
+    assert loading.runtime.engine.prefixes.nbytes == saving.runtime.engine.prefixes.nbytes
     ours, theirs = (answered(model, prompt, reuse=True) for model in (saving, loading))
     assert (theirs.cached_tokens, theirs.scores) == (152, ours.scores)
+
+
+def test_a_load_that_is_refused_halfway_prints_nothing(tmp_path, capfd):
+    model = quiet()
+    for start in range(4):
+        answered(model, LONG[start:][:20], 1, reuse=True)
+    model.save_state(tmp_path / "state")
+    max((tmp_path / "state").rglob("d/*"), key=lambda blob: blob.stat().st_size).unlink()
+    for _ in range(5):
+        with pytest.raises(K3Error, match="damaged"):
+            model.load_state(tmp_path / "state")
+    time.sleep(0.5)  # for any reads that were left under way
+    assert capfd.readouterr().err == ""
 
 
 def test_the_flags_and_what_they_refuse(tmp_path, folder):

@@ -42,7 +42,7 @@ def test_going_from_streaming_to_full_keeps_every_byte_and_the_int8_copy(hub, ho
     assert (found.streaming, found.missing_experts) == (True, EXPERTS)
     assert sorted(path.name for path in folder.rglob("*.safetensors")) == [SHARDS[0], *SHARDS[9:]]
     assert_same_bits()
-    (model := load(ID, backbone="int8", progress=False)).start([[1]], 1)
+    (model := load(ID, backbone="int8", progress=False)).logits([1])
     copy, inode = sorted(home.glob("int8*/*/*")), Install.find(folder).partial(SHARDS[1]).stat().st_ino
     hub.requests.clear()
     assert install().disk_cache_bytes is None
@@ -50,7 +50,7 @@ def test_going_from_streaming_to_full_keeps_every_byte_and_the_int8_copy(hub, ho
     assert_release()
     assert (folder / SHARDS[1]).stat().st_ino == inode
     assert model.generate([1, 2], max_tokens=2).stats.fetched_bytes == 0  # it was open all the while
-    load(ID, backbone="int8", progress=False).start([[1]], 1)
+    load(ID, backbone="int8", progress=False).logits([1])
     assert sorted(home.glob("int8*/*/*")) == copy
 
 

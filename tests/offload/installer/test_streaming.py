@@ -26,7 +26,7 @@ from tiny import K3, ids, quiet
 
 from kimi_k3 import K3Error
 from kimi_k3.experiments import ablate
-from kimi_k3.offload.checkpoint.folder import open_checkpoint
+from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.installer.parts import State
 from kimi_k3.offload.installer.survey import survey
 
@@ -34,7 +34,7 @@ from kimi_k3.offload.installer.survey import survey
 READER = """
 import random, sys
 from concurrent.futures import ThreadPoolExecutor
-from kimi_k3.offload.checkpoint.folder import open_checkpoint
+from kimi_k3.offload.installer.opening import open_checkpoint
 
 ours, theirs = (open_checkpoint(model).tensors for model in sys.argv[1:3])
 names = random.Random(sys.argv[3]).choices([name for name in theirs if ".experts.1" in name], k=int(sys.argv[4]))

@@ -13,12 +13,12 @@ from kimi_k3.experiments.bench.synthetic import K3, Pool
 from kimi_k3.kernels import cpu
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.sizes import parse_size
-from kimi_k3.offload.machine import limits as machine
+from kimi_k3.offload.machine import limits
+from kimi_k3.offload.machine.settings import CHUNK_ROWS
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.plan import Needs, plan_memory
 from kimi_k3.offload.paging.cache import by_recency, retain
 from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.batch import CHUNK_ROWS
 
 size = st.integers(1, 1000)
 any_needs = st.builds(
@@ -123,7 +123,7 @@ def test_control_groups_bound_the_default_budget(tmp_path, monkeypatch, files):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    room = list(machine.cgroup_room(tmp_path))
-    monkeypatch.setattr(machine, "cgroup_room", lambda: room)
-    monkeypatch.setattr(machine, "resident_bytes", lambda: 50)
-    assert machine.default_budget() == 50 + 560
+    room = list(limits.cgroup_room(tmp_path))
+    monkeypatch.setattr(limits, "cgroup_room", lambda: room)
+    monkeypatch.setattr(limits, "resident_bytes", lambda: 50)
+    assert limits.default_budget() == 50 + 560

@@ -7,18 +7,19 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+from decoding import forced
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import Driver, close, edit_tensor, expected, ids, quiet, squeezed
 
-from kimi_k3 import K3Error, TopK
+from kimi_k3 import K3Error
 from kimi_k3.kernels.gpu import CUDA
 from kimi_k3.offload import load
-from kimi_k3.offload.api.settings import Settings
 from kimi_k3.offload.machine import devices
 from kimi_k3.offload.machine.devices import GPU
+from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.plan import Needs
-from kimi_k3.offload.memory.tiers import plan_tiers
+from kimi_k3.offload.memory.planner import plan_tiers
 
 EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 ROOMY = 10**8
@@ -45,28 +46,29 @@ def test_a_warm_model_takes_each_weight_from_the_nearest_tier(on_gpu):
     if on_gpu:
         assert (stats.expert_card_hits, stats.link_bytes, stats.backbone_bytes) == (used, 0, 0)
     else:
-        kept, blocks = model.start([[1]], 2).decoding_plan.gpu.resident, model.scheduler.index.backbone
+        kept, blocks = model.runtime.outlook()[1].gpu.resident, model.runtime.runner.weights.index.backbone
         paged = sum(block.nbytes for index, block in enumerate(blocks) if index not in kept)
         assert (stats.expert_card_hits, stats.link_bytes) == (0, 3 * paged + used * EXPERT_BYTES)
 
 
 def test_only_the_routed_experts_cross_the_link():
     model = quiet(gpu="nvidia")
-    plan = model.scheduler.plan
-    model.scheduler.plan = lambda work: replace(plan(work), gpu=replace(plan(work).gpu, cache_slots=0))
+    plan = model.runtime.planner.plan
+    model.runtime.planner.plan = lambda work: replace(plan(work), gpu=replace(plan(work).gpu, cache_slots=0))
     model.logits(ids("prompt150"))
     assert model.generate([1], max_tokens=20, ignore_eos=True).stats.link_bytes == 20 * 8 * 4 * EXPERT_BYTES
 
 
 def test_damage_in_decoding_names_the_first_layer(folder):
-    edit_tensor(folder, 5, "self_attn.o_proj.weight", lambda values: values * np.nan)
-    scheduler = (model := quiet(folder, gpu="nvidia")).scheduler
-    job = model.start([[1]], 1)
+    """There the check is deferred to the end of the pass. The damage is in an expert that the prompt does not use."""
+    routes = quiet().logits([1, 2]).expert_ids[4]
+    edit_tensor(
+        folder, 5, f"block_sparse_moe.experts.{min({*routes[1]} - {*routes[0]})}.w2.weight_scale", lambda a: a | 255
+    )
+    model = quiet(folder, gpu="nvidia")
     with pytest.raises(K3Error, match=r"non-finite.*layer 5"):
-        job.prefill()
-    job.feeds[0] = replace(job.feeds[0], sequence=scheduler.new_sequence(512, np.dtype(np.float32), TopK()))
-    with pytest.raises(K3Error, match=r"non-finite.*layer 5"):
-        job.step({0: 1}, again=False)
+        model.runtime.run([request := forced(model, [1], [2, 3])])
+    assert request.token_ids == [2]
 
 
 size = st.integers(1, 1000)
@@ -78,7 +80,7 @@ size = st.integers(1, 1000)
 def test_both_budgets_hold_and_no_block_is_kept_twice(blocks, host_bytes, gpu_bytes, saved):
     needs = Needs(100, 200, 300, 400, 5, tuple(blocks), 10, 20, 3, result_bytes=50, saved=saved)
     try:
-        plan = plan_tiers(needs, Settings(None, "jax", host_bytes, 100, None, True, GPU(gpu_bytes, 70)))
+        plan = plan_tiers(needs, Settings((None,), "jax", host_bytes, 100, None, True, GPU(gpu_bytes, 70)))
     except K3Error as refusal:
         assert ("--device_memory" in str(refusal)) <= (gpu_bytes is not None)
         return

@@ -16,8 +16,8 @@ from safetensors.numpy import load_file
 from tiny import K3, close, edit_tensor, expected, ids, quiet
 
 from kimi_k3.offload import download
+from kimi_k3.offload.machine.expert_parallel import ExpertParallel
 from kimi_k3.offload.machine.hosts import Hosts
-from kimi_k3.offload.runner.expert_parallel import ExpertParallel
 
 PROMPT = ",".join(map(str, ids()))
 
@@ -27,7 +27,7 @@ def test_shares_are_even_and_a_hosts_do_not_depend_on_its_devices(processes, dev
     experts, shares = np.arange(896), ExpertParallel(Hosts(processes - 1, processes), (None,) * devices)
     counts = np.bincount(shares.owner(experts), minlength=shares.count)
     assert counts.max() - counts.min() <= 1
-    assert (np.isin(shares.owner(experts), shares.own) == (experts % processes == processes - 1)).all()
+    assert (np.isin(shares.owner(experts), shares.ranks) == (experts % processes == processes - 1)).all()
 
 
 @pytest.mark.parametrize("gpu", [None, "nvidia"])

@@ -9,8 +9,7 @@ from tiny import close, edit_tensor, expected, ids, quiet, replanned, shard, squ
 from kimi_k3 import K3Error
 from kimi_k3.offload.checkpoint import index as index
 from kimi_k3.offload.disk.files import File
-from kimi_k3.offload.runner import loop, stages
-from kimi_k3.offload.runner.observer import Observer
+from kimi_k3.offload.runner import stages
 
 EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 
@@ -24,7 +23,7 @@ def test_a_prompt_reads_each_weight_once_and_the_embedding_by_row():
     stats = model.logits(ids("prompt150")).stats
     assert (stats.expert_demand_reads, stats.expert_hits) == (distinct_experts("prompt150"), 0)
     assert stats.expert_bytes == distinct_experts("prompt150") * EXPERT_BYTES
-    assert stats.backbone_bytes == sum(block.nbytes for block in model.scheduler.index.backbone)
+    assert stats.backbone_bytes == sum(block.nbytes for block in model.runtime.runner.weights.index.backbone)
     assert stats.embedding_bytes <= 150 * 56 * 2
 
 
@@ -60,19 +59,20 @@ def test_the_counters_add_up_to_what_was_read(monkeypatch, read_ahead, cache):
 
 def test_compilation_grows_with_neither_depth_nor_tokens():
     model, compiled = quiet(), []
-    before = stages.attend._cache_size()
+    stages.attend.clear_cache()  # or what earlier tests compiled would hide a program for each layer
     model.generate([1, 2], max_tokens=3, ignore_eos=True)
-    assert stages.attend._cache_size() - before <= 4  # KDA and MLA, for a prompt and for decoding
+    assert stages.attend._cache_size() == 4  # KDA and MLA, for a prompt and for decoding
 
     jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))
     model.generate(ids(), max_tokens=150, ignore_eos=True)
     assert not [event for event in compiled if "compile" in event]
+    jax.jit(lambda x: x + 1)(1)
+    assert [event for event in compiled if "compile" in event]
 
 
 def test_the_head_in_slices(monkeypatch):
     whole = quiet().logits(ids()).logits
-    for module in (index, loop):
-        monkeypatch.setattr(module, "HEAD_ROWS", 100)
+    monkeypatch.setattr(index, "HEAD_ROWS", 100)
     np.testing.assert_array_equal(squeezed(0).logits(ids()).logits, whole)
 
 
@@ -85,9 +85,9 @@ def test_every_expert_at_once():
 def test_approx_is_near_exact_and_keeps_the_kda_state_wide():
     model = quiet(numerics="approx")
     assert 0.01 < np.median(np.abs(model.logits(ids()).logits - expected()["prompt37.logits"])) < 0.5
-    job = model.start([[1]], 1)
-    job.prefill()
-    state = job.feeds[0].sequence.state
+    with model.runtime.submitted([ask(model, [1])]) as step:
+        step()
+        state = model.runtime.engine.running[0].state.layers
     assert (state[0].memory.dtype.name, state[3].cache.dtype.name) == ("float32", "bfloat16")
 
 
@@ -142,11 +142,7 @@ def test_ordinary_reads_where_uncached_ones_are_refused(monkeypatch):
 def test_progress_is_reported_by_layer():
     model, seen = quiet(), []
 
-    class Watcher(Observer):
-        def on_progress(self, task, done, total):
-            seen.append((task, done, total))
-
-    model.scheduler.observers.append(Watcher())
+    model.runtime.terminal.report = lambda task, done, total: seen.append((task, done, total))
     model.generate([1], max_tokens=2, ignore_eos=True)
     for task in ("Reading the prompt", "Decoding"):
         assert [event[1:] for event in seen if event[0] == task] == [(done, 9) for done in range(10)]

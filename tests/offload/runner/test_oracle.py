@@ -1,11 +1,13 @@
-"""The scheduler against Moonshot's code, at the least memory that it accepts."""
+"""The paged model against Moonshot's code, at the least memory that it accepts."""
 
 import numpy as np
 import pytest
+from decoding import answered, forced, forced_logits
 from tiny import DATA, NAMES, PROMPTS, close, expected, ids, squeezed
 
+from kimi_k3.offload.generation.recorders import Recorder
 from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.observer import Observer
+from kimi_k3.offload.runner.trace import margins
 
 
 @pytest.fixture(params=[(name, kernels) for name in NAMES for kernels in ("jax", "auto")], ids="-".join)
@@ -24,30 +26,26 @@ def test_logits_routes_and_greedy_decoding(case, prompt):
 
     greedy = truth[f"{prompt}.greedy_ids"].tolist()
     assert model.generate(ids(prompt, name), max_tokens=16, ignore_eos=True).token_ids == greedy
-    job = model.start([ids(prompt, name)], 16)
-    job.prefill()
-    for token, logits in zip(greedy, truth[f"{prompt}.greedy_logits"], strict=True):
-        close(job.feeds[0].logits[0], logits, 1e-3)
-        job.step({0: token}, again=False)
+    model.runtime.run([request := forced(model, ids(prompt, name), greedy)])
+    close(forced_logits(request), truth[f"{prompt}.greedy_logits"], 1e-3)
 
 
 def test_hidden_states_and_margins(case, monkeypatch):
     name, model, truth = case
-    hidden, margins, final, k = [], [], [], model.config.moe.top_k
+    hidden, found, final = [], [], []
 
-    class Watcher(Observer):
-        def on_layer(self, layer, chunk):
-            hidden.append(np.array(chunk.stream.total)[:37])
-            if chunk.routing is not None:
-                ranked = -np.sort(-np.array(chunk.routing.scores.selection)[:37])
-                margins.append(ranked[:, k - 1] - ranked[:, k])
+    class Watcher(Recorder):
+        sites, wants_all_logits = frozenset({"block_sum", "expert_ids", "router_selection"}), True
+
+        def add_layer(self, layer, chunk, captured):
+            hidden.append(chunk.unpadded(captured["block_sum"]))
+            found.extend([margins(chunk, captured)] if "expert_ids" in captured else [])
 
     unembed = stages.unembed
     monkeypatch.setattr(stages, "unembed", lambda head, x: final.append(np.array(x)[:37]) or unembed(head, x))
-    model.scheduler.observers.append(Watcher())
-    model.logits(ids(name=name))
+    answered(model, ids(name=name), 1, recorder=Watcher())
     close(np.stack(hidden), truth["prompt37.hidden"], 2e-5)
-    close(np.stack(margins), truth["prompt37.router_margin"], 2e-5)
+    close(np.stack(found), truth["prompt37.router_margin"], 2e-5)
     close(final[0], truth["prompt37.final_hidden"], 3e-4)
 
 

@@ -10,6 +10,7 @@ from tiny import DATA, K3, close, expected, ids, quiet
 
 from kimi_k3.kernels import backend
 from kimi_k3.offload.generation.prompts import make_prompt, open_image
+from kimi_k3.offload.generation.recorders import TraceRecorder
 from kimi_k3.offload.runner import stages
 from kimi_k3.policies import Ablation
 from kimi_k3.router import TopK
@@ -51,20 +52,22 @@ def recorders(monkeypatch, unoptimised):
 
 def run(name, policy, **variant):
     model = quiet(DATA / name, gpu="apple", kernels="jax", **variant)
-    return answered(model, ids("prompt150", name), 2, policy=policy, traced=True).scores[0].best
+    return answered(model, ids("prompt150", name), 2, policy=policy, recorder=TraceRecorder(0)).scores[0].best
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 @pytest.mark.slow
 def test_the_portable_path_is_right_and_uses_only_allowed_operations(recorders):
     for name in ("k3-tiny", "linear-tiny"):
-        (job := quiet(DATA / name, gpu="apple", kernels="jax").start([ids("prompt150", name)], 0)).prefill()
-        close(job.logits[0], expected(name)["prompt150.logits"][-1:], 1e-3)
+        logits = quiet(DATA / name, gpu="apple", kernels="jax").logits(ids("prompt150", name)).logits
+        close(logits, expected(name)["prompt150.logits"], 1e-3)
         (tokens, logprobs), logits = zip(*run(name, TopK()), strict=True), expected(name)["prompt150.logits"][-1]
         close(logprobs, logits[list(tokens)] - np.logaddexp.reduce(logits), 1e-3)
     run("k3-tiny", Ablation(share=0.7, masked=((1, 0),), random_seed=0), numerics="approx", backbone="int8")
     model = quiet(gpu="apple", kernels="jax")
-    model.scheduler.see(list(make_prompt(model.checkpoint, [285], [open_image(K3 / "image.png")]).images))
+    model.runtime.runner.encode_images(
+        list(make_prompt(model.runtime.checkpoint, [285], [open_image(K3 / "image.png")]).images)
+    )
     state = stages.copy(stages.init_layer_state(model.config, True, 0, np.dtype(np.float32)))
     stages.repeat_step(state.memory, state.latest)
     scores = np.ones((1, model.config.moe.experts), np.float32)

@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+from decoding import forced, forced_logits
 from tiny import ids, quiet, squeezed
 
 from kimi_k3.offload.api.settings import make_settings
@@ -23,14 +24,15 @@ variants = pytest.mark.parametrize(
 def all_logits(model, before=(), after=(), room=0):
     """LONG's logits in one pass and then in decoding, with other prompts around it."""
     prompts, place = [*before, LONG, *after], len(before)
-    rows = [model.logits_batch(prompts)[place].logits]
-    job = model.start(prompts, len(STEPS) + room)
-    job.prefill()
-    for token in STEPS:
-        rows.append(job.feeds[place].logits.copy())
-        job.step({index: token + abs(index - place) for index in range(len(prompts))}, again=True)
-    job.scheduler.stop()
-    return np.concatenate(rows).tobytes()
+    requests = [
+        forced(model, prompt, [token + abs(index - place) for token in STEPS]) for index, prompt in enumerate(prompts)
+    ]
+    requests[place].max_tokens += room
+    requests[place].headroom += room
+    with model.runtime.submitted(requests) as step:
+        while len(requests[place].token_ids) < len(STEPS):
+            step()
+    return np.concatenate([model.logits_batch(prompts)[place].logits, forced_logits(requests[place])]).tobytes()
 
 
 @variants
@@ -46,7 +48,7 @@ def test_any_budget_cache_and_read_ahead(variant):
 def test_any_neighbours_and_capacity(variant):
     bits = all_logits(quiet(**variant))
     assert all_logits(quiet(**variant), before=[ids("prompt37"), [5]], after=[ids("prompt150")]) == bits
-    assert all_logits(squeezed(700_000, **variant), before=[ids("prompt150")], room=400) == bits
+    assert all_logits(squeezed(700_000, **variant), before=[ids("prompt150")], room=2000) == bits
 
 
 def test_any_order_of_arrival(monkeypatch):

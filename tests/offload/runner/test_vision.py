@@ -24,13 +24,13 @@ URL = "data:image/png;base64," + base64.b64encode(IMAGE.read_bytes()).decode()
 
 
 def shown(model, source=IMAGE):
-    return make_prompt(model.checkpoint, IDS, [open_image(source)])
+    return make_prompt(model.runtime.checkpoint, IDS, [open_image(source)])
 
 
 @pytest.mark.parametrize("options", [{}, {"kernels": "jax"}, {"gpu": "nvidia"}], ids=["tuned", "jax", "gpu"])
 def test_the_oracle(options):
     model = squeezed(0, **options)
-    [vectors] = model.scheduler.see(list(shown(model).images)).values()
+    [vectors] = model.runtime.runner.encode_images(list(shown(model).images)).values()
     close(vectors, expected()["image.projector_output"], 2e-5)
     close(model.logits(IDS, images=[IMAGE]).logits, LOGITS, 1e-3)
 
@@ -59,7 +59,7 @@ def test_a_image_across_chunks_and_passes(tmp_path):
 
 
 def test_images_in_text_and_in_a_chat(folder):
-    model = quiet(add_tokenizer(folder)).checkpoint
+    model = quiet(add_tokenizer(folder)).runtime.checkpoint
     begin, content, end, pad = (model.tokenizer.control[f"<|media_{n}|>"] for n in ("begin", "content", "end", "pad"))
     image, typed = [begin, *b"image 75x50", content, *[pad] * 6, end], "<|kimi_image_placeholder|>"
     assert make_prompt(model, "a", [open_image(IMAGE)]).ids.tolist() == [*image, *b"a"]
@@ -95,8 +95,8 @@ def test_images_in_a_corpus(tmp_path):
     pq.write_table(
         pa.Table.from_pylist([{"ids": IDS, "images": [{"bytes": IMAGE.read_bytes()}]}]), corpus / "b.parquet"
     )
-    assert [len(document.ids) for document in read_corpus(corpus, quiet().checkpoint, 512, None)] == [15, 15, 6]
-    pieces = read_corpus(corpus / "alone.webp", quiet().checkpoint, 4, None)
+    assert [len(document.ids) for document in read_corpus(corpus, quiet().runtime.checkpoint, 512, None)] == [15, 15, 6]
+    pieces = read_corpus(corpus / "alone.webp", quiet().runtime.checkpoint, 4, None)
     assert [[placed[2:] for placed in piece.images] for piece in pieces] == [[(0, 4)], [(-4, 2)]]
 
     ablate(K3, corpus, out=tmp_path / "out", top_k=[4], generate=1, progress=False)

@@ -6,13 +6,10 @@ import threading
 import time
 from collections import deque
 
-import numpy as np
-
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.model import Model
-from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request
-from kimi_k3.offload.paging.traffic import Timing
+from kimi_k3.offload.generation.stats import Timing
 
 MAX_BATCH, MAX_QUEUE = 8, 32
 
@@ -24,21 +21,21 @@ class Busy(K3Error):
 
 
 class Service:
-    """It has the model to itself until `close`."""
+    """It has the model to itself until it is closed."""
 
     def __init__(
         self, model: Model, max_batch: int = MAX_BATCH, max_queue: int = MAX_QUEUE, max_context: int | None = None
     ) -> None:
         if max_batch < 1 or max_queue < 0:
             raise K3Error("max_batch must be 1 or more, and max_queue 0 or more.")
-        self.model, self.capacity, self._engine = model, max_batch + max_queue, model.engine
+        self.model, self.capacity, self._engine = model, max_batch + max_queue, model.runtime.engine
         self._engine.max_batch = max_batch
-        self._engine.budget.check(probe := Request(Prompt(np.zeros(1, np.int32)), model.variant, 2))
+        plans = model.runtime.outlook()
         self.max_context = self._engine.budget.context_limit(model.variant.top_k)
         if max_context is not None and not 1 <= max_context <= self.max_context:
             raise K3Error(f"max_context must be from 1 to {self.max_context:,}, for this model and memory budget.")
         self.max_context = max_context or self.max_context
-        model.get_ready(model.variant, *self._engine.outlook([probe]), [range(self.max_context)], 1)
+        model.runtime.get_ready(model.runtime.spec, *plans, [self.max_context], 1)
         self._changed, self._closed = threading.Condition(), False
         self._arrived: list[Request] = []
         self._live: dict[Request, float] = {}  # with the time of its arrival
@@ -47,14 +44,9 @@ class Service:
         self._thread.start()
 
     def status(self) -> dict[str, int]:
-        running, traffic = len(self._engine.running), self._engine.scheduler.traffic
-        return {
-            "running": running,
-            "queued": max(0, len(self._live) - running),
-            "passes": traffic.passes,
-            "disk_bytes": traffic.total_bytes,
-            "kept_bytes": self._engine.prefixes.nbytes,
-        }
+        running, traffic, prefixes = len(self._engine.running), self._engine.runner.traffic, self._engine.prefixes
+        requests = {"running": running, "queued": max(0, len(self._live) - running)}
+        return requests | {"passes": traffic.passes, "disk_bytes": traffic.total_bytes, "kept_bytes": prefixes.nbytes}
 
     def require_room(self, count: int) -> None:
         """A request that was cancelled while it waited gives up its place at once."""
@@ -66,7 +58,7 @@ class Service:
                 raise Busy(math.ceil(statistics.mean(self._durations) / self.capacity))
 
     def submit(self, requests: list[Request]) -> None:
-        """All of them, or none. Their callbacks come on the engine's thread."""
+        """Queue all the requests, or refuse them all. Their callbacks are called on the engine's thread."""
         for request in requests:
             self._engine.budget.check(request)
         with self._changed:
@@ -85,14 +77,11 @@ class Service:
 
     def _work(self) -> None:
         while self._take_arrivals():
-            self._engine.timing = Timing()  # it would grow for ever
+            self._engine.timing = Timing()  # or its list of steps would grow for ever
             try:
                 self._engine.step()
             except Exception as error:
-                taken = [*self._engine.waiting, *(flight.request for flight in self._engine.running)]
-                self._engine.clear()
-                for request in taken:
-                    request.end("error", error)
+                self._engine.abort(error)
 
     def _take_arrivals(self) -> bool:
         with self._changed:

@@ -1,0 +1,62 @@
+"""Collectors make a study's tables from what a sweep's passes capture, and the first process stores them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Array, Float
+from numpy.typing import NDArray
+
+from kimi_k3.experiments.sweep.store import Store
+from kimi_k3.offload.machine.hosts import Hosts
+from kimi_k3.offload.runner.batch import Chunk
+from kimi_k3.offload.runner.captures import Captures
+
+Tables = dict[str, list[pa.Table]]  # by name; each has a column `document`
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """A chunk, and where it belongs in the sweep."""
+
+    chunk: Chunk
+    document: int
+    arm: int
+    targets: NDArray[np.int32]  # of the whole document
+
+
+class Collector:
+    """It holds nothing from one layer to the next, so a sweep can resume between any two.
+
+    Chunks come by document and position, and the baseline's come before the other arms' of the same positions.
+    """
+
+    sites = frozenset[str]()
+
+    def tabulate_layer(self, layer: int, captured: dict[Place, Captures]) -> Tables:
+        return {}
+
+    def add_logits(self, place: Place, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
+        """Called for each slice of the vocabulary in turn."""
+
+    def tabulate_logits(self) -> Tables:
+        """Called at the end of a wave."""
+        return {}
+
+
+def deliver(tables: Tables, hosts: Hosts, store: Store, layer: int, first_document: int) -> None:
+    """Every process calls this, and the first one stores a part of each name, in the order of documents."""
+    for name in sorted({name for names in hosts.tell(list(tables)) for name in names}):
+        own = tables.pop(name, [])
+        if hosts.count > 1:
+            messages = hosts.exchange(_to_bytes(own) if own else b"")
+            own = [pa.ipc.open_stream(message).read_all() for message in messages if message]
+        if own and hosts.index == 0:
+            store.add_part(name, layer, first_document, pa.concat_tables(own).sort_by("document"))
+
+
+def _to_bytes(tables: list[pa.Table]) -> bytes:
+    sink, table = pa.BufferOutputStream(), pa.concat_tables(tables).combine_chunks()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()

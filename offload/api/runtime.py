@@ -1,0 +1,142 @@
+"""What stands behind an open `Model`: its checkpoint, runner and engine, and the steps that come before every call."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.checkpoint.folder import Checkpoint
+from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload.checkpoint.int8 import Int8Copy, can_round
+from kimi_k3.offload.generation.draft_model import DraftModel
+from kimi_k3.offload.generation.engine import Engine
+from kimi_k3.offload.generation.prompts import Prompt
+from kimi_k3.offload.generation.request import Request
+from kimi_k3.offload.generation.stats import Stats, Timing
+from kimi_k3.offload.machine.progress import Terminal
+from kimi_k3.offload.machine.settings import Settings
+from kimi_k3.offload.memory.claims import Bytes, Claim, claimed
+from kimi_k3.offload.memory.plan import Plan
+from kimi_k3.offload.runner.runner import Runner
+from kimi_k3.offload.runner.spec import RunSpec, Variant
+
+MAX_TOKENS = 64
+FORECAST_STEPS = 4096  # by then a streaming install may have fetched nearly every expert
+CLOSED = "This model is closed. Load it again."
+
+
+class Runtime:
+    def __init__(
+        self, checkpoint: Checkpoint, settings: Settings, spec: RunSpec, terminal: Terminal, *generating: Any
+    ) -> None:
+        """`generating` are the engine's options."""
+        self.checkpoint, self.config, self.settings, self.spec = checkpoint, checkpoint.config, settings, spec
+        index = checkpoint.index
+        self.int8_copy = Int8Copy(index, checkpoint.folder) if spec.int8 and can_round(index) else None  # until built
+        index = WeightIndex(self.config, self.int8_copy.source) if self.int8_copy else index
+        self.runner, self.terminal = Runner(index, settings, spec.int8, terminal), terminal
+        self.planner, self.engine = self.runner.planner, Engine(self.runner, *generating)
+        self._lock, self._busy, self._closed, self._announced = threading.RLock(), False, False, False
+        self._claim = Claim()
+        with self.turn(), contextlib.suppress(K3Error):  # too small a budget is refused by a call, for its own input
+            self._claim.planned = self.planner.claim(self.outlook()[1])
+
+    def variant(self, spec: RunSpec) -> Variant:
+        return spec.variant(self.config, self.settings.device.platform)
+
+    def outlook(self) -> tuple[Plan, Plan]:
+        """The plans for reading a short prompt and for continuing it."""
+        return self.engine.outlook([Request(Prompt(np.zeros(1, np.int32)), self.spec, MAX_TOKENS)])
+
+    @contextlib.contextmanager
+    def turn(self, reserved_bytes: int = 0) -> Iterator[None]:
+        """Have the model alone, with some memory set aside. Calls from several threads run one after another."""
+        with self._lock:
+            self._require_idle()
+            if self._closed:
+                raise K3Error(CLOSED)
+            planned, _ = claimed(besides=self._claim)
+            self.planner.other_models = Bytes(*map(max, zip(*self.settings.hosts.tell(planned), strict=True)))
+            self.planner.reserved["this call"], self._busy = reserved_bytes, True
+            try:
+                yield
+            finally:
+                self.planner.reserved["this call"], self._busy = 0, False
+                host_bytes, gpu_bytes = self.runner.weights.held_bytes
+                self._claim.held = Bytes(host_bytes + self.engine.prefixes.nbytes, gpu_bytes)
+                self._claim.planned = Bytes(*map(max, self._claim.planned, self._claim.held))
+
+    def run(self, requests: list[Request], reserved_bytes: int = 0) -> Stats:
+        """Run requests to their end, or to the first failure, which is raised."""
+        with self.submitted(requests, reserved_bytes) as step:
+            while self.engine.busy:
+                step()
+            return self.engine.timing.stats(self.runner.traffic)
+
+    @contextlib.contextmanager
+    def submitted(self, requests: list[Request], reserved_bytes: int = 0) -> Iterator[Any]:
+        """Check the requests and queue them. Yields a function that runs one pass, and raises a request's failure."""
+
+        def step() -> None:
+            self.engine.step()
+            if error := next((request.error for request in requests if request.error), None):
+                raise error
+
+        with self.turn(reserved_bytes):
+            options = [(r.sampling, sorted(r.stop_ids), r.logprobs, r.reuse, bool(r.recorder)) for r in requests]
+            prompts, most = [request.prompt for request in requests], [request.max_tokens for request in requests]
+            self.agree(requests[0].spec, prompts, max_tokens=most, options=options)
+            for request in requests:
+                self.engine.budget.check(request)
+            lengths = [len(prompt.ids) for prompt in prompts]
+            self.get_ready(requests[0].spec, *self.engine.outlook(requests), lengths, max(0, max(most) - 1))
+            self.runner.traffic.reset()
+            self.engine.timing = Timing()
+            self.engine.waiting += requests
+            try:
+                yield step
+            finally:
+                self.engine.clear()
+
+    def agree(self, spec: RunSpec, prompts: list[Prompt], **options: Any) -> None:
+        """Refuse a call that the other processes did not make too."""
+        if (hosts := self.settings.hosts).count > 1:
+            keys = {"prompts": [p.key() for p in prompts], "state": [p.key for p in self.engine.prefixes.kept]}
+            hosts.agree(asdict(self.variant(spec)) | keys | options)
+
+    def get_ready(self, spec: RunSpec, first: Plan, later: Plan, lengths: list[int], steps: int) -> None:
+        """Say what will happen, and build the int8 copy. Call this once nothing is left to refuse."""
+        if not self._announced:
+            self.terminal.say(f"Variant: {self.variant(spec)}\n{later if steps else first}")
+        self._announced = True
+        self._claim.planned = Bytes(*map(max, self.planner.claim(first), self.planner.claim(later)))
+        passes = math.ceil(first.needs.chunks / first.chunks_per_pass)
+        reading, decoding = math.ceil(spec.top_k * sum(lengths) / passes), spec.top_k * len(lengths)
+        choices = [reading] * passes + [decoding] * min(steps, FORECAST_STEPS)
+        self.checkpoint.warn_of_fetches(self.settings.hosts, choices)
+        if self.int8_copy:
+            self.int8_copy.build(self.terminal)
+            self.int8_copy = None
+
+    def reopened(self, spec: RunSpec) -> "Runtime":
+        """Close this one, and open the same checkpoint within the same budget with another spec's backbone."""
+        self.close()
+        return Runtime(self.checkpoint, self.settings, spec, self.terminal)
+
+    def close(self) -> None:
+        with self._lock:
+            self._require_idle()
+            self._closed, self._claim.planned, self._claim.held = True, Bytes(), Bytes()
+            self.engine.prefixes.hold([])
+            if isinstance(self.engine.drafter, DraftModel):
+                self.engine.drafter.runner.close()
+            self.runner.close()
+
+    def _require_idle(self) -> None:
+        if self._busy:
+            raise K3Error("A model cannot be called or closed from one of its own callbacks.")

@@ -1,0 +1,20 @@
+"""From a model's name to its checkpoint, whether that is a plain folder or an install."""
+
+from dataclasses import replace
+from functools import partial
+
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.checkpoint.folder import Checkpoint, open_shards, read_checkpoint
+from kimi_k3.offload.checkpoint.places import ModelName, find_folders
+from kimi_k3.offload.installer.install import Install
+from kimi_k3.offload.installer.streaming import open_shard, warn_of_fetches
+
+
+def open_checkpoint(model: ModelName) -> Checkpoint:
+    folders = find_folders(model)
+    if (install := Install.find(folders[0])) is None:
+        return read_checkpoint(folders[0], partial(open_shards, folders))
+    if not install.ledger.entries("shard"):
+        raise K3Error(f"The download into {install.folder} has only begun. {install.cure()}")
+    checkpoint = read_checkpoint(install.folder, lambda names: [open_shard(install, name) for name in names])
+    return replace(checkpoint, revision=install.repository.commit, warn_of_fetches=partial(warn_of_fetches, install))

@@ -1,0 +1,63 @@
+"""Where a model runs, and how much memory it may use."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from kimi_k3.offload.machine.devices import GPU
+from kimi_k3.offload.machine.expert_parallel import ExpertParallel
+from kimi_k3.offload.machine.hosts import ALONE, Hosts
+from kimi_k3.offload.machine.limits import peak_resident_bytes
+
+CHUNK_ROWS = 128
+GPU_CHUNK_ROWS = 512  # fewer rows would leave the tensor cores waiting for weights
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Of these, only the kind of device, the number of devices and the kernels change a result."""
+
+    devices: tuple[Any, ...]  # of this process
+    kernels: str
+    budget_bytes: int
+    process_bytes: int  # what the process needs before it holds any weight
+    cache_limit_bytes: int | None
+    read_ahead: bool
+    gpu: GPU | None = None
+    hosts: Hosts = ALONE
+    is_default_budget: bool = False
+
+    @property
+    def device(self) -> Any:
+        return self.devices[0]
+
+    @cached_property
+    def parallel(self) -> ExpertParallel:
+        return ExpertParallel(self.hosts, self.devices)
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether the host may queue work without waiting. Except on an NVIDIA GPU, queued work holds host memory."""
+        return bool(self.gpu and self.gpu.driver)
+
+    @property
+    def chunk_rows(self) -> int:
+        """The rows of a prompt's chunk."""
+        return GPU_CHUNK_ROWS if self.device.platform == "gpu" else CHUNK_ROWS
+
+    @property
+    def piece_rows(self) -> int:
+        """An expert is applied to a prompt's rows in pieces of this many."""
+        return GPU_CHUNK_ROWS if self.device.platform == "gpu" else CHUNK_ROWS // 2
+
+    def peak_bytes(self) -> tuple[int, int | None]:
+        """The most that the process has held, and the most that JAX's arrays have taken of an NVIDIA GPU."""
+        return peak_resident_bytes(), self.gpu.peak_bytes(self.device) if self.gpu else None
+
+    def in_common(self, fetch_bytes: int) -> "Settings":
+        """With the memory of the host that has the least, so that all hosts make the same plans."""
+        gpu = self.gpu or GPU()
+        own = self.budget_bytes, self.process_bytes + fetch_bytes, gpu.budget_bytes or 0, gpu.reserved_bytes
+        budgets, processes, gpu_budgets, reserved = zip(*self.hosts.tell(own), strict=True)
+        gpu = replace(gpu, budget_bytes=gpu.budget_bytes and min(gpu_budgets), reserved_bytes=max(reserved))
+        return replace(self, budget_bytes=min(budgets), process_bytes=max(processes), gpu=self.gpu and gpu)

@@ -1,0 +1,128 @@
+"""All the weights of a model as a pass asks for them, wherever the memory plan has put them."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+
+from kimi_k3.moe import MoEWeights
+from kimi_k3.offload.checkpoint.blocks import Bind, Block
+from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload.disk.buffers import share, trim_heap
+from kimi_k3.offload.machine.progress import Terminal
+from kimi_k3.offload.machine.settings import Settings
+from kimi_k3.offload.memory.claims import Bytes
+from kimi_k3.offload.memory.plan import Needs, Plan
+from kimi_k3.offload.paging.backbone import Backbone
+from kimi_k3.offload.paging.experts import Experts
+from kimi_k3.offload.paging.forms import LeasedBlock
+from kimi_k3.offload.paging.gpu_backbone import GPUBackbone
+from kimi_k3.offload.paging.gpu_experts import GPUExperts
+from kimi_k3.offload.paging.link import Link, Staged
+from kimi_k3.offload.paging.reader import Reader
+from kimi_k3.offload.paging.traffic import Traffic
+from kimi_k3.router import RouterWeights
+
+Lease = contextlib.AbstractContextManager[LeasedBlock]
+
+_NO_WEIGHTS = Plan(0, Needs(0, 0, 0, 0, 0, (), 0, 0, 0), 1, frozenset(), 0)
+
+
+class LayerSource:
+    """A pass leases the backbone's blocks in order. Every computation on one must have finished when its lease ends."""
+
+    def __init__(self, index: WeightIndex, settings: Settings, int8: frozenset[str]) -> None:
+        """`int8` names the classes of tensors that `index` has in int8 already."""
+        self.index, self.config, self.settings, self._int8 = index, index.config, settings, int8
+        self.traffic, self.reader = Traffic(), Reader()
+        self.preferred: Mapping[int, list[int]] = {}  # for each layer, the experts that fill free slots of its cache
+        gpu, kernels = settings.gpu, settings.kernels
+        self._link = Link(gpu.driver, self.traffic, kernels) if gpu else None
+        bind: Bind = Staged if gpu else partial(Block.bind, kernels=kernels)
+        backbone = Backbone(index.backbone, self.reader, self.traffic, bind)
+        self._backbone = GPUBackbone(backbone, self._link) if self._link else backbone
+        self.cache_experts_in(Experts)
+
+    def cache_experts_in(self, host_cache: type[Experts]) -> None:
+        """Give each device an empty expert cache of this kind, and on a GPU a second one in front of it."""
+        link, kernels = self._link, self.settings.kernels
+        bind: Bind = Staged if link else lambda block, buffer: block.pack(share(buffer[: block.capacity]), kernels)
+        hosts = [host_cache(self.index, self.reader, self.traffic, bind) for _ in self.settings.devices]
+        self.experts = [GPUExperts(h, link, self.traffic, self.config.moe_layers) if link else h for h in hosts]
+
+    def on_each_device(self, items: list[Any]) -> Iterator[tuple[int, Any]]:
+        """Number the items, one for each device, and make each one's device the default while it is handled."""
+        for number, item in enumerate(items):
+            with jax.default_device(self.settings.devices[number]):
+                yield number, item
+
+    @property
+    def held_bytes(self) -> Bytes:
+        """The memory that the resident blocks and the cached experts take now."""
+        resident = sum(self.index.backbone[block].nbytes for block in self._backbone.resident)
+        backbone = Bytes(resident)
+        if isinstance(self._backbone, GPUBackbone):
+            backbone = Bytes(sum(self.index.backbone[block].nbytes for block in self._backbone.host.resident), resident)
+        host, gpu = map(sum, zip(backbone, *(cache.held_bytes for cache in self.experts), strict=True))
+        return Bytes(host, gpu) if self.settings.runs_ahead else Bytes(host + gpu)
+
+    def arrange(self, plan: Plan, terminal: Terminal) -> None:
+        """Let go of whatever the plan has no room for, and then read what it keeps resident."""
+        self._fit(plan)
+        with terminal.task("Loading the backbone", self.config.layers) as report:
+            for block in self._backbone.load_resident(plan):
+                report(min(block // 2, self.config.layers - 1))
+        with terminal.task("Preloading experts", self.config.layers) as report:
+            for layer, best in self.preferred.items():
+                report(layer)
+                for number, cache in self.on_each_device(self.experts):
+                    cache.preload(layer, self.settings.parallel.owned_by(number, best))
+
+    def release(self) -> None:
+        """Give back the memory of every weight, until the next `arrange`."""
+        self._fit(replace(_NO_WEIGHTS, gpu=_NO_WEIGHTS))
+
+    def begin_pass(self, first_layer: int, with_head: bool, again: bool) -> None:
+        """Start reading the backbone. With `again`, the reads go on into a next pass that the caller promises."""
+        stop = len(self.index.backbone) if with_head else 2 * self.config.layers
+        self._backbone.begin_pass(range(2 * first_layer, stop), again)
+
+    def attention(self, layer: int) -> Lease:
+        return self._lease(2 * layer)
+
+    def feed_forward(self, layer: int) -> Lease:
+        return self._lease(2 * layer + 1)
+
+    def final_norm(self) -> Lease:
+        return self._lease(2 * self.config.layers)
+
+    def head(self, slice_number: int) -> Lease:
+        return self._lease(2 * self.config.layers + 1 + slice_number)
+
+    def resident_router(self, layer: int) -> RouterWeights | None:
+        weights = self._backbone.resident.get(2 * layer + 1)
+        return weights.router if isinstance(weights, MoEWeights) else None
+
+    def prefetch(self, layer: int, likely: list[int]) -> None:
+        for number, cache in enumerate(self.experts):
+            if isinstance(cache, Experts):
+                cache.prefetch(layer, self.settings.parallel.owned_by(number, likely))
+
+    def stop(self) -> None:
+        """End every read that is under way."""
+        for tier in (*self.experts, self._backbone):
+            tier.stop()
+
+    def _fit(self, plan: Plan) -> None:
+        for tier in (self._backbone, *self.experts):
+            tier.arrange(plan)
+        trim_heap()
+
+    @contextlib.contextmanager
+    def _lease(self, number: int) -> Iterator[LeasedBlock]:
+        with self._backbone.take(number) as weights:
+            yield (block := LeasedBlock(weights, self.settings.kernels, self._int8))
+            block.clear()
