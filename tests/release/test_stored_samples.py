@@ -1,0 +1,206 @@
+"""Work that the first release left on the disk is taken up where it stopped, through the public API alone."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import sqlite3
+import tarfile
+
+import jax
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from cluster import together
+from command import kimi
+from hub import ID
+from tiny import DATA, K3, close, expected, ids
+
+from kimi_k3 import weigh
+from kimi_k3.experiments import ablate, routing, verify
+from kimi_k3.offload import download, load
+
+EXPERT_BYTES, EXPERTS = 3 * 64 * 32 * 17 // 32, 8 * 32
+CLAIMED, PRESENT = 1, 2  # states of a part in the ledger
+
+
+def without_bias(config, scores):
+    _, chosen = jax.lax.top_k(scores.affinity, config.moe.top_k)
+    return chosen, weigh(config, scores, chosen)
+
+
+ARMS = {
+    "mask": "mask=mask.json",
+    "share": "share=0.7",
+    "terms": "k=3,k@2-4=2,renormalize=off,mask=3:17+5:2",
+    "random": "random=1",
+    "own": without_bias,
+}
+STUDIES = {
+    "ablate": (ablate, {"arms": ARMS, "generate": 2}),
+    "verify": (verify, {"arms": ["approx+int8", "float64", "decoding"]}),
+    "routing": (routing, {}),
+}
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    with tarfile.open(DATA / "formats-v1.tar.xz") as archive:
+        archive.extractall(tmp_path / "stored", filter="data")
+    monkeypatch.chdir(tmp_path / "stored")
+    return tmp_path / "stored"
+
+
+def refill(folder):
+    """A sample leaves out the bytes that k3-tiny has. They are put where its ledger says that they are.
+
+    A copy of the ledger is read, since opening one folds in the log that a killed process left. Returns the parts.
+    """
+    copy = shutil.copytree(folder / "kimi-k3-install", folder.with_name("ledger"))
+    with contextlib.closing(sqlite3.connect(copy / "ledger.sqlite")) as ledger:
+        files = ledger.execute("SELECT name, size FROM files WHERE role IS NOT NULL").fetchall()
+        parts = ledger.execute("SELECT file, start, stop, state FROM parts").fetchall()
+    for name, size in files:
+        if partial := next(folder.glob(f"kimi-k3-install/{name}.*.partial"), None):
+            whole, held = (K3 / name).read_bytes(), bytearray(size)
+            for file, start, stop, state in parts:
+                if (file, state) == (name, PRESENT):
+                    held[start:stop] = whole[start:stop]
+            partial.write_bytes(held)
+        else:
+            shutil.copy(K3 / name, folder)
+    return parts
+
+
+@pytest.fixture
+def install(stored, hub):
+    """The model of every sample: an install's fingerprint goes by hashes, and so is the same on every machine."""
+    refill(stored / "install")
+    download(stored / "install", stream=True, progress=False)
+    return stored / "install"
+
+
+def stamps(paths):
+    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
+
+
+def follow_jax(sample, fresh):
+    """A sweep is tied to one jax and its programs."""
+    then, now = (json.loads((out / "settings.json").read_text()) for out in (sample, fresh))
+    if then["jax"] != now["jax"]:
+        arms = zip(then["arms"], now["arms"], strict=True)
+        then |= {"jax": now["jax"], "arms": [old | {"policy_sha256": new["policy_sha256"]} for old, new in arms]}
+        (sample / "settings.json").write_text(json.dumps(then))
+
+
+def assert_holds(new, old, tolerance, where):
+    """`new` has all that `old` has, and perhaps more keys."""
+    if isinstance(old, dict):
+        assert old.keys() <= new.keys(), where
+        for key in old:
+            assert_holds(new[key], old[key], tolerance, f"{where}.{key}")
+    elif isinstance(old, list):
+        assert len(new) == len(old), where
+        for number, pair in enumerate(zip(new, old, strict=True)):
+            assert_holds(*pair, tolerance, f"{where}[{number}]")
+    else:
+        assert new == (pytest.approx(old, tolerance, tolerance, nan_ok=True) if isinstance(old, float) else old), where
+
+
+def tables(out):
+    return {path.stem: pq.read_table(path) for path in out.glob("*.parquet")}
+
+
+def assert_same_tables(new, old):
+    """Another processor rounds bf16 otherwise, so an `approx` arm is held only to the size of its error."""
+    for name, table in old.items():
+        assert new[name].schema.metadata[b"format"] == table.schema.metadata[b"format"]
+        assert new[name].select(table.column_names).schema == table.schema, name
+        rows = [[row for row in own.to_pylist() if "approx" not in row.get("arm", "")] for own in (new[name], table)]
+        assert_holds(*rows, 2e-3, name)
+    if "positions" in old:
+        errors = [np.mean(own["positions"]["logit_error"].to_numpy()) for own in (new, old)]
+        assert errors[0] == pytest.approx(errors[1], rel=0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STUDIES)
+def test_a_study_that_stopped_in_its_second_wave_and_one_that_finished(stored, install, name):
+    study, options = STUDIES[name]
+
+    def run(out):
+        return study("install", "corpus.jsonl", out=out, kernels="jax", device="cpu", progress=False, **options)
+
+    fresh, finished = run(stored / "fresh"), stored / "finished" / name
+    summary = json.loads((finished / "summary.json").read_text())
+    assert summary.keys() <= fresh.summary.keys()
+    assert_same_tables(tables(fresh.out), tables(finished))
+
+    for out, waves in (stored / "unfinished" / name, 2), (finished, 1):
+        follow_jax(out, fresh.out)
+        before = stamps(out.glob("progress/*.parquet"))
+        result = run(out)
+        assert before and stamps(before) == before  # a layer that is computed again is written again
+        assert result.summary["waves"] == waves
+        assert_same_tables(tables(out), tables(fresh.out))
+    assert [result.summary[key] for key in ("disk_bytes", "seconds")] == [summary["disk_bytes"], summary["seconds"]]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="several processes need jax 0.10")
+def test_a_sweep_that_two_processes_left(stored, install):
+    fresh = ablate(install, "corpus.jsonl", out="fresh", top_k=2, kernels="jax", device="cpu", progress=False)
+    follow_jax(out := stored / "unfinished/process0", fresh.out)
+    before = stamps(out.glob("progress/*.parquet"))
+    flags = ["--model", install, "--corpus", "corpus.jsonl", "--top_k", 2, "--kernels", "jax", "--device", "cpu"]
+    runs = together([["ablate", *flags, "--out", f"unfinished/process{process}"] for process in (0, 1)])
+    assert [run.status for run in runs] == [0, 0], runs
+    assert before and stamps(before) == before
+    assert_same_tables(tables(out), tables(fresh.out))
+
+
+def test_a_full_download_that_was_killed(stored, hub):
+    parts = refill(folder := stored / "installs/full")
+    assert {CLAIMED, PRESENT} < {state for *_, state in parts}
+    found = download(folder, progress=False)
+    assert (found.whole_shards, found.missing_bytes, found.streaming) == (12, 0, False)
+    assert hub.range_bytes() == sum(stop - start for _, start, stop, state in parts if state != PRESENT)
+    for shard in K3.glob("model-*"):
+        assert (folder / shard.name).read_bytes() == shard.read_bytes()
+
+
+def test_one_hosts_share(stored, hub):
+    refill(folder := stored / "installs/share")
+    result = load(folder, kernels="jax", progress=False).logits(ids("prompt5"))
+    close(result.logits, expected()["prompt5.logits"], 1e-3)
+    lacking = {(layer, e) for layer, chosen in enumerate(result.expert_ids) for e in chosen.flat if e % 2 == 0}
+    assert hub.range_bytes() == len(lacking) * EXPERT_BYTES
+    report = json.loads(kimi("doctor", "--model", folder, "--deep", "--json").out)
+    assert (report["share"], report["damaged"]) == ([2, 1], [])
+    assert report["missing_experts"] == EXPERTS // 2 - len(lacking)
+
+
+def test_a_bounded_streaming_install(stored, hub):
+    refill(folder := stored / "installs/bounded")
+    found = download(folder, stream=True, progress=False)
+    assert (found.repository, found.disk_cache_bytes, hub.range_bytes()) == (ID, 20 * EXPERT_BYTES, 0)
+    assert found.missing_experts == EXPERTS - 20
+    close(load(folder, kernels="jax", progress=False).logits(ids()).logits, expected()["prompt37.logits"], 1e-3)
+    assert download(folder, stream=True, progress=False).missing_experts == EXPERTS - 20
+
+
+def test_an_int8_copy_that_lacks_some_layers(stored, install, home):
+    digest = hashlib.sha256(bytes(install.resolve())).hexdigest()[:16]
+    copy = shutil.copytree(stored / "int8-layers", home / "int8-v1" / f"install-{digest}")
+    before = stamps(copy.iterdir())
+    resumed, fresh = (load(model, backbone="int8", progress=False).logits(ids("prompt5")) for model in (install, K3))
+    assert stamps(before) == before and len(list(copy.glob("*.safetensors"))) == 10
+    assert resumed.logits.tobytes() == fresh.logits.tobytes()
+
+
+def test_saved_state_with_an_image(stored, install):
+    model = load(install, kernels="jax", device="cpu", progress=False)
+    assert model.load_state(stored / "state-image") is None
+    options = {"images": [K3 / "image.png"], "max_tokens": 3}
+    resumed, fresh = (model.generate([*ids("image"), 5], reuse=reuse, **options) for reuse in (True, False))
+    assert (resumed.stats.cached_tokens, resumed.token_ids) == (15, fresh.token_ids)
