@@ -306,6 +306,16 @@ def test_the_bundled_model_calls_a_tool():
     assert json.loads(call["function"]["arguments"]) == {"city": "Paris"}
 
 
+def test_a_closed_model_refuses_calls():
+    if not hasattr(Model, "close"):
+        pytest.skip("The first release had no Model.close.")
+    with load(K3, progress=False, **PLAIN) as model:
+        close(model.logits(PROMPT).logits, LOGITS)
+    model.close()
+    with pytest.raises(K3Error):
+        model.logits(PROMPT)
+
+
 def test_download_warm_and_preload(hub, model, tmp_path):
     model.generate(PROMPT, max_tokens=1, trace=(trace := tmp_path / "trace.parquet"))
     ranking, routed = rank_experts([trace], model.config), expected()["prompt5.router_ids"]

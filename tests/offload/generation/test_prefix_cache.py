@@ -24,14 +24,16 @@ def test_the_next_turn_computes_only_its_new_tokens():
 
 
 def test_a_repeated_prompt_and_a_shared_opening_have_the_bits_of_a_cold_run():
-    model, other = quiet(), np.concatenate([LONG[:140], ids()])
+    rows = (model := quiet()).runtime.settings.chunk_rows
+    long = np.resize(LONG, rows + 22)
+    other = np.concatenate([long[: rows + 12], ids()])
     for prompt, cached in [
-        (Prompt(LONG, landmarks=(21, 145)), 0),
-        (Prompt(LONG, landmarks=(21, 145)), 145),
-        (Prompt(np.concatenate([LONG[:21], ids()]), landmarks=(21, 50)), 21),
-        (Prompt(LONG[1:]), 0),
-        (Prompt(LONG[1:]), 149),
-        (Prompt(other[1:]), 128),
+        (Prompt(long, landmarks=(21, rows + 17)), 0),
+        (Prompt(long, landmarks=(21, rows + 17)), rows + 17),
+        (Prompt(np.concatenate([long[:21], ids()]), landmarks=(21, 50)), 21),
+        (Prompt(long[1:]), 0),
+        (Prompt(long[1:]), rows + 21),
+        (Prompt(other[1:]), rows),
     ]:
         request = answered(model, prompt, 3, reuse=True)
         assert (request.cached_tokens, request.scores) == (cached, answered(quiet(), prompt, 3).scores)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 from command import kimi
+from decoding import ask
 from hub import COMMIT, ID, digest
 from installs import EXPERT_BYTES, EXPERTS, SHARD_BYTES, SHARDS, assert_release, assert_same_bits, install, routed
 from tiny import K3
@@ -36,13 +37,20 @@ def test_a_full_install_is_the_release_and_a_second_run_asks_for_nothing(hub, ho
     assert not hub.requests
 
 
+def with_int8_copy():
+    """A model that has made its copy and run no pass, so it has fetched no expert."""
+    model = load(ID, backbone="int8", progress=False)
+    with model.runtime.submitted([ask(model, [1])]):
+        return model
+
+
 def test_going_from_streaming_to_full_keeps_every_byte_and_the_int8_copy(hub, home):
     found = install(stream=True, disk_cache="1MB")
     folder, used = home / "models" / ID, len(routed())
     assert (found.streaming, found.missing_experts) == (True, EXPERTS)
     assert sorted(path.name for path in folder.rglob("*.safetensors")) == [SHARDS[0], *SHARDS[9:]]
     assert_same_bits()
-    (model := load(ID, backbone="int8", progress=False)).logits([1])
+    model = with_int8_copy()
     copy, inode = sorted(home.glob("int8*/*/*")), Install.find(folder).partial(SHARDS[1]).stat().st_ino
     hub.requests.clear()
     assert install().disk_cache_bytes is None
@@ -50,7 +58,7 @@ def test_going_from_streaming_to_full_keeps_every_byte_and_the_int8_copy(hub, ho
     assert_release()
     assert (folder / SHARDS[1]).stat().st_ino == inode
     assert model.generate([1, 2], max_tokens=2).stats.fetched_bytes == 0  # it was open all the while
-    load(ID, backbone="int8", progress=False).logits([1])
+    with_int8_copy()
     assert sorted(home.glob("int8*/*/*")) == copy
 
 

@@ -4,6 +4,7 @@ import os
 import jax
 import numpy as np
 import pytest
+from decoding import ask
 from tiny import close, edit_tensor, expected, ids, quiet, replanned, shard, squeezed
 
 from kimi_k3 import K3Error
