@@ -37,18 +37,10 @@ def continue_prompts(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     for index, ids in enumerate(outputs):
         prompt, base = index // len(arms), index - index % len(arms)
         fork = next((n for n, token in enumerate(ids) if token != outputs[base][n]), None)
-        rows.append(
-            {
-                "document": documents[prompt],
-                "arm": arms[index % len(arms)].name,
-                "prompt": spell(prompts[prompt].ids[-PROMPT_TOKENS:]),
-                "token_ids": ids,
-                "text": spell(ids),
-                "first_fork": fork,
-                "fork_margin": None if fork is None else margins[base][fork],
-                "repetition_rate": repetition_rate(ids),
-            }
-        )
+        row = {"document": documents[prompt], "arm": arms[index % len(arms)].name}
+        row |= {"prompt": spell(prompts[prompt].ids[-PROMPT_TOKENS:]), "token_ids": ids, "text": spell(ids)}
+        row |= {"first_fork": fork, "fork_margin": None if fork is None else margins[base][fork]}
+        rows.append(row | {"repetition_rate": repetition_rate(ids)})
     return pa.Table.from_pylist(rows)
 
 

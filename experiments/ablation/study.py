@@ -122,11 +122,8 @@ def _report(study: Study, rows: list[Row]) -> Report:
     sizes = [row["expert_bytes_per_token"] / scale for row in rows]
     report_quality(report, rows, {f"{unit}/token": sizes})
     curve = sorted((n for n, row in enumerate(rows) if row["name"] == f"k={row['top_k']}"), key=sizes.__getitem__)
-    panels = {
-        "perplexity": "perplexity",
-        "kl_mean": "mean KL from the baseline, nats",
-        "top1_agreement": "top-1 agreement",
-    }
+    panels = {"perplexity": "perplexity", "kl_mean": "mean KL from the baseline, nats"}
+    panels["top1_agreement"] = "top-1 agreement"
     caption = "Quality against the expert bytes that a token needs. The line joins top-k arms."
     caption += " Bars are 95% intervals." * (corpus["documents"] > 1)
     with report.figure("quality", caption, panels=3, height=3.1) as row_of_axes:

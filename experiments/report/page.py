@@ -132,11 +132,8 @@ class Report:
         def plain(value: Any) -> str:
             if not isinstance(value, dict):
                 return str(value)
-            return ", ".join(
-                f"{key}: ({plain(item)})" if isinstance(item, dict) else f"{key}: {item}"
-                for key, item in value.items()
-                if item is not None
-            )
+            given = {key: item for key, item in value.items() if item is not None}
+            return ", ".join(f"{k}: ({plain(v)})" if isinstance(v, dict) else f"{k}: {v}" for k, v in given.items())
 
         keys = ("model", "corpus", "trace", "versions", "hardware", "disk_bytes")
         facts = {key: plain(summary[key]) for key in keys if key in summary}
@@ -149,15 +146,10 @@ class Report:
             f"<dt>{escape(visible(key))}</dt><dd>{escape(visible(text))}</dd>" for key, text in facts.items()
         )
         style, title = (resources.files(__package__) / "page.css").read_text(), escape(self._title)
-        return "\n".join(
-            [
-                '<!doctype html><html lang="en"><meta charset="utf-8">',
-                '<meta name="viewport" content="width=device-width">',
-                f"<title>{title}</title><style>{style}</style><body><h1>{title}</h1>",
-                *self._body,
-                f"<h2>How it was run</h2><dl>{items}</dl></body></html>",
-            ]
-        )
+        head = '<!doctype html><html lang="en"><meta charset="utf-8">\n'
+        head += '<meta name="viewport" content="width=device-width">\n'
+        head += f"<title>{title}</title><style>{style}</style><body><h1>{title}</h1>"
+        return "\n".join([head, *self._body, f"<h2>How it was run</h2><dl>{items}</dl></body></html>"])
 
     def text(self) -> str:
         console = Console(file=(buffer := io.StringIO()), width=200, color_system=None)

@@ -91,14 +91,10 @@ class Study:
             (run := ResumableRun(sweep, self.store)).finish(partial(self._announce, sweep))
             runner.weights.release()
             tokens = sum(len(document.ids) for document in self.documents)
+            folder, count = str(self.checkpoint.folder), len(self.documents)
             self.summary = {
-                "model": {
-                    "name": self._model_name,
-                    "folder": str(self.checkpoint.folder),
-                    "fingerprint": fixed["model"],
-                },
-                "corpus": self._corpus
-                | {"sha256": fixed["corpus"], "documents": len(self.documents), "tokens": tokens},
+                "model": {"name": self._model_name, "folder": folder, "fingerprint": fixed["model"]},
+                "corpus": self._corpus | {"sha256": fixed["corpus"], "documents": count, "tokens": tokens},
                 "arms": descriptions,
                 "device": settings.device.platform,
                 "hardware": hardware(settings.device),

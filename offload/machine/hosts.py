@@ -127,14 +127,10 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
         return True
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     loopback = re.match(r"localhost:|127\.|\[::1\]", coordinator)  # otherwise JAX listens on every interface
+    options: dict[str, Any] = {"heartbeat_timeout_seconds": HEARTBEAT_SECONDS}
+    options["coordinator_bind_address"] = coordinator if loopback else None
     try:
-        jax.distributed.initialize(
-            None if coordinator == AUTO else coordinator,
-            num_processes,
-            process_id,
-            coordinator_bind_address=coordinator if loopback else None,
-            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-        )
+        jax.distributed.initialize(None if coordinator == AUTO else coordinator, num_processes, process_id, **options)
     except ValueError as error:
         lacking = "--coordinator HOST:PORT, " * (coordinator == AUTO) + "--num_processes and --process_id"
         raise K3Error(f"Give {lacking}. JAX finds them itself only under Slurm or Open MPI.") from error

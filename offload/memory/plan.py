@@ -85,19 +85,16 @@ class Plan:
             return str(self.gpu)  # one pool, whose process includes the read buffers
         needs, passes = self.needs, math.ceil(self.needs.chunks / self.chunks_per_pass)
         buffers = needs.backbone_slots * self.slot_bytes + needs.expert_buffers * needs.expert_bytes
+        activations = needs.workspace_bytes + self.chunks_per_pass * needs.chunk_bytes
         rows = [
             ("reserved" if needs.on_gpu else "process", needs.process_bytes, ""),
             ("state", needs.state_bytes + needs.result_bytes, ""),
-            (
-                "activations",
-                needs.workspace_bytes + self.chunks_per_pass * needs.chunk_bytes,
-                f"{passes} passes" * (passes > 1),
-            ),
+            ("activations", activations, f"{passes} passes" * (passes > 1)),
             ("copy buffers" if needs.on_gpu else "read buffers", buffers, ""),
             ("resident backbone", self.resident_bytes, f"of {format_size(sum(needs.block_bytes))}"),
             ("expert cache", self.cache_bytes, f"{self.cache_slots} of {needs.experts} experts a layer"),
         ]
-        lines = [f"  {name:<16}{format_size(size):>10}  {note}".rstrip() for name, size, note in rows]
+        lines = [f"  {name:<17}{format_size(size):>10}  {note}".rstrip() for name, size, note in rows]
         title = "On the GPU" if needs.on_gpu else "Memory plan"
         heading = f"{title}: {format_size(self.total_bytes)} of {format_size(self.budget_bytes)}"
         return "\n".join([heading, *lines, *([str(self.gpu)] if self.gpu else [])])

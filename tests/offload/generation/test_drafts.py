@@ -111,6 +111,7 @@ def test_the_width_follows_the_hits_and_the_cost_of_a_row():
 
 def test_a_row_is_cheaper_where_the_backbone_is_paged():
     plan = quiet(expert_cache=0).runtime.outlook()[1]
+    plan = plan.gpu or plan
     paged = type(plan)(plan.budget_bytes, plan.needs, 1, frozenset(), 0)
     alone, shared, resident = (drafts.pass_cost(p, 4, n) for p, n in ((paged, 1), (paged, 4), (plan, 1)))
     assert alone(2) / alone(1) < shared(2) / shared(1) < resident(2) / resident(1)
