@@ -47,3 +47,8 @@ def trim_heap() -> None:
     """Hand freed activations back to the system; glibc would keep them, and they would count against the budget."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def drop_shared() -> None:
+    """Free the buffers whose shared arrays are gone. JAX keeps its references to them until it is next called."""
+    jax.device_put(np.zeros(1, np.uint8))

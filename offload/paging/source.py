@@ -11,7 +11,7 @@ import jax
 from kimi_k3.moe import MoEWeights
 from kimi_k3.offload.checkpoint.blocks import Bind, Block
 from kimi_k3.offload.checkpoint.index import WeightIndex
-from kimi_k3.offload.disk.buffers import share, trim_heap
+from kimi_k3.offload.disk.buffers import drop_shared, share, trim_heap
 from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.claims import Bytes
@@ -84,6 +84,7 @@ class LayerSource:
     def release(self) -> None:
         """Give back the memory of every weight, until the next `arrange`."""
         self._fit(replace(_NO_WEIGHTS, gpu=_NO_WEIGHTS))
+        drop_shared()
 
     def begin_pass(self, first_layer: int, with_head: bool, again: bool) -> None:
         """Start reading the backbone. With `again`, the reads go on into a next pass that the caller promises."""

@@ -42,8 +42,8 @@ def test_the_decoding_arm_has_the_bits_of_generation(tmp_path):
     model.runtime.run([request])
     save_file({"logits": forced_logits(request), "input_ids": text}, tmp_path / "generated")
     result = verify(K3, out=tmp_path / "out", arms=["decoding"], against=tmp_path / "generated", progress=False)
-    assert positions(result, "decoding") | {"arm": None} == positions(result, "against") | {"arm": None}
-    assert max(positions(result, "decoding")["logit_error"]) > 0
+    errors = positions(result, "decoding")["logit_error"]  # exact, unlike KL, whose sums depend on a chunk's shape
+    assert errors == positions(result, "against")["logit_error"] and max(errors) > 0
 
 
 def test_int8_in_memory_has_the_bits_of_the_stored_copy_and_goes_class_by_class(tmp_path):

@@ -1,12 +1,16 @@
 import functools
+import itertools
+from types import SimpleNamespace
 
+import pyarrow.parquet as pq
 import pytest
 from decoding import answered, ask
 from tiny import DATA, K3, ids, quiet
 
 from kimi_k3 import K3Error
-from kimi_k3.offload.generation import drafts
+from kimi_k3.offload.generation import drafts, engine
 from kimi_k3.offload.generation.drafts import Draft, Ngrams
+from kimi_k3.offload.memory import footprint
 
 LENGTH = 9
 
@@ -51,6 +55,38 @@ def test_wide_drafts(monkeypatch, widest, width, right):
     stats = model.runtime.run([request := ask(model, ids("prompt5"), 21)])
     assert request.scores == truth.scores
     assert (stats.passes, stats.draft_tokens >= width) == (1 + -(-20 // (right + 1)), True)
+
+
+def test_a_draft_is_planned_for_and_gives_way_to_its_request(monkeypatch, widest):
+    proposing(monkeypatch, plain().token_ids, 4)
+    model, works = quiet(draft="ngram", draft_tokens=4), []
+    plan = model.runtime.planner.plan
+
+    def without_room_for_drafts(work):
+        works.append(work)
+        if work.decoding_rows > 1:
+            raise K3Error("Raise --memory.")
+        return plan(work)
+
+    model.runtime.planner.plan = without_room_for_drafts
+    stats = model.runtime.run([request := ask(model, ids("prompt5"), LENGTH)])
+    assert (stats.draft_tokens, request.scores) == (0, plain().scores)
+    drafting = next(work for work in works if work.decoding_rows == 5)
+    assert drafting.held_bytes - works[-1].held_bytes > footprint.rollback_bytes(model.config, 4)
+
+
+def test_a_drafts_tokens_divide_the_time_of_their_pass(monkeypatch, widest):
+    proposing(monkeypatch, plain().token_ids, 3)
+    model = quiet(draft="ngram", draft_tokens=3)
+    monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    assert model.runtime.run([ask(model, ids("prompt5"), 9)]).seconds_per_token == 1 / 4
+
+
+def test_a_traced_request_is_not_drafted_for(monkeypatch, widest, tmp_path):
+    proposing(monkeypatch, plain().token_ids, 1)
+    for name, draft in ("with", "ngram"), ("without", None):
+        quiet(draft=draft).generate(ids("prompt5"), max_tokens=6, trace=tmp_path / name)
+    assert pq.read_table(tmp_path / "with") == pq.read_table(tmp_path / "without")
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,29 @@ def test_a_cancelled_request_leaves_within_the_pass(monkeypatch):
     assert staying.scores == answered(quiet(), ids()).scores
 
 
+def test_a_pass_that_every_request_has_left_leaves_no_read_for_the_next():
+    model = squeezed(0)
+
+    class Canceller(Recorder):
+        sites = frozenset({"block_sum"})
+
+        def add_layer(self, layer, chunk, captured):
+            leaving.cancelled.set()
+
+    (engine := model.runtime.engine).max_batch = 1
+    engine.waiting += [leaving := ask(model, [1], recorder=Canceller()), following := ask(model, ids(), 2)]
+    drain(engine)
+    assert (leaving.finish_reason, following.scores) == ("cancelled", answered(quiet(), ids(), 2).scores)
+
+
+def test_a_nan_in_the_head_is_named(folder):
+    tensors = load_file(shard(folder, 9))
+    tensors["language_model.lm_head.weight"][7] = np.nan
+    save_file(tensors, shard(folder, 9))
+    with pytest.raises(K3Error, match="appeared in the final norm or lm_head"):
+        quiet(folder).generate([1], max_tokens=1)
+
+
 def test_a_nan_stays_with_its_request(folder, caplog):
     tensors, poisoned = load_file(shard(folder, 9)), min(set(range(99)) - {*ids(), *expected()["prompt37.greedy_ids"]})
     tensors["language_model.model.embed_tokens.weight"][poisoned] = np.nan
@@ -145,7 +168,7 @@ def test_a_bug_ends_a_servers_running_requests_and_not_those_that_wait(monkeypat
 
 
 @numerics
-def test_a_preempted_request_has_the_bits_that_it_has_alone(variant):
+def test_a_preempted_request_has_the_bits_that_it_has_alone(variant, caplog):
     """Both caches outgrow 512 positions together, and the budget holds only one of the larger size."""
     prompt, sampling = np.resize(ids("prompt150"), 480), (1.0, 1.0, 5)
     model, states = limit_positions(quiet(**variant), 1024), []
@@ -156,8 +179,10 @@ def test_a_preempted_request_has_the_bits_that_it_has_alone(variant):
     with model.runtime.submitted(requests) as step:
         while (engine := model.runtime.engine).busy:
             step()
-            states.append(([one.capacity for one in engine.running], [len(one.token_ids) for one in engine.waiting]))
-    assert ([512, 512], []) in states and ([1024], [17]) in states
+            waiting = {requests.index(one): len(one.token_ids) for one in engine.waiting}
+            states.append(([one.capacity for one in engine.running], waiting))
+    assert ([512, 512], {}) in states and ([1024], {1: 17}) in states
+    assert "starts again" not in caplog.text  # it was preempted before a pass could fail
     assert requests[0].scores == requests[1].scores == alone.scores
 
 

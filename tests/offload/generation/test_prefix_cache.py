@@ -1,15 +1,18 @@
 import json
 import shutil
+import sys
 import time
 
 import numpy as np
 import pytest
 from command import kimi
-from decoding import answered, gap
+from decoding import answered, ask, gap
 from tiny import K3, edit_json, ids, quiet, shard
 
 from kimi_k3 import K3Error
+from kimi_k3.offload.generation import prefix_cache
 from kimi_k3.offload.generation.prompts import Prompt
+from kimi_k3.offload.generation.recorders import PromptScorer
 
 LONG = ids("prompt150")
 
@@ -63,6 +66,48 @@ def test_kept_state_stays_within_its_limit_and_is_in_the_plan():
     )
 
 
+def test_a_prompt_makes_room_for_its_prefixes_before_it_is_read():
+    roomy = quiet()
+    answered(roomy, ids(), 1, reuse=True)
+    model = quiet(prefix_cache=(limit := int(1.5 * roomy.runtime.engine.prefixes.nbytes)))
+    answered(model, LONG[:37], 1, reuse=True)
+    with model.runtime.submitted([ask(model, ids(), 2, reuse=True)]) as step:
+        step()
+        assert [prefix.key.tolist() for prefix in model.runtime.engine.prefixes.kept] == [ids().tolist()]
+        step()
+        assert 0 < model.runtime.engine.prefixes.nbytes <= limit
+
+
+def test_a_finished_reply_evicts_what_no_longer_fits():
+    roomy = quiet()
+    answered(roomy, ids(), 1, reuse=True)
+    model = quiet(prefix_cache=int(1.5 * roomy.runtime.engine.prefixes.nbytes))
+    answered(model, ids(), 3, reuse=True)
+    assert [len(prefix.key) for prefix in model.runtime.engine.prefixes.kept] == [39]
+
+
+def test_the_least_recently_used_prefix_is_evicted_and_none_is_kept_twice(monkeypatch):
+    monkeypatch.setattr(prefix_cache, "MAX_PREFIXES", 3)
+    model = quiet()
+    for token in (1, 2, 3, 1, 4):
+        answered(model, [token], 1, reuse=True)
+    (cache := model.runtime.engine.prefixes).add(cache.kept[1])
+    assert [prefix.key.tolist() for prefix in cache.kept] == [[3], [4], [1]]
+
+
+def test_an_opening_that_two_prompts_share_is_kept_for_a_third():
+    rows = (model := quiet()).runtime.settings.chunk_rows
+    prompts = [np.concatenate([np.resize(LONG, rows + 1), np.full(rows, token)]) for token in (1, 2, 3)]
+    assert [answered(model, prompt, 1, reuse=True).cached_tokens for prompt in prompts] == [0, 0, rows]
+
+
+def test_a_prompt_that_is_scored_is_read_whole():
+    model, scorer = quiet(), PromptScorer(ids(), 0, 288)
+    answered(model, ids()[:20], 1, reuse=True)
+    answered(model, ids(), 1, reuse=True, recorder=scorer)
+    assert [score.token for score in scorer.scores] == ids()[1:].tolist()
+
+
 @pytest.mark.parametrize("variant", [{}, {"numerics": "approx", "backbone": "int8"}], ids=["exact", "approx-int8"])
 def test_saved_state_gives_the_bits_of_kept_state(tmp_path, variant):
     saving, loading, messages = quiet(**variant), quiet(**variant), [{"role": "user", "content": "é"}]
@@ -75,17 +120,19 @@ def test_saved_state_gives_the_bits_of_kept_state(tmp_path, variant):
     assert (theirs.cached_tokens, theirs.scores) == (152, ours.scores)
 
 
-def test_a_load_that_is_refused_halfway_prints_nothing(tmp_path, capfd):
-    model = quiet()
+def test_a_load_that_is_refused_halfway_prints_nothing(tmp_path, capfd, monkeypatch):
+    model, unraised = quiet(), []
+    monkeypatch.setattr(sys, "unraisablehook", unraised.append)  # which prints, except under pytest
     for start in range(4):
         answered(model, LONG[start:][:20], 1, reuse=True)
     model.save_state(tmp_path / "state")
-    max((tmp_path / "state").rglob("d/*"), key=lambda blob: blob.stat().st_size).unlink()
-    for _ in range(5):
+    for blob in (tmp_path / "state").rglob("d/*"):
+        blob.write_bytes(blob.read_bytes()[:9])
+    for _ in range(10):
         with pytest.raises(K3Error, match="damaged"):
             model.load_state(tmp_path / "state")
     time.sleep(0.5)  # for any reads that were left under way
-    assert capfd.readouterr().err == ""
+    assert (capfd.readouterr().err, unraised) == ("", [])
 
 
 def test_the_flags_and_what_they_refuse(tmp_path, folder):
