@@ -102,10 +102,12 @@ from kimi_k3.offload.installer.opening import open_checkpoint
 config, synthetic.EXPERT_POOL_BYTES = open_checkpoint(sys.argv[1]).config, 20_000_000
 config = replace(config, moe=replace(config.moe, experts=128, latent_size=1024, inner_size=1024))
 pool = synthetic.Pool(config, "original")
-with load(pool.checkpoint, memory="1200MB", device="cpu", progress=False) as model, pool.filled(home()):
+with load(pool.checkpoint, device="cpu", progress=False) as model:
+    budget = model.runtime.outlook()[1].needs.minimum_bytes + 400_000_000  # which differs between machines
+with load(pool.checkpoint, memory=budget, device="cpu", progress=False) as model, pool.filled(home()):
     stats = model.generate(list(range(128)), top_k=16, max_tokens=20, temperature=50).stats
     held, plan = model.runtime.runner.weights.held_bytes.host, model.runtime.outlook()[1]
-    print(json.dumps([stats.peak_rss_bytes, stats.expert_bytes, held, plan.cache_bytes]))
+    print(json.dumps([stats.peak_rss_bytes, budget, stats.expert_bytes, held, plan.cache_bytes]))
 """
 
 
@@ -113,8 +115,8 @@ with load(pool.checkpoint, memory="1200MB", device="cpu", progress=False) as mod
 def test_a_full_expert_cache_stays_within_the_budget():
     """The experts take 1.7 GB, and the run reads more of them than the budget would hold."""
     run = subprocess.run([sys.executable, "-P", "-c", FULL_CACHE, K3], stdout=subprocess.PIPE, check=True)
-    peak, read, held, cache = json.loads(run.stdout)
-    assert peak <= 1200e6 < read
+    peak, budget, read, held, cache = json.loads(run.stdout)
+    assert peak <= budget < read
     assert held >= 0.9 * cache > 200e6
 
 
