@@ -13,7 +13,7 @@ demo: setup
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
 
-test-slow: setup
+test-slow: $(VENV)/.clients
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 # mypy and import-linter do not follow the editable install's mapping, so they get the tree as it is installed.
@@ -35,6 +35,10 @@ setup: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml $(wildcard kernels/native/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev,eval,serve,train]'
+	touch $@
+
+$(VENV)/.clients: $(VENV)/.installed
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[clients,dev,eval,serve,train]'
 	touch $@
 
 clean:

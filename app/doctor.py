@@ -14,6 +14,7 @@ from kimi_k3.offload import load
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.installer.survey import survey
 from kimi_k3.offload.machine.hardware import describe
+from kimi_k3.offload.machine.progress import Terminal
 
 
 def add_commands(commands: Any) -> None:
@@ -55,6 +56,9 @@ def _check_model(args: Namespace) -> int:
             with load(args.model, progress=False, **load_options(args)) as model:
                 (_, plan), copy = model.runtime.outlook(), model.runtime.int8_copy
                 int8_bytes = copy.missing_bytes() if copy else 0
+                if bad := list(map(str, copy.damaged(Terminal(quiet=False)))) if copy else []:
+                    found.damaged += bad
+                    found.cure = found.cure or "The int8 copy's damaged files are rebuilt when they are next read."
         except K3Error as error:
             problem = str(error)
     passed, answer = not (found.missing or found.damaged or problem), None

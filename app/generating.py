@@ -1,10 +1,15 @@
-"""What `generate`, `chat` and `serve` share: their flags, and opening the model."""
+"""What `generate`, `chat` and `serve` share: their flags, opening the model, and saving its state."""
 
+import contextlib
+import weakref
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kimi_k3.app import signals
 from kimi_k3.app.flags import Parser, add_load_options, flag, load_options, size_flag
+from kimi_k3.arguments import user_path
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments import rank_experts
 from kimi_k3.offload import Model, load
@@ -30,23 +35,48 @@ def add_generation_options(parser: Parser) -> None:
     flag(group, "draft_tokens", "the most draft tokens in a pass", type=int, default=DRAFT_TOKENS, metavar="N")
     kept = "the most memory for the prefix cache (default: half of what is spare)"
     size_flag(group, "prefix_cache", kept)
-    flag(group, "save_state", "write the prefix cache to a folder at the end", type=Path, metavar="FOLDER")
+    flag(group, "save_state", "keep the prefix cache, and a chat, in this folder", type=Path, metavar="FOLDER")
     flag(group, "load_state", "begin with the prefix cache that was saved there", type=Path, metavar="FOLDER")
     preload = "fill the expert cache with the experts that these traces chose most"
     flag(group, "preload", preload, action="extend", nargs="+", metavar="TRACE")
     add_load_options(parser, backbone="int8")
 
 
-def open_model(args: Namespace, reserved_bytes: int = 0) -> tuple[Model, list[Any] | None]:
-    """Load the model. Also returns the conversation that was saved with `--load_state`, if there is one."""
+class Talk:
+    """An open model and its conversation, which `--load_state` begins and `--save_state` keeps."""
+
+    def __init__(self, model: Model, messages: list[Any] | None, folder: Path | None) -> None:
+        self.model, self.messages, self._folder, self.has_saved = model, messages, folder, False
+        self._saved = self._contents()  # so a run that fails at once leaves the folder free
+
+    def save(self, always: bool = False) -> None:
+        if self._folder and ((contents := self._contents()) != self._saved or always):
+            self.model.save_state(self._folder, self.messages)
+            self._saved, self.has_saved = contents, True
+
+    def _contents(self) -> tuple[Any, ...]:
+        return self.messages, {weakref.ref(prefix) for prefix in self.model.runtime.engine.prefixes.kept}
+
+
+@contextlib.contextmanager
+def open_talk(args: Namespace, reserved_bytes: int = 0) -> Iterator[Talk]:
+    """Load the model and any saved state. With `--save_state`, it is saved at the end, however that comes."""
     options = {name: getattr(args, name) for name in ("draft", "draft_tokens", "prefix_cache")}
     model = load(args.model, **options, **load_options(args))
     model.runtime.planner.reserved["the command"] = reserved_bytes
     if args.preload:
         model.preload(rank_experts(args.preload, model.config))
-    messages = model.load_state(args.load_state) if args.load_state else None
-    if args.save_state and model.runtime.settings.hosts.index == 0:
-        saved_state.claim(folder := args.save_state.expanduser())
-        if saved_state.holds_state(folder) and not (args.load_state and folder.samefile(args.load_state.expanduser())):
-            raise K3Error(f"{folder} holds saved state. Go on from it with --load_state, or save to another folder.")
-    return model, messages
+    folder = args.save_state and user_path(args.save_state)
+    is_loaded = folder and args.load_state and folder.resolve() == user_path(args.load_state).resolve()
+    with contextlib.ExitStack() as stack:
+        if folder and model.runtime.settings.hosts.index == 0:
+            stack.enter_context(saved_state.owning_folder(folder))
+            if saved_state.holds_state(folder) and not is_loaded:
+                raise K3Error(f"{folder} holds saved state. Go on from it with --load_state, or choose another folder.")
+        talk = Talk(model, model.load_state(args.load_state) if args.load_state else None, folder)
+        if folder and model.runtime.settings.hosts.count == 1:  # with several, one's failure is not the others'
+            stack.enter_context(signals.on_ending(signals.exit_with_status))
+            stack.callback(talk.save)
+        yield talk
+        if args.load_state and not is_loaded and not talk.has_saved:
+            talk.save(always=True)

@@ -9,11 +9,12 @@ from absl import logging
 
 from kimi_k3.app import flags
 from kimi_k3.app.flags import Parser, add_command, flag, load_options, print_json
-from kimi_k3.app.generating import add_generation_options, add_sampling, open_model, sampling_options
+from kimi_k3.app.generating import add_generation_options, add_sampling, open_talk, sampling_options
+from kimi_k3.arguments import user_path
 from kimi_k3.offload import Stats, load, load_tokenizer
 from kimi_k3.offload.api.runtime import MAX_TOKENS
-from kimi_k3.offload.disk.files import require_writable
 from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.disk.writing import require_writable
 from kimi_k3.offload.generation.conversation import conversation_ids
 
 
@@ -50,24 +51,24 @@ def _add_input(parser: Parser) -> None:
 
 def generate(args: Namespace) -> None:
     """Continue a prompt, streaming the text."""
-    (model, saved), reuse = open_model(args), bool(args.save_state or args.load_state)
+    reuse = bool(args.save_state or args.load_state)
     options = sampling_options(args) | {"ignore_eos": args.ignore_eos, "trace": args.trace, "reuse": reuse}
-    on_text = None if args.json else model.runtime.terminal.write
-    result = model.generate(args.prompt, images=args.image, on_text=on_text, **options)
-    if args.load_state and not result.stats.cached_tokens:
-        logging.warning("Nothing in %s was used: the prompt does not begin as a saved one does.", args.load_state)
-    if args.json:
-        print_json(result)
-    else:
-        print(flush=True)
-        print(_summary(result.stats), file=sys.stderr)
-    if args.save_state:
-        model.save_state(args.save_state, saved)
+    with open_talk(args) as talk:
+        on_text = None if args.json else talk.model.runtime.terminal.write
+        result = talk.model.generate(args.prompt, images=args.image, on_text=on_text, **options)
+        if args.load_state and not result.stats.cached_tokens:
+            logging.warning("Nothing in %s was used: the prompt does not begin as a saved one does.", args.load_state)
+        if args.json:
+            print_json(result)
+        else:
+            print(flush=True)
+            print(_summary(result.stats), file=sys.stderr)
+        talk.save(always=True)
 
 
 def logits(args: Namespace) -> None:
     """Write the logits and the routes at every position of a prompt."""
-    require_writable(args.out)
+    require_writable(user_path(args.out))
     result = load(args.model, **load_options(args)).logits(args.prompt, images=args.image)
     result.save(args.out)
     if args.json:
@@ -95,6 +96,9 @@ def _summary(stats: Stats) -> str:
         f"Resumed after {stats.cached_tokens:,} tokens of the prompt.": stats.cached_tokens,
         f"Drafts: {stats.accepted_tokens} of {stats.draft_tokens} accepted; {stats.passes} passes.": stats.draft_tokens,
     }
+    for drive, size in stats.drive_bytes.items():
+        waited = stats.drive_wait_seconds[drive]
+        notes[f"Drive {drive}: read {format_size(size)}, waited {waited:.2f} s."] = len(stats.drive_bytes) > 1
     return (
         f"Loading {stats.load_seconds:.1f} s, prompt {stats.prefill_seconds:.3g} s{pace}. "
         f"Peak memory {format_size(stats.peak_rss_bytes)}.\n"

@@ -8,10 +8,11 @@ import sys
 import time
 import traceback
 from argparse import Namespace
+from collections.abc import Callable
 
 from absl import app, logging
 
-from kimi_k3.app import bench, doctor, inference, studies, talking, weights
+from kimi_k3.app import bench, doctor, inference, studies, talking, tasks, weights
 from kimi_k3.app.flags import Parser
 from kimi_k3.errors import K3Error
 
@@ -22,14 +23,22 @@ PARTING_SECONDS = 2  # for the other processes to say why they stop, before the 
 def make_parser() -> Parser:
     parser = Parser(prog="kimi-k3", description="Run and study Kimi K3 from disk, in JAX.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (inference, talking, studies, weights, bench, doctor):
+    for module in (inference, talking, studies, tasks, weights, bench, doctor):
         module.add_commands(commands)
     return parser
 
 
-def main(args: Namespace) -> int:
+def parse_arguments(arguments: list[str]) -> Namespace:
+    """All that follows `eval` is the harness's, `--help` too."""
+    if arguments[:1] == ["eval"]:
+        return Namespace(command=tasks.evaluate, arguments=arguments[1:])
+    return make_parser().parse_args(arguments)
+
+
+def main(args: Namespace, on_ready: Callable[[], object] = lambda: None) -> int:
     """Run the command, and return the exit status."""
     try:
+        on_ready()
         status = args.command(args) or 0
         sys.stdout.flush()
     except K3Error as error:
@@ -47,18 +56,18 @@ def main(args: Namespace) -> int:
     return status
 
 
-def run() -> None:
+def run(on_ready: Callable[[], object] = lambda: None) -> None:
     def parse(argv: list[str]) -> Namespace:
         logging.set_verbosity(logging.WARNING)
         logging.get_absl_handler().setFormatter(std_logging.Formatter("kimi-k3: %(levelname)s: %(message)s"))
-        return make_parser().parse_args(argv[1:])
+        return parse_arguments(argv[1:])
 
     def carry_out(args: Namespace) -> int:
         if not getattr(args, "coordinator", None):
-            return main(args)
+            return main(args, on_ready)
         faulthandler.disable()  # JAX aborts when the coordinator is lost, and its reason should stand last
         try:
-            status = main(args)
+            status = main(args, on_ready)
         except Exception:
             traceback.print_exc()
             status = CRASH

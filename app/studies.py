@@ -29,7 +29,13 @@ def add_commands(commands: Any) -> None:
     parser = _add_study(commands, "verify", verify, f"all, or {SAMPLE_TOKENS} of the bundled sample")
     choices = f"{', '.join(ARMS)} (the default), int8:CLASS for a class of {', '.join(TENSOR_CLASSES)}, or int8:each"
     flag(parser, "arms", f"comma-separated: {choices}", metavar="LIST")
-    flag(parser, "against", "compare with another engine's logits, in a safetensors file", type=Path, metavar="FILE")
+    flag(
+        parser,
+        "against",
+        "compare with another engine's logits, in a safetensors, .npy or .npz file",
+        type=Path,
+        metavar="FILE",
+    )
     flag(parser, "max_kl", "exit with status 1 if an arm's mean KL is above this", type=float, metavar="NATS")
     flag(parser, "min_top1", "exit with status 1 if an arm's top-1 agreement is lower", type=float, metavar="SHARE")
     flags.add_load_options(parser, backbone="original", without=("numerics", "backbone"))

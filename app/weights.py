@@ -22,6 +22,8 @@ def add_commands(commands: Any) -> None:
     flag(parser, "disk_cache", "with --stream, the most that experts may take of the disk, or none", metavar="SIZE")
     flag(parser, "revision", "a commit, branch or tag (default: K3's pinned commit, or main)")
     flag(parser, "connections", f"kept for this install (at first {hub.CONNECTIONS})", type=int, metavar="N")
+    outage = "how long a network outage is waited out; kept for the install (at first 12 hours; 10 minutes in a run)"
+    flag(parser, "retry_seconds", outage, type=float, metavar="SECONDS")
     add_place(parser.add_argument_group("only one host's share of the experts"))
 
     parser = add_command(commands, "warm", warm)
@@ -32,8 +34,8 @@ def add_commands(commands: Any) -> None:
 
 def download(args: Namespace) -> None:
     """Install a model from the Hugging Face hub, or finish or repair an install."""
-    options = {name: getattr(args, name) for name in ("dir", "stream", "disk_cache", "revision", "connections")}
-    found = hub.download(args.model, num_processes=args.num_processes, process_id=args.process_id, **options)
+    names = "dir", "stream", "disk_cache", "revision", "connections", "retry_seconds", "num_processes", "process_id"
+    found = hub.download(args.model, **{name: getattr(args, name) for name in names})
     (print_json if args.json else print_survey)(found)
 
 

@@ -1,11 +1,15 @@
 """Kimi K3 as pure JAX functions. To run a checkpoint from disk, start with `kimi_k3.offload.load`."""
 
-from kimi_k3.config import Config
-from kimi_k3.errors import K3Error
-from kimi_k3.model import Output, Weights, forward, init_state
-from kimi_k3.router import Scores, TopK, weigh
-from kimi_k3.sampling import sample
-from kimi_k3.text.tokenizer import Tokenizer
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kimi_k3.config import Config
+    from kimi_k3.errors import K3Error
+    from kimi_k3.model import Output, Weights, forward, init_state
+    from kimi_k3.router import Scores, TopK, weigh
+    from kimi_k3.sampling import sample
+    from kimi_k3.text.tokenizer import Tokenizer
 
 __all__ = [
     "Config",
@@ -20,3 +24,15 @@ __all__ = [
     "sample",
     "weigh",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Import JAX on first use, so that the command line can handle Ctrl-C before the slow imports begin."""
+    for module in ("errors", "config", "router", "sampling", "model", "text.tokenizer") if name in __all__ else ():
+        if hasattr(found := importlib.import_module(f"{__name__}.{module}"), name):
+            return getattr(found, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

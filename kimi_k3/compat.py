@@ -25,3 +25,11 @@ def shard_map(function: Callable[..., Any], **placement: Any) -> Callable[..., A
 def has_heartbeat() -> bool:
     """Whether `jax.distributed` can be told how soon to give up on a silent process."""
     return "heartbeat_timeout_seconds" in inspect.signature(jax.distributed.initialize).parameters
+
+
+def serve_compilation_cache(folder: str, cache: Any) -> None:
+    """Have JAX use an object with `get` and `put` for the cache in that folder. It has no public way to do so."""
+    from jax._src import compilation_cache
+
+    if stock := getattr(compilation_cache, "get_file_cache", None):
+        compilation_cache.get_file_cache = lambda path: (cache, path) if path == folder else stock(path)

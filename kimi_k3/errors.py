@@ -3,3 +3,19 @@
 
 class K3Error(Exception):
     """A fault in the input, the files or the machine. Its message names the cause and the cure."""
+
+
+class TooLong(K3Error):
+    """A context past a limit."""
+
+
+class FieldError(K3Error):
+    """A fault in one field of a request."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}" if field else problem)
+        self.field = field
+
+
+class ConstraintError(K3Error):
+    """A reply that cannot be held to its schema."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import PIL.ExifTags
 import PIL.Image
 import PIL.ImageOps
 from einops import rearrange
@@ -100,7 +101,8 @@ def _decode(data: bytes, name: str) -> PIL.Image.Image:
             image = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
-            PIL.ImageOps.exif_transpose(image, in_place=True)
+            image.load()
+            _turn_upright(image, name)
     except PIL.Image.DecompressionBombError as error:
         raise too_large from error
     except PIL.Image.UnidentifiedImageError as error:
@@ -108,6 +110,17 @@ def _decode(data: bytes, name: str) -> PIL.Image.Image:
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise K3Error(f"{name} is damaged: {error}.") from error
     return image
+
+
+def _turn_upright(image: PIL.Image.Image, name: str) -> None:
+    """Pillow would write the other tags out again, and fail on one that a camera or an editor has left malformed."""
+    try:
+        exif = image.getexif()
+        for tag in set(exif) - {PIL.ExifTags.Base.Orientation}:
+            del exif[tag]
+        PIL.ImageOps.exif_transpose(image, in_place=True)
+    except Exception as error:  # its parser raises whatever the bad bytes lead to
+        raise K3Error(f"{name} has damaged EXIF data, so which way is up is unknown. Save it without any.") from error
 
 
 def _blend(pixels: NDArray[np.uint8], square: int, first: int, second: int) -> NDArray[np.uint8]:

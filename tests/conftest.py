@@ -61,6 +61,8 @@ def hub(monkeypatch, tmp_path):
     """Serves k3-tiny as someone/tiny."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub-cache"))
     monkeypatch.setattr("kimi_k3.offload.hub.retry.FIRST_WAIT_SECONDS", 0.001)
+    for name in ("FIRST_CONTACT_SECONDS", "RUN_SECONDS", "DOWNLOAD_SECONDS"):
+        monkeypatch.setattr(f"kimi_k3.offload.hub.retry.{name}", 0.5)
     HUB.serve(Path(__file__).with_name("data") / "k3-tiny")
     return HUB
 

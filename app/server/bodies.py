@@ -6,10 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
+from kimi_k3.errors import FieldError, TooLong
 from kimi_k3.images import Image
 from kimi_k3.offload.api.service import Service
-from kimi_k3.offload.generation.budget import TooLong
-from kimi_k3.offload.generation.conversation import Conversation, FieldError, Message, chat_stop_ids
+from kimi_k3.offload.generation.conversation import Conversation, Message, chat_stop_ids
+from kimi_k3.offload.generation.promises import read_choice
 from kimi_k3.offload.generation.prompts import Prompt, make_prompt
 from kimi_k3.offload.generation.recorders import PromptScorer
 from kimi_k3.offload.generation.request import Request, Sampling
@@ -18,13 +19,16 @@ from kimi_k3.text.reply import plain_reader
 MAX_IMAGES = 16
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 MAX_TOP_LOGPROBS = 20
+MAX_ITEMS = 65_536  # messages, their parts and their calls, in all
+MAX_TOOLS = 1024
+# OpenAI's efforts, and the nearest that K3 has.
+EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
 # Fields that are not supported, each with the value that has no effect and so is accepted.
 NEUTRAL: dict[str, Any] = {
     "best_of": 1,
     "frequency_penalty": 0,
     "logit_bias": {},
     "modalities": ["text"],
-    "parallel_tool_calls": True,
     "presence_penalty": 0,
     "service_tier": "auto",
     "store": False,
@@ -39,6 +43,18 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) or (isinstance(value, list) and value and type(value[0]) is int) else value
 
 
+Listed = BeforeValidator(_listed)
+Ids = Annotated[list[int], Field(fail_fast=True)]
+
+
+def _items(messages: Any) -> int:
+    """Counted before they are validated, which for a million would hold up the whole server."""
+    if not isinstance(messages, list):
+        return 0
+    inner = (own for message in messages[:MAX_ITEMS] if isinstance(message, dict) for own in message.values())
+    return len(messages) + sum(len(own) for own in inner if isinstance(own, list))
+
+
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -46,6 +62,26 @@ class Strict(BaseModel):
 class StreamOptions(Strict):
     include_usage: bool | None = None
     include_obfuscation: Literal[False] | None = None
+
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Thinking(Strict):
+    """Moonshot's field. K3's chat format always keeps earlier thinking."""
+
+    type: Literal["enabled", "disabled"] | None = None
+    effort: Effort | None = None
+    keep: Literal["all"] | None = None
+
+
+class TemplateOptions(Strict):
+    """vLLM's and SGLang's `chat_template_kwargs`."""
+
+    thinking: bool | None = None
+    enable_thinking: bool | None = None
+    thinking_effort: Effort | None = None
+    reasoning_effort: Effort | None = None
 
 
 class Body(Strict):
@@ -56,7 +92,7 @@ class Body(Strict):
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     seed: int | None = None
-    stop: Annotated[list[Stop], BeforeValidator(_listed), Field(max_length=MAX_STOPS)] = []
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), Listed] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     experts_per_token: int | None = None
@@ -68,7 +104,10 @@ class Body(Strict):
             return fields
         if fields.get("top_k") is not None:
             raise FieldError("top_k", "This field is not supported. For the number of experts, use experts_per_token.")
-        return {k: v for k, v in fields.items() if not (v is None or k in LABELS or v == NEUTRAL.get(k))}
+        if len(fields) > MAX_ITEMS or _items(fields.get("messages")) > MAX_ITEMS:
+            raise FieldError("messages", f"A request may have {MAX_ITEMS:,} messages, parts and tool calls in all.")
+        neutral = NEUTRAL if "parallel_tool_calls" in cls.model_fields else NEUTRAL | {"parallel_tool_calls": True}
+        return {k: v for k, v in fields.items() if not (v is None or k in LABELS or v == neutral.get(k))}
 
     def requests(self, service: Service) -> list[Request]:
         raise NotImplementedError
@@ -98,51 +137,60 @@ class ChatBody(Body):
     messages: list[Message] = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    reasoning_effort: Literal["none", "low", "high", "max"] = "max"
-    tools: list[dict[str, Any]] = []
-    tool_choice: Literal["auto", "none", "required"] = "auto"
+    reasoning_effort: Effort | None = None
+    thinking: Thinking = Thinking()
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
+    tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
     response_format: dict[str, Any] = {"type": "text"}
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
     def requests(self, service: Service) -> list[Request]:
         self._require_few(service, 1)
-        self._refuse_promises()
-        model = service.model.runtime.checkpoint
+        self._require_forms()
+        model, effort = service.model.runtime.checkpoint, self._effort()
         conversation = Conversation(
             messages=self.messages,
             tools=self.tools,
-            thinking=self.reasoning_effort != "none",
-            thinking_effort=self.reasoning_effort,
+            thinking=effort != "none",
+            thinking_effort=EFFORTS.get(effort),
             tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
             response_format=self.response_format,
         )
-        if self.tool_choice == "required" and not conversation.has_tools:
+        if read_choice(self.tool_choice)[0] == "required" and not conversation.all_tools:
             raise FieldError("tool_choice", "There are no tools to call.")
         if len(conversation.image_parts()) > MAX_IMAGES:
             raise FieldError("messages", f"A request may have {MAX_IMAGES} images.")
-        prompt = conversation.prompt(model, lambda url, name: Image.from_url(str(url), name))
+        prompt = conversation.prompt(model, lambda url, name: Image.from_url(str(url), name), service.max_context)
         options = {"stop_ids": chat_stop_ids(model), "logprobs": self.top_logprobs if self.logprobs else None}
         max_tokens = self.max_completion_tokens or self.max_tokens
-        return [
-            self._request(service, prompt, choice, max_tokens, reader=conversation.reader(model, self.stop), **options)
-            for choice in range(self.n)
-        ]
+        requests = [self._request(service, prompt, choice, max_tokens, **options) for choice in range(self.n)]
+        constraint = conversation.constraint(model)
+        for request in requests:
+            request.reader, request.constraint = conversation.reader(model, self.stop), constraint and constraint.copy()
+        return requests
 
-    def _refuse_promises(self) -> None:
-        """The model is told of tools and formats. Its tokens are not constrained, so nothing can be `strict`."""
-        strict = "strict is not supported, since decoding is not constrained."
+    def _effort(self) -> str:
+        """Three fields can set it, and they must agree. A switch that is off overrides an effort."""
+        own, template = self.thinking, self.chat_template_kwargs
+        switches = {own.type and own.type == "enabled", template.thinking, template.enable_thinking} - {None}
+        given = self.reasoning_effort, own.effort, template.thinking_effort, template.reasoning_effort
+        efforts = {EFFORTS.get(effort, effort) for effort in given if effort}
+        if len(switches) > 1 or len(efforts) > 1 or (True in switches and "none" in efforts):
+            raise FieldError("thinking", "reasoning_effort, thinking and chat_template_kwargs contradict each other.")
+        return "none" if False in switches else min(efforts, default="max")
+
+    def _require_forms(self) -> None:
         for tool in self.tools:
             function = tool.get("function")
             if tool.get("type") != "function" or not isinstance(function, dict) or not function.get("name"):
                 raise FieldError("tools", 'A tool is {"type": "function", "function": {"name": ...}}.')
-            if function.get("strict"):
-                raise FieldError("tools", strict)
         kind, schema = self.response_format.get("type"), self.response_format.get("json_schema")
         if kind not in ("text", "json_object", "json_schema") or (kind == "json_schema") != isinstance(schema, dict):
             raise FieldError("response_format", "Its type is text, json_object, or json_schema with a json_schema.")
-        if isinstance(schema, dict) and schema.get("strict"):
-            raise FieldError("response_format", strict)
         if self.top_logprobs and not self.logprobs:
             raise FieldError("top_logprobs", "It needs logprobs to be true.")
 
@@ -150,7 +198,7 @@ class ChatBody(Body):
 class CompletionBody(Body):
     default_max_tokens = 16
 
-    prompt: Annotated[list[str | list[int]], BeforeValidator(_listed), Field(min_length=1)]
+    prompt: Annotated[list[str | Ids], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True), Listed]
     max_tokens: int | None = Field(None, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
@@ -161,8 +209,8 @@ class CompletionBody(Body):
         if self.stop and model.tokenizer is None:
             raise FieldError("stop", "This model has no tokenizer.")
         options = {"stop_ids": model.stop_ids, "logprobs": self.logprobs}
-        requests = []
-        for prompt, choice in itertools.product([make_prompt(model, prompt) for prompt in self.prompt], range(self.n)):
+        prompts, requests = [make_prompt(model, prompt, (), service.max_context) for prompt in self.prompt], []
+        for prompt, choice in itertools.product(prompts, range(self.n)):
             reader = plain_reader(model.tokenizer, model.stop_ids, self.stop)
             requests.append(self._request(service, prompt, choice, self.max_tokens, reader=reader, **options))
             if self.echo and self.logprobs is not None:

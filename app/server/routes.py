@@ -3,32 +3,35 @@
 import asyncio
 import hmac
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from kimi_k3.app.server.bodies import Body, ChatBody, CompletionBody
 from kimi_k3.app.server.choices import ChatChoice, Json, TextChoice
 from kimi_k3.app.server.exchange import Exchange, Refusal
-from kimi_k3.errors import K3Error
+from kimi_k3.app.server.uploads import Uploads
+from kimi_k3.errors import FieldError, K3Error, TooLong
 from kimi_k3.offload.api.service import Busy, Service
-from kimi_k3.offload.generation.budget import TooLong
-from kimi_k3.offload.generation.conversation import FieldError, check
-
-MAX_BODY_BYTES = 20_000_000
-BODY_SECONDS = 120
+from kimi_k3.offload.generation.conversation import check
 
 
-def make_app(service: Service, name: str, api_key: str | None) -> FastAPI:
+def make_app(service: Service, name: str, api_key: str | None, origins: Sequence[str] = ()) -> FastAPI:
     app, created, model = FastAPI(openapi_url=None), int(time.time()), service.model
-    worker = ThreadPoolExecutor(1, "kimi-k3-prepare")  # so only one body's tokens and images take memory at a time
-    preparing = 0
+    uploads = Uploads()
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=[origin.rstrip("/").lower() for origin in origins],
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
 
     async def authorize(http: Request) -> None:
         scheme, _, given = http.headers.get("Authorization", "").partition(" ")
@@ -40,18 +43,14 @@ def make_app(service: Service, name: str, api_key: str | None) -> FastAPI:
             )
 
     async def complete(http: Request, shape: type[Body], kind: type[ChatChoice | TextChoice]) -> Response:
-        nonlocal preparing
         loop = asyncio.get_running_loop()
-        preparing += 1
-        try:
-            with _refusing():
-                service.require_room(preparing)
-                body = await loop.run_in_executor(worker, check, shape, await _read(http))
+        with _refusing():
+            service.require_room(1)
+            async with uploads.receive(http) as (text, worker):
+                body = await loop.run_in_executor(worker, check, shape, text)
                 requests = await loop.run_in_executor(worker, body.requests, service)
-                exchange = Exchange(requests, kind, name, model, echo=isinstance(body, CompletionBody) and body.echo)
-                service.submit(requests)
-        finally:
-            preparing -= 1
+            exchange = Exchange(requests, kind, name, model, echo=isinstance(body, CompletionBody) and body.echo)
+            service.submit(requests)
         exchange.watch(http)
         if not body.stream:
             return JSONResponse(await exchange.whole())
@@ -92,25 +91,11 @@ def make_app(service: Service, name: str, api_key: str | None) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def no_route(http: Request, error: HTTPException) -> Response:
         routes = "/v1/chat/completions, /v1/completions, /v1/models and /health"
-        return await refuse(http, Refusal(error.status_code, f"{error.detail}. The routes are {routes}."))
+        hint = " There is no Responses API: set your client to chat completions." * ("/responses" in http.url.path)
+        return await refuse(http, Refusal(error.status_code, f"{error.detail}. The routes are {routes}.{hint}"))
 
     app.include_router(api)
     return app
-
-
-async def _read(http: Request) -> bytes:
-    body, too_large = bytearray(), Refusal(413, f"The body has more than the limit of {MAX_BODY_BYTES:,} bytes.")
-    if int(http.headers.get("Content-Length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in http.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect) as error:
-        raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} s.") from error
-    return bytes(body)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Listening, and stopping in good order."""
 
 import asyncio
+import signal
 import socket
 from collections.abc import Callable
 
@@ -29,4 +30,6 @@ def run(app: FastAPI, listener: socket.socket, on_stop: Callable[[], None]) -> N
                 await super().shutdown(sockets)
 
     config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=5)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # uvicorn stops in good order on SIGTERM, and not on SIGHUP
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     Server(config).run([listener])

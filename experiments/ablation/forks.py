@@ -11,6 +11,7 @@ from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.corpus import Document
 from kimi_k3.experiments.sweep.quality import Row
+from kimi_k3.experiments.sweep.resuming import LAST
 from kimi_k3.experiments.sweep.study import Study
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request
@@ -20,13 +21,27 @@ NGRAM = 4
 
 
 def continue_prompts(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
+    """The texts, decoded or from an earlier run. They are stored at once, so a failure in the report keeps them."""
+    name, hosts = f"generations{tokens}", study.runtime.settings.hosts
+    stored = next(study.store.parts(name), None) if hosts.index == 0 else None
+    if not hosts.tell(stored is not None)[0]:
+        stored = _decode(study, arms, tokens)
+        if hosts.index == 0:
+            study.store.add_part(name, LAST, 0, stored)
+    if stored is None:
+        return pa.table({})  # only the first process writes the results
+    study.summary["generation_disk_bytes"] = stored["disk_bytes"][0].as_py()
+    return stored.drop_columns("disk_bytes").replace_schema_metadata()
+
+
+def _decode(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     """Decode the openings of a few documents greedily, under all arms in one batch."""
     firsts = {document.domain: n for n, document in reversed(list(enumerate(study.documents)))}
     documents = list(dict.fromkeys([*sorted(firsts.values()), *range(len(study.documents))]))[:PROMPTS]
     prompts = [_opening(study.documents[n]) for n in documents]
     requests = [Request(prompt, arm.spec, tokens, logprobs=2) for prompt in prompts for arm in arms]
     with contextlib.closing(study.runtime.reopened(arms[0].spec)) as runtime:  # a sweep has no use for the int8 copy
-        study.summary["generation_disk_bytes"] = runtime.run(requests).disk_bytes
+        disk_bytes = runtime.run(requests).disk_bytes
     outputs = [request.token_ids for request in requests]
     margins = [[score.best[0][1] - score.best[1][1] for score in request.scores] for request in requests]
 
@@ -40,7 +55,7 @@ def continue_prompts(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
         row = {"document": documents[prompt], "arm": arms[index % len(arms)].name}
         row |= {"prompt": spell(prompts[prompt].ids[-PROMPT_TOKENS:]), "token_ids": ids, "text": spell(ids)}
         row |= {"first_fork": fork, "fork_margin": None if fork is None else margins[base][fork]}
-        rows.append(row | {"repetition_rate": repetition_rate(ids)})
+        rows.append(row | {"repetition_rate": repetition_rate(ids), "disk_bytes": disk_bytes})
     return pa.Table.from_pylist(rows)
 
 

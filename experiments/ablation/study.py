@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from kimi_k3.arguments import checked
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.ablation.forks import continue_prompts, report_forks
 from kimi_k3.experiments.report.page import Report, counted, label, log_scale
@@ -23,6 +24,7 @@ from kimi_k3.router import Policy, TopK
 MAX_ARMS = 64
 
 
+@checked
 def ablate(
     model: ModelName = NANO,
     corpus: PathLike | None = None,
@@ -52,8 +54,19 @@ def ablate(
         base = study.runtime.spec.changed(study.config, numerics, backbone)
         specs = {name: base.with_policy(study.config, p, f"The policy of {name!r}") for name, p in policies.items()}
         chosen = [Arm(name, spec) for name, spec in specs.items()]
-        with study.sweep(chosen, [Divergence(len(chosen)), _Usage()], generate=generate):
-            generations = continue_prompts(study, chosen, generate) if generate else None
+        with study.sweep(chosen, [Divergence(len(chosen)), _Usage()]):
+            study.summary["generate"] = generate
+            try:
+                generations = continue_prompts(study, chosen, generate) if generate else None
+            except (Exception, KeyboardInterrupt) as error:
+                if study.runtime.settings.hosts.index == 0:
+                    study.summary["generate"] = 0
+                    _conclude(study, None)
+                kept = f"The sweep's results are in {study.store.out}, and are used again with any --generate."
+                if isinstance(error, K3Error):
+                    raise K3Error(f"{error} {kept}") from error
+                error.add_note(kept)
+                raise
             return study.conclude(partial(_conclude, study, generations))
 
 
@@ -61,16 +74,23 @@ def _conclude(study: Study, generations: pa.Table | None) -> Result:
     rows = study.summary["arms"]
     tables = {"arms": assess(study, rows), "documents": study.documents_table()}
     _add_usage(study, rows)
-    report = _report(study, rows)
     if generations is not None:
         tables["generations"] = generations
-        report_forks(report, rows, generations)
-    report_domains(report, rows)
-    return publish(study.store, "ablate", study.summary, tables, report)
+
+    def draw() -> Report:
+        report = _report(study, rows)
+        if generations is not None:
+            report_forks(report, rows, generations)
+        report_domains(report, rows)
+        return report
+
+    return publish(study.store, "ablate", study.summary, tables, draw)
 
 
 def _policies(own_k: int, top_k: Sequence[int], arms: Sequence[str] | Mapping[str, str | Policy]) -> dict[str, Policy]:
     """The policy of each arm by its name, with the baseline first."""
+    if not all(type(k) is int for k in top_k):
+        raise K3Error(f"top_k must be an integer or a list of them, not {top_k!r:.60}.")
     if not len(top_k) and not arms:
         top_k = [own_k >> halvings for halvings in range(own_k.bit_length())]
     policies: dict[str, Policy] = {f"k={k}": TopK(k) for k in (own_k, *sorted(top_k, reverse=True))}

@@ -1,6 +1,7 @@
 """How fast K3 would run on this machine, against the floor that its disk, memory and link set."""
 
 import contextlib
+import copy
 import math
 import re
 import statistics
@@ -10,7 +11,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 from absl import logging
 
 from kimi_k3.errors import K3Error
@@ -22,6 +22,7 @@ from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.places import ModelName
 from kimi_k3.offload.disk.files import File, home
+from kimi_k3.offload.disk.mounts import file_system
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request, TeacherForcing
 from kimi_k3.offload.installer.opening import open_checkpoint
@@ -111,7 +112,7 @@ def bench(
             plan = runtime.engine.plan
             for _ in range(tokens):
                 step()
-            traffic, timing = replace(runtime.runner.traffic), runtime.engine.timing
+            traffic, timing = copy.deepcopy(runtime.runner.traffic), runtime.engine.timing
         steps, (necessary, crossing, weights) = timing.step_seconds[1:], _bytes_per_token(index, plan, traffic, tokens)
         _, peak_device_bytes = settings.peak_bytes()
         del runtime, step
@@ -185,6 +186,5 @@ def _files(index: WeightIndex) -> set[File]:
 
 
 def _warn_if_in_memory(folder: Path) -> None:
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
-    if mounts and max(mounts, key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs"):
+    if file_system(folder) in ("tmpfs", "ramfs"):
         logging.warning("%s is a file system in memory, so this measures no disk.", folder)

@@ -24,7 +24,8 @@ from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.schema import INT8_SUFFIXES, MXFP4_SUFFIXES, Schema, Spec
 from kimi_k3.offload.checkpoint.shards import Tensor
 from kimi_k3.offload.disk.buffers import page_ceil
-from kimi_k3.offload.disk.files import File, home, make_folder, require_space
+from kimi_k3.offload.disk.files import File, home
+from kimi_k3.offload.disk.writing import make_folder, require_space, sync
 
 K3 = Config(
     layers=93,
@@ -145,7 +146,7 @@ class Pool:
         for kind, left in self._contents:
             while left:
                 left -= pool.write(samples[kind][rng.integers(noise.SAMPLE // 2) :].view(np.uint8)[:left].data)
-        os.fsync(pool.fileno())
+        sync(pool.fileno())
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(pool.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

@@ -12,7 +12,8 @@ from kimi_k3.errors import K3Error
 from kimi_k3.kernels import PLAIN
 from kimi_k3.offload.api.settings import make_settings
 from kimi_k3.offload.disk.buffers import PAGE, allocate
-from kimi_k3.offload.disk.files import File, home, make_folder
+from kimi_k3.offload.disk.files import File, home
+from kimi_k3.offload.disk.writing import make_folder
 from kimi_k3.offload.machine.hardware import hardware
 
 

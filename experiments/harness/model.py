@@ -1,11 +1,15 @@
 """A model for lm-evaluation-harness. It needs the `eval` extra."""
 
-from collections.abc import Sequence
+import inspect
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Self
 
+import jax
 import numpy as np
 
+from kimi_k3.arguments import checked
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.harness.branches import Pair
 from kimi_k3.experiments.harness.likelihood import Likelihoods
@@ -14,8 +18,8 @@ from kimi_k3.offload import load
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.generation.prompts import make_prompt, require_tokenizer
 from kimi_k3.offload.generation.request import Request, Sampling
+from kimi_k3.offload.machine.devices import VISIBLE
 from kimi_k3.offload.runner.spec import RunSpec
-from kimi_k3.router import Policy
 from kimi_k3.text.reply import TextReader
 
 try:
@@ -23,44 +27,72 @@ try:
     from lm_eval.api.model import TemplateLM
     from lm_eval.api.registry import register_model
     from lm_eval.models.utils import normalize_gen_kwargs
-    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
 except ModuleNotFoundError as error:
     raise K3Error(f"Task scores need {error.name}. Install the extra: pip install 'kimi-k3-jax[eval]'.") from error
 
+NAME = "kimi-k3"
 MAX_LENGTH = 4096
 GENERATION = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}
 
 
-@register_model("kimi-k3")
+@register_model(NAME)
 class HarnessModel(TemplateLM):
     """Takes the options of `load`, and a `policy` in the place of `top_k`: a function, or the terms of an arm.
 
     lm_eval.simple_evaluate(HarnessModel("Kimi-K3", top_k=8), tasks=["arc_easy"])
     """
 
+    @checked
     def __init__(
         self,
         model: ModelName = NANO,
         *,
         pretrained: ModelName | None = None,  # the harness's usual word for the model
-        policy: Policy | str | None = None,
+        policy: Callable[..., Any] | str | None = None,
         max_length: int = MAX_LENGTH,
         batch_size: object = None,  # the harness passes these two; the memory budget sets the batch
         max_batch_size: object = None,
+        trust_remote_code: object = None,  # it passes this too; no code of a checkpoint is ever run
+        prefix_token_id: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
+        if unknown := options.keys() - inspect.signature(load).parameters.keys():
+            raise K3Error(f"{min(unknown)} is not an option of this model. It takes those of `load`, and `policy`.")
+        options["device"] = _device(str(options.get("device") or "auto"))
         if not isinstance(max_length, int) or max_length < 2:
             raise K3Error(f"max_length must be 2 or more, not {max_length!r}.")
         self.model = load(pretrained or model, **options)
         self._tokenizer = require_tokenizer(self.model.runtime.checkpoint)
         self.max_length = min(max_length, self.model.config.max_positions)
+        if prefix_token_id is not None and not 0 <= prefix_token_id < self.model.config.vocabulary:
+            raise K3Error(f"prefix_token_id must be from 0 to {self.model.config.vocabulary - 1}.")
+        self._prefix = self._tokenizer.control.get("[BOS]") if prefix_token_id is None else prefix_token_id
         self._policy = parse_policy(policy) if isinstance(policy, str) else policy
         self._policy_name = policy if isinstance(policy, str | None) else getattr(policy, "__name__", repr(policy))
 
+    @classmethod
+    def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> Self:
+        """The harness's `--device` has a default, so `device` among the model's own arguments overrides it."""
+        return cls(**(additional_config or {}) | arg_dict)
+
+    @classmethod
+    def create_from_arg_string(cls, arg_string: str, additional_config: dict[str, Any] | None = None) -> Self:
+        return cls.create_from_arg_obj(simple_parse_args_string(arg_string), additional_config)
+
+    @property
+    def prefix_token_id(self) -> int:
+        """What stands in for an empty context. As for the harness's own models, it is BOS if there is one."""
+        return self.eot_token_id if self._prefix is None else self._prefix
+
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness asks for this only to apply a chat template."""
+        raise K3Error("Task scores take plain text. Leave out --apply_chat_template.")
+
     @property
     def eot_token_id(self) -> int:
-        """The token that stands in for an empty context."""
         return self._tokenizer.control.get("[EOS]", min(self.model.runtime.checkpoint.stop_ids, default=0))
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
@@ -72,6 +104,16 @@ class HarnessModel(TemplateLM):
     def _spec(self) -> RunSpec:
         spec = self.model.runtime.spec
         return spec if self._policy is None else spec.with_policy(self.model.config, self._policy)
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """The harness drops as many tokens of the whole as the context has alone.
+
+        If a token spans the two, that would drop some or all of the continuation, which is then encoded by itself.
+        """
+        context_ids, continuation_ids = super()._encode_pair(context, continuation)
+        if context_ids + continuation_ids != self.tok_encode(context + continuation):
+            continuation_ids = self.tok_encode(context[len(context.rstrip()) :] + continuation)
+        return context_ids, continuation_ids
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         """Each request is its texts, and the ids of the context and of the continuation."""
@@ -89,7 +131,7 @@ class HarnessModel(TemplateLM):
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         texts = (self.tok_encode(*request.args) for request in requests)
-        rolled = (get_rolling_token_windows(ids, self.eot_token_id, self.max_length, 1) for ids in texts)
+        rolled = (get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1) for ids in texts)
         windows = [(number, make_disjoint_window(window)) for number, own in enumerate(rolled) for window in own]
         results = self._loglikelihood_tokens([(None, *window) for _, window in windows])
         totals = [0.0] * len(requests)
@@ -109,7 +151,7 @@ class HarnessModel(TemplateLM):
         """A context loses its beginning if both do not fit, as in the harness's own models."""
         if len(continuation) > self.max_length:
             raise K3Error(f"A continuation has {len(continuation):,} tokens. Raise max_length.")
-        tokens = np.array([*(context or [self.eot_token_id]), *continuation], np.int32)[-self.max_length - 1 :]
+        tokens = np.array([*(context or [self.prefix_token_id]), *continuation], np.int32)[-self.max_length - 1 :]
         return Pair(tokens, len(tokens) - len(continuation))
 
     def _request(self, spec: RunSpec, seed: int, context: str, given: dict[str, Any]) -> Request:
@@ -118,8 +160,18 @@ class HarnessModel(TemplateLM):
             raise K3Error(f"The generation option {min(unknown)} is not supported.")
         if (room := self.max_length - options["max_gen_toks"]) < 1:
             raise K3Error(f"{options['max_gen_toks']:,} new tokens leave no room for the context. Raise max_length.")
-        model, ids = self.model.runtime.checkpoint, self.tok_encode(context)[-room:] or [self.eot_token_id]
+        model, ids = self.model.runtime.checkpoint, self.tok_encode(context)[-room:] or [self.prefix_token_id]
         sampling = Sampling(options.get("temperature", 1.0) * options["do_sample"], options.get("top_p", 1.0), seed)
         reader = TextReader(self._tokenizer, model.stop_ids, options["until"])
         prompt, most = make_prompt(model, ids), options["max_gen_toks"]
         return Request(prompt, spec, most, sampling, model.stop_ids, reader)
+
+
+def _device(name: str) -> str:
+    """From PyTorch's name. `cuda:0` is the harness's default even without a GPU, so it means the best there is."""
+    if not (cuda := re.fullmatch(r"cuda(?::(\d+))?", name)):
+        return "gpu" if name == "mps" else name
+    if int(cuda[1] or 0) == 0:
+        return "auto"
+    jax.config.update(VISIBLE, cuda[1])
+    return "gpu"

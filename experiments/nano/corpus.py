@@ -18,7 +18,7 @@ from kimi_k3.experiments.nano.train import TOKENS_FILE
 from kimi_k3.experiments.nano.vocabulary import write_tokenizer
 from kimi_k3.offload import load_tokenizer
 from kimi_k3.offload.checkpoint.shards import save_arrays
-from kimi_k3.offload.disk.files import write_atomically
+from kimi_k3.offload.disk.writing import write_atomically
 from kimi_k3.text import chat
 
 VERSION = 1

@@ -26,7 +26,9 @@ from kimi_k3.model import forward
 from kimi_k3.offload import load_tokenizer
 from kimi_k3.offload.checkpoint.folder import RANKS
 from kimi_k3.offload.checkpoint.shards import read_header
-from kimi_k3.offload.disk.files import File, write_atomically
+from kimi_k3.offload.disk.files import File
+from kimi_k3.offload.disk.saves import checksum, plain_path
+from kimi_k3.offload.disk.writing import make_folder, write_atomically
 from kimi_k3.offload.runner.spec import NUMERICS
 
 VERSION = 1
@@ -55,9 +57,12 @@ def train(
 
     parameters = initialize(config, recipe.seed)
     state: State = {"parameters": parameters, "optimizer": _optimizer(config, recipe).init(parameters)}
-    with ocp.CheckpointManager(out / "state", options=ocp.CheckpointManagerOptions(max_to_keep=1)) as saved:
+    only_last = ocp.CheckpointManagerOptions(max_to_keep=1)
+    with plain_path(make_folder(out / "state")) as steps, ocp.CheckpointManager(steps, options=only_last) as saved:
         if done := saved.latest_step() or 0:
             state = saved.restore(done, args=ocp.args.StandardRestore(state))
+            if (path := out / f"step-{done}.crc32").exists() and path.read_bytes() != _checksums(state):
+                raise K3Error(f"{out / 'state'} is damaged: it does not match {path}.")
         losses = []
         for step in range(done + 1, recipe.steps + 1):
             state, loss = _step(config, recipe, state, _batch(tokens, starts, recipe, step))
@@ -65,6 +70,8 @@ def train(
             if step % save_every == 0 or step == recipe.steps:
                 if not np.isfinite(mean := float(np.mean(jax.device_get(losses)))):
                     raise K3Error(f"The loss is not finite by step {step}. Lower the learning rate.")
+                with write_atomically(out / f"step-{step}.crc32") as file:
+                    file.write(_checksums(state))
                 saved.save(step, args=ocp.args.StandardSave(state))
                 report(step, mean)
                 losses = []
@@ -75,6 +82,10 @@ def train(
         with write_atomically(folder / name) as file:
             file.write((corpus / name).read_bytes())
     return folder
+
+
+def _checksums(state: State) -> bytes:
+    return json.dumps({"version": VERSION, "crc32": list(map(checksum, jax.tree.leaves(state)))}).encode()
 
 
 def _claim(out: Path, settings: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ import regex
 import tokenizers
 
 from kimi_k3.offload.checkpoint.folder import RANKS
-from kimi_k3.offload.disk.files import write_atomically
+from kimi_k3.offload.disk.writing import write_atomically
 from kimi_k3.text.chat import CLOSE, END_OF_MESSAGE, OPEN, SEP
 from kimi_k3.text.tokenizer import PATTERN
 

@@ -3,12 +3,13 @@
 import hashlib
 import math
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from kimi_k3.arguments import checked, user_path
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.routes.analysis import analyse
 from kimi_k3.experiments.routes.report import overall, routing_report
@@ -28,6 +29,7 @@ MASK_SHARE = 0.25
 DISK_RATE = "3GB"
 
 
+@checked
 def routing(
     model: ModelName = NANO,
     corpus: PathLike | None = None,
@@ -52,7 +54,7 @@ def routing(
             raise K3Error("A trace is analysed as it is: leave out --corpus, --max_tokens and --top_k, or --trace.")
         if machine.get("coordinator"):
             raise K3Error("A trace is analysed by one process. Leave out --coordinator.")
-        opened, store = open_trace(Path(trace).expanduser()), Store(Path(out).expanduser())
+        opened, store = open_trace(user_path(trace)), Store(user_path(out))
         with opened.path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         with store.claim({"study": "routing", "trace": digest}):
@@ -106,5 +108,5 @@ def _conclude(
     about = {"path": str(trace.path), "tokens": tokens, "experts": trace.experts, "top_k": trace.top_k}
     summary["trace"] = summary.get("trace", {}) | about | {"variant": trace.variant}
     summary |= {"mask_share": mask_share, "disk_rate": disk_rate, "figures": overall(found)}
-    report = routing_report(trace, tokens, found, disk_rate, tokenizer)
-    return publish(store, "routing", summary, tables | found, report)
+    draw = partial(routing_report, trace, tokens, found, disk_rate, tokenizer)
+    return publish(store, "routing", summary, tables | found, draw)

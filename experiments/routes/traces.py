@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.sweep.corpus import DEFAULT_DOMAIN, MAX_DOMAINS
+from kimi_k3.offload.disk import seals
+from kimi_k3.offload.disk.tables import open_table
 from kimi_k3.offload.runner.trace import FORMAT, SCHEMA, VERSION
 
 BATCH_ROWS = 1 << 14
@@ -62,7 +63,9 @@ def open_trace(path: Path) -> Trace:
 
 class _ParquetTrace(Trace):
     def __init__(self, path: Path) -> None:
-        self._file = pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
+        if seals.is_broken(path):
+            raise K3Error(f"{path} is damaged: it does not match its checksum.")
+        self._file = open_table(path, pre_buffer=False, buffer_size=1 << 20)
         metadata = self._file.schema_arrow.metadata or {}
         if metadata.get(b"format") != FORMAT.encode():
             raise ValueError(f"its metadata lacks the format {FORMAT}")

@@ -4,16 +4,18 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
+from kimi_k3.arguments import checked, user_path
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.routes.traces import open_trace
 from kimi_k3.offload.checkpoint.places import PRIVATE, ModelName
-from kimi_k3.offload.disk.files import exclusive, require_space
+from kimi_k3.offload.disk.locks import exclusive
 from kimi_k3.offload.disk.sizes import parse_size
+from kimi_k3.offload.disk.writing import require_space
+from kimi_k3.offload.hub import retry
 from kimi_k3.offload.installer.install import Install, writing
 from kimi_k3.offload.installer.ledger import EVICTABLE
 from kimi_k3.offload.installer.opening import open_checkpoint
@@ -47,7 +49,7 @@ class Warming:
 def count_choices(traces: Traces, config: Config) -> Counter[Key]:
     counts: Counter[Key] = Counter()
     for path in [traces] if isinstance(traces, str | os.PathLike) else traces:
-        trace = open_trace(Path(path).expanduser())
+        trace = open_trace(user_path(path))
         if trace.experts != config.moe.experts or not set(trace.layers) <= set(config.moe_layers):
             raise K3Error(f"{path} is a trace of another model: {trace.experts} experts in {len(trace.layers)} layers.")
         for layer in trace.layers:
@@ -58,6 +60,7 @@ def count_choices(traces: Traces, config: Config) -> Counter[Key]:
     return counts
 
 
+@checked
 def rank_experts(traces: Traces, config: Config) -> dict[int, list[int]]:
     """For each layer, the experts that the traces chose, the most often chosen first. `Model.preload` takes it."""
     ranking = defaultdict(list)
@@ -66,6 +69,7 @@ def rank_experts(traces: Traces, config: Config) -> dict[int, list[int]]:
     return dict(sorted(ranking.items()))
 
 
+@checked
 def warm(model: ModelName, traces: Traces, *, fetch: str | int | None = None, progress: bool = True) -> Warming:
     """Plan which experts a streaming install should fetch ahead of need, and fetch up to `fetch` bytes of them."""
     budget, checkpoint = None if fetch is None else parse_size(fetch), open_checkpoint(model)
@@ -103,6 +107,7 @@ def _within(keys: list[Key], parts: dict[Key, list[Part]], limit: int | None) ->
 
 def _fetch(install: Install, wanted: list[Part], best_last: list[Part], terminal: Terminal) -> None:
     size, limit = sum(part.nbytes for part in wanted), install.ledger.setting("disk_cache")
+    install.default_patience = retry.DOWNLOAD_SECONDS
     with writing(install.folder), exclusive(install.folder / PRIVATE / "download.lock", "downloading"):
         if not install.folders[1:]:
             growth = size if limit is None else min(size, limit - install.ledger.evictable_bytes())
@@ -111,3 +116,4 @@ def _fetch(install: Install, wanted: list[Part], best_last: list[Part], terminal
         with Transfer(install) as transfer, terminal.counting("Fetching experts", size) as advance:
             transfer.wait(transfer.fetch([[part] for part in wanted], advance))
         install.ledger.touch(best_last)
+        install.ledger.store_touches()

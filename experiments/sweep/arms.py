@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kimi_k3.arguments import user_path
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.runner.spec import RunSpec, lower_policy
@@ -69,7 +70,7 @@ def _with_term(policy: Ablation, key: str, value: str) -> Ablation:
             pairs = [(int(layer), int(expert)) for layer, expert in re.findall(r"(\d+):(\d+)", value)]
             return replace(policy, masked=(*policy.masked, *pairs))
         case "mask" if value:
-            return replace(policy, masked=(*policy.masked, *_read_mask(Path(value).expanduser())))
+            return replace(policy, masked=(*policy.masked, *_read_mask(user_path(value))))
     raise ValueError(key)
 
 

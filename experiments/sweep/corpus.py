@@ -1,32 +1,43 @@
 """A corpus as people have it (text files, JSON Lines, Parquet), cut into documents of token ids."""
 
 import hashlib
+import itertools
 import json
+import math
 import os
 import random
+import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+from absl import logging
 from numpy.typing import NDArray
 
+from kimi_k3.arguments import user_path
 from kimi_k3.errors import K3Error
 from kimi_k3.images import Image, PlacedImage
 from kimi_k3.offload.checkpoint.folder import RANKS, Checkpoint
 from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.disk.tables import open_table
 from kimi_k3.offload.generation.prompts import Prompt, is_url, make_prompt, open_images
+from kimi_k3.offload.machine.limits import resident_bytes
+from kimi_k3.text.tokenizer import MAX_SLICE
 
 DEFAULT_DOMAIN = "default"
 MAX_BYTES = 1_000_000_000
 MAX_DOMAINS = 64
+CHECK_SECONDS, SPARE_BYTES = 0.02, 200_000_000  # between looks at the memory; what must be left of the budget
 JSON_LINES, PARQUET, TABLES = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq"), (".csv", ".tsv", ".xlsx")
 IMAGES = (".png", ".jpg", ".jpeg", ".webp")
 COLUMNS = ("text", "ids", "image", "images")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,31 +62,31 @@ class Document:
 
 @dataclass(frozen=True)
 class _Row:
-    content: str | NDArray[np.int32]
+    content: str | NDArray[np.int32] | Path  # a text file is left on the disk until it is encoded
     domain: str
     source: str
     images: tuple[Image, ...] = ()
 
 
 def read_corpus(
-    path: str | os.PathLike[str], model: Checkpoint, seq_len: int, max_tokens: int | None
+    path: str | os.PathLike[str],
+    model: Checkpoint,
+    seq_len: int,
+    max_tokens: int | None,
+    budget_bytes: float = math.inf,
 ) -> list[Document]:
     """A row longer than `seq_len` becomes several documents. `max_tokens` draws evenly from the domains."""
     if not 2 <= seq_len <= model.config.max_positions:
         raise K3Error(f"seq_len must be from 2 to {model.config.max_positions:,}, not {seq_len}.")
     if max_tokens is not None and max_tokens < 2:
         raise K3Error(f"max_tokens must be 2 or more, not {max_tokens}.")
-    if not isinstance(path, str | os.PathLike):
-        raise K3Error("A corpus is the path of a file or a folder. Save your texts as JSON Lines, with a `text` each.")
-    rows = _all_rows(Path(path).expanduser(), model)
+    rows = list(_within(_all_rows(user_path(path), model), budget_bytes, path))
     domains = list(dict.fromkeys(row.domain for row in rows))
     if len(domains) > MAX_DOMAINS:
         raise K3Error(f"{path} has {len(domains):,} domains; the limit is {MAX_DOMAINS}.")
 
     def cut(rows: list[_Row]) -> Iterator[Document]:
-        for row in rows:
-            whole = _encode(row, model)
-            yield from (whole.part(at, at + seq_len) for at in range(0, len(whole.ids), seq_len))
+        return _within((document for row in rows for document in _documents(row, model, seq_len)), budget_bytes, path)
 
     if max_tokens is None:
         documents = list(cut(rows))
@@ -110,16 +121,26 @@ def _draw(streams: dict[str, Iterator[Document]], max_tokens: int) -> list[Docum
     return documents
 
 
-def _all_rows(path: Path, model: Checkpoint) -> list[_Row]:
+def _within(items: Iterator[Item], budget_bytes: float, path: object) -> Iterator[Item]:
+    """Give up on a corpus before it takes the process past its budget."""
+    start, checked = resident_bytes(), time.monotonic()
+    for item in items:
+        if time.monotonic() - checked > CHECK_SECONDS:
+            checked, held = time.monotonic(), resident_bytes()
+            if held + SPARE_BYTES > budget_bytes and held > start + SPARE_BYTES // 10:
+                raise K3Error(f"{path} does not fit in {format_size(budget_bytes)}. Raise --memory, or give a part.")
+        yield item
+
+
+def _all_rows(path: Path, model: Checkpoint) -> Iterator[_Row]:
     """An image's file is a row by itself, unless another row shows that image."""
-    rows, shown, size = [], set[str](), 0
+    shown, size = set[str](), 0
     for file, domain in sorted(_files(path), key=lambda found: found[0].suffix.lower() in IMAGES):
         for row in _rows(file, domain, model):
             if file.suffix.lower() not in IMAGES or row.images[0].digest not in shown:
-                rows.append(row)
+                yield row
                 shown.update(image.digest for image in row.images)
                 _require_small(path, size := size + sum(len(image.data) for image in row.images))
-    return rows
 
 
 def _files(path: Path) -> list[tuple[Path, str]]:
@@ -128,14 +149,29 @@ def _files(path: Path) -> list[tuple[Path, str]]:
         raise K3Error(f"There is no corpus {path}.")
     files = [(path, DEFAULT_DOMAIN)]
     if path.is_dir():
-        walk = os.walk(path, followlinks=True)
-        found = sorted(Path(top, name).relative_to(path) for top, _, names in walk for name in names)
+        found = sorted(file.relative_to(path) for file in _walk(path, frozenset()))
         shown = [file for file in found if not any(part.startswith(".") for part in file.parts)]
         studies = {file.parent for file in found if file.name == ".lock" and file.with_name("settings.json") in found}
         shown = [file for file in shown if studies.isdisjoint(file.parents)]
         files = [(path / file, file.parts[0] if file.parts[1:] else DEFAULT_DOMAIN) for file in shown]
     _require_small(path, sum(file.stat().st_size for file, _ in files if file.exists()))
     return files
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Links are followed, unless they lead back to a folder that is being read, or to one that holds it."""
+    above |= {folder.resolve()}
+    try:
+        entries = list(folder.iterdir())
+    except OSError as error:
+        raise K3Error(f"{folder} could not be read: {error.strerror}.") from error
+    for entry in entries:
+        if not entry.is_dir():
+            yield entry
+        elif any(inner.is_relative_to(entry.resolve()) for inner in above):
+            logging.warning("%s is a loop of symbolic links, and is left out.", entry)
+        elif not entry.name.startswith("."):
+            yield from _walk(entry, above)
 
 
 def _require_small(path: Path, size: int) -> None:
@@ -154,22 +190,17 @@ def _rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
     if suffix in IMAGES:
         yield from _row({"image": file.name}, domain, str(file), file, model)
         return
-    try:
-        if suffix in PARQUET:
+    if suffix in PARQUET:
+        try:
             yield from _parquet_rows(file, domain, model)
-            return
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise K3Error(f"{file}, line {number}: not UTF-8 text. Save the file as UTF-8.") from error
-    except (OSError, pa.ArrowException) as error:
-        raise K3Error(f"{file} could not be read: {error}") from error
-    if "\0" in text:
-        raise K3Error(f"{file} has NUL bytes, so it is not UTF-8 text. Save the file as UTF-8.")
-    if suffix not in JSON_LINES:
-        yield from _row({"text": text}, domain, str(file), file, model)
+        except (OSError, pa.ArrowException) as error:
+            raise K3Error(f"{file} could not be read: {error}") from error
         return
-    for number, line in enumerate(text.split("\n"), 1):
+    if suffix not in JSON_LINES:
+        if sum(not text.isspace() for text in _read_text(file, by_line=False)):
+            yield _Row(file, printable(domain), printable(str(file)))
+        return
+    for number, line in enumerate(_read_text(file, by_line=True), 1):
         try:
             fields = json.loads(line) if line.strip() else {"text": ""}
         except (ValueError, RecursionError) as error:
@@ -179,8 +210,25 @@ def _rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
         yield from _row(fields, domain, f"{file}, line {number}", file, model)
 
 
+def _read_text(file: Path, by_line: bool) -> Iterator[str]:
+    """Lines, or the slices at which the tokenizer cuts a text anyway. Bytes that are not UTF-8 become surrogates."""
+    try:
+        with file.open(encoding="utf-8-sig", errors="surrogateescape") as stream:
+            line = 1
+            for text in stream if by_line else iter(lambda: stream.read(MAX_SLICE), ""):
+                if bad := re.search("[\udc80-\udcff]", text):
+                    line += text.count("\n", 0, bad.start())
+                    raise K3Error(f"{file}, line {line}: not UTF-8 text. Save the file as UTF-8.")
+                if "\0" in text:
+                    raise K3Error(f"{file} has NUL bytes, so it is not UTF-8 text. Save the file as UTF-8.")
+                line += text.count("\n")
+                yield text
+    except OSError as error:
+        raise K3Error(f"{file} could not be read: {error.strerror}.") from error
+
+
 def _parquet_rows(file: Path, domain: str, model: Checkpoint) -> Iterator[_Row]:
-    table = pq.ParquetFile(file)
+    table = open_table(file)
     _require_small(file, sum(table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups)))
     columns = [name for name in table.schema_arrow.names if name.strip().lower() in (*COLUMNS, "domain")]
     if not set(COLUMNS) & {name.strip().lower() for name in columns}:
@@ -198,7 +246,7 @@ def _row(fields: Any, domain: str, source: str, file: Path, model: Checkpoint) -
     text, ids, named = fields.get("text"), fields.get("ids"), fields.get("domain")
     if isinstance(named, list | dict):
         raise K3Error(f"{source}: `domain` must be a name.")
-    domain = _printable(str("" if named is None else named).strip() or domain)
+    domain = printable(str("" if named is None else named).strip() or domain)
     try:
         images = tuple(open_images(model, _image_sources(fields.get("images") or fields.get("image"), file)))
     except K3Error as error:
@@ -208,11 +256,11 @@ def _row(fields: Any, domain: str, source: str, file: Path, model: Checkpoint) -
             raise K3Error(f"{source}: `ids` must be a list of integers.")
         if not all(0 <= token < model.config.vocabulary for token in ids):
             raise K3Error(f"{source}: an id is out of range; this model has ids 0 to {model.config.vocabulary - 1}.")
-        yield from [_Row(np.array(ids, np.int32), domain, _printable(source), images)] if ids else []
+        yield from [_Row(np.array(ids, np.int32), domain, printable(source), images)] if ids else []
     elif text is not None and not isinstance(text, str):
         raise K3Error(f"{source}: `text` must be a string.")
     elif images or (text and text.strip()):
-        yield _Row(text or "", domain, _printable(source), images)
+        yield _Row(text or "", domain, printable(source), images)
 
 
 def _image_sources(given: Any, file: Path) -> Iterator[Any]:
@@ -222,21 +270,28 @@ def _image_sources(given: Any, file: Path) -> Iterator[Any]:
         yield file.parent / source if isinstance(source, str) and not is_url(source) else source
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     """Without the lone surrogates that JSON and file names can hold, and Parquet cannot."""
     return name.encode(errors="replace").decode()
 
 
-def _encode(row: _Row, model: Checkpoint) -> Document:
-    content: Any = row.content
-    if isinstance(content, str) and model.tokenizer is None:
-        if content:
-            raise K3Error(
-                f"{row.source} is text, but {model.folder} has no tokenizer ({RANKS}). Give a corpus of `ids`."
-            )
-        content = [model.vision.placeholder] * len(row.images)
+def _documents(row: _Row, model: Checkpoint, seq_len: int) -> Iterator[Document]:
+    """A text without images is encoded only as far as its documents are asked for."""
+    content, tokenizer = row.content, model.tokenizer
+    if tokenizer is None and not isinstance(content, np.ndarray) and content:
+        raise K3Error(f"{row.source} is text, but {model.folder} has no tokenizer ({RANKS}). Give a corpus of `ids`.")
     try:
-        prompt = make_prompt(model, content, row.images)
+        if tokenizer and not (row.images or isinstance(content, np.ndarray)):
+            texts = _read_text(content, by_line=False) if isinstance(content, Path) else [content]
+            tokens = itertools.chain.from_iterable(map(tokenizer.tokens, texts))
+            while ids := list(itertools.islice(tokens, seq_len)):
+                yield Document(make_prompt(model, ids).ids, row.domain, row.source)
+            return
+        given: Any = content
+        if tokenizer is None and isinstance(content, str):
+            given = [model.vision.placeholder] * len(row.images)
+        prompt = make_prompt(model, given, row.images)
     except K3Error as error:
         raise K3Error(f"{row.source}: {error}") from error
-    return Document(prompt.ids, row.domain, row.source, prompt.images)
+    whole = Document(prompt.ids, row.domain, row.source, prompt.images)
+    yield from (whole.part(at, at + seq_len) for at in range(0, len(whole.ids), seq_len))

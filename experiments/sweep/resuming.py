@@ -7,15 +7,20 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+from absl import logging
+
 from kimi_k3.compat import allow_float64
+from kimi_k3.errors import K3Error
 from kimi_k3.experiments.sweep import streams
 from kimi_k3.experiments.sweep.collector import Tables, deliver
 from kimi_k3.experiments.sweep.store import Store
 from kimi_k3.experiments.sweep.sweep import Sweep
+from kimi_k3.offload.disk.saves import Damaged
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
 
 SAVE_SECONDS = 600
+DRIVE_FIGURES = ("drive_bytes", "drive_wait_seconds")  # of the first process
 LAST = 9999  # as a layer's number: after them all
 
 
@@ -25,8 +30,19 @@ class ResumableRun:
     def __init__(self, sweep: Sweep, store: Store) -> None:
         self._sweep, self._store, self._runner, self._hosts = sweep, store, sweep.runner, sweep.runner.settings.hosts
         self._ranks = [self._hosts.count, len(self._runner.settings.devices)]
-        fresh = {"first": 0, "stop": 0, "layer": 0, "waves": 0, "disk_bytes": 0, "seconds": 0.0}
-        self.progress: dict[str, Any] = self._hosts.tell(self._hosts.index == 0 and store.saves.record())[0] or fresh
+        self.progress: dict[str, Any] = self._hosts.tell(self._hosts.index == 0 and self._read_progress())[0]
+
+    def _read_progress(self) -> dict[str, Any]:
+        """It goes back to before any results that have been damaged."""
+        fresh: dict[str, Any] = {"first": 0, "stop": 0, "layer": 0, "waves": 0, "disk_bytes": 0, "seconds": 0.0}
+        try:
+            progress = self._store.saves.record() or fresh
+        except Damaged as error:
+            raise K3Error(f"{error} Delete that folder to compute the study again.") from error
+        if (first := self._store.first_damaged(progress.get("parts", []))) is not None and first < progress["stop"]:
+            logging.warning("Results in %s are damaged, and are computed again.", self._store.out)
+            progress |= {"first": first, "stop": first, "layer": 0}
+        return progress
 
     def finish(self, announce: Callable[[list[range]], None]) -> None:
         """Run what is left. `announce` is first given the documents of each wave."""
@@ -34,7 +50,7 @@ class ResumableRun:
         first, stop, layer = (self.progress[key] for key in ("first", "stop", "layer"))
         waves = [sweep.wave(range(first, stop))] if layer else []
         if layer and not all(hosts.tell(waves[0].documents.stop == stop and self._has_streams())):
-            waves, layer = [], 0  # saved under a larger budget, or by other devices
+            waves, layer = [], 0  # saved under a larger budget or by other devices, or damaged
         while (start := waves[-1].documents.stop if waves else first) < total:
             waves.append(sweep.wave(range(start, total)))
         if hosts.index == 0:
@@ -63,7 +79,7 @@ class ResumableRun:
 
     def _has_streams(self) -> bool:
         index, same = self._hosts.index, self.progress.get("shares", [1, 1]) == self._ranks
-        return same and (index == 0 or self._store.streams_file(index, self.progress.get("save")).exists())
+        return same and self._store.has_streams(index, self.progress.get("save"))
 
     def _save(self, place: dict[str, int], arrays: list[Any]) -> None:
         """The first process saves last, and its record names the others' saves. So a kill leaves a whole set."""
@@ -71,10 +87,13 @@ class ResumableRun:
         told = hosts.tell([traffic.total_bytes, traffic.expert_bytes, secrets.token_hex(4)])
         disk_bytes, expert_bytes, (name, *_) = zip(*told, strict=True)
         earlier = progress.get("expert_bytes_by_process", [])
-        progress |= place | {"shares": self._ranks, "save": name}
+        progress |= place | {"shares": self._ranks, "save": name, "parts": self._store.part_names()}
         progress["disk_bytes"] += sum(disk_bytes)
         progress["expert_bytes_by_process"] = list(map(sum, zip_longest(earlier, expert_bytes, fillvalue=0)))
         progress["seconds"] += time.monotonic() - self._saved_at
+        for key in DRIVE_FIGURES:
+            totals = progress.setdefault(key, {})
+            totals |= {drive: totals.get(drive, 0) + amount for drive, amount in getattr(traffic, key).items()}
         traffic.reset()
         if hosts.index and progress["layer"]:
             self._store.save_streams(hosts.index, name, arrays)

@@ -1,23 +1,26 @@
 """A study's folder: its settings, the results so far, and the point from which it resumes."""
 
 import contextlib
-import fcntl
 import json
 import shutil
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.shards import read_header, save_arrays
-from kimi_k3.offload.disk.files import File, write_atomically
-from kimi_k3.offload.disk.saves import Saves
-from kimi_k3.offload.disk.tables import write_table
+from kimi_k3.offload.disk import seals
+from kimi_k3.offload.disk.files import File
+from kimi_k3.offload.disk.locks import owning
+from kimi_k3.offload.disk.saves import Damaged, Saves
+from kimi_k3.offload.disk.tables import open_table, write_table
+from kimi_k3.offload.disk.writing import write_atomically
 
 VERSION = 1
+LATER_STAGES = ("generate",)  # settings that the first release stored, though they do not change the sweep
 
 
 class Store:
@@ -30,20 +33,19 @@ class Store:
     def claim(self, settings: dict[str, Any]) -> Iterator[None]:
         """Take the folder for this process. One that holds anything but a run with these settings is refused."""
         settings, path = json.loads(json.dumps({"version": VERSION, **settings})), self.out / "settings.json"
+        stack = contextlib.ExitStack()
         try:
             self.out.mkdir(parents=True, exist_ok=True)
             if not path.exists() and any(not entry.name.startswith(".") for entry in self.out.iterdir()):
                 raise K3Error(f"{self.out} is not empty, and holds no study. Choose another --out.")
-            lock = (self.out / ".lock").open("w")
+            stack.enter_context(owning(self.out / ".lock", f"Another process is using {self.out}."))
         except OSError as error:
             raise K3Error(f"Cannot write to {self.out}: {error.strerror}.") from error
-        with lock:
+        with stack:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 earlier = json.loads(path.read_bytes()) if path.exists() else settings
-                changed = [key for key in {**earlier, **settings} if earlier.get(key) != settings.get(key)]
-            except BlockingIOError as error:
-                raise K3Error(f"Another process is using {self.out}.") from error
+                keys = (key for key in {**earlier, **settings} if key not in LATER_STAGES)
+                changed = [key for key in keys if earlier.get(key) != settings.get(key)]
             except (ValueError, TypeError) as error:
                 raise K3Error(f"{path} is damaged. Choose another --out.") from error
             if changed:
@@ -60,7 +62,7 @@ class Store:
     def _release_if_empty(self, settings: Path) -> None:
         """A run that was refused before it saved anything leaves the folder free for the corrected one."""
         others = set(self.out.glob("[!.]*")) - {settings, self._work}
-        if not others and not any(self._work.glob("state/*")):
+        if not others and not self.saves.latest():
             shutil.rmtree(self._work, ignore_errors=True)
             settings.unlink()
 
@@ -76,33 +78,55 @@ class Store:
         write_table(self.out / f"{name}.parquet", [table], table.schema, metadata)
 
     def add_part(self, name: str, layer: int, first_document: int, table: pa.Table) -> None:
-        self._work.mkdir(exist_ok=True)
         path = self._work / f"{name}-{layer:04}-{first_document:09}.parquet"
         write_table(path, [table.combine_chunks()], table.schema, {"version": str(VERSION)})
 
     def parts(self, name: str) -> Iterator[pa.Table]:
         """In the order of layers, and within a layer in the order of documents, however the waves fell."""
-        return (pq.read_table(path) for path in sorted(self._work.glob(f"{name}-*.parquet")))
+        for path in sorted(self._work.glob(f"{name}-*.parquet")):
+            try:
+                if seals.is_broken(path):
+                    raise ValueError("it does not match its checksum")
+                yield open_table(path).read()
+            except (OSError, ValueError, pa.ArrowException) as error:
+                raise K3Error(f"{path} is damaged: {error!s:.120}. Run the same command again.") from error
+
+    def part_names(self) -> list[str]:
+        return sorted(path.name for path in self._work.glob("*.parquet"))
+
+    def first_damaged(self, expected: list[str]) -> int | None:
+        """The first document of the first wave that has a damaged part, or lacks one of those expected."""
+        present = self.part_names()
+        bad = [*set(expected).difference(present), *(name for name in present if seals.is_broken(self._work / name))]
+        return min((_place(name)[0] for name in bad), default=None)
 
     def drop_parts_from(self, first_document: int, layer: int) -> None:
         """Forget what was written after the point from which the run resumes."""
-        for path in self._work.glob("*.parquet"):
-            _, part_layer, part_document = path.stem.rsplit("-", 2)
-            if (int(part_document), int(part_layer)) >= (first_document, layer):
-                path.unlink()
+        for name in self.part_names():
+            if _place(name) >= (first_document, layer):
+                (self._work / name).unlink()
 
     @property
     def saves(self) -> Saves:
-        return Saves(self._work / "state")
+        return Saves(self._work / "state", VERSION)
 
     def streams_file(self, process: int, save: str | None) -> Path:
         """Where a process other than the first saves its streams. Orbax would need a folder that all hosts share."""
         return self._work / f"process{process}-{save}.safetensors"
 
     def save_streams(self, process: int, save: str, arrays: list[Any]) -> None:
-        self._work.mkdir(parents=True, exist_ok=True)
         named = {str(number): array for number, array in enumerate(arrays)}
-        save_arrays(self.streams_file(process, save), named, {"format": "kimi-k3-streams", "version": str(VERSION)})
+        metadata = {"format": "kimi-k3-streams", "version": str(VERSION), seals.KEY: seals.BLANK}
+        save_arrays(self.streams_file(process, save), named, metadata)
+
+    def has_streams(self, process: int, save: str | None) -> bool:
+        """Whether they are there and sound. This reads them all."""
+        with contextlib.suppress(Damaged, FileNotFoundError):
+            if process:
+                return not seals.is_broken(self.streams_file(process, save))
+            deque(self.saves.arrays(), maxlen=0)
+            return True
+        return False
 
     def streams(self, process: int, save: str | None) -> Iterator[Any]:
         """Nothing is read until the first is asked for."""
@@ -114,3 +138,9 @@ class Store:
     def drop_streams(self, process: int, but: str) -> None:
         for path in set(self._work.glob(f"process{process}-*")) - {self.streams_file(process, but)}:
             path.unlink()
+
+
+def _place(part: str) -> tuple[int, int]:
+    """From a part's name, the first document of its wave, and its layer."""
+    _, layer, document = part.removesuffix(".parquet").rsplit("-", 2)
+    return int(document), int(layer)

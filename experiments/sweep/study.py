@@ -12,18 +12,20 @@ from typing import Any
 
 import pyarrow as pa
 
+from kimi_k3.arguments import user_path
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector
 from kimi_k3.experiments.sweep.corpus import Document, corpus_hash, read_corpus
 from kimi_k3.experiments.sweep.estimate import estimate
-from kimi_k3.experiments.sweep.resuming import ResumableRun
+from kimi_k3.experiments.sweep.resuming import DRIVE_FIGURES, ResumableRun
 from kimi_k3.experiments.sweep.store import VERSION, Store
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.offload import Model, load
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import MACHINE_OPTIONS, join_first
 from kimi_k3.offload.checkpoint.places import SAMPLE, ModelName
+from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.hardware import hardware
@@ -53,7 +55,7 @@ class Study:
         if unknown := machine.keys() - MACHINE_OPTIONS:
             raise TypeError(f"{name}() got an unexpected keyword argument {min(unknown)!r}")
         join_first(machine)
-        self.name, self.store, self._progress, self._machine = name, Store(Path(out).expanduser()), progress, machine
+        self.name, self.store, self._progress, self._machine = name, Store(user_path(out)), progress, machine
         self.checkpoint, self._model_name = open_checkpoint(model), os.fspath(model)
         self.config, self.index = self.checkpoint.config, self.checkpoint.index
         self.documents: list[Document] = []
@@ -61,7 +63,9 @@ class Study:
         self._corpus: dict[str, Any] = {}
 
     def read(self, corpus: PathLike | None, seq_len: int, max_tokens: int | None) -> None:
-        self.documents = read_corpus(SAMPLE if corpus is None else corpus, self.checkpoint, seq_len, max_tokens)
+        path, memory = SAMPLE if corpus is None else corpus, self._machine.get("memory")
+        budget_bytes = limits.default_budget() if memory is None else parse_size(memory)
+        self.documents = read_corpus(path, self.checkpoint, seq_len, max_tokens, budget_bytes)
         self._corpus = {"path": corpus and os.fspath(corpus), "seq_len": seq_len, "max_tokens": max_tokens}
 
     def open(self) -> Model:
@@ -102,7 +106,7 @@ class Study:
                 **{key: run.progress[key] for key in ("disk_bytes", "seconds", "waves")},
                 "processes": settings.hosts.count,
                 "devices": len(settings.devices),
-                "expert_bytes_by_process": run.progress.get("expert_bytes_by_process"),
+                **{key: run.progress.get(key) for key in ("expert_bytes_by_process", *DRIVE_FIGURES)},
                 **options,
             }
             yield
@@ -125,13 +129,16 @@ class Study:
         return pa.Table.from_pylist([{"document": number, **row} for number, row in enumerate(rows)])
 
 
-def publish(store: Store, name: str, summary: dict[str, Any], tables: dict[str, pa.Table], report: Report) -> Result:
-    """Write the tables, the figures and the report, and last of all `summary.json`."""
+def publish(
+    store: Store, name: str, summary: dict[str, Any], tables: dict[str, pa.Table], draw: Callable[[], Report]
+) -> Result:
+    """Write the tables, then the figures and the report, and last of all `summary.json`. A failure keeps the rest."""
+    for table_name, table in tables.items():
+        store.write_table(table_name, table)
+    report = draw()
     versions = {package: metadata.version(package) for package in PACKAGES} | {"python": platform.python_version()}
     about = {"format": "kimi-k3-summary", "version": VERSION, "study": name, "hardware": hardware()}
     summary = about | summary | {"versions": versions}
-    for table_name, table in tables.items():
-        store.write_table(table_name, table)
     for figure_name, png in report.figures.items():
         store.write_bytes(f"{figure_name}.png", png)
     store.write_bytes("report.html", report.html(summary).encode(errors="replace"))

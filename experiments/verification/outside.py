@@ -1,69 +1,105 @@
 """Logits that another engine wrote."""
 
 import hashlib
+import itertools
+import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from absl import logging
 from numpy.typing import NDArray
 
-from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments.sweep.corpus import Document
-from kimi_k3.offload.checkpoint.shards import read_header
-from kimi_k3.offload.disk.files import File
+from kimi_k3.experiments.sweep.corpus import DEFAULT_DOMAIN, Document, printable
+from kimi_k3.experiments.verification.arrays import open_arrays
+from kimi_k3.offload.checkpoint.folder import Checkpoint
+from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor
 from kimi_k3.offload.machine.settings import CHUNK_ROWS
+
+NAMES = ("logits", "input_ids", "attention_mask")
 
 
 class OutsideLogits:
-    """A safetensors file with `logits` [tokens, vocabulary], a row for each token of the corpus, in order."""
+    """`logits` is [tokens, vocabulary] or [batch, tokens, vocabulary]. The mask is 0 for padding, on either side."""
 
-    def __init__(self, path: Path, config: Config) -> None:
-        try:
-            self.path, tensors = path, read_header(File(path))
-        except K3Error as error:
-            if path.suffix.lower() == ".safetensors" or not path.is_file():
-                raise
-            raise K3Error(f"{path} must be a safetensors file with `logits` and `input_ids`.") from error
-        logits = tensors.get("logits")
-        if (
-            logits is None
-            or logits.shape[-1:] != (config.vocabulary,)
-            or not logits.nbytes
-            or logits.dtype.kind in "iub"
-        ):
-            raise K3Error(f"{path} must hold float `logits` of the shape [tokens, {config.vocabulary}].")
-        self._logits = replace(logits, shape=(int(np.prod(logits.shape[:-1])), config.vocabulary))
-        self.ids = None
-        if "input_ids" in tensors:
-            stored = tensors["input_ids"]
-            ids = stored.read().ravel() if stored.nbytes else np.zeros(0)
-            if ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < config.vocabulary:
-                raise K3Error(f"{path}: `input_ids` must be integers from 0 to {config.vocabulary - 1}.")
-            self.ids = ids.astype(np.int32)
+    def __init__(self, path: Path, model: Checkpoint) -> None:
+        self.path, vocabulary = path, model.config.vocabulary
+        logits, ids, mask = map(open_arrays(path, NAMES).get, NAMES)
+        is_float = logits and (logits.dtype.kind == "f" or logits.dtype == DTYPES["BF16"])
+        if not (logits and is_float and logits.shape[-1:] == (vocabulary,) and logits.nbytes):
+            raise K3Error(f"{path} must hold float `logits` of the shape [tokens, {vocabulary}], or a batch of those.")
+        self._logits = replace(logits, shape=(math.prod(logits.shape[:-1]), vocabulary))
+        shapes = [logits.shape[:-1], *(tensor.shape for tensor in (ids, mask) if tensor)]
+        batches = {tuple(size for size in shape if size > 1) for shape in shapes if sum(s > 1 for s in shape) > 1}
+        if len(batches) > 1 or any(math.prod(shape) != self._logits.shape[0] for shape in shapes):
+            raise K3Error(f"{path} must have an id and a mask for each row of logits, and has the shapes {shapes}.")
+        length = min(batches)[-1] if batches else max(1, *logits.shape[-2:-1])
+        self._sequences = self._find_sequences(mask, length)  # the rows of each, without its padding
+        self._ids = self._read_ids(ids, vocabulary) if ids else None
+        padding = model.tokenizer and model.tokenizer.control.get("[PAD]")
+        if not mask and self._ids is not None and padding in self._ids:
+            raise K3Error(f"{path} has [PAD] among its `input_ids`, and no `attention_mask`. Add the mask.")
+
+    def _find_sequences(self, mask: Tensor | None, length: int) -> list[range]:
+        starts = range(0, self._logits.shape[0], length)
+        if mask is None:
+            return [range(start, start + length) for start in starts]
+        if not np.isin(values := mask.read().reshape(-1, length), (0, 1)).all():
+            raise K3Error(f"{self.path}: `attention_mask` must be 1 for a token and 0 for padding.")
+        kept = [start + np.flatnonzero(row) for start, row in zip(starts, values, strict=True) if row.any()]
+        if not kept or any(rows[-1] + 1 - rows[0] != len(rows) for rows in kept):
+            raise K3Error(f"{self.path}: `attention_mask` must mark one unbroken run of tokens in each sequence.")
+        return [range(rows[0], rows[-1] + 1) for rows in kept]
+
+    def _read_ids(self, stored: Tensor, vocabulary: int) -> NDArray[np.int32]:
+        """Without the padding, which may have any value."""
+        every: NDArray[Any] = stored.read().ravel()
+        ids = np.concatenate([every[rows.start : rows.stop] for rows in self._sequences])
+        if ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < vocabulary:
+            raise K3Error(f"{self.path}: `input_ids` must be integers from 0 to {vocabulary - 1}.")
+        return ids.astype(np.int32)
 
     def as_corpus(self) -> list[Document]:
-        if self.ids is None:
+        if self._ids is None:
             raise K3Error(f"{self.path} has no `input_ids`. Add them, or give the tokens with --corpus.")
-        return [Document(self.ids, "default", str(self.path))]
+        parts = np.split(self._ids, np.cumsum(list(map(len, self._sequences)))[:-1])
+        names = [f"{self.path}, sequence {number}" for number in range(len(parts))] if parts[1:] else [str(self.path)]
+        return [Document(ids, DEFAULT_DOMAIN, printable(name)) for ids, name in zip(parts, names, strict=True)]
 
     def match(self, documents: list[Document]) -> str:
-        """Check the file against the corpus, and return a digest of its logits."""
-        ids, rows = np.concatenate([document.ids for document in documents]), self._logits.shape[0]
-        if len(ids) != rows:
-            raise K3Error(f"{self.path} has logits for {rows:,} tokens, and the corpus has {len(ids):,}.")
-        if self.ids is not None and not np.array_equal(ids, self.ids):
+        """Check the file against the corpus, and return a digest of its logits.
+
+        A single run of rows is shared out among the documents. A batch must have a sequence for each.
+        """
+        ours, theirs = [len(document.ids) for document in documents], list(map(len, self._sequences))
+        if sum(ours) != sum(theirs):
+            hint = " If they are padded, add `attention_mask`." * (len(theirs) > 1)
+            raise K3Error(f"{self.path} has logits for {sum(theirs):,} tokens, and the corpus has {sum(ours):,}.{hint}")
+        if theirs[1:] and ours != theirs:
+            raise K3Error(
+                f"{self.path} has sequences of {theirs!s:.60} tokens, and the corpus has documents of {ours!s:.60}. "
+                "They must be the same; --seq_len cuts a long document."
+            )
+        if self._ids is not None and not np.array_equal(np.concatenate([d.ids for d in documents]), self._ids):
             raise K3Error(
                 f"The `input_ids` of {self.path} are not the corpus's tokens. Leave out --corpus to use them."
             )
-        self._starts = np.cumsum([0, *(len(document.ids) for document in documents)]).tolist()
+        self._starts = [rows.start for rows in self._sequences]
+        if len(ours) > len(theirs):
+            logging.warning("%s is taken for %d documents that were each run from their start.", self.path, len(ours))
+            self._starts = list(itertools.accumulate(ours, initial=self._starts[0]))
+        return self._digest()
+
+    def _digest(self) -> str:
         digest = hashlib.sha256()
-        for start in range(0, rows, CHUNK_ROWS):
-            if not np.isfinite(values := self._logits.rows(start, start + CHUNK_ROWS).read()).all():
-                raise K3Error(
-                    f"{self.path} has a logit that is not finite, in rows {start} to {start + len(values) - 1}."
-                )
-            digest.update(values.view(np.uint8).data)
+        for rows in self._sequences:
+            for start in rows[::CHUNK_ROWS]:
+                stop = min(start + CHUNK_ROWS, rows.stop)
+                if not np.isfinite(values := self._logits.rows(start, stop).read()).all():
+                    raise K3Error(f"{self.path} has a logit that is not finite, in rows {start} to {stop - 1}.")
+                digest.update(values.view(np.uint8).data)
         return digest.hexdigest()
 
     def __call__(self, document: int, position: int, count: int) -> NDArray[np.floating]:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from kimi_k3.arguments import checked, user_path
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.report.page import Report, counted, label, log_scale
 from kimi_k3.experiments.sweep.arms import Arm
@@ -30,6 +30,7 @@ SAMPLE_TOKENS = 1000  # of the bundled sample, since the `decoding` arm goes a t
 REPLAYED = " (replayed)"
 
 
+@checked
 def verify(
     model: ModelName = NANO,
     corpus: PathLike | None = None,
@@ -52,7 +53,7 @@ def verify(
     if not (max_kl is None or 0 <= max_kl < math.inf) or not (min_top1 is None or 0 <= min_top1 <= 1):
         raise K3Error("max_kl must be 0 or more, and min_top1 from 0 to 1.")
     study = Study("verify", model, out, progress, machine)
-    outside = None if against is None else OutsideLogits(Path(against).expanduser(), study.config)
+    outside = None if against is None else OutsideLogits(user_path(against), study.checkpoint)
     if outside and corpus is None:
         study.documents = outside.as_corpus()
     else:
@@ -81,7 +82,7 @@ def _conclude(
     for row in (row for row in rows if row["top1_agreement"] < (min_top1 or 0)):
         failures.append(f"{row['name']}: top-1 agreement {row['top1_agreement']:.4g} is below {min_top1:g}")
     study.summary |= {"thresholds": {"max_kl": max_kl, "min_top1": min_top1}, "failures": failures}
-    return publish(study.store, "verify", study.summary, tables, _report(study, rows, tables, names))
+    return publish(study.store, "verify", study.summary, tables, partial(_report, study, rows, tables, names))
 
 
 def _choose_arms(given: Sequence[str] | None, reference: Arm, settings: Settings) -> list[Arm]:
@@ -98,7 +99,7 @@ def _choose_arms(given: Sequence[str] | None, reference: Arm, settings: Settings
     }
     if given is None:
         given = [name for name in ARMS if name != "float64" or settings.device.platform == "cpu"]
-    cleaned = (name.strip().lower() for name in (given.split(",") if isinstance(given, str) else given))
+    cleaned = (str(name).strip().lower() for name in (given.split(",") if isinstance(given, str) else given))
     names = dict.fromkeys(one for name in cleaned for one in (each if name == "int8:each" else [name]))
     if unknown := [name for name in names if name not in specs]:
         raise K3Error(f"{unknown[0]!r:.40} is not an arm of verify. Choose from {', '.join(specs)} and int8:each.")

@@ -48,6 +48,10 @@ class Reader:
         """The tokens that the format calls for next."""
         return []
 
+    def required(self) -> int | None:
+        """The only token that may come next, if there is just one."""
+        return None
+
 
 class TextReader(Reader):
     """Holds back half a character, and whatever may be the start of a stop string."""
@@ -93,7 +97,7 @@ class ChatReader(TextReader):
         super().__init__(tokenizer, silent, stops)
         control = tokenizer.control
         self._open, self._close, self._sep, self._end = (control[m] for m in (OPEN, CLOSE, SEP, END_OF_MESSAGE))
-        self._has_tools = has_tools
+        self._has_tools, self._answered = has_tools, False
         self._stack = [_Element("message", {}), _Element("think" if thinking else "response", {})]
         self._tag: list[int] = []  # its marker and what followed, until the separator
         self._body, self._members, self._raw = "", dict[str, object](), ""
@@ -106,11 +110,16 @@ class ChatReader(TextReader):
     def expected(self) -> list[int]:
         return self._expected
 
+    def required(self) -> int | None:
+        """With no tool to call, the message must end when its answer does."""
+        return self._expected[0] if self._answered and not self._has_tools and self._expected else None
+
     def push(self, token: int) -> Delta:
         self._expected = self._expected[1:] if self._expected[:1] == [token] else []
         if token in (self._open, self._close):
             self._tag = [token]
             if token == self._close and self._stack:
+                self._answered |= self._inside == "response"
                 self._expected = self._expected or self._closing()
             return self._add(self._decode([], True))._replace(spoken=False)
         if self._tag and token == self._sep:
@@ -151,7 +160,7 @@ class ChatReader(TextReader):
                 self._members[element.attributes.get("key", "")] = _value(self._body, element.attributes.get("type"))
             elif name == "json":
                 self._raw = self._body
-            elif name == "call" and (tool := element.attributes.get("tool")):
+            elif name == "call" and self._has_tools and (tool := element.attributes.get("tool")):
                 self.calls.append(ToolCall(tool, self._raw or json.dumps(self._members, ensure_ascii=False)))
                 return Delta(call=self.calls[-1])
             break

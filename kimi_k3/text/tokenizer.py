@@ -1,11 +1,14 @@
 """Text to token ids and back, as Moonshot's tokenizer does it. No BOS or EOS is added."""
 
 import codecs
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
 import tiktoken
 
+from kimi_k3.arguments import checked
 from kimi_k3.errors import K3Error
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -27,6 +30,7 @@ PATTERN = "|".join(
 # Moonshot's tokenizer cuts text at these lengths, which changes the ids around a cut.
 MAX_SLICE = 400_000
 MAX_RUN = 25_000
+LONG_RUN = re.compile(rf"(?<!\s)\s{{{MAX_RUN},}}|(?<!\S)\S{{{MAX_RUN},}}")
 
 
 class Tokenizer:
@@ -41,15 +45,19 @@ class Tokenizer:
         unnamed = set(range(len(ranks), self.size)) - set(control.values())
         self.control = {**control, **{f"<|reserved_token_{token}|>": token for token in unnamed}}
         self._ranks = dict(ranks)
-        self._encoding = tiktoken.Encoding(
+        self.encoding = tiktoken.Encoding(
             "kimi", pat_str=PATTERN, mergeable_ranks=self._ranks, special_tokens=self.control
         )
 
+    @checked
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         """The ids of `text`. The spelling of a control token stays ordinary text unless `special` is set."""
-        if special:
-            return [token for piece in _pieces(text) for token in self._encoding.encode(piece, allowed_special="all")]
-        return [token for piece in _pieces(text) for token in self._encoding.encode_ordinary(piece)]
+        return list(self.tokens(text, special))
+
+    def tokens(self, text: str, special: bool = False) -> Iterator[int]:
+        """Like `encode`, a slice at a time, so that a long text can be given up early or kept compactly."""
+        encode = partial(self.encoding.encode, allowed_special="all") if special else self.encoding.encode_ordinary
+        return itertools.chain.from_iterable(map(encode, _pieces(text)))
 
     def same_ranks(self, other: "Tokenizer") -> bool:
         return self._ranks == other._ranks
@@ -60,7 +68,7 @@ class Tokenizer:
     def to_bytes(self, ids: Iterable[int]) -> bytes:
         """An id that the tokenizer lacks, such as a row that pads the embedding, becomes U+FFFD."""
         return b"".join(
-            self._encoding.decode_single_token_bytes(int(token)) if 0 <= token < self.size else "\ufffd".encode()
+            self.encoding.decode_single_token_bytes(int(token)) if 0 <= token < self.size else "\ufffd".encode()
             for token in ids
         )
 
@@ -73,7 +81,7 @@ class Tokenizer:
 def _pieces(text: str) -> Iterator[str]:
     for offset in range(0, len(text), MAX_SLICE):
         piece, start = text[offset : offset + MAX_SLICE], 0
-        for run in re.finditer(r"\s+|\S+", piece):
+        for run in LONG_RUN.finditer(piece):
             for cut in range(run.start() + MAX_RUN, run.end(), MAX_RUN):
                 yield piece[start:cut]
                 start = cut

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kimi_k3.arguments import checked
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import Matrix, choose_kernels, with_kernels
@@ -19,6 +20,7 @@ from kimi_k3.offload.machine.hosts import ALONE
 from kimi_k3.offload.runner.spec import require_choice
 
 
+@checked
 def load_weights(model: ModelName = NANO, *, kernels: str = "jax") -> tuple[Config, Weights]:
     """Matrices stay in their stored formats. The default, plain JAX, is the one that can be differentiated."""
     require_choice("kernels", kernels, KERNELS)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from kimi_k3.arguments import checked
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.model import Model
 from kimi_k3.offload.api.runtime import Runtime
@@ -18,6 +19,7 @@ from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.runner.spec import released_spec
 
 
+@checked
 def load(
     model: ModelName | Checkpoint = NANO,
     *,
@@ -44,7 +46,7 @@ def load(
     with load("Kimi-K3", backbone="int8", memory="16GB") as model:
         print(model.generate("The capital of France is", max_tokens=8).text)
     """
-    if not isinstance(draft_tokens, int) or not 1 <= draft_tokens <= MAX_DRAFT_TOKENS:
+    if not 1 <= draft_tokens <= MAX_DRAFT_TOKENS:
         raise K3Error(f"draft_tokens must be from 1 to {MAX_DRAFT_TOKENS}, not {draft_tokens!r}.")
     prefix_limit = None if prefix_cache is None else parse_size(prefix_cache)
     machine: dict[str, Any] = {"memory": memory, "expert_cache": expert_cache, "kernels": kernels, "device": device}

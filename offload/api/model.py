@@ -3,17 +3,16 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from numbers import Integral
-from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 
+from kimi_k3.arguments import checked, user_path
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.results import Generation, Logits, Reply, message
 from kimi_k3.offload.api.runtime import CLOSED, MAX_TOKENS, Runtime
-from kimi_k3.offload.disk.files import require_writable
 from kimi_k3.offload.disk.saves import LIBRARY_BYTES
+from kimi_k3.offload.disk.writing import require_writable
 from kimi_k3.offload.generation import saved_state
 from kimi_k3.offload.generation.conversation import Conversation, chat_stop_ids, check
 from kimi_k3.offload.generation.prompts import Images, Prompt, PromptLike, make_prompt, open_images
@@ -57,13 +56,15 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self._folder}: {self.variant if self._runtime else 'closed'}>"
 
+    @checked
     def generate(
-        self, prompt: PromptLike, *, images: Images = (), on_text: OnText | None = None, **options: Any
+        self, prompt: PromptLike, *, images: Images | None = (), on_text: OnText | None = None, **options: Any
     ) -> Generation:
         """Continue a text or a list of ids. Takes the options of `generate_batch`; `on_text` streams the text."""
         forward = None if on_text is None else lambda _, text: on_text(text)
         return self.generate_batch([self._prompt(prompt, images)], on_text=forward, **options)[0]
 
+    @checked
     def generate_batch(
         self,
         prompts: Sequence[PromptLike],
@@ -82,7 +83,7 @@ class Model:
         """Continue several prompts in shared passes. Each gets the tokens that it would get alone."""
         _require_tokens(max_tokens)
         if trace:
-            require_writable(Path(trace))
+            require_writable(user_path(trace))
         runtime, sampling = self.runtime, Sampling(temperature, top_p, seed)
         spec = runtime.spec.changed(self.config, numerics, top_k=top_k)
         stop_ids = frozenset() if ignore_eos else runtime.checkpoint.stop_ids
@@ -97,12 +98,13 @@ class Model:
         stats, variant = runtime.run(requests), runtime.variant(spec)
         if trace:
             tables = (pa.Table.from_batches(own.batches[n]) for n in self.config.moe_layers for own in recorders)
-            write_trace(Path(trace), tables, runtime.checkpoint.index, variant)
+            write_trace(user_path(trace), tables, runtime.checkpoint.index, variant)
         return [
             Generation(done.token_ids, done.reader.text if self.tokenizer else None, done.finish_reason, variant, stats)
             for done in requests
         ]
 
+    @checked
     def chat(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -111,7 +113,7 @@ class Model:
         temperature: float = CHAT_TEMPERATURE,
         top_p: float = CHAT_TOP_P,
         seed: int = 0,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = (),
         reuse: bool = True,
         top_k: int | None = None,
         on_text: OnText | None = None,
@@ -126,22 +128,24 @@ class Model:
         _require_tokens(1 if max_tokens is None else max_tokens)
         runtime, conversation = self.runtime, check(Conversation, {"messages": messages, **form})
         checkpoint, spec = runtime.checkpoint, runtime.spec.changed(self.config, top_k=top_k)
-        prompt, reader = conversation.prompt(checkpoint), conversation.reader(checkpoint, stop)
+        prompt, reader = conversation.prompt(checkpoint), conversation.reader(checkpoint, stop or ())
         with runtime.turn():
             max_tokens = max_tokens or max(1, runtime.engine.budget.context_limit(spec.top_k) - len(prompt.ids) + 1)
         sampling = Sampling(temperature, top_p, seed)
         request = Request(prompt, spec, max_tokens, sampling, chat_stop_ids(checkpoint), reader, reuse)
-        request.on_delta = _streaming(on_text, on_reasoning)
+        request.constraint, request.on_delta = conversation.constraint(checkpoint), _streaming(on_text, on_reasoning)
         stats, variant = runtime.run([request]), runtime.variant(spec)
         ids, text = request.token_ids, reader.text
         return Reply(ids, text, request.finish_reason, variant, stats, reader.reasoning, message(reader))
 
+    @checked
     def logits(
-        self, prompt: PromptLike, *, images: Images = (), numerics: str | None = None, top_k: int | None = None
+        self, prompt: PromptLike, *, images: Images | None = (), numerics: str | None = None, top_k: int | None = None
     ) -> Logits:
         """The logits and the routes at every position of a text or a list of ids."""
         return self.logits_batch([self._prompt(prompt, images)], numerics=numerics, top_k=top_k)[0]
 
+    @checked
     def logits_batch(
         self, prompts: Sequence[PromptLike], *, numerics: str | None = None, top_k: int | None = None
     ) -> list[Logits]:
@@ -154,19 +158,21 @@ class Model:
         variant = runtime.variant(spec)
         return [Logits(p.ids, *own.arrays, variant, stats) for p, own in zip(checked, recorders, strict=True)]
 
+    @checked
     def save_state(self, folder: str | os.PathLike[str], messages: Sequence[Mapping[str, Any]] | None = None) -> None:
         """Write the prefix cache, which calls with `reuse` have filled, and a conversation to go on with."""
         with (runtime := self.runtime).turn():
             self._make_room_for_orbax()
             if runtime.settings.hosts.index == 0:
                 own = [prefix for prefix in runtime.engine.prefixes.kept if prefix.spec == runtime.spec]
-                saved_state.save(Path(folder).expanduser(), runtime.checkpoint, self.variant, own, messages)
+                saved_state.save(user_path(folder), runtime.checkpoint, self.variant, own, messages)
 
+    @checked
     def load_state(self, folder: str | os.PathLike[str]) -> list[dict[str, Any]] | None:
         """Replace the prefix cache with a saved one. Returns the conversation that was saved with it."""
         with (runtime := self.runtime).turn():
             self._make_room_for_orbax()
-            path, limit = Path(folder).expanduser(), runtime.engine.prefix_limit
+            path, limit = user_path(folder), runtime.engine.prefix_limit
             prefixes, messages = saved_state.load(path, runtime.checkpoint, runtime.spec, self.variant, limit)
             runtime.engine.prefixes.hold(prefixes)
         return messages
@@ -175,7 +181,10 @@ class Model:
         """Before each call, fill the free slots of each layer's expert cache with these experts, the best first."""
         if not isinstance(ranking, Mapping):
             raise K3Error("A ranking is a dict from layers to experts. `rank_experts` makes one from traces.")
-        preferred = {layer: list(dict.fromkeys(map(int, experts))) for layer, experts in ranking.items()}
+        try:
+            preferred = {layer: list(dict.fromkeys(map(int, experts))) for layer, experts in ranking.items()}
+        except (TypeError, ValueError) as error:
+            raise K3Error("A ranking gives each layer a list of experts' numbers.") from error
         for layer, experts in preferred.items():
             if layer not in self.config.moe_layers or not all(0 <= e < self.config.moe.experts for e in experts):
                 raise K3Error(f"The ranking names an expert of layer {layer} that this model does not have.")
@@ -185,17 +194,17 @@ class Model:
         self.runtime.planner.reserved["orbax"] = LIBRARY_BYTES
         self.runtime.runner.weights.release()
 
-    def _prompt(self, prompt: PromptLike, images: Images) -> Prompt:
+    def _prompt(self, prompt: PromptLike, images: Images | None) -> Prompt:
         return make_prompt(self.runtime.checkpoint, prompt, open_images(self.runtime.checkpoint, images))
 
     def _prompts(self, prompts: Sequence[PromptLike]) -> list[Prompt]:
-        if isinstance(prompts, str) or not len(prompts):
+        if isinstance(prompts, str) or not (prompts := list(prompts)):
             raise K3Error("A batch is a list of one or more prompts.")
         return [make_prompt(self.runtime.checkpoint, prompt) for prompt in prompts]
 
 
 def _require_tokens(max_tokens: int) -> None:
-    if not isinstance(max_tokens, Integral) or max_tokens < 1:
+    if max_tokens < 1:
         raise K3Error(f"max_tokens must be 1 or more, not {max_tokens!r}.")
 
 

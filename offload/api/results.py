@@ -4,12 +4,12 @@ import json
 import os
 import uuid
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kimi_k3.arguments import checked, user_path
 from kimi_k3.offload.checkpoint.shards import save_arrays
 from kimi_k3.offload.generation.stats import Stats
 from kimi_k3.offload.runner.spec import Variant
@@ -42,11 +42,13 @@ class Logits:
     variant: Variant
     stats: Stats
 
+    @checked
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the arrays as safetensors, with the variant in the metadata."""
         arrays = {name: getattr(self, name) for name in ("logits", "expert_ids", "expert_weights", "input_ids")}
         variant = json.dumps(asdict(self.variant))
-        save_arrays(Path(path), arrays, {"format": LOGITS_FORMAT, "version": str(LOGITS_VERSION), "variant": variant})
+        about = {"format": LOGITS_FORMAT, "version": str(LOGITS_VERSION), "variant": variant}
+        save_arrays(user_path(path), arrays, about)
 
 
 def tool_call(call: ToolCall) -> dict[str, Any]:

@@ -111,6 +111,8 @@ class Runtime:
 
     def get_ready(self, spec: RunSpec, first: Plan, later: Plan, lengths: list[int], steps: int) -> None:
         """Say what will happen, and build the int8 copy. Call this once nothing is left to refuse."""
+        for file in self.checkpoint.files:
+            file.require_unchanged()
         if not self._announced:
             self.terminal.say(f"Variant: {self.variant(spec)}\n{later if steps else first}")
         self._announced = True

@@ -1,7 +1,6 @@
 """From a user's options for the machine to `Settings`."""
 
 import inspect
-import os
 from dataclasses import replace
 from importlib import metadata
 from typing import Any
@@ -11,13 +10,14 @@ import numpy as np
 import psutil
 from absl import logging
 
+from kimi_k3.arguments import checked
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import PLAIN, choose_kernels
 from kimi_k3.offload.disk.buffers import trim_heap
-from kimi_k3.offload.disk.files import home, make_folder
 from kimi_k3.offload.disk.sizes import format_size, parse_size
 from kimi_k3.offload.machine import collective, limits
-from kimi_k3.offload.machine.devices import DEVICES, open_devices
+from kimi_k3.offload.machine.compilation import keep_compilations
+from kimi_k3.offload.machine.devices import DEVICES, integrated_arena_bytes, open_devices
 from kimi_k3.offload.machine.hosts import ALONE, Hosts, connecting, join
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.claims import claimed
@@ -28,6 +28,7 @@ KERNELS = ("auto", "jax")
 READ_AHEAD = True
 
 
+@checked
 def make_settings(
     memory: str | int | None = None,
     expert_cache: str | int | None = None,
@@ -46,14 +47,19 @@ def make_settings(
     if read_ahead not in (True, False):
         raise K3Error(f"read_ahead must be True or False, not {read_ahead!r}.")
     _, held = claimed()  # other open models' weights are left out here, and counted by each plan
-    budget_bytes = limits.default_budget(held.host) if memory is None else parse_size(memory)
+    budget_bytes = limits.default_budget(held.host, -integrated_arena_bytes()) if memory is None else parse_size(memory)
     if budget_bytes > (total := psutil.virtual_memory().total):
         logging.warning("--memory is more than this machine's %s. A large model would page.", format_size(total))
     gpu_bytes, cache_bytes = (None if size is None else parse_size(size) for size in (device_memory, expert_cache))
     joined = join(coordinator, num_processes, process_id)
-    found, gpu = open_devices(device, gpu_bytes, devices)
+    found, gpu = open_devices(device, gpu_bytes, devices, budget_bytes)
+    if gpu and gpu.driver and gpu.budget_bytes:  # memory that the system counts for both must be planned once
+        if gpu.driver.is_integrated:
+            budget_bytes = max(0, budget_bytes - gpu.budget_bytes)
+        elif gpu.driver.is_numa_node and memory is None:
+            budget_bytes = limits.default_budget(held.host, gpu.driver.memory_bytes()[0] * gpu.driver.count)
     chosen, process_bytes = found[0], COMPILER_BYTES + CUDA_BYTES * (found[0].platform == "gpu") - held.host
-    _keep_compilations()
+    keep_compilations()
     trim_heap()
     settings = Settings(
         devices=tuple(found),
@@ -82,16 +88,3 @@ def join_first(machine: dict[str, Any]) -> None:
     """Join the other processes before anything that may fail on one host alone, so that they hear of a failure."""
     if machine.get("coordinator"):
         make_settings(**{name: value for name, value in machine.items() if name in MACHINE_OPTIONS})
-
-
-def _keep_compilations() -> None:
-    """Turn on JAX's persistent cache, unless the user has one or there is nowhere to write it."""
-    if jax.config.values["jax_compilation_cache_dir"]:
-        return
-    try:
-        folder = make_folder(home() / "compiled")
-    except K3Error:
-        return
-    if os.access(folder, os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kimi_k3.arguments import checked
 from kimi_k3.config import Config, VisionConfig
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.index import WeightIndex
@@ -18,6 +19,7 @@ from kimi_k3.offload.checkpoint.places import NANO, ModelName, find_file, find_f
 from kimi_k3.offload.checkpoint.shards import LFS_POINTER, Source, Tensor, read_header
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.machine.hosts import Hosts
+from kimi_k3.offload.machine.limits import allow_open_files
 from kimi_k3.text.tokenizer import Tokenizer
 
 INDEX = "model.safetensors.index.json"
@@ -33,6 +35,8 @@ class Checkpoint:
     tensors: Source
     tokenizer: Tokenizer | None
     stop_ids: frozenset[int]
+    files: tuple[File, ...] = ()
+    config_bytes: bytes = b""  # config.json, as it was read
     revision: str | None = None  # the hub's commit, if `download` installed it
     warn_of_fetches: Callable[[Hosts, list[int]], None] = lambda hosts, choices: None  # set by a streaming install
     synthetic: bool = False
@@ -47,23 +51,27 @@ class Checkpoint:
     def vision(self) -> VisionConfig:
         path = self.folder / "preprocessor_config.json"
         preprocessor = _read_json(path) if path.exists() else {}
-        return VisionConfig.from_dict(_read_json(self.folder / "config.json"), preprocessor)
+        return VisionConfig.from_dict(json.loads(self.config_bytes), preprocessor)
 
     def fingerprint(self) -> str:
         """A hash of the config and of each shard's name, size and time. Hashing 1.56 TB would take too long."""
-        stamps = sorted((file.name, file.stamp(strict=False)) for file in {t.file for t in self.tensors.values()})
-        return hashlib.sha256(repr(stamps).encode() + (self.folder / "config.json").read_bytes()).hexdigest()
+        stamps = sorted((file.name, file.stamp(strict=False)) for file in self.files)
+        return hashlib.sha256(repr(stamps).encode() + self.config_bytes).hexdigest()
 
 
 def read_checkpoint(folder: Path, open_files: Callable[[list[str]], list[File]]) -> Checkpoint:
     """Read every header, and no weights. `open_files` opens the shards by their names."""
+    allow_open_files()
     config, files = read_config(folder), open_files(shard_names(folder))
+    config_bytes = _read_bytes(folder / "config.json")
     tensors: dict[str, Tensor] = {}
     with _no_collection():
         for file in files:
             tensors |= read_header(file)
     tokenizer = load_tokenizer(folder) if (folder / RANKS).exists() else None
-    return Checkpoint(folder, config, tensors, tokenizer, _stop_ids(folder, config, tokenizer))
+    return Checkpoint(
+        folder, config, tensors, tokenizer, _stop_ids(folder, config, tokenizer), tuple(files), config_bytes
+    )
 
 
 def read_config(folder: Path) -> Config:
@@ -82,6 +90,7 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
+@checked
 def load_tokenizer(model: ModelName = NANO) -> Tokenizer:
     """The tokenizer of a checkpoint. Needs only `tiktoken.model` and `tokenizer_config.json`."""
     folder = find_folders(model)[0]

@@ -1,7 +1,7 @@
 """The int8 copy of a backbone: a safetensors file for each layer, in the user's cache folder.
 
 A file's name holds a digest of the stamps of the shards that it came from. So a changed source finds no
-copy, and a copy that is found is whole, since files are written atomically.
+copy. Beside each file are its checksums, so a damaged one is noticed and rebuilt.
 """
 
 import hashlib
@@ -9,32 +9,41 @@ import os
 from collections import ChainMap, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from absl import logging
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels.quantize import quantize_int8
+from kimi_k3.offload.checkpoint.checked import CheckedFile, Summer
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.schema import INT8_SUFFIXES
-from kimi_k3.offload.checkpoint.shards import DTYPES, Form, Shard, Source, Tensor
-from kimi_k3.offload.disk.files import exclusive, home, make_folder, require_space
+from kimi_k3.offload.checkpoint.shards import DTYPES, Form, Shard, Source, Tensor, as_bytes
+from kimi_k3.offload.disk.files import home
+from kimi_k3.offload.disk.locks import exclusive
+from kimi_k3.offload.disk.writing import make_folder, require_space
+from kimi_k3.offload.machine.limits import usable_cores
 from kimi_k3.offload.machine.progress import Terminal
 
 VERSION = 1
 PIECE_WEIGHTS = 1 << 21  # about 15 MB a thread, so a build fits in any budget that the model itself fits in
-THREADS = min(8, (os.cpu_count() or 1) + 1)
+THREADS = min(8, usable_cores() + 1)
+
+Originals = list[tuple[Tensor, bool]]  # and whether each is rounded or copied
 
 
 @dataclass(frozen=True)
 class _Part:
     name: str
     shard: Shard
-    originals: list[tuple[Tensor, bool]]  # and whether each is rounded or copied
+    file: CheckedFile
+    originals: Originals
 
 
 def can_round(index: WeightIndex) -> bool:
@@ -54,7 +63,7 @@ class Int8Copy:
             for layer in range(original.config.layers)
         ]
         self._parts.append(self._describe("head", original, [schema.final, schema.head]))
-        copied = {name: tensor for part in self._parts for name, tensor in part.shard.tensors.items()}
+        copied = {name: replace(t, file=part.file) for part in self._parts for name, t in part.shard.tensors.items()}
         self.source: Source = ChainMap(copied, original.source)  # type: ignore[arg-type]
 
     def _describe(self, name: str, original: WeightIndex, specs: Any) -> _Part:
@@ -73,17 +82,34 @@ class Int8Copy:
         stamps = sorted(f"{file.name}:{file.stamp()}" for file in {tensor.file for tensor, _ in originals})
         metadata = {"format": "kimi-k3-int8", "version": str(VERSION), "source": " ".join(stamps)}
         path = self.folder / f"{name}.{_digest(' '.join([*stamps, *forms]))}.safetensors"
-        return _Part(name, Shard(path, forms, metadata), originals)
+        shard = Shard(path, forms, metadata)
+        file = CheckedFile(path, shard.size, self.folder / "lock", partial(_write, shard, originals))
+        return _Part(name, shard, file, originals)
 
     def build(self, terminal: Terminal) -> None:
         """Write the files that are missing. A second process waits, and then finds the work done."""
-        if not self.missing_bytes():
-            return
         try:
-            with exclusive(make_folder(self.folder) / "lock", "building the int8 copy"):
-                self._build_missing(terminal)
+            if self.missing_bytes():
+                with exclusive(make_folder(self.folder) / "lock", "building the int8 copy"):
+                    self._build_missing(terminal)
         except OSError as error:
             raise K3Error(f"Cannot build the int8 copy in {self.folder}: {error.strerror}. {_CURE}") from error
+        self._find_checksums(self._parts, terminal)
+
+    def damaged(self, terminal: Terminal) -> list[Path]:
+        """Read all that has been built."""
+        built = [part for part in self._parts if part.shard.path.exists()]
+        self._find_checksums(built, terminal)
+        with terminal.counting("Checking the int8 copy", sum(part.shard.size for part in built)) as advance:
+
+            def is_sound(part: _Part) -> bool:
+                sound = part.file.is_sound()
+                advance(part.shard.size)
+                return sound
+
+            with ThreadPoolExecutor(THREADS) as pool:
+                verdicts = list(pool.map(is_sound, built))
+        return [part.shard.path for part, sound in zip(built, verdicts, strict=True) if not sound]
 
     def missing_bytes(self) -> int:
         return sum(part.shard.size for part in self._missing())
@@ -94,18 +120,44 @@ class Int8Copy:
     def _build_missing(self, terminal: Terminal) -> None:
         """Remove only older versions of the files to be built. A run of fewer layers must leave the others alone."""
         missing = self._missing()
-        outdated = [path for part in missing for path in self.folder.glob(f"{part.name}.*.safetensors")]
+        outdated = [path for part in missing for path in self.folder.glob(f"{part.name}.*")]
         for path in [*outdated, *self.folder.glob(".*.partial")]:
             path.unlink()
         require_space(self.folder, sum(part.shard.size for part in missing), "the int8 copy", _CURE)
         total = len(self._parts)
-        with ThreadPoolExecutor(THREADS) as pool, terminal.task("Building the int8 copy", total) as report:
+        with terminal.task("Building the int8 copy", total) as report:
             for done, part in enumerate(missing, total - len(missing)):
                 report(done)
-                part.shard.write(piece for original in part.originals for piece in _convert(pool, *original))
+                _write(part.shard, part.originals, part.file)
+
+    def _find_checksums(self, parts: list[_Part], terminal: Terminal) -> None:
+        """The first release stored none. They are made from the checkpoint, since the copy may be damaged already."""
+        lacking = [part for part in parts if not part.file.load_checksums()]
+        with terminal.task("Making the int8 copy's checksums, once", len(lacking)) as report:
+            for done, part in enumerate(lacking):
+                report(done)
+                deque(_contents(part.shard, part.originals, summer := Summer()), maxlen=0)
+                try:
+                    part.file.store_checksums(summer.checksums)
+                except K3Error as error:
+                    logging.log_first_n(logging.WARNING, "%s So checksums are made again by each run.", 1, error)
 
 
 _CURE = "Set KIMI_K3_HOME to a folder on another drive, or use --backbone original."
+
+
+def _write(shard: Shard, originals: Originals, file: CheckedFile) -> None:
+    shard.write(_contents(shard, originals, summer := Summer()))
+    file.store_checksums(summer.checksums)
+
+
+def _contents(shard: Shard, originals: Originals, summer: Summer) -> Iterator[NDArray[Any]]:
+    """All that follows the header. The summer is given the whole file."""
+    summer.add(memoryview(shard.header))
+    with ThreadPoolExecutor(THREADS) as pool:
+        for piece in (piece for original in originals for piece in _convert(pool, *original)):
+            summer.add(as_bytes(piece))
+            yield piece
 
 
 def _convert(pool: ThreadPoolExecutor, tensor: Tensor, rounded: bool) -> Iterator[NDArray[Any]]:

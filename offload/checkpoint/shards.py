@@ -16,8 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.disk import seals
 from kimi_k3.offload.disk.buffers import PAGE, allocate, page_ceil
-from kimi_k3.offload.disk.files import File, write_atomically
+from kimi_k3.offload.disk.files import File
+from kimi_k3.offload.disk.writing import write_atomically
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 LFS_POINTER = b"version https://git-lfs"
@@ -65,6 +67,7 @@ def read_header(file: File) -> dict[str, Tensor]:
     """The tensors of a file, after checking that its header is sound and that it has all their bytes."""
     path = file.path
     try:
+        file.watch()
         with path.open("rb") as stream:
             size = os.fstat(stream.fileno()).st_size
             if stream.read(len(LFS_POINTER)) == LFS_POINTER:
@@ -126,6 +129,7 @@ class Shard:
     """A file to be written, whose tensors have their places before it exists."""
 
     def __init__(self, path: Path, forms: Mapping[str, Form], metadata: Mapping[str, str]) -> None:
+        """If `metadata` has a blank seal, it is filled in."""
         entries: dict[str, Any] = {"__metadata__": dict(metadata)}
         end = 0
         for name, (dtype, shape) in forms.items():
@@ -133,7 +137,7 @@ class Shard:
             entries[name] = {"dtype": DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [begin, end]}
         text = json.dumps(entries, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
-        self.path = path
+        self.path, self._sealed = path, seals.KEY in metadata
         self.header = len(text).to_bytes(8, "little") + text
         self.tensors, self.size = _parse(entries, File(path), len(self.header))
 
@@ -148,8 +152,14 @@ class Shard:
         with write_atomically(self.path) as file:
             file.write(self.header)
             for piece in pieces:
-                file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+                file.write(as_bytes(piece))
             assert file.tell() == self.size
+            if self._sealed:
+                seals.seal(file)
+
+
+def as_bytes(array: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def save_arrays(path: Path, arrays: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]) -> None:

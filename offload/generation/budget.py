@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kimi_k3.config import Config
-from kimi_k3.errors import K3Error
+from kimi_k3.errors import K3Error, TooLong
 from kimi_k3.images import PlacedImage
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
 from kimi_k3.offload.generation.draft_model import DraftModel
@@ -100,10 +100,6 @@ class Budget:
         reducing = 4 * 8 * self._planner.settings.chunk_rows * min(HEAD_ROWS, self._config.vocabulary)
         scores = SCORED_BYTES * (1 + request.logprobs) * footprint.capacity_for(request.length)
         return scores + reducing * isinstance(request.recorder, PromptScorer)
-
-
-class TooLong(K3Error):
-    """A context past a limit."""
 
 
 def require_positions(config: Config, positions: int) -> None:

@@ -1,29 +1,27 @@
 """A conversation in OpenAI's shape: checking it, and making its prompt."""
 
-import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from kimi_k3.errors import K3Error
+from kimi_k3.errors import FieldError, K3Error
 from kimi_k3.images import Image
 from kimi_k3.offload.checkpoint.folder import MAX_FILE_BYTES, Checkpoint
-from kimi_k3.offload.generation.prompts import Prompt, make_prompt, open_image, require_tokenizer
+from kimi_k3.offload.generation.promises import find_rules, read_choice
+from kimi_k3.offload.generation.prompts import Prompt, make_prompt, open_image, require_tokenizer, take
 from kimi_k3.text import chat
 from kimi_k3.text.reply import ChatReader
 from kimi_k3.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from kimi_k3.offload.generation.constraint import Constraint
+
 Shape = TypeVar("Shape", bound=BaseModel)
-
-
-class FieldError(K3Error):
-    def __init__(self, field: str, problem: str) -> None:
-        super().__init__(f"{field}: {problem}" if field else problem)
-        self.field = field
 
 
 def check(shape: type[Shape], value: Any) -> Shape:
@@ -90,10 +88,11 @@ class Message(BaseModel):
     tool_call_id: str | None = None
     id: str | None = None
     tool: str | None = None
+    partial: bool | None = None
 
 
 class Conversation(BaseModel):
-    """The arguments of `chat.render`."""
+    """The arguments of `chat.render`, and `parallel_tool_calls`."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -102,18 +101,25 @@ class Conversation(BaseModel):
     thinking: bool = True
     thinking_effort: str | None = "max"
     tool_choice: Any = None
+    parallel_tool_calls: bool = True
     response_format: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     image_prompts: list[str] | None = None
 
     @property
-    def has_tools(self) -> bool:
-        return bool(self.tools or any(message.tools for message in self.messages))
+    def all_tools(self) -> list[dict[str, Any]]:
+        return [*(self.tools or []), *(tool for message in self.messages for tool in message.tools or [])]
+
+    @property
+    def begun(self) -> list[str]:
+        """The texts of the answer that a partial message has begun. If there are any, its thinking is over."""
+        last = self.messages[-1]
+        return [part.text for part in last.content if part.text] if last.partial else []
 
     def image_parts(self) -> list[Part]:
         return [part for message in self.messages for part in message.content if part.type != "text"]
 
-    def segments(self, images: Sequence[Image] = ()) -> list[chat.Segment]:
+    def segments(self, images: Sequence[Image] = (), most_tokens: float = math.inf) -> list[chat.Segment]:
         """Render it. If `images` has one for each image part, a placeholder that a user typed stays ordinary text."""
         shown = {id(part): image.size for part, image in zip(self.image_parts(), images, strict=False)}
 
@@ -122,25 +128,41 @@ class Conversation(BaseModel):
             role = "system" if message.role == "developer" else message.role
             return message.model_dump(exclude={"content"}) | {"role": role, "content": content}
 
-        form: dict[str, Any] = {name: value for name, value in self if name != "messages"}
-        return chat.render(list(map(plain, self.messages)), **form)
+        form: dict[str, Any] = {name: value for name, value in self if name not in ("messages", "parallel_tool_calls")}
+        return chat.render(list(map(plain, self.messages)), **form, most_tokens=most_tokens)
 
-    def prompt(self, model: Checkpoint, opener: Callable[[Any, str], Image] = open_image) -> Prompt:
+    def prompt(
+        self, model: Checkpoint, opener: Callable[[Any, str], Image] = open_image, most_tokens: float = math.inf
+    ) -> Prompt:
         tokenizer, parts = _tokenizer(model), self.image_parts()
         images = [opener(part.source, f"Image {n}") for n, part in enumerate(parts, 1) if model.vision]
-        segments = self.segments(images)
-        encoded = [chat.encode(tokenizer, [segment]) for segment in segments]
-        prompt = make_prompt(model, itertools.chain(*encoded), images)
-        ends = [0, *itertools.accumulate(map(len, encoded))]
+        segments, ids, ends = self.segments(images, most_tokens), list[int](), [0]
+        encoded: dict[chat.Segment, list[int]] = {}  # most segments are tags, and recur
+        for segment in segments:
+            if segment not in encoded:
+                encoded[segment] = take(tokenizer.tokens(*segment), most_tokens, besides=len(ids))
+            ids += encoded[segment]
+            ends.append(len(ids))
+        prompt = make_prompt(model, ids, images, most_tokens)
         landmarks = [ends[count] for count in chat.landmarks(segments)]
         for placed in prompt.images:
             landmarks = [at + (placed.stop - placed.start - 1) * (at > placed.start) for at in landmarks]
         return replace(prompt, landmarks=tuple(landmarks))
 
     def reader(self, model: Checkpoint, stop: str | Sequence[str]) -> ChatReader:
-        may_call = self.has_tools and self.tool_choice != "none"
-        stops = [stop] if isinstance(stop, str) else stop
-        return ChatReader(_tokenizer(model), self.thinking, may_call, chat_stop_ids(model), stops)
+        may_call = bool(self.all_tools) and read_choice(self.tool_choice)[0] != "none"
+        stops = [stop] if isinstance(stop, str) else list(stop)
+        if not all(isinstance(text, str) for text in stops):
+            raise FieldError("stop", "It is a text, or a list of texts.")
+        return ChatReader(_tokenizer(model), self.thinking and not self.begun, may_call, chat_stop_ids(model), stops)
+
+    def constraint(self, model: Checkpoint) -> "Constraint | None":
+        if not (rules := find_rules(self.all_tools, self.tool_choice, self.parallel_tool_calls, self.response_format)):
+            return None
+        from kimi_k3.offload.generation.constraint import Constraint  # it needs the `serve` extra
+
+        begun = chat.encode(_tokenizer(model), map(chat.Segment, self.begun))
+        return Constraint(_tokenizer(model), rules, self.thinking and not begun, begun)
 
 
 def conversation_ids(tokenizer: Tokenizer, path: Path) -> list[int]:

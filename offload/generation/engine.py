@@ -8,10 +8,11 @@ from dataclasses import replace
 import jax
 from absl import logging
 
-from kimi_k3.errors import K3Error
+from kimi_k3.errors import ConstraintError, K3Error
 from kimi_k3.offload.generation.budget import Budget
 from kimi_k3.offload.generation.draft_model import DraftModel
 from kimi_k3.offload.generation.drafts import Draft, Drafter, pass_cost
+from kimi_k3.offload.generation.marks import Marks, choose_marks
 from kimi_k3.offload.generation.prefix_cache import PrefixCache
 from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.generation.running import RunningRequest
@@ -163,11 +164,10 @@ class Engine:
         vectors = self.runner.encode_images([placed for _, placed in unseen])
         for running, placed in unseen:
             running.image_vectors[placed.start] = placed.vectors(vectors)
-        owners, room = dict[Chunk, RunningRequest](), self.plan.chunks_per_pass
-        for running in self.running:
-            if pieces := min(room, len(running.pending)):
-                owners |= dict.fromkeys(running.pending_chunks(pieces, marks[running]), running)
-                room -= pieces
+        owners = dict[Chunk, RunningRequest]()
+        for running, pieces in marks.pieces.items():
+            if pieces:
+                owners |= dict.fromkeys(running.pending_chunks(pieces, marks.positions[running]), running)
         for running, width in zip(self.running, widths, strict=True):
             if not running.pending and running.position < running.request.length:
                 cost = pass_cost(self.plan, running.spec.top_k, len(self.running))
@@ -188,7 +188,7 @@ class Engine:
     def _is_planned(self) -> bool:
         return bool(self._planned and self._planned[0] == (self.running, self.budget.workload(self.running)))
 
-    def _arrange(self) -> tuple[list[int], dict[RunningRequest, list[int]]]:
+    def _arrange(self) -> tuple[list[int], Marks]:
         """Memory goes to the requests, then to their drafts, then to the prefix cache, and then to weights."""
         budget, batch, planner = self.budget, self.running, self.runner.planner
         if not self._is_planned():
@@ -199,22 +199,29 @@ class Engine:
             self._planned = (list(batch), budget.workload(batch)), widths, min(room, self.prefix_limit)
         assert self._planned
         _, widths, room = self._planned
-        marks, reserved = {running: list[int]() for running in batch}, 0
-        for running in batch:
-            for at in (at for at in reversed(running.marks) if at > running.position):
-                size = budget.prefix_bytes(0 if marks[running] else at)  # one request's prefixes share MLA's entries
-                if reserved + size <= room:
-                    marks[running].append(at)
-                    reserved += size
-        self.prefixes.trim(room - reserved)
         work = budget.workload(batch, widths)
-        work = replace(work, result_bytes=work.result_bytes + self.prefixes.nbytes + reserved)
+        marks = self._choose_marks(work, room)
+        for parent in marks.parents:
+            self.prefixes.touch(parent)
+        self.prefixes.trim(room - marks.reserved_bytes)
+        work = replace(work, result_bytes=work.result_bytes + self.prefixes.nbytes + marks.reserved_bytes)
         if not self._arranged or self._arranged[0] != work:
             plan, self._arranged = planner.plan(work), None
             with self.timing.loading():
                 self.runner.arrange(plan)
             self._arranged = work, plan
         return widths, marks
+
+    def _choose_marks(self, work: Workload, room: int) -> Marks:
+        """Marks take memory from the activations, which shortens the pass and so moves the marks."""
+        pieces = work.chunks
+        while True:
+            marks = choose_marks(self.running, pieces, self.prefixes, room, self.budget.prefix_bytes)
+            taken = work.result_bytes + min(room, self.prefixes.nbytes + marks.reserved_bytes)
+            fitting = self.runner.planner.plan(replace(work, result_bytes=taken)).chunks_per_pass if pieces > 1 else 1
+            if fitting >= pieces:
+                return marks
+            pieces = fitting
 
     def _draft_width(self, running: RunningRequest) -> int:
         if running.pending or running.recorder.sites:  # its captures would include the rejected tokens
@@ -224,7 +231,11 @@ class Engine:
 
     def _advance(self, running: RunningRequest) -> None:
         self._suspects.discard(running.request)
-        if not (reason := running.advance()):
+        try:
+            if not (reason := running.advance()):
+                return
+        except ConstraintError as error:
+            self._end(running, "error", error)
             return
         if running.request.reuse and self._planned:
             size = self.budget.prefix_bytes(running.position)

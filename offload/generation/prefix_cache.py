@@ -98,9 +98,15 @@ class PrefixCache:
             and (layout is None or prefix.layout == first_tokens(layout, len(prefix.key)))
         ]
         if (best := max(usable, key=lambda prefix: len(prefix.key), default=None)) is not None:
-            self.kept.remove(best)
-            self.kept.append(best)
+            self.touch(best)
         return best
+
+    def touch(self, prefix: Prefix) -> None:
+        self.kept.remove(prefix)
+        self.kept.append(prefix)
+
+    def discard(self, prefix: Prefix) -> None:
+        self.hold([other for other in self.kept if other is not prefix])
 
     def shared_length(self, key: NDArray[np.int64], spec: RunSpec) -> int:
         """How far `key` agrees with any cached prefix."""

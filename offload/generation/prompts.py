@@ -1,17 +1,19 @@
 """From what a user gives to a checked prompt: token ids, in which each image has its tokens."""
 
 import hashlib
+import itertools
+import math
 import operator
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kimi_k3.arguments import user_path
 from kimi_k3.config import VisionConfig
-from kimi_k3.errors import K3Error
+from kimi_k3.errors import K3Error, TooLong
 from kimi_k3.images import MAX_BYTES, Image, PlacedImage
 from kimi_k3.offload.checkpoint.folder import RANKS, Checkpoint
 from kimi_k3.text import chat
@@ -54,7 +56,7 @@ def open_image(source: ImageSource, name: str = "The image") -> Image:
     if isinstance(source, str) and is_url(source):
         return Image.from_url(source, name)
     try:
-        with Path(source).expanduser().open("rb") as file:
+        with user_path(source).open("rb") as file:
             return Image.from_bytes(file.read(MAX_BYTES + 1), os.fspath(source))
     except (OSError, ValueError) as error:
         raise K3Error(f"{os.fspath(source):.200} could not be read: {getattr(error, 'strerror', error)}.") from error
@@ -64,19 +66,22 @@ def is_url(source: str) -> bool:
     return source[:8].lower().startswith(("data:", "http://", "https://"))
 
 
-def open_images(model: Checkpoint, sources: Images) -> list[Image]:
-    sources = [sources] if isinstance(sources, str | os.PathLike | bytes) else list(sources)
+def open_images(model: Checkpoint, sources: Images | None) -> list[Image]:
+    sources = [sources] if isinstance(sources, str | os.PathLike | bytes) else list(sources or ())
     return [open_image(source) for source in sources] if sources and model.vision else []
 
 
-def make_prompt(model: Checkpoint, prompt: PromptLike, images: Sequence[Image] = ()) -> Prompt:
+def make_prompt(
+    model: Checkpoint, prompt: PromptLike, images: Sequence[Image] = (), most_tokens: float = math.inf
+) -> Prompt:
     """Check and tokenize a prompt. In a text, images go at their placeholders, or before it if it has none."""
     if isinstance(prompt, Prompt):
         return prompt
     if isinstance(prompt, str):
-        prompt = chat.encode(require_tokenizer(model), _segments(prompt, images)) if prompt or images else []
+        segments = _segments(prompt, images) if prompt or images else []
+        prompt = itertools.chain.from_iterable(require_tokenizer(model).tokens(*segment) for segment in segments)
     try:
-        ids = [operator.index(token) for token in prompt]
+        ids = take(map(operator.index, prompt), most_tokens)
     except TypeError as error:
         raise K3Error("A prompt is a string or a flat list of integer token ids.") from error
     if not ids:
@@ -85,6 +90,14 @@ def make_prompt(model: Checkpoint, prompt: PromptLike, images: Sequence[Image] =
         if not 0 <= token < model.config.vocabulary:
             raise K3Error(f"Token id {token} is out of range: this model has ids 0 to {model.config.vocabulary - 1}.")
     return _expand(np.array(ids, np.int32), images, model.vision) if images else Prompt(np.array(ids, np.int32))
+
+
+def take(tokens: Iterable[int], most: float, besides: int = 0) -> list[int]:
+    """List the tokens, and give up as soon as they are too many, with `besides` others."""
+    ids = list(itertools.islice(tokens, None if most == math.inf else max(0, int(most) - besides) + 1))
+    if besides + len(ids) > most:
+        raise TooLong(f"The prompt has more tokens than the limit of {most:,}.")
+    return ids
 
 
 def require_tokenizer(model: Checkpoint) -> Tokenizer:

@@ -1,10 +1,11 @@
 """A request to continue a prompt: its options, and what has been generated so far."""
 
+import itertools
 import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -19,6 +20,9 @@ from kimi_k3.offload.machine.devices import with_float64
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.sampling import sample
 from kimi_k3.text.reply import Delta, Reader
+
+if TYPE_CHECKING:
+    from kimi_k3.offload.generation.constraint import Constraint
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,7 @@ class Request:
     reuse: bool = False  # whether it resumes from the prefix cache, and adds to it
     logprobs: int | None = None  # score each new token, and list so many of the best
     recorder: Recorder | None = None
+    constraint: "Constraint | None" = None
     headroom: int = 256  # positions that MLA's cache grows ahead by; most replies end long before `max_tokens`
     on_delta: Callable[[Delta], object] = lambda delta: None  # after each token, and once more at the end
 
@@ -100,7 +105,9 @@ class Request:
         """Take the next token. Returns the reason to finish, if there is one."""
         if not self.max_tokens:
             return "length"
-        self.token_ids.append(token := self.sampling.choose(logits, self.length, device))
+        self.token_ids.append(token := self.sampling.choose(self._restrict(logits), self.length, device))
+        if self.constraint:
+            self.constraint.push(token)
         if self.logprobs is not None:
             (scorer := Scorer(np.array([token], np.int32), self.logprobs)).add(0, logits[None])
             self.scores += scorer.results()
@@ -108,6 +115,18 @@ class Request:
         if token in self.stop_ids or self.reader.stopped:
             return "stop"
         return "length" if len(self.token_ids) == self.max_tokens else None
+
+    def expected(self, most: int, vocabulary: int) -> list[int]:
+        """Draft tokens that the format calls for."""
+        tokens = (self.constraint and self.constraint.forced(most, vocabulary)) or self.reader.expected()
+        return list(itertools.takewhile(lambda token: token not in self.stop_ids, tokens[:most]))
+
+    def _restrict(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        if self.constraint:
+            return np.where(self.constraint.allowed(len(logits)), logits, np.float32(-np.inf))
+        if (token := self.reader.required()) is not None:
+            return np.where(np.arange(len(logits)) == token, logits, np.float32(-np.inf))
+        return logits
 
     def end(self, reason: str, error: Exception | None = None) -> None:
         last = self.reader.finish()

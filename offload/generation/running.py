@@ -55,6 +55,7 @@ class RunningRequest(Sequence):
         self.failure: K3Error | None = None
         self.image_vectors: dict[int, NDArray[np.float32]] = {}
         self._drafted: list[int] = []
+        self._reached = 0  # the end of a pass, at which it cached a prefix only in case it is cancelled
 
         key = request.prompt.key(request.token_ids)
         found = prefixes.find(key, request.spec, request.layout) if request.reuse and not request.recorder else None
@@ -71,6 +72,11 @@ class RunningRequest(Sequence):
     @property
     def dropped(self) -> bool:
         return bool(self.failure) or self.request.cancelled.is_set()
+
+    @property
+    def parent(self) -> Prefix | None:
+        """The cached prefix that it went on from, or the last that it added, unless that has been evicted."""
+        return self._parent() if self._parent else None
 
     def fail(self, error: K3Error) -> None:
         self.failure = error
@@ -102,7 +108,7 @@ class RunningRequest(Sequence):
         """The latest token, and up to `most` draft tokens after it. Each is a chunk of one row, as without drafts."""
         request = self.request
         most = min(most, request.max_tokens - len(request.token_ids) - 1)
-        self._drafted = [token for token in request.reader.expected() if token not in request.stop_ids][:most]
+        self._drafted = request.expected(most, self._runner.config.vocabulary)
         if self.draft and not self._drafted:
             self._drafted = self.draft.propose(request.tokens, min(most, most_drafted), cost)
         self.state.grow(self.capacity)
@@ -122,7 +128,11 @@ class RunningRequest(Sequence):
         self.image_vectors = {placed.start: self.image_vectors[placed.start] for placed in self.images}
         if isinstance(self.store, Snapshots):
             for at, states in self.store.states.items():
+                earlier = self.parent
                 self.keep(at, states.__getitem__)
+                if earlier and len(earlier.key) == self._reached:
+                    self._prefixes.discard(earlier)
+                self._reached = 0 if at in self.marks else at
             self.store = self.state
 
     def advance(self) -> str | None:
@@ -145,7 +155,7 @@ class RunningRequest(Sequence):
 
     def keep(self, length: int, kda_state: Callable[[int], Any] | None = None) -> None:
         """Add a prefix to the cache. Without `kda_state` it is the whole state, which is let go of layer by layer."""
-        parent, state, layers = self._parent and self._parent(), self.state.layers, []
+        parent, state, layers = self.parent, self.state.layers, []
         if parent and len(parent.key) == length and parent.logits is not None:
             return
         for layer, own in enumerate(state):

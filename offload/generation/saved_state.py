@@ -1,24 +1,31 @@
 """The prefix cache on the disk, to be loaded by another process that runs the same model and variant."""
 
-import zlib
+import contextlib
+import json
+import os
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from kimi_k3 import kda
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.folder import Checkpoint
-from kimi_k3.offload.disk.files import exclusive
-from kimi_k3.offload.disk.saves import Saves, has_step
+from kimi_k3.offload.disk.locks import exclusive, owning
+from kimi_k3.offload.disk.saves import Saves
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.generation.prefix_cache import Prefix, Span, arrays_of
 from kimi_k3.offload.runner.spec import RunSpec, Variant
 
 FORMAT, VERSION = "kimi-k3-state", 1
-LOCK, STEPS = "kimi-k3-state.lock", "steps"
+LOCK, STEPS = "kimi-k3-state.lock", "steps"  # the lock is held while a save is written or read
+OWNER = ".owner.lock"  # held by a command for as long as it may save
+
+_owned: set[Path] = set()
 
 
 def claim(folder: Path) -> None:
@@ -32,8 +39,23 @@ def claim(folder: Path) -> None:
         raise K3Error(f"Cannot write to the folder {folder}: {error.strerror}.") from error
 
 
+@contextlib.contextmanager
+def owning_folder(folder: Path) -> Iterator[None]:
+    """Keep other processes from saving there, since each would overwrite what the other has added."""
+    claim(folder)
+    if (real := folder.resolve()) in _owned:
+        yield
+        return
+    with owning(folder / OWNER, f"Another process is saving its state in {folder}. End it, or choose another folder."):
+        _owned.add(real)
+        try:
+            yield
+        finally:
+            _owned.remove(real)
+
+
 def holds_state(folder: Path) -> bool:
-    return has_step(folder / STEPS)
+    return bool(Saves(folder / STEPS, VERSION).latest())
 
 
 def save(folder: Path, model: Checkpoint, variant: Variant, prefixes: list[Prefix], messages: Any) -> None:
@@ -50,24 +72,32 @@ def save(folder: Path, model: Checkpoint, variant: Variant, prefixes: list[Prefi
         "model": model.fingerprint(),
         "variant": asdict(variant),
         "arrays": [[array.dtype.name, array.shape] for array in arrays.values()],
-        "crc32": [zlib.crc32(array.data) for array in raw],
+        "crc32": [crc32(array.data) for array in raw],
         "prefixes": [[listed(part) for part in (p.key, p.logits, *p.layers)] for p in prefixes],
         "layouts": [prefix.layout for prefix in prefixes],
         "messages": messages,
     }
-    claim(folder)
-    with exclusive(folder / LOCK, f"saving to {folder}"):
-        Saves(folder / STEPS).save(record, raw)
+    try:
+        json.dumps(messages)
+    except (TypeError, ValueError) as error:
+        raise K3Error(f"The messages cannot be saved as JSON: {error}. Give images by their paths.") from error
+    with owning_folder(folder), exclusive(folder / LOCK, f"using {folder}"):
+        Saves(folder / STEPS, VERSION).save(record, raw)
 
 
 def load(
     folder: Path, model: Checkpoint, spec: RunSpec, variant: Variant, limit_bytes: int
 ) -> tuple[list[Prefix], Any]:
-    saves = Saves(folder / STEPS)
-    if not isinstance(record := saves.record(), dict) or record.get("format") != FORMAT:
+    with exclusive(folder / LOCK, f"using {folder}") if os.access(folder / LOCK, os.W_OK) else contextlib.nullcontext():
+        return _load(folder, model, spec, variant, limit_bytes)
+
+
+def _load(
+    folder: Path, model: Checkpoint, spec: RunSpec, variant: Variant, limit_bytes: int
+) -> tuple[list[Prefix], Any]:
+    saves = Saves(folder / STEPS, VERSION)
+    if not (record := saves.record()) or record.get("format") != FORMAT:
         raise K3Error(f"{folder} holds no saved state.")
-    if record["version"] != VERSION:
-        raise K3Error(f"{folder} is of a later version than {VERSION}. Upgrade kimi-k3-jax.")
     if record["model"] != model.fingerprint():
         raise K3Error(f"{folder} was saved with another model than {model.folder}, or before its files changed.")
     if record["variant"] != asdict(variant):
@@ -80,7 +110,7 @@ def load(
             "Raise --prefix_cache or --memory."
         )
     raw = list(saves.arrays()) if sizes else []
-    if [zlib.crc32(array.data) for array in raw] != record["crc32"]:
+    if [crc32(array.data) for array in raw] != record["crc32"]:
         raise K3Error(f"{folder} is damaged: an array does not match its checksum.")
     arrays = [array.view(dtype).reshape(shape) for array, (dtype, shape) in zip(raw, forms, strict=True)]
     empty = jax.eval_shape(lambda: kda.init_state(model.config, np.dtype(np.float32)))

@@ -27,8 +27,8 @@ class Address(NamedTuple):
 class Remote:
     """A shard on the hub. All threads share its signed address: the hub allows a few thousand look-ups in 5 minutes."""
 
-    def __init__(self, url: str, file: Listed) -> None:
-        self._url, self._file = url, file
+    def __init__(self, url: str, file: Listed, patience: float) -> None:
+        self._url, self._file, self._patience = url, file, patience
         self._address: Address | None = None
         self._lock = threading.Lock()
 
@@ -55,7 +55,7 @@ class Remote:
                 done = before
                 raise BadReply("the reply is shorter than its range")
 
-        persist(attempt, f"a part of {self._file.name}", cancelled)
+        persist(attempt, f"a part of {self._file.name}", self._patience, cancelled)
         return buffer
 
     def _check(self, response: Any, address: Address, content_range: str, length: int) -> None:

@@ -6,12 +6,14 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars, paginate
 
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.hub import cache
 from kimi_k3.offload.hub.retry import persist
 
 K3 = "moonshotai/Kimi-K3"
@@ -44,14 +46,14 @@ class Repository:
         return cls(id, str(info.sha))
 
     def files(self) -> list[Listed]:
-        def entries() -> list[object]:
-            return list(huggingface_hub.list_repo_tree(self.id, revision=self.commit, recursive=True))
+        def entries() -> list[Any]:
+            """`list_repo_tree` has no timeout, and would wait for ever on a dead connection."""
+            url = f"{constants.ENDPOINT}/api/models/{self.id}/tree/{self.commit}"
+            return list(paginate(url, {"recursive": True}, build_hf_headers(), constants.HF_HUB_DOWNLOAD_TIMEOUT))
 
-        listed = [
-            Listed(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)
-            for entry in persist(entries, f"the list of {self.id}")
-            if isinstance(entry, huggingface_hub.RepoFile)
-        ]
+        found = persist(entries, f"the list of {self.id}")
+        files = [huggingface_hub.RepoFile(**entry) for entry in found if entry["type"] == "file"]
+        listed = [Listed(file.path, file.size, file.lfs.sha256 if file.lfs else file.blob_id) for file in files]
         for file in listed:
             if type(file.size) is not int or not DIGEST.fullmatch(str(file.digest)):
                 raise K3Error(f"The hub lists {file.name!r:.80} without a size or a hash.")
@@ -60,7 +62,7 @@ class Repository:
     def url(self, name: str) -> str:
         return huggingface_hub.hf_hub_url(self.id, name, revision=self.commit)
 
-    def fetch_whole(self, name: str, scratch: Path) -> Path:
+    def fetch_whole(self, name: str, scratch: Path, patience: float) -> Path:
         def fetch() -> str:
             timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
             with disable_progress_bars():
@@ -69,9 +71,8 @@ class Repository:
                 )
 
         shutil.rmtree(scratch, ignore_errors=True)
-        return Path(persist(fetch, name, attempts=3)).resolve()  # the library also retries within each
+        return Path(persist(fetch, name, patience)).resolve()
 
-    def cached(self, name: str) -> Path | None:
-        """A file of that name in the Hugging Face cache. The caller must check its hash."""
-        found = (huggingface_hub.try_to_load_from_cache(self.id, name, revision=at) for at in (self.commit, "main"))
-        return next((Path(path).resolve() for path in found if isinstance(path, str)), None)
+    def cached(self, file: Listed) -> Path | None:
+        """A likely copy in the Hugging Face cache. The caller must check its hash."""
+        return cache.find(self.id, self.commit, file.name, file.size, file.digest)

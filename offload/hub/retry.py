@@ -1,6 +1,9 @@
 """Which failures of the network are worth another try, and how long to wait for it."""
 
+import datetime
+import itertools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,9 +13,11 @@ from huggingface_hub.utils import httpx, parse_ratelimit_headers
 
 from kimi_k3.errors import K3Error
 
-ATTEMPTS = 8
+ATTEMPTS = 8  # for a reply that is wrong. An outage is waited out for a time instead
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.25, 16.0
 LONGEST_ASKED_SECONDS = 600  # the hub's rate limits last five minutes
+# How long an outage is waited out: before anything has been fetched, in a run on a streaming install, in a download.
+FIRST_CONTACT_SECONDS, RUN_SECONDS, DOWNLOAD_SECONDS = 30, 600, 12 * 3600
 
 Result = TypeVar("Result")
 
@@ -26,25 +31,38 @@ class BadReply(Exception):
 
 
 def persist(
-    action: Callable[[], Result], what: str, cancelled: threading.Event | None = None, attempts: int = ATTEMPTS
+    action: Callable[[], Result], what: str, patience: float | None = None, cancelled: threading.Event | None = None
 ) -> Result:
-    """Retry with waits. The HTTP library's messages are never shown, since they may quote the access token."""
-    cancelled = cancelled or threading.Event()
-    for attempt in range(1, attempts + 1):
+    """Retry with waits, through an outage of up to `patience` seconds.
+
+    The HTTP library's messages are never shown, since they may quote the access token.
+    """
+    cure = "" if patience is None else " What was fetched is kept, and `download --retry_seconds` sets the wait."
+    patience, cancelled = FIRST_CONTACT_SECONDS if patience is None else patience, cancelled or threading.Event()
+    wrong, deadline, seconds = 0, None, FIRST_WAIT_SECONDS
+    for attempt in itertools.count(1):
         try:
             return action()
         except (BadReply, httpx.HTTPError, OSError) as error:
-            reason, asked = _judge(error, what), _asked_seconds(getattr(error, "response", None))
-            if attempt == attempts or asked > LONGEST_ASKED_SECONDS:
-                later = f"in {asked} s" if asked else "later"
-                raise K3Error(f"Fetching {what} failed on try {attempt}: {reason}. Try again {later}.") from error
-        seconds = max(asked, min(LONGEST_WAIT_SECONDS, FIRST_WAIT_SECONDS * 2 ** (attempt - 1)))
-        if seconds >= 1:
-            message = "Fetching %s: %s. Trying again in %.0f s."
-            logging.log_every_n_seconds(logging.WARNING, message, 1, what, reason, seconds)
-        if cancelled.wait(seconds):
+            reason, response = _judge(error, what), getattr(error, "response", None)
+            deadline, asked = deadline or time.monotonic() + patience, _asked_seconds(response)
+            left, is_wrong = deadline - time.monotonic(), isinstance(error, BadReply) and not _is_outage(response)
+            wrong += is_wrong
+            if (wrong == ATTEMPTS if is_wrong else left <= 0) or asked > max(left, LONGEST_ASKED_SECONDS):
+                later = f"Try again in {asked} s." if asked else "Try again later." + cure * (not is_wrong)
+                raise K3Error(f"Fetching {what} failed on try {attempt}: {reason}. {later}") from error
+        if (wait := max(asked, seconds if is_wrong else min(seconds, left))) >= 1:
+            limit = "" if is_wrong else f", and for up to {datetime.timedelta(seconds=round(left))} more"
+            message = "Fetching %s: %s. Trying again in %.0f s%s."
+            logging.log_every_n_seconds(logging.WARNING, message, min(wait, 15), what, reason, wait, limit)
+        if cancelled.wait(wait):
             break
+        seconds = min(LONGEST_WAIT_SECONDS, 2 * seconds)
     raise K3Error(f"Fetching {what} was cancelled.")
+
+
+def _is_outage(response: Any) -> bool:
+    return response is not None and (response.status_code in (408, 429) or response.status_code >= 500)
 
 
 def _judge(error: BaseException, what: str) -> str:
@@ -54,7 +72,8 @@ def _judge(error: BaseException, what: str) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         return _judge(error.__cause__, what)
     if isinstance(error, errors.HfHubHTTPError):
-        if (status := error.response.status_code) in (408, 429) or status >= 500:
+        status = error.response.status_code
+        if _is_outage(error.response):
             return f"the hub answered {status}"
         raise K3Error(
             f"The hub refused {what} ({status}). Check the name and the revision; "

@@ -8,9 +8,10 @@ from pathlib import Path
 from absl import logging
 
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.checkpoint.folder import MAX_FILE_BYTES, shard_names
-from kimi_k3.offload.checkpoint.places import PRIVATE, find_file
+from kimi_k3.offload.checkpoint.folder import MAX_FILE_BYTES, RANKS, shard_names
+from kimi_k3.offload.checkpoint.places import NOT_GGUF, PRIVATE, find_file
 from kimi_k3.offload.disk.files import File
+from kimi_k3.offload.disk.writing import sync_path
 from kimi_k3.offload.hub.repository import Listed
 from kimi_k3.offload.installer import integrity
 from kimi_k3.offload.installer.install import Install
@@ -18,6 +19,15 @@ from kimi_k3.offload.installer.ledger import Entry
 from kimi_k3.offload.machine.progress import Terminal
 
 SMALL_FILES = (".json", ".model", ".txt", ".md", "LICENSE")  # and no code
+
+
+def review_listing(id: str, files: list[Listed]) -> None:
+    """Say what is wrong with a repository before anything of it is fetched."""
+    suffixes = {Path(file.name).suffix.lower() for file in files}
+    if ".gguf" in suffixes and ".safetensors" not in suffixes:
+        raise K3Error(f"{id} is GGUF. {NOT_GGUF}")
+    if not any(file.name == RANKS for file in files):
+        logging.warning("%s has no %s, so it will take token ids, and no text or chat.", id, RANKS)
 
 
 def require_same_files(files: list[Listed], folders: list[Path], terminal: Terminal) -> dict[str, str]:
@@ -50,10 +60,10 @@ def fetch_small_files(install: Install) -> list[Entry]:
             continue
         path = install.folder / name
         if not (path.is_file() and integrity.matches(entry, path)):
-            if not integrity.matches(entry, fetched := install.repository.fetch_whole(name, staging)):
+            fetched = install.repository.fetch_whole(name, staging, install.patience)
+            if not integrity.matches(entry, fetched):
                 raise K3Error(f"{name} arrived with another hash than the hub lists. Try again.")
-            with fetched.open("rb") as file:
-                os.fsync(file.fileno())
+            sync_path(fetched)
             if path.exists():  # it may have been edited on purpose
                 kept = shutil.copyfile(path, install.folder / PRIVATE / f"{name}.{time.strftime('%Y%m%d-%H%M%S')}")
                 logging.warning("%s differs from the hub's, and is replaced. It is kept as %s.", path, kept)
@@ -75,7 +85,7 @@ def take_stock(install: Install, shards: list[Entry], terminal: Terminal) -> Non
         if partial := install.partial(entry.name):
             if partial.stat().st_size != entry.size:
                 _reopen(install, entry, partial)
-        elif path := install.whole(entry.name) or install.repository.cached(entry.name):
+        elif path := install.whole(entry.name) or install.repository.cached(entry):
             if File(path).stamp() == entry.stamp:
                 install.accept(entry, path)
             else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -9,13 +10,16 @@ from pathlib import Path
 
 from absl import logging
 
+from kimi_k3.arguments import checked, user_path
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint import places
 from kimi_k3.offload.checkpoint.folder import read_config
 from kimi_k3.offload.checkpoint.places import LEDGER, NANO, PRIVATE, ModelName
 from kimi_k3.offload.disk import sparse
-from kimi_k3.offload.disk.files import exclusive, require_space
+from kimi_k3.offload.disk.locks import exclusive
 from kimi_k3.offload.disk.sizes import format_size, parse_size
+from kimi_k3.offload.disk.writing import require_space
+from kimi_k3.offload.hub import retry
 from kimi_k3.offload.hub.repository import K3, Repository
 from kimi_k3.offload.installer import adoption, integrity
 from kimi_k3.offload.installer.eviction import keeping_all
@@ -30,9 +34,11 @@ from kimi_k3.offload.machine.progress import Terminal
 
 CONNECTIONS = 8
 UNBOUNDED = -1
+MAX_RETRY_SECONDS = 10**7
 MAX_CONNECTIONS = 16  # a pass reads no more experts at once
 
 
+@checked
 def download(
     model: ModelName = K3,
     *,
@@ -44,6 +50,7 @@ def download(
     progress: bool = True,
     num_processes: int | None = None,
     process_id: int | None = None,
+    retry_seconds: float | None = None,
 ) -> Survey:
     """Install a hub model, or finish or repair an install. With `stream`, experts are left until they are routed to.
 
@@ -58,6 +65,8 @@ def download(
         raise K3Error("With --stream, a process fetches only its own experts anyway. Leave out one or the other.")
     if connections is not None and connections not in range(1, MAX_CONNECTIONS + 1):
         raise K3Error(f"connections must be from 1 to {MAX_CONNECTIONS}, not {connections!r}.")
+    if retry_seconds is not None and not 0 <= retry_seconds <= MAX_RETRY_SECONDS:
+        raise K3Error(f"retry_seconds must be from 0 to {MAX_RETRY_SECONDS:,}, not {retry_seconds!r}.")
     limit = None if disk_cache is None else UNBOUNDED if str(disk_cache).lower() == "none" else parse_size(disk_cache)
     given, terminal = _folders(dir), Terminal(quiet=not progress)
     with writing(given[0] if given else model):
@@ -65,7 +74,7 @@ def download(
             open_checkpoint(model)
             return survey(model)
         with exclusive(install.folder / PRIVATE / "download.lock", f"downloading into {install.folder}"):
-            _configure(install, given, connections)
+            _configure(install, given, connections, retry_seconds)
             _Download(install, stream or bool(share), UNBOUNDED if share else limit, share, terminal).run()
     return survey(install.folder)
 
@@ -73,7 +82,7 @@ def download(
 def _folders(given: ModelName | Sequence[ModelName]) -> list[Path]:
     """The folders that were given. Several may be joined by a colon, as in `--model`."""
     names = [given] if isinstance(given, str | os.PathLike) else given
-    return [Path(part).expanduser().resolve() for name in names for part in os.fspath(name).split(os.pathsep) if part]
+    return [user_path(part).resolve() for name in names for part in os.fspath(name).split(os.pathsep) if part]
 
 
 def _find_install(model: str, given: list[Path], revision: str | None, terminal: Terminal) -> Install | None:
@@ -103,6 +112,7 @@ def _find_install(model: str, given: list[Path], revision: str | None, terminal:
 
 def _create(folders: list[Path], repository: Repository, terminal: Terminal) -> Install:
     folder, files = folders[0], repository.files()
+    adoption.review_listing(repository.id, files)
     stamps = adoption.require_same_files(files, folders, terminal)
     (folder / PRIVATE).mkdir(parents=True, exist_ok=True)
     with exclusive(folder / PRIVATE / "room.lock"):
@@ -118,11 +128,11 @@ def _link(id: str, folder: Path) -> None:
     link = places.default_folder(id)
     if link.resolve() != folder.resolve() and (link.is_symlink() or not link.exists()):
         link.parent.mkdir(parents=True, exist_ok=True)
-        (new := link.with_name(f".{link.name}.{os.getpid()}")).symlink_to(folder.resolve())
+        (new := link.with_name(f".{link.name}.{secrets.token_hex(4)}")).symlink_to(folder.resolve())
         new.replace(link)
 
 
-def _configure(install: Install, given: list[Path], connections: int | None) -> None:
+def _configure(install: Install, given: list[Path], connections: int | None, retry_seconds: float | None) -> None:
     known = [folder for folder in install.folders[1:] if folder.is_dir()]
     if not given and len(known) < len(install.folders) - 1:
         raise K3Error(f"A folder of this install is not there. {install.cure()}")
@@ -131,6 +141,9 @@ def _configure(install: Install, given: list[Path], connections: int | None) -> 
         (folder / PRIVATE).mkdir(parents=True, exist_ok=True)
     connections = connections or install.ledger.setting("connections")
     install.ledger.configure(other_folders=list(map(str, others)), connections=connections)
+    install.default_patience = retry.DOWNLOAD_SECONDS
+    if retry_seconds is not None:
+        install.ledger.configure(retry_seconds=retry_seconds)
 
 
 class _Download:
@@ -219,10 +232,18 @@ class _Download:
         cure = "Give --dir on a larger drive, or several" + ("." if self.stream else ", or use --stream.")
         for folder in set(homes.values()):
             drive = folder.stat().st_dev
-            needed = sum(sizes[name] for name, home in homes.items() if home.stat().st_dev == drive)
+            here = [name for name, home in homes.items() if home.stat().st_dev == drive]
+            needed = sum(min(sizes[name], self._unallocated_bytes(name)) for name in here)
             require_space(folder, needed, "the download", cure)
             if self.stream and not sparse.allows_holes(folder):
                 raise K3Error(f"The file system of {folder} has no sparse files, which streaming needs.")
+            if self.stream and self.ledger.setting("disk_cache") is not None and not sparse.can_punch(folder / PRIVATE):
+                raise K3Error(f"The file system of {folder} cannot free part of a file. Give --disk_cache none.")
+
+    def _unallocated_bytes(self, name: str) -> int:
+        """Without sparse files, as on exFAT, a partial shard has had all of its room from the start."""
+        partial, size = self.install.partial(name), self.ledger.entries()[name].size
+        return max(0, size - (512 * partial.stat().st_blocks if partial else 0))
 
     def _finish(self, entry: Entry, transfer: Transfer) -> None:
         """If the hash is wrong, fetch again the parts that changed on the disk, and failing that all of them."""

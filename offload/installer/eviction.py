@@ -1,15 +1,16 @@
 """Holding a streaming install's experts within `disk_cache`, the least recently used out first."""
 
 import contextlib
-import fcntl
 import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from absl import logging
+
 from kimi_k3.offload.disk import sparse
 from kimi_k3.offload.disk.buffers import PAGE
-from kimi_k3.offload.disk.files import exclusive
+from kimi_k3.offload.disk.locks import exclusive, is_held
 from kimi_k3.offload.installer.ledger import EVICTABLE, Ledger
 from kimi_k3.offload.installer.parts import Part, State
 
@@ -24,23 +25,18 @@ def keeping_all(private: Path) -> Iterator[None]:
         yield
 
 
-def _is_keeping_all(private: Path) -> bool:
-    with (private / FULL_LOCK).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
-
-
 def make_room(ledger: Ledger, size: int, path: Callable[[str], Path]) -> bool:
     """Whether `size` more bytes may be kept. The caller holds the lock under which all claims are made."""
-    if (limit := ledger.setting("disk_cache")) is None or _is_keeping_all(ledger.path.parent):
+    if (limit := ledger.setting("disk_cache")) is None or is_held(ledger.path.parent / FULL_LOCK):
         return True
+    ledger.store_touches()
     excess = ledger.evictable_bytes() + size - limit
     if size:  # what an unfinished full download left over the bound is given up only by `download --stream`
         excess = min(excess, size)
     while size <= limit and excess > 0 and (victim := _choose(ledger)):
+        if not sparse.can_punch(folder := path(victim.file).parent):
+            logging.log_first_n(logging.WARNING, "%s cannot free part of a file, so no more is kept.", 1, folder)
+            break
         with ledger.durably():  # or after a power cut the hole could pass for the expert
             [victim] = ledger.hand_over([victim], State.CLAIMED)
         sparse.punch(path(victim.file), *_hole(ledger, victim))

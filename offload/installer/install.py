@@ -6,16 +6,21 @@ it is whole and its hash has matched.
 
 import contextlib
 import errno
-import zlib
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from threading import Event
+
+from zlib_ng.zlib_ng import crc32
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.places import LEDGER, PRIVATE
 from kimi_k3.offload.disk import sparse
 from kimi_k3.offload.disk.buffers import Buffer
-from kimi_k3.offload.disk.files import File, exclusive
+from kimi_k3.offload.disk.files import File
+from kimi_k3.offload.disk.locks import exclusive
+from kimi_k3.offload.disk.writing import write_atomically
+from kimi_k3.offload.hub import retry
 from kimi_k3.offload.hub.ranges import Remote
 from kimi_k3.offload.hub.repository import Repository
 from kimi_k3.offload.installer.eviction import make_room
@@ -28,6 +33,7 @@ class Install:
         self.folder, self.ledger = folder, ledger
         self.repository = Repository(ledger.setting("repository"), ledger.setting("commit"))
         self._entries = ledger.entries()
+        self.default_patience = retry.RUN_SECONDS  # `download` and `warm` raise it
         self._remotes: dict[str, Remote] = {}
 
     @classmethod
@@ -63,17 +69,23 @@ class Install:
         return f"Run `kimi-k3 download {self.folder}{' --stream' * bool(self.ledger.setting('stream'))}`."
 
     def remote(self, name: str) -> Remote:
-        return self._remotes.setdefault(name, Remote(self.repository.url(name), self._entries[name]))
+        return self._remotes.setdefault(name, Remote(self.repository.url(name), self._entries[name], self.patience))
+
+    @property
+    def patience(self) -> float:
+        """The seconds for which an outage of the network is waited out."""
+        chosen = self.ledger.setting("retry_seconds")
+        return self.default_patience if chosen is None else chosen
 
     def fetch(self, run: list[Part], cancelled: Event | None = None) -> Buffer:
-        """Fetch neighbouring parts in one request, keep them, and return their bytes."""
+        """Fetch neighbouring parts in one request, keep them if they can be kept, and return their bytes."""
         name, start, stop = run[0].file, run[0].start, run[-1].stop
         data = self.remote(name).fetch(start, stop, cancelled)
         with writing(self.folder):
-            if not (claimed := self.claim(run)):
+            if self.ledger.read_only or not (claimed := self.claim(run)):
                 return data
             sparse.write_durably(self.path(name), start, data.data)
-        crcs = {part.start: zlib.crc32(data.data[part.start - start : part.stop - start]) for part in run}
+        crcs = {part.start: crc32(data.data[part.start - start : part.stop - start]) for part in run}
         self.ledger.settle([part._replace(state=State.PRESENT, crc=crcs[part.start]) for part in claimed])
         return data
 
@@ -97,7 +109,15 @@ class Install:
         if not (link := self.folder / entry.name).exists():
             link.parent.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)
-            link.symlink_to(whole.absolute())
+            try:
+                link.symlink_to(whole.absolute())
+            except OSError as error:  # exFAT has no links
+                if error.errno not in (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP):
+                    raise
+                if self.whole(entry.name) is None:  # it is in the Hugging Face cache
+                    with whole.open("rb") as source, write_atomically(link) as copy:
+                        shutil.copyfileobj(source, copy)
+                    whole = link
         self.ledger.update(entry.name, role="shard", stamp=File(whole).stamp())
 
 

@@ -1,6 +1,5 @@
 """Telling whether an install's bytes are still those that were fetched."""
 
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,9 +21,8 @@ def damaged_parts(install: Install, name: str, advance: Advance = lambda _: None
     file, found = File(install.path(name)), []
     size = file.path.stat().st_size
     for part in install.ledger.parts("file = ? AND state = ?", name, State.PRESENT):
-        crc = 0
-        for chunk in _chunks(file, part.start, min(part.stop, size), advance):
-            crc = zlib.crc32(chunk, crc)
+        crc = file.checksum(part.start, min(part.stop, size))
+        advance(part.nbytes)
         if crc != part.crc and install.ledger.overlapping(name, part.start, part.stop)[0].claim == part.claim:
             found.append(part)
     return found

@@ -2,8 +2,11 @@
 
 import contextlib
 import json
+import math
 import os
+import shutil
 import sqlite3
+import tempfile
 import threading
 import time
 import weakref
@@ -13,11 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.disk.mounts import is_local
 from kimi_k3.offload.hub.repository import Listed
 from kimi_k3.offload.installer.parts import Part, State
 
 VERSION = 1
 BUSY_SECONDS = 120
+TOUCH_SECONDS = 5
+DRIVE_ERRORS = tuple(f"SQLITE_{name}" for name in ("BUSY", "CANTOPEN", "FULL", "IOERR", "PERM", "PROTOCOL", "READONLY"))
 SCHEMA = (
     "CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT)",
     "CREATE TABLE files (name TEXT PRIMARY KEY, size INT, digest TEXT, role TEXT, stamp TEXT, repairs INT DEFAULT 0)",
@@ -38,17 +44,46 @@ class Entry(Listed):
 class Ledger:
     def __init__(self, path: Path) -> None:
         self.path, self._lock = path, threading.RLock()
+        self.read_only = not all(os.access(place, os.W_OK) for place in (path.parent, path) if place.exists())
+        self._touched: dict[tuple[str, int], float] = {}
         with self._translating():
-            uri = path.resolve().as_uri() + ("" if os.access(path.parent, os.W_OK) else "?immutable=1")
-            self._db = sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+            opened = self._snapshot() if self.read_only else path
+            self._db = sqlite3.connect(opened, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         weakref.finalize(self, self._db.close)
-        self.query("PRAGMA synchronous = NORMAL")  # a power cut may undo the last changes
+        # A write-ahead log needs memory that all its users share, so a network file system gets a rollback journal.
+        self._is_local = is_local(opened.parent)
+        if not self._is_local:
+            self._leave_the_log()
+        self.query("PRAGMA fullfsync = ON")  # for macOS
+        self._relax()
         [[self.version]] = self.query("PRAGMA user_version")
         if self.version > VERSION:
             raise K3Error(f"{path} is of a later version than {VERSION}. Upgrade kimi-k3-jax.")
 
+    def _snapshot(self) -> Path:
+        """A private copy, since SQLite must write to apply a log or a journal. A writer may make it outdated."""
+        folder = Path(tempfile.mkdtemp(prefix="kimi-k3-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        for suffix in ("-wal", "-journal", ""):
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(f"{self.path}{suffix}", folder / f"{self.path.name}{suffix}")
+        return folder / self.path.name
+
+    def _leave_the_log(self) -> None:
+        """With the file to itself, SQLite can apply a log without shared memory."""
+        for pragma in ("locking_mode = EXCLUSIVE", "journal_mode = DELETE", "locking_mode = NORMAL"):
+            self.query(f"PRAGMA {pragma}")
+
+    def _relax(self) -> None:
+        """With a log, a power cut may undo the last changes. With a journal, the same setting could tear the file."""
+        [[mode]] = self.query("PRAGMA journal_mode")
+        self._has_log = mode == "wal"
+        self.query(f"PRAGMA synchronous = {'NORMAL' if self._has_log else 'FULL'}")
+
     def create(self, settings: dict[str, Any], files: Iterable[Listed]) -> None:
-        self.query("PRAGMA journal_mode = WAL")
+        if self._is_local:
+            self.query("PRAGMA journal_mode = WAL")
+            self._relax()
         with self.transaction():
             for statement in (*SCHEMA, f"PRAGMA user_version = {VERSION}"):
                 self.query(statement)
@@ -71,12 +106,21 @@ class Ledger:
     def _translating(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError, UnicodeError) as error:
+            if not str(getattr(error, "sqlite_errorname", "SQLITE_IOERR")).startswith(DRIVE_ERRORS):
+                raise self.damaged(str(error)) from error
             raise K3Error(f"{self.path}: {error}. Check that its drive has room and is writable.") from error
+
+    def damaged(self, sign: str) -> K3Error:
+        cure = "Delete it and run `kimi-k3 download HUB_ID --dir FOLDER` again, which keeps the whole shards."
+        return K3Error(f"{self.path} is damaged: {sign:.120}. {cure}")
 
     def setting(self, name: str) -> Any:
         rows = self.query("SELECT value FROM settings WHERE name = ?", name)
-        return json.loads(rows[0][0]) if rows else None
+        try:
+            return json.loads(rows[0][0]) if rows else None
+        except (ValueError, TypeError) as error:
+            raise self.damaged(f"its {name} cannot be read") from error
 
     def configure(self, **settings: Any) -> None:
         for name, value in settings.items():
@@ -104,9 +148,13 @@ class Ledger:
 
     def hand_over(self, parts: Iterable[Part], state: State) -> list[Part]:
         """Set the state whatever it was, which voids earlier claims."""
-        change = "UPDATE parts SET state = ?, claim = claim + 1, used = ? WHERE file = ? AND start = ? RETURNING *"
+        change = "UPDATE parts SET state = ?, claim = claim + 1, used = ? WHERE file = ? AND start = ?"
+        changed = []
         with self.transaction():
-            return [Part(*self.query(change, state, time.time(), part.file, part.start)[0]) for part in parts]
+            for part in parts:
+                self.query(change, state, time.time(), part.file, part.start)
+                changed += self.parts("file = ? AND start = ?", part.file, part.start)
+        return changed
 
     def settle(self, parts: Iterable[Part]) -> None:
         """Store the new state of claimed parts, unless another thread or process has taken them over."""
@@ -116,17 +164,27 @@ class Ledger:
                 self.query(change, part.state, part.crc, part.file, part.start, part.claim)
 
     def touch(self, parts: Iterable[Part]) -> None:
-        """Mark parts as used, the last most recently. A full or read-only disk is ignored, so that a run goes on."""
-        with contextlib.suppress(K3Error), self.transaction():
+        """Mark parts as used, the last most recently. With a journal each commit syncs, so marks are gathered."""
+        with self._lock:
             for part in parts:
-                self.query("UPDATE parts SET used = ? WHERE file = ? AND start = ?", time.time(), part.file, part.start)
+                self._touched[part.file, part.start] = time.time()
+            if self._has_log or time.time() - min(self._touched.values(), default=math.inf) > TOUCH_SECONDS:
+                self.store_touches()
+
+    def store_touches(self) -> None:
+        """A full disk is ignored, so that a run goes on."""
+        with self._lock, contextlib.suppress(K3Error):
+            touched, self._touched = self._touched, {}
+            with self.transaction() if touched else contextlib.nullcontext():
+                for (file, start), used in touched.items():
+                    self.query("UPDATE parts SET used = ? WHERE file = ? AND start = ?", used, file, start)
 
     @contextlib.contextmanager
     def durably(self) -> Iterator[None]:
         with self._lock:
             self.query("PRAGMA synchronous = FULL")
             yield
-            self.query("PRAGMA synchronous = NORMAL")
+            self._relax()
 
     def evictable_bytes(self) -> int:
         [[size]] = self.query(f"SELECT total(stop - start) FROM parts WHERE state > 0 AND {EVICTABLE}")

@@ -34,6 +34,12 @@ class Part(NamedTuple):
         return self.stop - self.start
 
 
+def describe(part: Part) -> str:
+    if part.expert is None:
+        return f"{part.file}: bytes {part.start:,} to {part.stop:,}"
+    return f"{part.file}: layer {part.layer}, expert {part.expert}"
+
+
 def divide(file: str, size: int, tensors: Mapping[str, Tensor]) -> list[Part]:
     """Parts that cover the file."""
     experts: list[Part] = []

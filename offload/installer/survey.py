@@ -1,18 +1,18 @@
 """What of a model is on the disk, and what is missing or damaged."""
 
 import contextlib
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.folder import shard_names
 from kimi_k3.offload.checkpoint.places import ModelName, find_file, find_folders
+from kimi_k3.offload.hub import cache
 from kimi_k3.offload.hub.repository import Listed
 from kimi_k3.offload.installer import integrity
 from kimi_k3.offload.installer.install import Install
 from kimi_k3.offload.installer.ledger import Entry
-from kimi_k3.offload.installer.parts import Part, State
+from kimi_k3.offload.installer.parts import State, describe
 from kimi_k3.offload.installer.streaming import DAMAGED
 from kimi_k3.offload.machine.progress import Advance, Terminal
 
@@ -64,7 +64,7 @@ def _survey_install(install: Install) -> Survey:
             lacking = [part for part in parts if part.state != State.PRESENT]
             found.present_bytes += sum(part.nbytes for part in parts if part.state == State.PRESENT)
             found.missing_experts += len({(part.layer, part.expert) for part in lacking if part.expert is not None})
-            found.damaged += [_describe(part) for part in lacking if part.state == State.DAMAGED]
+            found.damaged += [describe(part) for part in lacking if part.state == State.DAMAGED]
             found.streaming = bool(ledger.setting("stream"))
             found.missing += [name] * (not found.streaming or any(part.expert is None for part in lacking))
         elif whole := install.whole(name):
@@ -84,7 +84,7 @@ def _check(install: Install, entry: Entry, advance: Advance) -> list[str]:
         parts = integrity.damaged_parts(install, entry.name, advance)
         with read_only:
             integrity.condemn(install, entry, parts)
-        return list(map(_describe, parts))
+        return list(map(describe, parts))
     if (path := install.whole(entry.name)) and not integrity.matches(entry, path, advance):
         with read_only:
             install.ledger.update(entry.name, stamp=DAMAGED)
@@ -92,24 +92,18 @@ def _check(install: Install, entry: Entry, advance: Advance) -> list[str]:
     return []
 
 
-def _describe(part: Part) -> str:
-    if part.expert is None:
-        return f"{part.file}: bytes {part.start:,} to {part.stop:,}"
-    return f"{part.file}: layer {part.layer}, expert {part.expert}"
-
-
 def _survey_folders(folders: list[Path], deep: bool, terminal: Terminal) -> Survey:
     paths = {name: find_file(folders, name) for name in shard_names(folders[0])}
-    present = {name: path.resolve() for name, path in paths.items() if path}
+    present = {name: path for name, path in paths.items() if path}
     found = Survey(list(map(str, folders)), shards=len(paths), whole_shards=len(present))
     found.present_bytes = sum(path.stat().st_size for path in present.values())
     found.missing = [name for name in paths if name not in present]
     adopt = f"kimi-k3 download HUB_ID --dir {' --dir '.join(found.folders)}"
     if deep:  # the hub's cache names a file by its hash
-        if not all(re.fullmatch("[0-9a-f]{64}", path.name) for path in present.values()):
+        if not all(map(cache.sha256_of, present.values())):
             raise K3Error(f"{folders[0]} has no hashes to check against. `{adopt}` gets the hub's, and checks it.")
         with terminal.counting("Checking", found.present_bytes) as advance:
-            listed = {Listed(name, path.stat().st_size, path.name): path for name, path in present.items()}
+            listed = {Listed(n, path.stat().st_size, cache.sha256_of(path) or ""): path for n, path in present.items()}
             found.damaged = [file.name for file, path in listed.items() if not integrity.matches(file, path, advance)]
     if found.missing or found.damaged:
         found.cure = f"Run `{'kimi-k3 download HUB_ID' if 'snapshots' in folders[0].parts else adopt}`."

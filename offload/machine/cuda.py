@@ -1,8 +1,9 @@
-"""What JAX does not offer of NVIDIA's driver: the GPU's free memory, pinning memory that we own, and a quick read."""
+"""What JAX does not offer of NVIDIA's driver: facts about a GPU, pinning memory that we own, and a quick read."""
 
 import contextlib
 import ctypes
 import functools
+import re
 import time
 import weakref
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from absl import logging
 from kimi_k3.offload.disk.buffers import Buffer
 
 PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE
+INTEGRATED, MAJOR, MINOR, NUMA_CONFIG = 18, 75, 76, 130  # CU_DEVICE_ATTRIBUTE_
+LEAST_CAPABILITY = {13: (7, 5)}  # for each major version of CUDA that has dropped GPUs which JAX still supports
 
 
 class DriverError(Exception):
@@ -23,14 +26,33 @@ class DriverError(Exception):
 
 
 class Driver:
-    """The first visible GPU, through the primary context, which JAX uses too."""
+    """One of the visible GPUs, through its primary context, which JAX uses too."""
 
-    def __init__(self) -> None:
-        self._library = ctypes.CDLL("libcuda.so.1")
-        self._context = ctypes.c_void_p()
-        self._pinned: set[int] = set()
+    def __init__(self, ordinal: int) -> None:
+        self._library, self._pinned = ctypes.CDLL("libcuda.so.1"), set[int]()
         self._call("cuInit", 0)
-        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), 0)
+        self.count, self._device = self._ask("cuDeviceGetCount"), self._ask("cuDeviceGet", ordinal)
+
+    @property
+    def is_integrated(self) -> bool:
+        """Whether the GPU and the host have one memory between them, as on GB10 and Jetson."""
+        return bool(self._attribute(INTEGRATED))
+
+    @property
+    def is_numa_node(self) -> bool:
+        """Whether the GPU has memory of its own that the system counts with the host's, as on GH200."""
+        return bool(self._attribute(NUMA_CONFIG))
+
+    def problem(self) -> str | None:
+        """Why JAX's plugin cannot run on this GPU, if it cannot."""
+        cuda, capability = max(_plugin_versions()), (self._attribute(MAJOR), self._attribute(MINOR))
+        if capability < (least := LEAST_CAPABILITY.get(cuda, (0, 0))):
+            found = "CUDA {} needs compute capability {}.{}, and this GPU has {}.{}.".format(cuda, *least, *capability)
+        elif (newest := self._ask("cuDriverGetVersion") // 1000) < cuda:
+            found = f"JAX is installed for CUDA {cuda}, and this NVIDIA driver supports up to CUDA {newest}."
+        else:
+            return None
+        return f"{found} Install `jax[cuda{cuda - 1}]` in the place of `jax[cuda{cuda}]`, or use --device cpu."
 
     def memory_bytes(self) -> tuple[int, int]:
         """The GPU's free memory, and its total."""
@@ -80,6 +102,22 @@ class Driver:
         with contextlib.suppress(DriverError), self._current():
             self._call("cuMemHostUnregister", address)
 
+    @functools.cached_property
+    def _context(self) -> ctypes.c_void_p:
+        """Made on first use, since it takes memory on the GPU."""
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context := ctypes.c_void_p()), self._device)
+        return context
+
+    def _attribute(self, number: int) -> int:
+        """An attribute that an older driver does not know counts as 0."""
+        with contextlib.suppress(DriverError):
+            return self._ask("cuDeviceGetAttribute", number, self._device)
+        return 0
+
+    def _ask(self, name: str, *arguments: Any) -> int:
+        self._call(name, ctypes.byref(answer := ctypes.c_int()), *arguments)
+        return answer.value
+
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
         self._call("cuCtxPushCurrent_v2", self._context)
@@ -94,11 +132,14 @@ class Driver:
 
 
 @functools.cache
-def find_driver() -> Driver | None:
-    """NVIDIA's driver, or None if there is no GPU or JAX has no plugin for it."""
-    if not any("cuda" in plugin.name for plugin in metadata.entry_points(group="jax_plugins")):
-        return None
+def find_driver(ordinal: int) -> Driver | None:
+    """NVIDIA's driver for one GPU, or None if there is no such GPU or JAX has no plugin for it."""
     try:
-        return Driver()
+        return Driver(ordinal) if _plugin_versions() else None
     except (OSError, DriverError):
         return None
+
+
+def _plugin_versions() -> list[int]:
+    names = (plugin.name for plugin in metadata.entry_points(group="jax_plugins"))
+    return [int(found[1] or 0) for name in names if (found := re.search(r"cuda(\d*)", name))]

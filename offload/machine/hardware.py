@@ -8,13 +8,15 @@ from typing import Any
 import jax
 import psutil
 
+from kimi_k3.offload.machine.limits import usable_cores
+
 
 def hardware(device: Any = None) -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
     return {
         "cpu": names[0] if names else platform.processor() or platform.machine(),
-        "cores": psutil.cpu_count(),
+        "cores": usable_cores(),
         "memory_bytes": psutil.virtual_memory().total,
         "system": f"{platform.system()} {platform.machine()}",
         "jax": jax.__version__,

@@ -1,5 +1,8 @@
-"""What memory this process may use, and what it has used."""
+"""What this process may use of the machine's memory, cores and open files, and what it has used."""
 
+import contextlib
+import math
+import os
 import re
 import resource
 import sys
@@ -9,34 +12,67 @@ from pathlib import Path
 import psutil
 
 HEADROOM = 0.2  # a machine that pages is far slower than one with a smaller cache
+OPEN_FILES = 10_240  # the most that macOS grants
 
 
-def default_budget(returned_bytes: int = 0) -> int:
+def default_budget(returned_bytes: int = 0, gpu_bytes: int = 0) -> int:
     """What the process holds, and most of what the machine and its control groups have left.
 
-    `returned_bytes` of what the process holds are counted as free.
+    `returned_bytes` of what the process holds are counted as free. `gpu_bytes` are taken off the machine's free memory.
     """
-    free = min([psutil.virtual_memory().available, *cgroup_room()]) + returned_bytes
+    free = min([max(0, psutil.virtual_memory().available - gpu_bytes), *cgroup_room()]) + returned_bytes
     return resident_bytes() - returned_bytes + int((1 - HEADROOM) * free)
 
 
 def cgroup_room(root: Path = Path("/")) -> Iterator[int]:
     """The room under each memory limit that binds this process, leaving out page cache that can be dropped."""
-    membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            mount, limit_name, held_name = root / "sys/fs/cgroup", "memory.max", "(?:anon|shmem)"
-        elif "memory" in controllers.split(","):
-            mount, limit_name, held_name = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_(?:rss|shmem)"
-        else:
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (mount / level for level in (group, *group.parents)):
-            if (folder / limit_name).exists() and (limit := (folder / limit_name).read_text().strip()).isdigit():
-                usage = folder / "memory.stat"
-                held = re.findall(rf"^{held_name} (\d+)$", usage.read_text() if usage.exists() else "", re.MULTILINE)
+    for folder in _cgroups("memory", root):
+        for limit_name, held_name in ("memory.max", "(?:anon|shmem)"), ("memory.limit_in_bytes", "total_(?:rss|shmem)"):
+            if (limit := _read(folder / limit_name)).isdigit():
+                held = re.findall(rf"^{held_name} (\d+)$", _read(folder / "memory.stat"), re.MULTILINE)
                 yield max(0, int(limit) - sum(map(int, held)))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that it may run on, or fewer under a control group's quota, as `docker run --cpus` sets."""
+    cores = [_allowed_cores()]
+    for folder in _cgroups("cpu", root):
+        first_version = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        if quota := re.fullmatch(r"(\d+) ([1-9]\d*)", _read(folder / "cpu.max") or first_version):
+            cores.append(math.ceil(int(quota[1]) / int(quota[2])))
+    return max(1, min(cores))
+
+
+def keep_to_cpu_quota() -> None:
+    """XLA starts a thread for each core that it sees, and under a quota they would be throttled together."""
+    if (cores := usable_cores()) < _allowed_cores() and not os.environ.keys() & {"PJRT_NPROC", "NPROC"}:
+        os.environ["PJRT_NPROC"] = os.environ["NPROC"] = str(cores)  # the second is for older versions
+
+
+def allow_open_files() -> None:
+    """K3 and its int8 copy are 190 files, and macOS allows 256 unless it is asked for more."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < OPEN_FILES:
+        with contextlib.suppress(ValueError, OSError):
+            wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """The folders of this process's control group and of those above it, in either version."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount, group = root / "sys/fs/cgroup" / (controllers and controller), Path(path.lstrip("/"))
+            yield from (mount / level for level in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    return path.read_text().strip() if path.exists() else ""
 
 
 def resident_bytes() -> int:

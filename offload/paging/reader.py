@@ -3,7 +3,8 @@
 import heapq
 import itertools
 import threading
-from collections.abc import Callable, Hashable
+import time
+from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -12,7 +13,10 @@ from functools import partial
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.blocks import Block
 from kimi_k3.offload.disk.buffers import PAGE, Buffer
+from kimi_k3.offload.disk.files import CHECKED_BYTES
+from kimi_k3.offload.paging.traffic import Traffic
 
+HUB = "hub"
 THREADS = 4  # for each drive
 PIECE_BYTES = 32 << 20  # more than an expert, and little enough that an urgent read soon gets its turn
 
@@ -29,7 +33,8 @@ class Read:
 
     block: Block
     buffer: Buffer
-    pieces: list[futures.Future[None]]
+    traffic: Traffic
+    pieces: dict[futures.Future[None], tuple[str, int]] = field(default_factory=dict)  # with their drives and bytes
     fetched_bytes: int = 0
     cancelled: threading.Event = field(default_factory=threading.Event)  # ends a fetch, which may wait for minutes
 
@@ -38,8 +43,10 @@ class Read:
 
     def wait(self) -> None:
         try:
-            for piece in self.pieces:
+            for piece, (drive, size) in self.pieces.items():
+                start = time.perf_counter()
                 piece.result()
+                self._count(piece, drive, size, time.perf_counter() - start)
         except K3Error as error:
             raise K3Error(f"Reading {self.block.name}: {error}") from error
 
@@ -48,9 +55,11 @@ class Read:
 
         The buffer is still being written until `done`.
         """
-        begun = sum(not piece.cancel() for piece in self.pieces)
+        begun = [piece for piece in self.pieces if not piece.cancel()]
         self.cancelled.set()
-        return self.block.nbytes * begun // len(self.pieces)
+        for piece in begun:
+            self._count(piece, *self.pieces[piece])
+        return self.block.nbytes * len(begun) // len(self.pieces)
 
     def abandon(self) -> int:
         """Cancel, and wait until the buffer is left alone."""
@@ -58,24 +67,30 @@ class Read:
         futures.wait([piece for piece in self.pieces if not piece.cancelled()])
         return wasted
 
+    def _count(self, piece: futures.Future[None], drive: str, size: int, wait_seconds: float = 0.0) -> None:
+        self.traffic.count_drive(drive, size, wait_seconds)
+        self.pieces[piece] = drive, 0  # so that it counts once
+
 
 class Reader:
-    def __init__(self) -> None:
-        self._lanes: dict[Hashable, _Lane] = {}
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic, self._lanes = traffic, dict[str, _Lane]()
 
     def start(self, block: Block, buffer: Buffer, urgency: Urgency) -> Read:
-        read = Read(block, buffer, [])
+        read = Read(block, buffer, self._traffic)
         for extent in block.extents:
             file, size = extent.file, extent.stop - extent.start
             if file.has(extent.start, extent.stop):
-                lane, step = self._lane(file.drive, THREADS), PIECE_BYTES
+                drive, threads, step = file.drive, THREADS, PIECE_BYTES
             else:
-                lane, step = self._lane("the hub", file.connections), PAGE + size  # one request
+                drive, threads, step = HUB, file.connections, CHECKED_BYTES + size  # one request
                 read.fetched_bytes += size
-            for page in range(extent.start - extent.start % PAGE, extent.stop, step):
-                start, stop = max(page, extent.start), min(page + step, extent.stop)
-                target = buffer[extent.position + page - extent.start :]
-                read.pieces.append(lane.submit(urgency, partial(file.read, start, stop, target, read.cancelled)))
+            # Pieces meet where checksums do, so that a file that is checked need not be read twice.
+            for edge in range(extent.start - extent.start % min(step, CHECKED_BYTES), extent.stop, step):
+                start, stop = max(edge, extent.start), min(edge + step, extent.stop)
+                target = buffer[extent.position + start - start % PAGE - extent.start :]
+                work = partial(file.read, start, stop, target, read.cancelled)
+                read.pieces[self._lane(drive, threads).submit(urgency, work)] = drive, stop - start
         return read
 
     def close(self) -> None:
@@ -83,7 +98,7 @@ class Reader:
         while self._lanes:
             self._lanes.popitem()[1].pool.shutdown()
 
-    def _lane(self, key: Hashable, threads: int) -> "_Lane":
+    def _lane(self, key: str, threads: int) -> "_Lane":
         if key not in self._lanes:
             self._lanes[key] = _Lane(threads)
         return self._lanes[key]

@@ -37,7 +37,8 @@ class LayerSource:
     def __init__(self, index: WeightIndex, settings: Settings, int8: frozenset[str]) -> None:
         """`int8` names the classes of tensors that `index` has in int8 already."""
         self.index, self.config, self.settings, self._int8 = index, index.config, settings, int8
-        self.traffic, self.reader = Traffic(), Reader()
+        self.traffic = Traffic()
+        self.reader = Reader(self.traffic)
         self.preferred: Mapping[int, list[int]] = {}  # for each layer, the experts that fill free slots of its cache
         gpu, kernels = settings.gpu, settings.kernels
         self._link = Link(gpu.driver, self.traffic, kernels) if gpu else None

@@ -1,6 +1,6 @@
 """Counts of the bytes that passes moved, and of the time that they waited."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -26,11 +26,17 @@ class Traffic:
     cached_tokens: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    # By mount point, or "hub": the bytes that were read from each drive, and the time spent waiting for it.
+    drive_bytes: dict[str, int] = field(default_factory=dict)
+    drive_wait_seconds: dict[str, float] = field(default_factory=dict)
 
     @property
     def total_bytes(self) -> int:
         return self.backbone_bytes + self.expert_bytes + self.embedding_bytes
 
+    def count_drive(self, drive: str, size: int, wait_seconds: float = 0.0) -> None:
+        self.drive_bytes[drive] = self.drive_bytes.get(drive, 0) + size
+        self.drive_wait_seconds[drive] = self.drive_wait_seconds.get(drive, 0.0) + wait_seconds
+
     def reset(self) -> None:
-        for counter in fields(self):
-            setattr(self, counter.name, counter.default)
+        vars(self).update(vars(Traffic()))

@@ -28,6 +28,7 @@ def embed(weights: LayerSource, chunks: list[Chunk]) -> list[Activations]:
     except K3Error as error:
         raise K3Error(f"Reading the embedding: {error}") from error
     weights.traffic.embedding_bytes += rows.nbytes
+    weights.traffic.count_drive(table.file.drive, rows.nbytes)
     for chunk in chunks:
         embeddings = np.zeros((chunk.rows, config.width), chunk.sequence.spec.dtype)
         embeddings[: len(chunk.ids)] = rows[np.searchsorted(tokens, chunk.ids)]

@@ -1,9 +1,13 @@
 import io
 import json
+import signal
+import subprocess
 
 import pytest
-from command import kimi
-from tiny import K3
+from command import EXECUTABLE, kimi
+from tiny import K3, add_tokenizer, quiet
+
+from kimi_k3 import K3Error
 
 
 def test_a_conversation_goes_on_from_saved_state(monkeypatch, tmp_path):
@@ -43,3 +47,23 @@ def test_a_bad_conversation(tmp_path, text, cause):
     (tmp_path / "chat").write_text(text)
     run = kimi("tokenize", "--chat", tmp_path / "chat")
     assert run.status == 2 and cause in run.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGHUP, signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
+def test_a_signal_loses_no_reply_and_a_second_chat_is_refused(folder, tmp_path, monkeypatch, ending):
+    state, model = tmp_path / "state", add_tokenizer(folder)
+    flags = ["--model", model, "--backbone", "original", "--max_tokens", "2", "--save_state", state]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([EXECUTABLE, "chat", *flags], **pipes) as first:
+        print("Hi\n/help" + "\n/reset\n/help" * (ending == signal.SIGHUP), file=first.stdin, flush=True)
+        prompts = (line for line in first.stderr if "/reset starts again" in line)
+        assert all(next(prompts) for _ in range(1 + (ending == signal.SIGHUP)))
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+        assert "Another process is saving" in kimi("chat", *flags, "--load_state", state).err
+        with pytest.raises(K3Error, match="Another process is saving"):
+            quiet(model).save_state(state)
+        first.send_signal(ending)
+        assert first.wait() == (-ending if ending == signal.SIGKILL else 128 + ending)
+    roles = [message["role"] for message in quiet(model).load_state(state)]
+    assert roles == ([] if ending == signal.SIGHUP else ["user", "assistant"])  # only the signal saves the /reset

@@ -2,6 +2,7 @@ import json
 import re
 import signal
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 from tiny import K3, add_tokenizer, close, expected, ids
 
+from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.disk.sizes import parse_size
 
 IDS = ",".join(map(str, ids("prompt5")))
@@ -71,7 +73,7 @@ def test_flags_from_a_file(tmp_path):
         (["generate", "--ids", "1", "--memory", "1MB"], "minimum is"),
         (["generate", "--ids", "1", "--top_k", "0"], "top_k"),
         (["generate", "--flagfile=/no/such/file"], "/no/such/file"),
-        (["logits", "--ids", "1", "--out", "/no/such/file"], "no folder /no/such"),
+        (["logits", "--ids", "1", "--out", "/dev/null/file"], "/dev/null is not a folder"),
         (["tokenize", "--prompt", "a"], "tiktoken.model"),
         (["bench", "--layers", "10"], "from 1 to 9"),
     ],
@@ -101,3 +103,36 @@ def test_ctrl_c_and_a_closed_pipe_end_it_quietly(how, status):
         process.send_signal(signal.SIGINT) if how == "interrupt" else process.stdout.close()
         assert process.wait(60) == status
         assert b"Traceback" not in process.stderr.read()
+
+
+INTERRUPTED = """
+import signal, sys
+sys.addaudithook(lambda event, names: event == "import" and names[0] == "jax" and signal.raise_signal(signal.SIGINT))
+sys.argv[1:] = ["doctor"]
+from kimi_k3.app.entry import run
+run()
+"""
+
+
+def test_ctrl_c_during_the_imports():
+    run = subprocess.run([sys.executable, "-P", "-c", INTERRUPTED], capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (130, "\nkimi-k3: interrupted\n")
+    assert "kimi_k3.app.entry" in EXECUTABLE.read_text()
+
+
+def test_output_files_get_their_folders(tmp_path):
+    common = "--model", K3, "--ids", "1,2", "--backbone", "original"
+    assert kimi("logits", *common, "--out", tmp_path / "a/b/logits").status == 0
+    assert kimi("generate", *common, "--max_tokens", 1, "--trace", tmp_path / "c/trace").status == 0
+    assert (tmp_path / "a/b/logits").is_file() and (tmp_path / "c/trace").is_file()
+    assert "trace is not a folder" in kimi("logits", *common, "--out", tmp_path / "c/trace/logits").err
+
+
+def test_each_drive_is_reported(monkeypatch):
+    monkeypatch.setattr(File, "drive", property(lambda file: "/odd" if int(file.name[6:11]) % 2 else "/even"))
+    command = "generate", "--model", K3, "--ids", "1,2", "--backbone", "original", "--max_tokens", 3
+    stats = json.loads(kimi(*command, "--json").out)["stats"]
+    assert stats["drive_bytes"].keys() == stats["drive_wait_seconds"].keys() == {"/odd", "/even"}
+    assert min(stats["drive_bytes"].values()) > 0.3 * stats["disk_bytes"]
+    assert sum(stats["drive_bytes"].values()) == pytest.approx(stats["disk_bytes"], rel=0.1)
+    assert "Drive /even: read" in kimi(*command).err

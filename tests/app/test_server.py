@@ -1,16 +1,23 @@
 """The official client against a real server process, on k3-nano."""
 
+import http.client
 import json
 import math
+import signal
 import time
+from urllib.parse import urlsplit
 
 import openai
 import pytest
 from serving import KEY, health, send, serving
+from tiny import DATA
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": CITY}}]
+UNIQUE = {"strict": True, "schema": {"type": "array", "uniqueItems": True}}
+REQUESTS = json.loads((DATA / "requests.json").read_text())
+ORIGIN = "http://localhost:3000"
 ENDLESS = {"prompt": "import os\n" * 6, "max_tokens": 400, "temperature": 0}
 
 
@@ -27,7 +34,8 @@ def state(tmp_path_factory):
 def server(state):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KIMI_K3_HOME", str(state.parent / "home"))
-        with serving("--max_batch", 2, "--max_queue", 1, "--max_context", 500, "--save_state", state) as started:
+        limits = "--max_batch", 2, "--max_queue", 1, "--max_context", 500
+        with serving(*limits, "--save_state", state, "--cors", f"{ORIGIN}/") as started:
             yield started
 
 
@@ -123,12 +131,19 @@ def test_echo_scores_the_prompt(client):
         ({"presence_penalty": 0.5}, "presence_penalty"),
         ({"top_k": 4}, "use experts_per_token"),
         ({"temperature": "1"}, "temperature"),
-        ({"reasoning_effort": "medium"}, "reasoning_effort"),
+        ({"reasoning_effort": "extreme"}, "reasoning_effort"),
+        ({"reasoning_effort": "none", "thinking": {"type": "enabled"}}, "contradict"),
+        ({"chat_template_kwargs": {"colour": 1}}, "chat_template_kwargs.colour"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f"}}}, "no tool 'f'"),
+        ({"messages": [user("Hi") | {"partial": True}]}, "can be partial"),
+        ({"messages": [user("")] * 100_000}, "65,536 messages"),
+        ({"messages": [user("")] * 60_000}, "more tokens than the limit of 500"),
+        ({"messages": [user("A word. " * 2_000_000)]}, "more tokens than the limit of 500"),
         ({"experts_per_token": 81}, "from 1 to 80"),
         ({"max_tokens": 500}, "limit of 500"),
         ({"n": 4}, "3 choices"),
         ({"tool_choice": {"type": "function"}}, "tool_choice"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"strict": True}}}, "not constrained"),
+        ({"response_format": {"type": "json_schema", "json_schema": UNIQUE}}, "cannot be enforced.*uniqueItems"),
         ({"messages": [{"role": "robot"}]}, "messages.0.role"),
         ({"messages": [{"role": "tool", "content": ""}]}, "matches no call"),
         ({"messages": [user([{"type": "image_url", "image_url": {"url": "a.png"}}])]}, "no vision tower"),
@@ -138,6 +153,68 @@ def test_a_field_that_cannot_be_honoured(client, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause) as refusal:
         chat(client, [user("Hi")], frequency_penalty=0, user="someone", extra_body=fields)
     assert refusal.value.type == "invalid_request_error"
+
+
+def answer(client, name, **changes):
+    request = REQUESTS[name] | changes
+    [choice] = chat(client, request.pop("messages"), extra_body=request).choices
+    return choice
+
+
+def test_a_partial_message_is_gone_on_with(client):
+    message = answer(client, "partial").message
+    assert (message.content, hasattr(message, "reasoning_content")) == (" Peru is Lima.", False)
+
+
+@pytest.mark.parametrize("changes", [{}, {"tools": TOOLS, "tool_choice": "none"}])
+def test_no_call_where_no_tool_is_offered(client, changes):
+    choice = answer(client, "no_tools", **changes)
+    assert (choice.message.tool_calls, choice.finish_reason) == (None, "stop")
+
+
+def test_the_ways_to_set_thinking(client):
+    def outcome(name, **changes):
+        message = answer(client, name, **changes).message
+        return message.content, getattr(message, "reasoning_content", None)
+
+    off = outcome("no_tools", reasoning_effort="none")
+    assert outcome("thinking") == outcome("template_kwargs") == off and off[1] is None
+    medium, high = (chat(client, [user("Hi there")], max_tokens=1, reasoning_effort=e) for e in ("medium", "high"))
+    assert high.usage.prompt_tokens_details.cached_tokens > medium.usage.prompt_tokens_details.cached_tokens + 60
+    assert outcome("effort_medium") == outcome("no_tools", reasoning_effort="high")
+
+
+@pytest.mark.parametrize("name", ["strict_tool", "named_tool", "one_call"])
+def test_one_call_whose_arguments_fit(client, name):
+    choice = answer(client, name)
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")
+    assert json.loads(call.function.arguments) == {"city": "Paris"} and choice.message.reasoning_content
+
+
+def test_content_that_fits_a_schema_in_each_choice(client):
+    request = REQUESTS["strict_schema"] | {"n": 2, "temperature": 0.3, "seed": 1}
+    for choice in chat(client, request.pop("messages"), extra_body=request).choices:
+        assert json.loads(choice.message.content) in ({"sky": "clear"}, {"sky": "cloudy"})
+
+
+def test_stalled_uploads_hold_no_place_in_the_queue(server, client):
+    stalled = [send(server, "/v1/completions", b"{", **{"Content-Length": "1000"}) for _ in range(40)]
+    health(server)
+    assert complete(client, "It").usage.completion_tokens == 8
+    for connection in stalled:
+        connection.close()
+
+
+def test_only_the_named_origin_is_allowed(server):
+    def allowed(origin):
+        asking = {"Origin": origin, "Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "a"}
+        connection = http.client.HTTPConnection(urlsplit(server.url).netloc)
+        connection.request("OPTIONS", "/v1/models", "", asking)
+        return connection.getresponse().getheader("Access-Control-Allow-Origin")
+
+    assert (allowed(ORIGIN), allowed("http://localhost:3001")) == (ORIGIN, None)
+    assert "chat completions" in json.load(send(server, "/v1/responses", {}).getresponse())["error"]["message"]
 
 
 def test_other_refusals(server, client):
@@ -168,7 +245,7 @@ def test_a_full_queue_and_clients_that_leave(server, client):
 def test_stopping_answers_the_clients_and_saves_the_state(server, state):
     connection = send(server, "/v1/completions", ENDLESS)
     wait_for(server, running=1)
-    server.process.terminate()
+    server.process.send_signal(signal.SIGHUP)
     assert connection.getresponse().status == 503
     server.process.wait(60)
     assert list(state.glob("steps/1/arrays"))

@@ -8,7 +8,7 @@ from decoding import ask
 from tiny import K3, add_tokenizer, quiet
 
 from kimi_k3 import K3Error
-from kimi_k3.app.server import exchange
+from kimi_k3.app.server import exchange, uploads
 from kimi_k3.app.server.bodies import ChatBody
 from kimi_k3.app.server.choices import TextChoice
 from kimi_k3.offload.api.service import Service
@@ -41,3 +41,32 @@ def test_images_come_as_data_urls_alone(folder):
         with pytest.raises(K3Error, match=cause):
             requests(*urls)
     service.close()
+
+
+def test_large_bodies_share_a_bound_and_a_silent_one_is_dropped(monkeypatch):
+    monkeypatch.setattr(uploads, "LARGE_BODIES_BYTES", 700_000)
+    monkeypatch.setattr(uploads, "SILENT_SECONDS", 0.2)
+    receiver = uploads.Uploads()
+
+    class Upload:
+        headers = {}  # noqa: RUF012
+
+        def __init__(self, size, stalls=False):
+            self.size, self.stalls = size, stalls
+
+        async def stream(self):
+            yield bytes(self.size)
+            await asyncio.sleep(60 * self.stalls)
+
+    async def outcome(upload):
+        try:
+            async with receiver.receive(upload) as (_, worker):
+                return worker._thread_name_prefix.rpartition("-")[2]
+        except exchange.Refusal as refusal:
+            return refusal.status
+
+    async def outcomes():
+        first = await asyncio.gather(*map(outcome, [Upload(600_000, stalls=True), Upload(300_000), Upload(200_000)]))
+        return [*first, await outcome(Upload(300_000))]
+
+    assert asyncio.run(outcomes()) == [408, 429, "small", "large"]

@@ -1,4 +1,6 @@
+import contextlib
 import io
+import itertools
 import json
 import struct
 import zlib
@@ -88,3 +90,19 @@ def test_an_oversized_image_is_refused_by_its_header(side):
 def test_other_files(data, message):
     with pytest.raises(K3Error, match=message):
         Image.from_bytes(data)
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP"])
+def test_bad_exif_data(form):
+    """A malformed tag beside the orientation is passed over, and no other damage gives a traceback."""
+
+    def with_exif(data):
+        PIL.Image.new("RGB", (8, 4)).save(file := io.BytesIO(), form, exif=b"Exif\0\0" + data)
+        return Image.from_bytes(file.getvalue())
+
+    turned, text_as_resolution = struct.pack("<HHII", 0x112, 3, 1, 6), struct.pack("<HHI4s", 0x11A, 2, 4, b"abc")
+    sound = b"II*\0" + struct.pack("<IH", 8, 2) + turned + text_as_resolution + bytes(4)
+    assert with_exif(sound).size == (4, 8)
+    for place, byte in itertools.product(range(len(sound)), (0, 2, 5, 255)):
+        with contextlib.suppress(K3Error):
+            with_exif(sound[:place] + bytes([byte]) + sound[place + 1 :])

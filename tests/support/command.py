@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from kimi_k3.app.main import main, make_parser
+from kimi_k3.app.main import main, parse_arguments
 
 EXECUTABLE = Path(sys.executable).with_name("kimi-k3")
 
@@ -14,7 +14,7 @@ EXECUTABLE = Path(sys.executable).with_name("kimi-k3")
 def kimi(*args):
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
         try:
-            status = main(make_parser().parse_args([str(arg) for arg in args]))
+            status = main(parse_arguments([str(arg) for arg in args]))
         except SystemExit as stop:
             status = stop.code
     return SimpleNamespace(status=status, out=out.getvalue(), err=err.getvalue())

@@ -106,7 +106,9 @@ class Hub:
             if not self._receive(handler, "api"):
                 handler.reply(200, json.dumps({"id": ID, "sha": COMMIT}).encode())
         elif path == f"/api/models/{ID}/tree/{COMMIT}":
-            if not self._receive(handler, "api"):
+            if (fault := self._receive(handler, "api", "tree")) == "stalled":
+                time.sleep(30)
+            elif not fault:
                 handler.reply(200, json.dumps([self._listed(name) for name in self.files]).encode())
         elif (match := re.fullmatch(f"/{ID}/resolve/(main|{COMMIT})/(.+)", path)) and match[2] in self.files:
             self._resolve(handler, match[2])
@@ -156,6 +158,8 @@ class Hub:
                 handler.reply(206 if last < len(data) else 416, body, headers, rate=self.rate)
             case "dropped":
                 handler.reply(206, body, headers, sent=len(body) // 2)
+            case "unreachable":
+                handler.close_connection = True
             case "stalled":
                 handler.reply(206, body, headers, sent=len(body) // 2)
                 time.sleep(5)

@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+import os
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -47,6 +48,8 @@ def _slow_copy(values):
 
 class Driver:
     """Lets the CPU stand in for a GPU. As on NVIDIA's, a copy reads its buffer some time after it was asked for."""
+
+    is_integrated = is_numa_node = False
 
     def pin(self, buffer):
         pass
@@ -111,6 +114,17 @@ def edit_tensor(folder, layer, name, change):
     tensors = load_file(shard(folder, layer))
     tensors[f"{LAYER}.{layer}.{name}"] = change(tensors[f"{LAYER}.{layer}.{name}"])
     save_file(tensors, shard(folder, layer))
+
+
+def flip(path, place, mask=0x01):
+    """Change one byte, and leave the file's size and modification time as they were."""
+    status = path.stat()
+    with path.open("r+b") as file:
+        file.seek(place)
+        byte = file.read(1)[0]
+        file.seek(place)
+        file.write(bytes([byte ^ mask]))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def edit_json(path, change):

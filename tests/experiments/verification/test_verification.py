@@ -1,17 +1,21 @@
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from command import kimi
 from decoding import forced_logits
-from safetensors.numpy import save_file
+from safetensors.numpy import save, save_file
 from studies import corpus, positions
 from tiny import K3, expected, ids, quiet
 
 from kimi_k3 import K3Error
 from kimi_k3.experiments import verify
+from kimi_k3.experiments.report.page import Report
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request, TeacherForcing
+
+ZEROS = np.zeros((2, 3, 288), np.float32)
 
 
 @pytest.mark.slow
@@ -71,7 +75,10 @@ def test_thresholds_set_the_exit_status(tmp_path):
     [
         ({"logits": np.zeros((3, 288), np.float32)}, "no `input_ids`"),
         ({"logits": np.zeros((3, 99), np.float32), "input_ids": np.arange(3)}, "tokens, 288"),
-        ({"logits": np.zeros((2, 288), np.float32), "input_ids": np.arange(3)}, "for 2 tokens"),
+        ({"logits": np.zeros((2, 288), np.float32), "input_ids": np.arange(3)}, "an id and a mask for each row"),
+        ({"logits": ZEROS, "input_ids": np.ones((3, 2), int)}, "an id and a mask for each row"),
+        ({"logits": ZEROS, "attention_mask": np.array([[1, 0, 1], [1, 1, 1]])}, "one unbroken run"),
+        ({"logits": ZEROS, "attention_mask": np.full((2, 3), 2)}, "1 for a token"),
         ({"logits": np.full((3, 288), np.nan, np.float32), "input_ids": np.arange(3)}, "not finite"),
     ],
 )
@@ -79,3 +86,49 @@ def test_outside_logits_that_do_not_fit(tmp_path, tensors, message):
     save_file(tensors, tmp_path / "theirs")
     with pytest.raises(K3Error, match=message):
         verify(K3, out=tmp_path / "out", against=tmp_path / "theirs", progress=False)
+
+
+def padded(side):
+    """Two of the oracle's prompts, padded as an engine would, with NaN for the padding's logits."""
+    batch = {"logits": np.full((2, 37, 288), np.nan, np.float32), "input_ids": np.full((2, 37), -100)}
+    batch["attention_mask"] = np.zeros((2, 37), np.int64)
+    for row, prompt in enumerate(["prompt5", "prompt37"]):
+        place = slice(-len(ids(prompt)), None) if side == "left" else slice(len(ids(prompt)))
+        for array, values in zip(batch.values(), (expected()[f"{prompt}.logits"], ids(prompt), 1), strict=True):
+            array[row, place] = values
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "dtype", "most"),
+    [
+        ("theirs.safetensors", "left", np.float32, 1e-6),
+        ("theirs.safetensors", "right", ml_dtypes.bfloat16, 1e-3),
+        ("theirs.NPZ", "right", np.float16, 1e-5),
+        ("theirs.npz", "left", ml_dtypes.bfloat16, 1e-3),
+    ],
+)
+def test_a_padded_batch_from_another_engine(tmp_path, monkeypatch, name, side, dtype, most):
+    monkeypatch.setattr("kimi_k3.experiments.verification.study._report", lambda *_: Report("", ""))
+    batch = padded(side)
+    batch["logits"] = batch["logits"].astype(dtype)
+    with (tmp_path / name).open("wb") as file:
+        file.write(save(batch)) if "safe" in name else np.savez_compressed(file, **batch)
+    summary = verify(K3, out=tmp_path / "out", against=tmp_path / name, max_kl=most, progress=False).summary
+    assert (summary["failures"], summary["corpus"]["documents"], summary["corpus"]["tokens"]) == ([], 2, 42)
+
+
+def test_a_batch_of_bare_logits_must_have_a_sequence_for_each_document(tmp_path, monkeypatch):
+    monkeypatch.setattr("kimi_k3.experiments.verification.study._report", lambda *_: Report("", ""))
+    np.save(path := tmp_path / "theirs.npy", [expected()[f"{name}.logits"][:5] for name in ("prompt5", "prompt37")])
+
+    def run(documents):
+        return verify(K3, corpus(tmp_path, documents), out=tmp_path / "out", against=path, max_kl=1e-6, progress=False)
+
+    with pytest.raises(K3Error, match=r"sequences of \[5, 5\] tokens"):
+        run([[*ids("prompt5"), *ids()[:5]]])
+    assert run([ids("prompt5"), ids()[:5]]).summary["failures"] == []
+    for array, message in (np.asfortranarray(ZEROS), "Fortran order"), (np.array([{}]), "not a NumPy file of numbers"):
+        np.save(path, array)
+        with pytest.raises(K3Error, match=message):
+            run([ids()])

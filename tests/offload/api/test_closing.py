@@ -66,14 +66,15 @@ def test_a_closed_model_says_so(method):
     (model := quiet()).close()
     model.close()
     with pytest.raises(K3Error, match="is closed"):
-        getattr(model, method)({} if method == "preload" else [1])
+        getattr(model, method)({} if method == "preload" else "folder" if "state" in method else [1])
     assert (model.config.layers, model.variant.top_k, "closed" in repr(model)) == (9, 4, True)
 
 
-def test_a_callback_cannot_close_its_model():
+def test_a_callback_cannot_call_or_close_its_model():
     model = quiet()
-    with pytest.raises(K3Error, match="own callbacks"):
-        model.generate([1], on_text=lambda _: model.close())
+    for callback in (lambda _: model.close(), lambda _: model.logits([1]), lambda _: model.generate([1])):
+        with pytest.raises(K3Error, match="own callbacks"):
+            model.generate([1], on_text=callback)
     assert len(model.generate([1], max_tokens=2, ignore_eos=True).token_ids) == 2
 
 

@@ -1,18 +1,23 @@
 import errno
+import itertools
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import zlib
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from command import kimi
 from safetensors import safe_open
-from tiny import K3, LAYER, all_tensors, close, edit_tensor, ids, quiet, shard, single_file
+from tiny import K3, LAYER, all_tensors, close, edit_tensor, flip, ids, quiet, shard, single_file, squeezed
 
 from kimi_k3 import K3Error
-from kimi_k3.offload.checkpoint import int8
+from kimi_k3.offload.checkpoint import checked, int8
+from kimi_k3.offload.disk.files import CHECKED_BYTES
 
 BUILD = """
 import os, sys
@@ -62,7 +67,7 @@ def test_it_is_versioned_safetensors_and_built_once(home):
     logits()
     assert len(first) == 10
     assert copies(home) == first
-    with safe_open(next(home.glob("int8-v1/*/layer-003.*")), "numpy") as file:
+    with safe_open(next(home.glob("int8-v1/*/layer-003.*.safetensors")), "numpy") as file:
         assert (file.metadata()["format"], file.metadata()["version"]) == ("kimi-k3-int8", "1")
         assert file.get_tensor(f"{LAYER}.3.self_attn.o_proj.weight_int8").dtype == np.int8
 
@@ -81,7 +86,7 @@ def test_a_changed_source_is_never_served_stale_even_with_its_time_put_back(fold
 
 def test_a_truncated_copy_is_rebuilt(home):
     before = logits()
-    os.truncate(next(home.glob("int8-v1/*/layer-003.*")), 5000)
+    os.truncate(next(home.glob("int8-v1/*/layer-003.*.safetensors")), 5000)
     np.testing.assert_array_equal(logits(), before)
 
 
@@ -113,3 +118,57 @@ def test_a_disk_that_fills_leaves_nothing_partial(home, monkeypatch):
     with pytest.raises(K3Error, match="No space left"):
         logits()
     assert [path.name for path in home.glob("int8-v1/*/*")] == ["lock"]
+
+
+def damage(home):
+    path = next(home.glob("int8-v1/*/layer-003.*.safetensors"))
+    flip(path, path.stat().st_size // 2, 0x40)
+    return path
+
+
+def test_damage_is_found_by_doctor_and_rebuilt_by_the_next_run(home, caplog):
+    def damaged():
+        run = kimi("doctor", "--model", K3, "--json")
+        found = json.loads(run.out)["damaged"]
+        assert run.status == bool(found)
+        return found
+
+    before, first, path = logits(), copies(home), damage(home)
+    assert damaged() == [str(path)]
+    np.testing.assert_array_equal(logits(), before)
+    assert f"{path} is damaged, and is being rebuilt" in caplog.text
+    assert (damaged(), len(copies(home).items() & first.items())) == ([], 9)
+
+
+def test_a_copy_without_checksums_is_used_and_its_damage_is_not_blessed(home):
+    """As the first release left it."""
+    before, first, path = logits(), copies(home), damage(home)
+    for checksums in home.glob("int8-v1/*/*.json"):
+        checksums.unlink()
+    np.testing.assert_array_equal(logits(), before)
+    assert {name for name, inode in copies(home).items() if inode != first[name]} == {path.name}
+    assert len(list(home.glob("int8-v1/*/*.json"))) == 10
+
+
+@pytest.mark.parametrize("seen", ["by its change time", "by a later check"])
+def test_damage_under_a_running_model(home, monkeypatch, seen):
+    monkeypatch.setattr(checked, "RECHECK", 1 if seen == "by a later check" else 10**6)
+    before = (model := squeezed(0, backbone="int8")).logits(ids()).logits
+    path = damage(home)
+    if seen == "by a later check":
+        model.runtime.runner.weights.index.backbone[6].extents[0].file._changed_at = path.stat().st_ctime_ns
+    np.testing.assert_array_equal(model.logits(ids()).logits, before)
+
+
+def test_a_piece_is_checked_once_and_then_rarely(monkeypatch):
+    checks, checksum = [], checked.CheckedFile.checksum
+    monkeypatch.setattr(checked.CheckedFile, "checksum", lambda *given: checks.append(1) or checksum(*given))
+    squeezed(0, backbone="int8").generate([1], max_tokens=10, ignore_eos=True)
+    assert 10 <= len(checks) <= 20  # of 10 files, each of which is read 20 times
+
+
+def test_checksums_span_pieces_of_any_size():
+    data, summer = np.random.default_rng(0).bytes(5 * CHECKED_BYTES // 2), checked.Summer()
+    for start, stop in itertools.pairwise([0, 7, 7, CHECKED_BYTES, 2 * CHECKED_BYTES + 1, len(data)]):
+        summer.add(memoryview(data)[start:stop])
+    assert summer.checksums == [zlib.crc32(data[at : at + CHECKED_BYTES]) for at in range(0, len(data), CHECKED_BYTES)]

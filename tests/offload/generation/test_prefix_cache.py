@@ -6,13 +6,14 @@ import time
 import numpy as np
 import pytest
 from command import kimi
-from decoding import answered, ask, gap
-from tiny import K3, edit_json, ids, quiet, shard
+from decoding import answered, ask, drain, gap
+from tiny import K3, edit_json, ids, quiet, replanned, shard
 
 from kimi_k3 import K3Error
 from kimi_k3.offload.generation import prefix_cache
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.recorders import PromptScorer
+from kimi_k3.offload.runner import loop
 
 LONG = ids("prompt150")
 
@@ -158,3 +159,22 @@ def test_the_flags_and_what_they_refuse(tmp_path, folder):
     shard(folder, 2).touch()
     with pytest.raises(K3Error, match="another model"):
         quiet(folder).load_state(state)
+
+
+@pytest.mark.parametrize("room", ["ample", "for one prefix and a copy of KDA's state"])
+def test_a_cancelled_prompt_goes_on_from_its_last_whole_pass(monkeypatch, room):
+    model = replanned(quiet(), chunks_per_pass=1)
+    engine, rows = model.runtime.engine, model.runtime.settings.chunk_rows
+    prompt, size = np.resize(LONG, 4 * rows + 9), engine.budget.prefix_bytes
+    if room != "ample":
+        engine._prefix_limit = size(3 * rows) + size(0)
+    engine.waiting.append(request := ask(model, prompt, 2, reuse=True))
+    for _ in range(3):
+        engine.step()
+    run_layer = loop.run_layer
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "run_layer", lambda n, *rest: (run_layer(n, *rest), n == 4 and request.cancelled.set()))
+        drain(engine)
+    assert (request.finish_reason, [len(prefix.key) for prefix in engine.prefixes.kept]) == ("cancelled", [3 * rows])
+    retry = answered(model, prompt, 2, reuse=True)
+    assert (retry.cached_tokens, retry.scores) == (3 * rows, answered(quiet(), prompt, 2).scores)

@@ -66,7 +66,7 @@ def test_a_failed_file_fails_the_command_and_a_second_run_fetches_only_the_rest(
     hub.fault = lambda request: 500 if request.name == SHARDS[6] and request.stop - request.start > 50_000 else None
     run = kimi("download", ID, "--connections", 1)
     assert (run.status, run.out) == (2, "")
-    assert f"{SHARDS[6]} failed on try 8" in run.err
+    assert f"{SHARDS[6]} failed on try" in run.err
     with pytest.raises(K3Error, match=r"unfinished.*kimi-k3 download"):
         load(ID)
     hub.fault = lambda request: None

@@ -8,6 +8,7 @@ from installs import EXPERT_BYTES, SHARDS, assert_release, assert_same_bits, ins
 from tiny import K3, ids, quiet
 
 from kimi_k3 import K3Error
+from kimi_k3.offload.installer.streaming import WholeShard
 
 
 def doctor(*flags, model=ID):
@@ -34,10 +35,12 @@ def test_a_zeroed_expert_is_found_and_fetched_again_alone(hub):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_an_int8_copy_of_a_damaged_backbone_is_not_served_after_the_repair(hub, stream):
+def test_an_int8_copy_of_a_damaged_backbone_is_not_served_after_the_repair(hub, monkeypatch, stream):
     install(stream=stream)
     zero(ID, "2.self_attn.o_proj.weight")
-    wrong, right = (quiet(model, backbone="int8").logits(ids("prompt5")).logits.tobytes() for model in (ID, K3))
+    with monkeypatch.context() as patch:  # as if the damage had got past the checks of a read
+        patch.setattr(WholeShard, "_damaged", lambda *_: [])
+        wrong, right = (quiet(model, backbone="int8").logits(ids("prompt5")).logits.tobytes() for model in (ID, K3))
     assert wrong != right
     assert doctor("--deep")["damaged"][0].startswith(SHARDS[2])
     with pytest.raises(K3Error, match="kimi-k3 download"):
