@@ -50,7 +50,8 @@ def _conform(name: str, value: Any, annotation: Any) -> Any:
         is_list = kind in (abc.Sequence, abc.Iterable)
         if kind not in (int, float) and isinstance(value, abc.Iterable if is_list else kind):
             return value
-    allowed = " or ".join(dict.fromkeys(WORDS[kind] for kind in kinds if kind in WORDS)) or f"a {kinds[0].__name__}"
+    words = (WORDS[os.PathLike if kind is str and os.PathLike in kinds else kind] for kind in kinds if kind in WORDS)
+    allowed = " or ".join(dict.fromkeys(words)) or f"a {kinds[0].__name__}"
     raise K3Error(f"{name} must be {allowed}, not {value!r:.60}.")
 
 

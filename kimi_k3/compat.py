@@ -1,5 +1,6 @@
 """What differs between the versions of JAX that are supported."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -33,3 +34,17 @@ def serve_compilation_cache(folder: str, cache: Any) -> None:
 
     if stock := getattr(compilation_cache, "get_file_cache", None):
         compilation_cache.get_file_cache = lambda path: (cache, path) if path == folder else stock(path)
+
+
+def distributed_state() -> Any:
+    """What `jax.distributed` has found: `coordinator_address`, `num_processes`, `process_id` and its `client`."""
+    from jax._src import distributed
+
+    return distributed.global_state
+
+
+def listen_for_collectives_at(address: str) -> None:
+    """Gloo takes this host's address as an argument, which JAX has no public way to give."""
+    from jax._src.lib import _jax
+
+    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname=address)

@@ -11,7 +11,6 @@ from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.corpus import Document
 from kimi_k3.experiments.sweep.quality import Row
-from kimi_k3.experiments.sweep.resuming import LAST
 from kimi_k3.experiments.sweep.study import Study
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request
@@ -22,12 +21,12 @@ NGRAM = 4
 
 def continue_prompts(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     """The texts, decoded or from an earlier run. They are stored at once, so a failure in the report keeps them."""
-    name, hosts = f"generations{tokens}", study.runtime.settings.hosts
-    stored = next(study.store.parts(name), None) if hosts.index == 0 else None
+    name, hosts = f"generations-{tokens}", study.runtime.settings.hosts
+    stored = study.store.kept(name) if hosts.index == 0 else None
     if not hosts.tell(stored is not None)[0]:
         stored = _decode(study, arms, tokens)
         if hosts.index == 0:
-            study.store.add_part(name, LAST, 0, stored)
+            study.store.keep(name, stored)
     if stored is None:
         return pa.table({})  # only the first process writes the results
     study.summary["generation_disk_bytes"] = stored["disk_bytes"][0].as_py()

@@ -91,6 +91,15 @@ class Store:
             except (OSError, ValueError, pa.ArrowException) as error:
                 raise K3Error(f"{path} is damaged: {error!s:.120}. Run the same command again.") from error
 
+    def keep(self, name: str, table: pa.Table) -> None:
+        """Store the result of a stage that comes after the sweep."""
+        write_table(self._work / "later" / f"{name}.parquet", [table], table.schema, {"version": str(VERSION)})
+
+    def kept(self, name: str) -> pa.Table | None:
+        """None if it is not there, or is damaged."""
+        path = self._work / "later" / f"{name}.parquet"
+        return open_table(path).read() if path.exists() and not seals.is_broken(path) else None
+
     def part_names(self) -> list[str]:
         return sorted(path.name for path in self._work.glob("*.parquet"))
 

@@ -3,6 +3,7 @@
 It begins inside the `response` element. Tags are given as token ids, so they are spelled as `chat.render` spells them.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,7 @@ TYPES = ["string", "number", "boolean", "null", "object", "array"]
 DEFINITIONS = ("$defs", "definitions")
 NOTES = {"$comment", "$schema", "default", "deprecated", "description", "examples", "title", *DEFINITIONS}
 OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+MAX_CHOICES = 32  # of one argument; nested choices multiply
 MAX_DEPTH = 4  # of `$ref` and `anyOf`, which may be circular
 # A space may follow a separator. Free whitespace would let a model write nothing else until it ran out of tokens.
 STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -50,7 +52,7 @@ def reply_grammar(tokenizer: Tokenizer, rules: Rules) -> str:
     def arguments(schema: Schema) -> str:
         """The model's own way is an element for each argument. The format can also hold them all as one JSON text."""
         try:
-            members = [(key, list(_values(own, schema))) for key, own in _properties(schema).items()]
+            members = [(key, _few(_values(own, schema))) for key, own in _properties(schema).items()]
         except (_NeedsJSON, AttributeError, KeyError, TypeError):
             return element("json", rule(json_rule({**ANY_OBJECT, **schema})), type="object")
         choices = {key: [element("argument", rule(v), key=key, type=t) for t, v in values] for key, values in members}
@@ -87,6 +89,12 @@ def _properties(schema: Schema) -> Mapping[str, Any]:
     return properties
 
 
+def _few(values: Iterator[tuple[str, str]]) -> list[tuple[str, str]]:
+    if len(listed := list(itertools.islice(values, MAX_CHOICES + 1))) > MAX_CHOICES:
+        raise _NeedsJSON
+    return listed
+
+
 def _values(schema: Any, root: Schema, depth: int = 0) -> Iterator[tuple[str, str]]:
     """Each type that an argument may have, with its grammar. A string is written raw, and the rest as JSON."""
     schema = {key: value for key, value in ({} if schema is True else schema).items() if key not in NOTES}
@@ -102,7 +110,7 @@ def _values(schema: Any, root: Schema, depth: int = 0) -> Iterator[tuple[str, st
     else:
         listed, kinds = schema.get("enum", [schema["const"]] if "const" in schema else None), schema.get("type")
         kinds = kinds or (dict.fromkeys(chat.JSON_TYPES.get(type(v), "null") for v in listed) if listed else TYPES)
-        definitions = {place: root[place] for place in DEFINITIONS if place in root}
+        definitions = {place: root[place] for place in DEFINITIONS if place in root and "$ref" in str(schema)}
         for kind in [kinds] if isinstance(kinds, str) else kinds:
             value = _string(schema, listed) if kind == "string" else json_rule(schema | definitions | {"type": kind})
             yield "number" if kind == "integer" else kind, value

@@ -15,6 +15,7 @@ from kimi_k3.offload.disk.saves import LIBRARY_BYTES
 from kimi_k3.offload.disk.writing import require_writable
 from kimi_k3.offload.generation import saved_state
 from kimi_k3.offload.generation.conversation import Conversation, chat_stop_ids, check
+from kimi_k3.offload.generation.promises import grammar_bytes
 from kimi_k3.offload.generation.prompts import Images, Prompt, PromptLike, make_prompt, open_images
 from kimi_k3.offload.generation.recorders import LogitsRecorder, TraceRecorder
 from kimi_k3.offload.generation.request import Request, Sampling
@@ -130,10 +131,12 @@ class Model:
         checkpoint, spec = runtime.checkpoint, runtime.spec.changed(self.config, top_k=top_k)
         prompt, reader = conversation.prompt(checkpoint), conversation.reader(checkpoint, stop or ())
         with runtime.turn():
+            if constraint := conversation.constraint(checkpoint):
+                runtime.planner.reserved["grammars"] = grammar_bytes(self.config)
             max_tokens = max_tokens or max(1, runtime.engine.budget.context_limit(spec.top_k) - len(prompt.ids) + 1)
         sampling = Sampling(temperature, top_p, seed)
         request = Request(prompt, spec, max_tokens, sampling, chat_stop_ids(checkpoint), reader, reuse)
-        request.constraint, request.on_delta = conversation.constraint(checkpoint), _streaming(on_text, on_reasoning)
+        request.constraint, request.on_delta = constraint, _streaming(on_text, on_reasoning)
         stats, variant = runtime.run([request]), runtime.variant(spec)
         ids, text = request.token_ids, reader.text
         return Reply(ids, text, request.finish_reason, variant, stats, reader.reasoning, message(reader))

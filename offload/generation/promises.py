@@ -6,6 +6,7 @@ from typing import Any
 
 from absl import logging
 
+from kimi_k3.config import Config
 from kimi_k3.errors import FieldError, K3Error
 from kimi_k3.text import chat
 from kimi_k3.text.grammar import ANY_OBJECT, Rules, Schema
@@ -14,6 +15,11 @@ NO_ARGUMENTS: Schema = {"type": "object", "properties": {}}
 INSTALL = "Install the extra: pip install 'kimi-k3-jax[serve]'."
 
 Json = Mapping[str, Any]
+
+
+def grammar_bytes(config: Config) -> int:
+    """What llguidance's index of the vocabulary takes."""
+    return 800 * config.vocabulary
 
 
 def read_choice(tool_choice: Any) -> tuple[str, list[str] | None]:

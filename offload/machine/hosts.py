@@ -3,24 +3,27 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
+import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from kimi_k3.compat import has_heartbeat
+from kimi_k3.compat import distributed_state, has_heartbeat, listen_for_collectives_at
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.machine import collective
 
 AUTO = "auto"
 MAX_PROCESSES = 1024
-HEARTBEAT_SECONDS = 30
+HEARTBEAT_SECONDS, JOINING_SECONDS = 30, 300
 SHORT_BYTES = 1024  # a message within this takes one collective
 
 
@@ -138,4 +141,23 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
         if "RPC server" in str(error):
             raise K3Error(f"Process 0 cannot listen at {coordinator}. Give --coordinator a free port.") from error
         raise K3Error(f"Could not join the other processes: {error!s:.300}") from error
+    listen_for_collectives_at(own_address(distributed_state()))
     return True
+
+
+def own_address(state: Any) -> str:
+    """Where the others can reach this host. Gloo would take its name's address, which is often a loopback one.
+
+    It is the address from which the coordinator is reached. If that is loopback, this is the coordinator's own host,
+    and a process on another one knows its address.
+    """
+    host, _, port = state.coordinator_address.rpartition(":")
+    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)
+    family, kind, _, _, coordinator = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(coordinator)  # which sends nothing
+        own = probe.getsockname()[0]
+    state.client.key_value_set(f"kimi-k3/coordinator/{state.process_id}", coordinator[0])
+    keys = (f"kimi-k3/coordinator/{process}" for process in range(state.num_processes))
+    seen = (state.client.blocking_key_value_get(key, 1000 * JOINING_SECONDS) for key in keys)
+    return next((address for address in itertools.chain([own], seen) if not ip_address(address).is_loopback), own)

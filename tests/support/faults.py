@@ -169,12 +169,12 @@ def trial(job, folder, mode, at):
     return stopped, result
 
 
-def campaign(base, job, count, seed=0):
-    """`count` trials, which go through every step in both modes before they repeat one. Yields each one's outcome."""
+def campaign(base, job, count, every_step=False, seed=0):
+    """Yield the outcomes of `count` trials, or of enough for `every_step`. Each step gets one fault, then the other."""
     wanted, steps = run(job, base / f"{job}-whole")
-    faults = list(itertools.product(MODES, range(steps)))
-    random.Random(seed).shuffle(faults)
-    for mode, at in itertools.islice(itertools.cycle(faults), count):
+    order = random.Random(seed).sample(range(steps), steps)
+    for number in range(max(count, steps * every_step)):
+        mode, at = MODES[sum(divmod(number, steps)) % 2], order[number % steps]
         stopped, result = trial(job, base / f"{job}-{mode}-{at}", mode, at)
         yield {"steps": steps, "mode": mode, "at": at, "stopped": stopped, "same": result == wanted}
 
@@ -183,13 +183,12 @@ def main(total, jobs):
     from hub import Hub
 
     (hub := Hub()).serve(TINY)
-    shares = {"download": 0.4, "int8": 0.2, "sweep": 0.25, "chat": 0.15}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"HF_ENDPOINT": hub.url, "HF_HOME": scratch, "JAX_PLATFORMS": "cpu"}
         os.environ |= {"JAX_COMPILATION_CACHE_DIR": scratch, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
         prepare(Path(scratch))
-        for job in jobs or shares:
-            outcomes = list(campaign(Path(scratch), job, round(shares[job] * total)))
+        for job in jobs or JOBS:
+            outcomes = list(campaign(Path(scratch), job, total // len(JOBS), every_step=True))
             counts = Counter(f"{o['mode']}: {'stopped' if o['stopped'] else 'went on'}" for o in outcomes)
             wrong = [outcome for outcome in outcomes if not outcome["same"]]
             print(

@@ -6,6 +6,7 @@ It needs Linux, root and iproute2: `python -P tests/support/network_bench.py`.
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -68,7 +69,7 @@ def finish(name, processes):
     print(f"{name}: statuses {[process.returncode for process in processes]} after {time.monotonic() - begun:.0f} s")
     for process, (_, err) in zip(processes, ended, strict=True):
         lines = err.splitlines()
-        for line in lines[-3:] if process.returncode else (line for line in lines if "Resuming" in line):
+        for line in [line for line in lines if re.match(r"Resuming|kimi-k3: |F\d|\w*Error", line)][:3]:
             print(f"  {line:.300}")
     return None if processes[0].returncode else json.loads(ended[0][0])["arms"]
 

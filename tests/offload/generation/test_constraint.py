@@ -37,6 +37,7 @@ NATIVE = {
 AS_JSON = {
     "pattern": closed({"code": {"type": "string", "pattern": "^[A-Z]{2}\\d$"}}),
     "either": {"anyOf": [closed({"a": SMALL}), closed({"b": SHORT})]},
+    "many": closed({"n": {"anyOf": [{"const": n} for n in range(40)]}}),
     "recursive": closed({"next": {"anyOf": [{"type": "null"}, {"$ref": "#"}]}}),
 }
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import socket
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ import pytest
 
 from kimi_k3 import K3Error
 from kimi_k3.offload.api.settings import make_settings
-from kimi_k3.offload.machine import cuda, devices, limits
+from kimi_k3.offload.machine import cuda, devices, hosts, limits
 
 GB = 10**9
 
@@ -147,3 +148,21 @@ print(sum("XLAEigen" in path.read_text() for path in Path("/proc/self/task").glo
 @pytest.mark.skipif(sys.platform != "linux", reason="threads are counted in /proc")
 def test_xla_starts_as_many_threads_as_the_quota_allows():
     assert subprocess.run([sys.executable, "-P", "-c", THREADS], capture_output=True).stdout == b"5\n"
+
+
+@pytest.mark.parametrize(
+    ("route", "others", "address"),
+    [
+        ("10.0.0.7", "10.0.0.1", "10.0.0.7"),
+        ("127.0.0.1", "10.0.0.1", "10.0.0.1"),
+        ("127.0.0.1", "127.0.1.1", "127.0.0.1"),
+    ],
+    ids=["another host", "the coordinator's, whose name is a loopback address there", "all on one"],
+)
+def test_collectives_listen_where_the_other_hosts_can_reach(monkeypatch, route, others, address):
+    """`support/network_bench.py` runs this on a real link."""
+    told = {"kimi-k3/coordinator/1": others}
+    client = SimpleNamespace(key_value_set=told.__setitem__, blocking_key_value_get=lambda key, _: told[key])
+    monkeypatch.setattr(socket.socket, "getsockname", lambda _: (route, 1))
+    state = SimpleNamespace(coordinator_address="127.0.1.1:7000", client=client, process_id=0, num_processes=2)
+    assert hosts.own_address(state) == address
