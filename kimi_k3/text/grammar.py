@@ -3,6 +3,7 @@
 It begins inside the `response` element. Tags are given as token ids, so they are spelled as `chat.render` spells them.
 """
 
+import functools
 import itertools
 import json
 import re
@@ -20,6 +21,7 @@ TYPES = ["string", "number", "boolean", "null", "object", "array"]
 DEFINITIONS = ("$defs", "definitions")
 NOTES = {"$comment", "$schema", "default", "deprecated", "description", "examples", "title", *DEFINITIONS}
 OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+MAX_UNORDERED = 5  # arguments that may come in any order, which takes a rule for each subset
 MAX_CHOICES = 32  # of one argument; nested choices multiply
 MAX_DEPTH = 4  # of `$ref` and `anyOf`, which may be circular
 # A space may follow a separator. Free whitespace would let a model write nothing else until it ran out of tokens.
@@ -56,8 +58,16 @@ def reply_grammar(tokenizer: Tokenizer, rules: Rules) -> str:
         except (_NeedsJSON, AttributeError, KeyError, TypeError):
             return element("json", rule(json_rule({**ANY_OBJECT, **schema})), type="object")
         choices = {key: [element("argument", rule(v), key=key, type=t) for t, v in values] for key, values in members}
-        required = schema.get("required", ())
-        return " ".join(f"({' | '.join(own)}){'?' * (key not in required)}" for key, own in choices.items())
+        names, required = {key: rule(" | ".join(own)) for key, own in choices.items()}, set(schema.get("required", ()))
+        if len(names) > MAX_UNORDERED:  # then in the order in which the prompt shows them
+            return " ".join(names[key] + "?" * (key not in required) for key in sorted(names))
+
+        @functools.cache
+        def any_order(left: frozenset[str]) -> str:
+            choice = " | ".join(f"{names[key]} {any_order(left - {key})}" for key in sorted(left))
+            return rule(f"({choice}){'?' * left.isdisjoint(required)}") if left else ""
+
+        return any_order(frozenset(names))
 
     def call(name: str, schema: Schema) -> str:
         *start, _, quote, sep = chat.open_tag("call", tool=name, index=1)
@@ -90,7 +100,7 @@ def _properties(schema: Schema) -> Mapping[str, Any]:
 
 
 def _few(values: Iterator[tuple[str, str]]) -> list[tuple[str, str]]:
-    if len(listed := list(itertools.islice(values, MAX_CHOICES + 1))) > MAX_CHOICES:
+    if not 0 < len(listed := list(itertools.islice(values, MAX_CHOICES + 1))) <= MAX_CHOICES:
         raise _NeedsJSON
     return listed
 
@@ -109,11 +119,12 @@ def _values(schema: Any, root: Schema, depth: int = 0) -> Iterator[tuple[str, st
         raise _NeedsJSON
     else:
         listed, kinds = schema.get("enum", [schema["const"]] if "const" in schema else None), schema.get("type")
-        kinds = kinds or (dict.fromkeys(chat.JSON_TYPES.get(type(v), "null") for v in listed) if listed else TYPES)
+        possible = [chat.JSON_TYPES.get(type(value), "null") for value in listed] if listed else TYPES
         definitions = {place: root[place] for place in DEFINITIONS if place in root and "$ref" in str(schema)}
-        for kind in [kinds] if isinstance(kinds, str) else kinds:
-            value = _string(schema, listed) if kind == "string" else json_rule(schema | definitions | {"type": kind})
-            yield "number" if kind == "integer" else kind, value
+        for kind in [kinds] if isinstance(kinds, str) else dict.fromkeys(kinds or possible):
+            if (named := "number" if kind == "integer" else kind) in possible:
+                own = schema | definitions | {"type": kind}
+                yield named, _string(schema, listed) if kind == "string" else json_rule(own)
 
 
 def _string(schema: Schema, listed: list[Any] | None) -> str:

@@ -147,8 +147,13 @@ _CURE = "Set KIMI_K3_HOME to a folder on another drive, or use --backbone origin
 
 
 def _write(shard: Shard, originals: Originals, file: CheckedFile) -> None:
-    shard.write(_contents(shard, originals, summer := Summer()))
-    file.store_checksums(summer.checksums)
+    """The checksums are stored before the file gets its name, so a kill leaves no file without them."""
+
+    def pieces() -> Iterator[NDArray[Any]]:
+        yield from _contents(shard, originals, summer := Summer())
+        file.store_checksums(summer.checksums)
+
+    shard.write(pieces())
 
 
 def _contents(shard: Shard, originals: Originals, summer: Summer) -> Iterator[NDArray[Any]]:

@@ -67,7 +67,7 @@ def finish(name, processes):
         for process in processes:
             process.kill()
     print(f"{name}: statuses {[process.returncode for process in processes]} after {time.monotonic() - begun:.0f} s")
-    for process, (_, err) in zip(processes, ended, strict=True):
+    for _, err in ended:
         lines = err.splitlines()
         for line in [line for line in lines if re.match(r"Resuming|kimi-k3: |F\d|\w*Error", line)][:3]:
             print(f"  {line:.300}")

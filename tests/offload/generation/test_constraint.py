@@ -1,6 +1,7 @@
 """Constrained decoding. Random logits stand in for a model that would write anything."""
 
 import importlib.util
+import itertools
 import json
 
 import jsonschema
@@ -29,6 +30,8 @@ NATIVE = {
     "scalars": closed({"city": SHORT | {"minLength": 2}, "days": SMALL, "hot": {"type": "boolean"}}),
     "optional": closed({"a": {"type": ["string", "null"], "maxLength": 3}, 'b "&c': {"const": 7}}, []),
     "enums": closed({"unit": {"enum": ["°C", 'a"b', "", 3, None]}, "both": {"anyOf": [SHORT, {"type": "null"}]}}),
+    "nullable": closed({"unit": {"type": ["string", "null"], "enum": ["C", "F"]}}),
+    "wide": closed({key: {"type": "boolean"} for key in "gfedcba"}, ["c", "f"]),
     "nested": closed(
         {"at": {"$ref": "#/$defs/Place"}, "all": {"type": "array", "items": {"$ref": "#/$defs/Place"}, "maxItems": 2}},
         **{"$defs": {"Place": closed({"name": SHORT, "floor": SMALL})}},
@@ -92,6 +95,13 @@ def test_any_answer_fits_its_schema(model, name):
         request = babble(model, seed, response_format=formatted(schema := (NATIVE | AS_JSON)[name]))
         assert request.finish_reason == "stop"
         jsonschema.validate(json.loads(request.reader.text), schema)
+
+
+def test_a_few_arguments_may_come_in_any_order(model):
+    tools = [tool(closed({key: {"const": 1} for key in "cba"}, ["b"]), strict=True)]
+    calls = (call for n in range(60) for call in babble(model, n, tools=tools, tool_choice="required").reader.calls)
+    orders = {"".join(json.loads(call.arguments)) for call in calls}
+    assert orders == {"b", "ab", "ba", "bc", "cb", *map("".join, itertools.permutations("abc"))}
 
 
 def test_which_tools_are_called_and_how_often(model):

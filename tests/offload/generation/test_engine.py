@@ -101,7 +101,8 @@ def test_a_pass_that_every_request_has_left_leaves_no_read_for_the_next():
     (engine := model.runtime.engine).max_batch = 1
     engine.waiting += [leaving := ask(model, [1], recorder=Canceller()), following := ask(model, ids(), 2)]
     engine.step()
-    assert not model.runtime.runner.weights._backbone._reads
+    backbone = model.runtime.runner.weights._backbone
+    assert not getattr(backbone, "host", backbone)._reads
     drain(engine)
     assert (leaving.finish_reason, following.scores) == ("cancelled", answered(quiet(), ids(), 2).scores)
 
