@@ -10,7 +10,7 @@ import traceback
 from argparse import Namespace
 from collections.abc import Callable
 
-from absl import app, logging
+from absl import app, flags, logging
 
 from kimi_k3.app import bench, doctor, inference, studies, talking, tasks, weights
 from kimi_k3.app.flags import Parser
@@ -31,6 +31,7 @@ def make_parser() -> Parser:
 def parse_arguments(arguments: list[str]) -> Namespace:
     """All that follows `eval` is the harness's, `--help` too."""
     if arguments[:1] == ["eval"]:
+        flags.FLAGS.mark_as_parsed()
         return Namespace(command=tasks.evaluate, arguments=arguments[1:])
     return make_parser().parse_args(arguments)
 

@@ -30,7 +30,13 @@ def add_commands(commands: Any) -> None:
     parser = add_command(commands, "chat", chat)
     add_model(parser)
     flag(parser, "system", "a system message", metavar="TEXT")
-    flag(parser, "reasoning_effort", "none turns thinking off", choices=("none", *EFFORTS), default="max")
+    flag(
+        parser,
+        "reasoning_effort",
+        "none turns thinking off; medium is taken as high",
+        choices=("none", "medium", *EFFORTS),
+        default="max",
+    )
     flag(parser, "image", "images for the first message", action="extend", nargs="+", default=[], metavar="FILE")
     add_sampling(parser, None, CHAT_TEMPERATURE, CHAT_TOP_P)
     add_generation_options(parser)

@@ -8,7 +8,9 @@ from absl import logging
 from jaxtyping import Array, Float
 
 from kimi_k3.kernels import cpu, gpu, plain
-from kimi_k3.kernels.formats import PLAIN, Matrix
+from kimi_k3.kernels.formats import MXFP4, PLAIN, Dense, Int8, Matrix
+
+TUNED = Dense | Int8 | MXFP4  # the formats that the CPU's and the GPU's kernels know; plain JAX multiplies any other
 
 Tree = TypeVar("Tree")
 
@@ -17,7 +19,8 @@ def matmul(x: Float[Array, "tokens columns"], matrix: Matrix) -> Float[Array, "t
     """`x @ matrix.T`, accumulated in float32 or wider, and returned in the type of `x`."""
     if x.shape[-1] != matrix.shape[-1]:
         raise ValueError(f"cannot multiply activations {x.shape} by a matrix {matrix.shape}")
-    multiply = {PLAIN: plain.multiply, gpu.CUDA: gpu.multiply}.get(matrix.kernels, cpu.multiply)
+    kernels = matrix.kernels if isinstance(matrix, TUNED) else PLAIN
+    multiply = {PLAIN: plain.multiply, gpu.CUDA: gpu.multiply}.get(kernels, cpu.multiply)
     return multiply(x, matrix).astype(x.dtype)
 
 

@@ -31,7 +31,7 @@ def checked(function: Function) -> Function:
         except TypeError:
             return function(*args, **keywords)  # for Python's own message
         for name, value in bound.arguments.items():
-            if (parameter := signature.parameters[name]).annotation not in (parameter.empty, Any, bool):
+            if (parameter := signature.parameters[name]).annotation not in (parameter.empty, Any):
                 bound.arguments[name] = _conform(name, value, parameter.annotation)
         return function(*bound.args, **bound.kwargs)
 
@@ -39,6 +39,10 @@ def checked(function: Function) -> Function:
 
 
 def _conform(name: str, value: Any, annotation: Any) -> Any:
+    if annotation is bool:
+        if isinstance(value, str):  # "no" and "off" would count as true
+            raise K3Error(f"{name} must be True or False, not {value!r:.60}.")
+        return value
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     kinds = [typing.get_origin(kind) or kind for kind in (typing.get_args(annotation) if is_union else [annotation])]
     if (int in kinds or float in kinds) and (number := _number(value)) is not None:

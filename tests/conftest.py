@@ -1,5 +1,7 @@
+import contextlib
 import os
 import shutil
+import signal
 import weakref
 from pathlib import Path
 
@@ -73,3 +75,11 @@ def reference():
     if "KIMI_K3_REFERENCE" not in os.environ:
         pytest.skip("KIMI_K3_REFERENCE is unset; see BUILD_NOTES.md")
     return Path(os.environ["KIMI_K3_REFERENCE"])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hang_ups():
+    """Under `nohup`, the processes that tests start would inherit an ignored SIGHUP. A handler is not inherited."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        with contextlib.suppress(ValueError):  # not the main thread
+            signal.signal(signal.SIGHUP, lambda *_: None)

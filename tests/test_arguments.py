@@ -53,13 +53,15 @@ def test_a_wrong_kind_of_value(calls):
         ({"seed": None}, "seed must be an integer, not None"),
         ({"seed": 1.5}, "seed must be an integer"),
         ({"temperature": "1"}, "temperature must be a number"),
+        ({"ignore_eos": "no"}, "ignore_eos must be True or False"),
+        ({"prompt": b"abc"}, "not bytes"),
         ({"on_text": "print"}, "on_text must be a function"),
         ({"trace": "a\0b"}, "is not a path"),
     ],
 )
 def test_the_message_says_what_is_wanted(options, message):
     with pytest.raises(K3Error, match=message):
-        quiet().generate([1], **options)
+        quiet().generate(**{"prompt": [1]} | options)
 
 
 def test_numpys_numbers_and_whole_floats_are_taken():

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstr
 from kimi_k3.errors import FieldError, TooLong
 from kimi_k3.images import Image
 from kimi_k3.offload.api.service import Service
-from kimi_k3.offload.generation.conversation import Conversation, Message, chat_stop_ids
+from kimi_k3.offload.generation.conversation import NEAREST_EFFORTS, Conversation, Message, chat_stop_ids
 from kimi_k3.offload.generation.promises import read_choice
 from kimi_k3.offload.generation.prompts import Prompt, make_prompt
 from kimi_k3.offload.generation.recorders import PromptScorer
@@ -21,8 +21,6 @@ MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 MAX_TOP_LOGPROBS = 20
 MAX_ITEMS = 65_536  # messages, their parts and their calls, in all
 MAX_TOOLS = 1024
-# OpenAI's efforts, and the nearest that K3 has.
-EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
 # Fields that are not supported, each with the value that has no effect and so is accepted.
 NEUTRAL: dict[str, Any] = {
     "best_of": 1,
@@ -155,7 +153,7 @@ class ChatBody(Body):
             messages=self.messages,
             tools=self.tools,
             thinking=effort != "none",
-            thinking_effort=EFFORTS.get(effort),
+            thinking_effort=NEAREST_EFFORTS.get(effort),
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=self.response_format,
@@ -178,7 +176,7 @@ class ChatBody(Body):
         own, template = self.thinking, self.chat_template_kwargs
         switches = {own.type and own.type == "enabled", template.thinking, template.enable_thinking} - {None}
         given = self.reasoning_effort, own.effort, template.thinking_effort, template.reasoning_effort
-        efforts = {EFFORTS.get(effort, effort) for effort in given if effort}
+        efforts = {NEAREST_EFFORTS.get(effort, effort) for effort in given if effort}
         if len(switches) > 1 or len(efforts) > 1 or (True in switches and "none" in efforts):
             raise FieldError("thinking", "reasoning_effort, thinking and chat_template_kwargs contradict each other.")
         return "none" if False in switches else min(efforts, default="max")

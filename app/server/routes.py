@@ -23,11 +23,11 @@ from kimi_k3.offload.generation.conversation import check
 
 def make_app(service: Service, name: str, api_key: str | None, origins: Sequence[str] = ()) -> FastAPI:
     app, created, model = FastAPI(openapi_url=None), int(time.time()), service.model
-    uploads = Uploads()
+    uploads, origins = Uploads(), [origin.rstrip("/").lower() for origin in origins]
     if origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=[origin.rstrip("/").lower() for origin in origins],
+            allow_origins=origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             expose_headers=["Retry-After"],
@@ -43,7 +43,11 @@ def make_app(service: Service, name: str, api_key: str | None, origins: Sequence
             )
 
     async def complete(http: Request, shape: type[Body], kind: type[ChatChoice | TextChoice]) -> Response:
-        loop = asyncio.get_running_loop()
+        loop, origin = asyncio.get_running_loop(), http.headers.get("Origin")
+        # A browser asks first before it sends JSON to another origin. Other types it sends at once.
+        is_json = http.headers.get("Content-Type", "").lower().startswith("application/json")
+        if origin and not is_json and not {origin, "*"} & set(origins):
+            raise Refusal(403, "Pages from this origin may not call the server. Start it with --cors.")
         with _refusing():
             service.require_room(1)
             async with uploads.receive(http) as (text, worker):

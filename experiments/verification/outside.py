@@ -28,9 +28,14 @@ class OutsideLogits:
     def __init__(self, path: Path, model: Checkpoint) -> None:
         self.path, vocabulary = path, model.config.vocabulary
         logits, ids, mask = map(open_arrays(path, NAMES).get, NAMES)
-        is_float = logits and (logits.dtype.kind == "f" or logits.dtype == DTYPES["BF16"])
-        if not (logits and is_float and logits.shape[-1:] == (vocabulary,) and logits.nbytes):
-            raise K3Error(f"{path} must hold float `logits` of the shape [tokens, {vocabulary}], or a batch of those.")
+        if logits is None:
+            raise K3Error(f"{path} has no array named `logits`. Save each array under its name.")
+        is_float = logits.dtype.kind == "f" or logits.dtype == DTYPES["BF16"]
+        if not (is_float and logits.shape[-1:] == (vocabulary,) and logits.nbytes):
+            raise K3Error(
+                f"{path} must hold float `logits` of the shape [tokens, {vocabulary}], or a batch of those. "
+                f"It has {logits.dtype} of the shape {list(logits.shape)}."
+            )
         self._logits = replace(logits, shape=(math.prod(logits.shape[:-1]), vocabulary))
         shapes = [logits.shape[:-1], *(tensor.shape for tensor in (ids, mask) if tensor)]
         batches = {tuple(size for size in shape if size > 1) for shape in shapes if sum(s > 1 for s in shape) > 1}

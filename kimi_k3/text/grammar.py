@@ -37,7 +37,7 @@ class Rules:
 
 
 class _NeedsJSON(Exception):
-    """A schema that cannot be told one argument at a time."""
+    """A schema that cannot be enforced argument by argument."""
 
 
 def reply_grammar(tokenizer: Tokenizer, rules: Rules) -> str:

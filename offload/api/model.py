@@ -14,7 +14,7 @@ from kimi_k3.offload.api.runtime import CLOSED, MAX_TOKENS, Runtime
 from kimi_k3.offload.disk.saves import LIBRARY_BYTES
 from kimi_k3.offload.disk.writing import require_writable
 from kimi_k3.offload.generation import saved_state
-from kimi_k3.offload.generation.conversation import Conversation, chat_stop_ids, check
+from kimi_k3.offload.generation.conversation import NEAREST_EFFORTS, Conversation, chat_stop_ids, check
 from kimi_k3.offload.generation.promises import grammar_bytes
 from kimi_k3.offload.generation.prompts import Images, Prompt, PromptLike, make_prompt, open_images
 from kimi_k3.offload.generation.recorders import LogitsRecorder, TraceRecorder
@@ -128,6 +128,8 @@ class Model:
         """
         _require_tokens(1 if max_tokens is None else max_tokens)
         runtime, conversation = self.runtime, check(Conversation, {"messages": messages, **form})
+        effort = conversation.thinking_effort
+        conversation.thinking_effort = effort and NEAREST_EFFORTS.get(effort, effort)
         checkpoint, spec = runtime.checkpoint, runtime.spec.changed(self.config, top_k=top_k)
         prompt, reader = conversation.prompt(checkpoint), conversation.reader(checkpoint, stop or ())
         with runtime.turn():

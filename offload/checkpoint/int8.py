@@ -120,6 +120,8 @@ class Int8Copy:
     def _build_missing(self, terminal: Terminal) -> None:
         """Remove only older versions of the files to be built. A run of fewer layers must leave the others alone."""
         missing = self._missing()
+        for part in (part for part in missing if part.shard.path.exists()):
+            logging.warning("%s is damaged, and is being rebuilt.", part.shard.path)
         outdated = [path for part in missing for path in self.folder.glob(f"{part.name}.*")]
         for path in [*outdated, *self.folder.glob(".*.partial")]:
             path.unlink()

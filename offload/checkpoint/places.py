@@ -43,7 +43,7 @@ def find_folders(model: ModelName, alone: bool = True) -> list[Path]:
         folders = [find_folders(part, alone=False)[0] for part in name.split(os.pathsep)]
         return sorted(folders, key=lambda folder: not (folder / "config.json").exists())
     if not is_hub_id(name):
-        raise K3Error(f"There is no folder {path}.")
+        raise K3Error(f"There is no folder {path}." + f" The bundled model is {NANO}." * ("nano" in path.name.lower()))
     if folder := installed_folder(name) or cached_folder(name):
         return find_folders(folder)
     raise K3Error(

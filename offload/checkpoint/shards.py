@@ -102,6 +102,8 @@ def _parse(header: dict[str, Any], file: File, data_start: int) -> tuple[dict[st
     for name, entry in header.items():
         key = (entry["dtype"], *entry["shape"])
         if (form := forms.get(key)) is None:
+            if key[0] not in DTYPES and key[0].startswith(("F4", "F6", "F8")):
+                raise K3Error(f"{name:.120} in {file.path} is {key[0]:.20}, a type that is not read.")
             if not all(type(size) is int and size >= 0 for size in key[1:]):
                 raise ValueError(f"{name} has the shape {entry['shape']}")
             form = forms[key] = DTYPES[key[0]], key[1:], DTYPES[key[0]].itemsize * math.prod(key[1:])

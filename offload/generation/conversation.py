@@ -21,6 +21,9 @@ from kimi_k3.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from kimi_k3.offload.generation.constraint import Constraint
 
+# OpenAI's efforts, and the nearest that K3 has.
+NEAREST_EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
+
 Shape = TypeVar("Shape", bound=BaseModel)
 
 

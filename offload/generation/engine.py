@@ -213,7 +213,7 @@ class Engine:
         return widths, marks
 
     def _choose_marks(self, work: Workload, room: int) -> Marks:
-        """Marks take memory from the activations, which shortens the pass and so moves the marks."""
+        """Copies for the prefix cache leave room for fewer chunks, which then reach other marks. So this repeats."""
         pieces = work.chunks
         while True:
             marks = choose_marks(self.running, pieces, self.prefixes, room, self.budget.prefix_bytes)

@@ -77,6 +77,8 @@ def make_prompt(
     """Check and tokenize a prompt. In a text, images go at their placeholders, or before it if it has none."""
     if isinstance(prompt, Prompt):
         return prompt
+    if isinstance(prompt, bytes):
+        raise K3Error("A prompt is a string or a list of token ids, not bytes. Decode them first.")
     if isinstance(prompt, str):
         segments = _segments(prompt, images) if prompt or images else []
         prompt = itertools.chain.from_iterable(require_tokenizer(model).tokens(*segment) for segment in segments)

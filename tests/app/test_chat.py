@@ -64,6 +64,6 @@ def test_a_signal_loses_no_reply_and_a_second_chat_is_refused(folder, tmp_path, 
         with pytest.raises(K3Error, match="Another process is saving"):
             quiet(model).save_state(state)
         first.send_signal(ending)
-        assert first.wait() == (-ending if ending == signal.SIGKILL else 128 + ending)
+        assert first.wait(120) == (-ending if ending == signal.SIGKILL else 128 + ending)
     roles = [message["role"] for message in quiet(model).load_state(state)]
     assert roles == ([] if ending == signal.SIGHUP else ["user", "assistant"])  # only the signal saves the /reset

@@ -214,6 +214,8 @@ def test_only_the_named_origin_is_allowed(server):
         return connection.getresponse().getheader("Access-Control-Allow-Origin")
 
     assert (allowed(ORIGIN), allowed("http://localhost:3001")) == (ORIGIN, None)
+    plain = {"Content-Type": "text/plain", "Origin": "http://localhost:3001"}  # which needs no preflight
+    assert send(server, "/v1/completions", {"prompt": "It"}, **plain).getresponse().status == 403
     assert "chat completions" in json.load(send(server, "/v1/responses", {}).getresponse())["error"]["message"]
 
 

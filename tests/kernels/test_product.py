@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,3 +74,10 @@ def test_the_product_for_tensor_cores_has_float32_accuracy(form, rows):
 def test_three_bf16_add_up_to_a_float32():
     x = np.random.default_rng(0).standard_normal(10_000, np.float32) * np.logspace(-20, 20, 10_000, dtype=np.float32)
     np.testing.assert_array_equal(sum(np.asarray(term, np.float64) for term in jax.jit(gpu.split)(x)), x)
+
+
+@pytest.mark.parametrize("kernels", [SETS[0], gpu.CUDA])
+def test_a_new_format_is_multiplied_by_plain_jax(kernels):
+    values = np.random.default_rng(0).standard_normal((4, 64), np.float32)
+    matrix = SimpleNamespace(shape=(4, 64), kernels=kernels, rows=lambda start, count: jnp.array(values))
+    np.testing.assert_allclose(matmul(jnp.eye(64), matrix), values.T, rtol=1e-6)

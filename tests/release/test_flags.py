@@ -208,7 +208,7 @@ def test_serve():
         with contextlib.closing(send(server, "/v1/completions", body, **headers or {})) as connection:
             return (response := connection.getresponse()).status, json.load(response)
 
-    limits = "--max_batch 1 --max_queue 1 --max_context 16"
+    limits = "--max_batch 1 --max_queue 1 --max_context 16 --cors http://localhost:3000"
     with serve(f"{PLAIN} --host 127.0.0.1 {limits} --save_state served --prefix_cache 50MB") as server:
         assert re.fullmatch(r"http://127\.0\.0\.1:\d+/v1", server.url)
         assert (server.model, server.max_context) == ("tiny", 16)
@@ -355,7 +355,7 @@ def test_download_and_warm(hub, tmp_path):
     found = run(f"download {ID} --dir {tmp_path}/b {tmp_path}/c --num_processes 2 --process_id 1 --connections 1")
     assert (found["share"], found["missing_experts"], len(found["folders"])) == ([2, 1], EXPERTS // 2, 2)
     assert list((tmp_path / "c").rglob("model-*"))
-    assert refused(f"download {ID} --connections 17")
+    assert refused(f"download {ID} --connections 17") and refused(f"download {ID} --retry_seconds -1")
 
 
 def test_doctor(hub, home):

@@ -277,10 +277,14 @@ def test_chat_continues_the_conversations_tokens(tiny, model, tmp_path):
     assert "".join(thoughts) == reply.reasoning == reply.message["reasoning_content"] != ""
 
     plain = model.chat(HELLO, thinking=False, **sampling).token_ids
-    form = {"tools": [{"name": "f"}], "tool_choice": "none", "response_format": {"type": "json_object"}}
+    json_object = {"type": "json_object"}
+    assert model.chat(HELLO, thinking=False, response_format=json_object, **sampling).text.startswith("{")
+    assert continued(thinking=False, response_format=json_object) != plain
+    form = {"tools": [{"name": "f"}], "tool_choice": "none"}
     for name, value in form.items():
         reply = model.chat(HELLO, thinking=False, **{name: value}, **sampling)
         assert reply.token_ids == continued(thinking=False, **{name: value}) != plain, name
+    assert reply.stats.drive_bytes.keys() == reply.stats.drive_wait_seconds.keys() != set()
     assert model.chat(HELLO, thinking=False, **form, **sampling).token_ids == continued(thinking=False, **form)
 
     reply = model.chat(HELLO, thinking=False, max_tokens=8, temperature=0, on_text=pieces.append)
@@ -307,10 +311,8 @@ def test_the_bundled_model_calls_a_tool():
 
 
 def test_a_closed_model_refuses_calls():
-    if not hasattr(Model, "close"):
-        pytest.skip("The first release had no Model.close.")
     with load(K3, progress=False, **PLAIN) as model:
-        close(model.logits(PROMPT).logits, LOGITS)
+        close(model.logits(PROMPT).logits, LOGITS, 1e-3)
     model.close()
     with pytest.raises(K3Error):
         model.logits(PROMPT)
@@ -331,6 +333,8 @@ def test_download_warm_and_preload(hub, model, tmp_path):
     assert (found.missing_experts, found.missing_bytes) == (EXPERTS, EXPERTS * EXPERT_BYTES)
     assert found.present_bytes + found.missing_bytes == sum(path.stat().st_size for path in K3.glob("model-*"))
     assert (found.missing, found.damaged, found.cure, found.share) == ([], [], None, None)
+    with pytest.raises(K3Error, match="retry_seconds"):
+        download(ID, dir=folder, retry_seconds=-1)
     for wrong in {"connections": 17}, {"revision": "absent"}:
         with pytest.raises(K3Error):
             download(ID, **wrong)
@@ -489,6 +493,9 @@ def test_task_scores(tiny, model):
     close(ours.loglikelihood_rolling(asked("loglikelihood_rolling", "abc")), [direct([281, *b"abc"], 3)], 1e-3)
     generated = ours.generate_until(asked("generate_until", "abc", {"until": ["never"], "max_gen_toks": 3}))
     assert generated == [model.generate("abc", max_tokens=3).text]
+
+    ours = HarnessModel(tiny, prefix_token_id=7, trust_remote_code=True, progress=False, **PLAIN)
+    close(ours.loglikelihood_rolling(asked("loglikelihood_rolling", "abc")), [direct([7, *b"abc"], 3)], 1e-3)
 
     for policy in "k=2", two_best:
         ours = HarnessModel(pretrained=tiny, policy=policy, max_length=3, progress=False, **PLAIN)

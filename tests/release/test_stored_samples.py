@@ -112,11 +112,17 @@ def tables(out):
 
 
 def assert_same_tables(new, old):
-    """Another processor rounds bf16 otherwise, so an `approx` arm is held only to the size of its error."""
+    """The samples are from one processor, and another rounds otherwise.
+
+    So an `approx` arm is held only to the size of its error, and the random arm, which is seeded by its scores' bits,
+    likewise. A difference of perplexities may be all rounding, and is held through the perplexities themselves.
+    """
     for name, table in old.items():
         assert new[name].schema.metadata[b"format"] == table.schema.metadata[b"format"]
         assert new[name].select(table.column_names).schema == table.schema, name
-        rows = [[row for row in own.to_pylist() if "approx" not in row.get("arm", "")] for own in (new[name], table)]
+        columns = [column for column in table.column_names if not column.startswith("perplexity_difference")]
+        listed = (own.select(columns).to_pylist() for own in (new[name], table))
+        rows = [[row for row in own if not row.get("arm", "").startswith(("approx", "random"))] for own in listed]
         assert_holds(*rows, 2e-3, name)
     if "positions" in old:
         errors = [np.mean(own["positions"]["logit_error"].to_numpy()) for own in (new, old)]

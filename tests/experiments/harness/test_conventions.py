@@ -1,10 +1,11 @@
 """The harness's rules for tokens, and its command line."""
 
 import json
+import subprocess
 from types import SimpleNamespace
 
 import pytest
-from command import kimi
+from command import EXECUTABLE, kimi
 
 from kimi_k3.experiments.harness import HarnessModel
 
@@ -43,10 +44,12 @@ def test_the_command_passes_its_arguments_on(tmp_path):
     task |= {"doc_to_text": "text", "doc_to_choice": "choices", "doc_to_target": "label", "target_delimiter": ""}
     (tmp_path / "mine.yaml").write_text(json.dumps(task))
     usual = "--tasks", tmp_path / "mine.yaml", "--device", "cuda:0", "--batch_size", 8, "--trust_remote_code"
-    run = kimi("eval", *usual, "--model", "k3-nano", "--model_args", "top_k=4", "--output_path", tmp_path / "out")
+    own = "--model", "k3-nano", "--model_args", "top_k=4", "--output_path", tmp_path / "out"
+    run = subprocess.run([EXECUTABLE, "eval", *map(str, usual + own)], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
     [results] = (json.loads(path.read_text()) for path in tmp_path.glob("out/**/results*.json"))
-    assert (run.status, results["results"]["mine"]["acc,none"], results["config"]["variant"]["top_k"]) == (0, 1, 4)
-    assert "|mine" in run.out
+    assert (results["results"]["mine"]["acc,none"], results["config"]["variant"]["top_k"]) == (1, 4)
+    assert "|mine" in run.stdout
     for flags, cause in (["--model_args", "dtype=half"], "dtype is not"), (["--apply_chat_template"], "plain"):
         run = kimi("eval", *usual, *flags)
         assert run.status == 2 and cause in run.err

@@ -87,7 +87,7 @@ def test_tasks_through_the_harness(tmp_path, monkeypatch):
         right.append(np.argmax(wanted) == label)
     assert results["results"]["multiple_choice"]["acc,none"] == pytest.approx(np.mean(right))
     for rolled, generated, (text, _, _) in zip(*(samples[kind] for kind in list(tasks)[1:]), QUESTIONS, strict=True):
-        close(rolled["filtered_resps"][0], direct(model, [ours.eot_token_id, *encode(text)], 1)[0], 1e-3)
+        close(rolled["filtered_resps"][0], direct(model, [ours.prefix_token_id, *encode(text)], 1)[0], 1e-3)
         assert generated["filtered_resps"] == [model.generate(text, max_tokens=8).text.partition("e")[0]]
 
 

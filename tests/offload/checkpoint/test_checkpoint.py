@@ -163,3 +163,9 @@ def test_a_read_only_hub_cache_of_symbolic_links(tmp_path, monkeypatch):
     assert {path: path.lstat().st_mtime_ns for path in repository.rglob("*")} == before
     with pytest.raises(K3Error, match="kimi-k3 download someone/else"):
         quiet("someone/else")
+
+
+def test_fp8_is_not_called_corrupt(folder):
+    shard(folder, 2).write_bytes(shard(folder, 2).read_bytes().replace(b'"BF16"', b'"F8_E"', 1))
+    with pytest.raises(K3Error, match="is F8_E, a type that is not read"):
+        quiet(folder)

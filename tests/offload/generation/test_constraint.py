@@ -175,6 +175,11 @@ def test_a_partial_message_is_left_open_after_the_system_messages(fields, ending
     assert text.endswith(ending) and text.count('role="assistant"') == 1
 
 
+def test_medium_effort_is_high(model):
+    high, medium = (model.chat(ASKED, thinking_effort=effort, max_tokens=1).stats for effort in ("high", "medium"))
+    assert medium.passes == 0 < high.passes  # the same prompt, so its logits were cached
+
+
 def test_what_cannot_be_enforced(model, monkeypatch, caplog):
     unique = closed({"all": {"type": "array", "uniqueItems": True}})
     with pytest.raises(K3Error, match=r"tools: This strict schema cannot be enforced.*uniqueItems"):
