@@ -157,6 +157,7 @@ print(jax.jit(lambda x: 2 * x + 1)(numpy.arange(3)), sum(hits))
 """
 
 
+@pytest.mark.slow
 def test_a_compiled_program_that_is_torn_or_flipped_is_replaced(home):
     def run():
         environment = {name: value for name, value in os.environ.items() if "CACHE" not in name}

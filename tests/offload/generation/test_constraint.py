@@ -127,6 +127,7 @@ def test_a_model_that_keeps_the_format_writes_what_it_would_have_and_in_fewer_pa
     assert held.stats.passes < free.stats.passes - 10
 
 
+@pytest.mark.slow
 def test_drafts_and_shared_passes_change_no_bit(model):
     def requests(model):
         form = {"response_format": formatted(NATIVE["nested"]), "sampling": (0.7, 1.0, 3)}
