@@ -57,6 +57,7 @@ def test_an_int8_copy_is_rebuilt(home, caplog):
 
 
 @pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.slow
 def test_an_install(hub, tmp_path, caplog, stream):
     install(dir=tmp_path / "install", stream=stream)
     assert logits(ID) == local().logits.tobytes()
@@ -86,6 +87,7 @@ def test_an_edited_config_of_an_install_is_named(hub, home, caplog):
     assert f"{path} differs from the hub's" in caplog.text
 
 
+@pytest.mark.slow
 def test_saved_state(tmp_path, caplog):
     (model := quiet()).generate(ids(), max_tokens=2, reuse=True)
     model.save_state(tmp_path / "state", [{"role": "user", "content": "A message that is long enough. " * 400}])

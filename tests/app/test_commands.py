@@ -84,6 +84,7 @@ def test_a_mistake_gets_one_message_and_status_2(arguments, message):
     assert message in run.err
 
 
+@pytest.mark.slow
 def test_the_stated_minimum_runs_and_bounds_the_process():
     command = [EXECUTABLE, "generate", "--model", K3, "--ids", IDS, "--json", "--memory"]
     refused = subprocess.run([*command, "1MB"], capture_output=True, text=True)

@@ -13,6 +13,7 @@ from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep.sweep import Sweep
 
 
+@pytest.mark.slow
 def test_a_failure_in_generation_or_in_the_report(tmp_path, monkeypatch):
     def run(generate):
         return ablate(K3, corpus(tmp_path, [ids()]), out=tmp_path / "out", top_k=2, generate=generate, progress=False)

@@ -83,7 +83,7 @@ def test_only_the_latent_cache_grows_with_the_context():
 
 def test_the_first_layers_of_a_model_leave_the_rest_of_its_int8_copy_alone(home, caplog):
     quiet(backbone="int8").logits([1])
-    next(home.glob("int8-v1/*/layer-001.*")).unlink()
+    next(home.glob("int8-v1/*/layer-001.*.safetensors")).unlink()
     others = {path: path.stat().st_ino for path in home.glob("int8-v1/*/*.safetensors")}
     bench.bench(K3, layers=3, tokens=1, progress=False)
     now = {path: path.stat().st_ino for path in home.glob("int8-v1/*/*.safetensors")}

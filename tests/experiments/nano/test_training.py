@@ -51,6 +51,7 @@ def test_the_loss_falls_and_an_interrupted_run_resumes_to_the_same_weights(corpu
         train(corpus, tmp_path / "cut", replace(SHORT, seed=1))
 
 
+@pytest.mark.slow
 def test_the_exported_files_are_the_model_that_was_trained(corpus, tmp_path):
     raw = SHORT.config(load_tokenizer(corpus))
     config, ids = Config.from_dict(json.loads(json.dumps(raw))), np.arange(20, 60)

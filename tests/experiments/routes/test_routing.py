@@ -113,6 +113,7 @@ def test_uneven_loads_alone_are_no_coactivation(spread):
     assert (tally.expected_pairs() >= np.add.outer(tally.load, tally.load) - len(chosen) - 1e-6).all()
 
 
+@pytest.mark.slow
 def test_the_published_table_and_statistics(reference):
     trace = open_trace(reference / "real/expert_trace.bin")
     table = [

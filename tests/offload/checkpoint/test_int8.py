@@ -90,6 +90,7 @@ def test_a_truncated_copy_is_rebuilt(home):
     np.testing.assert_array_equal(logits(), before)
 
 
+@pytest.mark.slow
 def test_a_kill_loses_at_most_a_layer_and_two_builders_do_no_harm(home, tmp_path, monkeypatch):
     assert build(K3, die_at=45).wait() == -signal.SIGKILL  # within layer 3
     kept = copies(home)

@@ -120,6 +120,7 @@ def test_which_tools_are_called_and_how_often(model):
     assert called(tool_choice="none") == {()}
 
 
+@pytest.mark.slow
 def test_a_model_that_keeps_the_format_writes_what_it_would_have_and_in_fewer_passes(model):
     city = closed({"city": {"type": "string"}})
     free, held = (model.chat(ASKED, tools=[tool(city)], temperature=0, parallel_tool_calls=p) for p in (True, False))
@@ -143,6 +144,7 @@ def test_drafts_and_shared_passes_change_no_bit(model):
     jsonschema.validate(json.loads(alone[0].reader.text), NATIVE["nested"])
 
 
+@pytest.mark.slow
 def test_a_grammar_that_fails_ends_only_its_own_request(model):
     form = {"response_format": formatted(closed({"sky": {"const": "clear"}})), "thinking": False}
     failing, sound = request_for(model, **form), request_for(model, **form)
@@ -176,6 +178,7 @@ def test_a_partial_message_is_left_open_after_the_system_messages(fields, ending
     assert text.endswith(ending) and text.count('role="assistant"') == 1
 
 
+@pytest.mark.slow
 def test_medium_effort_is_high(model):
     high, medium = (model.chat(ASKED, thinking_effort=effort, max_tokens=1).stats for effort in ("high", "medium"))
     assert medium.passes == 0 < high.passes  # the same prompt, so its logits were cached

@@ -177,12 +177,14 @@ def test_the_least_recently_used_expert_leaves(hub):
     assert present(installed) == {(4, 1), (4, 3)}
 
 
+@pytest.mark.slow
 def test_two_processes_evict_each_others_experts(hub):
     streaming(hub, disk_cache=30 * EXPERT_BYTES)
     assert [process.wait() for process in [reader(0, 500), reader(1, 500)]] == [0, 0]
     assert not survey(ID, deep=True).damaged
 
 
+@pytest.mark.slow
 def test_two_downloads_and_a_reader_share_an_install(hub):
     streaming(hub)
     hub.latency = 0.01

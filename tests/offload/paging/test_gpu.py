@@ -94,17 +94,18 @@ def test_both_budgets_hold_and_no_block_is_kept_twice(blocks, host_bytes, gpu_by
 
 def test_the_arena_leaves_room_for_the_context(monkeypatch):
     driver = Driver()
-    driver.memory_bytes = lambda: (79 * 10**9, 80 * 10**9)
+    driver.memory_bytes, driver.problem = lambda: (79 * 10**9, 80 * 10**9), lambda: None
 
     def start_back_end(backend):
         limit = int(float(os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"]) * 80e9)
-        return [SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": limit, "bytes_in_use": 0})]
+        stats = {"bytes_limit": limit, "bytes_in_use": 0}
+        return [SimpleNamespace(platform="gpu", local_hardware_id=0, memory_stats=lambda: stats)]
 
     monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(devices, "find_driver", lambda: driver)
-    config = SimpleNamespace(values={"jax_platforms": None})
+    monkeypatch.setattr(devices, "find_driver", lambda _: driver)
+    config = SimpleNamespace(values={"jax_platforms": None, "jax_num_cpu_devices": 1, devices.VISIBLE: "all"})
     monkeypatch.setattr(devices, "jax", SimpleNamespace(config=config, local_devices=start_back_end))
-    _, gpu = devices.open_device("auto", 12 * 10**9)
+    _, gpu = devices.open_devices("auto", 12 * 10**9, 1, 10**11)
     assert start_back_end(None)[0].memory_stats()["bytes_limit"] == pytest.approx(11e9, rel=1e-4)
     assert gpu.budget_bytes == pytest.approx(12e9, rel=1e-4)
     assert gpu.reserved_bytes > devices.CONTEXT_BYTES

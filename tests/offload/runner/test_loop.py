@@ -92,7 +92,8 @@ def test_approx_is_near_exact_and_keeps_the_kda_state_wide():
     assert (state[0].memory.dtype.name, state[3].cache.dtype.name) == ("float32", "bfloat16")
 
 
-def test_a_short_read_names_the_layer(folder):
+def test_a_short_read_names_the_layer(folder, monkeypatch):
+    monkeypatch.setattr("kimi_k3.offload.disk.files._is_same", lambda *_: True)  # as where NFS has cached its size
     model = quiet(folder)
     os.truncate(shard(folder, 4), 150_000)
     with pytest.raises(K3Error, match=r"layer 4.*short read"):
