@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -13,6 +13,14 @@ import jax.experimental
 def allow_float64(allowed: bool) -> AbstractContextManager[Any]:
     switch = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
     return switch(allowed)
+
+
+def embedding_constants() -> AbstractContextManager[Any]:
+    """Keep arrays in a program's text. Newer versions make those over 1 kB arguments, whose values it lacks."""
+    from jax._src import config
+
+    limit = getattr(config, "embedded_constants_max_bytes", None)
+    return limit(2**62) if limit else nullcontext()
 
 
 def shard_map(function: Callable[..., Any], **placement: Any) -> Callable[..., Any]:

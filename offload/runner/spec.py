@@ -10,6 +10,7 @@ import jax
 import ml_dtypes
 import numpy as np
 
+from kimi_k3.compat import embedding_constants
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.machine.settings import CHUNK_ROWS
@@ -104,7 +105,8 @@ def lower_policy(config: Config, policy: Policy, name: str = "The policy") -> tu
     scores = jax.ShapeDtypeStruct((CHUNK_ROWS, config.moe.experts), np.float32)
     outline: Any = (scores, scores, jax.ShapeDtypeStruct((), np.int32))
     function = policy.function if isinstance(policy, FrozenPolicy) else policy
-    lowered = jax.jit(partial(function, config)).lower(Scores(*outline))
+    with embedding_constants():
+        lowered = jax.jit(partial(function, config)).lower(Scores(*outline))
     arrays = jax.tree.leaves(lowered.out_info)
     kinds = [(len(array.shape), array.shape[:1], np.dtype(array.dtype).kind) for array in arrays]
     if kinds != [(2, (CHUNK_ROWS,), "i"), (2, (CHUNK_ROWS,), "f")] or arrays[0].shape != arrays[1].shape:

@@ -188,8 +188,8 @@ def test_chat(monkeypatch):
     for flags in ("--prefix_cache 1000", "--draft absent", "--draft_tokens 17", "--preload absent"):
         assert refused(f"chat {line} {flags}"), flags
 
-    for effort in ("low", "high", "max"):
-        [reply] = chat(f"{PLAIN} --reasoning_effort {effort} --temperature 0")["replies"]
+    for asked, effort in {"low": "low", "medium": "high", "high": "high", "max": "max"}.items():
+        [reply] = chat(f"{PLAIN} --reasoning_effort {asked} --temperature 0")["replies"]
         assert reply["token_ids"] == continued("", messages=messages[1:], thinking_effort=effort)
 
     shown = chat(f"{FAST} --reasoning_effort none --image tiny/image.png --preload prompt5.parquet")
