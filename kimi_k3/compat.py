@@ -20,7 +20,7 @@ def embedding_constants() -> AbstractContextManager[Any]:
     from jax._src import config
 
     limit = getattr(config, "embedded_constants_max_bytes", None)
-    return limit(2**62) if limit else nullcontext()
+    return nullcontext() if limit is None else limit(2**62)
 
 
 def shard_map(function: Callable[..., Any], **placement: Any) -> Callable[..., Any]:

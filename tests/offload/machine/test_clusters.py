@@ -145,7 +145,7 @@ print(sum("XLAEigen" in path.read_text() for path in Path("/proc/self/task").glo
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="threads are counted in /proc")
+@pytest.mark.skipif(sys.platform != "linux" or jax.__version_info__ < (0, 10), reason="needs named threads in /proc")
 @pytest.mark.slow
 def test_xla_starts_as_many_threads_as_the_quota_allows():
     assert subprocess.run([sys.executable, "-P", "-c", THREADS], capture_output=True).stdout == b"5\n"
