@@ -1,77 +1,104 @@
-"""The C++ kernels of `native/`, called through `jax.ffi`."""
+"""The products of `native/`. Each multiplies straight from the packed bytes, and adds in float32."""
 
-import ctypes
-import functools
-import itertools
-import re
-from importlib import resources
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, UInt8
 
 from kimi_k3.kernels.formats import Dense, Int8, Matrix, Stored, Window
+from kimi_k3.kernels.library import floats, kernel
 
-F32, BF16, INT8, MXFP4 = range(4)  # as in native/product.h
-
-
-class UnavailableError(Exception):
-    """Why the kernels cannot run here."""
+F32, BF16, INT8, MXFP4 = range(4)  # as in native/kernels.h
 
 
-def library_path() -> str:
-    return str(resources.files("kimi_k3.kernels") / "libkimi_k3_cpu.so")
+def multiply(x: Float[Array, "tokens columns"], matrices: Sequence[Matrix]) -> list[Float[Array, "tokens rows"]]:
+    """One call for matrices that share an input. Rows of zeros cost nothing."""
+    operands, described = _operands(matrices)
+    call = kernel("multiply", matrices[0].kernels, [floats(len(x), matrix.shape[0]) for matrix in matrices])
+    return call(x.astype(jnp.float32), *operands, matrices=described, rounded=np.bool_(x.dtype == jnp.bfloat16))
 
 
-@functools.cache
-def instruction_sets() -> tuple[str, ...]:
-    """Register the kernels with XLA, and name the instruction sets that this CPU has, best first."""
-    try:
-        library = ctypes.CDLL(library_path())
-    except OSError as error:
-        raise UnavailableError(f"the compiled library did not load ({error}); reinstall the package") from error
-    built, running = (library.k3_ffi_major(), library.k3_ffi_minor()), _jaxlib_ffi_version()
-    if built[0] != running[0] or built > running:
-        # Registering it anyway would stop JAX's whole CPU back end.
-        raise UnavailableError(f"they were built for FFI {built} and jaxlib has FFI {running}; reinstall the package")
-    library.k3_instruction_set.restype = ctypes.c_char_p
-    names = tuple(n.decode() for n in itertools.takewhile(bool, map(library.k3_instruction_set, itertools.count())))
-    if not names:
-        raise UnavailableError("this CPU has none of AVX-512, AVX2 and NEON")
-    for target in ("k3_multiply", "k3_sum_squares"):
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
-    return names
+def multiply_transposed(x: Float[Array, "tokens rows"], matrix: Matrix) -> Float[Array, "tokens columns"]:
+    operands, described = _operands([matrix])
+    call = kernel("multiply_transposed", matrix.kernels, floats(len(x), matrix.shape[1]))
+    return call(x.astype(jnp.float32), *operands, matrices=described)
 
 
-def _jaxlib_ffi_version() -> tuple[int, ...]:
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
-    return tuple(map(int, re.findall(r"#define XLA_FFI_API_(?:MAJOR|MINOR) (\d+)", header)))
+def multiply_by_head(
+    x: Float[Array, "tokens heads inputs"], matrix: Matrix, part: range, transposed: bool
+) -> Float[Array, "tokens heads outputs"]:
+    operands, described = _operands([matrix])
+    call = kernel(
+        "multiply_by_head", matrix.kernels, floats(*x.shape[:2], matrix.shape[1] if transposed else len(part))
+    )
+    rows = {"first": np.int64(part.start), "count": np.int64(len(part))}
+    return call(x.astype(jnp.float32), *operands, matrices=described, transposed=np.bool_(transposed), **rows)
 
 
-def multiply(x: Float[Array, "tokens columns"], matrix: Matrix) -> Float[Array, "tokens rows"]:
-    """Multiply in float32. A row's result has the same bits whatever other rows come with it."""
-    if isinstance(matrix, Dense):
-        form = {"float32": F32, "bfloat16": BF16}[matrix.values.dtype.name]
-        codes = scales = matrix.values
-    else:
-        form, codes, scales = INT8 if isinstance(matrix, Int8) else MXFP4, matrix.codes, matrix.scales
-    result = jax.ShapeDtypeStruct((len(x), matrix.shape[0]), jnp.float32)
-    return jax.ffi.ffi_call("k3_multiply", result, vmap_method="sequential")(
-        x.astype(jnp.float32),
-        *_locate(codes),
-        *_locate(scales),
-        format=np.int32(form),
-        instruction_set=np.int32(instruction_sets().index(matrix.kernels)),
+class Choices(NamedTuple):
+    """Tokens' choices of experts, sorted by expert."""
+
+    sources: Any  # the row of the input
+    targets: Any  # the row of the totals that the weighted output is added to
+    weights: Any
+
+
+class ExpertGroup(NamedTuple):
+    """Gated MLPs of one layout, each in a buffer of its own."""
+
+    layout: tuple[Matrix, Matrix, Matrix]  # gate, up and down; in the place of an offset, a column of `offsets`
+    buffers: list[UInt8[Array, "bytes"]]
+    offsets: Int[Array, "experts tensors"]
+    spans: Int[Array, "experts 2"]  # each one's first choice, and its number of them
+
+
+def apply_experts(
+    totals: Float[Array, "targets width"],
+    norms: Float[Array, "choices"],
+    x: Float[Array, "sources width"],
+    choices: Choices,
+    experts: ExpertGroup,
+    caps: tuple[float | None, float | None],
+    rounded: bool,
+) -> tuple[Float[Array, "targets width"], Float[Array, "choices"]]:
+    """Add each expert's weighted outputs to the totals, in the experts' order, and note the norm of each.
+
+    With `rounded`, x holds bf16 values, and each product's output and the activation are rounded to bf16.
+    """
+    columns = [_place(stored)[1] for matrix in experts.layout for stored in _parts(matrix)]
+    described = [
+        (_format(m), *m.shape, number, number) for number in range(len(experts.buffers)) for m in experts.layout
+    ]
+    call = kernel("apply_experts", experts.layout[0].kernels, (floats(*totals.shape), floats(*norms.shape)), in_place=2)
+    tables = *choices, experts.spans, experts.offsets[:, np.array(columns)]
+    options = {"gate_cap": np.float32(caps[0] or 0), "up_cap": np.float32(caps[1] or 0), "rounded": np.bool_(rounded)}
+    return call(
+        totals, norms, x.astype(jnp.float32), *tables, *experts.buffers, matrices=_numbers(described), **options
     )
 
 
-def _locate(stored: Stored) -> tuple[Array, Array]:
-    return (stored.buffer, stored.offset) if isinstance(stored, Window) else (stored, jnp.int32(0))
+def _operands(matrices: Sequence[Matrix]) -> tuple[list[Array], Any]:
+    """The offsets and then the buffers; and the numbers that describe each matrix to native/ffi.cc."""
+    buffers, offsets = zip(*(_place(stored) for matrix in matrices for stored in _parts(matrix)), strict=True)
+    described = [(_format(matrix), *matrix.shape, 2 * n, 2 * n + 1) for n, matrix in enumerate(matrices)]
+    return [jnp.stack(offsets), *buffers], _numbers(described)
 
 
-def sum_squares(values: Float[Array, "count"]) -> Float[Array, ""]:
-    """Read `values` as fast as memory delivers them: the yardstick for the one-row products."""
-    instruction_sets()
-    return jax.ffi.ffi_call("k3_sum_squares", jax.ShapeDtypeStruct((), jnp.float32))(values)
+def _numbers(described: list[Any]) -> Any:
+    return np.array(described, np.int64).ravel()
+
+
+def _format(matrix: Matrix) -> int:
+    if isinstance(matrix, Dense):
+        return {"float32": F32, "bfloat16": BF16}[matrix.values.dtype.name]
+    return INT8 if isinstance(matrix, Int8) else MXFP4
+
+
+def _parts(matrix: Matrix) -> tuple[Stored, Stored]:
+    return (matrix.values, matrix.values) if isinstance(matrix, Dense) else (matrix.codes, matrix.scales)
+
+
+def _place(stored: Stored) -> tuple[Array, Any]:
+    return (stored.buffer, stored.offset) if isinstance(stored, Window) else (stored, np.int32(0))

@@ -19,8 +19,18 @@ def multiply(x: Float[Array, "tokens columns"], matrix: Matrix) -> Float[Array, 
         return plain.multiply(x, matrix)
     if isinstance(matrix, Int8):
         codes, scales = (take_rows(part, 0, matrix.shape[0]) for part in (matrix.codes, matrix.scales))
-        return _product(x, codes) * scales
+        # Or the scaling would be fused into a later addition, unless an edit came between, and round differently.
+        return jax.lax.optimization_barrier(_product(x, codes) * scales)
     return _product(x, dequantize(matrix))
+
+
+def multiply_transposed(x: Float[Array, "tokens rows"], matrix: Matrix) -> Float[Array, "tokens columns"]:
+    if isinstance(matrix, Dense) and matrix.values.dtype != jnp.bfloat16:
+        return jnp.dot(x.astype(jnp.float32), dequantize(matrix), precision="highest")
+    if isinstance(matrix, Int8):
+        codes, scales = (take_rows(part, 0, matrix.shape[0]) for part in (matrix.codes, matrix.scales))
+        return _product(x * scales, codes.T)
+    return _product(x, dequantize(matrix).T)
 
 
 def _product(x: Float[Array, "tokens columns"], weights: Array) -> Float[Array, "tokens rows"]:

@@ -26,16 +26,16 @@ def multiply(x: Float[Array, "tokens columns"], matrix: Matrix) -> Float[Array, 
 
     def in_bands() -> Float[Array, "tokens rows"]:
         count = max(n for n in range(1, max(1, BAND_WEIGHTS // columns) + 1) if rows % n == 0)
-        bands = jax.lax.map(lambda start: band(start, count), jnp.arange(0, rows, count, dtype=jnp.int32))
+        one = jax.checkpoint(lambda start: band(start, count))  # or a gradient would keep every band decoded
+        bands = jax.lax.map(one, jnp.arange(0, rows, count, dtype=jnp.int32))
         return bands.swapaxes(0, 1).reshape(-1, rows)
 
     return _either(matrix, whole, in_bands)
 
 
 def multiply_by_head(
-    x: Float[Array, "tokens heads inputs"], matrix: Matrix, part: range, transposed: bool = False
+    x: Float[Array, "tokens heads inputs"], matrix: Matrix, part: range, transposed: bool
 ) -> Float[Array, "tokens heads outputs"]:
-    """Each head owns an equal run of the matrix's rows. Multiply its `x` by `part` of them, or by their transpose."""
     heads, (rows, columns) = x.shape[1], matrix.shape
 
     def product(

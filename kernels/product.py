@@ -1,14 +1,16 @@
 """One product for every format and back end, so that the model never asks about either."""
 
 import dataclasses
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from absl import logging
 from jaxtyping import Array, Float
 
-from kimi_k3.kernels import cpu, gpu, plain
-from kimi_k3.kernels.formats import MXFP4, PLAIN, Dense, Int8, Matrix
+from kimi_k3.kernels import cpu, gpu, library, plain
+from kimi_k3.kernels.formats import MXFP4, PLAIN, Dense, Int8, Matrix, Window
 
 TUNED = Dense | Int8 | MXFP4  # the formats that the CPU's and the GPU's kernels know; plain JAX multiplies any other
 
@@ -17,11 +19,72 @@ Tree = TypeVar("Tree")
 
 def matmul(x: Float[Array, "tokens columns"], matrix: Matrix) -> Float[Array, "tokens rows"]:
     """`x @ matrix.T`, accumulated in float32 or wider, and returned in the type of `x`."""
-    if x.shape[-1] != matrix.shape[-1]:
-        raise ValueError(f"cannot multiply activations {x.shape} by a matrix {matrix.shape}")
-    kernels = matrix.kernels if isinstance(matrix, TUNED) else PLAIN
-    multiply = {PLAIN: plain.multiply, gpu.CUDA: gpu.multiply}.get(kernels, cpu.multiply)
-    return multiply(x, matrix).astype(x.dtype)
+    return matmuls(x, matrix)[0]
+
+
+def matmuls(x: Float[Array, "tokens columns"], *matrices: Matrix | None) -> list[Any]:
+    """The products of one input with several matrices, which the CPU's kernels take in one call. None gives None."""
+    present = [matrix for matrix in matrices if matrix is not None]
+    for matrix in present:
+        if x.shape[-1] != matrix.shape[-1]:
+            raise ValueError(f"cannot multiply activations {x.shape} by a matrix {matrix.shape}")
+    if len(kinds := set(map(_kernels_of, present))) == 1 and PLAIN not in kinds:
+        products = iter(_tuned_products(x, present))
+    else:
+        products = (plain.multiply(x, m) if _kernels_of(m) == PLAIN else matmul(x, m) for m in present)
+    return [None if matrix is None else next(products).astype(x.dtype) for matrix in matrices]
+
+
+def matmul_by_head(
+    x: Float[Array, "tokens heads inputs"], matrix: Matrix, part: range, transposed: bool = False
+) -> Float[Array, "tokens heads outputs"]:
+    """Each head owns an equal run of the matrix's rows. Multiply its `x` by `part` of them, or by their transpose."""
+    multiply = _tuned_by_head if library.is_native(_kernels_of(matrix)) else plain.multiply_by_head
+    return multiply(x, matrix, part, transposed)
+
+
+def _kernels_of(matrix: Matrix) -> str:
+    return matrix.kernels if isinstance(matrix, TUNED) else PLAIN
+
+
+@jax.custom_vjp
+def _tuned_products(x: Float[Array, "tokens columns"], matrices: list[Matrix]) -> list[Float[Array, "tokens rows"]]:
+    """Its gradient is a transposed product. That of the GPU's split into bf16 would have only bf16's precision."""
+    if library.is_native(matrices[0].kernels):
+        return cpu.multiply(x, matrices)
+    return [gpu.multiply(x, matrix) for matrix in matrices]
+
+
+def _products_gradient(given: tuple[Array, list[Matrix]], gradients: list[Array]) -> tuple[Array, list[Any]]:
+    x, matrices = given
+    back_end = cpu if library.is_native(matrices[0].kernels) else gpu
+    first, *others = map(back_end.multiply_transposed, gradients, matrices)
+    of_weights = [
+        _weights_gradient(matrix, lambda own=own: jnp.dot(own.T, x.astype(own.dtype), precision="highest"))
+        for matrix, own in zip(matrices, gradients, strict=True)
+    ]
+    return sum(others, first).astype(x.dtype), of_weights
+
+
+_tuned_products.defvjp(lambda *given: (_tuned_products(*given), given), _products_gradient)
+_tuned_by_head = jax.custom_vjp(cpu.multiply_by_head, nondiff_argnums=(2, 3))
+
+
+def _by_head_gradient(part: range, transposed: bool, given: tuple[Array, Matrix], gradient: Array) -> tuple[Array, Any]:
+    x, matrix = given
+    definition = partial(plain.multiply_by_head, x, part=part, transposed=transposed)
+    of_weights = _weights_gradient(matrix, lambda: jax.vjp(definition, matrix)[1](gradient)[0].values)
+    return cpu.multiply_by_head(gradient, matrix, part, not transposed).astype(x.dtype), of_weights
+
+
+_tuned_by_head.defvjp(lambda x, matrix, *rest: (_tuned_by_head(x, matrix, *rest), (x, matrix)), _by_head_gradient)
+
+
+def _weights_gradient(matrix: Matrix, compute: Any) -> Any:
+    """Only weights that are an array of floats have one."""
+    if not isinstance(matrix, Dense) or isinstance(matrix.values, Window):
+        return None
+    return dataclasses.replace(matrix, values=compute().astype(matrix.values.dtype))
 
 
 def with_kernels(weights: Tree, kernels: str) -> Tree:
@@ -38,7 +101,7 @@ def choose_kernels(platform: str) -> str:
     if platform != "cpu":
         return gpu.CUDA if platform == "gpu" else PLAIN
     try:
-        return cpu.instruction_sets()[0]
-    except cpu.UnavailableError as reason:
+        return library.instruction_sets()[0]
+    except library.UnavailableError as reason:
         logging.warning("Using plain JAX, which is many times slower than the CPU kernels, because %s.", reason)
         return PLAIN

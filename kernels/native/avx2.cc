@@ -1,16 +1,18 @@
+#include "avx2_bytes.h"
 #include "byte_table.h"
 #include "fold_x86.h"
-#include "kernel.h"
+#include "row_kernels.h"
 
 namespace k3 {
 namespace {
 
 struct V {
   using Vec = __m256;
-  static constexpr int kWidth = 8, kTileHeight = 3, kTileWidth = 4;
+  static constexpr int kSteps = 2, kWidth = 8, kTileHeight = 3, kTileWidth = 4;
   static constexpr int kBlockGroups = 16, kBatchRows = 66;
 
   static K3_INLINE Vec Zero() { return _mm256_setzero_ps(); }
+  static K3_INLINE Vec Broadcast(float x) { return _mm256_set1_ps(x); }
   static K3_INLINE Vec Load(const void* p) { return _mm256_loadu_ps(static_cast<const float*>(p)); }
   static K3_INLINE void Store(float* p, Vec v) { _mm256_storeu_ps(p, v); }
   static K3_INLINE Vec Fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
@@ -41,8 +43,8 @@ struct V {
       const __m256i words = _mm256_shuffle_epi8(InBothHalves(codes), order);
       const __m256i spread = _mm256_or_si256(words, _mm256_slli_epi16(words, 4));
       const __m256i nibbles = _mm256_and_si256(spread, _mm256_set1_epi8(15));
-      const __m256i low = _mm256_shuffle_epi8(InBothHalves(table[scale][0]), nibbles);
-      const __m256i high = _mm256_shuffle_epi8(InBothHalves(table[scale][1]), nibbles);
+      const __m256i low = _mm256_shuffle_epi8(InBothHalves(table[0][scale]), nibbles);
+      const __m256i high = _mm256_shuffle_epi8(InBothHalves(table[1][scale]), nibbles);
       Widen(_mm256_unpacklo_epi8(low, high), w[0][0], w[1][0]);
       Widen(_mm256_unpackhi_epi8(low, high), w[0][1], w[1][1]);
       return;
@@ -63,6 +65,10 @@ struct V {
 
 }  // namespace
 
-const InstructionSet& Avx2() { return Describe<V>("avx2"); }
+InstructionSet Avx2() {
+  InstructionSet set = Describe<V>("avx2");
+  set.rounded[kMXFP4] = kByteMethod;
+  return set;
+}
 
 }  // namespace k3

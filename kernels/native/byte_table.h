@@ -3,13 +3,13 @@
 
 #include <cstring>
 
-#include "product.h"
+#include "instruction_set.h"
 
 namespace k3 {
 namespace {
 
-// [scale][byte][code]: the low and the high byte of a weight as a bfloat16, in which it is exact.
-alignas(32) uint8_t table[256][2][16];
+// [byte][scale][code]: the low and the high byte of a weight as a bfloat16, in which it is exact.
+alignas(32) uint8_t table[2][256][16];
 
 void FillByteTable() {
   for (int scale = 0; scale < 256; ++scale) {
@@ -17,8 +17,8 @@ void FillByteTable() {
       const float value = DecodeMXFP4(code, scale);
       uint32_t bits;
       memcpy(&bits, &value, sizeof bits);
-      table[scale][0][code] = bits >> 16 & 0xff;
-      table[scale][1][code] = bits >> 24;
+      table[0][scale][code] = bits >> 16 & 0xff;
+      table[1][scale][code] = bits >> 24;
     }
   }
 }

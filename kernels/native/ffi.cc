@@ -1,102 +1,241 @@
-// The kernels as XLA custom calls, on XLA's own thread pool.
+// The kernels as XLA custom calls. cpu.py makes the shapes agree; what depends on the data is checked here.
 #include <algorithm>
-#include <atomic>
-#include <memory>
+#include <cstring>
 #include <new>
-#include <thread>
+#include <stdexcept>
+#include <vector>
 
-#include "product.h"
+#include "kernels.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
 
 namespace {
 
-// The caller works too, and waits only for tasks that have begun. So a pool whose threads are all busy,
-// or of which the caller is itself a thread, cannot stall it.
-class PoolExecutor : public k3::Executor {
- public:
-  explicit PoolExecutor(ffi::ThreadPool& pool) : pool_(pool) {}
+using Floats = ffi::Buffer<ffi::F32>;
+using Integers = ffi::Buffer<ffi::S32>;
+using Output = ffi::ResultBuffer<ffi::F32>;
+using Numbers = ffi::Span<const int64_t>;
 
-  void Run(int64_t count, void (*task)(const void*, int64_t), const void* context) const override {
-    struct Progress {
-      std::atomic<int64_t> next{0}, done{0};
-    };
-    const auto progress = std::make_shared<Progress>();  // a late helper outlives this call
-    const auto work = [=] {
-      for (int64_t i; (i = progress->next++) < count; ++progress->done) task(context, i);
-    };
-    const int64_t threads = std::min<int64_t>(count, pool_.num_threads());
-    for (int64_t helper = 1; helper < threads; ++helper) pool_.Schedule([work] { work(); });
-    work();
-    while (progress->done < count) std::this_thread::yield();
-  }
-
- private:
-  ffi::ThreadPool& pool_;
-};
-
-ffi::Error Invalid(const char* message) { return ffi::Error(ffi::ErrorCode::kInvalidArgument, message); }
-
-// The `bytes` bytes at `offset` of a buffer, or null if they lie outside it.
-const uint8_t* Locate(ffi::AnyBuffer& buffer, ffi::BufferR0<ffi::S32>& offset, int64_t bytes) {
-  const int64_t begin = *offset.typed_data();
-  if (begin < 0 || begin + bytes > static_cast<int64_t>(buffer.size_bytes())) return nullptr;
-  return static_cast<const uint8_t*>(buffer.untyped_data()) + begin;
+void Require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
 }
 
-ffi::Error Multiply(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer codes,
-                    ffi::BufferR0<ffi::S32> codes_offset, ffi::AnyBuffer scales, ffi::BufferR0<ffi::S32> scales_offset,
-                    ffi::ResultBufferR2<ffi::F32> y, int32_t format, int32_t instruction_set) {
-  const k3::InstructionSet* isa = k3::Supported(instruction_set);
-  if (!isa) return Invalid("this CPU lacks the instruction set");
-  if (format < k3::kF32 || format > k3::kMXFP4) return Invalid("unknown weight format");
-  k3::Matrix w = {static_cast<k3::Format>(format), nullptr, nullptr, y->dimensions()[1], x.dimensions()[1]};
-  if (w.format == k3::kMXFP4 && w.columns % k3::kGroup) return Invalid("an MXFP4 row must hold whole groups");
-  w.codes = Locate(codes, codes_offset, k3::CodeBytes(w));
-  w.scales = Locate(scales, scales_offset, k3::ScaleBytes(w));
-  if (!w.codes || !w.scales) return Invalid("the weights lie outside their buffer");
+template <class Work>
+ffi::Error With(int64_t instruction_set, const Work& work) {
   try {
-    k3::Multiply(*isa, PoolExecutor(pool), w, x.typed_data(), x.dimensions()[0], y->typed_data());
+    const k3::InstructionSet* isa = k3::Supported(instruction_set);
+    Require(isa, "this CPU lacks the instruction set");
+    work(*isa);
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error(ffi::ErrorCode::kInvalidArgument, error.what());
   } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "no memory for the packed activations");
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "no memory for a kernel's intermediate values");
   }
-  return ffi::Error::Success();
 }
 
-ffi::Error SumSquares(ffi::ThreadPool pool, ffi::BufferR1<ffi::F32> values, ffi::ResultBufferR0<ffi::F32> sum) {
-  const k3::InstructionSet* isa = k3::Supported(0);
-  if (!isa) return Invalid("this CPU lacks the instruction set");
-  *sum->typed_data() = k3::SumSquares(*isa, PoolExecutor(pool), values.typed_data(), values.element_count());
-  return ffi::Error::Success();
+k3::Values ValuesOf(ffi::AnyBuffer& buffer) { return {buffer.untyped_data(), buffer.element_type() == ffi::BF16}; }
+
+// A result that XLA was asked to put in its argument's place, as it nearly always does.
+float* InPlaceOf(Floats& argument, Output& result) {
+  if (result->typed_data() != argument.typed_data()) {
+    std::copy_n(argument.typed_data(), argument.element_count(), result->typed_data());
+  }
+  return result->typed_data();
+}
+
+const uint8_t* Locate(const ffi::RemainingArgs& buffers, int64_t number, int64_t offset, int64_t bytes) {
+  const ffi::AnyBuffer buffer = buffers.get<ffi::AnyBuffer>(number).value();
+  Require(offset >= 0 && offset + bytes <= static_cast<int64_t>(buffer.size_bytes()),
+          "the weights lie outside their buffer");
+  return static_cast<const uint8_t*>(buffer.untyped_data()) + offset;
+}
+
+// A matrix is five numbers: its format, rows and columns, and the buffers that hold its codes and its scales.
+// It has two offsets into those, which are data.
+constexpr int kMatrixNumbers = 5;
+
+std::vector<k3::Matrix> Matrices(Numbers described, Integers& offsets, const ffi::RemainingArgs& buffers) {
+  std::vector<k3::Matrix> matrices;
+  for (size_t n = 0; n * kMatrixNumbers < described.size(); ++n) {
+    const int64_t* numbers = described.begin() + n * kMatrixNumbers;
+    k3::Matrix w = {static_cast<k3::Format>(numbers[0]), nullptr, nullptr, numbers[1], numbers[2]};
+    w.codes = Locate(buffers, numbers[3], offsets.typed_data()[2 * n], k3::CodeBytes(w));
+    w.scales = Locate(buffers, numbers[4], offsets.typed_data()[2 * n + 1], k3::ScaleBytes(w));
+    matrices.push_back(w);
+  }
+  return matrices;
+}
+
+ffi::Error Multiply(Floats x, Integers offsets, ffi::RemainingArgs buffers, ffi::RemainingRets results,
+                    Numbers matrices, bool rounded, int64_t instruction_set) {
+  return With(instruction_set, [&](const k3::InstructionSet& isa) {
+    const std::vector<k3::Matrix> w = Matrices(matrices, offsets, buffers);
+    std::vector<float*> y;
+    for (size_t n = 0; n < w.size(); ++n) y.push_back(results.get<Floats>(n).value()->typed_data());
+    k3::Multiply(isa, x.typed_data(), x.dimensions()[0], rounded, w.data(), y.data(), w.size());
+  });
+}
+
+ffi::Error MultiplyTransposed(Floats x, Integers offsets, ffi::RemainingArgs buffers, Output y, Numbers matrices,
+                              int64_t instruction_set) {
+  return With(instruction_set, [&](const k3::InstructionSet& isa) {
+    const k3::Matrix w = Matrices(matrices, offsets, buffers)[0];
+    k3::MultiplyTransposed(isa, x.typed_data(), x.dimensions()[0], w, y->typed_data());
+  });
+}
+
+ffi::Error MultiplyByHead(Floats x, Integers offsets, ffi::RemainingArgs buffers, Output y, Numbers matrices,
+                          int64_t first, int64_t count, bool transposed, int64_t instruction_set) {
+  return With(instruction_set, [&](const k3::InstructionSet& isa) {
+    const k3::Matrix w = Matrices(matrices, offsets, buffers)[0];
+    k3::MultiplyByHead(isa, x.typed_data(), x.dimensions()[0], w, {x.dimensions()[1], first, count}, transposed,
+                       y->typed_data());
+  });
+}
+
+// `spans` has each expert's first choice and its number of them.
+ffi::Error ApplyExperts(Floats totals, Floats norms, Floats x, Integers sources, Integers targets, Floats weights,
+                        Integers spans, Integers offsets, ffi::RemainingArgs buffers, Output new_totals,
+                        Output new_norms, Numbers matrices, float gate_cap, float up_cap, bool rounded,
+                        int64_t instruction_set) {
+  return With(instruction_set, [&](const k3::InstructionSet& isa) {
+    const std::vector<k3::Matrix> w = Matrices(matrices, offsets, buffers);
+    const k3::Choices choices = {sources.typed_data(), targets.typed_data(), weights.typed_data()};
+    std::vector<k3::Expert> experts;
+    for (size_t n = 0; 3 * n < w.size(); ++n) {
+      const int64_t first = spans.typed_data()[2 * n], count = spans.typed_data()[2 * n + 1];
+      Require(first >= 0 && first + count <= sources.dimensions()[0], "an expert's choices lie outside the table");
+      for (int64_t i = first; i < first + count; ++i) {
+        Require(choices.sources[i] >= 0 && choices.sources[i] < x.dimensions()[0], "a choice's input does not exist");
+        Require(choices.targets[i] >= 0 && choices.targets[i] < totals.dimensions()[0],
+                "a choice's sum does not exist");
+      }
+      experts.push_back({w[3 * n], w[3 * n + 1], w[3 * n + 2], first, count});
+    }
+    k3::ApplyExperts(isa, x.typed_data(), rounded, experts.data(), experts.size(), {gate_cap, up_cap}, choices,
+                     InPlaceOf(totals, new_totals), InPlaceOf(norms, new_norms));
+  });
+}
+
+ffi::Error RmsNorm(Floats x, Floats gain, Output y, float eps, int64_t instruction_set) {
+  return With(instruction_set, [&](const k3::InstructionSet& isa) {
+    const int64_t width = gain.element_count();
+    k3::RmsNorm(isa, x.typed_data(), x.element_count() / width, width, gain.typed_data(), eps, y->typed_data());
+  });
+}
+
+ffi::Error Blend(ffi::AnyBuffer bank, Integers filled, ffi::AnyBuffer last, Floats query, Output y, float eps,
+                 int64_t instruction_set) {
+  return With(instruction_set, [&](const k3::InstructionSet& isa) {
+    const int64_t count = std::clamp<int64_t>(*filled.typed_data(), 0, bank.dimensions()[0]);
+    k3::Blend(isa, ValuesOf(bank), count, ValuesOf(last), last.dimensions()[0], last.dimensions()[1],
+              query.typed_data(), eps, y->typed_data());
+  });
+}
+
+ffi::Error Convolve(Floats taps, Floats history, Floats x, Output y, int64_t instruction_set) {
+  return With(instruction_set, [&](const k3::InstructionSet& isa) {
+    const k3::Convolution convolution = {taps.typed_data(), history.typed_data(), x.dimensions()[1],
+                                         taps.dimensions().back()};
+    k3::Convolve(isa, convolution, x.typed_data(), x.dimensions()[0], y->typed_data());
+  });
+}
+
+ffi::Error DeltaRule(Floats memory, Floats query, Floats key, Floats value, Floats log_decay, Floats strength,
+                     Output after, Output read, int64_t instruction_set) {
+  return With(instruction_set, [&](const k3::InstructionSet& isa) {
+    const auto sizes = memory.dimensions();
+    const k3::DeltaTerms terms = {query.typed_data(), key.typed_data(), value.typed_data(), log_decay.typed_data(),
+                                  strength.typed_data(), key.dimensions()[0], sizes[0], sizes[1], sizes[2]};
+    k3::DeltaRule(isa, terms, memory.typed_data(), after->typed_data(), read->typed_data());
+  });
+}
+
+// The results are the gradients of the memory and of the five terms.
+ffi::Error DeltaRuleGradient(Floats memory, Floats query, Floats key, Floats value, Floats log_decay, Floats strength,
+                             Floats of_after, Floats of_read, ffi::RemainingRets results, int64_t instruction_set) {
+  return With(instruction_set, [&](const k3::InstructionSet& isa) {
+    const auto sizes = memory.dimensions();
+    const k3::DeltaTerms terms = {query.typed_data(), key.typed_data(), value.typed_data(), log_decay.typed_data(),
+                                  strength.typed_data(), key.dimensions()[0], sizes[0], sizes[1], sizes[2]};
+    const auto out = [&](int n) { return results.get<Floats>(n).value()->typed_data(); };
+    k3::DeltaRuleGradient(isa, terms, memory.typed_data(),
+                          {of_after.typed_data(), of_read.typed_data(), out(0), out(1), out(2), out(3), out(4), out(5)});
+  });
+}
+
+// Rows whose positions are `length` or more are padding, and give zeros.
+ffi::Error Attend(Floats query, ffi::AnyBuffer keys, Integers position, Integers length, Output y,
+                  int64_t instruction_set) {
+  return With(instruction_set, [&](const k3::InstructionSet& isa) {
+    const auto sizes = y->dimensions();
+    const int64_t first = *position.typed_data(), stop = std::min<int64_t>(*length.typed_data(), keys.dimensions()[0]);
+    Require(first >= 0, "a position is negative");
+    const int64_t tokens = std::clamp<int64_t>(stop - first, 0, sizes[0]);
+    k3::Attend(isa, {query.typed_data(), ValuesOf(keys), sizes[1], keys.dimensions()[1], sizes[2]}, first, tokens,
+               y->typed_data());
+    std::fill(y->typed_data() + tokens * sizes[1] * sizes[2], y->typed_data() + y->element_count(), 0.0f);
+  });
+}
+
+ffi::Error SumSquares(Floats values, Output sum) {
+  return With(0, [&](const k3::InstructionSet& isa) {
+    *sum->typed_data() = k3::SumSquares(isa, values.typed_data(), values.element_count());
+  });
 }
 
 }  // namespace
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(k3_multiply, Multiply,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
-                                  .Arg<ffi::BufferR2<ffi::F32>>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::BufferR0<ffi::S32>>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::BufferR0<ffi::S32>>()
-                                  .Ret<ffi::BufferR2<ffi::F32>>()
-                                  .Attr<int32_t>("format")
-                                  .Attr<int32_t>("instruction_set"));
+#define K3_KERNEL(name, function, binding) \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(name, function, ffi::Ffi::Bind() binding.Attr<int64_t>("instruction_set"))
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    k3_sum_squares, SumSquares,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::BufferR1<ffi::F32>>().Ret<ffi::BufferR0<ffi::F32>>());
+K3_KERNEL(
+    k3_multiply, Multiply,
+    .Arg<Floats>().Arg<Integers>().RemainingArgs().RemainingRets().Attr<Numbers>("matrices").Attr<bool>("rounded"));
+
+K3_KERNEL(k3_multiply_transposed, MultiplyTransposed,
+          .Arg<Floats>().Arg<Integers>().RemainingArgs().Ret<Floats>().Attr<Numbers>("matrices"));
+
+K3_KERNEL(k3_multiply_by_head, MultiplyByHead,
+          .Arg<Floats>().Arg<Integers>().RemainingArgs().Ret<Floats>()
+          .Attr<Numbers>("matrices").Attr<int64_t>("first").Attr<int64_t>("count").Attr<bool>("transposed"));
+
+K3_KERNEL(k3_apply_experts, ApplyExperts,
+          .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Integers>().Arg<Integers>().Arg<Floats>().Arg<Integers>()
+          .Arg<Integers>().RemainingArgs().Ret<Floats>().Ret<Floats>()
+          .Attr<Numbers>("matrices").Attr<float>("gate_cap").Attr<float>("up_cap").Attr<bool>("rounded"));
+
+K3_KERNEL(k3_rms_norm, RmsNorm, .Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<float>("eps"));
+
+K3_KERNEL(k3_blend, Blend,
+          .Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<Floats>().Ret<Floats>().Attr<float>("eps"));
+
+K3_KERNEL(k3_convolve, Convolve, .Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>());
+
+K3_KERNEL(
+    k3_delta_rule, DeltaRule,
+    .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
+
+K3_KERNEL(k3_delta_rule_gradient, DeltaRuleGradient,
+          .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+          .Arg<Floats>().RemainingRets());
+
+K3_KERNEL(k3_attend, Attend, .Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<Integers>().Ret<Floats>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(k3_sum_squares, SumSquares, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
 
 extern "C" int k3_ffi_major() { return XLA_FFI_API_MAJOR; }
 extern "C" int k3_ffi_minor() { return XLA_FFI_API_MINOR; }
 
+extern "C" void k3_set_threads(int count) { k3::SetThreads(count); }
+
 extern "C" const char* k3_instruction_set(int index) {
   const k3::InstructionSet* isa = k3::Supported(index);
-  return isa ? isa->name : nullptr;
+  return isa ? k3::NameOf(*isa) : nullptr;
 }
 
 #pragma GCC visibility pop

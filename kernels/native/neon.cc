@@ -1,17 +1,18 @@
 #include <arm_neon.h>
 
 #include "byte_table.h"
-#include "kernel.h"
+#include "row_kernels.h"
 
 namespace k3 {
 namespace {
 
 struct V {
   using Vec = float32x4_t;
-  static constexpr int kWidth = 4, kTileHeight = 6, kTileWidth = 4;
+  static constexpr int kSteps = 2, kWidth = 4, kTileHeight = 6, kTileWidth = 4;
   static constexpr int kBlockGroups = 32, kBatchRows = 132;
 
   static K3_INLINE Vec Zero() { return vdupq_n_f32(0); }
+  static K3_INLINE Vec Broadcast(float x) { return vdupq_n_f32(x); }
   static K3_INLINE Vec Load(const void* p) { return vreinterpretq_f32_u8(vld1q_u8(static_cast<const uint8_t*>(p))); }
   static K3_INLINE void Store(float* p, Vec v) { vst1q_f32(p, v); }
   static K3_INLINE Vec Fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
@@ -26,9 +27,10 @@ struct V {
   static void FillTable() { FillByteTable(); }
 
   static K3_INLINE void LookUp(int scale, uint8x16_t codes, Vec (&w)[4]) {
-    const uint8x16_t low = vqtbl1q_u8(vld1q_u8(table[scale][0]), codes);
-    const uint8x16_t high = vqtbl1q_u8(vld1q_u8(table[scale][1]), codes);
-    const uint16x8_t halves[] = {vreinterpretq_u16_u8(vzip1q_u8(low, high)), vreinterpretq_u16_u8(vzip2q_u8(low, high))};
+    const uint8x16_t low = vqtbl1q_u8(vld1q_u8(table[0][scale]), codes);
+    const uint8x16_t high = vqtbl1q_u8(vld1q_u8(table[1][scale]), codes);
+    const uint16x8_t halves[] = {vreinterpretq_u16_u8(vzip1q_u8(low, high)),
+                                 vreinterpretq_u16_u8(vzip2q_u8(low, high))};
     K3_UNROLL for (int h = 0; h < 2; ++h) {
       w[2 * h] = vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(halves[h]), 16));
       w[2 * h + 1] = vreinterpretq_f32_u32(vshll_high_n_u16(halves[h], 16));
@@ -66,6 +68,6 @@ struct V {
 
 }  // namespace
 
-const InstructionSet& Neon() { return Describe<V>("neon"); }
+InstructionSet Neon() { return Describe<V>("neon"); }
 
 }  // namespace k3

@@ -1,4 +1,4 @@
-"""Instruction sets that this machine may lack, under qemu-user; and its own, under ASan and UBSan."""
+"""Instruction sets that this machine may lack, on emulators; and its own, under ASan and UBSan."""
 
 import itertools
 import os
@@ -9,13 +9,17 @@ import sys
 from pathlib import Path
 
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
 from matrices import FORMATS, assert_same_product, random_matrix, random_rows
 
-from kimi_k3.kernels import cpu, matmul, with_kernels
+from kimi_k3.kernels import cpu, library, matmul, with_kernels
+from kimi_k3.kernels.formats import dequantize
 
-NATIVE = Path(__file__).parents[2] / "kernels/native"
+HERE = Path(__file__).parent
+NATIVE = HERE.parents[1] / "kernels/native"
+SHARED = ("dispatch", "products", "rows", "threads")
 
 
 def require(*tools):
@@ -23,55 +27,95 @@ def require(*tools):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {' and '.join(missing)}")
 
 
-def request(form, matrix, x, misalignment=0):
-    sizes = np.array([FORMATS.index(form), *matrix.shape, len(x), misalignment], np.int64)
-    return b"".join(array.tobytes() for array in (sizes, x, *jax.tree.leaves(matrix)))
+def build(folder, compiler, options, units):
+    """The driver, with the files of some instruction sets, each under its own flags."""
+    options = ["-std=c++17", "-ffp-contract=off", "-pthread", f"-I{NATIVE}", *options]
+    sources = {NATIVE / f"{unit}.cc": flags for unit, flags in (dict.fromkeys(SHARED, ()) | units).items()}
+    for source, flags in (sources | {HERE / "driver.cc": ()}).items():
+        subprocess.run([compiler, *options, *flags, "-c", source], cwd=folder, check=True)
+    subprocess.run([compiler, *options, *folder.glob("*.o"), "-o", folder / "driver"], check=True)
+    return folder / "driver"
+
+
+def output(*command, requests=b""):
+    env = {"ASAN_OPTIONS": "detect_leaks=0", "PATH": os.environ["PATH"]}  # looking for leaks needs ptrace
+    run = subprocess.run(command, input=requests, capture_output=True, env=env)
+    assert (run.returncode, run.stderr.decode()) == (0, "")
+    return np.frombuffer(run.stdout, np.float32)
+
+
+def multiplied(command, form, matrix, x, counts):
+    """The product of all of x, once the first rows of it have given the same bits by themselves."""
+    rounded, rng, requests = x.dtype != np.float32, np.random.default_rng(0), b""
+    for count in (len(x), *counts):
+        sizes = np.array([FORMATS.index(form), *matrix.shape, count, rng.integers(64), rounded], np.int64)
+        requests += b"".join(a.tobytes() for a in (sizes, x[:count].astype(np.float32), *jax.tree.leaves(matrix)))
+    results = output(*command, requests=requests).reshape(-1, matrix.shape[0])
+    np.testing.assert_array_equal(results, results[np.concatenate([np.arange(n) for n in (len(x), *counts)])])
+    return results[: len(x)]
+
+
+def on(kernels, x, matrix):
+    return np.asarray(jax.jit(cpu.multiply)(x, [with_kernels(matrix, kernels)])[0])
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    require("g++")
+    if platform.machine() != "x86_64":
+        pytest.skip("builds the x86 kernels")
+    options = [
+        "-O1",
+        "-fsanitize=address,undefined",
+        "-fno-sanitize-recover=all",
+        "-DK3_AVX512_BF16",
+        "-DEMULATED_TILES",
+    ]
+    units = {
+        "avx2": ["-mavx2", "-mfma"],
+        "avx512": ["-mavx512f", "-mfma"],
+        "avx512_bf16": ["-mavx512bw", "-mavx512bf16"],
+    }
+    units["amx"] = ["-mavx512bw", "-include", HERE / "emulated_tiles.h"]
+    return build(tmp_path_factory.mktemp("sanitized"), "g++", options, units)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="builds the x86 kernels")
-def test_odd_shapes_and_offsets_under_the_sanitizers(tmp_path):
-    require("g++")
-    options = ["-std=c++17", "-O1", "-ffp-contract=off", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    units = {"avx512": ["-mavx512f", "-mfma"], "avx2": ["-mavx2", "-mfma"], "dispatch": []}
-    for unit, flags in units.items():
-        subprocess.run(["g++", *options, *flags, "-c", NATIVE / f"{unit}.cc"], cwd=tmp_path, check=True)
-    sources = [Path(__file__).with_name("driver.cc"), *tmp_path.glob("*.o")]
-    subprocess.run(["g++", *options, f"-I{NATIVE}", *sources, "-o", tmp_path / "driver"], check=True)
-
-    rng, requests, wanted = np.random.default_rng(0), [], []
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_odd_shapes_and_offsets_under_the_sanitizers(sanitized, dtype):
     shapes = [(1, 1), (2, 31), (33, 33), (5, 255), (67, 1057), (3, 4099)]
     for form, shape in itertools.product(FORMATS, shapes):
-        matrix = random_matrix(form, *shape)
-        x = random_rows(140, matrix)
-        product = np.asarray(jax.jit(matmul)(x, with_kernels(matrix, cpu.instruction_sets()[0])))
-        for count in (1, 2, 3, 4, 5, 6, 7, 13, 132, 133, 140):
-            requests.append(request(form, matrix, x[:count], rng.integers(64)))
-            wanted.append(product[:count].tobytes())
-    for place in range(len(cpu.instruction_sets())):
-        command, env = [tmp_path / "driver", str(place)], {"ASAN_OPTIONS": "detect_leaks=0"}  # that needs ptrace
-        run = subprocess.run(command, input=b"".join(requests), capture_output=True, env=env)
-        assert (run.returncode, run.stderr.decode()) == (0, cpu.instruction_sets()[place])
-        assert run.stdout == b"".join(wanted)
+        x = random_rows(140, matrix := random_matrix(form, *shape)).astype(dtype)
+        for kernels in set(library.instruction_sets()) - {"amx"}:
+            result = multiplied([sanitized, kernels], form, matrix, x, (1, 2, 3, 4, 5, 6, 7, 13, 132, 133))
+            np.testing.assert_array_equal(result, on(kernels, x, matrix))
 
 
-def test_neon_equals_plain_jax_and_has_the_bits_of_this_cpu(tmp_path):
+@pytest.mark.slow
+@pytest.mark.skipif("avx512" not in library.instruction_sets(), reason="the emulated tiles need AVX-512")
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_amx_on_emulated_tiles_has_float32_accuracy(sanitized, dtype):
+    for form, shape in itertools.product(FORMATS[1:], [(1, 1), (33, 33), (290, 70), (17, 1100)]):
+        x = random_rows(530 if shape[1] < 100 else 70, matrix := random_matrix(form, *shape)).astype(dtype)
+        result = multiplied([sanitized, "amx"], form, matrix, x, (1, 15, 16, 17, 33, 49))
+        assert_same_product(result, x.astype(np.float64) @ np.asarray(dequantize(matrix), np.float64).T)
+
+
+@pytest.mark.slow
+def test_neon_has_the_bits_of_this_cpu(sanitized, tmp_path):
     require("aarch64-linux-gnu-g++", "qemu-aarch64")
-    sources = [Path(__file__).with_name("driver.cc"), NATIVE / "dispatch.cc", NATIVE / "neon.cc"]
-    options = ["-std=c++17", "-O3", "-ffp-contract=off", "-static", f"-I{NATIVE}", "-o", tmp_path / "driver"]
-    subprocess.run(["aarch64-linux-gnu-g++", *options, *sources], check=True)
-
+    command = "qemu-aarch64", build(tmp_path, "aarch64-linux-gnu-g++", ["-O3", "-static"], {"neon": []}), "neon"
+    sets = {library.for_decoding(kernels) for kernels in library.instruction_sets()}
     for form, shape in itertools.product(FORMATS, [(3, 20), (37, 1100)]):
-        matrix = random_matrix(form, *shape)
-        x, counts = random_rows(140, matrix), (1, 2, 3, 4, 5, 6, 7, 23, 140)
-        requests = b"".join(request(form, matrix, x[:count]) for count in counts)
-        run = subprocess.run(["qemu-aarch64", tmp_path / "driver"], input=requests, capture_output=True, check=True)
-        assert run.stderr == b"neon"
-        results = np.frombuffer(run.stdout, np.float32).reshape(-1, shape[0])
-        rows = np.concatenate([np.arange(count) for count in counts])
-        assert_same_product(results, np.asarray(jax.jit(matmul)(x, matrix))[rows])
-        native = jax.jit(matmul)(x, with_kernels(matrix, cpu.instruction_sets()[0]))
-        np.testing.assert_array_equal(results, np.asarray(native)[rows])
+        x = random_rows(140, matrix := random_matrix(form, *shape))
+        result = multiplied(command, form, matrix, x, (1, 2, 3, 4, 5, 6, 7, 23))
+        assert_same_product(result, np.asarray(jax.jit(matmul)(x, matrix)))
+        np.testing.assert_array_equal(result, on(min(sets), x, matrix))
+    others = output(*command, "others")
+    assert np.isfinite(others).all()
+    assert np.count_nonzero(others) > 300_000
+    for kernels in sets:
+        np.testing.assert_array_equal(others, output(sanitized, kernels, "others"))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates older x86 CPUs")
@@ -79,7 +123,7 @@ def test_neon_equals_plain_jax_and_has_the_bits_of_this_cpu(tmp_path):
 def test_the_installed_library_loads_and_chooses_on_older_cpus(model, best):
     require("qemu-x86_64")
     script = (
-        f"import ctypes; name = ctypes.CDLL({cpu.library_path()!r}).k3_instruction_set; "
+        f"import ctypes; name = ctypes.CDLL({library.library_path()!r}).k3_instruction_set; "
         "name.restype = ctypes.c_char_p; print(name(0))"
     )
     command = ["qemu-x86_64", "-cpu", model, Path(sys.executable).resolve(), "-S", "-c", script]

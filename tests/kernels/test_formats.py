@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from tiny import decode_mxfp4
 
-from kimi_k3.kernels import MXFP4, Int8, cpu, matmul, with_kernels
+from kimi_k3.kernels import MXFP4, Int8, library, matmul, with_kernels
 from kimi_k3.kernels.formats import dequantize
-from kimi_k3.kernels.quantize import quantize_int8, quantize_mxfp4
+from kimi_k3.kernels.quantize import quantize_int8, quantize_mxfp4, quantize_mxfp4_numpy
 
-KERNELS = ["jax", *cpu.instruction_sets()]
+KERNELS = ["jax", *library.instruction_sets()]
 
 
 def decoded(matrix, kernels):
@@ -56,6 +56,24 @@ def test_int8_is_within_half_a_step():
 @pytest.mark.parametrize("damage", [np.nan, np.inf])
 def test_int8_does_not_hide_a_non_finite_weight(damage):
     assert not np.isfinite(quantize_int8(np.array([[1, damage]], np.float32))[1]).any()
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
+def test_mxfp4_in_numpy_has_the_bits_of_jax(dtype):
+    weights = np.random.default_rng(0).standard_normal((70, 2048)) * np.logspace(-34, 36, 70)[:, None]
+    weights[0], weights[1, :4] = 0, [6, 2.5, 2.5 + 1e-6, -2.5 - 1e-6]
+    weights = weights.astype(dtype)
+    (codes, scales), packed = quantize_mxfp4_numpy(weights), quantize_mxfp4(weights.astype(np.float32))
+    np.testing.assert_array_equal(scales, packed.scales)
+    np.testing.assert_array_equal(codes, packed.codes)
+    assert not decode_mxfp4(codes, scales)[0].any()
+
+
+@pytest.mark.parametrize("damage", [np.nan, np.inf, -np.inf])
+def test_mxfp4_does_not_hide_a_non_finite_weight(damage):
+    weights = np.ones((1, 64), np.float32)
+    weights[0, 40] = damage
+    assert quantize_mxfp4_numpy(weights)[1].tolist() == [[125, 255]]
 
 
 def test_mxfp4_takes_the_nearest_code_under_a_scale_that_fills_the_range():

@@ -6,11 +6,24 @@ import numpy as np
 import pytest
 from matrices import FORMATS, assert_same_product, in_windows, random_matrix, random_rows
 
-from kimi_k3.kernels import Dense, Window, choose_kernels, cpu, gpu, matmul, plain, with_kernels
+from kimi_k3.kernels import (
+    Dense,
+    Window,
+    choose_kernels,
+    cpu,
+    cpu_rows,
+    gpu,
+    library,
+    matmul,
+    matmul_by_head,
+    matmuls,
+    plain,
+    with_kernels,
+)
 from kimi_k3.kernels.formats import dequantize
 
 product = jax.jit(matmul)
-SETS = cpu.instruction_sets()
+SETS = library.instruction_sets()
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -18,9 +31,9 @@ SETS = cpu.instruction_sets()
 def test_a_row_has_one_result_for_any_neighbours_offset_and_instruction_set(form, shape):
     matrix = random_matrix(form, *shape)
     x = random_rows(140, matrix)
-    whole = np.asarray(product(x, with_kernels(matrix, SETS[0])))
-    assert_same_product(whole, product(x, matrix))
     for kernels in SETS:
+        whole = np.asarray(product(x, with_kernels(matrix, kernels if kernels == "amx" else SETS[-1])))
+        assert_same_product(whole, product(x, matrix))
         shifted = with_kernels(in_windows(matrix, offset=3), kernels)
         for count in (1, 2, 3, 4, 5, 6, 7, 23, 40, 139):
             padded = np.zeros_like(x)
@@ -50,12 +63,12 @@ def test_a_window_outside_its_buffer_is_refused():
 
 
 def test_the_memory_probe_reads_every_value():
-    assert cpu.sum_squares(jnp.full(1_500_001, 2.0)) == 4 * 1_500_001
+    assert cpu_rows.sum_squares(jnp.full(1_500_001, 2.0)) == 4 * 1_500_001
 
 
 def test_a_library_newer_than_jaxlib_is_not_registered_and_the_fallback_is_loud(monkeypatch, caplog):
-    monkeypatch.setattr(cpu, "instruction_sets", cpu.instruction_sets.__wrapped__)
-    monkeypatch.setattr(cpu, "_jaxlib_ffi_version", lambda: (0, 0))
+    monkeypatch.setattr(library, "instruction_sets", library.instruction_sets.__wrapped__)
+    monkeypatch.setattr(library, "_jaxlib_ffi_version", lambda: (0, 0))
     monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: pytest.fail("registered"))
     assert choose_kernels("cpu") == "jax"
     assert "plain JAX" in caplog.text
@@ -81,3 +94,63 @@ def test_a_new_format_is_multiplied_by_plain_jax(kernels):
     values = np.random.default_rng(0).standard_normal((4, 64), np.float32)
     matrix = SimpleNamespace(shape=(4, 64), kernels=kernels, rows=lambda start, count: jnp.array(values))
     np.testing.assert_allclose(matmul(jnp.eye(64), matrix), values.T, rtol=1e-6)
+
+
+@pytest.mark.parametrize("kernels", SETS)
+@pytest.mark.parametrize("form", FORMATS)
+def test_bf16_rows_have_one_result_among_any_neighbours_and_padding(form, kernels):
+    matrix = random_matrix(form, 70, 1100)
+    x, multiply = random_rows(140, matrix).astype(jnp.bfloat16), jax.jit(cpu.multiply)
+    [whole] = multiply(x, [matrix := with_kernels(matrix, kernels)])
+    weights, values = np.asarray(dequantize(matrix), np.float64), x.astype(np.float64)
+    if (form, kernels) == ("mxfp4", "avx2"):
+        groups = x.astype(np.float32).reshape(len(x), -1, 32)
+        peaks = np.abs(groups).max(axis=-1, keepdims=True)
+        values = (np.rint(groups * (np.float32(127) / peaks)) * peaks.astype(np.float64) / 127).reshape(x.shape)
+    assert_same_product(np.asarray(whole), values @ weights.T)
+    for step in (2, 5, 11, 30, 70, 140):
+        kept = np.arange(140)[:, None] % step == 0
+        np.testing.assert_array_equal(multiply(x * kept, [matrix])[0], whole * kept)
+
+
+@pytest.mark.parametrize("kernels", SETS)
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_non_finite_input_or_scale_is_not_lost(kernels, bad):
+    matrix = with_kernels(random_matrix("mxfp4", 4, 96), kernels)
+    x = random_rows(2, matrix)
+    x[0, 70], matrix.scales[1, 2] = bad, 255
+    for dtype in (np.float32, jnp.bfloat16):
+        assert np.isfinite(product(x.astype(dtype), matrix)).tolist() == [[False] * 4, [True, False, True, True]]
+
+
+def test_matrices_of_any_formats_share_a_call_on_any_number_of_threads():
+    matrices = [with_kernels(random_matrix(form, 300 + n, 512, n), SETS[0]) for n, form in enumerate(FORMATS * 2)]
+    x, together = random_rows(600, matrices[0]), jax.jit(matmuls)
+    assert together.lower(x, None, *matrices).as_text().count("k3_multiply") == 1
+    alone = [None, *(np.asarray(product(x, matrix)) for matrix in matrices)]
+    for threads in (1, 7, library.allowed_cores()):
+        library.set_threads(threads)
+        np.testing.assert_equal(jax.device_get(together(x, None, *matrices)), alone)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_each_head_meets_its_own_rows(form):
+    matrix = random_matrix(form, 3 * 70, 75)
+    part, by_head = (
+        np.asarray(dequantize(matrix), np.float64).reshape(3, 70, -1)[:, 5:42],
+        jax.jit(matmul_by_head, static_argnums=(2, 3)),
+    )
+    x, matrix = random_rows(33, matrix).reshape(11, 3, -1), with_kernels(in_windows(matrix, 3), SETS[0])
+    assert_same_product(by_head(x, matrix, range(5, 42), False), np.einsum("thc,hrc->thr", x, part))
+    assert_same_product(by_head(x[..., :37], matrix, range(5, 42), True), np.einsum("thr,hrc->thc", x[..., :37], part))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_the_gradient_is_a_transposed_product_with_float32_accuracy(form):
+    matrix, rng = random_matrix(form, 301, 600), np.random.default_rng(0)
+    gradient = rng.standard_normal((270, 301), np.float32) * (np.arange(270) % 50 > 0)[:, None]
+    true = gradient @ np.asarray(dequantize(matrix), np.float64)
+    for kernels in (*SETS, gpu.CUDA):
+        own = with_kernels(matrix if kernels == gpu.CUDA else in_windows(matrix, offset=3), kernels)
+        back = jax.jit(lambda x, own, gradient: jax.vjp(lambda x: matmul(x, own), x)[1](gradient)[0])
+        assert_same_product(back(random_rows(270, matrix), own, gradient), true)

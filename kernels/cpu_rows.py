@@ -1,0 +1,86 @@
+"""The kernels of `native/` that have no weight matrix. Each has its definition in plain JAX, where it is called.
+
+XLA's own sums and square roots round differently in arrays of different shapes, so rows could not be stacked for them.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from kimi_k3.kernels.library import floats, instruction_sets, kernel
+
+
+def rms_norm(
+    kernels: str, x: Float[Array, "*rows width"], gain: Float[Array, "width"], eps: float
+) -> Float[Array, "*rows width"]:
+    return kernel("rms_norm", kernels, floats(*x.shape))(_wide(x), _wide(gain), eps=np.float32(eps)).astype(x.dtype)
+
+
+def blend(
+    kernels: str,
+    bank: Float[Array, "depth tokens width"],
+    filled: Int[Array, ""],
+    last: Float[Array, "tokens width"],
+    query: Float[Array, "1 width"],
+    eps: float,
+) -> Float[Array, "tokens width"]:
+    """A softmax blend of the first `filled` entries and `last`. A score is the query times the entry over its RMS."""
+    call = kernel("blend", kernels, floats(*last.shape))
+    return call(bank, filled.astype(jnp.int32), last, _wide(query), eps=np.float32(eps)).astype(last.dtype)
+
+
+def convolve(
+    kernels: str,
+    taps: Float[Array, "channels 1 taps"],
+    history: Float[Array, "taps-1 channels"],
+    inputs: Float[Array, "tokens channels"],
+) -> Float[Array, "tokens channels"]:
+    """The SiLU of a causal convolution of each channel."""
+    return kernel("convolve", kernels, floats(*inputs.shape))(_wide(taps), history, inputs)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def delta_rule(
+    kernels: str,
+    memory: Float[Array, "heads key value"],
+    query: Float[Array, "tokens heads key"],
+    key: Float[Array, "tokens heads key"],
+    value: Float[Array, "tokens heads value"],
+    log_decay: Float[Array, "tokens heads key"],
+    strength: Float[Array, "tokens heads 1"],
+) -> tuple[Float[Array, "heads key value"], Float[Array, "tokens heads value"]]:
+    """The new memory and what each token reads, from one walk over the memory."""
+    call = kernel("delta_rule", kernels, (floats(*memory.shape), floats(*value.shape)), in_place=1)
+    return call(memory, query, key, value, log_decay, strength)
+
+
+def _delta_rule_gradient(kernels: str, given: tuple[Array, ...], gradients: tuple[Array, Array]) -> tuple[Array, ...]:
+    return kernel("delta_rule_gradient", kernels, tuple(floats(*array.shape) for array in given))(*given, *gradients)
+
+
+delta_rule.defvjp(lambda kernels, *given: (delta_rule(kernels, *given), given), _delta_rule_gradient)
+
+
+def attend(
+    kernels: str,
+    query: Float[Array, "tokens heads entry"],
+    cache: Float[Array, "capacity entry"],
+    position: Int[Array, ""],
+    length: Int[Array, ""],
+    value_size: int,
+) -> Float[Array, "tokens heads value"]:
+    """Causal attention for tokens from `position` on. The values are the start of the cache's `length` entries."""
+    return kernel("attend", kernels, floats(*query.shape[:2], value_size))(query, cache, position, length)
+
+
+def sum_squares(values: Float[Array, "count"]) -> Float[Array, ""]:
+    """Read `values` as fast as memory delivers them: the yardstick for the one-row products."""
+    instruction_sets()
+    return jax.ffi.ffi_call("k3_sum_squares", floats())(values)
+
+
+def _wide(values: Array) -> Array:
+    return values.astype(jnp.float32)
