@@ -4,23 +4,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kimi_k3.captures import Capture
     from kimi_k3.config import Config
+    from kimi_k3.edits import Edit
     from kimi_k3.errors import K3Error
     from kimi_k3.model import Output, Weights, forward, init_state
-    from kimi_k3.router import Scores, TopK, weigh
+    from kimi_k3.router import Policy, Routing, Scores, TopK, route, weigh
     from kimi_k3.sampling import sample
     from kimi_k3.text.tokenizer import Tokenizer
 
 __all__ = [
+    "Capture",
     "Config",
+    "Edit",
     "K3Error",
     "Output",
+    "Policy",
+    "Routing",
     "Scores",
     "Tokenizer",
     "TopK",
     "Weights",
     "forward",
     "init_state",
+    "route",
     "sample",
     "weigh",
 ]
@@ -28,7 +35,11 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import JAX on first use, so that the command line can handle Ctrl-C before the slow imports begin."""
-    for module in ("errors", "config", "router", "sampling", "model", "text.tokenizer") if name in __all__ else ():
+    for module in (
+        ("errors", "config", "router", "sampling", "edits", "captures", "model", "text.tokenizer")
+        if name in __all__
+        else ()
+    ):
         if hasattr(found := importlib.import_module(f"{__name__}.{module}"), name):
             return getattr(found, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

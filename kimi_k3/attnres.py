@@ -1,6 +1,6 @@
 """Attention residuals: each token attends over its own earlier blocks in place of summing them all."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import jax
@@ -9,7 +9,10 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
 from kimi_k3.config import Config
-from kimi_k3.ops import rms_norm, widen
+from kimi_k3.kernels import PLAIN, cpu_rows
+from kimi_k3.kernels.formats import STATIC
+from kimi_k3.ops import rms_norm, tuned, widen
+from kimi_k3.sites import NO_SITES, Sites, redone
 
 
 @register_dataclass
@@ -22,47 +25,89 @@ class MixWeights:
 @register_dataclass
 @dataclass(frozen=True)
 class Stream:
-    """What consecutive tokens of one sequence carry from layer to layer.
+    """What tokens carry from layer to layer.
 
     The bank has its final size from the start and `layer` is data, so all layers of a kind share one
-    compiled program. Rows past `length` are padding and stay zero.
+    compiled program. A row of zeros, which is padding, stays zero.
     """
 
     total: Float[Array, "tokens width"]  # the running sum of the current block
     bank: Float[Array, "depth tokens width"]  # the embedding, then the sums of the finished blocks
     layer: Int[Array, ""]  # attention layers entered so far
-    length: Int[Array, ""]
-
-    @property
-    def valid(self) -> Bool[Array, "tokens"]:
-        return jnp.arange(len(self.total)) < self.length
+    kernels: str = field(metadata=STATIC)  # that mix and normalise it
 
     def add(self, update: Float[Array, "tokens width"]) -> Self:
         return replace(self, total=self.total + update)
 
 
-def begin(config: Config, embeddings: Float[Array, "tokens width"], length: Int[Array, ""] | int) -> Stream:
+def begin(config: Config, embeddings: Float[Array, "tokens width"], kernels: str = PLAIN) -> Stream:
     bank = jnp.zeros((config.bank_size, *embeddings.shape), embeddings.dtype)
-    return Stream(embeddings, bank, jnp.int32(0), jnp.int32(length))
+    return Stream(embeddings, bank, jnp.int32(0), kernels)
 
 
 @jax.named_scope("mix")
-def mix(config: Config, weights: MixWeights | None, stream: Stream) -> Float[Array, "tokens width"]:
-    """Attend over depth: a softmax blend of the banked blocks and the running sum."""
+def mix(
+    config: Config, weights: MixWeights | None, stream: Stream, sites: Sites = NO_SITES, site: str = ""
+) -> Float[Array, "tokens width"]:
+    """Attend over depth: a softmax blend of the banked blocks and the running sum. Its weights are the `site`."""
     if weights is None or config.block_size is None:
         return stream.total
-    values = widen(jnp.concatenate([stream.bank, stream.total[None]]))
-    filled = jnp.append(jnp.arange(config.bank_size) * config.block_size < stream.layer, True)
-    scores = jnp.sum(rms_norm(values, weights.norm, config.eps) * weights.query, axis=-1, keepdims=True)
-    blend = jax.nn.softmax(scores, axis=0, where=filled[:, None, None])
-    return jnp.sum(blend * values, axis=0).astype(stream.total.dtype)
+    banked = -(-stream.layer // config.block_size)
+
+    def kernel(kernels: str, weights: MixWeights, bank: Array, banked: Array, total: Array) -> Array:
+        return cpu_rows.blend(kernels, bank, banked, total, weights.norm * weights.query, config.eps)
+
+    def definition(weights: MixWeights, bank: Array, banked: Array, total: Array) -> Array:
+        return _blend(_shares(config, weights, bank, banked, total), bank, total)
+
+    arguments = weights, stream.bank, banked, stream.total
+    mixed = tuned(stream.kernels, kernel, definition, *arguments)
+    if not sites.wants(site):
+        return mixed
+    shares, filled = _shares(config, *arguments).T, _filled(config, banked)
+    return redone(mixed, shares, sites(site, shares), lambda new: _blend((new * filled).T, stream.bank, stream.total))
+
+
+def _shares(
+    config: Config,
+    weights: MixWeights,
+    bank: Float[Array, "depth tokens width"],
+    banked: Int[Array, ""],
+    total: Float[Array, "tokens width"],
+) -> Float[Array, "depth+1 tokens"]:
+    values = widen(jnp.concatenate([bank, total[None]]))
+    scores = jnp.sum(rms_norm(values, weights.norm, config.eps) * weights.query, axis=-1)
+    return jax.nn.softmax(scores, axis=0, where=_filled(config, banked)[:, None])
+
+
+def _filled(config: Config, banked: Int[Array, ""]) -> Bool[Array, "depth+1"]:
+    return jnp.append(jnp.arange(config.bank_size) < banked, True)
+
+
+def _blend(
+    shares: Float[Array, "depth+1 tokens"],
+    bank: Float[Array, "depth tokens width"],
+    total: Float[Array, "tokens width"],
+) -> Float[Array, "tokens width"]:
+    return jnp.sum(shares[..., None] * widen(jnp.concatenate([bank, total[None]])), axis=0).astype(total.dtype)
+
+
+def starts_block(config: Config, layer: int) -> bool:
+    return config.block_size is not None and layer % config.block_size == 0
+
+
+def bank_sum(config: Config, stream: Stream) -> Stream:
+    """Before a layer that starts a block. `mix` sees the new entry only once that layer has been entered.
+
+    Within a stage that every layer runs, this would copy the whole bank each time.
+    """
+    assert config.block_size is not None
+    block = stream.layer // config.block_size
+    return replace(stream, bank=jax.lax.dynamic_update_index_in_dim(stream.bank, stream.total, block, axis=0))
 
 
 def enter_layer(config: Config, stream: Stream) -> Stream:
-    """Count a layer. At the start of a block, bank the running sum and begin a new one."""
+    """Count a layer. At the start of a block, the running sum begins again."""
     if config.block_size is not None:
-        block, starts = stream.layer // config.block_size, stream.layer % config.block_size == 0
-        entry = jnp.where(starts, stream.total, stream.bank[block])
-        bank = jax.lax.dynamic_update_index_in_dim(stream.bank, entry, block, axis=0)
-        stream = replace(stream, bank=bank, total=jnp.where(starts, 0, stream.total))
+        stream = replace(stream, total=jnp.where(stream.layer % config.block_size == 0, 0, stream.total))
     return replace(stream, layer=stream.layer + 1)

@@ -23,6 +23,10 @@ def embedding_constants() -> AbstractContextManager[Any]:
     return nullcontext() if limit is None else limit(2**62)
 
 
+def run_jaxpr(jaxpr: Any, constants: Any, *arguments: Any) -> list[Any]:
+    return jax.core.eval_jaxpr(jaxpr, list(constants), *arguments)
+
+
 def shard_map(function: Callable[..., Any], **placement: Any) -> Callable[..., Any]:
     if hasattr(jax, "shard_map"):
         return jax.shard_map(function, **placement)

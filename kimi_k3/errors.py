@@ -19,3 +19,8 @@ class FieldError(K3Error):
 
 class ConstraintError(K3Error):
     """A reply that cannot be held to its schema."""
+
+
+def in_brief(error: Exception) -> str:
+    """What a user's function raised, to quote within a sentence."""
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.'):.200}"

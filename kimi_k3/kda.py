@@ -11,8 +11,9 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float
 
 from kimi_k3.config import Config
-from kimi_k3.kernels import Matrix, matmul
-from kimi_k3.ops import einsum, rms_norm, widen
+from kimi_k3.kernels import PLAIN, Matrix, cpu_rows, is_native, matmul, matmuls
+from kimi_k3.ops import einsum, rms_norm, tuned, widen
+from kimi_k3.sites import NO_SITES, Sites
 
 SCAN_CHUNK = 16
 L2_EPS = 1e-6  # added to the sum of squares, not to their mean
@@ -49,7 +50,7 @@ class Terms(NamedTuple):
 class KDAState:
     memory: Memory
     history: tuple[Float[Array, "taps-1 channels"], ...]  # the last inputs of the three convolutions
-    latest: Terms  # of the last row. With an earlier memory, `recurrent` repeats that step without the weights
+    latest: Terms  # of the last row. With an earlier memory, `delta_rule` repeats that step without the weights
 
 
 def init_state(config: Config, dtype: jnp.dtype) -> KDAState:
@@ -59,30 +60,53 @@ def init_state(config: Config, dtype: jnp.dtype) -> KDAState:
     return KDAState(jnp.zeros((kda.heads, kda.head_size, kda.head_size), wide), history, latest)
 
 
+class Projected(NamedTuple):
+    inputs: tuple[Float[Array, "tokens channels"], ...]  # of the three convolutions
+    decay: Float[Array, "tokens channels"]
+    strength: Float[Array, "tokens heads"]
+    gate: Float[Array, "tokens channels"]
+
+
 @jax.named_scope("kda")
-def kda(
-    config: Config, weights: KDAWeights, x: Float[Array, "tokens width"], valid: Bool[Array, "tokens"], state: KDAState
-) -> tuple[Float[Array, "tokens width"], KDAState]:
-    """Tokens that are not `valid` come last. They leave the state alone and give zeros."""
+def project(weights: KDAWeights, x: Float[Array, "tokens width"]) -> Projected:
+    """What each token gives by itself."""
+    *inputs, decay, strength, gate = matmuls(
+        x, *weights.projections, weights.decay[0], weights.strength, weights.gate[0]
+    )
+    decay, gate = reduce(matmul, weights.decay[1:], decay), reduce(matmul, weights.gate[1:], gate)
+    return Projected(tuple(inputs), decay, strength, gate)
+
+
+@jax.named_scope("kda")
+def attend(
+    config: Config,
+    weights: KDAWeights,
+    projected: Projected,
+    valid: Bool[Array, "tokens"],
+    state: KDAState,
+    sites: Sites = NO_SITES,
+) -> tuple[Float[Array, "tokens channels"], KDAState]:
+    """The heads' outputs. Tokens that are not `valid` come last. They leave the state alone and give zeros."""
+    kernels, live = weights.output.kernels, valid[:, None, None]
 
     def by_head(values: Float[Array, "tokens channels"]) -> Float[Array, "tokens heads size"]:
         return rearrange(widen(values), "tokens (heads size) -> tokens heads size", heads=config.kda.heads)
 
     convolved = [
-        convolve(taps, widen(matmul(x, projection)), valid, past)
-        for projection, taps, past in zip(weights.projections, weights.convolutions, state.history, strict=True)
+        convolve(taps, widen(inputs), valid, past, kernels)
+        for inputs, taps, past in zip(projected.inputs, weights.convolutions, state.history, strict=True)
     ]
     query, key, value = (by_head(values) for values, _ in convolved)
-    decay = log_decay(config, weights.log_rate, by_head(reduce(matmul, weights.decay, x) + weights.decay_bias))
-    strength = jax.nn.sigmoid(by_head(matmul(x, weights.strength)))
-    live = valid[:, None, None]
-    terms = Terms(unit(query) * config.kda.head_size**-0.5, unit(key), value, live * decay, live * strength)
+    query, key = with_length(query, config.kda.head_size**-0.5, kernels), with_length(key, 1, kernels)
+    decay = sites("kda_decay", log_decay(config, weights.log_rate, by_head(projected.decay + weights.decay_bias)))
+    strength = sites("kda_beta", jax.nn.sigmoid(widen(projected.strength)))
+    terms = Terms(query, key, value, live * decay, live * strength[..., None])
 
-    memory, read = (recurrent if len(x) == 1 else chunked)(state.memory, terms)
+    memory, read = delta_rule(state.memory, terms, kernels)
 
-    gated = rms_norm(read, weights.norm, config.eps) * jax.nn.sigmoid(by_head(reduce(matmul, weights.gate, x)))
-    output = matmul((live * gated).reshape(len(x), -1).astype(x.dtype), weights.output)
-    return output, KDAState(memory, tuple(past for _, past in convolved), Terms(*(term[-1:] for term in terms)))
+    gated = rms_norm(read, weights.norm, config.eps, kernels) * jax.nn.sigmoid(by_head(projected.gate))
+    state = KDAState(memory, tuple(past for _, past in convolved), Terms(*(term[-1:] for term in terms)))
+    return sites("attn_heads", live * gated).reshape(len(valid), -1), state
 
 
 def convolve(
@@ -90,15 +114,22 @@ def convolve(
     inputs: Float[Array, "tokens channels"],
     valid: Bool[Array, "tokens"],
     history: Float[Array, "taps-1 channels"],
+    kernels: str,
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "taps-1 channels"]]:
     """A causal convolution of each channel, whose last tap meets the current token; and the new history."""
-    window = jnp.concatenate([history, inputs])
-    mixed = sum(taps[:, 0, tap] * window[tap : tap + len(inputs)] for tap in range(taps.shape[-1]))
-    return jax.nn.silu(mixed), jax.lax.dynamic_slice_in_dim(window, valid.sum(), len(history))
+
+    def definition(taps: Array, history: Array, inputs: Array) -> Array:
+        window = jnp.concatenate([history, inputs])
+        return jax.nn.silu(sum(taps[:, 0, tap] * window[tap : tap + len(inputs)] for tap in range(taps.shape[-1])))
+
+    latest = jax.lax.dynamic_slice_in_dim(jnp.concatenate([history, inputs]), valid.sum(), len(history))
+    return tuned(kernels, cpu_rows.convolve, definition, taps, history, inputs), latest
 
 
-def unit(x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
-    return x * jax.lax.rsqrt(jnp.sum(x**2, axis=-1, keepdims=True) + L2_EPS)
+def with_length(x: Float[Array, "*rows size"], length: float, kernels: str = PLAIN) -> Float[Array, "*rows size"]:
+    """`length * x / sqrt(sum(x^2) + L2_EPS)`."""
+    size = x.shape[-1]
+    return rms_norm(x, jnp.full(size, length * size**-0.5, x.dtype), L2_EPS / size, kernels)
 
 
 def log_decay(
@@ -108,6 +139,13 @@ def log_decay(
     if config.kda.decay_floor is None:
         return -rate * jax.nn.softplus(z)
     return config.kda.decay_floor * jax.nn.sigmoid(rate * z)
+
+
+def delta_rule(memory: Memory, terms: Terms, kernels: str) -> tuple[Memory, Float[Array, "tokens heads value"]]:
+    """The new memory, and what each token reads from it."""
+    if is_native(kernels):
+        return cpu_rows.delta_rule(kernels, memory, *terms)
+    return (recurrent if len(terms.key) == 1 else chunked)(memory, terms)
 
 
 def recurrent(memory: Memory, terms: Terms) -> tuple[Memory, Float[Array, "tokens heads value"]]:

@@ -5,6 +5,8 @@ query, and the one for values is applied after the weighted sum.
 """
 
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +14,9 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
 from kimi_k3.config import Config
-from kimi_k3.kernels import Matrix, backend, matmul
-from kimi_k3.kernels.plain import multiply_by_head
-from kimi_k3.ops import einsum, rms_norm, widen
+from kimi_k3.kernels import Matrix, backend, cpu_rows, matmul, matmul_by_head, matmuls
+from kimi_k3.ops import einsum, rms_norm, tuned, widen
+from kimi_k3.sites import NO_SITES, Sites
 
 KEY_BLOCK = 128
 GPU_KEY_BLOCK, GPU_ROW_KEY_BLOCK = 512, 8192  # on a GPU, a step of the loop costs more than 128 keys
@@ -46,34 +48,73 @@ def init_state(config: Config, capacity: int, dtype: jnp.dtype) -> MLAState:
     return MLAState(jnp.zeros(shape, dtype), jnp.int32(0))
 
 
+class Projected(NamedTuple):
+    entries: Float[Array, "tokens entry"]  # for the cache
+    query: Float[Array, "tokens heads*size"]
+    gate: Float[Array, "tokens heads*value"] | None
+
+
 @jax.named_scope("mla")
-def mla(
-    config: Config, weights: MLAWeights, x: Float[Array, "tokens width"], valid: Bool[Array, "tokens"], state: MLAState
-) -> tuple[Float[Array, "tokens width"], MLAState]:
-    """Tokens that are not `valid` come last. They leave the state alone and give zeros."""
-    sizes = config.mla
-    latent, shared_key = jnp.split(matmul(x, weights.compress), [sizes.latent_size], axis=-1)
-    entries = jnp.concatenate([rms_norm(latent, weights.latent_norm, LATENT_EPS), shared_key], axis=-1)
-    positions = state.length + jnp.arange(len(x), dtype=jnp.int32)
-    cache = state.cache.at[jnp.where(valid, positions, len(state.cache))].set(entries, mode="drop")
+def project(config: Config, weights: MLAWeights, x: Float[Array, "tokens width"]) -> Projected:
+    """What each token gives by itself."""
+    kernels = weights.output.kernels
+    compressed, query, gate = matmuls(x, weights.compress, weights.query_down or weights.query, weights.gate)
+    if weights.query_norm is not None:
+        query = matmul(rms_norm(query, weights.query_norm, LATENT_EPS, kernels), weights.query)
+    latent, shared_key = jnp.split(compressed, [config.mla.latent_size], axis=-1)
+    latent = rms_norm(latent, weights.latent_norm, LATENT_EPS, kernels)
+    return Projected(jnp.concatenate([latent, shared_key], axis=-1), query, gate)
+
+
+@jax.named_scope("mla")
+def attend(
+    config: Config,
+    weights: MLAWeights,
+    projected: Projected,
+    valid: Bool[Array, "tokens"],
+    state: MLAState,
+    sites: Sites = NO_SITES,
+) -> tuple[Float[Array, "tokens heads*value"], MLAState]:
+    """The heads' outputs. Tokens that are not `valid` come last. They leave the state alone and give zeros."""
+    sizes, positions = config.mla, state.length + jnp.arange(len(valid), dtype=jnp.int32)
+    cache = state.cache.at[jnp.where(valid, positions, len(state.cache))].set(projected.entries, mode="drop")
     state = MLAState(cache, state.length + valid.sum(dtype=jnp.int32))
 
-    query = x
-    if weights.query_down is not None and weights.query_norm is not None:
-        query = rms_norm(matmul(x, weights.query_down), weights.query_norm, LATENT_EPS)
-    query = widen(matmul(query, weights.query)).reshape(len(x), sizes.heads, -1)
+    query = widen(projected.query).reshape(len(valid), sizes.heads, -1)
     own, shared = jnp.split(query * query.shape[-1] ** -0.5, [sizes.key_size], axis=-1)
-
     to_key, to_value = range(sizes.key_size), range(sizes.key_size, sizes.key_size + sizes.value_size)
-    absorbed = multiply_by_head(own, weights.expand, to_key, transposed=True)
-    attended = causal_attention(jnp.concatenate([absorbed, shared], axis=-1), positions, state, sizes.latent_size)
-    values = multiply_by_head(attended, weights.expand, to_value)
+    query = jnp.concatenate([matmul_by_head(own, weights.expand, to_key, transposed=True), shared], axis=-1)
+    kernel, definition = (partial(f, latent_size=sizes.latent_size) for f in (_attention_kernel, causal_attention))
+    attended = tuned(weights.output.kernels, kernel, definition, query, positions, state)
+    if sites.wants("mla_pattern"):
+        attended = _show_pattern(sites, query, positions, widen(cache), attended)
+    values = valid[:, None] * matmul_by_head(attended, weights.expand, to_value).reshape(len(valid), -1)
+    if projected.gate is not None:
+        values *= jax.nn.sigmoid(widen(projected.gate))
+    values = sites("attn_heads", values.reshape(len(valid), sizes.heads, -1)).reshape(values.shape)
+    return jnp.where(state.length > len(cache), jnp.nan, values), state  # a full cache must not pass for a result
 
-    values = valid[:, None] * values.reshape(len(x), -1)
-    if weights.gate is not None:
-        values *= jax.nn.sigmoid(widen(matmul(x, weights.gate)))
-    output = matmul(values.astype(x.dtype), weights.output)
-    return jnp.where(state.length > len(cache), jnp.nan, output), state  # a full cache must not pass for a result
+
+def _show_pattern(
+    sites: Sites,
+    query: Float[Array, "tokens heads entry"],
+    positions: Int[Array, "tokens"],
+    cache: Float[Array, "keys entry"],
+    attended: Float[Array, "tokens heads latent"],
+) -> Float[Array, "tokens heads latent"]:
+    """Attention never holds all its weights, so they are computed again for the rows that were asked for."""
+    rows = sites.hooks.queries
+    seen = jnp.arange(len(cache)) <= positions[rows, None, None]
+    scores = einsum(query[rows], cache, "rows heads entry, keys entry -> rows heads keys")
+    pattern = jax.lax.stop_gradient(jax.nn.softmax(scores, where=seen))
+    if (probed := sites("mla_pattern", pattern)) is pattern:
+        return attended
+    change, latents = seen * (probed - pattern), cache[:, : attended.shape[-1]]  # zeros, which carry its gradient
+    return attended.at[rows].add(einsum(change, latents, "rows heads keys, keys latent -> rows heads latent"))
+
+
+def _attention_kernel(kernels: str, query: Array, positions: Array, state: MLAState, latent_size: int) -> Array:
+    return cpu_rows.attend(kernels, query, state.cache, positions[0], state.length, latent_size)
 
 
 def causal_attention(

@@ -4,7 +4,9 @@ Numerics follow the activations: whatever type the stream has, norms, gates and 
 float32 or wider and handed back in that type.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import einops
@@ -14,7 +16,7 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import Config
-from kimi_k3.kernels import Matrix, backend, matmul
+from kimi_k3.kernels import PLAIN, Matrix, backend, cpu_rows, is_native, matmul, matmuls
 
 
 def widen(x: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -34,9 +36,23 @@ def top_k(values: Float[Array, "*rows count"], k: int) -> Int[Array, "*rows k"]:
     return jnp.argsort(-values, axis=-1, stable=True)[..., :k].astype(jnp.int32)
 
 
-def rms_norm(x: Float[Array, "*rows width"], gain: Float[Array, "width"], eps: float) -> Float[Array, "*rows width"]:
-    wide = widen(x)
-    return (gain * wide * jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + eps)).astype(x.dtype)
+def tuned(kernels: str, kernel: Callable[..., Any], definition: Callable[..., Any], *arguments: Any) -> Any:
+    """`definition(*arguments)`, by one of the CPU's kernels if they are in use. Its gradient is the definition's."""
+    if not is_native(kernels):
+        return definition(*arguments)
+    call = jax.custom_vjp(lambda *given: kernel(kernels, *given))
+    call.defvjp(lambda *given: (call(*given), given), lambda given, grad: jax.vjp(definition, *given)[1](grad))
+    return call(*arguments)
+
+
+def rms_norm(
+    x: Float[Array, "*rows width"], gain: Float[Array, "width"], eps: float, kernels: str = PLAIN
+) -> Float[Array, "*rows width"]:
+    def definition(x: Array, gain: Array) -> Array:
+        wide = widen(x)
+        return (gain * wide * jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + eps)).astype(x.dtype)
+
+    return tuned(kernels, partial(cpu_rows.rms_norm, eps=eps), definition, x, gain)
 
 
 def activate(config: Config, gate: Float[Array, "..."], up: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -59,4 +75,8 @@ class MLPWeights:
 
 
 def mlp(config: Config, weights: MLPWeights, x: Float[Array, "tokens width"]) -> Float[Array, "tokens width"]:
-    return matmul(activate(config, matmul(x, weights.gate), matmul(x, weights.up)), weights.down)
+    return matmul(gated(config, weights, x), weights.down)
+
+
+def gated(config: Config, weights: MLPWeights, x: Float[Array, "tokens width"]) -> Float[Array, "tokens inner"]:
+    return activate(config, *matmuls(x, weights.gate, weights.up))

@@ -1,6 +1,7 @@
 """The routing policy of the built-in ablations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +24,16 @@ class Ablation:
     renormalize: bool = True  # if not, divide by the sum that the model's own choice would have had
     masked: tuple[tuple[int, int], ...] = ()  # layer, expert: never chosen
     random_seed: int | None = None  # choose at random, and weigh by the router's own scores
+    kept: tuple[tuple[int, tuple[int, ...]], ...] = ()  # a layer, and the only experts that it may choose
+    by_layers: tuple[tuple[int, int, str, Any], ...] = ()  # first layer, last layer, a field above and its value there
 
     def __call__(self, config: Config, scores: Scores) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
-        ks, banned = self._tables(config)
+        if self.by_layers:
+            each = [self._with_fields_of(config, layer) for layer in range(config.layers)]
+            distinct = list(dict.fromkeys(each))
+            place = jnp.array([distinct.index(own) for own in each])[scores.layer]
+            return jax.tree.map(lambda *arrays: jnp.stack(arrays)[place], *(own(config, scores) for own in distinct))
+        ks, banned = self.tables(config)
         k, ranking = jnp.asarray(ks)[scores.layer], scores.selection
         if self.random_seed is not None:
             ranking = jax.vmap(self._draw)(scores.affinity)
@@ -43,27 +51,52 @@ class Ablation:
         own_affinity = jnp.take_along_axis(scores.affinity, own_ids[:, :1], axis=-1)
         return ids, plain * own_weights[:, :1] / (config.moe.scaling * own_affinity + 1e-30)
 
+    def each_layer(self, config: Config) -> list["TopK | Ablation"]:
+        """For each layer, the plainest policy that does what this one does there."""
+        policies: list[TopK | Ablation] = []
+        for layer, (k, banned) in enumerate(zip(*self.tables(config), strict=True)):
+            own, masked = self._with_fields_of(config, layer), tuple((layer, int(e)) for e in np.flatnonzero(banned))
+            own = Ablation(int(k), (), None if own.share == 1 else own.share, own.renormalize, masked, own.random_seed)
+            policies.append(TopK(own.k) if own == Ablation(own.k) else own)
+        return policies
+
+    def idle_ranges(self, config: Config) -> list[tuple[int, int]]:
+        """Those of its ranges that have no layer with experts."""
+        ranges = [own[:2] for own in self.k_by_layers] + [own[:2] for own in self.by_layers]
+        return [(first, last) for first, last in ranges if not any(first <= n <= last for n in config.moe_layers)]
+
+    def _with_fields_of(self, config: Config, layer: int) -> "Ablation":
+        changes = {name: value for first, last, name, value in self.by_layers if layer in _layers(config, first, last)}
+        return replace(self, by_layers=(), **changes)
+
     def _draw(self, affinity: Float[Array, "experts"]) -> Float[Array, "experts"]:
         """Random scores, seeded by the token's own, so that they do not depend on the batch."""
         bits = jax.lax.bitcast_convert_type(affinity.astype(jnp.float32), jnp.uint32).sum(dtype=jnp.uint32)
         key = jax.random.fold_in(jax.random.key(self.random_seed or 0), bits)
         return jax.random.uniform(key, affinity.shape, jnp.float32)
 
-    def _tables(self, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    def tables(self, config: Config) -> tuple[np.ndarray, np.ndarray]:
         """Each layer's k, and its masked experts."""
         ks = np.full(config.layers, TopK(self.k).count(config), np.int32)
         for first, last, k in self.k_by_layers:
-            if not 0 <= first <= last < config.layers:
-                raise K3Error(f"Layers {first}-{last} are not a range within 0-{config.layers - 1}.")
-            ks[first : last + 1] = TopK(k).count(config)
+            ks[_layers(config, first, last)] = TopK(k).count(config)
         banned = np.zeros((config.layers, config.moe.experts), bool)
-        for layer, expert in self.masked:
+        for layer, expert in (*self.masked, *((layer, expert) for layer, kept in self.kept for expert in kept or [0])):
             if layer not in config.moe_layers or not 0 <= expert < config.moe.experts:
                 what = f"expert {expert}" if layer in config.moe_layers else "routed experts"
                 raise K3Error(f"The mask names {layer}:{expert}, but this model does not have {what} in layer {layer}.")
+        for layer, kept in self.kept:
+            banned[layer] |= ~np.isin(np.arange(config.moe.experts), kept)
+        for layer, expert in self.masked:
             banned[layer, expert] = True
         if (short := np.flatnonzero(config.moe.experts - banned.sum(axis=1) < ks)).size:
             raise K3Error(f"The mask leaves layer {short[0]} fewer than {ks[short[0]]} experts.")
         if self.share is not None and not 0 < self.share <= 1:
             raise K3Error(f"share must be above 0 and at most 1, not {self.share}.")
         return ks, banned
+
+
+def _layers(config: Config, first: int, last: int) -> range:
+    if not 0 <= first <= last < config.layers:
+        raise K3Error(f"Layers {first}-{last} are not a range within 0-{config.layers - 1}.")
+    return range(first, last + 1)

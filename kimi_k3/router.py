@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import Matrix, matmul
 from kimi_k3.ops import top_k, widen
+from kimi_k3.sites import NO_SITES, At, Sites
 
 
 @register_dataclass
@@ -28,6 +30,8 @@ class Scores:
     affinity: Float[Array, "tokens experts"]  # what a chosen expert is weighted by
     selection: Float[Array, "tokens experts"]  # affinity plus bias: what experts are ranked by
     layer: Int[Array, ""]
+    tokens: Int[Array, "tokens"] | None = None  # their ids
+    positions: Int[Array, "tokens"] | None = None
 
 
 @register_dataclass
@@ -69,14 +73,39 @@ def weigh(
     return config.moe.scaling * weights
 
 
-@jax.named_scope("route")
 def route(
-    config: Config, policy: Policy, weights: RouterWeights, x: Float[Array, "tokens width"], layer: Int[Array, ""] | int
+    config: Config,
+    policy: Policy,
+    weights: RouterWeights,
+    x: Float[Array, "tokens width"],
+    layer: Int[Array, ""] | int,
+    tokens: Int[Array, "tokens"] | None = None,
+    positions: Int[Array, "tokens"] | None = None,
 ) -> Routing:
-    logits = matmul(widen(x), weights.gate)
-    affinity = jax.nn.softmax(logits) if config.moe.softmax else jax.nn.sigmoid(logits)
-    scores = Scores(affinity, _keep_best_groups(config, affinity + weights.bias), jnp.asarray(layer, jnp.int32))
-    return Routing(*policy(config, scores), scores)
+    """Score every expert for a layer's `mlp_in`, and let the policy choose."""
+    at: Any = layer, positions, tokens
+    return choose(config, policy, weights.bias, router_logits(weights, x), At(*at))
+
+
+@jax.named_scope("route")
+def router_logits(weights: RouterWeights, x: Float[Array, "tokens width"]) -> Float[Array, "tokens experts"]:
+    return matmul(widen(x), weights.gate)
+
+
+@jax.named_scope("route")
+def choose(
+    config: Config,
+    policy: Policy,
+    bias: Float[Array, "experts"],
+    logits: Float[Array, "tokens experts"],
+    at: At,
+    sites: Sites = NO_SITES,
+) -> Routing:
+    affinity = sites("router_affinity", jax.nn.softmax(logits) if config.moe.softmax else jax.nn.sigmoid(logits))
+    selection = _keep_best_groups(config, affinity + bias)
+    scores = Scores(affinity, selection, jnp.asarray(at.layer, jnp.int32), at.tokens, at.positions)
+    ids, weights = policy(config, scores)
+    return Routing(sites("expert_ids", ids), sites("expert_weights", weights), scores)
 
 
 def _keep_best_groups(config: Config, selection: Float[Array, "tokens experts"]) -> Float[Array, "tokens experts"]:

@@ -4,7 +4,7 @@ The stages are `embed`, a `block` for each layer, and `project`. Rows past the g
 images of similar sizes share their compiled programs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import VisionConfig
 from kimi_k3.kernels import Matrix, matmul
+from kimi_k3.kernels.formats import STATIC
 from kimi_k3.ops import einsum, rms_norm
 
 BAND = 128  # patches that attend at once, which keeps memory linear in the image's size
@@ -49,6 +50,33 @@ class ProjectorWeights:
     first: Matrix
     second: Matrix
     norm: Float[Array, "model"]
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class TowerWeights:
+    patches: PatchWeights
+    blocks: tuple[BlockWeights, ...]
+    projector: ProjectorWeights
+    config: VisionConfig = field(metadata=STATIC)
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Pixels:
+    """An image as `forward` takes it."""
+
+    patches: Float[Array, "patches values"]
+    grid: tuple[int, int] = field(metadata=STATIC)
+    start: int = field(metadata=STATIC)  # the place of its first token among the ids
+
+
+def encode(weights: TowerWeights, image: Pixels) -> Float[Array, "tokens model"]:
+    config, grid, count = weights.config, jnp.array(image.grid, jnp.int32), len(image.patches)
+    x = embed(weights.patches, jnp.pad(image.patches, ((0, -count % BAND), (0, 0))), grid)
+    for own in weights.blocks:
+        x = block(config, own, x, grid)
+    return project(config, weights.projector, x, grid)[: count // config.merge**2]
 
 
 @jax.named_scope("embed_patches")

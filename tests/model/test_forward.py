@@ -57,6 +57,7 @@ def test_jit_and_vmap():
     close(logits, np.stack([expected()["prompt37.logits"][:5], expected()["prompt5.logits"]]), 1e-3)
 
 
+@pytest.mark.slow
 def test_the_gradient_matches_a_finite_difference():
     config, weights = model()
     config, weights = replace(config, layers=5), replace(weights, layers=weights.layers[:5])

@@ -1,9 +1,16 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 from tiny import close
 
-from kimi_k3.kda import Terms, chunked, recurrent, unit
+from kimi_k3.kda import Terms, chunked, delta_rule, recurrent, with_length
+from kimi_k3.kernels import library
+
+
+def unit(x):
+    return with_length(x.astype(np.float32), 1)
 
 
 def definition(memory, terms):
@@ -17,12 +24,12 @@ def definition(memory, terms):
 
 @pytest.mark.parametrize("decays", [(-5, -5), (-5, 0), (-1, 0), (-0.01, 0), (0, 0), (-40, 0)])
 @pytest.mark.parametrize("spread", [1, 1e-2, 1e-4])
-def test_chunked_equals_the_recurrence_with_nearly_parallel_keys(decays, spread):
+def test_each_form_equals_the_recurrence_with_nearly_parallel_keys(decays, spread):
     rng, shape = np.random.default_rng(0), (150, 3, 32)
     key = unit(rng.standard_normal(shape[1:]) + spread * rng.standard_normal(shape))
     parts = unit(rng.standard_normal(shape)), key, rng.standard_normal(shape), rng.uniform(*decays, shape)
     terms = Terms(*(np.asarray(part, np.float32) for part in (*parts, rng.uniform(0.9, 1, (150, 3, 1)))))
     memory = rng.standard_normal((3, 32, 32), np.float32)
-    for form in (recurrent, chunked):
+    for form in (recurrent, chunked, partial(delta_rule, kernels=library.instruction_sets()[0])):
         for actual, desired in zip(jax.jit(form)(memory, terms), definition(memory, terms), strict=True):
             close(actual, desired, 5e-5)
