@@ -1,9 +1,9 @@
 """Running a checkpoint that is larger than memory. Start with `load`."""
 
-from kimi_k3.offload.api.in_memory import load_weights
+from kimi_k3.offload.api.in_memory import load_prompt, load_weights
 from kimi_k3.offload.api.loading import load
 from kimi_k3.offload.api.model import Model
-from kimi_k3.offload.api.results import Generation, Logits, Reply
+from kimi_k3.offload.api.results import Generation, Gradients, Logits, Reply
 from kimi_k3.offload.checkpoint.folder import load_tokenizer
 from kimi_k3.offload.generation.stats import Stats
 from kimi_k3.offload.installer.download import download
@@ -11,6 +11,7 @@ from kimi_k3.offload.runner.spec import Variant
 
 __all__ = [
     "Generation",
+    "Gradients",
     "Logits",
     "Model",
     "Reply",
@@ -18,6 +19,7 @@ __all__ = [
     "Variant",
     "download",
     "load",
+    "load_prompt",
     "load_tokenizer",
     "load_weights",
 ]

@@ -2,6 +2,7 @@ import contextlib
 import os
 import shutil
 import signal
+import sys
 import weakref
 from pathlib import Path
 
@@ -33,6 +34,13 @@ def compiled(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled program takes memory maps, and XLA crashes at Linux's limit of 65,530."""
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("KIMI_K3_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
@@ -42,6 +50,15 @@ def home(tmp_path, monkeypatch):
 def no_other_models(monkeypatch):
     """Models that earlier tests left open do not count against this one's budget."""
     monkeypatch.setattr("kimi_k3.offload.memory.claims._OPEN", weakref.WeakSet())
+
+
+@pytest.fixture(autouse=True)
+def no_cap_on_threads(monkeypatch):
+    """A cap lasts as long as the process, and its children inherit XLA's."""
+    monkeypatch.setattr("kimi_k3.offload.machine.limits._most_threads", sys.maxsize)
+    yield
+    for name in ("PJRT_NPROC", "NPROC"):
+        os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="module")

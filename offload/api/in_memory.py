@@ -13,16 +13,19 @@ from kimi_k3.kernels import Matrix, choose_kernels, with_kernels
 from kimi_k3.model import LayerWeights, Weights
 from kimi_k3.offload.api.settings import KERNELS
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
+from kimi_k3.offload.checkpoint.schema import tower_schema
 from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.generation.prompts import Images, PromptLike, make_prompt, open_images
 from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.hosts import ALONE
 from kimi_k3.offload.runner.spec import require_choice
+from kimi_k3.vision import Pixels, TowerWeights
 
 
 @checked
-def load_weights(model: ModelName = NANO, *, kernels: str = "jax") -> tuple[Config, Weights]:
-    """Matrices stay in their stored formats. The default, plain JAX, is the one that can be differentiated."""
+def load_weights(model: ModelName = NANO, *, kernels: str = "jax", vision: bool = False) -> tuple[Config, Weights]:
+    """Matrices stay in their stored formats. With `vision`, the tower comes too, so that `forward` can take images."""
     require_choice("kernels", kernels, KERNELS)
     checkpoint = open_checkpoint(model)
     config, index = checkpoint.config, checkpoint.index
@@ -43,8 +46,23 @@ def load_weights(model: ModelName = NANO, *, kernels: str = "jax") -> tuple[Conf
         return LayerWeights(read(schema.attention(layer)), read(schema.feed_forward(layer)), experts)
 
     layers = tuple(layer_weights(layer) for layer in range(config.layers))
-    weights = Weights(jnp.array(index.embedding.read()), layers, read(schema.final), read(schema.head))
+    tower = None
+    if vision:
+        patches, *blocks, projector = map(read, tower_schema(checkpoint.vision, config.width))
+        tower = TowerWeights(patches, tuple(blocks), projector, checkpoint.vision)
+    weights = Weights(jnp.array(index.embedding.read()), layers, read(schema.final), read(schema.head), tower)
     return config, weights if kernels == "jax" else with_kernels(weights, choose_kernels(jax.default_backend()))
+
+
+@checked
+def load_prompt(
+    model: ModelName, prompt: PromptLike, images: Images | None = ()
+) -> tuple[jax.Array, tuple[Pixels, ...]]:
+    """The `ids` and the `images` that `forward` takes for a prompt, in which each image has its tokens."""
+    checkpoint = open_checkpoint(model)
+    made = make_prompt(checkpoint, prompt, open_images(checkpoint, images))
+    pixels = (Pixels(jnp.array(p.image.patches(p.vision)), p.image.grid(p.vision), p.start) for p in made.images)
+    return jnp.array(made.ids), tuple(pixels)
 
 
 def _read(node: Any) -> Any:

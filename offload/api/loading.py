@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from kimi_k3.arguments import checked
+from kimi_k3.edits import Edits
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.model import Model
 from kimi_k3.offload.api.runtime import Runtime
@@ -17,6 +18,7 @@ from kimi_k3.offload.generation.drafts import DRAFT_TOKENS, MAX_DRAFT_TOKENS, NG
 from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.runner.spec import released_spec
+from kimi_k3.router import Policy
 
 
 @checked
@@ -40,6 +42,9 @@ def load(
     coordinator: str | None = None,
     num_processes: int | None = None,
     process_id: int | None = None,
+    threads: int | None = None,
+    policy: Policy | str | None = None,
+    edits: Edits = (),
 ) -> Model:
     """Open and check a checkpoint. Weights are read as they are needed, within `memory` for the whole process.
 
@@ -50,7 +55,7 @@ def load(
         raise K3Error(f"draft_tokens must be from 1 to {MAX_DRAFT_TOKENS}, not {draft_tokens!r}.")
     prefix_limit = None if prefix_cache is None else parse_size(prefix_cache)
     machine: dict[str, Any] = {"memory": memory, "expert_cache": expert_cache, "kernels": kernels, "device": device}
-    machine |= {"device_memory": device_memory, "read_ahead": read_ahead, "devices": devices}
+    machine |= {"device_memory": device_memory, "read_ahead": read_ahead, "devices": devices, "threads": threads}
     machine |= {"coordinator": coordinator, "num_processes": num_processes, "process_id": process_id}
     join_first(machine)
     checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model)
@@ -58,6 +63,7 @@ def load(
     settings = make_settings(**machine).in_common(fetch_bytes)
     require_one_model(settings.hosts, checkpoint)
     settings.hosts.agree({"draft": [draft and Path(draft).name, draft_tokens], "prefix_cache": [prefix_limit]})
-    spec = released_spec(checkpoint.config, settings.kernels).changed(checkpoint.config, numerics, backbone, top_k)
+    spec = released_spec(checkpoint.config, settings.kernels).changed(checkpoint.config, numerics, backbone)
+    spec = spec.with_routing(checkpoint.config, top_k, policy).with_edits(checkpoint.config, edits, settings.chunk_rows)
     drafter = None if draft is None else Ngrams if draft == NGRAM else DraftModel(draft, checkpoint, settings)
     return Model(Runtime(checkpoint, settings, spec, Terminal(quiet=not progress), drafter, draft_tokens, prefix_limit))

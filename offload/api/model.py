@@ -1,25 +1,34 @@
-"""A loaded model: `generate`, `chat`, or ask for `logits`."""
+"""A loaded model: `generate`, `chat`, or ask for `logits` or `gradients`."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from kimi_k3.arguments import checked, user_path
+from kimi_k3.captures import CaptureLike, resolve
+from kimi_k3.edits import Edits
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.api.results import Generation, Logits, Reply, message
+from kimi_k3.offload.api.gradients import Metric, differentiate
+from kimi_k3.offload.api.results import Captured, Generation, Gradients, Logits, Reply, message
 from kimi_k3.offload.api.runtime import CLOSED, MAX_TOKENS, Runtime
 from kimi_k3.offload.disk.saves import LIBRARY_BYTES
 from kimi_k3.offload.disk.writing import require_writable
 from kimi_k3.offload.generation import saved_state
+from kimi_k3.offload.generation.budget import require_positions
 from kimi_k3.offload.generation.conversation import NEAREST_EFFORTS, Conversation, chat_stop_ids, check
 from kimi_k3.offload.generation.promises import grammar_bytes
 from kimi_k3.offload.generation.prompts import Images, Prompt, PromptLike, make_prompt, open_images
-from kimi_k3.offload.generation.recorders import LogitsRecorder, TraceRecorder
+from kimi_k3.offload.generation.recorders import CaptureRecorder, LogitsRecorder, Recorders, TraceRecorder
 from kimi_k3.offload.generation.request import Request, Sampling
+from kimi_k3.offload.memory.planner import Workload
+from kimi_k3.offload.runner.selection import Selection
 from kimi_k3.offload.runner.trace import write_trace
+from kimi_k3.router import Policy
 from kimi_k3.text.reply import Delta, plain_reader
 
 CHAT_TEMPERATURE, CHAT_TOP_P = 1.0, 0.95  # as in Moonshot's reported results
@@ -80,29 +89,40 @@ class Model:
         top_k: int | None = None,
         on_text: Callable[[int, str], object] | None = None,
         trace: str | os.PathLike[str] | None = None,
+        policy: Policy | str | None = None,
+        capture: CaptureLike = (),
+        edits: Edits = (),
     ) -> list[Generation]:
         """Continue several prompts in shared passes. Each gets the tokens that it would get alone."""
         _require_tokens(max_tokens)
         if trace:
             require_writable(user_path(trace))
         runtime, sampling = self.runtime, Sampling(temperature, top_p, seed)
-        spec = runtime.spec.changed(self.config, numerics, top_k=top_k)
+        spec = runtime.spec_for(numerics, top_k, policy, edits)
         stop_ids = frozenset() if ignore_eos else runtime.checkpoint.stop_ids
-        requests, recorders = [], list[TraceRecorder]()
+        requests, recorders, captures = [], list[TraceRecorder](), []
         for index, prompt in enumerate(self._prompts(prompts)):
             reader = plain_reader(self.tokenizer, stop_ids)
             request = Request(prompt, spec, max_tokens, sampling, stop_ids, reader, reuse)
             request.on_delta = _streaming(on_text and partial(on_text, index))
             recorders.append(TraceRecorder(index))
-            request.recorder = recorders[-1] if trace else None
+            captures.append(self._captures(request, capture))
+            request.recorder = Recorders(recorders[-1] if trace else None, captures[-1])
             requests.append(request)
         stats, variant = runtime.run(requests), runtime.variant(spec)
         if trace:
             tables = (pa.Table.from_batches(own.batches[n]) for n in self.config.moe_layers for own in recorders)
             write_trace(user_path(trace), tables, runtime.checkpoint.index, variant)
         return [
-            Generation(done.token_ids, done.reader.text if self.tokenizer else None, done.finish_reason, variant, stats)
-            for done in requests
+            Generation(
+                r.token_ids,
+                r.reader.text if self.tokenizer else None,
+                r.finish_reason,
+                variant,
+                stats,
+                captured=_captured(r, own),
+            )
+            for r, own in zip(requests, captures, strict=True)
         ]
 
     @checked
@@ -119,6 +139,9 @@ class Model:
         top_k: int | None = None,
         on_text: OnText | None = None,
         on_reasoning: OnText | None = None,
+        policy: Policy | str | None = None,
+        capture: CaptureLike = (),
+        edits: Edits = (),
         **form: Any,
     ) -> Reply:
         """The assistant's next message. `form` has the tools, the thinking and the response format, as `chat.render`.
@@ -130,7 +153,7 @@ class Model:
         runtime, conversation = self.runtime, check(Conversation, {"messages": messages, **form})
         effort = conversation.thinking_effort
         conversation.thinking_effort = effort and NEAREST_EFFORTS.get(effort, effort)
-        checkpoint, spec = runtime.checkpoint, runtime.spec.changed(self.config, top_k=top_k)
+        checkpoint, spec = runtime.checkpoint, runtime.spec_for(None, top_k, policy, edits)
         prompt, reader = conversation.prompt(checkpoint), conversation.reader(checkpoint, stop or ())
         with runtime.turn():
             if constraint := conversation.constraint(checkpoint):
@@ -139,29 +162,95 @@ class Model:
         sampling = Sampling(temperature, top_p, seed)
         request = Request(prompt, spec, max_tokens, sampling, chat_stop_ids(checkpoint), reader, reuse)
         request.constraint, request.on_delta = constraint, _streaming(on_text, on_reasoning)
+        request.recorder = captures = self._captures(request, capture)
         stats, variant = runtime.run([request]), runtime.variant(spec)
-        ids, text = request.token_ids, reader.text
-        return Reply(ids, text, request.finish_reason, variant, stats, reader.reasoning, message(reader))
+        reply = request.token_ids, reader.text, request.finish_reason, variant, stats
+        return Reply(*reply, reader.reasoning, message(reader), captured=_captured(request, captures))
 
     @checked
     def logits(
-        self, prompt: PromptLike, *, images: Images | None = (), numerics: str | None = None, top_k: int | None = None
+        self,
+        prompt: PromptLike,
+        *,
+        images: Images | None = (),
+        numerics: str | None = None,
+        top_k: int | None = None,
+        policy: Policy | str | None = None,
+        capture: CaptureLike = (),
+        edits: Edits = (),
     ) -> Logits:
-        """The logits and the routes at every position of a text or a list of ids."""
-        return self.logits_batch([self._prompt(prompt, images)], numerics=numerics, top_k=top_k)[0]
+        """The logits and the routes at every position of a text or a list of ids, and the values of any sites.
+
+        model.logits("It was", capture=["mlp_out@3"], edits=[Edit.zero("attn_out@2")]).captured["mlp_out@3"]
+        """
+        options: Any = {"numerics": numerics, "top_k": top_k, "policy": policy, "capture": capture, "edits": edits}
+        return self.logits_batch([self._prompt(prompt, images)], **options)[0]
 
     @checked
     def logits_batch(
-        self, prompts: Sequence[PromptLike], *, numerics: str | None = None, top_k: int | None = None
+        self,
+        prompts: Sequence[PromptLike],
+        *,
+        numerics: str | None = None,
+        top_k: int | None = None,
+        policy: Policy | str | None = None,
+        capture: CaptureLike = (),
+        edits: Edits = (),
     ) -> list[Logits]:
         """`logits` for several prompts in shared passes, with the same bits as each would get alone."""
-        runtime, checked = self.runtime, self._prompts(prompts)
-        spec = runtime.spec.changed(self.config, numerics, top_k=top_k)
-        recorders = [LogitsRecorder(self.config, len(prompt.ids), spec.top_k) for prompt in checked]
-        requests = [Request(prompt, spec, 0, recorder=own) for prompt, own in zip(checked, recorders, strict=True)]
-        stats = runtime.run(requests, reserved_bytes=sum(own.nbytes for own in recorders))
-        variant = runtime.variant(spec)
-        return [Logits(p.ids, *own.arrays, variant, stats) for p, own in zip(checked, recorders, strict=True)]
+        runtime, spec = self.runtime, self.runtime.spec_for(numerics, top_k, policy, edits)
+        requests = [Request(prompt, spec, 0) for prompt in self._prompts(prompts)]
+        recorders = [(LogitsRecorder(self.config, r.length, spec.top_k), self._captures(r, capture)) for r in requests]
+        for request, own in zip(requests, recorders, strict=True):
+            request.recorder = Recorders(*own)
+        stats, variant = runtime.run(requests), runtime.variant(spec)
+        return [
+            Logits(request.prompt.ids, *logits.arrays, variant, stats, _captured(request, captures))
+            for request, (logits, captures) in zip(requests, recorders, strict=True)
+        ]
+
+    @checked
+    def gradients(self, prompt: PromptLike, *, images: Images | None = (), **options: Any) -> Gradients:
+        """The gradient of a metric of the logits at the sites `wrt`. Takes the options of `gradients_batch`.
+
+        model.gradients("It was", metric=lambda logits: logits[-1, 17], wrt=["embedding"]).gradients["embedding"]
+        """
+        return self.gradients_batch([self._prompt(prompt, images)], **options)[0]
+
+    @checked
+    def gradients_batch(
+        self,
+        prompts: Sequence[PromptLike],
+        *,
+        metric: Metric | Sequence[Metric],
+        wrt: CaptureLike,
+        numerics: str | None = None,
+        top_k: int | None = None,
+        policy: Policy | str | None = None,
+        edits: Edits = (),
+    ) -> list[Gradients]:
+        """For several prompts, which share one pass up and one down if they fit. Give one metric, or one for each."""
+        checked, spec = self._prompts(prompts), self.runtime.spec_for(numerics, top_k, policy, edits)
+        if len(metrics := [metric] * len(checked) if callable(metric) else list(metric)) != len(checked):
+            raise K3Error(f"There are {len(checked)} prompts and {len(metrics)} metrics. Give one, or one for each.")
+        return differentiate(self.runtime, spec, checked, metrics, wrt)
+
+    def unembed(self, vectors: Any) -> NDArray[np.float32]:
+        """The head's logits for vectors [..., width], such as those of the site `lens`. It reads the head once."""
+        runtime, given = self.runtime, np.asarray(vectors)
+        if given.shape[-1:] != (self.config.width,) or not np.can_cast(given.dtype, np.float64):
+            raise K3Error(
+                f"unembed takes an array of numbers [..., {self.config.width}], not {given.dtype} {list(given.shape)}."
+            )
+        rows = given.reshape(-1, self.config.width).astype(np.float32)
+        with runtime.turn(rows.itemsize * len(rows) * self.config.vocabulary):
+            plan = runtime.planner.plan(Workload((), 1, runtime.settings.chunk_rows, 1))
+            runtime.get_ready(runtime.spec, plan, plan, [1], 0)
+            runtime.runner.arrange(plan)
+            logits = np.empty((len(rows), self.config.vocabulary), np.float32)
+            for top, first, piece in runtime.runner.unembed(rows, runtime.spec):
+                logits[top : top + len(piece), first : first + piece.shape[1]] = piece
+        return logits.reshape(*given.shape[:-1], self.config.vocabulary)
 
     @checked
     def save_state(self, folder: str | os.PathLike[str], messages: Sequence[Mapping[str, Any]] | None = None) -> None:
@@ -199,6 +288,15 @@ class Model:
         self.runtime.planner.reserved["orbax"] = LIBRARY_BYTES
         self.runtime.runner.weights.release()
 
+    def _captures(self, request: Request, capture: CaptureLike) -> CaptureRecorder | None:
+        if not (wanted := resolve(self.config, capture)):
+            return None
+        total, rows = request.most_positions, self.runtime.settings.chunk_rows
+        require_positions(self.config, total)
+        return CaptureRecorder(
+            Selection(self.config, request.spec, wanted, total, rows), len(request.prompt.ids), total
+        )
+
     def _prompt(self, prompt: PromptLike, images: Images | None) -> Prompt:
         return make_prompt(self.runtime.checkpoint, prompt, open_images(self.runtime.checkpoint, images))
 
@@ -206,6 +304,10 @@ class Model:
         if isinstance(prompts, str) or not (prompts := list(prompts)):
             raise K3Error("A batch is a list of one or more prompts.")
         return [make_prompt(self.runtime.checkpoint, prompt) for prompt in prompts]
+
+
+def _captured(done: Request, recorder: CaptureRecorder | None) -> Captured:
+    return recorder.results(done.length - bool(done.token_ids)) if recorder else {}
 
 
 def _require_tokens(max_tokens: int) -> None:

@@ -1,9 +1,9 @@
-"""What `generate`, `chat` and `logits` return."""
+"""What `generate`, `chat`, `logits` and `gradients` return."""
 
 import json
 import os
 import uuid
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from kimi_k3.text.reply import Reader, ToolCall
 
 LOGITS_FORMAT, LOGITS_VERSION = "kimi-k3-logits", 1
 
+Captured = dict[str, NDArray[Any]]  # by `NAME@LAYER`, with a row for each position that was asked for
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -25,6 +27,7 @@ class Generation:
     finish_reason: str  # "stop" or "length"; in a chat, also "tool_calls"
     variant: Variant
     stats: Stats
+    captured: Captured = field(default_factory=dict, kw_only=True)  # of the prompt and each new token but the last
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,26 @@ class Logits:
     expert_weights: NDArray[np.float32]  # likewise
     variant: Variant
     stats: Stats
+    captured: Captured = field(default_factory=dict)
 
     @checked
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the arrays as safetensors, with the variant in the metadata."""
         arrays = {name: getattr(self, name) for name in ("logits", "expert_ids", "expert_weights", "input_ids")}
+        arrays |= {key: array for key, array in self.captured.items() if key not in arrays}
         variant = json.dumps(asdict(self.variant))
         about = {"format": LOGITS_FORMAT, "version": str(LOGITS_VERSION), "variant": variant}
         save_arrays(user_path(path), arrays, about)
+
+
+@dataclass(frozen=True)
+class Gradients:
+    input_ids: NDArray[np.int32]
+    value: float  # of the metric
+    gradients: Captured
+    captured: Captured  # the same sites' values
+    variant: Variant
+    stats: Stats
 
 
 def tool_call(call: ToolCall) -> dict[str, Any]:

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from kimi_k3.edits import Edits, require_reach
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.index import WeightIndex
-from kimi_k3.offload.checkpoint.int8 import Int8Copy, can_round
+from kimi_k3.offload.checkpoint.rounded import RoundedCopy, can_round
 from kimi_k3.offload.generation.draft_model import DraftModel
 from kimi_k3.offload.generation.engine import Engine
 from kimi_k3.offload.generation.prompts import Prompt
@@ -24,6 +25,7 @@ from kimi_k3.offload.memory.claims import Bytes, Claim, claimed
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.spec import RunSpec, Variant
+from kimi_k3.router import Policy
 
 MAX_TOKENS = 64
 FORECAST_STEPS = 4096  # by then a streaming install may have fetched nearly every expert
@@ -37,9 +39,10 @@ class Runtime:
         """`generating` are the engine's options."""
         self.checkpoint, self.config, self.settings, self.spec = checkpoint, checkpoint.config, settings, spec
         index = checkpoint.index
-        self.int8_copy = Int8Copy(index, checkpoint.folder) if spec.int8 and can_round(index) else None  # until built
-        index = WeightIndex(self.config, self.int8_copy.source) if self.int8_copy else index
-        self.runner, self.terminal = Runner(index, settings, spec.int8, terminal), terminal
+        needs_copy = spec.rounded and can_round(index)
+        self.rounded_copy = RoundedCopy(index, checkpoint.folder, spec.backbone) if needs_copy else None  # until built
+        index = WeightIndex(self.config, self.rounded_copy.source) if self.rounded_copy else index
+        self.runner, self.terminal = Runner(index, settings, spec.rounded, terminal), terminal
         self.planner, self.engine = self.runner.planner, Engine(self.runner, *generating)
         self._lock, self._busy, self._closed, self._announced = threading.RLock(), False, False, False
         self._claim = Claim()
@@ -48,6 +51,17 @@ class Runtime:
 
     def variant(self, spec: RunSpec) -> Variant:
         return spec.variant(self.config, self.settings.device.platform)
+
+    def spec_for(
+        self, numerics: str | None, top_k: int | None, policy: Policy | str | None, edits: Edits, files: bool = True
+    ) -> RunSpec:
+        """For one call. Its routing takes the place of the model's, and its edits follow the model's."""
+        spec = self.spec.changed(self.config, numerics).with_routing(self.config, top_k, policy, files)
+        return spec.with_edits(self.config, edits, self.settings.chunk_rows)
+
+    def require_reach(self, spec: RunSpec, lengths: list[tuple[int, int]]) -> None:
+        """Of a call's own edits. The model's may be meant for other calls."""
+        require_reach(spec.edits.given[len(self.spec.edits.given) :], lengths)
 
     def outlook(self) -> tuple[Plan, Plan]:
         """The plans for reading a short prompt and for continuing it."""
@@ -71,15 +85,15 @@ class Runtime:
                 self._claim.held = Bytes(host_bytes + self.engine.prefixes.nbytes, gpu_bytes)
                 self._claim.planned = Bytes(*map(max, self._claim.planned, self._claim.held))
 
-    def run(self, requests: list[Request], reserved_bytes: int = 0) -> Stats:
+    def run(self, requests: list[Request]) -> Stats:
         """Run requests to their end, or to the first failure, which is raised."""
-        with self.submitted(requests, reserved_bytes) as step:
+        with self.submitted(requests) as step:
             while self.engine.busy:
                 step()
             return self.engine.timing.stats(self.runner.traffic)
 
     @contextlib.contextmanager
-    def submitted(self, requests: list[Request], reserved_bytes: int = 0) -> Iterator[Any]:
+    def submitted(self, requests: list[Request]) -> Iterator[Any]:
         """Check the requests and queue them. Yields a function that runs one pass, and raises a request's failure."""
 
         def step() -> None:
@@ -87,8 +101,13 @@ class Runtime:
             if error := next((request.error for request in requests if request.error), None):
                 raise error
 
-        with self.turn(reserved_bytes):
-            options = [(r.sampling, sorted(r.stop_ids), r.logprobs, r.reuse, bool(r.recorder)) for r in requests]
+        self.require_reach(requests[0].spec, [(len(r.prompt.ids), r.most_positions) for r in requests])
+        reserved_bytes = sum(request.recorder.nbytes for request in requests if request.recorder)
+        with self.turn(reserved_bytes + requests[0].spec.edits.nbytes):
+            options = [
+                (r.sampling, sorted(r.stop_ids), r.logprobs, r.reuse, r.recorder.nbytes if r.recorder else None)
+                for r in requests
+            ]
             prompts, most = [request.prompt for request in requests], [request.max_tokens for request in requests]
             self.agree(requests[0].spec, prompts, max_tokens=most, options=options)
             for request in requests:
@@ -110,7 +129,7 @@ class Runtime:
             hosts.agree(asdict(self.variant(spec)) | keys | options)
 
     def get_ready(self, spec: RunSpec, first: Plan, later: Plan, lengths: list[int], steps: int) -> None:
-        """Say what will happen, and build the int8 copy. Call this once nothing is left to refuse."""
+        """Say what will happen, and build the rounded copy. Call this once nothing is left to refuse."""
         for file in self.checkpoint.files:
             file.require_unchanged()
         if not self._announced:
@@ -121,9 +140,9 @@ class Runtime:
         reading, decoding = math.ceil(spec.top_k * sum(lengths) / passes), spec.top_k * len(lengths)
         choices = [reading] * passes + [decoding] * min(steps, FORECAST_STEPS)
         self.checkpoint.warn_of_fetches(self.settings.hosts, choices)
-        if self.int8_copy:
-            self.int8_copy.build(self.terminal)
-            self.int8_copy = None
+        if self.rounded_copy:
+            self.rounded_copy.build(self.terminal)
+            self.rounded_copy = None
 
     def reopened(self, spec: RunSpec) -> "Runtime":
         """Close this one, and open the same checkpoint within the same budget with another spec's backbone."""

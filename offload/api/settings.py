@@ -21,7 +21,7 @@ from kimi_k3.offload.machine.devices import DEVICES, integrated_arena_bytes, ope
 from kimi_k3.offload.machine.hosts import ALONE, Hosts, connecting, join
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.claims import claimed
-from kimi_k3.offload.memory.footprint import COMPILER_BYTES, CUDA_BYTES
+from kimi_k3.offload.memory.footprint import COMPILER_BYTES, CUDA_BYTES, THREAD_BYTES
 from kimi_k3.offload.runner.spec import require_choice
 
 KERNELS = ("auto", "jax")
@@ -40,6 +40,7 @@ def make_settings(
     coordinator: str | None = None,
     num_processes: int | None = None,
     process_id: int | None = None,
+    threads: int | None = None,
 ) -> Settings:
     """Call this once the checkpoint is open: what the process holds by then counts against the budget."""
     require_choice("kernels", kernels, KERNELS)
@@ -51,6 +52,7 @@ def make_settings(
     if budget_bytes > (total := psutil.virtual_memory().total):
         logging.warning("--memory is more than this machine's %s. A large model would page.", format_size(total))
     gpu_bytes, cache_bytes = (None if size is None else parse_size(size) for size in (device_memory, expert_cache))
+    threads = limits.limit_threads(threads)
     joined = join(coordinator, num_processes, process_id)
     found, gpu = open_devices(device, gpu_bytes, devices, budget_bytes)
     if gpu and gpu.driver and gpu.budget_bytes:  # memory that the system counts for both must be planned once
@@ -59,6 +61,7 @@ def make_settings(
         elif gpu.driver.is_numa_node and memory is None:
             budget_bytes = limits.default_budget(held.host, gpu.driver.memory_bytes()[0] * gpu.driver.count)
     chosen, process_bytes = found[0], COMPILER_BYTES + CUDA_BYTES * (found[0].platform == "gpu") - held.host
+    process_bytes += THREAD_BYTES * threads * (chosen.platform == "cpu")
     keep_compilations()
     trim_heap()
     settings = Settings(
@@ -71,6 +74,7 @@ def make_settings(
         gpu=gpu and replace(gpu, reserved_bytes=gpu.reserved_bytes - held.gpu),
         hosts=Hosts(jax.process_index("cpu"), jax.process_count("cpu")) if joined else ALONE,
         is_default_budget=memory is None,
+        threads=threads,
     )
     if settings.hosts.count > 1:
         facts = {package: metadata.version(package) for package in ("kimi-k3-jax", "jax")}
@@ -84,7 +88,8 @@ def make_settings(
 MACHINE_OPTIONS = frozenset(inspect.signature(make_settings).parameters)
 
 
-def join_first(machine: dict[str, Any]) -> None:
+def join_first(machine: dict[str, Any]) -> Hosts:
     """Join the other processes before anything that may fail on one host alone, so that they hear of a failure."""
-    if machine.get("coordinator"):
-        make_settings(**{name: value for name, value in machine.items() if name in MACHINE_OPTIONS})
+    if not machine.get("coordinator"):
+        return ALONE
+    return make_settings(**{name: value for name, value in machine.items() if name in MACHINE_OPTIONS}).hosts

@@ -1,1 +1,1 @@
-"""Tensors in files, and the int8 copy of the backbone."""
+"""Tensors in files, and the rounded copy of the backbone."""

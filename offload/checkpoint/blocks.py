@@ -1,5 +1,6 @@
 """Weights that are read together: which ranges of which files, and how the bytes then become a pytree."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -69,6 +70,11 @@ class Block:
             self.extents.append(last := Extent(tensor.file, tensor.offset, tensor.offset, used + lead))
         last.stop = max(last.stop, tensor.offset + tensor.nbytes)
         return last.position + tensor.offset - last.start
+
+    def count_weights(self) -> int:
+        """Of its matrices."""
+        nodes = jax.tree.leaves(self.tree, is_leaf=lambda node: isinstance(node, Matrix))
+        return sum(math.prod(node.shape) for node in nodes if isinstance(node, Matrix))
 
     def on_disk(self) -> bool:
         return all(extent.file.has(extent.start, extent.stop) for extent in self.extents)

@@ -56,6 +56,10 @@ class WeightIndex:
         connections = max((extent.file.connections for block in firsts for extent in block.extents), default=0)
         self.fetch_bytes = connections * self.expert_capacity  # a streaming install's buffers for the network
 
+    def layer_of(self, block: int) -> int:
+        """The final mix and the head are the layer after the last."""
+        return min(block // 2, self.config.layers)
+
     def expert(self, layer: int, expert: int) -> Block:
         return Block(f"layer {layer}, expert {expert}", self.locate(self.schema.expert(layer, expert)))
 

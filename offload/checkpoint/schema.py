@@ -20,8 +20,9 @@ VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 # A matrix named X.weight may be stored as one of these pairs of codes and scales.
 MXFP4_SUFFIXES = ("_packed", "_scale")
 INT8_SUFFIXES = ("_int8", "_row_scale")
+SUFFIXES = {"int8": INT8_SUFFIXES, "mxfp4": MXFP4_SUFFIXES}
 
-# Of the three kinds of matrix, only a projection is rounded to int8.
+# Of the three kinds of matrix, only a projection is ever rounded.
 Role = Literal["projection", "router", "expert", "embedding", "gain", "log_rate", "patches", "other"]
 
 

@@ -59,7 +59,7 @@ class Tensor:
         return buffer[lead : lead + self.nbytes].view(self.dtype).reshape(self.shape)
 
 
-# Tensors by name. To the code that reads weights, a folder, its int8 copy and a synthetic model all look like this.
+# Tensors by name. To the code that reads weights, a folder, its rounded copy and a synthetic model look like this.
 Source = Mapping[str, Tensor]
 
 

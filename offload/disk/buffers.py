@@ -11,6 +11,8 @@ import numpy as np
 from jaxtyping import Array, Int, UInt8
 from numpy.typing import NDArray
 
+from kimi_k3.offload.disk import numa
+
 PAGE = 4096
 
 Buffer = NDArray[np.uint8]
@@ -25,7 +27,10 @@ def allocate(size: int) -> Buffer:
     region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
         region.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(region, np.uint8)
+    buffer = np.frombuffer(region, np.uint8)
+    if nodes := numa.spread_nodes():
+        numa.spread(buffer.ctypes.data, size, nodes)
+    return buffer
 
 
 def share(buffer: Buffer) -> UInt8[Array, "bytes"]:

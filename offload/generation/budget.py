@@ -8,13 +8,15 @@ from kimi_k3.config import Config
 from kimi_k3.errors import K3Error, TooLong
 from kimi_k3.images import PlacedImage
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
+from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.generation.draft_model import DraftModel
-from kimi_k3.offload.generation.recorders import PromptScorer
+from kimi_k3.offload.generation.recorders import PromptScorer, Recorder
 from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.generation.running import RunningRequest
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.memory.planner import Planner, Workload
+from kimi_k3.offload.runner.selection import edit_bytes
 
 SCORED_BYTES = 200  # of a token with its log-probability, as Python objects
 TOKEN_BYTES = 150  # of a position, in lists, keys and the index of n-grams
@@ -31,10 +33,13 @@ class Budget:
         images = [placed for running in batch for placed in running.images]
         work = self._workload([running.capacity for running in batch], chunks, top_k, images)
         rollbacks = sum(footprint.rollback_bytes(config, width) for width in widths if width)
+        row_bytes = max(running.recorder.row_bytes + edit_bytes(config, running.spec) for running in batch)
+        captured = sum(running.recorder.held_bytes for running in batch) + (len(batch) + sum(widths)) * row_bytes
         return replace(
             work,
+            row_bytes=row_bytes,
             decoding_rows=1 if chunks else len(batch) + sum(widths),
-            held_bytes=work.held_bytes + rollbacks + sum(widths) * footprint.chunk_bytes(config, 1, top_k),
+            held_bytes=work.held_bytes + captured + rollbacks + sum(widths) * footprint.chunk_bytes(config, 1, top_k),
             result_bytes=work.result_bytes
             + sum(widths) * footprint.FLOAT * config.vocabulary
             + sum(self._scoring_bytes(running.request) for running in batch),
@@ -45,13 +50,16 @@ class Budget:
 
     def check(self, request: Request) -> None:
         """Refuse a request that would not fit even alone."""
-        positions, top_k = request.most_positions, request.spec.top_k
+        positions, top_k, recorder = request.most_positions, request.spec.top_k, request.recorder or Recorder()
         require_positions(self._config, positions)
         try:
             for length, images in (positions, ()), (len(request.prompt.ids), request.prompt.images):
                 work = self._workload([footprint.capacity_for(length)], 1, top_k, images)
+                work = replace(work, held_bytes=work.held_bytes + recorder.held_bytes, row_bytes=recorder.row_bytes)
                 self._planner.plan(replace(work, result_bytes=work.result_bytes + self._scoring_bytes(request)))
         except K3Error as error:
+            if recorder.row_bytes or recorder.held_bytes:
+                raise K3Error(f"{error} {too_many_captures(recorder.nbytes + recorder.held_bytes)}") from error
             if not 0 < (limit := self.context_limit(top_k)) < positions:
                 raise
             raise TooLong(f"{positions:,} positions are needed, and the budget holds {limit:,}. {error}") from error
@@ -100,6 +108,10 @@ class Budget:
         reducing = 4 * 8 * self._planner.settings.chunk_rows * min(HEAD_ROWS, self._config.vocabulary)
         scores = SCORED_BYTES * (1 + request.logprobs) * footprint.capacity_for(request.length)
         return scores + reducing * isinstance(request.recorder, PromptScorer)
+
+
+def too_many_captures(size: int) -> str:
+    return f"The results take {format_size(size)}: capture fewer sites, layers or `positions`, or give a `reduce`."
 
 
 def require_positions(config: Config, positions: int) -> None:

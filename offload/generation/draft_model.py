@@ -41,7 +41,7 @@ class DraftModel:
         least = Planner(checkpoint.index, own).needs(work).minimum_bytes
         share = int(BUDGET_SHARE * (settings.budget_bytes - settings.process_bytes))
         own = replace(own, budget_bytes=max(least, share))
-        self.runner = Runner(checkpoint.index, own, self.spec.int8, Terminal(quiet=True))
+        self.runner = Runner(checkpoint.index, own, self.spec.rounded, Terminal(quiet=True))
         self.plan = self.runner.planner.plan(work)
 
     def __call__(self, sampling: Sampling) -> "ModelProposer":
@@ -80,7 +80,7 @@ class ModelProposer:
         with self._runner.working():
             self._state.grow(footprint.capacity_for(len(tokens) + count))
         self._start, ids = len(tokens), tokens[self._position :]
-        self._rollback: Rollback = Rollback(self._state, self._start)
+        self._rollback: Rollback = Rollback(self._state, self._start, self._sequence.spec.kernels)
         for _ in range(count):
             ids = [self._next_token(ids)]
             self._proposed += ids

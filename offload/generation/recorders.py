@@ -1,18 +1,22 @@
-"""Results that are made from what a request's passes capture: all its logits, its prompt's scores, or its trace."""
+"""Results that are made from what a request's passes capture: its logits, its prompt's scores, a trace, any sites."""
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from kimi_k3.captures import Wanted
 from kimi_k3.config import Config
 from kimi_k3.offload.generation.logprobs import Scored, Scorer
 from kimi_k3.offload.runner import trace
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
+from kimi_k3.offload.runner.selection import Selection
+from kimi_k3.sites import READ_ONLY
 
 
 class Recorder:
@@ -20,6 +24,12 @@ class Recorder:
 
     sites = frozenset[str]()
     wants_all_logits = False
+    nbytes = 0  # of its results
+    row_bytes = held_bytes = 0  # on the device: for each row of a pass, and beside those
+
+    def ask(self, chunk: Chunk) -> Chunk:
+        """The chunk with what is to be captured of it."""
+        return replace(chunk, capture=chunk.capture | self.sites) if self.sites else chunk
 
     def add_layer(self, layer: int, chunk: Chunk, captured: Captures) -> None:
         """Called for the layers that have its sites."""
@@ -86,3 +96,80 @@ class TraceRecorder(Recorder):
             batches += trace.trace_rows(layer, chunk, captured, self._document, domain).to_batches()
             if len(batches) > 64:  # a batch of one row is mostly overhead
                 batches[:] = pa.Table.from_batches(batches).combine_chunks().to_batches()
+
+
+class CaptureRecorder(Recorder):
+    """A user's captures. A rejected draft token's values are overwritten, or lie past the end."""
+
+    def __init__(self, selection: Selection, prompt: int, total: int) -> None:
+        self._selection, wanted = selection, selection.wanted
+        by_capture = {id(own.capture): own.capture for own in wanted}
+        self._positions = {key: capture.rows(prompt, total) for key, capture in by_capture.items()}
+        self._orders = {key: np.argsort(positions) for key, positions in self._positions.items()}
+        counts = [len(self._positions[id(own.capture)]) for own in wanted]
+        self.nbytes = sum(count * selection.token_bytes(own) for count, own in zip(counts, wanted, strict=True))
+        queries = sum(
+            {id(own.capture): n for n, own in zip(counts, wanted, strict=True) if own.site == READ_ONLY}.values()
+        )
+        self.row_bytes, self.held_bytes = selection.row_bytes, 2 * min(queries, prompt) * selection.pattern_bytes
+
+    def ask(self, chunk: Chunk) -> Chunk:
+        asked = [(own, rows) for own in self._selection.wanted if len(rows := self._within(own, chunk)[1])]
+        sites, queries = {f"{own.site}@{own.layer}" for own, _ in asked}, None
+        if patterns := [rows for own, rows in asked if own.site == READ_ONLY]:
+            rows = np.unique(np.concatenate(patterns))
+            queries = np.pad(rows, (0, (1 << (len(rows) - 1).bit_length()) - len(rows)), mode="edge")
+        return replace(chunk, capture=chunk.capture | sites, queries=queries)
+
+    def add_layer(self, layer: int, chunk: Chunk, captured: Captures) -> None:
+        for own in self._selection.by_layer.get(layer, ()):
+            places, rows = self._within(own, chunk)
+            if len(rows):
+                distinct, order = np.unique(rows, return_inverse=True)
+                self._arrays[own.key][places] = self._selection.take(own, chunk, captured[own.site], distinct)[order]
+
+    def results(self, length: int) -> dict[str, NDArray[Any]]:
+        """Without the positions that a sequence of this length has not reached."""
+        results = {}
+        for own in self._selection.wanted:
+            array, reached = self._arrays.pop(own.key), self._positions[id(own.capture)] < length
+            array = array if reached.all() else array[reached]
+            results[own.key] = array[..., :length] if own.site == READ_ONLY and not own.capture.reduce else array
+        return results
+
+    @functools.cached_property
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        forms = ((own, *self._selection.forms[own.key]) for own in self._selection.wanted)
+        return {w.key: np.zeros((len(self._positions[id(w.capture)]), *shape), dtype) for w, dtype, shape in forms}
+
+    def _within(self, own: Wanted, chunk: Chunk) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The places in its result that a chunk fills, and the chunk's row for each."""
+        positions, order = self._positions[id(own.capture)], self._orders[id(own.capture)]
+        places = order[slice(*np.searchsorted(positions, (chunk.position, chunk.stop), sorter=order))]
+        return places, positions[places] - chunk.position
+
+
+class Recorders(Recorder):
+    """Several at once."""
+
+    def __init__(self, *recorders: Recorder | None) -> None:
+        self._all = [own for own in recorders if own]
+        self.sites = frozenset[str]().union(*(own.sites for own in self._all))
+        self.wants_all_logits = any(own.wants_all_logits for own in self._all)
+        for size in ("nbytes", "row_bytes", "held_bytes"):
+            setattr(self, size, sum(getattr(own, size) for own in self._all))
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    def ask(self, chunk: Chunk) -> Chunk:
+        return functools.reduce(lambda asked, own: own.ask(asked), self._all, chunk)
+
+    def add_layer(self, layer: int, chunk: Chunk, captured: Captures) -> None:
+        for own in self._all:
+            if not own.sites or not own.sites.isdisjoint(captured):
+                own.add_layer(layer, chunk, captured)
+
+    def add_logits(self, chunk: Chunk, first_token: int, logits: NDArray[np.float32]) -> None:
+        for own in self._all:
+            own.add_logits(chunk, first_token, logits)

@@ -11,6 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from kimi_k3.kda import KDAState
+from kimi_k3.kernels.library import for_decoding
 from kimi_k3.model import LayerState
 from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.batch import Chunk
@@ -20,8 +21,8 @@ from kimi_k3.offload.runner.states import SequenceState
 class Rollback:
     """Wraps a sequence's state, and records the decoded tokens from position `start` on."""
 
-    def __init__(self, state: SequenceState, start: int) -> None:
-        self._state, self._start = state, start
+    def __init__(self, state: SequenceState, start: int, kernels: str) -> None:
+        self._state, self._start, self._kernels = state, start, for_decoding(kernels)
         self._before: dict[int, KDAState] = {}
         self._steps: dict[int, list[Any]] = defaultdict(list)
 
@@ -43,5 +44,5 @@ class Rollback:
                 continue
             state = self._before.pop(layer)
             for history, latest in self._steps.pop(layer)[: length - self._start]:
-                state = KDAState(stages.repeat_step(state.memory, latest), history, latest)
+                state = KDAState(stages.repeat_step(state.memory, latest, self._kernels), history, latest)
             layers[layer] = state

@@ -112,7 +112,7 @@ class RunningRequest(Sequence):
         if self.draft and not self._drafted:
             self._drafted = self.draft.propose(request.tokens, min(most, most_drafted), cost)
         self.state.grow(self.capacity)
-        self.store = Rollback(self.state, self.position + 1) if self._drafted else self.state
+        self.store = Rollback(self.state, self.position + 1, self.spec.kernels) if self._drafted else self.state
         self._logits = np.empty((1 + len(self._drafted), self._logits.shape[1]), np.float32)
         return self._cut(np.array([request.token_ids[-1], *self._drafted], np.int32), self.position, 1)
 
@@ -171,7 +171,7 @@ class RunningRequest(Sequence):
 
     def _cut(self, ids: NDArray[np.int32], position: int, rows: int) -> list[Chunk]:
         logits_from = 0 if self.recorder.wants_all_logits else self.request.length - 1
-        return list(cut(self, ids, position, rows, logits_from, capture=self.recorder.sites, images=self.image_vectors))
+        return list(map(self.recorder.ask, cut(self, ids, position, rows, logits_from, images=self.image_vectors)))
 
     def _pieces(self) -> list[Piece]:
         """The prompt; and if the request has started again, the tokens that it had generated."""

@@ -100,8 +100,8 @@ def _load(
         raise K3Error(f"{folder} holds no saved state.")
     if record["model"] != model.fingerprint():
         raise K3Error(f"{folder} was saved with another model than {model.folder}, or before its files changed.")
-    if record["variant"] != asdict(variant):
-        raise K3Error(f"{folder} was saved with another variant: {Variant(**record['variant'])}. This is {variant}.")
+    if not variant.continues(saved := Variant(**record["variant"])):
+        raise K3Error(f"{folder} was saved with another variant: {saved}. This is {variant}.")
     forms = [(np.dtype(name), shape) for name, shape in record["arrays"]]
     sizes = [dtype.itemsize * int(np.prod(shape)) for dtype, shape in forms]
     if sum(sizes) > limit_bytes:

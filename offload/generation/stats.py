@@ -33,6 +33,12 @@ class Timing:
         yield
         self.load_seconds += time.perf_counter() - start
 
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.prefill_seconds += time.perf_counter() - start
+
     def stats(self, traffic: Traffic) -> Stats:
         steps = self.step_seconds[1:] or self.step_seconds
         return Stats(

@@ -29,7 +29,7 @@ def damaged_parts(install: Install, name: str, advance: Advance = lambda _: None
 
 
 def condemn(install: Install, entry: Entry, parts: list[Part]) -> None:
-    """Mark parts to be fetched again. If they are of the backbone, the int8 copy of them becomes outdated."""
+    """Mark parts to be fetched again. If they are of the backbone, the rounded copy of them becomes outdated."""
     if any(part.expert is None for part in parts):
         install.ledger.query("UPDATE files SET repairs = repairs + 1 WHERE name = ?", entry.name)
     install.ledger.hand_over(parts, State.DAMAGED)

@@ -23,7 +23,7 @@ DAMAGED = "damaged"  # as a whole file's stamp
 
 
 class WholeShard(File):
-    """While unmodified, its stamp is its hash. So an int8 copy or a sweep stays valid when a download finishes.
+    """While unmodified, its stamp is its hash. So a rounded copy or a sweep stays valid when a download finishes.
 
     If it has been touched since its hash matched, its parts are checked as they are first read.
     """

@@ -15,7 +15,7 @@ from kimi_k3.compat import shard_map
 from kimi_k3.errors import K3Error
 
 AXIS = "rank"
-PATIENCE = {"xla_cpu_collective_timeout_seconds": 86_400}  # a host may be building its int8 copy, or a report
+PATIENCE = {"xla_cpu_collective_timeout_seconds": 86_400}  # a host may be building its rounded copy, or a report
 
 
 def gather(own: Array) -> Array:

@@ -12,7 +12,6 @@ from absl import logging
 
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels.backend import FULL
-from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.cuda import Driver, find_driver
 
 DEVICES = ("auto", "cpu", "gpu")
@@ -57,7 +56,6 @@ def open_devices(choice: str, budget_bytes: int | None, count: int, host_bytes: 
     if count > max(1, jax.config.values["jax_num_cpu_devices"]):
         with contextlib.suppress(RuntimeError):  # the back end has started
             jax.config.update("jax_num_cpu_devices", count)
-    limits.keep_to_cpu_quota()
     if driver := _prepare_nvidia(choice, count):
         if driver.is_integrated and budget_bytes is None:
             budget_bytes = host_bytes - min(INTEGRATED_HOST_BYTES, int(INTEGRATED_HOST_SHARE * host_bytes))

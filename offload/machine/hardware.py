@@ -26,4 +26,4 @@ def hardware(device: Any = None) -> dict[str, Any]:
 
 def describe(machine: dict[str, Any]) -> str:
     gpu = f", {machine['gpu']}" if machine["gpu"] else ""
-    return "{cpu}, {cores} cores, {system}, jax {jax}".format(**machine) + gpu
+    return "{cpu}, {cores} core{s}, {system}, jax {jax}".format(s="s" * (machine["cores"] != 1), **machine) + gpu

@@ -11,8 +11,14 @@ from pathlib import Path
 
 import psutil
 
+from kimi_k3.errors import K3Error
+from kimi_k3.kernels import library
+from kimi_k3.kernels.library import allowed_cores
+
 HEADROOM = 0.2  # a machine that pages is far slower than one with a smaller cache
 OPEN_FILES = 10_240  # the most that macOS grants
+
+_most_threads = sys.maxsize
 
 
 def default_budget(returned_bytes: int = 0, gpu_bytes: int = 0) -> int:
@@ -34,8 +40,8 @@ def cgroup_room(root: Path = Path("/")) -> Iterator[int]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that it may run on, or fewer under a control group's quota, as `docker run --cpus` sets."""
-    cores = [_allowed_cores()]
+    """The cores that it may run on, or fewer under `--threads` or a control group's quota (`docker run --cpus`)."""
+    cores = [allowed_cores(), _most_threads]
     for folder in _cgroups("cpu", root):
         first_version = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
         if quota := re.fullmatch(r"(\d+) ([1-9]\d*)", _read(folder / "cpu.max") or first_version):
@@ -43,23 +49,29 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min(cores))
 
 
-def keep_to_cpu_quota() -> None:
-    """XLA starts a thread for each core that it sees, and under a quota they would be throttled together."""
-    if (cores := usable_cores()) < _allowed_cores() and not os.environ.keys() & {"PJRT_NPROC", "NPROC"}:
+def limit_threads(threads: int | None) -> int:
+    """Cap the cores that the whole process computes on; None keeps any earlier cap. Returns their number.
+
+    XLA reads it once, when it starts. It would take every core that it sees, and a quota would throttle them together.
+    """
+    global _most_threads
+    if threads is not None and threads < 1:
+        raise K3Error(f"threads must be 1 or more, not {threads!r}.")
+    _most_threads = threads or _most_threads
+    if (cores := usable_cores()) < allowed_cores() and (threads or not os.environ.keys() & {"PJRT_NPROC", "NPROC"}):
         os.environ["PJRT_NPROC"] = os.environ["NPROC"] = str(cores)  # the second is for older versions
+    with contextlib.suppress(library.UnavailableError):
+        library.set_threads(cores)
+    return cores
 
 
 def allow_open_files() -> None:
-    """K3 and its int8 copy are 190 files, and macOS allows 256 unless it is asked for more."""
+    """K3 and its rounded copy are 190 files, and macOS allows 256 unless it is asked for more."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != resource.RLIM_INFINITY and soft < OPEN_FILES:
         with contextlib.suppress(ValueError, OSError):
             wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def _allowed_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

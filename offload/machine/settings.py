@@ -11,6 +11,9 @@ from kimi_k3.offload.machine.limits import peak_resident_bytes
 
 CHUNK_ROWS = 128
 GPU_CHUNK_ROWS = 512  # fewer rows would leave the tensor cores waiting for weights
+# The rows that chunks are stacked to on the CPU's kernels. There are few sizes, so that few programs compile.
+DECODING_STACKS = (1, 8, 32)
+PROMPT_STACKS = (8, 32, 128, 256, 384, 512)
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Settings:
     gpu: GPU | None = None
     hosts: Hosts = ALONE
     is_default_budget: bool = False
+    threads: int = 1  # that compute on the CPU
 
     @property
     def device(self) -> Any:
@@ -47,7 +51,7 @@ class Settings:
 
     @property
     def piece_rows(self) -> int:
-        """An expert is applied to a prompt's rows in pieces of this many."""
+        """Except on the CPU's kernels, an expert is applied to a prompt's rows in pieces of this many."""
         return GPU_CHUNK_ROWS if self.device.platform == "gpu" else CHUNK_ROWS // 2
 
     def peak_bytes(self) -> tuple[int, int | None]:

@@ -9,12 +9,13 @@ from kimi_k3.kda import SCAN_CHUNK
 from kimi_k3.kernels.plain import BAND_WEIGHTS
 from kimi_k3.mla import GPU_KEY_BLOCK, KEY_BLOCK
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
-from kimi_k3.offload.machine.settings import CHUNK_ROWS
+from kimi_k3.offload.machine.settings import CHUNK_ROWS, DECODING_STACKS, PROMPT_STACKS
 from kimi_k3.vision import BAND
 
 FLOAT = 4  # `approx` is planned as `exact` is
 COMPILER_BYTES = 400_000_000  # the compiler at work, its programs, the threads' stacks and the heap's slack
 CUDA_BYTES = 2_000_000_000  # in host memory: cuBLAS, the GPU compiler, and JAX's own pinned buffers
+THREAD_BYTES = 3_500_000  # what each thread of the CPU's kernels keeps
 CHUNK_OVERHEAD_BYTES = 30_000  # the Python and XLA objects of a chunk
 
 
@@ -75,7 +76,7 @@ def chunk_bytes(config: Config, rows: int, top_k: int, ranks: int = 1) -> int:
 
 def decoded_bytes(config: Config) -> int:
     """Off the CPU, a stage's matrices are decoded whole, and a product's three terms are kept apart."""
-    channels = max(config.kda.heads * config.kda.head_size, config.mla.heads * config.mla.value_size)
+    channels = _channels(config)
     return FLOAT * config.width * max(config.dense_inner_size, 3 * channels, min(HEAD_ROWS, config.vocabulary))
 
 
@@ -86,5 +87,50 @@ def workspace_bytes(config: Config, rows: int) -> int:
     mixing = 3 * (config.bank_size + 2) * rows * config.width
     delta_rule = channels * (14 * rows + 3 * kda.head_size + (3 * SCAN_CHUNK**2 if rows > 1 else 0))
     attention = rows * mla.heads * (5 * entry + 3 * (GPU_KEY_BLOCK if rows > CHUNK_ROWS else KEY_BLOCK))
-    inner = max(config.dense_inner_size, moe.inner_size * max(1, moe.shared_experts), min(HEAD_ROWS, config.vocabulary))
+    inner = max(_inner_size(config), moe.inner_size)
     return FLOAT * (mixing + max(delta_rule, attention, 5 * rows * inner) + 8 * BAND_WEIGHTS)
+
+
+def stacked_workspace_bytes(config: Config, chunk_rows: int, top_k: int) -> int:
+    """Likewise for the largest group on the CPU's kernels, with their own memory and a decoding group's padding."""
+    mla, moe = config.mla, config.moe
+    rows, entry = (DECODING_STACKS if chunk_rows == 1 else PROMPT_STACKS)[-1], mla.latent_size + mla.shared_key_size
+    channels = _channels(config)
+    projected = max(6 * channels, 2 * channels + mla.heads * (mla.key_size + mla.shared_key_size))
+    softmaxes = 32 * (256 + mla.heads + 32) * (mla.latent_size + 2)  # as in kernels/native/rows.cc
+    attending = rows * projected + chunk_rows * max(10 * channels, 3 * mla.heads * entry) + softmaxes
+    experts = min(1024, rows * top_k) * 3 * (config.expert_width + moe.inner_size)  # as in kernels/native/products.cc
+    largest = max(attending, rows * 4 * _inner_size(config), experts) + 3 * rows * config.width
+    return FLOAT * largest + DECODING_STACKS[-1] * chunk_bytes(config, 1, top_k)
+
+
+def kept_bytes(config: Config, top_k: int) -> int:
+    """What the host keeps of a row for the reverse pass; and its logits, their gradient and the metric's work."""
+    routed = len(config.moe_layers) * (config.expert_width + config.moe.experts + 2 * top_k)
+    return FLOAT * (2 * config.layers * config.width + routed + 4 * config.vocabulary)
+
+
+def reverse_chunk_bytes(config: Config, rows: int) -> int:
+    """Beside `chunk_bytes`: the stream's gradient, attention's inputs and outputs, the experts' pools, KDA's state."""
+    widths = (config.bank_size + 5) * config.width + 7 * _channels(config) + 10 * config.expert_width
+    return FLOAT * rows * widths + 2 * layer_state_bytes(config, 0)[0]
+
+
+def reverse_workspace_bytes(config: Config, chunk_rows: int, group_rows: int, capacity: int, native: bool) -> int:
+    """What XLA needs inside the largest stage of the reverse pass. A test holds this above its own figures too."""
+    mla, channels = config.mla, _channels(config)
+    keys, entry = GPU_KEY_BLOCK if chunk_rows > CHUNK_ROWS else KEY_BLOCK, mla.latent_size + mla.shared_key_size
+    attention = chunk_rows * mla.heads * (-(-capacity // keys) * (2 * entry + 3 * keys) + 6 * entry)
+    delta_rule = chunk_rows * channels * (32 if native else 32 + 4 * SCAN_CHUNK + config.kda.head_size // 4)
+    rowwise = group_rows * max(8 * _inner_size(config), 7 * (config.bank_size + 2) * config.width)
+    return FLOAT * (max(max(attention, delta_rule) + 16 * group_rows * channels, rowwise) + 8 * BAND_WEIGHTS)
+
+
+def _inner_size(config: Config) -> int:
+    """The widest product of the dense layer, the shared experts or a slice of the head."""
+    shared = config.moe.inner_size * config.moe.shared_experts
+    return max(config.dense_inner_size, shared, min(HEAD_ROWS, config.vocabulary))
+
+
+def _channels(config: Config) -> int:
+    return max(config.kda.heads * config.kda.head_size, config.mla.heads * config.mla.value_size)

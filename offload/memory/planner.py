@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kimi_k3.errors import K3Error
-from kimi_k3.kernels import PLAIN
+from kimi_k3.kernels import PLAIN, is_native
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.machine.limits import HEADROOM
@@ -26,6 +26,7 @@ class Workload:
     result_bytes: int = 0  # in host memory
     held_bytes: int = 0  # on the device, beside the sequences' state
     decoding_rows: int = 1
+    row_bytes: int = 0  # that captures add to each row of a chunk
 
 
 class Planner:
@@ -38,12 +39,16 @@ class Planner:
         config, settings = self.index.config, self.settings
         fused = work.chunk_rows == 1 and settings.kernels != PLAIN
         decoded = footprint.decoded_bytes(config) if settings.gpu and not fused else 0
+        workspace = footprint.workspace_bytes(config, work.chunk_rows)  # some arm of a study may be plain JAX's
+        if is_native(settings.kernels):
+            workspace = max(workspace, footprint.stacked_workspace_bytes(config, work.chunk_rows, work.top_k))
         return Needs(
             process_bytes=settings.process_bytes + sum(self.reserved.values()),
             state_bytes=sum(footprint.state_bytes(config, capacity) for capacity in work.capacities) + work.held_bytes,
             result_bytes=work.result_bytes,
-            workspace_bytes=footprint.workspace_bytes(config, work.chunk_rows) + decoded,
-            chunk_bytes=footprint.chunk_bytes(config, work.chunk_rows, work.top_k, settings.parallel.count),
+            workspace_bytes=workspace + decoded,
+            chunk_bytes=footprint.chunk_bytes(config, work.chunk_rows, work.top_k, settings.parallel.count)
+            + work.chunk_rows * work.row_bytes,
             chunks=work.chunks,
             block_bytes=tuple(block.capacity for block in self.index.backbone),
             expert_bytes=self.index.expert_capacity * len(settings.devices),

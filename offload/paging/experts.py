@@ -3,7 +3,8 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from functools import partial
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from kimi_k3.offload.checkpoint.blocks import Bind
@@ -16,6 +17,7 @@ from kimi_k3.offload.paging.reader import Read, Reader, Urgency
 from kimi_k3.offload.paging.traffic import Traffic
 
 MAX_PREFETCHES = EXPERT_BUFFERS // 2  # so that prefetches can never starve a demand of buffers
+MAX_LEASED = EXPERT_BUFFERS // 2  # so that the disk has buffers to fill while these are in use
 
 Key = tuple[int, int]  # layer, expert
 
@@ -77,36 +79,47 @@ class Experts:
         self._waiting.extend(((layer, expert), Urgency.PREFETCH) for expert in missing[:MAX_PREFETCHES])
         self._start_reads()
 
-    def next_ready(self, layer: int) -> int | None:
-        """The expert that `take` would give next without waiting for the disk."""
-        candidates = self._left if self._any_order else self._left[:1]
-        return next((expert for expert in candidates if self._is_ready(layer, expert)), None)
+    def ready(self, layer: int) -> Iterator[int]:
+        """The experts that `take` can give next without waiting for the disk."""
+        keep = filter if self._any_order else takewhile
+        return keep(partial(self._is_ready, layer), self._left)
 
     def cached(self, layer: int, expert: int) -> Any:
         loaded = self._cache[layer].get(expert)
         return loaded and loaded.weights
 
-    def take(self, layer: int) -> Iterator[tuple[int, Any]]:
-        """Lease the requested experts one by one: ascending, or as they arrive if any order will do.
+    def take(self, layer: int, most: int | None = None) -> Iterator[dict[int, Any]]:
+        """Lease the requested experts, all that have arrived at a time: ascending, unless any order will do.
 
-        Every computation on an expert must have finished before the next is asked for.
+        While it `is_reading`, every computation on them must have finished before the next are asked for.
         """
-        cached = self._cache[layer]
+        cached, kept = self._cache[layer], set(self._recency)
         while self._left:
-            ready = self.next_ready(layer)
-            self._left.remove(expert := self._left[0] if ready is None else ready)
-            if expert in cached:
-                yield expert, cached[expert].weights
-                continue
-            loaded = self._await(self._reads[layer, expert])
-            if expert in self._recency:
-                cached[expert] = loaded
-            yield expert, loaded.weights
-            del self._reads[layer, expert]
-            if expert not in cached:
-                self._free.append(loaded.buffer)
+            taken, loaded = dict[int, Any](), dict[int, Loaded]()
+            for expert in list(islice(self.ready(layer), most)) or self._left[:1]:
+                if expert not in cached:
+                    if len(loaded) == MAX_LEASED:
+                        break
+                    loaded[expert] = self._await(self._reads[layer, expert])
+                taken[expert] = (cached.get(expert) or loaded[expert]).weights
+            self._left = [expert for expert in self._left if expert not in taken]
+            cached |= {expert: own for expert, own in loaded.items() if expert in kept}
+            yield taken
+            for expert, own in loaded.items():
+                del self._reads[layer, expert]
+                if expert not in kept:
+                    self._free.append(own.buffer)
             self._start_reads()
         self._cache[layer] = {expert: cached[expert] for expert in self._recency}
+
+    @property
+    def is_reading(self) -> bool:
+        """If not, the leased experts are all in the cache, where they stay until the next pass."""
+        return bool(self._reads)
+
+    def is_full(self, layer: int) -> bool:
+        """Whether every expert of the layer is cached."""
+        return len(self._cache[layer]) == self._index.config.moe.experts
 
     def stop(self) -> None:
         """End all reads. Their buffers are dropped, not reused: after an error, a computation may still hold one."""

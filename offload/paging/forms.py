@@ -1,62 +1,105 @@
 """A block of the backbone that is in use, in each form that the chunks of a pass ask for."""
 
+import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kimi_k3.config import Config
 from kimi_k3.kda import KDAWeights
-from kimi_k3.kernels import Dense, Int8, Matrix, Window, with_kernels
-from kimi_k3.kernels.quantize import quantize_int8
+from kimi_k3.kernels import Dense, Matrix, Window, with_kernels
+from kimi_k3.kernels.quantize import Rounding, rounding_for
+from kimi_k3.kernels.simulated import simulate
 from kimi_k3.model import AttentionWeights
 from kimi_k3.moe import MoEWeights
-from kimi_k3.offload.disk.buffers import allocate
+from kimi_k3.offload.checkpoint.blocks import Packed
+from kimi_k3.offload.disk.buffers import allocate, integers
 from kimi_k3.ops import MLPWeights
 
 TENSOR_CLASSES = ("kda", "mla", "dense", "shared", "latent", "head")
 PIECE_WEIGHTS = 1 << 19
 
+Rounded = frozenset[tuple[str, str]]  # classes of tensors, each with the format that it is rounded to
+
+
+class Simulated(NamedTuple):
+    """A class of tensors whose quantisation is simulated in some layers. The head is the layer after the last."""
+
+    kind: str  # one of TENSOR_CLASSES, or "experts"
+    layers: frozenset[int]
+    format: str
+
+
+def classes_in(config: Config, layer: int) -> list[str]:
+    if layer == config.layers:
+        return ["head"]
+    routed = ["experts", *["shared"] * bool(config.moe.shared_experts), *["latent"] * bool(config.moe.latent_size)]
+    return ["kda" if layer in config.kda_layers else "mla", *(routed if layer in config.moe_layers else ["dense"])]
+
+
+def formats_in(simulated: tuple[Simulated, ...], layer: int) -> dict[str, str]:
+    """By class. A later one wins."""
+    return {own.kind: own.format for own in simulated if layer in own.layers}
+
+
+def simulated_expert(expert: Packed, name: str) -> Packed:
+    weights = expert.unpack()
+    arrays: list[Any] = [simulate(matrix, name) for matrix in (weights.gate, weights.up, weights.down)]
+    layout = jax.tree.structure(MLPWeights(*map(Dense, arrays))), tuple((own.shape, own.dtype) for own in arrays)
+    offsets = tuple(sum(own.nbytes for own in arrays[:count]) for count in range(len(arrays)))
+    buffer = np.concatenate([own.ravel() for own in arrays]).view(np.uint8)
+    return Packed(jax.device_put(buffer), integers(offsets), layout, expert.kernels)
+
 
 class LeasedBlock:
-    """A matrix is rounded to int8 when a run first needs that, to the bits that the stored int8 copy has."""
+    """A matrix is rounded when a run first needs that, to the bits that the stored copy has."""
 
-    def __init__(self, weights: Any, kernels: str, int8: frozenset[str]) -> None:
-        """`kernels` and `int8` describe `weights` as they were read."""
-        self._weights = weights
-        self._forms: dict[tuple[str, frozenset[str], Any], Any] = {(kernels, int8, None): weights}
-        self._rounded: dict[int, Int8] = {}
+    def __init__(self, weights: Any, kernels: str, rounded: Rounded, layer: int) -> None:
+        """`kernels` and `rounded` describe `weights` as they were read."""
+        self._weights, self._layer = weights, layer
+        self._forms: dict[tuple[Any, ...], Any] = {(kernels, rounded, None): weights}
+        self._matrices: dict[tuple[int, str], Matrix] = {}
 
-    def weights(self, kernels: str, int8: frozenset[str], device: Any = None) -> Any:
-        """For those kernels, with the classes of tensors in `int8` rounded, on `device` or the default one."""
+    def weights(self, kernels: str, rounded: Rounded, device: Any = None, simulated: tuple[Simulated, ...] = ()) -> Any:
+        """For those kernels, with each class of tensors in its format, on `device` or the default one."""
+        formats, imitated = dict(rounded), formats_in(simulated, self._layer)
 
         def convert(path: Any, node: Any) -> Any:
-            if not isinstance(node, Dense) or self._class_of(path) not in int8:
+            if isinstance(node, Matrix) and (name := imitated.get(class_of(self._weights, path))):
+                if (key := (id(node), f"simulated {name}")) not in self._matrices:
+                    self._matrices[key] = Dense(jax.device_put(simulate(node, name)))
+                return self._matrices[key]
+            if not isinstance(node, Dense) or (kind := class_of(self._weights, path)) not in formats:
                 return node
-            if id(node) not in self._rounded:
-                self._rounded[id(node)] = _round(node)
-            return self._rounded[id(node)]
+            rounding = rounding_for(formats[kind], node.shape[1])
+            if (key := (id(node), rounding.name)) not in self._matrices:
+                self._matrices[key] = _round(node, rounding)
+            return self._matrices[key]
 
-        if (form := (kernels, int8, device)) not in self._forms and device:
-            self._forms[form] = jax.tree.map(partial(_move, device), self.weights(kernels, int8))
+        if (form := (kernels, rounded, device, *imitated.items())) not in self._forms and device:
+            self._forms[form] = jax.tree.map(partial(_move, device), self.weights(kernels, rounded, None, simulated))
         elif form not in self._forms:
             weights = jax.tree_util.tree_map_with_path(convert, self._weights, is_leaf=lambda n: isinstance(n, Matrix))
             self._forms[form] = with_kernels(weights, kernels)
         return self._forms[form]
 
     def clear(self) -> None:
-        self._weights, self._forms, self._rounded = None, {}, {}
+        self._weights, self._forms, self._matrices = None, {}, {}
 
-    def _class_of(self, path: Any) -> str:
-        match self._weights:
-            case AttentionWeights(mixer=mixer):
-                return "kda" if isinstance(mixer, KDAWeights) else "mla"
-            case MoEWeights():
-                return path[0].name if path[0].name in ("router", "shared") else "latent"
-            case MLPWeights():
-                return "dense"
-        return "head"
+
+def class_of(weights: Any, path: Any) -> str:
+    """Of the matrix at that path in a block."""
+    match weights:
+        case AttentionWeights(mixer=mixer):
+            return "kda" if isinstance(mixer, KDAWeights) else "mla"
+        case MoEWeights():
+            return path[0].name if path[0].name in ("router", "shared") else "latent"
+        case MLPWeights():
+            return "dense"
+    return "head"
 
 
 def _move(device: Any, array: Any) -> Any:
@@ -64,15 +107,18 @@ def _move(device: Any, array: Any) -> Any:
     return jax.device_put(np.asarray(array) if device.platform == "cpu" else array, device)
 
 
-def _round(matrix: Dense) -> Int8:
+def _round(matrix: Dense, rounding: Rounding) -> Matrix:
     stored, (rows, columns) = matrix.values, matrix.shape
     if isinstance(stored, Window):
         raw = np.asarray(stored.buffer)[int(stored.offset) :][: rows * columns * stored.dtype.itemsize]
         values = raw.view(stored.dtype).reshape(rows, columns)
     else:
         values = np.asarray(jnp.copy(stored))  # a GPU's array would keep its host copy for as long as it lives
-    codes, scales = allocate(rows * columns).view(np.int8).reshape(rows, columns), np.empty(rows, np.float32)
+    codes, scales = (
+        allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        for dtype, shape in rounding.layouts(rows, columns)
+    )
     step = max(1, PIECE_WEIGHTS // columns)
     for piece in (slice(start, start + step) for start in range(0, rows, step)):
-        codes[piece], scales[piece] = quantize_int8(values[piece])
-    return Int8(jax.device_put(codes), jax.device_put(scales))
+        codes[piece], scales[piece] = rounding.quantize(values[piece])
+    return rounding.matrix(jax.device_put(codes), jax.device_put(scales))

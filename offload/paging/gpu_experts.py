@@ -18,14 +18,14 @@ FIRST_COPIES = 2  # these keep the link busy while the call for the others is pr
 
 
 class GPUExperts:
-    """The GPU's expert cache. It has the methods of `Experts` but `prefetch`, and asks the host's for its misses."""
+    """The GPU's expert cache. It works as `Experts` does, without prefetching, and asks the host's for its misses."""
 
     def __init__(self, host: Experts, link: Link, traffic: Traffic, layers: Sequence[int]) -> None:
         self._host, self._link, self._traffic = host, link, traffic
         self._slots = 0
         self._cache: dict[int, dict[int, Packed]] = {layer: {} for layer in layers}
         self._sent: dict[int, Packed] = {}  # copied to the GPU, and not yet used
-        self._arrivals: Iterator[tuple[int, Any]] = iter(())
+        self._arrivals: Iterator[dict[int, Any]] = iter(())
 
     def arrange(self, plan: Plan) -> None:
         assert plan.gpu
@@ -62,10 +62,10 @@ class GPUExperts:
         self._left, self._any_order, self._unsent = sorted(wanted), any_order, len(missed) - len(self._sent)
         self._sent_early = set(self._sent)
         self._host.request(layer, missed, any_order)
-        self._arrivals = self._host.take(layer)
+        self._arrivals = self._host.take(layer, most=1)
         self._send_ready(layer)
 
-    def take(self, layer: int) -> Iterator[tuple[int, Packed]]:
+    def take(self, layer: int) -> Iterator[dict[int, Packed]]:
         cached, kept = self._cache[layer], set(self._recency)
         while self._left:
             self._send_ready(layer)
@@ -78,23 +78,28 @@ class GPUExperts:
             weights = cached[expert] if expert in cached else self._sent.pop(expert)
             if self._unsent:  # or the host would run ahead of the GPU, and fill it with copies
                 jax.block_until_ready(weights)
-            yield expert, weights
+            yield {expert: weights}
             if expert in kept:
                 cached[expert] = weights
         for _ in self._arrivals:  # those that were sent early
             pass
         self._cache[layer] = {expert: cached[expert] for expert in self._recency}
 
+    @property
+    def is_reading(self) -> bool:
+        """Any expert may be a copy that takes memory until its computation has finished."""
+        return True
+
     def stop(self) -> None:
         self._sent, self._arrivals = {}, iter(())
         self._host.stop()
 
     def _send_ready(self, layer: int) -> None:
-        while len(self._sent) < COPIES_AHEAD and self._host.next_ready(layer) is not None:
+        while len(self._sent) < COPIES_AHEAD and next(self._host.ready(layer), None) is not None:
             self._send_next(layer)
 
     def _send_next(self, layer: int) -> None:
-        expert, staged = next(self._arrivals)
+        [(expert, staged)] = next(self._arrivals).items()
         if expert not in self._sent_early:
             self._unsent -= 1
             [self._sent[expert]] = self._link.send_experts([staged], reused=self._host.cached(layer, expert) is None)

@@ -1,13 +1,17 @@
 """All the weights of a model as a pass asks for them, wherever the memory plan has put them."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
+from kimi_k3.kernels.library import for_decoding
+from kimi_k3.model import TapWeights
 from kimi_k3.moe import MoEWeights
 from kimi_k3.offload.checkpoint.blocks import Bind, Block
 from kimi_k3.offload.checkpoint.index import WeightIndex
@@ -18,7 +22,7 @@ from kimi_k3.offload.memory.claims import Bytes
 from kimi_k3.offload.memory.plan import Needs, Plan
 from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.experts import Experts
-from kimi_k3.offload.paging.forms import LeasedBlock
+from kimi_k3.offload.paging.forms import LeasedBlock, Rounded
 from kimi_k3.offload.paging.gpu_backbone import GPUBackbone
 from kimi_k3.offload.paging.gpu_experts import GPUExperts
 from kimi_k3.offload.paging.link import Link, Staged
@@ -34,13 +38,14 @@ _NO_WEIGHTS = Plan(0, Needs(0, 0, 0, 0, 0, (), 0, 0, 0), 1, frozenset(), 0)
 class LayerSource:
     """A pass leases the backbone's blocks in order. Every computation on one must have finished when its lease ends."""
 
-    def __init__(self, index: WeightIndex, settings: Settings, int8: frozenset[str]) -> None:
-        """`int8` names the classes of tensors that `index` has in int8 already."""
-        self.index, self.config, self.settings, self._int8 = index, index.config, settings, int8
+    def __init__(self, index: WeightIndex, settings: Settings, rounded: Rounded) -> None:
+        """`rounded` is what `index` has rounded already."""
+        self.index, self.config, self.settings, self._rounded = index, index.config, settings, rounded
         self.traffic = Traffic()
         self.reader = Reader(self.traffic)
         self.preferred: Mapping[int, list[int]] = {}  # for each layer, the experts that fill free slots of its cache
-        gpu, kernels = settings.gpu, settings.kernels
+        gpu, kernels = settings.gpu, for_decoding(settings.kernels)  # so that decoding need not convert a block
+        self._kernels = kernels
         self._link = Link(gpu.driver, self.traffic, kernels) if gpu else None
         bind: Bind = Staged if gpu else partial(Block.bind, kernels=kernels)
         backbone = Backbone(index.backbone, self.reader, self.traffic, bind)
@@ -49,7 +54,7 @@ class LayerSource:
 
     def cache_experts_in(self, host_cache: type[Experts]) -> None:
         """Give each device an empty expert cache of this kind, and on a GPU a second one in front of it."""
-        link, kernels = self._link, self.settings.kernels
+        link, kernels = self._link, self._kernels
         bind: Bind = Staged if link else lambda block, buffer: block.pack(share(buffer[: block.capacity]), kernels)
         hosts = [host_cache(self.index, self.reader, self.traffic, bind) for _ in self.settings.devices]
         self.experts = [GPUExperts(h, link, self.traffic, self.config.moe_layers) if link else h for h in hosts]
@@ -69,6 +74,10 @@ class LayerSource:
             backbone = Bytes(sum(self.index.backbone[block].nbytes for block in self._backbone.host.resident), resident)
         host, gpu = map(sum, zip(backbone, *(cache.held_bytes for cache in self.experts), strict=True))
         return Bytes(host, gpu) if self.settings.runs_ahead else Bytes(host + gpu)
+
+    @property
+    def is_backbone_resident(self) -> bool:
+        return len(self._backbone.resident) == len(self.index.backbone)
 
     def arrange(self, plan: Plan, terminal: Terminal) -> None:
         """Let go of whatever the plan has no room for, and then read what it keeps resident."""
@@ -92,6 +101,21 @@ class LayerSource:
         stop = len(self.index.backbone) if with_head else 2 * self.config.layers
         self._backbone.begin_pass(range(2 * first_layer, stop), again)
 
+    def begin_head(self) -> None:
+        """Start reading the head alone."""
+        self._backbone.begin_pass(range(2 * self.config.layers + 1, len(self.index.backbone)), again=False)
+
+    def begin_reverse_pass(self, last_layer: int) -> None:
+        """Start reading the head, and then each layer's halves from the top down to `last_layer`."""
+        top = 2 * self.config.layers
+        self._backbone.begin_pass([*range(top + 1, len(self.index.backbone)), *range(2 * last_layer, top)[::-1]], False)
+
+    @functools.cached_property
+    def final_weights(self) -> TapWeights:
+        """The three vectors of `final_norm`, on the host, for use at any time."""
+        tensors = self.index.backbone[2 * self.config.layers].tree
+        return jax.tree.map(lambda tensor: tensor.read().astype(np.float32), tensors)
+
     def attention(self, layer: int) -> Lease:
         return self._lease(2 * layer)
 
@@ -104,9 +128,15 @@ class LayerSource:
     def head(self, slice_number: int) -> Lease:
         return self._lease(2 * self.config.layers + 1 + slice_number)
 
-    def resident_router(self, layer: int) -> RouterWeights | None:
-        weights = self._backbone.resident.get(2 * layer + 1)
-        return weights.router if isinstance(weights, MoEWeights) else None
+    def router_for_prefetch(self, layer: int) -> RouterWeights | None:
+        """None if asking it is not worth while.
+
+        If it is not resident, the backbone keeps the disk busy anyway. On a GPU, asking costs more than it saves.
+        """
+        weights, cache = self._backbone.resident.get(2 * layer + 1), self.experts[0]
+        if not (self.settings.read_ahead and isinstance(weights, MoEWeights) and isinstance(cache, Experts)):
+            return None
+        return None if cache.is_full(layer) else weights.router
 
     def prefetch(self, layer: int, likely: list[int]) -> None:
         for number, cache in enumerate(self.experts):
@@ -126,5 +156,5 @@ class LayerSource:
     @contextlib.contextmanager
     def _lease(self, number: int) -> Iterator[LeasedBlock]:
         with self._backbone.take(number) as weights:
-            yield (block := LeasedBlock(weights, self.settings.kernels, self._int8))
+            yield (block := LeasedBlock(weights, self._kernels, self._rounded, self.index.layer_of(number)))
             block.clear()

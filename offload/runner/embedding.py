@@ -1,12 +1,17 @@
-"""The start of a pass: tokens' rows of the embedding, and images' vectors from the paged vision tower."""
+"""The start of a pass: tokens' rows of the embedding and images' vectors from the vision tower, or saved streams."""
 
+import contextlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from kimi_k3.attnres import Stream
 from kimi_k3.errors import K3Error
 from kimi_k3.images import PlacedImage
 from kimi_k3.offload.checkpoint.blocks import Block
@@ -14,30 +19,57 @@ from kimi_k3.offload.memory.footprint import padded_patches
 from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.batch import Activations, Chunk
+from kimi_k3.offload.runner.batch import Chunk
+from kimi_k3.offload.runner.captures import Captures
+from kimi_k3.offload.runner.groups import Group
+
+ROW_READERS = 8  # a row is a small read, whose time is nearly all waiting
 
 
-def embed(weights: LayerSource, chunks: list[Chunk]) -> list[Activations]:
-    """Begin each chunk's stream. A distinct token's row is read once."""
-    config, table, batch = weights.config, weights.index.embedding, []
+def embed(weights: LayerSource, groups: list[Group]) -> None:
+    """Begin each group's stream. A distinct token's row is read once."""
+    config, table = weights.config, weights.index.embedding
+    chunks = [member.chunk for group in groups for member in group.members]
     tokens = np.unique(np.concatenate([np.zeros(0, np.int32), *(chunk.ids for chunk in chunks)]))
     rows = np.empty((len(tokens), config.width), table.dtype)
     try:
-        for place, token in enumerate(tokens.tolist()):
-            rows[place] = table.rows(token, token + 1).read()[0]
+        with ThreadPoolExecutor(ROW_READERS) as pool:
+            each = (pool.map if tokens[1:].size else map)(lambda row: table.rows(row, row + 1).read(), tokens.tolist())
+            for place, row in enumerate(each):
+                rows[place] = row[0]
     except K3Error as error:
         raise K3Error(f"Reading the embedding: {error}") from error
     weights.traffic.embedding_bytes += rows.nbytes
     weights.traffic.count_drive(table.file.drive, rows.nbytes)
-    for chunk in chunks:
-        embeddings = np.zeros((chunk.rows, config.width), chunk.sequence.spec.dtype)
-        embeddings[: len(chunk.ids)] = rows[np.searchsorted(tokens, chunk.ids)]
+
+    def vectors_of(chunk: Chunk) -> NDArray[Any]:
+        embeddings = rows[np.searchsorted(tokens, chunk.ids)]
         for start, vectors in chunk.images.items():
             if (first := max(start, chunk.position)) < (stop := min(start + len(vectors), chunk.stop)):
+                embeddings = embeddings.astype(vectors.dtype, copy=False)
                 embeddings[first - chunk.position : stop - chunk.position] = vectors[first - start : stop - start]
-        stream = stages.begin(config, jax.device_put(embeddings, chunk.sequence.device), len(chunk.ids))
-        batch.append(Activations(chunk, stream))
-    return batch
+        return embeddings
+
+    for group in groups:
+        embeddings = group.stack(vectors_of(member.chunk) for member in group.members)
+        group.stream = stages.begin(config, jax.device_put(embeddings, group.device), group.kernels)
+
+
+def restore(groups: list[Group], layer: int, saved: Callable[[Chunk], Captures]) -> None:
+    """Go on from what the layer before captured of each chunk: `block_sum`, `block_bank` and perhaps `mlp_in`."""
+    for group in groups:
+        values = [saved(member.chunk) for member in group.members]
+        with jax.default_device(group.device) if group.device else contextlib.nullcontext():
+            # Each is copied, so that it can be donated and is placed as a fresh one is.
+            arrays = {site: jnp.array(_stacked(group, [own[site] for own in values])) for site in values[0]}
+            group.stream = Stream(arrays["block_sum"], arrays["block_bank"], jnp.int32(layer), group.kernels)
+        group.mlp_in = arrays.get("mlp_in")
+
+
+def _stacked(group: Group, arrays: list[Any]) -> Any:
+    """A lone array on the device stays there."""
+    is_whole = isinstance(arrays[0], jax.Array) and not arrays[1:] and arrays[0].shape[-2] == group.rows
+    return arrays[0] if is_whole and arrays[0].dtype == group.spec.dtype else group.stack(arrays)
 
 
 def encode_images(

@@ -15,13 +15,14 @@ from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.machine import collective
 from kimi_k3.offload.machine.expert_parallel import ExpertParallel
 from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.expert_batches import ExpertBatches, Route, Sum
+from kimi_k3.offload.runner.expert_batches import ExpertBatches
+from kimi_k3.offload.runner.expert_routes import Route, Sum
 
 
 class ExpertExchange:
     """Each device applies its own experts to every row, and the partial sums are added.
 
-    Either every process has the same chunks, or each chunk is only on the device that `homes` names for it.
+    Either every process has the same groups, or each group is only on the device that `homes` names for it.
     Then routes and inputs go to all the devices first, and each device gets back the sums of its own rows.
     """
 
@@ -49,7 +50,7 @@ class ExpertExchange:
                 self.batches.append(ExpertBatches(config, kept, piece_rows, per_call))
 
     def put_inputs(self, inputs: Iterator[Float[Array, "rows latent"]]) -> None:
-        """Bring the inputs of this process's chunks to every device."""
+        """Bring the inputs of this process's groups to every device."""
         if self._homes is None:
             for place, z in enumerate(inputs):
                 for device, batches in zip(self._parallel.placements, self.batches, strict=True):
@@ -64,7 +65,7 @@ class ExpertExchange:
                 batches.put_input(place, z)
 
     def sums(self) -> Iterator[Sum]:
-        """The sums for this process's chunks. The norms, where they are wanted, travel beside the sums."""
+        """The sums for this process's groups. The norms, where they are wanted, travel beside the sums."""
         norms = max((route.ids.shape[1] for route in self._routes if route.with_norms), default=0)
         rows, pools = self._rows * (1 if self._homes is None else self._parallel.count), []
         for device in self._parallel.devices:
@@ -85,7 +86,7 @@ class ExpertExchange:
             yield Sum(stages.get_columns(pools[home], integers(start), route.rows, self._latent, wide), lengths)
 
     def _exchange(self, routes: list[Route], homes: list[int]) -> list[list[Route]]:
-        """The routes of every rank's chunks."""
+        """The routes of every rank's groups."""
         about = [(self._parallel.ranks[home], *route[2:-1]) for route, home in zip(routes, homes, strict=True)]
         arrays: dict[str, NDArray[Any]] = {"about": np.frombuffer(json.dumps(about).encode(), np.uint8)}
         for n, route in enumerate(routes):

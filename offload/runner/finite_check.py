@@ -1,41 +1,48 @@
 """Noticing a NaN or an infinity in a pass, the layer where it appeared, and the sequence that it belongs to."""
 
+from typing import Any
+
 import jax
 from jaxtyping import Array
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.disk.buffers import integers
+from kimi_k3.offload.paging.forms import LeasedBlock
 from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.batch import Activations, Sequence
+from kimi_k3.offload.runner.groups import Group
 
 
 class FiniteCheck:
     def __init__(self, layers: int, deferred: bool) -> None:
         """A check waits for the device. If `deferred`, the findings stay there until `settle` is called."""
         self._layers, self._deferred = layers, deferred
-        self._first: dict[Sequence, Array] = {}  # the first layer with such a value, or -1
+        self._first: dict[Group, Array] = {}  # for each row, the first layer with such a value, or -1
 
-    def after_layer(self, layer: int, batch: list[Activations]) -> None:
-        for own in batch:
-            scores = own.routing.scores.selection if own.routing else None
-            self._note(own.chunk.sequence, layer, own.stream.total, scores)
+    def after_layer(self, layer: int, groups: list[Group], feed_forward: LeasedBlock) -> None:
+        for group in groups:
+            routed = group.router_logits is not None
+            scores = (group.router_logits, group.weights(feed_forward).router.bias) if routed else None
+            self._note(group, layer, group.stream.total, scores)
         if not self._deferred:
             self.settle()
 
-    def after_head(self, sequence: Sequence, logits: Array) -> None:
-        self._note(sequence, self._layers, logits, None)
+    def after_head(self, group: Group, logits: Array) -> None:
+        self._note(group, self._layers, logits, None)
         if not self._deferred:
             self.settle()
 
     def settle(self) -> None:
         """Wait for the checks so far, and fail the sequences that did not pass."""
         noted, self._first = self._first, {}
-        for sequence, layer in zip(noted, jax.device_get(list(noted.values())), strict=True):
-            if layer >= 0 and not sequence.dropped:
-                place = f"layer {layer}" if layer < self._layers else "the final norm or lm_head"
-                cause = f"A non-finite value (NaN or infinity) appeared in {place}. Its weights are probably damaged."
-                sequence.fail(K3Error(cause))
+        for group, first in zip(noted, jax.device_get(list(noted.values())), strict=True):
+            for member in group.members if first.max() >= 0 else ():
+                layers, sequence = first[member.tokens], member.chunk.sequence
+                if layers.max() >= 0 and not sequence.dropped:
+                    layer = layers[layers >= 0].min()
+                    place = f"layer {layer}" if layer < self._layers else "the final norm or lm_head"
+                    cause = "Its weights are probably damaged."
+                    sequence.fail(K3Error(f"A non-finite value (NaN or infinity) appeared in {place}. {cause}"))
 
-    def _note(self, sequence: Sequence, layer: int, values: Array, scores: Array | None) -> None:
-        earlier = self._first.get(sequence, integers(-1))
-        self._first[sequence] = stages.first_non_finite(earlier, integers(layer), values, scores)
+    def _note(self, group: Group, layer: int, values: Array, scores: Any) -> None:
+        earlier = self._first.get(group, integers((-1,) * group.rows))
+        self._first[group] = stages.first_non_finite(earlier, integers(layer), values, scores)

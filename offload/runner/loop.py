@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator
 
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.paging.source import LayerSource
-from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.batch import Activations, Chunk, grouped
+from kimi_k3.offload.runner import embedding, stages
+from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures, capture
 from kimi_k3.offload.runner.finite_check import FiniteCheck
-from kimi_k3.offload.runner.layer import run_layer
+from kimi_k3.offload.runner.groups import Group, Member, grouped
+from kimi_k3.offload.runner.hooks import at_sites
+from kimi_k3.offload.runner.layer import run_layer, runs_ahead
 from kimi_k3.offload.runner.states import StateStore
 
 
@@ -19,29 +22,39 @@ class Pass:
     def __init__(
         self,
         weights: LayerSource,
-        batch: list[Activations],
+        groups: list[Group],
         states: StateStore,
         first_layer: int,
         data_parallel: bool,
         report: Callable[[int], None],
     ) -> None:
-        self._weights, self._batch, self._states = weights, batch, states
+        self._weights, self.groups, self._states = weights, groups, states
         self._layers = iter(range(first_layer, weights.config.layers))
         self._data_parallel, self._report = data_parallel, report
-        # While a GPU decodes, waiting for it after each layer would leave the link idle.
-        deferred = weights.settings.runs_ahead and all(own.chunk.rows == 1 for own in batch)
+        # In decoding, waiting after each layer would leave the cores, or the link to a GPU, idle.
+        deferred = runs_ahead(weights, groups) and all(group.is_decoding for group in groups)
         self.check = FiniteCheck(weights.config.layers, deferred)
 
     def layers(self) -> Iterator[tuple[int, dict[Chunk, Captures]]]:
         """After each layer, its number and each chunk's captures. The next layer reuses their arrays."""
         for layer in self._layers:
             self._report(layer)
-            if not (batch := self._live()) and not self._data_parallel:
+            if not (groups := [group for group in self.groups if group.leave_dropped()]) and not self._data_parallel:
                 return
-            run_layer(layer, self._weights, grouped(batch), self._states, self.check, self._data_parallel)
-            captured = {own.chunk: capture(own) for own in self._live()}
+            run_layer(layer, self._weights, groups, self._states, self.check, self._data_parallel)
+            for group in groups:
+                look_ahead(layer, self._weights, group)
+            captured = {own.chunk: capture(layer, group, own) for group in groups for own in group.leave_dropped()}
+            for group in groups:
+                group.forget_seen()
             yield layer, captured
-            captured.clear()
+            while captured:
+                captured.popitem()[1].clear()
+
+    def join(self, chunks: list[Chunk], layer: int, entering: Callable[[Chunk], Captures]) -> None:
+        """Between two layers, add chunks that go on from another's activations."""
+        embedding.restore(groups := list(grouped(chunks)), layer, entering)
+        self.groups += groups
 
     def logits(self) -> Iterator[tuple[Chunk, int, Float[Array, "rows tokens"]]]:
         """For each slice of the vocabulary and each chunk: the slice's first token, and the chunk's `logit_rows`.
@@ -50,24 +63,48 @@ class Pass:
         """
         for _ in self.layers():
             pass
-        weights, groups = self._weights, grouped([own for own in self._live() if own.chunk.logit_rows])
+        weights, groups = self._weights, [group for group in self.groups if _wanting_logits(group)]
         if not groups:
-            if any(own.chunk.sequence.dropped for own in self._batch):
+            if any(group.live != group.members for group in self.groups):
                 weights.stop()  # blocks that were read ahead will not be asked for
             return
         with weights.final_norm() as block:
             for group in groups:
-                for own in group.members:
-                    skipped = len(own.chunk.ids) - own.chunk.logit_rows
-                    own.final = stages.final_hidden(weights.config, group.weights(block), own.stream, skipped)
-                    own.mlp_in = None
+                stage = at_sites(stages.final, weights.config.layers - 1, group)
+                group.final = stage(weights.config, group.weights(block), group.stream, _logit_rows(group))
+                group.mlp_in = None
+                group.forget_seen()
         for number, first_token in enumerate(weights.index.head_starts):
             with weights.head(number) as block:
                 for group in groups:
-                    for own in group.members:
-                        logits = stages.unembed(group.weights(block), own.final)
-                        self.check.after_head(own.chunk.sequence, logits)
-                        yield own.chunk, first_token, logits
+                    logits = stages.unembed(group.weights(block), group.final)
+                    self.check.after_head(group, logits)
+                    for member in _wanting_logits(group):
+                        own = (
+                            stages.get_rows(logits, integers(member.start), member.rows)
+                            if group.members[1:]
+                            else logits
+                        )
+                        yield member.chunk, first_token, own
 
-    def _live(self) -> list[Activations]:
-        return [own for own in self._batch if not own.chunk.sequence.dropped]
+
+def look_ahead(layer: int, weights: LayerSource, group: Group) -> None:
+    """Capture the two sites that need the final mix and norm, which come before their turn for this."""
+    if group.touches("lens", layer):
+        at_sites(stages.lens, layer, group)(weights.config, weights.final_weights, group.stream)
+    if layer == weights.config.layers - 1 and group.touches("final", layer):
+        every_row = integers(tuple(range(group.rows)))
+        at_sites(stages.final, layer, group)(weights.config, weights.final_weights, group.stream, every_row)
+
+
+def _wanting_logits(group: Group) -> list[Member]:
+    return [member for member in group.leave_dropped() if member.chunk.logit_rows]
+
+
+def _logit_rows(group: Group) -> Int[Array, "rows"]:
+    """The rows that need logits, each chunk's moved to its top. The others lie past the end."""
+    rows = [group.rows] * group.rows
+    for member in _wanting_logits(group):
+        count, stop = member.chunk.logit_rows, member.tokens.stop
+        rows[member.start : member.start + count] = range(stop - count, stop)
+    return integers(tuple(rows))

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,25 +11,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.images import PlacedImage
+from kimi_k3.kernels.library import for_decoding
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.memory.planner import Planner
+from kimi_k3.offload.paging.forms import Rounded
 from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner import embedding, stages
-from kimi_k3.offload.runner.batch import Activations, Chunk
+from kimi_k3.offload.runner.batch import Chunk
+from kimi_k3.offload.runner.captures import Captures
+from kimi_k3.offload.runner.groups import grouped
 from kimi_k3.offload.runner.loop import Pass
+from kimi_k3.offload.runner.programs import Programs
+from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.runner.states import SequenceState, StateStore
 
 
 class Runner:
-    def __init__(self, index: WeightIndex, settings: Settings, int8: frozenset[str], terminal: Terminal) -> None:
+    def __init__(self, index: WeightIndex, settings: Settings, rounded: Rounded, terminal: Terminal) -> None:
         self.config, self.settings, self.terminal = index.config, settings, terminal
-        self.planner, self.weights = Planner(index, settings), LayerSource(index, settings, int8)
+        self.planner, self.weights = Planner(index, settings), LayerSource(index, settings, rounded)
         self.traffic = self.weights.traffic
         self._compiled: set[np.dtype[Any]] = set()
         self._compiler = ThreadPoolExecutor(1, "kimi-k3-compile")
+        self._programs = Programs()
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -54,24 +61,41 @@ class Runner:
         *,
         again: bool = False,
         data_parallel: bool = False,
-        resume: tuple[int, list[Activations]] | None = None,
+        resume: tuple[int, Callable[[Chunk], Captures]] | None = None,
     ) -> Iterator[Pass]:
         """One pass over the chunks, in their order. The caller iterates its `logits` to their end.
 
         `again` promises another pass, or `weights.stop`. Every process gives the same chunks, unless the pass is
-        `data_parallel`: then each gives its own, perhaps none. `resume` is a layer and the activations that enter it.
+        `data_parallel`: then each gives its own, perhaps none. `resume` is a layer and what enters it of each chunk.
         """
+        self._programs.make_room()
         with self.working(), self.terminal.task(task, self.config.layers) as report:
             first_layer = resume[0] if resume else 0
             self.weights.begin_pass(first_layer, any(chunk.logit_rows for chunk in chunks), again)
-            batch = resume[1] if resume else embedding.embed(self.weights, chunks)
-            yield (running := Pass(self.weights, batch, states, first_layer, data_parallel, report))
+            groups = list(grouped(chunks))
+            embedding.restore(groups, *resume) if resume else embedding.embed(self.weights, groups)
+            yield (running := Pass(self.weights, groups, states, first_layer, data_parallel, report))
             running.check.settle()
         if not data_parallel and self.settings.hosts.count > 1:  # or they could go on from different tokens
-            digests = [zlib.crc32(np.asarray(own.stream.total).tobytes()) for own in batch]
+            digests = [zlib.crc32(np.asarray(group.stream.total).tobytes()) for group in groups]
             self.settings.hosts.agree({"their arithmetic, so their processors are not alike": digests})
         self.traffic.passes += 1
-        batch.clear()
+        groups.clear()
+
+    def unembed(self, vectors: NDArray[np.float32], spec: RunSpec) -> Iterator[tuple[int, int, NDArray[np.float32]]]:
+        """The head's logits for any vectors, in pieces: each with its first row and its first token."""
+        rows = self.settings.chunk_rows
+        with self.working():
+            self.weights.begin_head()
+            for number, first_token in enumerate(self.weights.index.head_starts):
+                with self.weights.head(number) as block:
+                    for top in range(0, len(vectors), rows):
+                        own = vectors[top : top + rows]
+                        head, padded = (
+                            block.weights(spec.kernels, spec.rounded),
+                            np.pad(own, ((0, rows - len(own)), (0, 0))),
+                        )
+                        yield top, first_token, np.asarray(stages.unembed(head, padded))[: len(own)]
 
     def encode_images(self, images: list[PlacedImage]) -> dict[str, NDArray[np.float32]]:
         """Each image's vectors, by its digest."""
@@ -85,16 +109,20 @@ class Runner:
         if dtype in self._compiled:
             return
         self._compiled.add(dtype)
-        config, settings = self.config, self.settings
+        config, settings, kernels = self.config, self.settings, for_decoding(self.settings.kernels)
 
         def compile_one(weights: Any, outline: Any) -> None:
             with jax.default_device(settings.device):
-                stream = stages.begin.eval_shape(config, jax.ShapeDtypeStruct((1, config.width), dtype), 1)
-                stages.attend.lower(config, weights, stream, outline).compile()
+                stream = stages.begin.eval_shape(config, jax.ShapeDtypeStruct((1, config.width), dtype), kernels)
+                _, projected, heads = stages.before_attention.eval_shape(config, weights, stream)
+                place = jax.ShapeDtypeStruct((2,), np.int32)
+                stages.before_attention.lower(config, weights, stream).compile()
+                stages.attend.lower(config, weights.mixer, projected, place, 1, heads, outline).compile()
+                stages.after_attention.lower(config, weights, stream, heads).compile()
 
         for layer in {type(own): layer for layer, own in enumerate(state.layers)}.values():
             outline = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), state.layers[layer])
-            weights = self.weights.index.backbone[2 * layer].outline(settings.kernels, bool(settings.gpu))
+            weights = self.weights.index.backbone[2 * layer].outline(kernels, bool(settings.gpu))
             self._compiler.submit(compile_one, weights, outline)
 
     def close(self) -> None:

@@ -1,7 +1,6 @@
 """`RunSpec`: every choice that changes a result. The same object goes from a flag or an arm down to the stages."""
 
-import hashlib
-import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -9,16 +8,28 @@ from typing import Any
 import jax
 import ml_dtypes
 import numpy as np
+from absl import logging
 
 from kimi_k3.compat import embedding_constants
 from kimi_k3.config import Config
-from kimi_k3.errors import K3Error
+from kimi_k3.edits import ByLayer, Edit, Edits, listed, trace_edits
+from kimi_k3.errors import K3Error, in_brief
+from kimi_k3.kernels import is_native
+from kimi_k3.kernels.quantize import ROUNDINGS
 from kimi_k3.offload.machine.settings import CHUNK_ROWS
-from kimi_k3.offload.paging.forms import TENSOR_CLASSES
+from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Rounded, Simulated
+from kimi_k3.policies import Ablation
 from kimi_k3.router import Policy, Scores, TopK
+from kimi_k3.sites import layer_ranges
+from kimi_k3.terms import parse_policy
+from kimi_k3.traced import digest_of, digest_of_all, distinct
 
+ARITHMETIC = 2  # raised by each release that changes the bits of some result
 NUMERICS: dict[str, np.dtype[Any]] = {"exact": np.dtype(np.float32), "approx": np.dtype(ml_dtypes.bfloat16)}
-BACKBONES = {"original": frozenset[str](), "int8": frozenset(TENSOR_CLASSES)}  # the classes that each has in int8
+BACKBONES: dict[str, Rounded] = {
+    "original": frozenset(),
+    **{name: frozenset((kind, name) for kind in TENSOR_CLASSES) for name in ROUNDINGS},
+}
 
 
 @dataclass(frozen=True)
@@ -30,11 +41,23 @@ class Variant:
     top_k: int
     kernels: str
     device: str
-    as_released: bool  # exact numerics, the original backbone and the config's k
+    as_released: bool  # exact numerics, the original backbone, the config's routing and no edit
+    policy: str = ""  # its terms or its function's name, unless it is top-k
+    edits: str = ""  # the sites that are edited
+    digest: str = ""  # of what those two do
+    quantized: str = ""  # the classes of tensors whose quantisation is simulated, with their formats
 
     def __str__(self) -> str:
         name = f"{self.numerics}, {self.backbone} backbone, top-{self.top_k}, {self.kernels} kernels on {self.device}"
+        name += f", policy {self.policy}" * bool(self.policy) + f", edits of {self.edits}" * bool(self.edits)
+        name += f", {self.quantized} simulated" * bool(self.quantized)
         return name if self.as_released else f"{name} (differs from the released model)"
+
+    def continues(self, earlier: "Variant") -> bool:
+        """Whether it may go on from what another saved. The CPU's instruction sets may stand for each other."""
+        alike = is_native(self.kernels) and is_native(earlier.kernels)
+        kernels = self.kernels if alike else earlier.kernels
+        return self == replace(earlier, kernels=kernels, policy=self.policy, edits=self.edits)
 
 
 @dataclass(frozen=True)
@@ -47,22 +70,70 @@ class FrozenPolicy:
     k: int
     digest: str
     function: Policy = field(compare=False)
+    name: str = field(compare=False)
 
     def __call__(self, config: Config, scores: Scores) -> Any:
         return self.function(config, scores)
 
 
 @dataclass(frozen=True)
+class FrozenEdits:
+    """Likewise for edits, which are traced for a prompt's chunk and for a decoded token."""
+
+    digest: str = ""
+    given: tuple[Edit, ...] = field(default=(), compare=False)
+    by_rows: Mapping[int, ByLayer] = field(default_factory=dict, compare=False, repr=False)
+    nbytes: int = field(default=0, compare=False)  # of their arrays
+
+    def __bool__(self) -> bool:
+        return bool(self.given)
+
+    @property
+    def sites(self) -> list[str]:
+        """A site is listed once for each layer in which it is edited."""
+        return [site for own in self.by_rows.get(1, {}).values() for site in own]
+
+
+@dataclass(frozen=True)
 class RunSpec:
     numerics: str  # one of NUMERICS, or "float64"
-    int8: frozenset[str]  # the classes of tensors that are rounded
+    rounded: Rounded
     kernels: str
     policy: TopK | FrozenPolicy
+    edits: FrozenEdits = FrozenEdits()
+    simulated: tuple[Simulated, ...] = ()
+    by_layer: tuple[TopK | FrozenPolicy, ...] = ()  # see `layered`
+
+    def policy_in(self, layer: int) -> TopK | FrozenPolicy:
+        return self.by_layer[layer] if self.by_layer else self.policy
+
+    def layered(self, config: Config) -> "RunSpec":
+        """With the plainest policy in each layer, so that two specs that are alike there run the very same program.
+
+        A layer's routes then have its own k. So a spec with an edit whose shape follows k stays as it is.
+        """
+        function = self.policy.function if isinstance(self.policy, FrozenPolicy) else None
+        if type(function) is not Ablation or any(site.startswith("expert_") for site in self.edits.sites):
+            return replace(self, by_layer=())
+        each = function.each_layer(config)
+        frozen = (p if isinstance(p, TopK) else FrozenPolicy(p.k or 0, digest_of(repr(p)), p, "") for p in each)
+        return replace(self, by_layer=tuple(frozen))
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """Of the activations."""
         return np.dtype(np.float64) if self.numerics == "float64" else NUMERICS[self.numerics]
+
+    @property
+    def formats(self) -> list[str]:
+        return sorted({name for _, name in self.rounded})
+
+    @property
+    def backbone(self) -> str:
+        """One of BACKBONES, or each format with its classes, as in `int8:kda+mla`."""
+        names = {rounded: name for name, rounded in BACKBONES.items()}
+        classes = {name: sorted(kind for kind, own in self.rounded if own == name) for name in self.formats}
+        return names.get(self.rounded, ",".join(f"{name}:{'+'.join(kinds)}" for name, kinds in classes.items()))
 
     @property
     def top_k(self) -> int:
@@ -75,25 +146,59 @@ class RunSpec:
         """With those of a user's choices that are given, once they are checked."""
         return RunSpec(
             self.numerics if numerics is None else require_choice("numerics", numerics, NUMERICS),
-            self.int8 if backbone is None else BACKBONES[require_choice("backbone", backbone, BACKBONES)],
+            self.rounded if backbone is None else BACKBONES[require_choice("backbone", backbone, BACKBONES)],
             self.kernels,
             self.policy if top_k is None else TopK(TopK(top_k).count(config)),
+            self.edits,
+            self.simulated,
         )
 
-    def with_policy(self, config: Config, policy: Policy, name: str = "The policy") -> "RunSpec":
+    def with_routing(
+        self, config: Config, top_k: int | None, policy: Policy | str | None, files: bool = True
+    ) -> "RunSpec":
+        """A call's own routing, or this spec's as it is now. Terms without a k take `top_k`, or this spec's k."""
+        if policy is None:
+            return self.with_policy(config, self.policy) if top_k is None else self.changed(config, top_k=top_k)
+        chosen = parse_policy(policy, files) if isinstance(policy, str) else policy
+        if isinstance(chosen, TopK | Ablation) and chosen.k is None:
+            chosen = replace(chosen, k=self.top_k if top_k is None else top_k)
+        elif top_k is not None:
+            raise K3Error("The number of experts is given twice: by the policy, and beside it. Leave one out.")
+        return self.with_policy(config, chosen, terms=policy if isinstance(policy, str) else "")
+
+    def with_policy(self, config: Config, policy: Policy, name: str = "The policy", terms: str = "") -> "RunSpec":
         """Call this for each run, since what a policy reads may have changed since the last."""
-        if type(policy) is TopK and policy.k is not None:
-            return self.changed(config, top_k=policy.k)
+        if type(policy) is TopK:
+            return self.changed(config, top_k=policy.count(config))
+        if isinstance(policy, FrozenPolicy):
+            if type(policy.function) is Ablation:  # which never changes
+                return replace(self, policy=policy)
+            policy = policy.function
         k, program = lower_policy(config, policy, name)
-        # A program does not show what a callback into Python does, so such a policy equals no other.
-        digest = uuid.uuid4().hex if "callback" in program else hashlib.sha256(program.encode()).hexdigest()
-        return replace(self, policy=FrozenPolicy(k, digest, policy))
+        for first, last in policy.idle_ranges(config) if type(policy) is Ablation else ():
+            layers = f"layer {first}" if first == last else f"layers {first}-{last}"
+            logging.warning("%s has a term that touches no layer: there are no routed experts in %s.", name, layers)
+        digest = digest_of(repr(policy) if type(policy) is Ablation else program)
+        shown = terms or getattr(policy, "__name__", type(policy).__name__)
+        return replace(self, policy=FrozenPolicy(k, digest, policy, shown))
+
+    def with_edits(self, config: Config, edits: Edits, chunk_rows: int) -> "RunSpec":
+        """With these after its own. Call this for each run too, and last, since shapes follow the policy."""
+        if not (given := (*self.edits.given, *listed(edits))):
+            return self
+        by_rows = {rows: trace_edits(config, given, rows, self.top_k, self.dtype) for rows in (chunk_rows, 1)}
+        nbytes = sum(array.nbytes for array in distinct(by_rows).values())
+        return replace(self, edits=FrozenEdits(digest_of_all(by_rows), given, by_rows, nbytes))
 
     def variant(self, config: Config, platform: str) -> Variant:
-        names = {classes: name for name, classes in BACKBONES.items()}
-        backbone = names.get(self.int8, f"int8:{'+'.join(sorted(self.int8))}")
-        released = self.policy == TopK(config.moe.top_k) and self.numerics != "approx" and not self.int8
-        return Variant(self.numerics, backbone, self.top_k, self.kernels, platform, released)
+        plain = self.policy == TopK(config.moe.top_k) and not self.edits
+        released = plain and self.numerics != "approx" and not (self.rounded or self.simulated)
+        name, digest = (self.policy.name, self.policy.digest) if isinstance(self.policy, FrozenPolicy) else ("", "")
+        sites = ", ".join(dict.fromkeys(edit.site for edit in self.edits.given))
+        both = digest_of(digest + self.edits.digest) if name or sites else ""
+        form = self.numerics, self.backbone, self.top_k, self.kernels, platform, released
+        quantized = (f"{own.kind}:{own.format}@{layer_ranges(sorted(own.layers), '+')}" for own in self.simulated)
+        return Variant(*form, name, sites, both, ", ".join(quantized))
 
 
 def released_spec(config: Config, kernels: str) -> RunSpec:
@@ -103,10 +208,19 @@ def released_spec(config: Config, kernels: str) -> RunSpec:
 def lower_policy(config: Config, policy: Policy, name: str = "The policy") -> tuple[int, str]:
     """How many experts a policy gives each token, and its program as text, with all its constants."""
     scores = jax.ShapeDtypeStruct((CHUNK_ROWS, config.moe.experts), np.float32)
-    outline: Any = (scores, scores, jax.ShapeDtypeStruct((), np.int32))
+    rows = jax.ShapeDtypeStruct((CHUNK_ROWS,), np.int32)
+    outline: Any = (scores, scores, jax.ShapeDtypeStruct((), np.int32), rows, rows)
     function = policy.function if isinstance(policy, FrozenPolicy) else policy
-    with embedding_constants():
-        lowered = jax.jit(partial(function, config)).lower(Scores(*outline))
+    if isinstance(function, type):
+        raise K3Error(f"{name} is a class. Give an instance, such as {function.__name__}().")
+    try:
+        with embedding_constants():
+            lowered = jax.jit(partial(function, config)).lower(Scores(*outline))
+    except (TypeError, IndexError) as error:  # which JAX's errors of tracing are
+        raise K3Error(
+            f"{name} raised {in_brief(error)}. It must be a JAX function of `config` and `scores`. All of `scores` "
+            "is traced, the layer too, so use `jnp.where` for `if`, and `jnp` for NumPy."
+        ) from error
     arrays = jax.tree.leaves(lowered.out_info)
     kinds = [(len(array.shape), array.shape[:1], np.dtype(array.dtype).kind) for array in arrays]
     if kinds != [(2, (CHUNK_ROWS,), "i"), (2, (CHUNK_ROWS,), "f")] or arrays[0].shape != arrays[1].shape:

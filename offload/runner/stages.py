@@ -1,9 +1,11 @@
 """The model's functions, compiled one by one so that weights can be paged between them.
 
 Weights are arguments, so a stage compiles once for each kind of layer and shape of chunk, whatever the depth.
+One that is `hooked` also takes captures and edits, as `sites=`, and compiles again for each kind of those.
 """
 
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,25 +16,91 @@ from jaxtyping import Array, Float, Int
 from kimi_k3 import attnres, kda, model, moe, router, vision
 from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
+from kimi_k3.kernels import cpu
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.ops import widen
+from kimi_k3.sites import NO_SITES, At, Sites, hooked
 
-# A GPU's kernels are otherwise chosen by timing them, and another choice rounds differently.
-SAME_KERNELS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-stage = partial(jax.jit, compiler_options=SAME_KERNELS if sys.platform == "linux" else None)
+OPTIONS = {
+    "xla_allow_excess_precision": False,  # or what is rounded to bf16 would depend on what XLA fuses
+    # A GPU's kernels are otherwise chosen by timing them, and another choice rounds differently.
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+}
+stage = partial(jax.jit, compiler_options=OPTIONS if sys.platform == "linux" else None)
 
-begin = stage(attnres.begin, static_argnames="config")
+Place = Int[Array, "2"]  # a chunk's first row in its group, and its number of tokens
+
+begin = stage(attnres.begin, static_argnames=("config", "kernels"))
+bank_sum = stage(attnres.bank_sum, static_argnames="config", donate_argnames="stream")
 init_layer_state = stage(model.init_layer_state, static_argnums=(0, 1, 2, 3))
-attend = stage(model.attend, static_argnames="config", donate_argnames=("stream", "state"))
-route = stage(router.route, static_argnames=("config", "policy"))
-prepare = stage(moe.prepare, static_argnames="config")
-combine = stage(moe.combine, static_argnames="config", donate_argnames="stream")
-dense = stage(model.dense, static_argnames="config", donate_argnames="stream")
+embedded = stage(hooked(model.embedded), donate_argnames="stream")
+after_attention = stage(hooked(model.after_attention), static_argnames="config", donate_argnames="stream")
+router_logits = stage(router.router_logits)
+prepare = stage(hooked(moe.prepare), static_argnames="config")
+visit_experts = stage(hooked(moe.visit_experts))
+combine = stage(hooked(moe.combine), static_argnames="config", donate_argnames="stream")
+dense = stage(hooked(model.dense), static_argnames="config", donate_argnames="stream")
+lens = stage(hooked(model.lens), static_argnames="config")
 unembed = stage(model.unembed)
 embed_patches = stage(vision.embed)
 vision_block = stage(vision.block, static_argnames="config", donate_argnames="x")
 project = stage(vision.project, static_argnames="config")
 copy = stage(partial(jax.tree.map, jnp.copy))
+
+
+@partial(stage, static_argnames="config", donate_argnames="stream")
+@hooked
+def before_attention(
+    config: Config, weights: model.AttentionWeights, stream: Stream, sites: Sites = NO_SITES
+) -> tuple[Stream, model.Projected, Float[Array, "rows channels"]]:
+    """The last result is empty, for `attend` to fill."""
+    heads = jnp.zeros((len(stream.total), weights.mixer.output.shape[1]), stream.total.dtype)
+    return *model.before_attention(config, weights, stream, sites), widen(heads)
+
+
+@partial(stage, static_argnames=("config", "rows"), donate_argnames=("heads", "state"))
+@hooked
+def attend(
+    config: Config,
+    weights: model.Mixer,
+    projected: model.Projected,
+    place: Place,
+    rows: int,
+    heads: Float[Array, "all channels"],
+    state: model.LayerState,
+    sites: Sites = NO_SITES,
+) -> tuple[Float[Array, "all channels"], model.LayerState]:
+    """Fill in one chunk's rows of its group's heads."""
+    own = jax.tree.map(partial(_rows_of, start=place[0], rows=rows), projected)
+    values, state = model.attend(config, weights, own, jnp.arange(rows) < place[1], state, sites)
+    return jax.lax.dynamic_update_slice_in_dim(heads, values, place[0], axis=0), state
+
+
+def _rows_of(stacked: Array, start: Int[Array, ""], rows: int) -> Array:
+    """As integers, since XLA's CPU back end would widen the whole of a bf16 array before slicing it."""
+    if len(stacked) == rows or stacked.dtype != jnp.bfloat16:
+        return jax.lax.dynamic_slice_in_dim(stacked, start, rows)
+    return jax.lax.dynamic_slice_in_dim(stacked.view(jnp.uint16), start, rows).view(jnp.bfloat16)
+
+
+@partial(stage, static_argnames=("config", "policy", "rows"))
+@hooked
+def choose(
+    config: Config,
+    policy: router.Policy,
+    bias: Float[Array, "experts"],
+    logits: Float[Array, "all experts"],
+    place: Place,
+    rows: int,
+    at: At,
+    sites: Sites = NO_SITES,
+) -> router.Routing:
+    """A policy sees one chunk, with all its padding, wherever the chunk lies in its group."""
+    order = jnp.arange(rows)
+    own = logits.at[jnp.where(order < place[1], place[0] + order, len(logits))].get(mode="fill", fill_value=0)
+    routing = router.choose(config, policy, bias, own, at, sites)
+    return replace(routing, scores=replace(routing.scores, tokens=None, positions=None))  # so that none need be sent
 
 
 @partial(stage, static_argnames="config")
@@ -42,15 +110,64 @@ def experts(config: Config, group: list[Packed], z: Float[Array, "1 latent"]) ->
     return [apart(moe.expert(config, packed.unpack(), own)) for packed, own in (apart((one, z)) for one in group)]
 
 
-@partial(stage, donate_argnames="memory")
-def repeat_step(memory: kda.Memory, terms: kda.Terms) -> kda.Memory:
-    return kda.recurrent(memory, terms)[0]
+@partial(stage, static_argnames=("config", "kernels", "dtype"), donate_argnames=("totals", "norms"))
+def apply_experts(
+    config: Config,
+    group: list[Packed],
+    spans: Int[Array, "experts 2"],
+    z: Float[Array, "sources latent"],
+    choices: cpu.Choices,
+    totals: Float[Array, "targets latent"],
+    norms: Float[Array, "choices"],
+    kernels: str,
+    dtype: str,
+) -> tuple[Float[Array, "targets latent"], Float[Array, "choices"]]:
+    """`moe.expert` for each expert on the rows that chose it, weighted and added, in one call of the CPU's kernels."""
+    columns: Any = range(len(group[0].offsets))
+    layout = replace(group[0], offsets=columns, kernels=kernels).unpack()
+    buffers, offsets = [packed.buffer for packed in group], jnp.stack([packed.offsets for packed in group])
+    experts = cpu.ExpertGroup((layout.gate, layout.up, layout.down), buffers, offsets, spans)
+    return cpu.apply_experts(totals, norms, z, choices, experts, config.situ_caps or (None, None), dtype == "bfloat16")
+
+
+@partial(stage, static_argnums=(0, 1, 2))
+def empty_sums(
+    targets: int, latent: int, choices: int
+) -> tuple[Float[Array, "targets latent"], Float[Array, "choices"]]:
+    return jnp.zeros((targets, latent), jnp.float32), jnp.zeros(choices, jnp.float32)
+
+
+@partial(stage, static_argnames=("rows", "k"))
+def add_terms(
+    terms: Float[Array, "pool*k latent"], start: Int[Array, ""], rows: int, k: int
+) -> Float[Array, "rows latent"]:
+    """Each token's k terms, one by one, so that further terms of zero change no bit."""
+    own = jax.lax.dynamic_slice_in_dim(terms, start * k, rows * k).reshape(rows, k, -1)
+    return sum((own[:, n] for n in range(1, k)), own[:, 0])
+
+
+@partial(stage, static_argnames="kernels", donate_argnames="memory")
+def repeat_step(memory: kda.Memory, terms: kda.Terms, kernels: str) -> kda.Memory:
+    return kda.delta_rule(memory, terms, kernels)[0]
 
 
 @partial(stage, static_argnames="config")
 def replay(config: Config, routing: router.Routing, ids: Int[Array, "rows k"]) -> router.Routing:
     """Another sequence's choice of experts, weighted by this one's scores."""
     return router.Routing(ids, router.weigh(config, routing.scores, ids), routing.scores)
+
+
+@partial(stage, static_argnames="config")
+def reweigh(
+    config: Config, routing: router.Routing, weights: Float[Array, "rows k"], affinity: Float[Array, "rows experts"]
+) -> router.Routing:
+    """After `replay`, for a policy with weights of its own: the other sequence's, changed as the scores have."""
+    theirs = replace(routing.scores, affinity=affinity)
+    new, old = (router.weigh(config, scores, routing.ids, weights != 0) for scores in (routing.scores, theirs))
+    return replace(routing, weights=jnp.where(old != 0, weights * (new / old), 0).astype(routing.weights.dtype))
+
+
+stack_slots = stage(partial(jnp.stack, axis=1))
 
 
 @stage
@@ -117,16 +234,26 @@ def get_columns(pool: Float[Array, "pool all"], start: Int[Array, ""], rows: int
 
 
 @partial(stage, static_argnames="config")
-def final_hidden(config: Config, weights: model.TapWeights, stream: Stream, first: int) -> Float[Array, "chunk width"]:
-    """The head's input from row `first` on, moved to the top; the rest is zeros, which cost the kernels nothing."""
-    hidden = model.tap(config, weights, stream)
-    return hidden.at[first + jnp.arange(len(hidden))].get(mode="fill", fill_value=0)
+@hooked
+def final(
+    config: Config, weights: model.TapWeights, stream: Stream, rows: Int[Array, "rows"], sites: Sites = NO_SITES
+) -> Float[Array, "rows width"]:
+    """Those rows of the head's input. One past the end is zeros, which cost the CPU's kernels nothing."""
+    return model.final(config, weights, stream, sites).at[rows].get(mode="fill", fill_value=0)
 
 
 @stage
 def first_non_finite(
-    first: Int[Array, ""], layer: Int[Array, ""], values: Float[Array, "rows size"], scores: Array | None = None
-) -> Int[Array, ""]:
-    """The first layer with a non-finite value, or -1. A NaN among the router's scores may not reach the stream."""
-    sound = jnp.isfinite(values).all() & (scores is None or ~jnp.isnan(scores).any())
+    first: Int[Array, "rows"],
+    layer: Int[Array, ""],
+    values: Float[Array, "rows size"],
+    scores: tuple[Array, Array] | None,
+) -> Int[Array, "rows"]:
+    """For each row, the first layer with a non-finite value, or -1.
+
+    `scores` are the router's logits and bias, since a NaN among them may not reach the stream.
+    """
+    sound = jnp.isfinite(values).all(axis=-1)
+    if scores is not None:
+        sound &= ~jnp.isnan(scores[0] + scores[1]).any(axis=-1)
     return jnp.where(sound | (first >= 0), first, layer)

@@ -81,11 +81,11 @@ def download(folder):
 
 
 def int8(folder):
-    from kimi_k3.offload.checkpoint.int8 import Int8Copy
+    from kimi_k3.offload.checkpoint.rounded import RoundedCopy
     from kimi_k3.offload.installer.opening import open_checkpoint
     from kimi_k3.offload.machine.progress import Terminal
 
-    (copy := Int8Copy(open_checkpoint(TINY).index, TINY)).build(Terminal(quiet=True))
+    (copy := RoundedCopy(open_checkpoint(TINY).index, TINY, "int8")).build(Terminal(quiet=True))
     return _digest(copy.folder.iterdir())
 
 
@@ -95,19 +95,19 @@ def sweep(folder):
 
     from kimi_k3.experiments import ablate
     from kimi_k3.experiments.report.page import Report
-    from kimi_k3.experiments.sweep import resuming, sweep
+    from kimi_k3.experiments.sweep import resuming, waves
 
     def after_layer(run, documents, layer, *rest, real=resuming.ResumableRun._after_layer):
         with mock.patch.object(resuming, "SAVE_SECONDS", 0 if layer == 4 else 1e9):
             real(run, documents, layer, *rest)
 
-    def plan(*arguments, real=sweep.plan_one_use):
+    def plan(*arguments, real=waves.plan_one_use):
         return replace(real(*arguments), chunks_per_pass=1)
 
     with (
         mock.patch.object(resuming.ResumableRun, "_after_layer", after_layer),
-        mock.patch.object(sweep, "plan_one_use", plan),
-        mock.patch("kimi_k3.experiments.ablation.study._report", lambda *_: Report("", "")),
+        mock.patch.object(waves, "plan_one_use", plan),
+        mock.patch("kimi_k3.experiments.ablation.study.draw", lambda *_: Report("", "")),
     ):
         result = ablate(TINY, folder.parent / "corpus.jsonl", out=folder / "out", top_k=2, progress=False)
     return result.summary["arms"], pq.read_table(folder / "out" / "positions.parquet").to_pydict()

@@ -74,6 +74,10 @@ def quiet(folder=K3, gpu=None, **options):
         return load(folder, progress=False, **options)
 
 
+def on_instruction_set(name, monkeypatch):
+    monkeypatch.setattr(settings, "choose_kernels", lambda _: name)
+
+
 def squeezed(spare_bytes, folder=K3, gpu_spare_bytes=None, **options):
     """A model whose budgets are always so many bytes above the least that the work at hand needs."""
     model = quiet(folder, **options)

@@ -89,6 +89,7 @@ def test_a_traced_request_is_not_drafted_for(monkeypatch, widest, tmp_path):
     assert pq.read_table(tmp_path / "with") == pq.read_table(tmp_path / "without")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sampling", "variant"),
     [((1.5, 0.9, 7), {}), ((), {"numerics": "approx", "backbone": "int8"}), ((), {"kernels": "jax"})],

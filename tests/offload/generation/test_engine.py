@@ -82,7 +82,7 @@ def test_a_cancelled_request_leaves_within_the_pass(monkeypatch):
             leaving.cancelled.set()
 
     run_layer = loop.run_layer
-    monkeypatch.setattr(loop, "run_layer", lambda *args: seen.append(len(args[2][0].members)) or run_layer(*args))
+    monkeypatch.setattr(loop, "run_layer", lambda *args: seen.append(len(args[2][0].live)) or run_layer(*args))
     staying, leaving = ask(model, ids(), recorder=Canceller()), ask(model, ids("prompt5"))
     model.runtime.run([staying, leaving])
     assert (seen[:2], leaving.finish_reason, leaving.token_ids) == ([2, 1], "cancelled", [])
@@ -170,6 +170,7 @@ def test_a_bug_ends_a_servers_running_requests_and_not_those_that_wait(monkeypat
     assert [request.finish_reason for request in requests] == ["error", "error", "length"]
 
 
+@pytest.mark.slow
 @numerics
 def test_a_preempted_request_has_the_bits_that_it_has_alone(variant, caplog):
     """Both caches outgrow 512 positions together, and the budget holds only one of the larger size."""
@@ -189,10 +190,14 @@ def test_a_preempted_request_has_the_bits_that_it_has_alone(variant, caplog):
     assert requests[0].scores == requests[1].scores == alone.scores
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("between", ["kept", "evicted", "saved", "read another way"])
 def test_a_restart_repeats_the_way_in_which_its_prefix_was_computed(monkeypatch, tmp_path, between):
-    """The second turn went on from decoded tokens and a cut prompt, which a cold run would round differently."""
-    model, other = squeezed(10**7, numerics="approx"), quiet(numerics="approx")
+    """The second turn went on from decoded tokens and a cut prompt, which a cold run would round differently.
+
+    In `exact`, since on so small a model bfloat16 can round the difference away.
+    """
+    model, other = squeezed(10**7), quiet()
     for each in (model, other):
         first = answered(each, Prompt(ids(), landmarks=(9, 30)), 20, reuse=True)
     prompt, engine = [*first.tokens, 4, 5, 6], model.runtime.engine
@@ -207,7 +212,7 @@ def test_a_restart_repeats_the_way_in_which_its_prefix_was_computed(monkeypatch,
     if between != "kept":
         engine.prefixes.hold([])
     if between == "read another way":
-        answered(cold := quiet(numerics="approx"), prompt, 1, reuse=True)
+        answered(cold := quiet(), prompt, 1, reuse=True)
         engine.prefixes.hold(cold.runtime.engine.prefixes.kept)
     fail_once(monkeypatch, K3Error("a passing fault"))
     drain(engine)

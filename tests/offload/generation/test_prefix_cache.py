@@ -109,6 +109,7 @@ def test_a_prompt_that_is_scored_is_read_whole():
     assert [score.token for score in scorer.scores] == ids()[1:].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [{}, {"numerics": "approx", "backbone": "int8"}], ids=["exact", "approx-int8"])
 def test_saved_state_gives_the_bits_of_kept_state(tmp_path, variant):
     saving, loading, messages = quiet(**variant), quiet(**variant), [{"role": "user", "content": "é"}]

@@ -25,6 +25,7 @@ EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 ROOMY = 10**8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "kernels"), [("nvidia", CUDA), ("apple", "jax")])
 def test_the_oracle_through_both_tiers(monkeypatch, gpu, kernels):
     monkeypatch.setattr("kimi_k3.offload.api.settings.choose_kernels", lambda _: kernels)

@@ -30,6 +30,7 @@ def test_shares_are_even_and_a_hosts_do_not_depend_on_its_devices(processes, dev
     assert (np.isin(shares.owner(experts), shares.ranks) == (experts % processes == processes - 1)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", [None, "nvidia"])
 def test_the_oracle_on_several_devices(gpu):
     model, truth = quiet(devices=3, expert_cache=0, gpu=gpu), expected()

@@ -64,6 +64,7 @@ def test_compilation_grows_with_neither_depth_nor_tokens():
     model.generate([1, 2], max_tokens=3, ignore_eos=True)
     assert stages.attend._cache_size() == 4  # KDA and MLA, for a prompt and for decoding
 
+    model.generate(ids(), max_tokens=1)  # a prompt of another size
     jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))
     model.generate(ids(), max_tokens=150, ignore_eos=True)
     assert not [event for event in compiled if "compile" in event]
@@ -113,15 +114,15 @@ def test_a_non_finite_value_names_the_layer(folder, backbone, name):
 
 
 def test_the_model_is_sound_after_an_interrupt(monkeypatch):
-    model, calls, expert = squeezed(0), iter(range(10**6)), stages.add_piece
+    model, calls, expert = squeezed(0), iter(range(10**6)), stages.apply_experts
     bits = model.logits(ids()).logits
 
     def interrupted(*args):
-        if next(calls) == 50:
+        if next(calls) == 10:
             raise KeyboardInterrupt
         return expert(*args)
 
-    monkeypatch.setattr(stages, "add_piece", interrupted)
+    monkeypatch.setattr(stages, "apply_experts", interrupted)
     with pytest.raises(KeyboardInterrupt):
         model.generate(ids())
     np.testing.assert_array_equal(model.logits(ids()).logits, bits)

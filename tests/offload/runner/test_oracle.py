@@ -3,16 +3,27 @@
 import numpy as np
 import pytest
 from decoding import answered, forced, forced_logits
-from tiny import DATA, NAMES, PROMPTS, close, expected, ids, squeezed
+from tiny import DATA, NAMES, PROMPTS, close, expected, ids, on_instruction_set, squeezed
 
+from kimi_k3.kernels import library
 from kimi_k3.offload.generation.recorders import Recorder
 from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.trace import margins
 
+OTHER_SETS = library.instruction_sets()[1:]
+CASES = [
+    pytest.param((name, kernels), marks=[pytest.mark.slow] * (kernels in OTHER_SETS), id=f"{name}-{kernels}")
+    for name in NAMES
+    for kernels in ("jax", "auto", *OTHER_SETS)
+]
 
-@pytest.fixture(params=[(name, kernels) for name in NAMES for kernels in ("jax", "auto")], ids="-".join)
-def case(request):
+
+@pytest.fixture(params=CASES)
+def case(request, monkeypatch):
     name, kernels = request.param
+    if kernels in OTHER_SETS:
+        on_instruction_set(kernels, monkeypatch)
+        return name, squeezed(0, DATA / name, device="cpu"), expected(name)
     return name, squeezed(0, DATA / name, kernels=kernels), expected(name)
 
 

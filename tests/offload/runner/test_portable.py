@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from decoding import answered
+from sited import sites
 from tiny import DATA, K3, close, expected, ids, quiet
 
 from kimi_k3.kernels import backend
@@ -22,6 +23,7 @@ ALLOWED = """
     not or pad power reduce reduce_window remainder reshape return rsqrt scatter select shift_left shift_right_logical
     sign sine slice sort sqrt subtract tanh transpose while xor
 """
+CPU_ONLY = ["apply_experts", "empty_sums", "add_terms"]
 TYPES = {"i1", "i8", "ui8", "i32", "ui32", "i64", "ui64", "bf16", "f32"}
 
 
@@ -32,11 +34,11 @@ class Recorder:
     def __getattr__(self, name):
         return getattr(self.stage, name)
 
-    def __call__(self, *arguments):
-        traced = self.stage.trace(*arguments)
+    def __call__(self, *arguments, **sites):
+        traced = self.stage.trace(*arguments, **sites)
         if traced.jaxpr not in self.programs:
             self.programs[traced.jaxpr] = traced.lower(lowering_platforms=("METAL",)).as_text()
-        return self.stage(*arguments)
+        return self.stage(*arguments, **sites)
 
 
 @pytest.fixture
@@ -65,18 +67,20 @@ def test_the_portable_path_is_right_and_uses_only_allowed_operations(recorders):
         close(logprobs, logits[list(tokens)] - np.logaddexp.reduce(logits), 1e-3)
     run("k3-tiny", Ablation(share=0.7, masked=((1, 0),), random_seed=0), numerics="approx", backbone="int8")
     model = quiet(gpu="apple", kernels="jax")
+    model.logits(ids("prompt5"), capture=sites(model.config))
     model.runtime.runner.encode_images(
         list(make_prompt(model.runtime.checkpoint, [285], [open_image(K3 / "image.png")]).images)
     )
     state = stages.copy(stages.init_layer_state(model.config, True, 0, np.dtype(np.float32)))
-    stages.repeat_step(state.memory, state.latest)
+    stages.repeat_step(state.memory, state.latest, "jax")
     scores = np.ones((1, model.config.moe.experts), np.float32)
     routing = stages.router.Routing(None, None, stages.router.Scores(scores, scores, np.int32(1)))
-    stages.replay(model.config, routing, np.array([[0, 1]], np.int32))
+    replayed = stages.replay(model.config, routing, np.array([[0, 1]], np.int32))
+    stages.reweigh(model.config, replayed, scores[:, :2], scores)
     pool = stages.put_columns(np.zeros((2, 2 * scores.size), np.float32), [scores, scores], np.int32(1))
     stages.get_columns(pool, np.int32(1), 1, scores.size, "bfloat16")
 
-    assert [name for name, recorder in recorders.items() if not recorder.programs] == []
+    assert [name for name, recorder in recorders.items() if not recorder.programs] == CPU_ONLY
     text = "".join(program for recorder in recorders.values() for program in recorder.programs.values())
     operations = set(re.findall(r"(?<![#\w])(?:stablehlo|chlo|mhlo)\.\w+\b(?! =)", text))
     assert operations - {f"stablehlo.{name}" for name in ALLOWED.split()} == set()

@@ -6,8 +6,9 @@ import time
 import numpy as np
 import pytest
 from decoding import forced, forced_logits
-from tiny import ids, quiet, squeezed
+from tiny import DATA, ids, on_instruction_set, quiet, squeezed
 
+from kimi_k3.kernels import library
 from kimi_k3.offload.api.settings import make_settings
 from kimi_k3.offload.disk.files import File
 
@@ -58,6 +59,7 @@ def test_any_order_of_arrival(monkeypatch):
     assert all_logits(quiet(expert_cache=600_000, read_ahead=True)) == bits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", ["nvidia", "apple"])
 def test_any_tier(gpu):
     """Where a GPU is in use, that one is tested."""
@@ -74,3 +76,31 @@ def test_a_prefix_has_the_bits_that_it_has_in_a_longer_prompt():
     np.testing.assert_array_equal(
         model.logits(LONG[: CHUNK_ROWS + 3]).logits, model.logits(LONG).logits[: CHUNK_ROWS + 3]
     )
+
+
+def assert_any_stack_keeps_the_bits(model):
+    """Prompts of each size of chunk, alone and in each size of group; then decoding in each size of group."""
+    tokens = np.random.default_rng(0).integers(model.config.vocabulary, size=400, dtype=np.int32)
+    whole = model.logits(tokens).logits
+    for lengths in [5], [20], [100], [1, 8], [9, 140], [33, 257, 3]:
+        for length, result in zip(lengths, model.logits_batch([tokens[:n] for n in lengths]), strict=True):
+            np.testing.assert_array_equal(result.logits, whole[:length])
+    decoded = set()
+    for width in (1, 3, 34):
+        model.runtime.run(requests := [forced(model, tokens[:5], [7 + n, 100, 31]) for n in range(width)][::-1])
+        decoded.add(forced_logits(requests[-1]).tobytes())
+    assert len(decoded) == 1
+
+
+def test_any_stack_of_rows():
+    assert_any_stack_keeps_the_bits(quiet())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", library.instruction_sets())
+@pytest.mark.parametrize(
+    ("folder", "numerics"), [("k3-nano", "exact"), ("k3-nano", "approx"), (DATA / "linear-tiny", "approx")]
+)
+def test_any_stack_of_rows_on_each_instruction_set(monkeypatch, kernels, folder, numerics):
+    on_instruction_set(kernels, monkeypatch)
+    assert_any_stack_keeps_the_bits(quiet(folder, numerics=numerics, device="cpu"))

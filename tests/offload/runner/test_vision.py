@@ -15,7 +15,7 @@ from tiny import DATA, K3, add_tokenizer, close, expected, quiet, squeezed
 
 from kimi_k3 import K3Error, vision
 from kimi_k3.experiments import ablate
-from kimi_k3.experiments.sweep.corpus import read_corpus
+from kimi_k3.experiments.corpus.reading import read_corpus
 from kimi_k3.offload.generation.conversation import Conversation, check
 from kimi_k3.offload.generation.prompts import make_prompt, open_image
 

@@ -9,22 +9,37 @@ import sys
 import zlib
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 from command import kimi
 from safetensors import safe_open
-from tiny import K3, LAYER, all_tensors, close, edit_tensor, flip, ids, quiet, shard, single_file, squeezed
+from tiny import (
+    K3,
+    LAYER,
+    all_tensors,
+    close,
+    decode_mxfp4,
+    edit_tensor,
+    flip,
+    ids,
+    quiet,
+    shard,
+    single_file,
+    squeezed,
+)
 
 from kimi_k3 import K3Error
-from kimi_k3.offload.checkpoint import checked, int8
+from kimi_k3.kernels.quantize import quantize_mxfp4
+from kimi_k3.offload.checkpoint import checked, rounded
 from kimi_k3.offload.disk.files import CHECKED_BYTES
 
 BUILD = """
-import os, sys
+import dataclasses, os, sys
 from kimi_k3.offload import load
-from kimi_k3.offload.checkpoint import int8
+from kimi_k3.kernels.quantize import ROUNDINGS
 
-calls, quantize = [], int8.quantize_int8
+calls, quantize = [], ROUNDINGS["int8"].quantize
 
 def counted(weights):
     calls.append(None)
@@ -32,7 +47,7 @@ def counted(weights):
         os.kill(os.getpid(), 9)
     return quantize(weights)
 
-int8.quantize_int8 = counted
+ROUNDINGS["int8"] = dataclasses.replace(ROUNDINGS["int8"], quantize=counted)
 load(sys.argv[1], backbone="int8", progress=False).logits([1])
 """
 
@@ -42,15 +57,16 @@ def build(folder, die_at=0):
 
 
 def copies(home):
-    return {path.name: path.stat().st_ino for path in home.glob("int8-v1/*/*.safetensors")}
+    return {path.name: path.stat().st_ino for path in home.glob("*-v1/*/*.safetensors")}
 
 
-def logits(folder=K3):
-    return quiet(folder, backbone="int8").logits(ids()).logits
+def logits(folder=K3, backbone="int8"):
+    return quiet(folder, backbone=backbone).logits(ids()).logits
 
 
-def test_it_is_the_model_with_each_projection_rounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(int8, "PIECE_WEIGHTS", 500)
+@pytest.mark.parametrize("backbone", ["int8", "mxfp4"])
+def test_it_is_the_model_with_each_projection_rounded(tmp_path, monkeypatch, backbone):
+    monkeypatch.setattr(rounded, "PIECE_WEIGHTS", 500)
     tensors = all_tensors(K3)
     for name, array in tensors.items():
         untouched = ("embed_tokens", "_res_proj", "moe.gate.", ".experts.")
@@ -58,7 +74,10 @@ def test_it_is_the_model_with_each_projection_rounded(tmp_path, monkeypatch):
             values = array.astype(np.float32)
             scales = np.abs(values).max(axis=1, keepdims=True) / np.float32(127)
             tensors[name] = np.rint(values / scales) * scales
-    close(logits(), quiet(single_file(tmp_path / "rounded", tensors)).logits(ids()).logits, 1e-3)
+            if backbone == "mxfp4" and values.shape[1] % 32 == 0:
+                packed = jax.device_get(jax.jit(quantize_mxfp4)(values))
+                tensors[name] = decode_mxfp4(packed.codes, packed.scales)
+    close(logits(backbone=backbone), quiet(single_file(tmp_path / "rounded", tensors)).logits(ids()).logits, 1e-3)
 
 
 def test_it_is_versioned_safetensors_and_built_once(home):
@@ -70,6 +89,16 @@ def test_it_is_versioned_safetensors_and_built_once(home):
     with safe_open(next(home.glob("int8-v1/*/layer-003.*.safetensors")), "numpy") as file:
         assert (file.metadata()["format"], file.metadata()["version"]) == ("kimi-k3-int8", "1")
         assert file.get_tensor(f"{LAYER}.3.self_attn.o_proj.weight_int8").dtype == np.int8
+
+
+def test_the_mxfp4_copy_is_stored_beside_the_int8_copy(home):
+    logits()
+    logits(backbone="mxfp4")
+    assert [len(list(home.glob(f"{name}/*/*.safetensors"))) for name in ("int8-v1", "mxfp4-v1")] == [10, 10]
+    with safe_open(next(home.glob("mxfp4-v1/*/layer-003.*.safetensors")), "numpy") as file:
+        assert (file.metadata()["format"], file.metadata()["version"]) == ("kimi-k3-mxfp4", "1")
+        suffixes = {name.partition(".weight")[2] for name in file.offset_keys()}
+    assert suffixes == {"", "_packed", "_scale", "_int8", "_row_scale"}  # k3-tiny's width of 56 is no multiple of 32
 
 
 def test_a_changed_source_is_never_served_stale_even_with_its_time_put_back(folder, home, tmp_path):
@@ -122,21 +151,22 @@ def test_a_disk_that_fills_leaves_nothing_partial(home, monkeypatch):
 
 
 def damage(home):
-    path = next(home.glob("int8-v1/*/layer-003.*.safetensors"))
+    path = next(home.glob("*-v1/*/layer-003.*.safetensors"))
     flip(path, path.stat().st_size // 2, 0x40)
     return path
 
 
-def test_damage_is_found_by_doctor_and_rebuilt_by_the_next_run(home, caplog):
+@pytest.mark.parametrize("backbone", ["int8", "mxfp4"])
+def test_damage_is_found_by_doctor_and_rebuilt_by_the_next_run(home, caplog, backbone):
     def damaged():
-        run = kimi("doctor", "--model", K3, "--json")
+        run = kimi("doctor", "--model", K3, "--backbone", backbone, "--json")
         found = json.loads(run.out)["damaged"]
         assert run.status == bool(found)
         return found
 
-    before, first, path = logits(), copies(home), damage(home)
+    before, first, path = logits(backbone=backbone), copies(home), damage(home)
     assert damaged() == [str(path)]
-    np.testing.assert_array_equal(logits(), before)
+    np.testing.assert_array_equal(logits(backbone=backbone), before)
     assert f"{path} is damaged, and is being rebuilt" in caplog.text
     assert (damaged(), len(copies(home).items() & first.items())) == ([], 9)
 

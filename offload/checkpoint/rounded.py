@@ -1,4 +1,4 @@
-"""The int8 copy of a backbone: a safetensors file for each layer, in the user's cache folder.
+"""A rounded copy of a backbone, in int8 or MXFP4: a safetensors file for each layer, in the user's cache folder.
 
 A file's name holds a digest of the stamps of the shards that it came from. So a changed source finds no
 copy. Beside each file are its checksums, so a damaged one is noticed and rebuilt.
@@ -8,7 +8,7 @@ import hashlib
 import os
 from collections import ChainMap, deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,22 +20,23 @@ from absl import logging
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
-from kimi_k3.kernels.quantize import quantize_int8
+from kimi_k3.kernels.quantize import Rounding, rounding_for
 from kimi_k3.offload.checkpoint.checked import CheckedFile, Summer
 from kimi_k3.offload.checkpoint.index import WeightIndex
-from kimi_k3.offload.checkpoint.schema import INT8_SUFFIXES
-from kimi_k3.offload.checkpoint.shards import DTYPES, Form, Shard, Source, Tensor, as_bytes
+from kimi_k3.offload.checkpoint.schema import SUFFIXES
+from kimi_k3.offload.checkpoint.shards import Form, Shard, Source, Tensor, as_bytes
+from kimi_k3.offload.disk.ahead import map_ahead
 from kimi_k3.offload.disk.files import home
 from kimi_k3.offload.disk.locks import exclusive
 from kimi_k3.offload.disk.writing import make_folder, require_space
 from kimi_k3.offload.machine.limits import usable_cores
 from kimi_k3.offload.machine.progress import Terminal
 
-VERSION = 1
+VERSIONS = {"int8": 1, "mxfp4": 1}
 PIECE_WEIGHTS = 1 << 21  # about 15 MB a thread, so a build fits in any budget that the model itself fits in
-THREADS = min(8, usable_cores() + 1)
+MOST_THREADS = 8
 
-Originals = list[tuple[Tensor, bool]]  # and whether each is rounded or copied
+Originals = list[tuple[Tensor, Rounding | None]]  # and how each is rounded, unless it is copied
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,13 @@ def can_round(index: WeightIndex) -> bool:
     return any(spec.role == "projection" and spec.name in index.source for spec in index.schema.without_experts())
 
 
-class Int8Copy:
+class RoundedCopy:
     """`source` gives the places of all tensors at once, so memory can be planned before `build` is called."""
 
-    def __init__(self, original: WeightIndex, checkpoint: Path) -> None:
+    def __init__(self, original: WeightIndex, checkpoint: Path, backbone: str) -> None:
+        self.backbone, self.title, self._version = backbone, f"the {backbone} copy", VERSIONS[backbone]
         checkpoint = checkpoint.resolve()
-        self.folder = home() / f"int8-v{VERSION}" / f"{checkpoint.name[:64]}-{_digest(str(checkpoint))}"
+        self.folder = home() / f"{backbone}-v{self._version}" / f"{checkpoint.name[:64]}-{_digest(str(checkpoint))}"
         schema = original.schema
         self._parts = [
             self._describe(f"layer-{layer:03}", original, [schema.attention(layer), schema.feed_forward(layer)])
@@ -68,19 +70,20 @@ class Int8Copy:
 
     def _describe(self, name: str, original: WeightIndex, specs: Any) -> _Part:
         forms: dict[str, Form] = {}
-        originals = []
+        originals: Originals = []
         for spec in jax.tree.leaves(specs):
             for stored in original.stored_names(spec):
                 tensor = original.source[stored]
-                rounded = spec.role == "projection" and stored == spec.name  # a packed matrix is smaller as it is
-                originals.append((tensor, rounded))
-                if rounded:
-                    codes, scales = (stored + suffix for suffix in INT8_SUFFIXES)
-                    forms |= {codes: (DTYPES["I8"], tensor.shape), scales: (DTYPES["F32"], tensor.shape[:1])}
+                unpacked = spec.role == "projection" and stored == spec.name  # a packed matrix is not rounded twice
+                rounding = rounding_for(self.backbone, tensor.shape[1]) if unpacked else None
+                originals.append((tensor, rounding))
+                if rounding:
+                    names = (stored + suffix for suffix in SUFFIXES[rounding.name])
+                    forms.update(zip(names, rounding.layouts(*tensor.shape), strict=True))
                 else:
                     forms[stored] = (tensor.dtype, tensor.shape)
         stamps = sorted(f"{file.name}:{file.stamp()}" for file in {tensor.file for tensor, _ in originals})
-        metadata = {"format": "kimi-k3-int8", "version": str(VERSION), "source": " ".join(stamps)}
+        metadata = {"format": f"kimi-k3-{self.backbone}", "version": str(self._version), "source": " ".join(stamps)}
         path = self.folder / f"{name}.{_digest(' '.join([*stamps, *forms]))}.safetensors"
         shard = Shard(path, forms, metadata)
         file = CheckedFile(path, shard.size, self.folder / "lock", partial(_write, shard, originals))
@@ -90,24 +93,24 @@ class Int8Copy:
         """Write the files that are missing. A second process waits, and then finds the work done."""
         try:
             if self.missing_bytes():
-                with exclusive(make_folder(self.folder) / "lock", "building the int8 copy"):
+                with exclusive(make_folder(self.folder) / "lock", f"building {self.title}"):
                     self._build_missing(terminal)
         except OSError as error:
-            raise K3Error(f"Cannot build the int8 copy in {self.folder}: {error.strerror}. {_CURE}") from error
+            raise K3Error(f"Cannot build {self.title} in {self.folder}: {error.strerror}. {_CURE}") from error
         self._find_checksums(self._parts, terminal)
 
     def damaged(self, terminal: Terminal) -> list[Path]:
         """Read all that has been built."""
         built = [part for part in self._parts if part.shard.path.exists()]
         self._find_checksums(built, terminal)
-        with terminal.counting("Checking the int8 copy", sum(part.shard.size for part in built)) as advance:
+        with terminal.counting(f"Checking {self.title}", sum(part.shard.size for part in built)) as advance:
 
             def is_sound(part: _Part) -> bool:
                 sound = part.file.is_sound()
                 advance(part.shard.size)
                 return sound
 
-            with ThreadPoolExecutor(THREADS) as pool:
+            with ThreadPoolExecutor(_threads()) as pool:
                 verdicts = list(pool.map(is_sound, built))
         return [part.shard.path for part, sound in zip(built, verdicts, strict=True) if not sound]
 
@@ -125,9 +128,9 @@ class Int8Copy:
         outdated = [path for part in missing for path in self.folder.glob(f"{part.name}.*")]
         for path in [*outdated, *self.folder.glob(".*.partial")]:
             path.unlink()
-        require_space(self.folder, sum(part.shard.size for part in missing), "the int8 copy", _CURE)
+        require_space(self.folder, sum(part.shard.size for part in missing), self.title, _CURE)
         total = len(self._parts)
-        with terminal.task("Building the int8 copy", total) as report:
+        with terminal.task(f"Building {self.title}", total) as report:
             for done, part in enumerate(missing, total - len(missing)):
                 report(done)
                 _write(part.shard, part.originals, part.file)
@@ -135,7 +138,7 @@ class Int8Copy:
     def _find_checksums(self, parts: list[_Part], terminal: Terminal) -> None:
         """The first release stored none. They are made from the checkpoint, since the copy may be damaged already."""
         lacking = [part for part in parts if not part.file.load_checksums()]
-        with terminal.task("Making the int8 copy's checksums, once", len(lacking)) as report:
+        with terminal.task(f"Making {self.title}'s checksums, once", len(lacking)) as report:
             for done, part in enumerate(lacking):
                 report(done)
                 deque(_contents(part.shard, part.originals, summer := Summer()), maxlen=0)
@@ -161,30 +164,30 @@ def _write(shard: Shard, originals: Originals, file: CheckedFile) -> None:
 def _contents(shard: Shard, originals: Originals, summer: Summer) -> Iterator[NDArray[Any]]:
     """All that follows the header. The summer is given the whole file."""
     summer.add(memoryview(shard.header))
-    with ThreadPoolExecutor(THREADS) as pool:
+    with ThreadPoolExecutor(_threads()) as pool:
         for piece in (piece for original in originals for piece in _convert(pool, *original)):
             summer.add(as_bytes(piece))
             yield piece
 
 
-def _convert(pool: ThreadPoolExecutor, tensor: Tensor, rounded: bool) -> Iterator[NDArray[Any]]:
+def _convert(pool: ThreadPoolExecutor, tensor: Tensor, rounding: Rounding | None) -> Iterator[NDArray[Any]]:
     """A tensor's bytes in the copy, a few rows at a time: as they are, or its codes and then its scales."""
 
     def convert(rows: Tensor) -> tuple[NDArray[Any], ...]:
-        return quantize_int8(rows.read()) if rounded else (rows.read(),)
+        return rounding.quantize(rows.read()) if rounding else (rows.read(),)
 
     step = max(1, PIECE_WEIGHTS // int(np.prod(tensor.shape[1:])))
-    starts = deque(range(0, tensor.shape[0], step))
-    running: deque[Future[tuple[NDArray[Any], ...]]] = deque()
+    pieces = (tensor.rows(start, start + step) for start in range(0, tensor.shape[0], step))
     scales: list[NDArray[Any]] = []
-    while starts or running:
-        while starts and len(running) <= THREADS:
-            start = starts.popleft()
-            running.append(pool.submit(convert, tensor.rows(start, start + step)))
-        values, *row_scales = running.popleft().result()
+    for values, *row_scales in map_ahead(pool, convert, pieces, _threads()):
         scales += row_scales
         yield values
     yield from scales
+
+
+def _threads() -> int:
+    """One more than the cores, since each waits for the disk part of the time."""
+    return min(MOST_THREADS, usable_cores() + 1)
 
 
 def _digest(text: str) -> str:

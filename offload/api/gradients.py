@@ -1,0 +1,169 @@
+"""Gradients of a metric of the logits: planning the memory, and running prompts up and down in waves."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kimi_k3.captures import CaptureLike, resolve
+from kimi_k3.errors import K3Error, in_brief
+from kimi_k3.kernels import is_native
+from kimi_k3.offload.api.results import Gradients
+from kimi_k3.offload.api.runtime import Runtime
+from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.generation.budget import require_positions
+from kimi_k3.offload.generation.prompts import Prompt
+from kimi_k3.offload.generation.recorders import CaptureRecorder, Recorder
+from kimi_k3.offload.generation.stats import Timing
+from kimi_k3.offload.machine.settings import PROMPT_STACKS
+from kimi_k3.offload.memory import footprint
+from kimi_k3.offload.memory.plan import Plan
+from kimi_k3.offload.memory.planner import Workload
+from kimi_k3.offload.runner import batch
+from kimi_k3.offload.runner.reverse import Found, ReversePass
+from kimi_k3.offload.runner.selection import Selection, edit_bytes
+from kimi_k3.offload.runner.spec import RunSpec
+from kimi_k3.sites import INTEGER
+
+Metric = Callable[[Any], Any]  # from a prompt's logits [tokens, vocabulary] to a scalar, in JAX
+
+
+class Item(NamedTuple):
+    prompt: Prompt
+    metric: Metric
+    recorder: Recorder  # which asks for the sites to differentiate
+
+
+class Reversal:
+    """Making one plans its waves, and so refuses what cannot fit. A wave is as many prompts as the budget holds."""
+
+    def __init__(self, runtime: Runtime, spec: RunSpec, items: list[Item], apart_layers: int = 0) -> None:
+        """`apart_layers` is the number of layers whose `expert_out` is differentiated."""
+        self._runtime, self._spec, self._items = runtime, spec, items
+        self._apart_layers = apart_layers + spec.edits.sites.count("expert_out")
+        self.waves: list[tuple[range, Plan]] = []
+        for number, item in enumerate(items):
+            require_positions(runtime.config, len(item.prompt.ids))
+            try:
+                longer = range(self.waves[-1][0].start, number + 1)
+                self.waves[-1] = longer, self._plan(longer)
+            except (IndexError, K3Error):
+                self.waves.append((range(number, number + 1), self._plan(range(number, number + 1))))
+
+    def run(
+        self, wave: range, last_layer: int = 0
+    ) -> tuple[list[float], Iterator[tuple[int, int, batch.Chunk, Found]]]:
+        """Arrange the wave's plan first. Returns each item's value; and
+        as the pass down is iterated: a layer, an item's number, a chunk and its sites."""
+        runner, items = self._runtime.runner, {batch.Sequence(self._spec): number for number in wave}
+        vectors = runner.encode_images([placed for number in wave for placed in self._items[number].prompt.images])
+        chunks: list[batch.Chunk] = []
+        for sequence, number in items.items():
+            prompt, _, recorder = self._items[number]
+            images = {placed.start: placed.vectors(vectors) for placed in prompt.images}
+            chunks += map(recorder.ask, batch.cut(sequence, prompt.ids, 0, runner.settings.chunk_rows, images=images))
+        reverse, values = ReversePass(runner, chunks), []
+        logits = reverse.up()
+        for sequence, number in items.items():
+            with runner.working():
+                value, gradient = jax.value_and_grad(self._items[number].metric)(jnp.asarray(logits[sequence]))
+            values.append(float(value))
+            logits[sequence] = np.asarray(gradient)
+            if not (np.isfinite(value) and np.isfinite(logits[sequence]).all()):
+                raise K3Error("The metric or its gradient is NaN or infinite.")
+        layers = reverse.down(logits, last_layer)
+        return values, ((layer, items[c.sequence], c, own) for layer, found in layers for c, own in found.items())
+
+    def _plan(self, wave: range) -> Plan:
+        config, settings, spec = self._runtime.config, self._runtime.settings, self._spec
+        items, rows, native = self._items[wave.start : wave.stop], settings.chunk_rows, is_native(spec.kernels)
+        lengths = [len(item.prompt.ids) for item in items]
+        chunks, capacity = sum(-(-length // rows) for length in lengths), footprint.capacity_for(max(lengths))
+        kept = (
+            footprint.kept_bytes(config, spec.top_k)
+            + self._apart_layers * footprint.FLOAT * spec.top_k * config.expert_width
+        )
+        held = (len(items) + 3) * footprint.layer_state_bytes(config, capacity)[1]
+        held += footprint.tower_bytes(config, [placed for item in items for placed in item.prompt.images])
+        held += 3 * sum(item.recorder.held_bytes for item in items)
+        row_bytes = 2 * max(item.recorder.row_bytes for item in items) + edit_bytes(config, spec)
+        needs = self._runtime.planner.needs(
+            Workload((), chunks, rows, spec.top_k, chunks * rows * kept, held, 1, row_bytes)
+        )
+        group_rows = min(PROMPT_STACKS[-1], chunks * rows) if native else rows
+        workspace = footprint.reverse_workspace_bytes(config, rows, group_rows, capacity, native)
+        rounding = (spec.rounded != self._runtime.spec.rounded) * max(needs.block_bytes) // 2
+        needs = replace(
+            needs,
+            workspace_bytes=max(needs.workspace_bytes, workspace + bool(settings.gpu) * footprint.decoded_bytes(config))
+            + rounding,
+            chunk_bytes=needs.chunk_bytes + footprint.reverse_chunk_bytes(config, rows),
+            least_chunks=chunks,
+        )
+        try:
+            return self._runtime.planner.spend(needs)
+        except K3Error as error:
+            results = format_size(self._runtime.planner.reserved.get("this call", 0))
+            raise K3Error(
+                f"{error} The reverse pass keeps {format_size(kept)} for each of {sum(lengths):,} tokens, and its "
+                f"results take {results}."
+            ) from error
+
+
+def differentiate(
+    runtime: Runtime, spec: RunSpec, prompts: list[Prompt], metrics: Sequence[Metric], wrt: CaptureLike
+) -> list[Gradients]:
+    config, wanted = runtime.config, resolve(runtime.config, wrt)
+    if not wanted:
+        raise K3Error("wrt names no site. Give a list such as ['embedding', 'expert_weights'].")
+    if any(own.site == INTEGER for own in wanted):
+        raise K3Error(f"{INTEGER} are integers, and have no gradient. Ask for expert_weights.")
+    if any(own.capture.reduce for own in wanted):
+        raise K3Error("A site in wrt may have `positions`, but no `reduce`.")
+    runtime.require_reach(spec, [(len(prompt.ids), len(prompt.ids)) for prompt in prompts])
+    values, gradients = [], []
+    for prompt, metric in zip(prompts, metrics, strict=True):
+        _check_metric(metric, length := len(prompt.ids), config.vocabulary)
+        selection = Selection(config, spec, wanted, length, runtime.settings.chunk_rows)
+        values.append(CaptureRecorder(selection, length, length))
+        gradients.append(CaptureRecorder(selection, length, length))
+    items = list(map(Item._make, zip(prompts, metrics, values, strict=True)))
+    with runtime.turn(2 * sum(own.nbytes for own in values) + spec.edits.nbytes):
+        runtime.agree(spec, prompts, wrt=[own.key for own in wanted])
+        reversal = Reversal(runtime, spec, items, len({own.layer for own in wanted if own.site == "expert_out"}))
+        runtime.get_ready(spec, plan := reversal.waves[0][1], plan, [len(prompt.ids) for prompt in prompts], 0)
+        runtime.runner.traffic.reset()
+        results, timing = list[float](), Timing()
+        for wave, plan in reversal.waves:
+            with timing.loading():
+                runtime.runner.arrange(plan)
+            with timing.reading():
+                own, layers = reversal.run(wave, min(own.layer for own in wanted))
+                for layer, number, chunk, found in layers:
+                    values[number].add_layer(layer, chunk, found.values)
+                    gradients[number].add_layer(layer, chunk, found.gradients)
+            results += own
+        stats = timing.stats(runtime.runner.traffic)
+    variant = runtime.variant(spec)
+    return [
+        Gradients(p.ids, value, back.results(len(p.ids)), forth.results(len(p.ids)), variant, stats)
+        for p, value, back, forth in zip(prompts, results, gradients, values, strict=True)
+    ]
+
+
+def _check_metric(metric: Metric, tokens: int, vocabulary: int) -> None:
+    form = f"The metric must be a JAX function from the logits [{tokens}, {vocabulary}] to a float scalar"
+    try:
+        result = jax.eval_shape(lambda logits: metric(logits), jax.ShapeDtypeStruct((tokens, vocabulary), np.float32))
+    except Exception as error:
+        raise K3Error(f"{form}. It raised {in_brief(error)}.") from error
+    if not isinstance(result, jax.ShapeDtypeStruct) or result.shape or not jnp.issubdtype(result.dtype, jnp.floating):
+        shown = (
+            f"{result.dtype} {list(result.shape)}"
+            if isinstance(result, jax.ShapeDtypeStruct)
+            else type(result).__name__
+        )
+        raise K3Error(f"{form}. It returns {shown}.")

@@ -1,0 +1,80 @@
+"""Applying all the routed experts that have arrived in one call of the CPU's kernels."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from numpy.typing import NDArray
+
+from kimi_k3.config import Config
+from kimi_k3.kernels.cpu import Choices
+from kimi_k3.offload.checkpoint.blocks import Packed
+from kimi_k3.offload.disk.buffers import integers
+from kimi_k3.offload.runner import stages
+from kimi_k3.offload.runner.expert_routes import Route, Sum, sorted_choices
+
+CALL_SIZES = (16, 128)  # the experts of a call are padded to one of these, so that few programs compile
+
+
+class GroupedExperts:
+    """Groups of one kind, laid end to end in a pool of rows.
+
+    A prompt's experts must come in ascending order, and are added as they come. A decoded token's may come in any
+    order: each of its terms has a row of its own, and they are added at the end, in the order of its route.
+    """
+
+    def __init__(self, config: Config, routes: list[Route]) -> None:
+        self._config, self._routes, self._k = config, routes, max(route.ids.shape[1] for route in routes)
+        *self._starts, rows = np.cumsum([0, *(route.rows for route in routes)]).tolist()
+        self._rows = 1 << (rows - 1).bit_length() if routes[1:] else rows
+        order, self._counts = sorted_choices(routes, config.moe.experts)
+        self._firsts = np.cumsum(self._counts) - self._counts
+        cells = np.arange(self._rows * self._k, dtype=np.int32).reshape(self._rows, self._k)
+        own = (cells[start:][: len(r.ids), : r.ids.shape[1]] for start, r in zip(self._starts, routes, strict=True))
+        self._cells = np.concatenate([part.ravel() for part in own])[order]  # of each choice, in [rows, k]
+
+        table = Choices(*(np.zeros(cells.size, dtype) for dtype in (np.int32, np.int32, np.float32)))
+        table.sources[: len(order)] = self._cells // self._k
+        table.targets[: len(order)] = self._cells if routes[0].is_decoding else self._cells // self._k
+        table.weights[: len(order)] = np.concatenate([route.weights.ravel() for route in routes])[order]
+        self._choices = jax.device_put(table) if routes[1:] else table
+        targets = cells.size if routes[0].is_decoding else self._rows
+        self._totals, self._norms = stages.empty_sums(targets, config.expert_width, cells.size)
+
+    def put_input(self, place: int, z: Float[Array, "rows latent"]) -> None:
+        if not self._routes[1:]:
+            self._inputs = z
+            return
+        if place == 0:
+            self._inputs = jnp.zeros((self._rows, z.shape[1]), jnp.float32)
+        self._inputs = stages.put_columns(self._inputs, [z], integers(self._starts[place]))
+
+    def apply(self, arrived: dict[int, Packed]) -> Any:
+        chosen, route = [expert for expert in arrived if self._counts[expert]], self._routes[0]
+        while experts := chosen[: CALL_SIZES[-1]]:
+            size, chosen = next(size for size in CALL_SIZES if size >= len(experts)), chosen[len(experts) :]
+            spans = np.zeros((size, 2), np.int32)
+            spans[: len(experts)] = np.stack([self._firsts[experts], self._counts[experts]], axis=1)
+            group = [arrived[expert] for expert in experts] + [arrived[experts[0]]] * (size - len(experts))
+            arrays = spans, self._inputs, self._choices, self._totals, self._norms
+            self._totals, self._norms = stages.apply_experts(self._config, group, *arrays, route.kernels, route.dtype)
+        return self._norms
+
+    def get_sum(self, place: int) -> Sum:
+        route, start = self._routes[place], self._starts[place]
+        if route.is_decoding:
+            total = stages.add_terms(self._totals, integers(start), route.rows, self._k)
+        else:
+            total = stages.get_rows(self._totals, integers(start), route.rows) if self._routes[1:] else self._totals
+        return Sum(
+            total, self._norms_by_token[start:][: len(route.ids), : route.ids.shape[1]] if route.with_norms else None
+        )
+
+    @functools.cached_property
+    def _norms_by_token(self) -> NDArray[np.float32]:
+        norms = np.zeros((self._rows, self._k), np.float32)
+        norms.reshape(-1)[self._cells] = np.asarray(self._norms)[: len(self._cells)]
+        return norms

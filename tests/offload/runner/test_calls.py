@@ -1,0 +1,79 @@
+"""What a layer costs the host, in counts that do not depend on the machine."""
+
+import re
+from collections import Counter
+
+import jax
+import numpy as np
+import pytest
+from decoding import ask
+from tiny import ids, quiet, replanned
+
+from kimi_k3.kernels import is_native
+from kimi_k3.offload.runner import loop, stages
+
+KDA, MLA = 2, 3  # layers with experts
+
+
+def counts(model, requests, passes, monkeypatch):
+    """For each layer of the last of so many passes: the stages called, the kernels that they call, and the waits."""
+    if not is_native(model.runtime.spec.kernels):
+        pytest.skip("counts the calls of the CPU's kernels")
+    by_layer, run_layer, seen = {}, loop.run_layer, Counter()
+
+    def counted(name, function):
+        def call(*arguments):
+            seen[name] += 1
+            if name != "waits":
+                seen["stages"] += 1
+                seen.update(re.findall(r"@(k3_\w+)", function.lower(*arguments).as_text()))
+            return function(*arguments)
+
+        return call
+
+    def counted_layer(layer, *arguments):
+        seen.clear()
+        run_layer(layer, *arguments)
+        by_layer[layer] = seen.copy()
+
+    with model.runtime.submitted(requests) as step:
+        for _ in range(passes - 1):
+            step()
+        for name, stage in list(vars(stages).items()):
+            if isinstance(stage, jax.stages.Wrapped):
+                monkeypatch.setattr(stages, name, counted(name, stage))
+        for name in ("block_until_ready", "device_get"):
+            monkeypatch.setattr(jax, name, counted("waits", getattr(jax, name)))
+        monkeypatch.setattr(loop, "run_layer", counted_layer)
+        step()
+    return by_layer
+
+
+def in_memory(model):
+    model.runtime.runner.weights.preferred = {layer: list(range(32)) for layer in model.config.moe_layers}
+    return model
+
+
+@pytest.mark.parametrize("requests", [1, 8])
+def test_a_decoded_layer_makes_few_calls_and_one_wait(requests, monkeypatch):
+    model = in_memory(quiet())
+    layers = counts(model, [ask(model, [n, 7]) for n in range(requests)], 2, monkeypatch)
+    for seen in layers[KDA], layers[MLA]:
+        assert (seen["stages"], seen["waits"]) == (9 + 2 * requests, 1)
+        assert (seen["k3_multiply"], seen["k3_apply_experts"]) == (7, 1)
+    assert (layers[KDA]["k3_delta_rule"], layers[MLA]["k3_attend"]) == (requests, requests)
+
+
+def test_a_paged_layer_waits_before_each_buffer_is_reused(monkeypatch):
+    model = replanned(quiet(expert_cache=0), resident=frozenset())
+    seen = counts(model, [ask(model, [5])], 2, monkeypatch)[KDA]
+    assert seen["waits"] == 3 + seen["apply_experts"]
+
+
+def test_the_chunks_of_several_prompts_meet_each_weight_in_one_product(monkeypatch):
+    model = in_memory(quiet())
+    prompts = np.resize(ids(), 300), ids("prompt5"), ids("prompt37")[:20]
+    seen = counts(model, [ask(model, p, 1, top_k=k) for p, k in zip(prompts, (4, 2, 3), strict=True)], 1, monkeypatch)[
+        KDA
+    ]
+    assert (seen["attend"], seen["k3_multiply"], seen["k3_apply_experts"], seen["waits"]) == (5, 7, 1, 3)

@@ -1,0 +1,25 @@
+import numpy as np
+from tiny import quiet
+
+from kimi_k3.offload.runner.batch import Chunk, Sequence
+from kimi_k3.offload.runner.groups import grouped
+from kimi_k3.offload.runner.spec import released_spec
+
+
+def layout(kernels, sizes):
+    sequence = Sequence(released_spec(quiet().config, kernels))
+    groups = grouped(Chunk(sequence, 0, np.zeros(tokens, np.int32), rows) for tokens, rows in sizes)
+    return [(group.kernels, group.rows, [(member.start, member.rows) for member in group.members]) for group in groups]
+
+
+def test_short_chunks_take_few_rows_and_decoding_has_its_own_groups_and_kernels():
+    assert layout("amx", [(5, 128), (128, 128), (9, 128), (1, 1), (1, 1), (1, 128)]) == [
+        ("amx", 256, [(0, 8), (8, 128), (136, 32)]),
+        ("avx512", 8, [(0, 1), (1, 1)]),
+        ("amx", 8, [(0, 8)]),
+    ]
+    assert [rows for _, rows, _ in layout("avx2", [(128, 128)] * 5 + [(1, 1)] * 33)] == [512, 128, 32, 1]
+
+
+def test_other_kernels_keep_one_shape_for_a_chunk():
+    assert layout("cuda", [(5, 512), (7, 512), (1, 1), (1, 1)]) == [("cuda", n, [(0, n)]) for n in (512, 512, 1, 1)]

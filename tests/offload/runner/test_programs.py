@@ -1,0 +1,38 @@
+"""Compiled programs do not pile up until XLA crashes."""
+
+import jax
+import numpy as np
+import pytest
+from tiny import ids, quiet
+
+from kimi_k3.offload.runner import programs
+
+pytestmark = pytest.mark.skipif(not programs.MOST_MAPS.exists(), reason="the limit is Linux's")
+
+
+@pytest.fixture
+def limit(monkeypatch, tmp_path):
+    (file := tmp_path / "max_map_count").write_text("1000000\n")
+    monkeypatch.setattr(programs, "MOST_MAPS", file)
+    monkeypatch.setattr(programs, "SECONDS_BETWEEN_COUNTS", 0)
+    return file
+
+
+@pytest.mark.slow
+def test_the_programs_of_old_policies_are_dropped_near_the_limit_and_no_bit_changes(limit):
+    model = quiet()
+    runs = [model.logits(ids("prompt5"), policy=f"random={seed}").logits for seed in range(5)]
+    before = programs.count_maps()
+    limit.write_text(f"{before + 10}\n")
+    np.testing.assert_array_equal(model.logits(ids("prompt5"), policy="random=0").logits, runs[0])
+    assert programs.count_maps() < before
+
+
+def test_maps_that_are_not_programs_cause_one_drop_and_no_more(limit, monkeypatch):
+    maps, dropped_at, kept = {"programs": 0}, [], programs.Programs()
+    limit.write_text("1000\n")
+    monkeypatch.setattr(programs, "count_maps", lambda: 800 + maps["programs"])
+    monkeypatch.setattr(jax, "clear_caches", lambda: dropped_at.append(maps["programs"]) or maps.update(programs=0))
+    for maps["programs"] in (10, 20, 140, 160):
+        kept.make_room()
+    assert dropped_at == [10, 160]
