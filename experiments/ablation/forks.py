@@ -1,17 +1,20 @@
 """Free generation under each arm, since a small KL can hide text that falls apart."""
 
 import contextlib
+import itertools
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from kimi_k3.experiments.corpus.documents import Document
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep.arms import Arm
-from kimi_k3.experiments.sweep.corpus import Document
-from kimi_k3.experiments.sweep.quality import Row
+from kimi_k3.experiments.sweep.figures import Row
 from kimi_k3.experiments.sweep.study import Study
+from kimi_k3.experiments.sweep.waves import rounding_bytes
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request
 
@@ -23,7 +26,8 @@ def continue_prompts(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     """The texts, decoded or from an earlier run. They are stored at once, so a failure in the report keeps them."""
     name, hosts = f"generations-{tokens}", study.runtime.settings.hosts
     stored = study.store.kept(name) if hosts.index == 0 else None
-    if not hosts.tell(stored is not None)[0]:
+    names = [arm.name for arm in arms]
+    if not study.tell(stored is not None and list(dict.fromkeys(stored["arm"].to_pylist())) == names):
         stored = _decode(study, arms, tokens)
         if hosts.index == 0:
             study.store.keep(name, stored)
@@ -38,8 +42,12 @@ def _decode(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     firsts = {document.domain: n for n, document in reversed(list(enumerate(study.documents)))}
     documents = list(dict.fromkeys([*sorted(firsts.values()), *range(len(study.documents))]))[:PROMPTS]
     prompts = [_opening(study.documents[n]) for n in documents]
-    requests = [Request(prompt, arm.spec, tokens, logprobs=2) for prompt in prompts for arm in arms]
-    with contextlib.closing(study.runtime.reopened(arms[0].spec)) as runtime:  # a sweep has no use for the int8 copy
+    specs = [replace(arm.spec, by_layer=()) for arm in arms]
+    requests = [Request(prompt, spec, tokens, logprobs=2) for prompt in prompts for spec in specs]
+    # A sweep has no use for the rounded copy. Arms with several backbones round the original as they go.
+    is_alike = all(spec.rounded == specs[0].rounded and not spec.simulated for spec in specs)
+    with contextlib.closing(study.runtime.reopened(specs[0] if is_alike else study.runtime.spec)) as runtime:
+        runtime.planner.reserved["rounding"] = 0 if is_alike else rounding_bytes(runtime.planner, specs)
         disk_bytes = runtime.run(requests).disk_bytes
     outputs = [request.token_ids for request in requests]
     margins = [[score.best[0][1] - score.best[1][1] for score in request.scores] for request in requests]
@@ -70,13 +78,17 @@ def repetition_rate(ids: list[int]) -> float:
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
 
-def report_forks(report: Report, arms: list[Row], table: pa.Table) -> None:
+def add_forks(arms: list[Row], table: pa.Table) -> None:
     rows = table.to_pylist()
     for arm in arms:
         own = [row for row in rows if row["arm"] == arm["name"]]
         first = min(own, key=lambda row: math.inf if row["first_fork"] is None else row["first_fork"])
         rate = float(np.mean([row["repetition_rate"] for row in own]))
         arm["generation"] = {key: first[key] for key in ("first_fork", "fork_margin")} | {"repetition_rate": rate}
+
+
+def report_forks(report: Report, arms: list[Row], table: pa.Table) -> None:
+    arms, rows = [arm for arm in arms if "generation" in arm], table.to_pylist()
     titles = {"first_fork": "First fork", "fork_margin": "Its margin", "repetition_rate": "Repetition"}
     report.heading("Free generation")
     report.table(
@@ -88,8 +100,7 @@ def report_forks(report: Report, arms: list[Row], table: pa.Table) -> None:
         | {title: [arm["generation"][key] for arm in arms] for key, title in titles.items()},
         main=True,
     )
-    for start in range(0, len(rows), len(arms)):
-        group = rows[start : start + len(arms)]
+    for group in (list(own) for _, own in itertools.groupby(rows, lambda row: row["document"])):
         columns = {"arm": "Arm", **titles, "text": "Continuation"}
         shown = {title: [row[key] for row in group] for key, title in columns.items()}
         report.table(f"After: {group[0]['prompt']}", shown)

@@ -33,8 +33,6 @@ from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.paging.traffic import Traffic
 from kimi_k3.offload.runner.spec import Variant
 
-MEMORY_PROBE_BYTES = 1 << 30
-
 
 @dataclass(frozen=True)
 class Benchmark:
@@ -47,6 +45,7 @@ class Benchmark:
     prompt_tokens: int
     tokens: int
     prefill_seconds: float
+    floor_prefill_seconds: float  # of the bytes that the prompt read, at the disk's rate; 0 if it read none
     seconds_per_token: float
     seconds_per_token_range: tuple[float, float]
     floor_seconds_per_token: float
@@ -106,8 +105,10 @@ def bench(
                 _warn_if_in_memory(checkpoint.folder)
             stack.enter_context(pool.filled(home()) if pool else contextlib.nullcontext())
             before = _probe(settings, files)
-            while len(request.token_ids) < 2:
+            while not request.token_ids:
                 step()
+            prompt_bytes = runtime.runner.traffic.total_bytes - _resident_bytes(index, runtime.engine.plan)
+            step()
             runtime.runner.traffic.reset()
             plan = runtime.engine.plan
             for _ in range(tokens):
@@ -129,6 +130,7 @@ def bench(
         prompt_tokens=prompt_tokens,
         tokens=tokens,
         prefill_seconds=timing.prefill_seconds,
+        floor_prefill_seconds=prompt_bytes / (disk or math.inf),
         seconds_per_token=statistics.median(steps),
         seconds_per_token_range=(min(steps), max(steps)),
         floor_seconds_per_token=max(necessary / (disk or math.inf), weights / memory, crossing / (link or math.inf)),
@@ -157,11 +159,16 @@ def _first_layers_of(checkpoint: Checkpoint, layers: int | None) -> Checkpoint:
 
 def _probe(settings: Settings, files: set[File]) -> tuple[float, float, float]:
     """The rates of the disk, the memory and the link; 0 for one that plays no part."""
-    size = min(MEMORY_PROBE_BYTES, settings.budget_bytes - settings.process_bytes)
+    size = min(rates.MEMORY_PROBE_BYTES, settings.budget_bytes - settings.process_bytes)
     driver = settings.gpu.driver if settings.gpu else None
     with jax.default_device(settings.device):
         memory, link = rates.memory_rate(size), rates.link_rate(driver) if driver else 0
     return rates.disk_rate(files) if files else 0, memory, link
+
+
+def _resident_bytes(index: WeightIndex, plan: Plan) -> int:
+    """These are read before the first pass, and outside its time."""
+    return sum(index.backbone[number].nbytes for number in plan.resident | (plan.gpu or plan).resident)
 
 
 def _backbone_bytes(index: WeightIndex, plan: Plan) -> tuple[int, int, int]:

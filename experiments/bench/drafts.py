@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from kimi_k3.experiments.sweep.corpus import read_corpus
+from kimi_k3.experiments.corpus.reading import read_corpus
 from kimi_k3.offload import load
 from kimi_k3.offload.checkpoint.places import SAMPLE
 from kimi_k3.offload.generation.drafts import NGRAM, Ngrams

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jaxtyping import Array
 from kimi_k3.experiments.bench import noise
 from kimi_k3.experiments.bench.rates import memory_reader
 from kimi_k3.kernels import MXFP4, Dense, Int8, Matrix, Window, matmul
+from kimi_k3.kernels.library import for_decoding
 from kimi_k3.offload.disk.buffers import allocate, share
 
 COLUMNS = 7168
@@ -31,6 +33,8 @@ class MatmulResult:
     one_row_share_of_memory_rate: float
     many_rows_flops: float
     many_rows_share_of_xla: float
+    one_row_approx_share_of_memory_rate: float
+    many_rows_approx_flops: float
 
 
 def bench_matmul(kernels: str) -> list[MatmulResult]:
@@ -46,14 +50,25 @@ def _time_formats(kernels: str) -> list[MatmulResult]:
     x = jnp.asarray(rng.standard_normal((MANY, COLUMNS), np.float32))
     floats = jnp.asarray(rng.standard_normal((COLUMNS, BLOCKED_ROWS), np.float32))
     read_memory = memory_reader(STREAMED_BYTES)
-    results = []
+    results, inputs = [], (x, x.astype(jnp.bfloat16))
     for name, row_bytes in {"int8": COLUMNS + 4, "bf16": 2 * COLUMNS, "mxfp4": COLUMNS * 17 // 32}.items():
         rows = STREAMED_BYTES // row_bytes
-        one, memory = _race(partial(product, x[:1], _matrix(name, rows, kernels)), read_memory)
-        many, dot = _race(partial(product, x, _matrix(name, BLOCKED_ROWS, kernels)), partial(xla, x, floats))
+        matrix = _matrix(name, rows, for_decoding(kernels))
+        one, one_approx, memory = _race(*(partial(product, own[:1], matrix) for own in inputs), read_memory)
+        matrix = _matrix(name, BLOCKED_ROWS, kernels)
+        many, many_approx, dot = _race(*(partial(product, own, matrix) for own in inputs), partial(xla, x, floats))
         flops = 2 * MANY * COLUMNS * BLOCKED_ROWS
-        results.append(MatmulResult(name, rows * row_bytes / one, memory / one, flops / many, dot / many))
+        exact = rows * row_bytes / one, memory / one, flops / many, dot / many
+        results.append(MatmulResult(name, *exact, memory / one_approx, flops / many_approx))
     return results
+
+
+def product_rate(kernels: str, dtype: np.dtype[Any], rows: int) -> float:
+    """The operations a second of one large int8 product, on the CPU."""
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        x = jnp.asarray(np.random.default_rng(0).standard_normal((rows, COLUMNS), np.float32), dtype)
+        [seconds] = _race(partial(jax.jit(matmul), x, _matrix("int8", 2 * BLOCKED_ROWS, kernels)))
+    return 2 * rows * COLUMNS * 2 * BLOCKED_ROWS / seconds
 
 
 def _race(*runs: Callable[[], Array]) -> list[float]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from kimi_k3.kernels import backend, cpu
+from kimi_k3.kernels import backend, cpu_rows, library
 from kimi_k3.offload.disk.buffers import PAGE, Buffer, allocate
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.machine.cuda import Driver
@@ -19,6 +19,7 @@ from kimi_k3.offload.machine.cuda import Driver
 # Threads, and the bytes that each reads at a time.
 DISK_SETTINGS = [(2, 4 << 20), (8, 4 << 20), (32, 4 << 20), (2, 32 << 20), (4, 32 << 20), (8, 32 << 20)]
 SUSTAINED_SECONDS = 4.0
+MEMORY_PROBE_BYTES = 1 << 30  # far more than any processor's cache
 MEMORY_ROUNDS = 12
 LINK_BYTES = 256 << 20
 
@@ -56,11 +57,11 @@ def memory_reader(size: int) -> Callable[[], Array]:
     values = allocate(size).view(np.float32)
     values[:] = 1
     try:
-        cpu.instruction_sets()
-    except cpu.UnavailableError:
+        library.instruction_sets()
+    except library.UnavailableError:
         read = jax.jit(jnp.sum)
     else:
-        read = jax.jit(cpu.sum_squares)
+        read = jax.jit(cpu_rows.sum_squares)
     return partial(read, jax.device_put(values))
 
 

@@ -12,8 +12,8 @@ from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench import pooled
 from kimi_k3.experiments.bench.synthetic import K3, Pool, first_layers
+from kimi_k3.experiments.corpus.documents import Document
 from kimi_k3.experiments.sweep.arms import Arm
-from kimi_k3.experiments.sweep.corpus import Document
 from kimi_k3.experiments.sweep.divergence import Divergence
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.offload import load
@@ -52,12 +52,12 @@ def bench_sweep(documents: int, length: int, *, layers: int | None = None, **opt
         settings.hosts.agree({"the benchmark": [documents, length, config.layers, str(model.variant)]})
         pooled.serve_from_memory(runtime)
         sweep = Sweep(runtime.runner, [Document(i, "", "") for i in texts], [Arm("", runtime.spec)], [Divergence(1)])
-        sweep.plan = runtime.planner.spend(replace(needs := sweep.needs(), least_chunks=needs.chunks), _keep_on_host)
+        plan = runtime.planner.spend(sweep.waves.needs([0], whole=True), _keep_on_host)
         with pool.filled(home()):
-            runtime.runner.arrange(sweep.plan)
+            runtime.runner.arrange(plan)
             for _ in ("compiling", "timed"):
                 marks[:] = [time.perf_counter()]
-                sweep.run_wave(sweep.wave(range(documents)), lambda *_: marks.append(time.perf_counter()))
+                sweep.run_wave(sweep.waves.whole(), lambda *_: marks.append(time.perf_counter()))
                 *layer_seconds, head_seconds = np.diff([*marks, time.perf_counter()]).tolist()
 
     by_kind = defaultdict(list)

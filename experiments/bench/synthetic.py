@@ -19,9 +19,9 @@ import numpy as np
 from kimi_k3.config import Config, KDAConfig, MLAConfig, MoEConfig
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench import noise
-from kimi_k3.kernels.formats import GROUP
+from kimi_k3.kernels.quantize import ROUNDINGS, rounding_for
 from kimi_k3.offload.checkpoint.folder import Checkpoint
-from kimi_k3.offload.checkpoint.schema import INT8_SUFFIXES, MXFP4_SUFFIXES, Schema, Spec
+from kimi_k3.offload.checkpoint.schema import SUFFIXES, Schema, Spec
 from kimi_k3.offload.checkpoint.shards import Tensor
 from kimi_k3.offload.disk.buffers import page_ceil
 from kimi_k3.offload.disk.files import File, home
@@ -62,6 +62,10 @@ BACKBONE_POOL_BYTES = 4_500_000_000  # for each kind of value
 MISALIGNMENT = 304  # as in most of the release's shards
 
 Piece = tuple[str, noise.Kind, tuple[int, ...]]  # a tensor's name, its kind of values and its shape
+PACKED_KINDS: dict[str, tuple[noise.Kind, noise.Kind]] = {
+    "int8": ("int8", "row_scales"),
+    "mxfp4": ("codes", "group_scales"),
+}
 
 
 def first_layers(config: Config, layers: int | None) -> Config:
@@ -71,6 +75,10 @@ def first_layers(config: Config, layers: int | None) -> Config:
         raise K3Error(f"layers must be from 1 to {config.layers}, not {layers}.")
     kda, moe = (tuple(layer for layer in kind if layer < layers) for kind in (config.kda_layers, config.moe_layers))
     return replace(config, layers=layers, kda_layers=kda, moe_layers=moe)
+
+
+# The first five layers at full width, with few enough experts and tokens to fit in 11 GB.
+SLICE = replace(first_layers(K3, 5), vocabulary=16_384, moe=replace(K3.moe, experts=96), eos_ids=())
 
 
 class Pool:
@@ -90,7 +98,7 @@ class Pool:
                 by_kind[piece[1]].append(piece)
         for kind, pieces in by_kind.items():
             # The embedding fills a region of its own size, in which the routers find room too.
-            small = kind == "bf16" and backbone == "int8"
+            small = kind == "bf16" and backbone in ROUNDINGS
             self._place_region(kind, pieces, 0 if small else BACKBONE_POOL_BYTES)
 
     @property
@@ -153,15 +161,10 @@ class Pool:
 
 def _pieces(spec: Spec, backbone: str) -> list[Piece]:
     name, shape = spec.name, spec.shape
-    if spec.role == "expert":
-        codes, scales = MXFP4_SUFFIXES
-        return [
-            (name + codes, "codes", (shape[0], shape[1] // 2)),
-            (name + scales, "group_scales", (shape[0], shape[1] // GROUP)),
-        ]
-    if spec.role == "projection" and backbone == "int8":
-        codes, scales = INT8_SUFFIXES
-        return [(name + codes, "int8", shape), (name + scales, "row_scales", shape[:1])]
+    if spec.role == "expert" or (spec.role == "projection" and backbone in ROUNDINGS):
+        rounding = rounding_for("mxfp4" if spec.role == "expert" else backbone, shape[1])
+        parts = zip(SUFFIXES[rounding.name], PACKED_KINDS[rounding.name], rounding.layouts(*shape), strict=True)
+        return [(name + suffix, kind, packed) for suffix, kind, (_, packed) in parts]
     if spec.role == "gain":
         return [(name, "ones_f32" if spec.float32 else "ones_bf16", shape)]
     if name.endswith("correction_bias"):

@@ -15,7 +15,7 @@ OTHER_COMMANDS = ("ls", "validate")
 
 
 def run_harness(arguments: list[str]) -> None:
-    """`--model` may be left out, or name a checkpoint as it does for the other commands."""
+    """`--model` may be left out, or name a checkpoint as it does for the other commands. So does `--policy`."""
     if not arguments or arguments[0] not in OTHER_COMMANDS:
         arguments = ["run", *_with_model(arguments[arguments[:1] == ["run"] :] or ["--help"])]
     before, sys.argv = sys.argv, ["kimi-k3 eval", *arguments]
@@ -30,7 +30,10 @@ def run_harness(arguments: list[str]) -> None:
 def _with_model(arguments: list[str]) -> list[str]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, prog="kimi-k3 eval")
     parser.add_argument("--model", "-M", default=NAME)
+    parser.add_argument("--policy")
     given, rest = parser.parse_known_args(arguments)
+    if given.policy is not None:
+        rest += ["--model_args", json.dumps({"policy": given.policy})]
     if given.model in model_registry:
         return ["--model", given.model, *rest]
     return ["--model", NAME, *rest, "--model_args", json.dumps({"pretrained": given.model})]

@@ -1,12 +1,20 @@
-"""The log-likelihoods of many continuations, from one sweep over the weights for each wave of them."""
+"""The log-likelihoods of many continuations under several arms, with one read of the weights for each wave."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from kimi_k3.config import Config
+from kimi_k3.errors import K3Error
 from kimi_k3.experiments.harness.branches import Branch, Pair, grow
+from kimi_k3.experiments.sweep.arms import Arm
+from kimi_k3.experiments.sweep.sharing import Sharing, course_of, find_owners
+from kimi_k3.experiments.sweep.streams import saved_sites
+from kimi_k3.experiments.sweep.waves import rounding_bytes
+from kimi_k3.kernels import is_native
 from kimi_k3.model import LayerState
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
@@ -18,6 +26,7 @@ from kimi_k3.offload.memory.plan import Plan, plan_one_use
 from kimi_k3.offload.memory.planner import Workload
 from kimi_k3.offload.runner import batch, stages
 from kimi_k3.offload.runner.batch import Chunk
+from kimi_k3.offload.runner.selection import edit_bytes
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.runner.states import ScratchStates
 
@@ -25,99 +34,131 @@ SHORT = 4  # a short branch's chunk has this many times fewer rows; the plan cou
 
 
 class TreeStates:
-    """Wraps scratch states, so that a branch goes on from its parent's state. Branches must come depth first."""
+    """Wraps scratch states, so that a branch goes on from its parent's state. An arm's branches come depth first."""
 
-    def __init__(self, config: Config, branches: dict[batch.Sequence, Branch], pairs: Sequence[Pair]) -> None:
-        self._branches, self._sequences = branches, {branch: sequence for sequence, branch in branches.items()}
-        self._last_child = {branch.parent: branch for branch in branches.values()}
-        reach = {s: max(len(pairs[n].tokens) for n in branch.members) for s, branch in branches.items()}
-        self._scratch = ScratchStates(config, reach)
+    def __init__(self, config: Config, owners: dict[batch.Sequence, tuple[int, Branch]], pairs: Sequence[Pair]) -> None:
+        self._owners, self._sequences = owners, {owner: sequence for sequence, owner in owners.items()}
+        self._last_child = {branch.parent: branch for _, branch in owners.values()}
+        reach = {
+            branch: max(len(pairs[n].tokens) for n in branch.members) for branch in {b for _, b in owners.values()}
+        }
+        self._scratch = ScratchStates(config, {sequence: reach[branch] for sequence, (_, branch) in owners.items()})
 
     def take(self, chunk: Chunk, layer: int) -> LayerState:
-        branch, held = self._branches[chunk.sequence], self._scratch.unfinished
+        (arm, branch), held = self._owners[chunk.sequence], self._scratch.unfinished
         if branch.parent is None or chunk.position > branch.start:
             return self._scratch.take(chunk, layer)
-        parent = self._sequences[branch.parent]
+        parent = self._sequences[arm, branch.parent]
         return held.pop(parent) if self._last_child[branch.parent] is branch else stages.copy(held[parent])
 
     def put(self, chunk: Chunk, layer: int, state: LayerState) -> None:
-        if chunk.stop < (branch := self._branches[chunk.sequence]).stop or branch in self._last_child:
+        if chunk.stop < (branch := self._owners[chunk.sequence][1]).stop or branch in self._last_child:
             self._scratch.put(chunk, layer, state)
 
 
 class Likelihoods:
-    """`run` fills `logprobs`, and `greedy`: whether each token of a continuation was the model's best."""
+    """`run` fills `logprobs`, and `greedy`: whether each token of a continuation was the model's best.
 
-    def __init__(self, runtime: Runtime, spec: RunSpec, pairs: Sequence[Pair]) -> None:
-        self._runtime, self._spec, self._pairs, self._rows = runtime, spec, pairs, runtime.settings.chunk_rows
-        self.logprobs, self.greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
-        self._scored: set[Branch] = set()
+    Both are [arms, pairs]. Pairs that are not `pending` are left alone, and still shape the tree: no result depends on
+    what was done before.
+    """
 
-    def run(self) -> None:
+    def __init__(self, runtime: Runtime, specs: Sequence[RunSpec], pairs: Sequence[Pair]) -> None:
+        self._runtime, self._specs, self._pairs, self._rows = runtime, specs, pairs, runtime.settings.chunk_rows
+        shape = len(specs), len(pairs)
+        self.logprobs, self.greedy, self.pending = np.zeros(shape), np.ones(shape, bool), np.ones(shape, bool)
+        self._courses = [course_of(Arm("", spec), runtime.config) for spec in specs]
+
+    def run(self, after_wave: Callable[[list[int], list[int]], None] = lambda arms, pairs: None) -> None:
+        """As many arms run together as the longest path fits under."""
         runtime, branches = self._runtime, grow(self._pairs)
         require_positions(runtime.config, max(branch.stop for branch in branches))
         with runtime.turn(reserved_bytes=runtime.engine.prefixes.nbytes):
-            runtime.agree(self._spec, [Prompt(pair.tokens) for pair in self._pairs])
-            plan = self._plan(branches)
-            runtime.get_ready(self._spec, plan, plan, [branch.stop - branch.start for branch in branches], 0)
+            runtime.agree(self._specs[0], [Prompt(pair.tokens) for pair in self._pairs])
             runtime.runner.traffic.reset()
-            runtime.runner.arrange(plan)
-            for wave in self._waves(branches, plan.chunks_per_pass):
-                self._run_wave(wave)
+            while arms := np.flatnonzero(self.pending.any(axis=1)).tolist():
+                arms, plan = self._few_enough(arms, branches)
+                runtime.get_ready(self._specs[0], plan, plan, [branch.stop - branch.start for branch in branches], 0)
+                runtime.runner.arrange(plan)
+                for wave, ending in list(self._waves(branches, self.pending[arms].any(axis=0), plan.chunks_per_pass)):
+                    self._run_wave(wave, arms, ending)
+                    self.pending[np.ix_(arms, ending)] = False
+                    after_wave(arms, ending)
 
     def _size(self, branch: Branch) -> int:
         length = branch.stop - branch.start
         return 1 if length <= self._rows // SHORT else SHORT * -(-length // self._rows)
 
-    def _plan(self, branches: list[Branch]) -> Plan:
+    def _few_enough(self, arms: list[int], branches: list[Branch]) -> tuple[list[int], Plan]:
+        try:
+            return arms, self._plan([self._specs[arm] for arm in arms], branches)
+        except K3Error:
+            if not arms[1:]:
+                raise
+        return self._few_enough(arms[: (len(arms) + 1) // 2], branches)
+
+    def _plan(self, specs: list[RunSpec], branches: list[Branch]) -> Plan:
         planner, config = self._runtime.planner, self._runtime.config
         paths = [list(map(self._size, leaf.lineage())) for leaf in branches if not leaf.children]
         state = max(footprint.layer_state_bytes(config, footprint.capacity_for(max(b.stop for b in branches))))
         reducing = 4 * 8 * max(self._rows, *(len(b.members) for b in branches)) * min(HEAD_ROWS, config.vocabulary)
         held, chunks = (1 + max(map(len, paths))) * state, sum(map(self._size, branches))
-        needs = planner.needs(Workload((), chunks, self._rows, self._spec.top_k, reducing, held))
-        chunk_bytes = needs.chunk_bytes // SHORT + footprint.CHUNK_OVERHEAD_BYTES
-        return planner.spend(replace(needs, chunk_bytes=chunk_bytes, least_chunks=max(map(sum, paths))), plan_one_use)
+        row_bytes = max(edit_bytes(config, spec) for spec in specs)
+        needs = planner.needs(
+            Workload((), chunks, self._rows, max(s.top_k for s in specs), reducing, held, 1, row_bytes)
+        )
+        padded = 4 / 3 if is_native(self._runtime.settings.kernels) else 1  # where chunks of both sizes are stacked
+        short = SHORT if not any(spec.edits for spec in specs) else 1  # an edit is traced for whole chunks
+        chunk_bytes = len(specs) * (int(padded * needs.chunk_bytes / short) + footprint.CHUNK_OVERHEAD_BYTES)
+        rounding = rounding_bytes(planner, [spec for spec in specs if spec.simulated or not self._runtime.spec.rounded])
+        needs = replace(needs, chunk_bytes=chunk_bytes, workspace_bytes=needs.workspace_bytes + rounding)
+        return planner.spend(replace(needs, least_chunks=max(map(sum, paths))), plan_one_use)
 
-    def _waves(self, branches: list[Branch], most: int) -> Iterator[list[Branch]]:
-        """A wave has whole paths, so a branch that two waves need is computed in both."""
-        wave, size = dict[Branch, None](), 0
-        for leaf in (branch for branch in branches if not branch.children):
-            path = list(leaf.lineage())[::-1]
-            if size + sum(self._size(branch) for branch in path if branch not in wave) > most:
-                yield list(wave)
-                wave, size = {}, 0
-            size += sum(self._size(branch) for branch in path if branch not in wave)
-            wave |= dict.fromkeys(path)
-        yield list(wave)
+    def _waves(self, branches: list[Branch], pending: Any, most: int) -> Iterator[tuple[list[Branch], list[int]]]:
+        """Each with the pairs that end in it. It has whole paths, so a branch may be computed in two waves."""
+        wave, ending, size = dict[Branch, None](), list[int](), 0
+        for last in branches:
+            if own := [n for n in last.members if pending[n] and len(self._pairs[n].tokens) - 1 == last.stop]:
+                path = list(last.lineage())[::-1]
+                if size + sum(self._size(branch) for branch in path if branch not in wave) > most:
+                    yield list(wave), ending
+                    wave, ending, size = {}, [], 0
+                size += sum(self._size(branch) for branch in path if branch not in wave)
+                wave |= dict.fromkeys(path)
+                ending += own
+        yield list(wave), ending
 
-    def _run_wave(self, wave: list[Branch]) -> None:
-        branches, chunks, scorers = {batch.Sequence(self._spec): branch for branch in wave}, [], {}
-        for sequence, branch in branches.items():
+    def _run_wave(self, wave: list[Branch], arms: list[int], ending: list[int]) -> None:
+        owners = {batch.Sequence(self._specs[arm]): (arm, branch) for arm in arms for branch in wave}
+        chunks, scorers, sites = {}, {}, frozenset(saved_sites(frozenset()) if arms[1:] else ())
+        wanted_pairs = frozenset(ending)
+        for sequence, (arm, branch) in owners.items():
             tokens = self._pairs[branch.members[0]].tokens[: branch.stop]
-            rows = self._rows // SHORT if self._size(branch) == 1 else self._rows
+            rows = self._rows // SHORT if self._size(branch) == 1 and not sequence.spec.edits else self._rows
             for start in range(branch.start, branch.stop, rows):
-                chunks.append(chunk := Chunk(sequence, start, ids := tokens[start : start + rows], rows, len(ids)))
-                if branch not in self._scored and (wanted := self._wanted(chunk, branch)):
+                chunk = Chunk(sequence, start, ids := tokens[start : start + rows], rows, len(ids), sites)
+                chunks[chunk] = arm, (branch, start)
+                if wanted := self._wanted(chunk, wanted_pairs.intersection(branch.members)):
                     members, places, targets = np.array(wanted).T
-                    scorers[chunk] = members, places, Scorer(targets, 1)
-        self._scored.update(wave)
-        with self._runtime.runner.run(
-            "Sweeping", chunks, TreeStates(self._runtime.config, branches, self._pairs)
-        ) as run:
+                    scorers[chunk] = arm, members, places, Scorer(targets, 1)
+        courses = {arm: [(step, bool(self._specs[arm].edits)) for step in self._courses[arm]] for arm in arms}
+        sharing, states = Sharing(find_owners(courses), chunks), TreeStates(self._runtime.config, owners, self._pairs)
+        with self._runtime.runner.run("Sweeping", sharing.running(0), states) as run:
+            deque(sharing.layers(run), maxlen=0)
             for chunk, first_token, logits in run.logits():
                 if chunk in scorers:
-                    _, places, scorer = scorers[chunk]
+                    *_, places, scorer = scorers[chunk]
                     scorer.add(first_token, np.asarray(logits)[places])
-        for members, _, scorer in scorers.values():
+        self.logprobs[np.ix_(arms, ending)], self.greedy[np.ix_(arms, ending)] = 0, True
+        for arm, members, _, scorer in scorers.values():
             for member, scored in zip(members, scorer.results(), strict=True):
-                self.logprobs[member] += scored.logprob
-                self.greedy[member] &= scored.best[0][0] == scored.token
+                self.logprobs[arm, member] += scored.logprob
+                self.greedy[arm, member] &= scored.best[0][0] == scored.token
 
-    def _wanted(self, chunk: Chunk, branch: Branch) -> list[tuple[int, int, int]]:
+    def _wanted(self, chunk: Chunk, pairs: Iterable[int]) -> list[tuple[int, int, int]]:
         """For each token of a continuation that the chunk predicts: its pair, the row that predicts it, and its id."""
         return [
             (n, position - chunk.position, self._pairs[n].tokens[position + 1])
-            for n in branch.members
+            for n in sorted(pairs)
             for position in range(max(chunk.position, self._pairs[n].context - 1), chunk.stop)
         ]

@@ -11,15 +11,17 @@ import numpy as np
 
 from kimi_k3.arguments import checked
 from kimi_k3.errors import K3Error
+from kimi_k3.experiments.harness import template
 from kimi_k3.experiments.harness.branches import Pair
 from kimi_k3.experiments.harness.likelihood import Likelihoods
-from kimi_k3.experiments.sweep.arms import parse_policy
+from kimi_k3.experiments.sweep.terms import make_arm
 from kimi_k3.offload import load
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.generation.prompts import make_prompt, require_tokenizer
 from kimi_k3.offload.generation.request import Request, Sampling
 from kimi_k3.offload.machine.devices import VISIBLE
 from kimi_k3.offload.runner.spec import RunSpec
+from kimi_k3.text import chat
 from kimi_k3.text.reply import TextReader
 
 try:
@@ -38,7 +40,7 @@ GENERATION = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}
 
 @register_model(NAME)
 class HarnessModel(TemplateLM):
-    """Takes the options of `load`, and a `policy` in the place of `top_k`: a function, or the terms of an arm.
+    """Takes the options of `load`. A `policy` is a function, or an arm's terms such as `k=8,share=0.7`.
 
     lm_eval.simple_evaluate(HarnessModel("Kimi-K3", top_k=8), tasks=["arc_easy"])
     """
@@ -59,7 +61,7 @@ class HarnessModel(TemplateLM):
     ) -> None:
         super().__init__()
         if unknown := options.keys() - inspect.signature(load).parameters.keys():
-            raise K3Error(f"{min(unknown)} is not an option of this model. It takes those of `load`, and `policy`.")
+            raise K3Error(f"{min(unknown)} is not an option of this model. It takes those of `load`.")
         options["device"] = _device(str(options.get("device") or "auto"))
         if not isinstance(max_length, int) or max_length < 2:
             raise K3Error(f"max_length must be 2 or more, not {max_length!r}.")
@@ -69,7 +71,9 @@ class HarnessModel(TemplateLM):
         if prefix_token_id is not None and not 0 <= prefix_token_id < self.model.config.vocabulary:
             raise K3Error(f"prefix_token_id must be from 0 to {self.model.config.vocabulary - 1}.")
         self._prefix = self._tokenizer.control.get("[BOS]") if prefix_token_id is None else prefix_token_id
-        self._policy = parse_policy(policy) if isinstance(policy, str) else policy
+        self._policy, self._is_chat = policy, False
+        if isinstance(policy, str):
+            self._spec()  # which checks the terms
         self._policy_name = policy if isinstance(policy, str | None) else getattr(policy, "__name__", repr(policy))
 
     @classmethod
@@ -89,21 +93,31 @@ class HarnessModel(TemplateLM):
     @property
     def tokenizer_name(self) -> str:
         """The harness asks for this only to apply a chat template."""
-        raise K3Error("Task scores take plain text. Leave out --apply_chat_template.")
+        chat.require_markers(self._tokenizer)
+        return NAME
+
+    def chat_template(self, chat_template: bool | str = False) -> str:
+        return "Kimi K3's chat format, without thinking" if chat_template else ""
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        self._is_chat = True
+        return template.render(chat_history, add_generation_prompt)
 
     @property
     def eot_token_id(self) -> int:
         return self._tokenizer.control.get("[EOS]", min(self.model.runtime.checkpoint.stop_ids, default=0))
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self._tokenizer.encode(string)
+        return template.encode(self._tokenizer, string) if self._is_chat else self._tokenizer.encode(string)
 
     def get_model_info(self) -> dict[str, Any]:
         return {"variant": asdict(self.model.runtime.variant(self._spec())), "policy": self._policy_name}
 
     def _spec(self) -> RunSpec:
-        spec = self.model.runtime.spec
-        return spec if self._policy is None else spec.with_policy(self.model.config, self._policy)
+        runtime = self.model.runtime
+        if not isinstance(self._policy, str):
+            return runtime.spec_for(None, None, self._policy, ())
+        return make_arm(self._policy, [self._policy], runtime.spec, runtime).spec
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """The harness drops as many tokens of the whole as the context has alone.
@@ -121,13 +135,16 @@ class HarnessModel(TemplateLM):
         results = [(0.0, True)] * len(requests)
         if scored:
             pairs = [self._pair(*requests[n][1:]) for n in scored]
-            (sweep := Likelihoods(self.model.runtime, self._spec(), pairs)).run()
-            for n, logprob, greedy in zip(scored, sweep.logprobs.tolist(), sweep.greedy.tolist(), strict=True):
-                results[n] = logprob, greedy
+            for n, result in zip(scored, self._score(pairs), strict=True):
+                results[n] = result
         for (texts, _, _), result in zip(requests, results, strict=True):
             if texts:
                 self.cache_hook.add_partial("loglikelihood", texts, result)
         return results
+
+    def _score(self, pairs: list[Pair]) -> list[tuple[float, bool]]:
+        (sweep := Likelihoods(self.model.runtime, [self._spec()], pairs)).run()
+        return list(zip(sweep.logprobs[0].tolist(), sweep.greedy[0].tolist(), strict=True))
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         texts = (self.tok_encode(*request.args) for request in requests)
@@ -162,9 +179,10 @@ class HarnessModel(TemplateLM):
             raise K3Error(f"{options['max_gen_toks']:,} new tokens leave no room for the context. Raise max_length.")
         model, ids = self.model.runtime.checkpoint, self.tok_encode(context)[-room:] or [self.prefix_token_id]
         sampling = Sampling(options.get("temperature", 1.0) * options["do_sample"], options.get("top_p", 1.0), seed)
-        reader = TextReader(self._tokenizer, model.stop_ids, options["until"])
+        ends = {self._tokenizer.control[marker] for marker in (chat.CLOSE, chat.END_OF_MESSAGE) if self._is_chat}
+        reader = TextReader(self._tokenizer, model.stop_ids | ends, options["until"])
         prompt, most = make_prompt(model, ids), options["max_gen_toks"]
-        return Request(prompt, spec, most, sampling, model.stop_ids, reader)
+        return Request(prompt, spec, most, sampling, model.stop_ids | ends, reader)
 
 
 def _device(name: str) -> str:

@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.routes import cache_sim
+from kimi_k3.experiments.routes.examples import Examples, spell
 from kimi_k3.experiments.routes.tally import LAGS, WINDOWS, Tally
 from kimi_k3.experiments.routes.traces import MAX_TOKEN, PairsTrace, Trace
+from kimi_k3.text.tokenizer import Tokenizer
 
 FREQUENT_TOKENS = 256
 TOP_PAIRS = 10
@@ -22,22 +24,25 @@ FILE_ORDER_GB = (8, 16, 32, 64, 128, 192)
 Row = dict[str, Any]
 
 
-def analyse(trace: Trace, disk_rate: float) -> tuple[int, dict[str, pa.Table]]:
+def analyse(trace: Trace, disk_rate: float, tokenizer: Tokenizer | None = None) -> tuple[int, dict[str, pa.Table]]:
     """The trace's number of tokens, and the tables."""
     tokens, frequent = _census(trace)
     rows: dict[str, list[Row]] = defaultdict(list)
-    experts, openings = [], []
+    experts, by_domain, openings, examples = [], [], [], Examples(trace, tokens, tokenizer)
     warm = np.zeros((2, len(trace.domains), len(trace.domains)))
     cache_tokens = min(tokens, max(2, CACHE_REQUESTS // (len(trace.layers) * trace.top_k)))
     for layer in trace.layers:
         tally, opening = Tally(trace.experts, trace.top_k, frequent, tokens), []
         for batch in trace.batches(layer):
             opening.append(batch.ids[: max(0, cache_tokens - tally.tokens)].copy())
+            examples.add(batch, tally.tokens)
             tally.add(batch)
         if tally.tokens != tokens or len(trace.domains) != warm.shape[1]:
             raise K3Error(f"{trace.path}: layer {layer} does not have the tokens of layer {trace.layers[0]}.")
         openings.append(np.concatenate(opening))
         experts.append(_experts(layer, tally))
+        by_domain.append(_expert_domains(layer, tally, trace.domains))
+        examples.finish(layer)
         warm += _warm_hits(tally, len(trace.domains))
         for name, found in _layer_rows(tally, frequent).items():
             rows[name] += [{"layer": layer, **row} for row in found]
@@ -49,6 +54,10 @@ def analyse(trace: Trace, disk_rate: float) -> tuple[int, dict[str, pa.Table]]:
     if isinstance(trace, PairsTrace):
         rows["cache_file_order"] = file_order_rows(trace)
     tables = {name: pa.Table.from_pylist(found) for name, found in rows.items() if found}
+    if "tokens" in tables:
+        spelled = {token: spell(tokenizer, token) for token in frequent.tolist()}
+        tables["tokens"] = tables["tokens"].append_column("text", [[spelled[row["token"]] for row in rows["tokens"]]])
+    tables |= {"expert_domains": pa.concat_tables(by_domain), **examples.tables()}
     return tokens, {"experts": pa.concat_tables(experts)} | tables
 
 
@@ -70,7 +79,28 @@ def _ratio(total: float, count: float) -> float | None:
 def _experts(layer: int, tally: Tally) -> pa.Table:
     saliency = pa.nulls(tally.experts, pa.float64()) if tally.saliency is None else tally.saliency / tally.tokens
     places = {"layer": np.full(tally.experts, layer), "expert": np.arange(tally.experts)}
-    return pa.table(places | {"load": tally.load, "saliency": saliency})
+    return pa.table(
+        places | {"load": tally.load, "saliency": saliency, "reap": _reap(tally.weighed.sum(axis=1), tally)}
+    )
+
+
+def _expert_domains(layer: int, tally: Tally, domains: list[str]) -> pa.Table:
+    """A row for each expert and each domain that chose it."""
+    load = tally.by_domain.sum(axis=0)
+    domain, expert = np.nonzero(load)
+    saliency = tally.weighed[0, domain, expert] * tally.top_k / load.sum(axis=1)[domain]
+    columns = {"layer": np.full(len(expert), layer), "expert": expert, "domain": pa.array(domains).take(domain)}
+    columns |= {
+        "load": load[domain, expert],
+        "saliency": pa.array(saliency, mask=np.full(len(expert), tally.saliency is None)),
+    }
+    return pa.table(columns | {"reap": _reap(tally.weighed[:, domain, expert], tally)})
+
+
+def _reap(weighed: NDArray[np.float64], tally: Tally) -> pa.Array:
+    """REAP's criterion: weight times output norm, averaged over the tokens that chose the expert; 0 if none did."""
+    saliency, choices = weighed
+    return pa.array(saliency / np.maximum(choices, 1), mask=np.full(len(choices), tally.saliency is None))
 
 
 def _layer_rows(tally: Tally, frequent: NDArray[np.intp]) -> dict[str, list[Row]]:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from kimi_k3.experiments.report.page import Report, label, log_scale
-from kimi_k3.experiments.routes.traces import Trace
+from kimi_k3.experiments.report.drawing import label, log_scale
+from kimi_k3.experiments.report.page import Report
+from kimi_k3.experiments.routes.explorer import add_explorer
 from kimi_k3.offload.disk.sizes import format_size
-from kimi_k3.text.tokenizer import Tokenizer
 
 FIGURES = {
     "entropy_bits": "Entropy of the load, bits",
@@ -36,20 +36,23 @@ def overall(tables: Tables) -> dict[str, dict[str, float | None]]:
     return figures | {"overlap": {"value": mean(row["overlap"] for row in overlap), "chance": overlap[0]["chance"]}}
 
 
-def routing_report(trace: Trace, tokens: int, tables: Tables, disk_rate: float, tokenizer: Tokenizer | None) -> Report:
+def draw(summary: dict[str, Any], tables: Tables) -> Report:
+    trace = summary["trace"]
     report = Report(
         "Routing study",
-        f"{tokens:,} tokens through {len(trace.layers)} MoE layers, each token choosing {trace.top_k} of "
-        f"{trace.experts} experts. Chance, dashed in the figures, is what uniformly random choices would give.",
+        f"{trace['tokens']:,} tokens through {len(tables['layers'])} MoE layers, each token choosing "
+        f"{trace['top_k']} of {trace['experts']} experts. Chance, dashed in the figures, is what "
+        "uniformly random choices would give.",
     )
     titles, figures = FIGURES | {"overlap": "Overlap with the token before"}, overall(tables)
     columns = {key.title(): [figure[key] for figure in figures.values()] for key in ("value", "chance")}
     report.table("Means over the layers.", {"Figure": [titles[key] for key in figures], **columns}, main=True)
 
+    add_explorer(report, tables, trace["experts"])
     report.heading("Load")
     keys = ["entropy_bits", "gini", "max_load", "unused"]
     _by_layer(report, tables, "load", "How evenly each layer uses its experts.", keys)
-    _sorted_experts(report, trace, tables["experts"])
+    _sorted_experts(report, trace["experts"], tables["experts"])
     report.heading("Weights and locality")
     _locality(report, tables)
     report.heading("Specialisation and prediction")
@@ -60,10 +63,10 @@ def routing_report(trace: Trace, tokens: int, tables: Tables, disk_rate: float, 
     )
     keys = ["domain_bits", "token_bits", "coactivation", "lookahead_recall"]
     _by_layer(report, tables, "specialisation", caption, keys)
-    _examples(report, tables, tokenizer)
+    _examples(report, tables)
     report.heading("Caches")
-    _caches(report, tables, disk_rate)
-    _warming(report, trace, tables["warming"])
+    _caches(report, tables, summary["disk_rate"])
+    _warming(report, tables["warming"])
     return report
 
 
@@ -79,20 +82,21 @@ def _by_layer(report: Report, tables: Tables, name: str, caption: str, keys: lis
                     axes.set_ylim(bottom=0)
 
 
-def _sorted_experts(report: Report, trace: Trace, experts: pa.Table) -> None:
-    keys = [key for key in ("load", "saliency") if not experts[key].null_count]
+def _sorted_experts(report: Report, count: int, experts: pa.Table) -> None:
+    keys = [key for key in ("load", "saliency", "reap") if key in experts.column_names and not experts[key].null_count]
     caption = (
         "Each layer's experts in falling order, over the layer's mean. Saliency is an expert's weight times the "
-        "norm of its output, summed over tokens. A line is a layer; later layers are lighter."
+        "norm of its output, summed over tokens; REAP's criterion is its mean over the tokens that chose the expert. "
+        "A line is a layer; later layers are lighter."
     )
     with report.figure("experts", caption, panels=len(keys), height=2.6) as row:
         for axes, key in zip(row, keys, strict=True):
-            values = -np.sort(-experts[key].to_numpy().reshape(-1, trace.experts).astype(float))
+            values = -np.sort(-experts[key].to_numpy().reshape(-1, count).astype(float))
             for depth, layer in zip(np.linspace(0, 0.75, len(values)), values, strict=True):
                 color = depth, 0.25 + 0.8 * depth, 0.6 + 0.5 * depth
                 axes.plot(layer / max(layer.mean(), 1e-300), color=color, linewidth=0.8)
             axes.axhline(1, **CHANCE)
-            axes.set(xlabel="expert, by rank", ylabel=f"{key} over the mean")
+            axes.set(xlabel="expert, by rank", ylabel=f"{key.replace('reap', 'REAP')} over the mean")
 
 
 def _locality(report: Report, tables: Tables) -> None:
@@ -113,16 +117,17 @@ def _locality(report: Report, tables: Tables) -> None:
                 log_scale(axes, "x", base=2)
 
 
-def _examples(report: Report, tables: Tables, tokenizer: Tokenizer | None) -> None:
+def _examples(report: Report, tables: Tables) -> None:
     if "tokens" in tables:
         means = tables["tokens"].group_by(["token", "count"], use_threads=False).aggregate([("loyalty", "mean")])
+        texts = {row["token"]: row.get("text", str(row["token"])) for row in tables["tokens"].to_pylist()}
         rows = sorted(means.to_pylist(), key=lambda row: -row["count"])[:64]
         rows = sorted(rows, key=lambda row: -row["loyalty_mean"])[:12]
         report.table(
             "Of the 64 most frequent tokens, those most loyal to their experts: the share of their routes that go to "
             "their own k favourites, averaged over layers. Rare tokens look loyal by chance.",
             {
-                "Token": [_spell(tokenizer, row["token"]) for row in rows],
+                "Token": [texts[row["token"]] for row in rows],
                 "Count": [row["count"] for row in rows],
                 "Loyalty": [row["loyalty_mean"] for row in rows],
             },
@@ -157,7 +162,7 @@ def _caches(report: Report, tables: Tables, disk_rate: float) -> None:
             axes.set(xlabel=f"expert cache, {unit}", ylabel=title, ylim=(0, None))
             log_scale(axes, "x")
         row[0].plot(budgets / scale, [found["chance"] for found in policies["scheduler"]], label="chance", **CHANCE)
-        row[0].legend()
+        row[0].figure.legend(*row[0].get_legend_handles_labels(), loc="outside right upper")
     rates = {policy: [row["hit_rate"] for row in own] for policy, own in policies.items()}
     caption = "Hit rates. “Pinned” starts full, so on a short trace it can pass Belady's bound."
     report.table(caption, {"Cache": [format_size(budget) for budget in budgets], **rates}, main=True)
@@ -171,8 +176,9 @@ def _caches(report: Report, tables: Tables, disk_rate: float) -> None:
         )
 
 
-def _warming(report: Report, trace: Trace, warming: pa.Table) -> None:
-    count, rates = len(trace.domains), np.array(warming["hit_rate"].to_pylist(), float)
+def _warming(report: Report, warming: pa.Table) -> None:
+    domains = list(dict.fromkeys(warming["used_on"].to_pylist()))
+    count, rates = len(domains), np.array(warming["hit_rate"].to_pylist(), float)
     if count < 2 or np.isnan(rates).all():
         return
     caption = (
@@ -184,12 +190,7 @@ def _warming(report: Report, trace: Trace, warming: pa.Table) -> None:
         for (row, column), rate in np.ndenumerate(rates.reshape(count, count) if count <= 16 else np.zeros((0, 0))):
             text = "n/a" if np.isnan(rate) else f"{rate:.2f}"
             axes.text(column, row, text, ha="center", va="center", color="w" if rate > 0.6 else "k")
-        names = [label(domain) for domain in trace.domains]
+        names = [label(domain) for domain in domains]
         axes.set(xlabel="used on", ylabel="warmed on", yticks=range(count), yticklabels=names)
         axes.set_xticks(range(count), names, rotation=0 if count <= 6 else 90)
         axes.grid(False)
-
-
-def _spell(tokenizer: Tokenizer | None, token: int) -> str:
-    """A token may be part of a character."""
-    return f"“{tokenizer.to_bytes([token]).decode(errors='backslashreplace')}”" if tokenizer else str(token)

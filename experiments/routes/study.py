@@ -1,69 +1,76 @@
 """Record which experts each token chooses, and study the record."""
 
 import hashlib
-import math
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from kimi_k3.arguments import checked, user_path
 from kimi_k3.errors import K3Error
+from kimi_k3.experiments.corpus.documents import Document
+from kimi_k3.experiments.corpus.reading import Corpus
 from kimi_k3.experiments.routes.analysis import analyse
-from kimi_k3.experiments.routes.report import overall, routing_report
+from kimi_k3.experiments.routes.masks import CRITERIA, MaskChoice
+from kimi_k3.experiments.routes.report import draw, overall
 from kimi_k3.experiments.routes.traces import Trace, open_trace
-from kimi_k3.experiments.sweep.arms import MASK_FORMAT, MASK_VERSION, Arm
+from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
-from kimi_k3.experiments.sweep.corpus import Document
 from kimi_k3.experiments.sweep.store import Store
-from kimi_k3.experiments.sweep.study import SEQ_LEN, PathLike, Result, Study, publish
+from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Result, Study, parse_disk_rate, publish
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
-from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.trace import SITES, trace_rows, write_trace
+from kimi_k3.router import Policy
 from kimi_k3.text.tokenizer import Tokenizer
 
 MASK_SHARE = 0.25
-DISK_RATE = "3GB"
 
 
 @checked
 def routing(
     model: ModelName = NANO,
-    corpus: PathLike | None = None,
+    corpus: Corpus | None = None,
     *,
-    out: PathLike,
+    out: PathLike | None = None,
     trace: PathLike | None = None,
     mask_share: float = MASK_SHARE,
+    mask_by: str = CRITERIA[0],
+    mask_domain: str | None = None,
     disk_rate: str | int = DISK_RATE,
     top_k: int | None = None,
+    policy: Policy | str | None = None,
     seq_len: int = SEQ_LEN,
     max_tokens: int | None = None,
     numerics: str = "exact",
     backbone: str = "original",
+    column: str | None = None,
+    plan: bool = False,
     progress: bool = True,
     **machine: Any,
 ) -> Result:
     """Write `trace.parquet` for a corpus and analyse it; or, given `trace`, analyse that without any model."""
-    if not 0 <= mask_share < 1 or not (rate := parse_size(disk_rate)):
-        raise K3Error("mask_share must be from 0 to below 1, and disk_rate above 0.")
+    choice, rate = MaskChoice(mask_share, mask_by, mask_domain), parse_disk_rate(disk_rate)
     if trace is not None:
-        if (corpus, max_tokens, top_k) != (None, None, None):
-            raise K3Error("A trace is analysed as it is: leave out --corpus, --max_tokens and --top_k, or --trace.")
+        if any(given is not None for given in (corpus, max_tokens, top_k, policy, column)):
+            raise K3Error(
+                "A trace is analysed as it is: leave out --corpus, --max_tokens, --top_k and --policy, or --trace."
+            )
+        if plan or out is None:
+            raise K3Error("A trace is analysed with no model, into --out. Give that, and no --plan.")
         if machine.get("coordinator"):
             raise K3Error("A trace is analysed by one process. Leave out --coordinator.")
         opened, store = open_trace(user_path(trace)), Store(user_path(out))
         with opened.path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         with store.claim({"study": "routing", "trace": digest}):
-            return _conclude(store, opened, {"trace": {"sha256": digest}, "disk_bytes": 0}, mask_share, rate, None, {})
+            return _conclude(store, opened, {"trace": {"sha256": digest}, "disk_bytes": 0}, choice, rate, None, {})
 
-    study = Study("routing", model, out, progress, machine)
+    study = Study("routing", model, out, progress, machine, plan)
     if not study.config.moe_layers:
         raise K3Error("This model has no routed experts.")
-    study.read(corpus, seq_len, max_tokens)
+    study.read(corpus, seq_len, max_tokens, column)
+    choice.require_domain(list(dict.fromkeys(document.domain for document in study.documents)))
 
     def write() -> Result:
         del study.summary["arms"]
@@ -71,11 +78,14 @@ def routing(
         write_trace(path, study.store.parts("trace"), study.index, study.runtime.variant(spec))
         study.runtime.terminal.say("Analysing the trace")
         tables = {"documents": study.documents_table()}
-        return _conclude(study.store, open_trace(path), study.summary, mask_share, rate, tokenizer, tables)
+        return _conclude(study.store, open_trace(path), study.summary, choice, rate, tokenizer, tables)
 
     with study.open():
-        spec = study.runtime.spec.changed(study.config, numerics, backbone, top_k)
-        with study.sweep([Arm(f"k={spec.top_k}", spec)], [_TraceCollector(study.documents)]):
+        spec = study.spec(numerics, backbone, top_k, policy)
+        arms, collectors = [Arm(f"k={spec.top_k}", spec)], list[Collector]([_TraceCollector(study.documents)])
+        if plan:
+            return study.plan(arms, collectors, rate)
+        with study.sweep(arms, collectors):
             return study.conclude(write)
 
 
@@ -94,19 +104,15 @@ def _conclude(
     store: Store,
     trace: Trace,
     summary: dict[str, Any],
-    mask_share: float,
+    choice: MaskChoice,
     disk_rate: int,
     tokenizer: Tokenizer | None,
     tables: dict[str, pa.Table],
 ) -> Result:
-    tokens, found = analyse(trace, disk_rate)
+    tokens, found = analyse(trace, disk_rate, tokenizer)
     if not found["experts"]["saliency"].null_count:
-        saliency = found["experts"]["saliency"].to_numpy().reshape(-1, trace.experts)
-        count = min(math.floor(mask_share * trace.experts), trace.experts - trace.top_k)
-        masked = dict(zip(trace.layers, np.sort(np.argsort(saliency, kind="stable")[:, :count]).tolist(), strict=True))
-        store.write_json("mask.json", {"format": MASK_FORMAT, "version": MASK_VERSION, "masked": masked})
+        store.write_json("mask.json", choice.mask(trace, found))
     about = {"path": str(trace.path), "tokens": tokens, "experts": trace.experts, "top_k": trace.top_k}
     summary["trace"] = summary.get("trace", {}) | about | {"variant": trace.variant}
-    summary |= {"mask_share": mask_share, "disk_rate": disk_rate, "figures": overall(found)}
-    draw = partial(routing_report, trace, tokens, found, disk_rate, tokenizer)
+    summary |= asdict(choice) | {"disk_rate": disk_rate, "figures": overall(found)}
     return publish(store, "routing", summary, tables | found, draw)

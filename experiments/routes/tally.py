@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kimi_k3.experiments.corpus.documents import MAX_DOMAINS
 from kimi_k3.experiments.routes.traces import TraceRows
-from kimi_k3.experiments.sweep.corpus import MAX_DOMAINS
 
 LAGS = (1, 2, 4, 8, 16, 32)
 WINDOWS = (1, 2, 4, 8, 16, 32, 64)
@@ -21,6 +21,7 @@ class Tally:
         self.by_token = np.zeros((len(frequent), experts), np.int64)
         self.pairs, self.pair_tokens = np.zeros((experts, experts), np.float32), 0
         self.saliency: NDArray[np.float64] | None = None
+        self.weighed = np.zeros((2, MAX_DOMAINS, experts))  # by domain: saliency, and the choices that had a weight
         self.rank_shares: NDArray[np.float64] | None = None
         # Each of these is a sum, and the number of tokens in it.
         self.overlap, self.union, self.recalled = np.zeros((len(LAGS), 2)), np.zeros((len(WINDOWS), 2)), np.zeros(2)
@@ -46,6 +47,10 @@ class Tally:
             self.rank_shares = _plus(self.rank_shares, np.sort(shares)[:, ::-1].sum(axis=0, dtype=np.float64))
         if batch.saliency is not None:
             self.saliency = _plus(self.saliency, np.bincount(ids.ravel(), batch.saliency.ravel(), self.experts))
+            cells = (batch.domain[:, None] * self.experts + ids).ravel()
+            has_weight = np.ones(ids.shape) if batch.weights is None else batch.weights != 0
+            for total, values in zip(self.weighed, (batch.saliency, has_weight), strict=True):
+                total += np.bincount(cells, values.ravel(), total.size).reshape(total.shape)
         if batch.guess is not None:
             self.recalled += chosen[rows, batch.guess].sum() / self.top_k, len(ids)
         sampled = chosen[-self.tokens % self._stride :: self._stride, : self.experts].astype(np.float32)

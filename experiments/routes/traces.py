@@ -11,8 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments.sweep.corpus import MAX_DOMAINS
-from kimi_k3.experiments.sweep.rows import DEFAULT_DOMAIN
+from kimi_k3.experiments.corpus.documents import DEFAULT_DOMAIN, MAX_DOMAINS
 from kimi_k3.offload.disk import seals
 from kimi_k3.offload.disk.tables import open_table
 from kimi_k3.offload.runner.trace import FORMAT, SCHEMA, VERSION

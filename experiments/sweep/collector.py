@@ -23,18 +23,29 @@ class Place:
     document: int
     arm: int
     targets: NDArray[np.int32]  # of the whole document
+    baseline: Chunk  # that has the same positions
+    is_repeat: bool = False  # the baseline's, whose results an earlier wave gave: store nothing of it
 
 
 class Collector:
     """It holds nothing from one layer to the next, so a sweep can resume between any two.
 
-    Chunks come by document and position, and the baseline's come before the other arms' of the same positions.
+    A baseline's chunk comes before the other arms' of the same positions. In a layer, they follow it at once.
     """
 
     sites = frozenset[str]()
+    row_bytes = 0  # that its sites add to each row of a chunk
+    last_layer: int | None = None  # if it has no use for later layers, or for logits
+
+    def first_logit(self, length: int) -> int:
+        """The first position of a document whose logits it needs."""
+        return 0
 
     def tabulate_layer(self, layer: int, captured: dict[Place, Captures]) -> Tables:
         return {}
+
+    def begin_logits(self, places: list[Place]) -> None:
+        """Called with all those whose logits will follow."""
 
     def add_logits(self, place: Place, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
         """Called for each slice of the vocabulary in turn."""
@@ -44,7 +55,7 @@ class Collector:
         return {}
 
 
-def deliver(tables: Tables, hosts: Hosts, store: Store, layer: int, first_document: int) -> None:
+def deliver(tables: Tables, hosts: Hosts, store: Store, layer: int, first_document: int, first_arm: int) -> None:
     """Every process calls this, and the first one stores a part of each name, in the order of documents."""
     for name in sorted({name for names in hosts.tell(list(tables)) for name in names}):
         own = tables.pop(name, [])
@@ -52,7 +63,12 @@ def deliver(tables: Tables, hosts: Hosts, store: Store, layer: int, first_docume
             messages = hosts.exchange(_to_bytes(own) if own else b"")
             own = [pa.ipc.open_stream(message).read_all() for message in messages if message]
         if own and hosts.index == 0:
-            store.add_part(name, layer, first_document, pa.concat_tables(own).sort_by("document"))
+            store.add_part(
+                f"{name}+{first_arm}" if first_arm else name,
+                layer,
+                first_document,
+                pa.concat_tables(own).sort_by("document"),
+            )
 
 
 def _to_bytes(tables: list[pa.Table]) -> bytes:

@@ -1,6 +1,6 @@
 """Each arm's logits against the baseline's, reduced a slice of the vocabulary at a time."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -45,6 +45,7 @@ def _compare(
     base: Float[Array, "all tokens"], first_row: int, logits: Float[Array, "rows tokens"]
 ) -> tuple[Array, ...]:
     """The differences from the baseline: weighted as in its `mass`, and the largest."""
+    base = jnp.pad(base, ((0, max(0, len(logits) - len(base))), (0, 0)))  # a chunk with edits has all its padding
     base = jax.lax.dynamic_slice_in_dim(base, first_row, len(logits)).astype(jnp.float64)
     difference = base - logits
     return (jnp.exp(base - base.max(axis=1, keepdims=True)) * difference).sum(axis=1), jnp.abs(difference).max(axis=1)
@@ -94,29 +95,40 @@ class Divergence(Collector):
     def __init__(self, arms: int, outside: Outside | None = None) -> None:
         self._arms, self._outside = arms, outside
         self._running: dict[tuple[Place, int], Running] = {}
-        self._base_chunk: Chunk
-        self._base_logits: Any
+        self._bases: dict[Chunk, tuple[Any, Slice]] = {}  # in this slice, until the last arm has been compared
+        self._users, self._seen = Counter[Chunk](), Counter[Chunk]()
+
+    def begin_logits(self, places: list[Place]) -> None:
+        self._users, self._seen = Counter(place.baseline for place in places), Counter()
 
     def add_logits(self, place: Place, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
         chunk, device = place.chunk, with_float64(logits.device)
         with allow_float64(True), jax.default_device(device):
             self._add(place, place.arm, first_token, logits if device == logits.device else np.asarray(logits))
-            if place.arm == 0 and self._outside:
+            if place.arm == 0 and self._outside and not place.is_repeat:
                 theirs = self._outside(place.document, chunk.position, len(chunk.ids))[:, first_token:]
-                padding = ((0, chunk.rows - len(chunk.ids)), (0, 0))
+                padding = ((0, len(logits) - len(chunk.ids)), (0, 0))
                 self._add(place, self._arms, first_token, np.pad(theirs[:, : logits.shape[1]], padding))
+        self._seen[place.baseline] += 1
+        if self._seen[place.baseline] % self._users[place.baseline] == 0:
+            del self._bases[place.baseline]
 
     def _add(self, place: Place, arm: int, first_token: int, logits: Any) -> None:
         chunk, count = place.chunk, len(place.chunk.ids)
-        targets, following = np.full(chunk.rows, -1, np.int32), place.targets[chunk.position + 1 : chunk.stop + 1]
+        targets, following = np.full(len(logits), -1, np.int32), place.targets[chunk.position + 1 : chunk.stop + 1]
         targets[: len(following)] = following - first_token
         reduced = _summarise(logits, targets), ()
         if arm:
-            reduced = reduced[0], _compare(self._base_logits, chunk.position - self._base_chunk.position, logits)
+            reduced = (
+                reduced[0],
+                _compare(self._bases[place.baseline][0], chunk.position - place.baseline.position, logits),
+            )
         own, differences = jax.tree.map(lambda values: values[:count], jax.device_get(reduced))
         if not arm:
-            self._base_chunk, self._base_logits, self._base, differences = chunk, logits, own, np.zeros((2, count))
-        base = Slice(*(chunk.rows_within(self._base_chunk, values) for values in self._base))
+            self._bases[chunk], differences = (logits, own), np.zeros((2, count))
+        if place.is_repeat:
+            return
+        base = Slice(*(chunk.rows_within(place.baseline, values) for values in self._bases[place.baseline][1]))
         if (place, arm) not in self._running:
             self._running[place, arm] = Running(count)
         self._running[place, arm].add(first_token, own, base, *differences)
@@ -130,5 +142,5 @@ class Divergence(Collector):
                 "token": place.chunk.ids,
             }
             tables[f"positions{arm}"].append(pa.table(columns | running.columns()))
-        self._running, self._base_logits = {}, None
+        self._running = {}
         return tables

@@ -1,16 +1,20 @@
-"""What a sweep will read, and roughly how long it will take."""
+"""What a sweep will read and compute, and roughly how long it will take. No weight is needed."""
 
-import datetime
 import time
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from kimi_k3.experiments.sweep.arms import Arm
+from kimi_k3.experiments.sweep.sharing import layers_run
 from kimi_k3.experiments.sweep.sweep import Sweep
-from kimi_k3.kernels import Dense, Matrix, matmul
-from kimi_k3.offload.checkpoint.blocks import Block
+from kimi_k3.experiments.sweep.waves import Wave
+from kimi_k3.kernels import Dense, matmul
 from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor
 from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.paging.forms import formats_in
 from kimi_k3.offload.runner.stages import stage
 
 PROBE_WIDTH, GPU_PROBE_WIDTH = 1024, 8192
@@ -18,47 +22,94 @@ PROBE_SHARE = 0.005  # of the bytes to be read, and at most PROBE_BYTES
 PROBE_BYTES = 64 << 20
 CHUNK_LAYER_SECONDS = 0.006  # dispatch and elementwise work, which is most of a small model's time
 EXPERT_CALL_SECONDS = 0.0003
+SIMULATED_WEIGHTS = 1e8  # that one core rounds in a second
 
 
-def estimate(sweep: Sweep, waves: list[range]) -> str:
-    """The plan and the estimate as text. The bytes are this process's, and at most: a wave may skip some experts."""
-    index, config = sweep.runner.weights.index, sweep.runner.config
-    experts = [index.expert(layer, 0) for layer in config.moe_layers]
-    backbone_weights, expert_weights = (sum(map(_weights, blocks)) for blocks in (index.backbone, experts))
-    lengths = [[len(sweep.documents[document].ids) for document in wave] for wave in waves]
-    ks, tokens = [arm.spec.top_k for arm in sweep.arms], sum(map(sum, lengths))
-    routed = sum(min(config.moe.experts, sum(ks) * sum(wave)) for wave in lengths)
-    size = len(waves) * sum(block.nbytes for block in index.backbone) + routed * sum(block.nbytes for block in experts)
+class Cost(NamedTuple):
+    waves: int
+    disk_bytes: int  # this process's, and at most: a wave may skip some experts
+    compute_seconds: float
+    shared: float  # the layers that are computed, over those that the arms would compute if each ran alone
 
-    settings = sweep.runner.settings
-    size -= routed * sum(block.nbytes for block in experts) * (settings.hosts.count - 1) // settings.hosts.count
-    rows, width = settings.chunk_rows, GPU_PROBE_WIDTH if settings.gpu else PROBE_WIDTH
-    with jax.default_device(settings.device):
-        rates = {kernels: _flops(kernels, rows, width) for kernels in {arm.spec.kernels for arm in sweep.arms}}
-    compute = 0.0
-    for arm, k in zip(sweep.arms, ks, strict=True):
-        slowness = 10 if arm.decoding else 2 if arm.spec.numerics == "float64" else 1
-        compute += slowness * 2 * tokens * (backbone_weights + k * expert_weights) / rates[arm.spec.kernels]
-        if arm.decoding:
-            compute += tokens * config.layers * k * EXPERT_CALL_SECONDS
-        else:
-            chunks = sum(-(-length // rows) for wave in lengths for length in wave)
-            compute += chunks * config.layers * CHUNK_LAYER_SECONDS
-    disk_rate = _disk_rate(index.embedding, min(PROBE_BYTES, int(PROBE_SHARE * size)))
-    seconds = max(compute / settings.parallel.count, size / disk_rate)
+    def seconds(self, disk_rate: float) -> float:
+        return max(self.compute_seconds, self.disk_bytes / disk_rate)
+
+
+class Costs:
+    def __init__(self, sweep: Sweep) -> None:
+        """It times one product of each kind."""
+        self._sweep, self._settings = sweep, sweep.runner.settings
+        index, config = sweep.runner.weights.index, sweep.runner.config
+        halves = [index.backbone[2 * n : 2 * n + 2] for n in range(config.layers)]
+        experts = [[index.expert(n, 0)] if n in config.moe_layers else [] for n in range(config.layers)]
+        self._head = index.backbone[2 * config.layers :] if sweep.last_layer is None else []
+        self._layers = config.layers if sweep.last_layer is None else sweep.last_layer + 1
+        self._bytes, self._expert_bytes = (
+            np.array([sum(b.nbytes for b in own) for own in kind]) for kind in (halves, experts)
+        )
+        self._weights, self._expert_weights = (
+            np.array([sum(b.count_weights() for b in own) for own in kind], float) for kind in (halves, experts)
+        )
+        self._ks = np.array([[arm.spec.policy_in(n).k for n in range(config.layers)] for arm in sweep.arms])
+        rows, width = self._settings.chunk_rows, GPU_PROBE_WIDTH if self._settings.gpu else PROBE_WIDTH
+        with jax.default_device(self._settings.device):
+            self._rates = {kind: _flops(*kind, rows, width) for kind in set(map(_kind, sweep.arms))}
+
+    def of(self, waves: Iterable[Wave]) -> Cost:
+        sweep, settings, experts = self._sweep, self._settings, self._sweep.runner.config.moe.experts
+        head_weights, runs = sum(block.count_weights() for block in self._head), {}
+        count, size, seconds, computed, alone = 0, 0.0, 0.0, 0, 0
+        for wave in waves:
+            if wave.arms not in runs:
+                runs[wave.arms] = {
+                    arm: [n for n in own if n < self._layers] for arm, own in layers_run(sweep.owners(wave)).items()
+                }
+            lengths = [len(sweep.documents[number].ids) for number in wave.documents]
+            tokens, chunks = sum(lengths), sum(-(-length // settings.chunk_rows) for length in lengths)
+            chosen = np.zeros(len(self._bytes))
+            for number, layers in runs[wave.arms].items():
+                arm, ks = sweep.arms[number], self._ks[number, layers]
+                chosen[layers] += tokens * ks
+                weights = self._weights[layers].sum() + ks @ self._expert_weights[layers] + head_weights
+                slowness = 10 if arm.decoding else 2 if arm.spec.numerics == "float64" else 1
+                seconds += slowness * 2 * tokens * weights / self._rates[_kind(arm)]
+                seconds += (
+                    tokens * ks.sum() * EXPERT_CALL_SECONDS
+                    if arm.decoding
+                    else chunks * len(layers) * CHUNK_LAYER_SECONDS
+                )
+                rounded = [n for n in layers if arm.spec.simulated and "experts" in formats_in(arm.spec.simulated, n)]
+                weights = np.minimum(experts, tokens * self._ks[number, rounded]) @ self._expert_weights[rounded]
+                seconds += weights / SIMULATED_WEIGHTS / settings.threads
+                computed += tokens * len(layers)
+            size += self._bytes[: self._layers].sum() + sum(block.nbytes for block in self._head)
+            size += np.minimum(experts, chosen) @ self._expert_bytes / settings.hosts.count
+            count, alone = count + 1, alone + tokens * len(wave.arms) * self._layers
+        return Cost(count, round(size), float(seconds / settings.parallel.count), computed / max(1, alone))
+
+
+def announce(sweep: Sweep, waves: list[Wave]) -> str:
+    cost, tokens = Costs(sweep).of(waves), sum(len(document.ids) for document in sweep.documents)
+    disk_rate = _disk_rate(sweep.runner.weights.index.embedding, min(PROBE_BYTES, int(PROBE_SHARE * cost.disk_bytes)))
     return (
-        f"{sweep.plan}\n{tokens:,} tokens under {len(sweep.arms)} arm(s), in {len(waves)} wave(s): "
-        f"at most {format_size(size)} to read, roughly {datetime.timedelta(seconds=round(seconds))} after compiling."
+        f"{sweep.waves.plan_of(waves[0])}\n{tokens:,} tokens under {len(sweep.arms)} arm(s), in {cost.waves} wave(s): "
+        f"at most {format_size(cost.disk_bytes)} to read, roughly {duration(cost.seconds(disk_rate))} after compiling."
     )
 
 
-def _weights(block: Block) -> int:
-    nodes = jax.tree.leaves(block.tree, is_leaf=lambda node: isinstance(node, Matrix))
-    return sum(int(np.prod(node.shape)) for node in nodes)
+def duration(seconds: float) -> str:
+    size, unit = next(
+        ((s, u) for s, u in ((86_400, "days"), (3600, "hours"), (60, "minutes")) if seconds >= 2 * s), (1, "s")
+    )
+    return f"{seconds / size:,.{int(seconds < 10 * size)}f} {unit}"
 
 
-def _flops(kernels: str, rows: int, width: int) -> float:
-    x, product = jax.device_put(np.ones((rows, width), np.float32)), stage(matmul)
+def _kind(arm: Arm) -> tuple[str, str]:
+    return arm.spec.kernels, "bfloat16" if arm.spec.numerics == "approx" else "float32"
+
+
+def _flops(kernels: str, dtype: str, rows: int, width: int) -> float:
+    x, product = jax.device_put(np.ones((rows, width), dtype)), stage(matmul)
     matrix = Dense(jax.device_put(np.ones((width, width), DTYPES["BF16"])), kernels)
     seconds = []
     for _ in range(6):

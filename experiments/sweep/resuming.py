@@ -1,5 +1,6 @@
 """Running a sweep's waves with saves along the way, so that the same command resumes after a kill."""
 
+import json
 import secrets
 import time
 from collections.abc import Callable
@@ -7,17 +8,21 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 from absl import logging
 
 from kimi_k3.compat import allow_float64
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.sweep import streams
 from kimi_k3.experiments.sweep.collector import Tables, deliver
-from kimi_k3.experiments.sweep.store import Store
+from kimi_k3.experiments.sweep.sharing import layers_run
+from kimi_k3.experiments.sweep.store import FIRST_ARMS, PartPlace, Store
 from kimi_k3.experiments.sweep.sweep import Sweep
+from kimi_k3.experiments.sweep.waves import Wave
 from kimi_k3.offload.disk.saves import Damaged
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
+from kimi_k3.offload.runner.spec import ARITHMETIC
 
 SAVE_SECONDS = 600
 DRIVE_FIGURES = ("drive_bytes", "drive_wait_seconds")  # of the first process
@@ -25,63 +30,115 @@ LAST = 9999  # as a layer's number: after them all
 
 
 class ResumableRun:
-    """`progress` is what is saved: documents before `first` are done, and those up to `stop` have reached `layer`."""
+    """`progress` is what is saved. `done` lists runs of documents with the arms that have finished them.
+
+    The documents from `first` to `stop` have reached `layer` under `arms`.
+    """
 
     def __init__(self, sweep: Sweep, store: Store) -> None:
         self._sweep, self._store, self._runner, self._hosts = sweep, store, sweep.runner, sweep.runner.settings.hosts
         self._ranks = [self._hosts.count, len(self._runner.settings.devices)]
         self.progress: dict[str, Any] = self._hosts.tell(self._hosts.index == 0 and self._read_progress())[0]
+        self.pending = np.ones((len(sweep.arms), len(sweep.documents)), bool)
+        for first, stop, arms in self.progress["done"]:
+            self.pending[arms, first:stop] = False
 
     def _read_progress(self) -> dict[str, Any]:
         """It goes back to before any results that have been damaged."""
         fresh: dict[str, Any] = {"first": 0, "stop": 0, "layer": 0, "waves": 0, "disk_bytes": 0, "seconds": 0.0}
         try:
-            progress = self._store.saves.record() or fresh
+            progress = self._store.saves.record() or fresh | {"done": [], "arms": [], "shared": True}
         except Damaged as error:
             raise K3Error(f"{error} Delete that folder to compute the study again.") from error
-        if (first := self._store.first_damaged(progress.get("parts", []))) is not None and first < progress["stop"]:
+        # The first release did not record its arithmetic, and ran all arms together and in full.
+        progress.setdefault("arithmetic", [{"version": 1, "kernels": None, "document": 0, "layer": 0}])
+        if "done" not in progress:
+            every = list(range(self._store.setting(FIRST_ARMS) or len(self._store.of_arms("name"))))
+            progress |= {"done": [[0, progress["first"], every]], "arms": every, "shared": False}
+        before = json.dumps(progress)
+        for arm, document, _ in self._store.damaged(progress.get("parts", [])):
+            for run in progress["done"]:
+                run[1] = document if run[2][0] == arm and run[0] <= document < run[1] else run[1]
+            progress["layer"] *= [arm, document] != [*progress["arms"][:1], progress["first"]]
+        if json.dumps(progress) != before:
             logging.warning("Results in %s are damaged, and are computed again.", self._store.out)
-            progress |= {"first": first, "stop": first, "layer": 0}
         return progress
 
-    def finish(self, announce: Callable[[list[range]], None]) -> None:
-        """Run what is left. `announce` is first given the documents of each wave."""
-        sweep, hosts, say, total = self._sweep, self._hosts, self._runner.terminal.say, len(self._sweep.documents)
-        first, stop, layer = (self.progress[key] for key in ("first", "stop", "layer"))
-        waves = [sweep.wave(range(first, stop))] if layer else []
+    def finish(self, announce: Callable[[list[Wave]], None]) -> None:
+        """Run what is left. `announce` is first given its waves."""
+        sweep, hosts, say, progress = self._sweep, self._hosts, self._runner.terminal.say, self.progress
+        first, stop, layer, rest = progress["first"], progress["stop"], progress["layer"], self.pending.copy()
+        waves = [sweep.waves.fitting(range(first, stop), tuple(progress["arms"]))] if layer else []
         if layer and not all(hosts.tell(waves[0].documents.stop == stop and self._has_streams())):
             waves, layer = [], 0  # saved under a larger budget or by other devices, or damaged
-        while (start := waves[-1].documents.stop if waves else first) < total:
-            waves.append(sweep.wave(range(start, total)))
+        if waves:
+            rest[waves[0].arms, first:stop] = False
+        waves += sweep.waves.cover(rest)
         if hosts.index == 0:
-            self._store.drop_parts_from(first, layer)
-        if first or layer:
-            say(f"Resuming after {first} of {total} documents" + f", at layer {layer}" * bool(layer) + ".")
+            begun = [*progress["arms"][:1], first]
+            self._store.keep_parts(lambda p: self._is_done(p) or ([p.arm, p.document] == begun and p.layer < layer))
+        if layer or not self.pending.all():
+            say(self._resuming(layer))
         if not waves:
             return
-        announce([wave.documents for wave in waves])
-        self._saved_at = time.monotonic()
-        saved = self._store.streams(hosts.index, self.progress.get("save"))
+        self._note_arithmetic(waves[0].documents.start, layer, min(waves[0].arms))
+        announce(waves)
+        self._saved_at, saved = time.monotonic(), self._store.streams(hosts.index, progress.get("save"))
         with allow_float64(any(arm.spec.numerics == "float64" for arm in sweep.arms)):
             for number, wave in enumerate(waves, 1):
-                say(f"Wave {number} of {len(waves)}: documents {wave.documents[0]} to {wave.documents[-1]}")
-                self._runner.arrange(sweep.plan)
-                tables = sweep.run_wave(wave, partial(self._after_layer, wave.documents), layer, saved)
-                deliver(tables, hosts, self._store, LAST, wave.documents.start)
-                done, layer = wave.documents.stop, 0
-                self._save({"first": done, "stop": done, "layer": 0, "waves": self.progress["waves"] + 1}, [])
+                some = f", under {len(wave.arms)} of the arms" * (len(wave.arms) < len(sweep.arms))
+                say(f"Wave {number} of {len(waves)}: documents {wave.documents[0]} to {wave.documents[-1]}{some}")
+                self._runner.arrange(sweep.waves.plan_of(wave))
+                progress["shared"] |= not layer
+                tables = sweep.run_wave(wave, partial(self._after_layer, wave), layer, saved, progress["shared"])
+                deliver(tables, hosts, self._store, LAST, wave.documents.start, wave.arms[0])
+                self._finish_wave(wave)
+                layer = 0
 
-    def _after_layer(self, documents: range, layer: int, tables: Tables, captured: dict[Chunk, Captures]) -> None:
-        deliver(tables, self._hosts, self._store, layer, documents.start)
+    def _is_done(self, part: PartPlace) -> bool:
+        """Whether it belongs to a wave that was finished."""
+        runs = self.progress["done"]
+        return any(arms[0] == part.arm and first <= part.document < stop for first, stop, arms in runs)
+
+    def _resuming(self, layer: int) -> str:
+        done, total = (~self.pending).sum(axis=1), self.pending.shape[1]
+        if 0 < (finished := int((done == total).sum())) < len(done):
+            return f"{finished} of the {len(done)} arms are finished already."
+        return f"Resuming after {done.min()} of {total} documents" + f", at layer {layer}" * bool(layer) + "."
+
+    def _finish_wave(self, wave: Wave) -> None:
+        progress, (first, stop), arms = self.progress, (wave.documents.start, wave.documents.stop), list(wave.arms)
+        if earlier := [run for run in progress["done"] if run[1:] == [first, arms]]:
+            earlier[0][1] = stop
+        else:
+            progress["done"].append([first, stop, arms])
+        run, layers = layers_run(self._sweep.owners(wave, progress["shared"])), self._runner.config.layers
+        tokens = sum(len(self._sweep.documents[number].ids) for number in wave.documents)
+        for key, count in {"computed": sum(map(len, run.values())), "if_alone": len(arms) * layers}.items():
+            progress.setdefault("token_layers", {})[key] = progress.get("token_layers", {}).get(key, 0) + count * tokens
+        self._save({"first": stop, "stop": stop, "layer": 0, "arms": arms, "waves": progress["waves"] + 1}, [])
+
+    def _note_arithmetic(self, document: int, layer: int, arm: int) -> None:
+        """Record what computes from here on, unless it gives the same bits as what came before."""
+        now, place = {"version": ARITHMETIC, "kernels": self._runner.settings.kernels}, (arm, document, layer)
+        before = [
+            own for own in self.progress["arithmetic"] if (own.get("arm", 0), own["document"], own["layer"]) < place
+        ]
+        if not (before and now.items() <= before[-1].items()):
+            before.append(now | {"document": document, "layer": layer} | ({"arm": arm} if arm else {}))
+        self.progress["arithmetic"] = before
+
+    def _after_layer(self, wave: Wave, layer: int, tables: Tables, captured: dict[Chunk, Captures]) -> None:
+        deliver(tables, self._hosts, self._store, layer, wave.documents.start, wave.arms[0])
         if self._hosts.tell(time.monotonic() - self._saved_at >= SAVE_SECONDS)[0]:
-            place = {"first": documents.start, "stop": documents.stop, "layer": layer + 1}
+            place = {"first": wave.documents.start, "stop": wave.documents.stop, "layer": layer + 1, "arms": wave.arms}
             self._save(place, streams.arrays_of(captured, on_host=self._hosts.count > 1))
 
     def _has_streams(self) -> bool:
         index, same = self._hosts.index, self.progress.get("shares", [1, 1]) == self._ranks
         return same and self._store.has_streams(index, self.progress.get("save"))
 
-    def _save(self, place: dict[str, int], arrays: list[Any]) -> None:
+    def _save(self, place: dict[str, Any], arrays: list[Any]) -> None:
         """The first process saves last, and its record names the others' saves. So a kill leaves a whole set."""
         progress, traffic, hosts = self.progress, self._runner.traffic, self._hosts
         told = hosts.tell([traffic.total_bytes, traffic.expert_bytes, secrets.token_hex(4)])

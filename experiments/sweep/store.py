@@ -4,9 +4,9 @@ import contextlib
 import json
 import shutil
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -21,17 +21,24 @@ from kimi_k3.offload.disk.writing import write_atomically
 
 VERSION = 1
 LATER_STAGES = ("generate",)  # settings that the first release stored, though they do not change the sweep
+FIRST_ARMS = "first_arms"  # how many a study began with, once some have been added
+
+
+class PartPlace(NamedTuple):
+    arm: int  # the first of its wave
+    document: int  # likewise
+    layer: int
 
 
 class Store:
-    """Results are kept in parts, named by a layer and by the first document of their wave."""
+    """Results are kept in parts, named by a layer, and by the first document and the first arm of their wave."""
 
     def __init__(self, out: Path) -> None:
         self.out, self._work = out, out / "progress"
 
     @contextlib.contextmanager
     def claim(self, settings: dict[str, Any]) -> Iterator[None]:
-        """Take the folder for this process. One that holds anything but a run with these settings is refused."""
+        """Take the folder for this process. It must be new, or hold this run or one with its first arms."""
         settings, path = json.loads(json.dumps({"version": VERSION, **settings})), self.out / "settings.json"
         stack = contextlib.ExitStack()
         try:
@@ -42,27 +49,74 @@ class Store:
         except OSError as error:
             raise K3Error(f"Cannot write to {self.out}: {error.strerror}.") from error
         with stack:
-            try:
-                earlier = json.loads(path.read_bytes()) if path.exists() else settings
-                keys = (key for key in {**earlier, **settings} if key not in LATER_STAGES)
-                changed = [key for key in keys if earlier.get(key) != settings.get(key)]
-            except (ValueError, TypeError) as error:
-                raise K3Error(f"{path} is damaged. Choose another --out.") from error
-            if changed:
-                raise K3Error(f"{self.out} holds a run that differs in: {', '.join(changed)}. Choose another --out.")
+            earlier = self.require_same(settings)
             for leftover in self.out.rglob(".*.partial"):
                 leftover.unlink()
+            if FIRST_ARMS in earlier or earlier.get("arms") != settings.get("arms"):
+                settings = settings | {FIRST_ARMS: earlier.get(FIRST_ARMS, len(earlier["arms"]))}
             self.write_json(path.name, settings)
             try:
                 yield
             except K3Error:
+                self._forget_idle_arms(earlier, settings)
                 self._release_if_empty(path)
                 raise
+
+    def require_same(self, settings: dict[str, Any], only_these: bool = False) -> dict[str, Any]:
+        """Refuse a folder that holds another run. Returns its settings, or these if it has none."""
+        path, arms = self.out / "settings.json", settings.get("arms", [])
+        try:
+            earlier = json.loads(path.read_bytes()) if path.exists() else settings
+            keys = settings if only_these else {**earlier, **settings}
+            keys = {key: None for key in keys if key not in (*LATER_STAGES, FIRST_ARMS)}
+            lost = [
+                arm["name"] for place, arm in enumerate(earlier.get("arms", ())) if [arm] != arms[place : place + 1]
+            ]
+            changed = [key for key in keys if (lost if key == "arms" else earlier.get(key) != settings.get(key))]
+        except (ValueError, TypeError, AttributeError, KeyError) as error:
+            raise K3Error(f"{path} is damaged. Choose another --out.") from error
+        if changed == ["arms"]:
+            raise K3Error(
+                f"{self.out} holds a run that differs in: arms. Its arm {lost[0]!r:.80} is left out or changed. "
+                "To add arms, give all the earlier ones as they were. Or choose another --out."
+            )
+        if changed:
+            raise K3Error(f"{self.out} holds a run that differs in: {', '.join(changed)}. Choose another --out.")
+        return earlier
+
+    def earlier_result(self, key: str) -> Any:
+        """From the summary of the last run that finished here, if any."""
+        return self._stored("summary.json", key)
+
+    def setting(self, key: str) -> Any:
+        """Of the study that the folder holds, if any. `claim` says what is wrong with a folder."""
+        return self._stored("settings.json", key)
+
+    def _stored(self, name: str, key: str) -> Any:
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            return json.loads((self.out / name).read_bytes())[key]
+        return None
+
+    def of_arms(self, key: str) -> list[str]:
+        with contextlib.suppress(TypeError, KeyError):
+            return [str(arm[key]) for arm in self.setting("arms")]
+        return []
+
+    def _forget_idle_arms(self, earlier: dict[str, Any], settings: dict[str, Any]) -> None:
+        """Added arms that failed before anything of theirs was saved need not be given again."""
+        if (count := len(earlier.get("arms", ()))) < len(settings.get("arms", ())):
+            if any(self._work.glob("later/*-*-*-*")):  # a task's answers
+                return
+            record = self.saves.record() or {}
+            if all(
+                arm < count for _, _, arms in [*record.get("done", []), (0, 0, record.get("arms", []))] for arm in arms
+            ):
+                self.write_json("settings.json", earlier)
 
     def _release_if_empty(self, settings: Path) -> None:
         """A run that was refused before it saved anything leaves the folder free for the corrected one."""
         others = set(self.out.glob("[!.]*")) - {settings, self._work}
-        if not others and not self.saves.latest():
+        if not others and not self.saves.latest() and not (self._work / "later").exists():
             shutil.rmtree(self._work, ignore_errors=True)
             settings.unlink()
 
@@ -83,7 +137,8 @@ class Store:
 
     def parts(self, name: str) -> Iterator[pa.Table]:
         """In the order of layers, and within a layer in the order of documents, however the waves fell."""
-        for path in sorted(self._work.glob(f"{name}-*.parquet")):
+        paths = self._work.glob(f"{name}[-+]*.parquet")
+        for path in sorted(paths, key=lambda path: (path.name.rsplit("-", 2)[1:], path.name)):
             try:
                 if seals.is_broken(path):
                     raise ValueError("it does not match its checksum")
@@ -92,7 +147,7 @@ class Store:
                 raise K3Error(f"{path} is damaged: {error!s:.120}. Run the same command again.") from error
 
     def keep(self, name: str, table: pa.Table) -> None:
-        """Store the result of a stage that comes after the sweep."""
+        """Store the result of a stage that comes before or after the sweep."""
         write_table(self._work / "later" / f"{name}.parquet", [table], table.schema, {"version": str(VERSION)})
 
     def kept(self, name: str) -> pa.Table | None:
@@ -100,19 +155,23 @@ class Store:
         path = self._work / "later" / f"{name}.parquet"
         return open_table(path).read() if path.exists() and not seals.is_broken(path) else None
 
+    def all_kept(self, prefix: str) -> Iterator[pa.Table]:
+        names = sorted(path.stem for path in self._work.glob(f"later/{prefix}-*.parquet"))
+        return (table for table in map(self.kept, names) if table is not None)
+
     def part_names(self) -> list[str]:
         return sorted(path.name for path in self._work.glob("*.parquet"))
 
-    def first_damaged(self, expected: list[str]) -> int | None:
-        """The first document of the first wave that has a damaged part, or lacks one of those expected."""
+    def damaged(self, expected: list[str]) -> list[PartPlace]:
+        """The places of the parts that are damaged, or are expected and missing."""
         present = self.part_names()
         bad = [*set(expected).difference(present), *(name for name in present if seals.is_broken(self._work / name))]
-        return min((_place(name)[0] for name in bad), default=None)
+        return list(map(_place, bad))
 
-    def drop_parts_from(self, first_document: int, layer: int) -> None:
+    def keep_parts(self, is_saved: Callable[[PartPlace], bool]) -> None:
         """Forget what was written after the point from which the run resumes."""
         for name in self.part_names():
-            if _place(name) >= (first_document, layer):
+            if not is_saved(_place(name)):
                 (self._work / name).unlink()
 
     @property
@@ -149,7 +208,20 @@ class Store:
             path.unlink()
 
 
-def _place(part: str) -> tuple[int, int]:
-    """From a part's name, the first document of its wave, and its layer."""
-    _, layer, document = part.removesuffix(".parquet").rsplit("-", 2)
-    return int(document), int(layer)
+def _place(part: str) -> PartPlace:
+    name, layer, document = part.removesuffix(".parquet").rsplit("-", 2)
+    return PartPlace(int(name.partition("+")[2] or 0), int(document), int(layer))
+
+
+def sound_table(path: Path) -> Any:
+    """One of a finished study's tables, open."""
+    try:
+        if seals.is_broken(path):
+            raise ValueError("it does not match its checksum")
+        return open_table(path)
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise K3Error(f"{path} could not be read: {error!s:.120}. Run its study's command again.") from error
+
+
+def read_table(path: Path) -> pa.Table:
+    return sound_table(path).read().replace_schema_metadata()

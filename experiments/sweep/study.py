@@ -1,6 +1,8 @@
-"""What `ablate`, `verify` and `routing` share: a model, a corpus, a folder, and a sweep over them."""
+"""What the studies share: a model, a corpus, a folder, and a sweep over them."""
 
 import contextlib
+import copy
+import json
 import os
 import platform
 from collections.abc import Callable, Iterator
@@ -10,29 +12,51 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from absl import logging
 
 from kimi_k3.arguments import user_path
-from kimi_k3.experiments.report.page import Report
+from kimi_k3.edits import Edits
+from kimi_k3.errors import K3Error
+from kimi_k3.experiments.corpus.documents import Document, corpus_hash
+from kimi_k3.experiments.corpus.first_release import first_documents
+from kimi_k3.experiments.corpus.reading import Corpus, Reading
+from kimi_k3.experiments.report.page import Report, page
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector
-from kimi_k3.experiments.sweep.corpus import Document, corpus_hash, read_corpus
-from kimi_k3.experiments.sweep.estimate import estimate
+from kimi_k3.experiments.sweep.estimate import announce
+from kimi_k3.experiments.sweep.figures import Figures
+from kimi_k3.experiments.sweep.planning import plan_sweep
 from kimi_k3.experiments.sweep.resuming import DRIVE_FIGURES, ResumableRun
 from kimi_k3.experiments.sweep.store import VERSION, Store
 from kimi_k3.experiments.sweep.sweep import Sweep
+from kimi_k3.experiments.sweep.waves import Wave
+from kimi_k3.kernels import is_native
 from kimi_k3.offload import Model, load
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import MACHINE_OPTIONS, join_first
-from kimi_k3.offload.checkpoint.places import SAMPLE, ModelName
+from kimi_k3.offload.checkpoint.folder import Checkpoint
+from kimi_k3.offload.checkpoint.outline import outline_checkpoint
+from kimi_k3.offload.checkpoint.places import SAMPLE, ModelName, find_folders
 from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.hardware import hardware
+from kimi_k3.offload.machine.progress import Terminal
+from kimi_k3.offload.runner.spec import RunSpec
+from kimi_k3.router import Policy
 
 PathLike = str | os.PathLike[str]
+Draw = Callable[[dict[str, Any], dict[str, pa.Table]], Report]  # from a summary and tables, so no model is needed
 SEQ_LEN = 512
+DISK_RATE = "3GB"
 PACKAGES = ("kimi-k3-jax", "jax", "jaxlib", "numpy")
+CHANGED_BITS = (
+    "This study was resumed by a release or on an instruction set that rounds differently, from {places}. "
+    "Each arm is compared with a baseline that changed at the same place. A run from the start may differ "
+    "in the last digits."
+)
 
 
 @dataclass(frozen=True)
@@ -47,26 +71,95 @@ class Result:
     def __repr__(self) -> str:
         return self.text
 
+    def compare(self, arm: str, other: str) -> pa.Table:
+        """One arm's figures less another's, with paired 95% intervals: overall, and then by domain."""
+        if self.summary.get("study") not in ("ablate", "verify") or "plan" in self.summary:
+            raise K3Error("Only the arms of a finished `ablate` or `verify` can be compared.")
+        return pa.Table.from_pylist(Figures(self.out).compare(arm, other))
+
 
 class Study:
-    """Call `read`, and then `open`, `sweep` and `conclude`, each inside the one before."""
+    """Call `read`, and then `open`, `sweep` and `conclude`, each inside the one before; or `open` and `plan`."""
 
-    def __init__(self, name: str, model: ModelName, out: PathLike, progress: bool, machine: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        model: ModelName,
+        out: PathLike | None,
+        progress: bool,
+        machine: dict[str, Any],
+        plan: bool = False,
+    ) -> None:
         if unknown := machine.keys() - MACHINE_OPTIONS:
             raise TypeError(f"{name}() got an unexpected keyword argument {min(unknown)!r}")
-        join_first(machine)
-        self.name, self.store, self._progress, self._machine = name, Store(user_path(out)), progress, machine
-        self.checkpoint, self._model_name = open_checkpoint(model), os.fspath(model)
+        if out is None and not plan:
+            raise K3Error("Give --out, a folder for the results; or --plan, to learn the cost first.")
+        self._hosts, self._model_name, self._header_bytes = join_first(machine), os.fspath(model), 0
+        self.name, self._progress, self._machine = name, progress, machine
+        self.store = Store(user_path(os.devnull if out is None else out))
+        try:
+            self.checkpoint = open_checkpoint(model)
+        except K3Error:
+            if not plan:
+                raise
+            self.checkpoint, self._header_bytes = _outline(model)
         self.config, self.index = self.checkpoint.config, self.checkpoint.index
         self.documents: list[Document] = []
         self.summary: dict[str, Any] = {}
+        self.arms: list[Arm] = []  # as they are stored
+        self.order: list[int] = []  # for each arm as it was given, its place among those stored
         self._corpus: dict[str, Any] = {}
 
-    def read(self, corpus: PathLike | None, seq_len: int, max_tokens: int | None) -> None:
-        path, memory = SAMPLE if corpus is None else corpus, self._machine.get("memory")
-        budget_bytes = limits.default_budget() if memory is None else parse_size(memory)
-        self.documents = read_corpus(path, self.checkpoint, seq_len, max_tokens, budget_bytes)
-        self._corpus = {"path": corpus and os.fspath(corpus), "seq_len": seq_len, "max_tokens": max_tokens}
+    def read(
+        self, corpus: Corpus | None, seq_len: int, max_tokens: int | None, column: str | None = None, score: str = "all"
+    ) -> None:
+        """A study that the first release began keeps the documents that it drew."""
+        reading, memory = (
+            Reading(SAMPLE if corpus is None else corpus, self.checkpoint, column),
+            self._machine.get("memory"),
+        )
+        begun, failure = self.tell(self.store.setting("corpus")), None
+        try:
+            self.documents = reading.documents(
+                seq_len, max_tokens, score, parse_size(memory or limits.default_budget())
+            )
+        except K3Error as error:
+            failure = error
+        if begun and begun != corpus_hash(self.documents) and len(reading.paths) == 1 and column is None:
+            with contextlib.suppress(K3Error):
+                if begun == corpus_hash(
+                    earlier := first_documents(reading.paths[0], self.checkpoint, seq_len, max_tokens)
+                ):
+                    logging.warning(
+                        "This study keeps the documents that the first release drew, and scores all their tokens."
+                    )
+                    self.documents, failure, reading.skipped = earlier, None, {}
+        if failure:
+            raise failure
+        if corpus is not None:
+            Terminal(quiet=not self._progress).say(reading.listing())
+        path = (
+            None
+            if corpus is None or not reading.paths
+            else reading.paths[0]
+            if not reading.paths[1:]
+            else reading.paths
+        )
+        self._corpus = {"path": path, "seq_len": seq_len, "max_tokens": max_tokens, "column": column, "score": score}
+        self._corpus |= {
+            "read": {name: sum(rows.values()) for name, rows in reading.read.items()},
+            "skipped": reading.skipped,
+        }
+
+    def tell(self, value: Any) -> Any:
+        """The first process's value. Only it has the folder."""
+        return self._hosts.tell(value)[0]
+
+    def beside(self, out: Path, documents: list[Document]) -> "Study":
+        """Another study on the same open model."""
+        other = copy.copy(self)
+        other.store, other.documents = Store(out), documents
+        return other
 
     def open(self) -> Model:
         """Load the model now that the corpus, which counts against the budget, is in memory."""
@@ -77,39 +170,95 @@ class Study:
     @contextlib.contextmanager
     def sweep(self, arms: list[Arm], collectors: list[Collector], **options: Any) -> Iterator[None]:
         """Run the sweep or what is left of it, and hold the folder while the caller writes the results."""
-        runner, settings = self.runtime.runner, self.runtime.settings
-        descriptions = [arm.describe(self.config) for arm in arms]
-        sweep = Sweep(runner, self.documents, arms, collectors)
-        fixed = {
-            "study": self.name,
-            "model": self.checkpoint.fingerprint(),
-            "corpus": corpus_hash(self.documents),
-            "arms": descriptions,
-            "device": settings.device.platform,
-            "jax": metadata.version("jax"),
-            **options,
-        }
+        sweep = Sweep(self.runtime.runner, self.documents, self.as_stored(arms), collectors)
+        with self.claim(sweep.arms, **options):
+            for described, arm in zip(self.summary["arms"], sweep.arms, strict=True):
+                described["terms"] = arm.terms or None
+            self.run(sweep)
+            yield
+
+    def plan(self, arms: list[Arm], collectors: list[Collector], disk_rate: str | int) -> Result:
+        """What `out` has finished of the same documents and arms is not counted."""
+        rate = parse_disk_rate(disk_rate)
+        self.runtime.planner.reserved["the headers"] = self._header_bytes
+        sweep = Sweep(self.runtime.runner, self.documents, self.as_stored(arms), collectors)
+        fixed, pending = self._as_begun(self._fixed(sweep.arms)), np.ones((len(arms), len(self.documents)), bool)
+        if self._header_bytes:  # an outline has no weights to know the model by
+            del fixed["model"]
+        self.store.require_same(json.loads(json.dumps(fixed)), only_these=True)
+        if self.tell(self.store.setting("corpus")):
+            pending = ResumableRun(sweep, self.store).pending
+        summary, text = plan_sweep(sweep, pending, rate)
+        return Result(self.store.out, {"study": self.name, "plan": summary}, {}, text)
+
+    def as_stored(self, arms: list[Arm]) -> list[Arm]:
+        """Those that the folder has keep their places, and added ones follow."""
+        places = {name: place for place, name in enumerate(self.tell(self.store.of_arms("name")))}
+        stored = [arms[0], *sorted(arms[1:], key=lambda arm: places.get(arm.name, len(places)))]
+        places = {arm.name: place for place, arm in enumerate(stored)}
+        self.order = [places[arm.name] for arm in arms]
+        self.arms = stored
+        return stored
+
+    @contextlib.contextmanager
+    def claim(self, arms: list[Arm], **options: Any) -> Iterator[None]:
+        """Hold the folder, which must be new or have this very study."""
+        settings, fixed = self.runtime.settings, self._fixed(arms) | options
         facts = {name: [value] for name, value in fixed.items() if name != "model"}
         settings.hosts.agree({"the arms' names": [arm.name for arm in arms]} | facts)
-        with self.store.claim(fixed) if settings.hosts.index == 0 else contextlib.nullcontext():
-            (run := ResumableRun(sweep, self.store)).finish(partial(self._announce, sweep))
-            runner.weights.release()
+        with self.store.claim(self._as_begun(fixed)) if settings.hosts.index == 0 else contextlib.nullcontext():
             tokens = sum(len(document.ids) for document in self.documents)
             folder, count = str(self.checkpoint.folder), len(self.documents)
             self.summary = {
                 "model": {"name": self._model_name, "folder": folder, "fingerprint": fixed["model"]},
                 "corpus": self._corpus | {"sha256": fixed["corpus"], "documents": count, "tokens": tokens},
-                "arms": descriptions,
+                "arms": fixed["arms"],
                 "device": settings.device.platform,
                 "hardware": hardware(settings.device),
                 "budget_bytes": settings.budget_bytes,
-                **{key: run.progress[key] for key in ("disk_bytes", "seconds", "waves")},
                 "processes": settings.hosts.count,
                 "devices": len(settings.devices),
-                **{key: run.progress.get(key) for key in ("expert_bytes_by_process", *DRIVE_FIGURES)},
                 **options,
             }
             yield
+
+    def _fixed(self, arms: list[Arm]) -> dict[str, Any]:
+        """What a run must share with the one whose folder it goes on in."""
+        return {
+            "study": self.name,
+            "model": self.checkpoint.fingerprint(),
+            "corpus": corpus_hash(self.documents),
+            "arms": [arm.describe(self.config) for arm in arms],
+            "device": self.runtime.settings.device.platform,
+            "jax": metadata.version("jax"),
+        }
+
+    def _as_begun(self, fixed: dict[str, Any]) -> dict[str, Any]:
+        """Any instruction set may go on from another, under the name that the study began with."""
+        for described, begun in zip(fixed["arms"], self.store.of_arms("kernels"), strict=False):
+            if is_native(described["kernels"]) and is_native(begun):
+                described["kernels"] = begun
+        return fixed
+
+    def run(self, sweep: Sweep) -> None:
+        (run := ResumableRun(sweep, self.store)).finish(partial(self._announce, sweep))
+        sweep.runner.weights.release()
+        figures = (
+            "disk_bytes",
+            "seconds",
+            "waves",
+            "token_layers",
+            "arithmetic",
+            "expert_bytes_by_process",
+            *DRIVE_FIGURES,
+        )
+        self.summary |= {key: run.progress.get(key) for key in figures}
+
+    def spec(
+        self, numerics: str, backbone: str, top_k: int | None, policy: Policy | str | None, edits: Edits = ()
+    ) -> RunSpec:
+        spec = self.runtime.spec.changed(self.config, numerics, backbone).with_routing(self.config, top_k, policy)
+        return spec.with_edits(self.config, edits, self.runtime.settings.chunk_rows)
 
     def conclude(self, write: Callable[[], Result]) -> Result:
         """The first process writes the results. The others get its summary and its text."""
@@ -118,10 +267,13 @@ class Study:
         summary, text = hosts.tell(result and [result.summary, result.text])[0]
         return result or Result(self.store.out, summary, {}, text)
 
-    def _announce(self, sweep: Sweep, waves: list[range]) -> None:
-        self.runtime.terminal.say(estimate(sweep, waves))
-        k = sum(arm.spec.top_k for arm in sweep.arms)
-        choices = [k * sum(len(self.documents[n].ids) for n in wave) for wave in waves]
+    def _announce(self, sweep: Sweep, waves: list[Wave]) -> None:
+        if self._progress:
+            self.runtime.terminal.say(announce(sweep, waves))
+        ks = (sum(sweep.arms[n].spec.top_k for n in wave.running) for wave in waves)
+        choices = [
+            k * sum(len(self.documents[n].ids) for n in wave.documents) for k, wave in zip(ks, waves, strict=True)
+        ]
         self.checkpoint.warn_of_fetches(self.runtime.settings.hosts, choices)
 
     def documents_table(self) -> pa.Table:
@@ -129,19 +281,42 @@ class Study:
         return pa.Table.from_pylist([{"document": number, **row} for number, row in enumerate(rows)])
 
 
-def publish(
-    store: Store, name: str, summary: dict[str, Any], tables: dict[str, pa.Table], draw: Callable[[], Report]
-) -> Result:
+def _outline(model: ModelName) -> tuple[Checkpoint, int]:
+    try:
+        folder = find_folders(model)[0]
+    except K3Error as error:
+        files = "config.json, tiktoken.model and tokenizer_config.json"
+        raise K3Error(f"{error} For a plan, a folder with its {files} is enough.") from error
+    return outline_checkpoint(folder)
+
+
+def parse_disk_rate(given: str | int) -> int:
+    if not (rate := parse_size(given)):
+        raise K3Error("disk_rate must be above 0.")
+    return rate
+
+
+def title_of(summary: dict[str, Any]) -> str:
+    return Path(summary["model"]["folder"]).resolve().name
+
+
+def publish(store: Store, name: str, summary: dict[str, Any], tables: dict[str, pa.Table], draw: Draw) -> Result:
     """Write the tables, then the figures and the report, and last of all `summary.json`. A failure keeps the rest."""
     for table_name, table in tables.items():
         store.write_table(table_name, table)
-    report = draw()
+    report = draw(summary, tables)
+    if changes := summary.get("arithmetic", [])[1:]:
+        places = " and ".join(
+            f"document {c['document']}, layer {c['layer']}" + " of the added arms" * ("arm" in c) for c in changes
+        )
+        summary = summary | {"note": CHANGED_BITS.format(places=places)}
+        report.paragraph(summary["note"])
     versions = {package: metadata.version(package) for package in PACKAGES} | {"python": platform.python_version()}
     about = {"format": "kimi-k3-summary", "version": VERSION, "study": name, "hardware": hardware()}
     summary = about | summary | {"versions": versions}
     for figure_name, png in report.figures.items():
         store.write_bytes(f"{figure_name}.png", png)
-    store.write_bytes("report.html", report.html(summary).encode(errors="replace"))
+    store.write_bytes("report.html", page([(report, summary)]).encode(errors="replace"))
     summary["peak_rss_bytes"] = limits.peak_resident_bytes()
     store.write_json("summary.json", summary)
-    return Result(store.out, summary, tables, report.text())
+    return Result(store.out, summary, tables, report.text() + (f"\n\n{summary['note']}" if changes else ""))

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
-from kimi_k3.experiments.sweep.quality import Row
+from kimi_k3.experiments.sweep.figures import Row
 from kimi_k3.experiments.sweep.store import Store
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.trace import margins
@@ -32,7 +32,8 @@ class Drift(Collector):
             sums[:2] += np.sum((hidden - reference) ** 2), np.sum(reference**2)
             if ids is not None:
                 bins = chunk.rows_within(base, base_bins)
-                changed = (ids != chunk.rows_within(base, base_ids)).any(axis=1)
+                theirs = chunk.rows_within(base, base_ids)
+                changed = (ids != theirs).any(axis=1) if ids.shape == theirs.shape else np.ones(len(ids), bool)
                 sums[2:] += np.concatenate([np.bincount(own, minlength=BINS) for own in (bins, bins[changed])])
         rows = [{"layer": layer, "arm": arm, "document": d, "sums": sums} for (arm, d), sums in totals.items()]
         return {"drift": [pa.Table.from_pylist(rows)]} if rows else {}

@@ -12,8 +12,7 @@ from absl import logging
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments.sweep.corpus import Document
-from kimi_k3.experiments.sweep.rows import DEFAULT_DOMAIN, printable
+from kimi_k3.experiments.corpus.documents import DEFAULT_DOMAIN, Document, printable
 from kimi_k3.experiments.verification.arrays import open_arrays
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor

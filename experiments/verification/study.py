@@ -1,48 +1,55 @@
 """How far each fast path is from the reference, and how much of that is rounding and how much rerouting."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
 from kimi_k3.arguments import checked, user_path
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments.report.page import Report, counted, label, log_scale
+from kimi_k3.experiments.corpus.reading import SCORES, Corpus
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.divergence import Divergence
-from kimi_k3.experiments.sweep.quality import Row, assess, report_domains, report_quality
-from kimi_k3.experiments.sweep.study import SEQ_LEN, PathLike, Result, Study, publish
-from kimi_k3.experiments.verification.drift import BINS, MARGIN_EDGES, Drift, drift_tables
+from kimi_k3.experiments.sweep.quality import arms_table, assess
+from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Result, Study, publish
+from kimi_k3.experiments.sweep.terms import Arms, Part, make_arm, name_arms
+from kimi_k3.experiments.sweep.usage import Usage, add_bytes
+from kimi_k3.experiments.verification.drift import Drift, drift_tables
 from kimi_k3.experiments.verification.outside import OutsideLogits
+from kimi_k3.experiments.verification.report import REPLAYED, draw
 from kimi_k3.kernels import PLAIN
 from kimi_k3.kernels.backend import FULL
+from kimi_k3.kernels.quantize import ROUNDINGS
+from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
-from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.paging.forms import TENSOR_CLASSES
 from kimi_k3.offload.runner.spec import BACKBONES
+from kimi_k3.router import Policy
 
-ARMS = ("kernels", "approx", "int8", "approx+int8", "float64", "decoding")
+ARMS = ("kernels", "approx", "int8", "mxfp4", "approx+int8", "float64", "decoding", "decoding+int8")
+EARLIER_ARMS = ("kernels", "approx", "int8", "approx+int8", "float64", "decoding")  # the defaults of earlier releases
 SAMPLE_TOKENS = 1000  # of the bundled sample, since the `decoding` arm goes a token at a time
-REPLAYED = " (replayed)"
 
 
 @checked
 def verify(
     model: ModelName = NANO,
-    corpus: PathLike | None = None,
+    corpus: Corpus | None = None,
     *,
-    out: PathLike,
-    arms: Sequence[str] | None = None,
+    out: PathLike | None = None,
+    arms: Arms | None = None,
     against: PathLike | None = None,
     max_kl: float | None = None,
     min_top1: float | None = None,
     top_k: int | None = None,
+    policy: Policy | str | None = None,
     seq_len: int = SEQ_LEN,
     max_tokens: int | None = None,
+    column: str | None = None,
+    score: str = SCORES[0],
+    plan: bool = False,
+    disk_rate: str | int = DISK_RATE,
     progress: bool = True,
     **machine: Any,
 ) -> Result:
@@ -52,111 +59,107 @@ def verify(
     """
     if not (max_kl is None or 0 <= max_kl < math.inf) or not (min_top1 is None or 0 <= min_top1 <= 1):
         raise K3Error("max_kl must be 0 or more, and min_top1 from 0 to 1.")
-    study = Study("verify", model, out, progress, machine)
+    study = Study("verify", model, out, progress, machine, plan)
     outside = None if against is None else OutsideLogits(user_path(against), study.checkpoint)
     if outside and corpus is None:
         study.documents = outside.as_corpus()
     else:
-        study.read(corpus, seq_len, SAMPLE_TOKENS if corpus is None and max_tokens is None else max_tokens)
+        study.read(
+            corpus, seq_len, SAMPLE_TOKENS if corpus is None and max_tokens is None else max_tokens, column, score
+        )
     digest = outside and outside.match(study.documents)
     with study.open():
-        reference = Arm("reference", replace(study.runtime.spec, kernels=PLAIN).changed(study.config, top_k=top_k))
-        free = _choose_arms(arms if arms is not None or not outside else [], reference, study.runtime.settings)
-        chosen = [reference, *(a for arm in free for a in (arm, replace(arm, name=arm.name + REPLAYED, replays=True)))]
-        with study.sweep(chosen, [Divergence(len(chosen), outside), Drift()], against=digest):
-            return study.conclude(partial(_conclude, study, [arm.name for arm in free], outside, max_kl, min_top1))
+        reference = Arm("reference", replace(study.spec("exact", "original", top_k, policy), kernels=PLAIN))
+        given = _default_arms(study, outside is not None) if arms is None else arms
+        chosen = [
+            reference,
+            *(own for arm in _choose_arms(given, reference, study.runtime) for own in _runs(arm, reference)),
+        ]
+        collectors = [Divergence(len(chosen), outside), Drift(), Usage()]
+        if plan:
+            return study.plan(chosen, collectors, disk_rate)
+        if outside and 0 < len(study.tell(study.store.of_arms("name"))) < len(chosen):
+            raise K3Error("Arms cannot be added to a study that has --against. Choose another --out.")
+        with study.sweep(chosen, collectors, against=digest):
+            return study.conclude(partial(_conclude, study, outside, max_kl, min_top1))
 
 
-def _conclude(
-    study: Study, names: list[str], outside: OutsideLogits | None, max_kl: float | None, min_top1: float | None
-) -> Result:
+def _runs(arm: Arm, reference: Arm) -> list[Arm]:
+    """An arm that routes in its own way has nothing to replay."""
+    replayed = replace(arm, name=arm.name + REPLAYED, replays=True)
+    return [arm, replayed] if arm.spec.policy == reference.spec.policy else [arm]
+
+
+def _conclude(study: Study, outside: OutsideLogits | None, max_kl: float | None, min_top1: float | None) -> Result:
     rows, failures = study.summary["arms"], list[str]()
     layers, margins = drift_tables(study.store, rows, study.config.layers)
+    tables = {"layers": layers, "margins": margins} if rows[1:] else {}
+    add_bytes(study, rows)
     if outside:
         unknown = dict.fromkeys(("top_k", "numerics", "backbone", "kernels", "as_released"))
         rows.append({"name": "against", "file": str(outside.path), **unknown})
-    tables = {"arms": assess(study, rows), "documents": study.documents_table()}
-    tables |= {"layers": layers, "margins": margins} if names else {}
+    assess(study, rows)
+    tables = {"arms": arms_table(rows), "documents": study.documents_table()} | tables
     for row in (row for row in rows if max_kl is not None and row["kl_mean"] > max_kl):
         failures.append(f"{row['name']}: mean KL {row['kl_mean']:.3g} is above {max_kl:g}")
     for row in (row for row in rows if row["top1_agreement"] < (min_top1 or 0)):
         failures.append(f"{row['name']}: top-1 agreement {row['top1_agreement']:.4g} is below {min_top1:g}")
     study.summary |= {"thresholds": {"max_kl": max_kl, "min_top1": min_top1}, "failures": failures}
-    return publish(study.store, "verify", study.summary, tables, partial(_report, study, rows, tables, names))
+    return publish(study.store, "verify", study.summary, tables, draw)
 
 
-def _choose_arms(given: Sequence[str] | None, reference: Arm, settings: Settings) -> list[Arm]:
+def _default_arms(study: Study, against: bool) -> list[str]:
+    """A study that an earlier release began with its defaults keeps them. Only the first process has the folder."""
+    settings = study.runtime.settings
+    now, earlier = (
+        [name for name in names if name != "float64" or settings.device.platform == "cpu"]
+        for names in (ARMS, EARLIER_ARMS)
+    )
+    begun = [name for name in study.store.of_arms("name")[1:] if not name.endswith(REPLAYED)]
+    is_earlier = study.tell(begun == earlier)
+    return [] if against else earlier if is_earlier else now
+
+
+def _choose_arms(given: Arms, reference: Arm, runtime: Runtime) -> list[Arm]:
     """The fast paths use the kernels that users run. The two noise floors differ from the reference in one thing."""
-    tuned, int8 = replace(reference.spec, kernels=settings.kernels), BACKBONES["int8"]
+    settings = runtime.settings
+    tuned = replace(reference.spec, kernels=settings.kernels)
+    each = {
+        f"{name}:each": {f"{name}:{kind}": replace(tuned, rounded=frozenset([(kind, name)])) for kind in TENSOR_CLASSES}
+        for name in ROUNDINGS
+    }
     specs = {
         "kernels": tuned,
         "approx": replace(tuned, numerics="approx"),
-        "int8": replace(tuned, int8=int8),
-        "approx+int8": replace(tuned, numerics="approx", int8=int8),
+        **{name: replace(tuned, rounded=BACKBONES[name]) for name in ROUNDINGS},
+        **{f"approx+{name}": replace(tuned, numerics="approx", rounded=BACKBONES[name]) for name in ROUNDINGS},
         "float64": replace(reference.spec, numerics="float64"),
         "decoding": reference.spec,
-        **(each := {f"int8:{kind}": replace(tuned, int8=frozenset([kind])) for kind in TENSOR_CLASSES}),
+        "decoding+int8": replace(tuned, rounded=BACKBONES["int8"]),  # what `generate` runs
+        **{name: spec for classes in each.values() for name, spec in classes.items()},
     }
-    if given is None:
-        given = [name for name in ARMS if name != "float64" or settings.device.platform == "cpu"]
-    cleaned = (str(name).strip().lower() for name in (given.split(",") if isinstance(given, str) else given))
-    names = dict.fromkeys(one for name in cleaned for one in (each if name == "int8:each" else [name]))
-    if unknown := [name for name in names if name not in specs]:
-        raise K3Error(f"{unknown[0]!r:.40} is not an arm of verify. Choose from {', '.join(specs)} and int8:each.")
-    if "float64" in names and settings.device.platform not in FULL:
+    arms: dict[str, Arm] = {}
+    for name, parts in _named(given).items():
+        for one in each.get(name, [name]) if parts is None else ():
+            if one not in specs:
+                known = ", ".join([*specs, *each])
+                raise K3Error(f"{one!r:.40} is not an arm of verify. Choose from {known}, or terms such as k=4.")
+            arms[one] = Arm(one, specs[one], decoding=one.startswith("decoding"))
+        if parts is not None:
+            arms[name] = make_arm(name, parts, tuned, runtime)
+    if "float64" in arms and settings.device.platform not in FULL:
         raise K3Error("This GPU has no float64. Run that arm with --device cpu.")
-    return [Arm(name, specs[name], decoding=name == "decoding") for name in names]
+    return list(arms.values())
 
 
-def _report(study: Study, rows: list[Row], tables: dict[str, pa.Table], names: list[str]) -> Report:
-    corpus = study.summary["corpus"]
-    report = Report(
-        f"Numerical verification: {study.checkpoint.folder.resolve().name}",
-        f"{corpus['tokens']:,} tokens in {counted(corpus['documents'], 'document')}, teacher-forced. The baseline is "
-        "the reference: float32, the original backbone, plain JAX. A replayed arm takes the reference's experts, so "
-        "its error is rounding alone; the rest of a free arm's error comes from rerouting. Logit error is the largest "
-        "at any position; Rerouted is the share of routes whose set of experts changed.",
-    )
-    for failure in study.summary["failures"]:
-        report.paragraph(f"Failed. {failure}.")
-    titles = {"logit_error_max": "Logit error", "routes_changed": "Rerouted"}
-    extra = {title: [row.get(key) for row in rows] for key, title in titles.items()}
-    report_quality(report, rows, extra)
-
-    with report.figure(
-        "kl", "Mean KL from the reference. An arm at exactly 0 has no point.", height=1 + 0.2 * len(rows)
-    ) as [axes]:
-        axes.plot([row["kl_mean"] or np.nan for row in rows[1:]], range(len(rows) - 1), "o")
-        axes.set(xlabel="nats", yticks=range(len(rows) - 1), yticklabels=[label(row["name"]) for row in rows[1:]])
-        axes.set_ylim(len(rows) - 1, -1)
-        if any(row["kl_mean"] for row in rows):
-            log_scale(axes, "x")
-    if names:
-        _plot_drift(report, tables, names)
-    report_domains(report, rows)
-    return report
-
-
-def _plot_drift(report: Report, tables: dict[str, pa.Table], names: list[str]) -> None:
-    def values(table: str, arm: str, column: str) -> np.ndarray:
-        return np.array([row[column] for row in tables[table].to_pylist() if row["arm"] == arm], float)
-
-    caption = (
-        "Left: the relative error of each layer's output; dashed lines replay the reference's routes. Middle and "
-        "right: the share of tokens whose set of experts changed, by layer and by the reference's margin between its "
-        "last chosen expert and the next."
-    )
-    with report.figure("layers", caption, panels=3, height=3.5) as (error, by_layer, by_margin):
-        for number, name in enumerate(names):
-            for suffix, line in (("", "-"), (REPLAYED, "--")):
-                errors = values("layers", name + suffix, "hidden_error")
-                error.plot(np.where(errors > 0, errors, np.nan), line, color=f"C{number % 10}", linewidth=1)
-            by_layer.plot(values("layers", name, "routes_changed"), ".-", label=label(name), linewidth=1)
-            by_margin.plot(values("margins", name, "routes_changed"), "o-", linewidth=1)
-        error.set(xlabel="layer", ylabel="relative error of the hidden state")
-        if any(tables["layers"]["hidden_error"].to_pylist()):
-            log_scale(error, "y")
-        by_layer.set(xlabel="layer", ylabel="share of routes changed")
-        edges = [f"{edge:.0e}".replace("e-0", "e-") for edge in MARGIN_EDGES]
-        by_margin.set(xlabel="margin", xticks=np.arange(BINS - 1) + 0.5, xticklabels=edges)
-        error.figure.legend(loc="outside lower center", ncols=6)
+def _named(given: Arms) -> dict[str, list[Part] | None]:
+    """In one text, each name is an arm, and the terms together are one more. A name has no parts."""
+    if isinstance(given, Mapping):
+        return dict(list(name_arms([], given, {"reference": []}).items())[1:])
+    named: dict[str, list[Part] | None] = {}
+    for text in [given] if isinstance(given, str) else given:
+        items = [item.strip() for item in str(text).split(",")]
+        terms = [item for item in items if "=" in item or item.lower().startswith("random")]
+        named |= dict.fromkeys(item.lower() for item in items if item not in terms)
+        named |= {",".join(terms): list(terms)} if terms else {}
+    return named

@@ -13,13 +13,13 @@ from command import kimi
 from studies import corpus, positions
 from tiny import DATA, K3, NAMES, close, expected, ids, quiet
 
-from kimi_k3 import K3Error, Scores, TopK, weigh
+from kimi_k3 import Edit, K3Error, Scores, TopK, weigh
 from kimi_k3.experiments import ablate
 from kimi_k3.experiments.ablation.forks import repetition_rate
-from kimi_k3.experiments.sweep import sweep
-from kimi_k3.experiments.sweep.arms import parse_policy
+from kimi_k3.experiments.sweep import waves
 from kimi_k3.offload.checkpoint import index as index
 from kimi_k3.offload.installer.opening import open_checkpoint
+from kimi_k3.terms import parse_policy
 
 CONFIG = open_checkpoint(K3).config
 DOCUMENTS = [ids("prompt150"), ids("prompt37"), ids("prompt5"), [9]]
@@ -44,6 +44,7 @@ def test_the_figures_are_those_of_the_oracles_logits(tmp_path, monkeypatch, name
         assert arm["top1_agreement"] == np.mean(own.argmax(-1) == base.argmax(-1))
 
 
+@pytest.mark.slow
 def test_an_arm_depends_on_no_other_and_a_copy_of_the_baseline_is_exactly_it(tmp_path):
     def own_routing(config, scores):
         chosen = jax.lax.top_k(scores.selection, config.moe.top_k)[1]
@@ -153,10 +154,10 @@ from dataclasses import replace
 from kimi_k3.experiments.sweep import resuming
 from kimi_k3.experiments import ablate
 from kimi_k3.experiments.sweep import store
-from kimi_k3.experiments.sweep import sweep
+from kimi_k3.experiments.sweep import waves
 
-resuming.SAVE_SECONDS, plan, add_part, parts = 0, sweep.plan_one_use, store.Store.add_part, []
-sweep.plan_one_use = lambda *args: replace(plan(*args), chunks_per_pass=2)
+resuming.SAVE_SECONDS, plan, add_part, parts = 0, waves.plan_one_use, store.Store.add_part, []
+waves.plan_one_use = lambda *args: replace(plan(*args), chunks_per_pass=2)
 
 def dying(*args):
     add_part(*args)
@@ -181,10 +182,10 @@ def test_a_killed_sweep_resumes_to_the_same_bits(tmp_path):
 
 
 def test_a_budget_at_the_minimum_takes_more_waves(tmp_path, monkeypatch):
-    plan = sweep.plan_one_use
-    monkeypatch.setattr(sweep, "plan_one_use", lambda needs, *_: plan(needs, needs.minimum_bytes))
+    plan = waves.plan_one_use
+    monkeypatch.setattr(waves, "plan_one_use", lambda needs, *_: plan(needs, needs.minimum_bytes))
     assert (
-        ablate(K3, corpus(tmp_path, DOCUMENTS), out=tmp_path / "out", top_k=[4], progress=False).summary["waves"] == 3
+        ablate(K3, corpus(tmp_path, DOCUMENTS), out=tmp_path / "out", top_k=[4], progress=False).summary["waves"] == 4
     )
 
 
@@ -213,3 +214,23 @@ def test_a_refused_policy_leaves_its_folder_free_even_inside_the_corpus(tmp_path
         ablate(K3, folder, out=folder / "out", arms=wrong, progress=False)
     first, again = (ablate(K3, folder, out=folder / "out", top_k=2, progress=False) for _ in "12")
     assert first.summary["arms"] == again.summary["arms"]
+
+
+def test_arms_with_edits_and_a_baseline_with_a_policy(tmp_path):
+    zero, path = Edit.zero("shared_out@2-3"), corpus(tmp_path, [ids()[:20]])
+    arms = {"same": Edit("mlp_out@1", lambda value, at: value), "zero": zero, "both": ["k=1", zero]}
+    result = ablate(K3, path, out=tmp_path / "out", arms=arms, policy="k=2", progress=False)
+    assert [(arm["name"], arm["top_k"]) for arm in result.summary["arms"]] == [
+        ("k=2", 2),
+        ("same", 2),
+        ("zero", 2),
+        ("both", 1),
+    ]
+    assert result.summary["arms"][1]["kl_mean"] == 0
+    for arm, k in (2, 2), (3, 1):
+        assert (
+            positions(result, result.summary["arms"][arm]["name"])["top1"]
+            == quiet().logits(ids()[:20], top_k=k, edits=zero).logits.argmax(1).tolist()
+        )
+    with pytest.raises(K3Error, match="differs in: arms"):
+        ablate(K3, path, out=result.out, arms=arms | {"zero": Edit.zero("shared_out@2-3", index=0)}, policy="k=2")

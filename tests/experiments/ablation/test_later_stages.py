@@ -18,7 +18,7 @@ def test_a_failure_in_generation_or_in_the_report(tmp_path, monkeypatch):
     def run(generate):
         return ablate(K3, corpus(tmp_path, [ids()]), out=tmp_path / "out", top_k=2, generate=generate, progress=False)
 
-    monkeypatch.setattr(study, "_report", lambda *_: Report("", ""))
+    monkeypatch.setattr(study, "draw", lambda *_: Report("", ""))
     with pytest.raises(K3Error, match=r"positions are needed.*The sweep's results are in"):
         run(10**9)
     first = json.loads((tmp_path / "out" / "summary.json").read_text())
@@ -28,7 +28,7 @@ def test_a_failure_in_generation_or_in_the_report(tmp_path, monkeypatch):
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"generate": 10**9}))  # as the first release did
     monkeypatch.setattr(Sweep, "run_wave", None)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(study, "_report", lambda *_: 1 / 0)
+        patch.setattr(study, "draw", lambda *_: 1 / 0)
         run(3)
     assert (tmp_path / "out" / "generations.parquet").exists()
 

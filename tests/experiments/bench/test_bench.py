@@ -7,16 +7,17 @@ from types import SimpleNamespace
 
 import jax
 import pytest
+from command import kimi
 from tiny import K3, Driver, quiet
 
 from kimi_k3 import K3Error
 from kimi_k3.experiments.bench import context as context_bench
 from kimi_k3.experiments.bench import decoding as bench
 from kimi_k3.experiments.bench import matmul as matmul_bench
+from kimi_k3.experiments.bench import passes, rates, synthetic
 from kimi_k3.experiments.bench import sharing as sharing_bench
 from kimi_k3.experiments.bench import sweep as sweep_bench
-from kimi_k3.experiments.bench import synthetic
-from kimi_k3.kernels import cpu
+from kimi_k3.kernels import library
 from kimi_k3.offload.api import settings
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.generation.drafts import Draft
@@ -30,7 +31,7 @@ EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 def small(monkeypatch):
     for module in (bench, context_bench, sharing_bench, sweep_bench):
         monkeypatch.setattr(module, "K3", open_checkpoint(K3).config)
-    monkeypatch.setattr(bench, "MEMORY_PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(rates, "MEMORY_PROBE_BYTES", 1 << 20)
     monkeypatch.setattr(synthetic, "EXPERT_POOL_BYTES", 100_000)
     monkeypatch.setattr(synthetic, "BACKBONE_POOL_BYTES", 100_000)
 
@@ -45,7 +46,15 @@ def test_a_token_moves_what_a_real_one_would(home, model, backbone):
         result.necessary_disk_bytes_per_token / result.disk_bytes_per_second,
         result.weight_bytes_per_token / result.memory_bytes_per_second,
     )
+    assert 0 < result.floor_prefill_seconds * result.disk_bytes_per_second <= 4 * (4 * 4 * EXPERT_BYTES + 56 * 2) + 1
     assert not [path for path in home.rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize("backbone", ["int8", "mxfp4"])
+def test_the_synthetic_backbone_is_as_large_as_a_real_copy(backbone):
+    pool = synthetic.Pool(open_checkpoint(K3).config, backbone)
+    made, real = WeightIndex(pool.checkpoint.config, pool.source), quiet(backbone=backbone).runtime.runner.weights.index
+    assert [block.nbytes for block in made.backbone] == [block.nbytes for block in real.backbone]
 
 
 def test_experts_from_memory_make_the_link_the_floor(monkeypatch):
@@ -141,11 +150,51 @@ def test_free_space_is_checked_first(monkeypatch):
         bench.bench(progress=False)
 
 
-def test_the_product_benchmark_covers_each_format(monkeypatch):
+@pytest.fixture
+def small_products(monkeypatch):
     for name, value in {"COLUMNS": 64, "STREAMED_BYTES": 1 << 16, "BLOCKED_ROWS": 32}.items():
         monkeypatch.setattr(matmul_bench, name, value)
-    assert [result.format for result in matmul_bench.bench_matmul(cpu.instruction_sets()[0])] == [
+
+
+def test_the_product_benchmark_covers_each_format(small_products):
+    assert [result.format for result in matmul_bench.bench_matmul(library.instruction_sets()[0])] == [
         "int8",
         "bf16",
         "mxfp4",
     ]
+
+
+@pytest.mark.slow
+def test_one_command_gives_every_row_with_a_profile(monkeypatch, small_products):
+    monkeypatch.setattr(passes, "SLICE", synthetic.first_layers(open_checkpoint(K3).config, 5))
+    monkeypatch.setattr(passes, "SECONDS", 0.05)
+    report = json.loads(kimi("bench", "--all", "--layers", 2, "--json").out)
+    assert (report["decoding"]["layers"], len(report["matmul"]["formats"])) == (2, 3)
+    timed = report["passes"]["passes"]
+    assert [name for name, own in timed.items() if own["floor_seconds"]] == ["token", "prompt", "approx"]
+    calls = {name: [own["profile"][s]["calls"] for s in ("before_attention", "attend")] for name, own in timed.items()}
+    chunks = {"token": (1, 1), "step": (1, 8), "short": (1, 1), "prompt": (1, 4), "approx": (1, 4)}
+    computed = 4 * (1 + 4 * 4)  # for each document: the dense layer once, and four more under each of four distinct k
+    assert calls.pop("sweep") == [computed, 4 * computed]
+    assert calls == {name: [5 * groups, 5 * count] for name, (groups, count) in chunks.items()}
+
+
+@pytest.mark.slow
+def test_gradients_read_twice_the_bytes_and_are_projected(monkeypatch):
+    config = open_checkpoint(K3).config
+    monkeypatch.setattr("kimi_k3.experiments.bench.gradients.K3", config)
+    monkeypatch.setattr("kimi_k3.experiments.bench.gradients.SLICE", synthetic.first_layers(config, 5))
+    costs = json.loads(kimi("bench", "--gradients", 40, "--expert_cache", 0, "--json").out)["costs"]
+    assert costs["forward"]["disk_bytes"] == costs["capture"]["disk_bytes"] < costs["gradients"]["disk_bytes"]
+    assert (
+        costs["gradients"]["projected_bytes"]
+        == 2 * costs["forward"]["projected_bytes"]
+        > 2 * costs["forward"]["disk_bytes"]
+    )
+
+
+def test_passes_that_would_read_the_disk_and_unknown_ones_are_refused():
+    with pytest.raises(K3Error, match="every weight in memory"):
+        passes.bench_passes(K3, expert_cache=0, progress=False)
+    with pytest.raises(K3Error, match="'tokens' is not a kind of pass"):
+        passes.bench_passes(K3, ["tokens"])

@@ -8,7 +8,7 @@ from tiny import K3, all_tensors, edit_json, single_file
 
 from kimi_k3 import forward
 from kimi_k3.experiments.doctor import selfcheck
-from kimi_k3.kernels import cpu
+from kimi_k3.kernels import library
 from kimi_k3.offload import load_weights
 from kimi_k3.offload.runner import stages
 
@@ -18,8 +18,8 @@ def test_every_path_agrees_with_the_stored_outputs(home):
     run = kimi("doctor", "--device", "cpu", "--json")
     report = json.loads(run.out)
     assert (run.status, report["passed"], report["backend"], report["home"]) == (0, True, "cpu", str(home))
-    assert report["kernels"] == [cpu.instruction_sets()[0], "jax"]
-    assert len({(check["kernels"], check["numerics"], check["backbone"]) for check in report["checks"]}) == 8
+    assert report["kernels"] == [library.instruction_sets()[0], "jax"]
+    assert len({(check["kernels"], check["numerics"], check["backbone"]) for check in report["checks"]}) == 12
 
 
 @pytest.fixture
@@ -29,13 +29,11 @@ def one_backbone(monkeypatch):
 
 @pytest.mark.slow
 def test_a_hidden_bf16_pass_fails_exact_and_a_lost_expert_fails_approx(monkeypatch, one_backbone):
-    unembed, blend = stages.unembed, stages.weighted_sum
+    unembed, add = stages.unembed, stages.add_terms
     with monkeypatch.context() as patch:
         patch.setattr(stages, "unembed", lambda head, x: unembed(head, x.astype("bfloat16").astype(x.dtype)))
         assert [check.passed for check in selfcheck.check_paths("cpu", ["tuned"])] == [False, True]
-    monkeypatch.setattr(
-        stages, "weighted_sum", lambda outputs, shares: blend(outputs, np.asarray(shares) * (np.arange(16) > 0))
-    )
+    monkeypatch.setattr(stages, "add_terms", lambda terms, *rest: add(terms.at[0].set(0), *rest))
     _, approx = selfcheck.check_paths("cpu", ["tuned"])
     assert approx.prompt_error < approx.limit < approx.decoding_error
     assert not approx.passed
@@ -48,7 +46,7 @@ def test_a_path_that_does_not_compile_is_reported_with_its_cause(monkeypatch):
     monkeypatch.setattr(stages, "begin", refuse)
     run = kimi("doctor", "--device", "cpu")
     assert run.status == 1
-    assert run.out.count("failed to legalize operation") == run.out.count("FAILED") == 8
+    assert run.out.count("failed to legalize operation") == run.out.count("FAILED") == 12
 
 
 @pytest.mark.slow

@@ -50,6 +50,6 @@ def test_the_command_passes_its_arguments_on(tmp_path):
     [results] = (json.loads(path.read_text()) for path in tmp_path.glob("out/**/results*.json"))
     assert (results["results"]["mine"]["acc,none"], results["config"]["variant"]["top_k"]) == (1, 4)
     assert "|mine" in run.stdout
-    for flags, cause in (["--model_args", "dtype=half"], "dtype is not"), (["--apply_chat_template"], "plain"):
+    for flags, cause in (["--model_args", "dtype=half"], "dtype is not"), (["--policy", "bits=2"], "not a term"):
         run = kimi("eval", *usual, *flags)
         assert run.status == 2 and cause in run.err

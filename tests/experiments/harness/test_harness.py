@@ -49,12 +49,12 @@ def test_shared_contexts_in_one_sweep_or_in_waves(monkeypatch, waves):
     pairs = [Pair(np.array([*long[:stop], *ending]), stop) for stop in (1, 40, 150) for ending in endings]
     if waves == "many":
         monkeypatch.setattr(likelihood, "plan_one_use", lambda needs, *_: plan(needs, needs.minimum_bytes))
-    (sweep := Likelihoods(model.runtime, model.runtime.spec, pairs)).run()
+    (sweep := Likelihoods(model.runtime, [model.runtime.spec], pairs)).run()
     assert (model.runtime.runner.traffic.passes == 1) == (waves == "one")
     assert sum(branch.stop - branch.start for branch in grow(pairs)) <= 150 + 3 * (2 + 36)
     logprobs, greedy = zip(*(direct(model, *pair) for pair in pairs), strict=True)
-    close(sweep.logprobs, logprobs, 2e-3)
-    assert sweep.greedy.tolist() == list(greedy)
+    close(sweep.logprobs[0], logprobs, 2e-3)
+    assert sweep.greedy[0].tolist() == list(greedy)
 
 
 @pytest.mark.slow

@@ -6,12 +6,11 @@ import pytest
 from command import kimi
 from decoding import forced_logits
 from safetensors.numpy import save, save_file
-from studies import corpus, positions
+from studies import corpus, positions, undrawn
 from tiny import K3, expected, ids, quiet
 
 from kimi_k3 import K3Error
 from kimi_k3.experiments import verify
-from kimi_k3.experiments.report.page import Report
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request, TeacherForcing
 
@@ -26,7 +25,7 @@ def test_every_arm(tmp_path):
     for name in ("kernels", "float64", "decoding"):
         assert 0 < arms[name]["logit_error_max"] < 1e-3
         assert (arms[name]["routes_changed"], arms[name]["top1_agreement"]) == (0, 1)
-    for name in ("approx", "int8", "approx+int8"):
+    for name in ("approx", "int8", "mxfp4", "approx+int8"):
         free, replayed = arms[name], arms[f"{name} (replayed)"]
         assert replayed["routes_changed"] == 0 < free["routes_changed"]
         assert 1e-5 < replayed["kl_mean"] < free["kl_mean"]
@@ -59,6 +58,48 @@ def test_int8_in_memory_has_the_bits_of_the_stored_copy_and_goes_class_by_class(
     errors = {(row["arm"], row["layer"]): row["hidden_error"] for row in result.tables["layers"].to_pylist()}
     assert errors["int8:mla", 2] < 1e-5 < 1e-3 < errors["int8:mla", 3]
     assert errors["int8:head", 8] < 1e-4 < min(positions(result, "int8:head")["logit_error"])
+
+
+def test_mxfp4_in_memory_has_the_bits_of_the_stored_copy_beside_int8(tmp_path, monkeypatch):
+    undrawn(monkeypatch)
+    quiet(backbone="mxfp4").logits(ids()).save(tmp_path / "stored")
+    result = verify(K3, out=tmp_path / "out", arms=["int8", "mxfp4"], against=tmp_path / "stored", progress=False)
+    assert positions(result, "mxfp4") | {"arm": None} == positions(result, "against") | {"arm": None}
+
+
+class Chosen(Exception):
+    pass
+
+
+def begin(tmp_path, monkeypatch, arms=None):
+    """The free arms of a study that is stopped once it has taken its folder."""
+
+    def stop(*_):
+        raise Chosen
+
+    monkeypatch.setattr("kimi_k3.experiments.sweep.study.ResumableRun", stop)
+    with pytest.raises(Chosen):
+        verify(K3, corpus(tmp_path, [ids("prompt5")]), out=tmp_path / "out", arms=arms, device="cpu", progress=False)
+    return json.loads((tmp_path / "out/settings.json").read_text())["arms"][1::2]
+
+
+def test_the_names_of_rounded_arms(tmp_path, monkeypatch):
+    arms = begin(tmp_path, monkeypatch, ["approx+mxfp4", "int8:head", "mxfp4:each"])
+    each = [f"mxfp4:{kind}" for kind in ("kda", "mla", "dense", "shared", "latent", "head")]
+    assert [arm["backbone"] for arm in arms] == ["mxfp4", "int8:head", *each]
+    assert [arm["numerics"] for arm in arms] == ["approx", *["exact"] * 7]
+
+
+def test_a_study_keeps_the_default_arms_that_it_began_with(tmp_path, monkeypatch):
+    earlier = ["kernels", "approx", "int8", "approx+int8", "float64", "decoding"]
+    for name in ("old", "new", "other"):
+        (tmp_path / name).mkdir()
+    assert begin(tmp_path / "old", monkeypatch, earlier) == begin(tmp_path / "old", monkeypatch)
+    for _ in range(2):
+        assert {arm["name"] for arm in begin(tmp_path / "new", monkeypatch)} == {*earlier, "mxfp4", "decoding+int8"}
+    begin(tmp_path / "other", monkeypatch, ["int8:head"])
+    with pytest.raises(K3Error, match="differs in: arms"):
+        begin(tmp_path / "other", monkeypatch)
 
 
 def test_thresholds_set_the_exit_status(tmp_path):
@@ -109,7 +150,7 @@ def padded(side):
     ],
 )
 def test_a_padded_batch_from_another_engine(tmp_path, monkeypatch, name, side, dtype, most):
-    monkeypatch.setattr("kimi_k3.experiments.verification.study._report", lambda *_: Report("", ""))
+    undrawn(monkeypatch)
     batch = padded(side)
     batch["logits"] = batch["logits"].astype(dtype)
     with (tmp_path / name).open("wb") as file:
@@ -119,7 +160,7 @@ def test_a_padded_batch_from_another_engine(tmp_path, monkeypatch, name, side, d
 
 
 def test_a_batch_of_bare_logits_must_have_a_sequence_for_each_document(tmp_path, monkeypatch):
-    monkeypatch.setattr("kimi_k3.experiments.verification.study._report", lambda *_: Report("", ""))
+    undrawn(monkeypatch)
     np.save(path := tmp_path / "theirs.npy", [expected()[f"{name}.logits"][:5] for name in ("prompt5", "prompt37")])
 
     def run(documents):
@@ -132,3 +173,10 @@ def test_a_batch_of_bare_logits_must_have_a_sequence_for_each_document(tmp_path,
         np.save(path, array)
         with pytest.raises(K3Error, match=message):
             run([ids()])
+
+
+@pytest.mark.slow
+def test_replayed_routes_keep_the_weights_of_a_policy(tmp_path):
+    options = {"arms": ["kernels"], "policy": "share=0.6,renormalize=off", "progress": False}
+    result = verify(K3, corpus(tmp_path, [ids()]), out=tmp_path / "out", **options)
+    assert [arm["kl_mean"] < 1e-7 and not arm["as_released"] for arm in result.summary["arms"]] == [True] * 3

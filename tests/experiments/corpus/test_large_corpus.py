@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kimi_k3 import K3Error
-from kimi_k3.experiments.sweep import corpus
-from kimi_k3.experiments.sweep.corpus import read_corpus
+from kimi_k3.experiments.corpus import reading
+from kimi_k3.experiments.corpus.reading import read_corpus
 from kimi_k3.offload.installer.opening import open_checkpoint
 
 LINE = "It was 🙂 a dark and stormy night;\r\n"  # model-written
@@ -32,8 +32,8 @@ def test_a_text_is_read_a_slice_at_a_time_and_has_the_ids_of_the_whole(tmp_path,
 def test_a_corpus_is_given_up_before_it_passes_the_budget(tmp_path, nano, monkeypatch):
     (path := tmp_path / "rows.jsonl").write_text('{"text": "A row."}\n' * 100)
     held = iter(range(10**9, 10**10, 10**7))
-    monkeypatch.setattr(corpus, "resident_bytes", lambda: next(held))
-    monkeypatch.setattr(corpus, "CHECK_SECONDS", -1)
+    monkeypatch.setattr(reading, "resident_bytes", lambda: next(held))
+    monkeypatch.setattr(reading, "CHECK_SECONDS", -1)
     with pytest.raises(K3Error, match=r"does not fit in 1\.40 GB"):
         read_corpus(path, nano, 512, None, 1.4e9)
     assert next(held) < 1.4e9

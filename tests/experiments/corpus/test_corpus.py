@@ -6,7 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from kimi_k3 import K3Error
-from kimi_k3.experiments.sweep.corpus import corpus_hash, read_corpus
+from kimi_k3.experiments.corpus.documents import corpus_hash
+from kimi_k3.experiments.corpus.reading import read_corpus
 from kimi_k3.offload.checkpoint.places import SAMPLE
 from kimi_k3.offload.installer.opening import open_checkpoint
 
@@ -66,6 +67,6 @@ def test_a_bad_row_is_named_by_file_and_line(tmp_path, line, message):
 def test_an_empty_corpus_and_one_past_the_limit(tmp_path, monkeypatch):
     with pytest.raises(K3Error, match="no document"):
         read(tmp_path)
-    monkeypatch.setattr("kimi_k3.experiments.sweep.rows.MAX_BYTES", 1000)
+    monkeypatch.setattr("kimi_k3.experiments.corpus.reading.MAX_BYTES", 1000)
     with pytest.raises(K3Error, match="limit"):
         read(SAMPLE)

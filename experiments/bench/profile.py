@@ -1,0 +1,41 @@
+"""Where the time of a pass goes, by compiled stage."""
+
+import contextlib
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import jax
+
+from kimi_k3.offload.runner import stages
+
+
+@dataclass
+class StageTime:
+    calls: int = 0
+    seconds: float = 0.0
+
+
+@contextlib.contextmanager
+def profiling() -> Iterator[dict[str, StageTime]]:
+    """Wait for every stage, and add up its time. Those waits make a pass of small stages a little slower."""
+    profile: dict[str, StageTime] = defaultdict(StageTime)
+
+    def timed(name: str, stage: Any) -> Callable[..., Any]:
+        @functools.wraps(stage)
+        def call(*arguments: Any, **sites: Any) -> Any:
+            start = time.perf_counter()
+            result = jax.block_until_ready(stage(*arguments, **sites))
+            profile[name].calls += 1
+            profile[name].seconds += time.perf_counter() - start
+            return result
+
+        return call
+
+    compiled = {name: stage for name, stage in vars(stages).items() if isinstance(stage, jax.stages.Wrapped)}
+    with mock.patch.dict(vars(stages), {name: timed(name, stage) for name, stage in compiled.items()}):
+        yield profile

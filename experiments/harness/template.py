@@ -1,0 +1,30 @@
+"""K3's chat format for the harness, which passes a prompt as one text.
+
+The format's segments are each encoded by themselves, and only some may hold control tokens. So the text marks both with
+two of Unicode's noncharacters, and what a task wrote stays ordinary text.
+"""
+
+from typing import Any
+
+from kimi_k3.text import chat
+from kimi_k3.text.tokenizer import Tokenizer
+
+END, SPECIAL = "\ufdd0", "\ufdd1"
+
+
+def render(messages: list[dict[str, Any]], add_generation_prompt: bool) -> str:
+    """Thinking is off, since the answer is scored at once. Without the prompt, the last message is left open."""
+    is_open = not add_generation_prompt and messages[-1]["role"] == "assistant"
+    messages = [*messages[:-1], messages[-1] | {"partial": is_open}]
+    segments = chat.render(messages, thinking=False, add_generation_prompt=add_generation_prompt)
+    plain = str.maketrans(END + SPECIAL, "\ufffd\ufffd")
+    return "".join(
+        SPECIAL * special + text.translate(plain) + END * (special or not is_open or place < len(segments))
+        for place, (text, special) in enumerate(segments, 1)
+    )
+
+
+def encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    return chat.encode(
+        tokenizer, (chat.Segment(own.removeprefix(SPECIAL), own[:1] == SPECIAL) for own in text.split(END))
+    )

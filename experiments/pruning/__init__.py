@@ -1,0 +1,1 @@
+"""A smaller checkpoint, without the experts that a mask leaves out."""

@@ -1,0 +1,135 @@
+"""Writing a pruned checkpoint in the release's format. Bytes are copied as they are, and experts are renumbered."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kimi_k3.arguments import checked, user_path
+from kimi_k3.errors import K3Error
+from kimi_k3.experiments.pruning.choosing import Copy, copies_by_shard, kept_experts
+from kimi_k3.offload.checkpoint.folder import INDEX, SINGLE_FILE, Checkpoint
+from kimi_k3.offload.checkpoint.places import ModelName
+from kimi_k3.offload.checkpoint.shards import Shard, Tensor
+from kimi_k3.offload.disk.ahead import map_ahead
+from kimi_k3.offload.disk.locks import owning
+from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.disk.writing import require_space, require_writable, write_atomically
+from kimi_k3.offload.installer.opening import open_checkpoint
+from kimi_k3.offload.installer.parts import REQUEST_BYTES
+from kimi_k3.offload.machine.progress import Terminal
+from kimi_k3.terms import read_mask
+
+RECORD, FORMAT, VERSION = "pruning.json", "kimi-k3-pruning", 1
+READS_AHEAD = 8
+SMALL_FILES = (".json", ".model", ".py", ".md", ".jinja", ".txt", "")  # the tokenizer, the licence and the like
+
+
+@dataclass(frozen=True)
+class Pruned:
+    out: Path
+    experts: int  # in each layer
+    bytes: int
+    original_bytes: int
+
+
+@checked
+def prune(
+    model: ModelName, mask: str | os.PathLike[str], *, out: str | os.PathLike[str], progress: bool = True
+) -> Pruned:
+    """Write the model without the masked experts. The same call resumes, and fetches only what it keeps."""
+    source, folder, terminal = open_checkpoint(model), user_path(out), Terminal(quiet=not progress)
+    kept = kept_experts(source.config, read_mask(user_path(mask)))
+    copies = copies_by_shard(source, kept)
+    shards = {
+        name: Shard(folder / name, {c.name: c.form for c in own}, {"format": "pt"}) for name, own in copies.items()
+    }
+    record = {"format": FORMAT, "version": VERSION, "source": source.fingerprint(), "kept": kept}
+    _require_ours(folder, record)
+    with owning(folder / ".lock", f"Another process is using {folder}."):
+        for leftover in folder.glob(".*.partial"):
+            leftover.unlink()
+        left = [name for name, shard in shards.items() if not shard.is_written()]
+        size = sum(shards[name].size for name in left)
+        require_space(folder, size, "the pruned model", "Choose another --out.")
+        _write_json(folder / RECORD, record)
+        terminal.say(f"Writing {format_size(size)}, in {len(left)} of {len(shards)} shards.")
+        with terminal.task("Pruning", len(left)) as report:
+            for done, name in enumerate(left):
+                report(done)
+                shards[name].write(_pieces(copies[name]))
+        _write_small_files(source, folder, shards, count := len(next(iter(kept.values()))))
+    return Pruned(folder, count, *(sum(t.nbytes for t in own) for own in (_tensors(shards), source.tensors.values())))
+
+
+def _tensors(shards: dict[str, Shard]) -> Iterator[Tensor]:
+    return (tensor for shard in shards.values() for tensor in shard.tensors.values())
+
+
+def _require_ours(folder: Path, record: dict[str, Any]) -> None:
+    require_writable(path := folder / RECORD)
+    if path.exists():
+        if path.read_bytes() != _json(record):
+            raise K3Error(f"{folder} holds the pruning of another model, or by another mask. Choose another --out.")
+    elif any(not entry.name.startswith(".") for entry in folder.iterdir()):
+        raise K3Error(f"{folder} is not empty, and holds no pruned model. Choose another --out.")
+
+
+def _pieces(copies: list[Copy]) -> Iterator[NDArray[Any]]:
+    """Several are read at once, which a streaming install needs to use its connections."""
+    with ThreadPoolExecutor(READS_AHEAD) as pool:
+        yield from map_ahead(pool, _read, _reads(copies), READS_AHEAD)
+
+
+def _read(copy: Copy) -> NDArray[Any]:
+    return copy.source.read()[slice(None) if copy.rows is None else copy.rows]
+
+
+def _reads(copies: list[Copy]) -> Iterator[Copy]:
+    """Neighbours that belong to one expert are one read, and so one fetch. A large tensor is several."""
+    for _, group in itertools.groupby(copies, lambda copy: copy.expert or copy.name):
+        if (own := list(group))[0].rows is not None:
+            yield from own
+            continue
+        spans: list[list[int]] = []
+        for tensor in (copy.source for copy in own):
+            start = spans.pop()[0] if spans and spans[-1][1] == tensor.offset else tensor.offset
+            spans.append([start, tensor.offset + tensor.nbytes])
+        for start, stop in spans:
+            for at in range(start, stop, REQUEST_BYTES):
+                raw = replace(
+                    own[0].source, offset=at, dtype=np.dtype(np.uint8), shape=(min(REQUEST_BYTES, stop - at),)
+                )
+                yield own[0]._replace(source=raw)
+
+
+def _write_small_files(source: Checkpoint, folder: Path, shards: dict[str, Shard], experts: int) -> None:
+    """`config.json` comes last, so an unfinished folder does not load."""
+    for path in source.folder.iterdir():
+        is_small = path.is_file() and path.suffix in SMALL_FILES and not path.name.startswith(".")
+        if is_small and path.name not in (INDEX, RECORD, "config.json"):
+            with write_atomically(folder / path.name) as file:
+                file.write(path.read_bytes())
+    if list(shards) != [SINGLE_FILE]:
+        weight_map = {tensor: name for name, shard in shards.items() for tensor in shard.tensors}
+        total = sum(tensor.nbytes for tensor in _tensors(shards))
+        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    config = json.loads(source.config_bytes)
+    config.get("text_config", config)["num_experts"] = experts
+    _write_json(folder / "config.json", config)
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, indent=1).encode()
+
+
+def _write_json(path: Path, value: Any) -> None:
+    with write_atomically(path) as file:
+        file.write(_json(value))

@@ -1,0 +1,1 @@
+"""Drawing finished studies again, alone or together, without the model."""

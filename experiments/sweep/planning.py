@@ -1,0 +1,61 @@
+"""`--plan`: what a study would cost, and what more memory would save. It runs no model and writes nothing."""
+
+import textwrap
+from dataclasses import replace
+from typing import Any
+
+from kimi_k3.experiments.report.cells import counted
+from kimi_k3.experiments.report.page import Report
+from kimi_k3.experiments.sweep.estimate import Costs, duration
+from kimi_k3.experiments.sweep.sweep import Sweep
+from kimi_k3.experiments.sweep.waves import Pending, Waves
+from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.memory.planner import Planner
+
+DOUBLINGS = 6
+
+
+def plan_sweep(sweep: Sweep, pending: Pending, disk_rate: int) -> tuple[dict[str, Any], str]:
+    """A summary and a text. The memory is doubled until one wave holds all."""
+    costs, planner, rows = Costs(sweep), sweep.runner.planner, list[dict[str, Any]]()
+    for scale in (2**doublings for doublings in range(DOUBLINGS + 1)):
+        gpu = planner.settings.gpu
+        gpu = replace(gpu, budget_bytes=scale * gpu.budget_bytes) if gpu and gpu.budget_bytes else gpu
+        settings = replace(planner.settings, budget_bytes=scale * planner.settings.budget_bytes, gpu=gpu)
+        (larger := Planner(planner.index, settings)).reserved = planner.reserved
+        cost = costs.of(Waves(larger, sweep.documents, sweep.arms, sweep.collectors).cover(pending))
+        memory = {"memory_bytes": settings.budget_bytes, "device_memory_bytes": gpu and gpu.budget_bytes}
+        rows.append(memory | cost._asdict() | {"seconds": cost.seconds(disk_rate)})
+        if cost.waves <= 1:
+            break
+    tokens = sum(len(document.ids) for document in sweep.documents)
+    summary = {"tokens": tokens, "arms": [arm.name for arm in sweep.arms], "disk_rate": disk_rate, **rows[0]}
+    return summary | {"with_more_memory": rows[1:]}, _text(sweep, pending, rows, disk_rate)
+
+
+def _text(sweep: Sweep, pending: Pending, rows: list[dict[str, Any]], disk_rate: int) -> str:
+    if not pending.any():
+        return "The study is finished. Nothing is left to read or to compute."
+    tokens, report = sum(len(document.ids) for document in sweep.documents), Report("", "")
+    sizes = {"Memory": "memory_bytes"} | (
+        {"On the GPU": "device_memory_bytes"} if rows[0]["device_memory_bytes"] else {}
+    )
+    columns: dict[str, list[Any]] = {title: [format_size(row[key]) for row in rows] for title, key in sizes.items()}
+    columns |= {
+        "Waves": [row["waves"] for row in rows],
+        "Read, at most": [format_size(row["disk_bytes"]) for row in rows],
+    }
+    columns["Reading"] = [duration(row["disk_bytes"] / disk_rate) for row in rows]
+    columns |= {
+        title: [duration(row[key]) for row in rows]
+        for title, key in (("Arithmetic", "compute_seconds"), ("Time", "seconds"))
+    }
+    report.table("", columns | {"Layers computed": [f"{row['shared']:.0%}" for row in rows]}, main=True)
+    done = f" {1 - pending.mean():.0%} of it is done already, and is not counted." * (not pending.all())
+    size = f"{tokens:,} tokens in {counted(len(sweep.documents), 'document')}, under {counted(len(sweep.arms), 'arm')}."
+    notes = (
+        f"The first row is for this --memory. Times are projections, from a disk of {format_size(disk_rate)}/s "
+        f"(--disk_rate) and a product timed on this machine's {sweep.runner.settings.device.platform.upper()}. "
+        "Layers computed are a share of those that the arms would take if each ran alone."
+    )
+    return f"{size}{done}\n\n{report.text()}\n\n{textwrap.fill(notes, 100)}"

@@ -1,0 +1,176 @@
+"""The grammar of arms: from terms such as `k=4,numerics=approx,quantize=experts:int3g32@10-20` to a `RunSpec`."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+from absl import logging
+
+from kimi_k3 import terms as routing
+from kimi_k3.config import Config
+from kimi_k3.edits import Edit
+from kimi_k3.errors import K3Error, in_brief
+from kimi_k3.experiments.sweep.arms import Arm
+from kimi_k3.kernels import PLAIN, choose_kernels, simulated
+from kimi_k3.offload.api.runtime import Runtime
+from kimi_k3.offload.api.settings import KERNELS
+from kimi_k3.offload.machine.settings import Settings
+from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Simulated, classes_in
+from kimi_k3.offload.runner.spec import BACKBONES, RunSpec, require_choice
+from kimi_k3.router import Policy
+from kimi_k3.sites import UNLAYERED, parse_site
+from kimi_k3.terms import Term, policy_of, split_terms
+
+GRAMMAR = f"{routing.GRAMMAR}; numerics=approx, backbone=int8, kernels=jax, quantize=CLASS:FORMAT or zero=SITE"
+CLASSES = (*TENSOR_CLASSES, "experts")
+FORMATS = "int2 to int8, those with a group as in int3g32, mxfp4 or fp8"
+WHOLE, BY_LAYER = ("numerics", "backbone", "kernels"), ("quantize", "zero")
+MAX_ARMS = 1024
+
+
+@dataclass(frozen=True)
+class Quantize:
+    """Simulated quantisation by a function of one's own, from a float32 NumPy matrix to the rounded one.
+
+    Quantize("experts", lambda weights: np.sign(weights) * abs(weights).mean(), layers=range(10, 21), bits=1)
+    """
+
+    tensors: str  # a class, as in `quantize=`
+    function: Callable[[Any], Any]
+    _: KW_ONLY
+    layers: Sequence[int] | None = None
+    bits: float | None = None  # of a weight, for the bytes a token
+
+
+Part = str | Policy | Edit | Quantize
+Arms = Sequence[str] | Mapping[str, Part | Sequence[Part]]
+Named = dict[str, list[Part]]
+
+
+def name_arms(top_k: Iterable[int], arms: Arms, first: Named) -> Named:
+    """Each arm's parts by its name, after the `first`."""
+    if not all(type(k) is int for k in top_k):
+        raise K3Error(f"top_k must be an integer or a list of them, not {top_k!r:.60}.")
+    named, arms = dict(first), [arms] if isinstance(arms, str) else arms
+    given: list[Any] = [(f"k={k}", f"k={k}") for k in sorted(top_k, reverse=True)]
+    for name, arm in [*given, *(arms.items() if isinstance(arms, Mapping) else ((text, text) for text in arms))]:
+        parts = list(arm) if isinstance(arm, list | tuple) else [arm]
+        if not isinstance(name, str) or not all(isinstance(p, str | Edit | Quantize) or callable(p) for p in parts):
+            raise K3Error("Give policies by name, as in arms={'mine': my_policy, 'both': ['k=4', edit]}.")
+        if named.setdefault(name, parts) != parts:
+            raise K3Error(f"Two different arms are named {name!r}.")
+    if len(named) > MAX_ARMS:
+        raise K3Error(f"There are {len(named):,} arms; the limit is {MAX_ARMS:,}.")
+    return named
+
+
+def baseline_named(config: Config, policy: Policy | str | None) -> Named:
+    given = f"k={config.moe.top_k}" if policy is None else policy
+    return {given if isinstance(given, str) else "baseline": [given]}
+
+
+def make_arms(named: Named, released: RunSpec, runtime: Runtime) -> list[Arm]:
+    """The first is the baseline. Each layer runs the plainest policy that it can, so that the arms share the most."""
+    config, arms = runtime.config, list[Arm]()
+    for name, parts in named.items():
+        arms.append(make_arm(name, parts, arms[0].spec if arms else released, runtime))
+    return [replace(arm, spec=arm.spec.layered(config)) for arm in arms]
+
+
+def make_arm(name: str, parts: Sequence[Part], base: RunSpec, runtime: Runtime) -> Arm:
+    """What its parts do not set is the baseline's. Any term of routing takes the place of the baseline's policy."""
+    config, settings = runtime.config, runtime.settings
+    text = ",".join(part for part in parts if isinstance(part, str))
+    terms, spec = split_terms(text) if text or "" in parts else [], base
+    edits = [part for part in parts if isinstance(part, Edit)]
+    for term in terms:
+        if term.key in WHOLE and not (term.key == "backbone" and term.layers):
+            spec = _with_whole(spec, term, config, settings)
+        elif term.key in WHOLE + BY_LAYER:
+            rounded, zeroed = _by_layer(term, config)
+            spec, edits = replace(spec, simulated=spec.simulated + rounded), edits + zeroed
+        if term.key in (*WHOLE, *BY_LAYER, *routing.MASKS) and not touches(term, config):
+            logging.warning("In the arm %s, %s touches no layer.", name, term.text)
+    own = tuple(_own(part, config) for part in parts if isinstance(part, Quantize))
+    policies: list[Any] = [part for part in parts if callable(part)]
+    if routed := [term for term in terms if term.key not in WHOLE + BY_LAYER]:
+        policies.append(policy_of(routed, grammar=GRAMMAR))
+    if policies[1:]:
+        raise K3Error(f"The arm {name!r} has two policies. Give one function, or terms.")
+    if runtime.spec.rounded and spec.rounded != runtime.spec.rounded:
+        raise K3Error(f"The arm {name!r} has another backbone than the model. Load it with the original one.")
+    if routed and policies[0].k is None:
+        policies[0] = replace(policies[0], k=runtime.spec.top_k)
+    if policies:
+        spec = spec.with_policy(config, policies[0], f"The policy of {name!r}", ",".join(t.text for t in routed))
+    return Arm(
+        name, replace(spec, simulated=spec.simulated + own).with_edits(config, edits, settings.chunk_rows), terms=text
+    )
+
+
+def touches(term: Term, config: Config) -> bool:
+    """Whether some layer has what the term would change."""
+    if term.key in WHOLE and not term.layers:
+        return True
+    if term.key in WHOLE + BY_LAYER:
+        return any(_by_layer(term, config))
+    if term.key in routing.MASKS:
+        return policy_of([term], grammar=GRAMMAR) != policy_of([])
+    return any(map(term.covers, config.moe_layers))
+
+
+def _with_whole(spec: RunSpec, term: Term, config: Config, settings: Settings) -> RunSpec:
+    if term.layers:
+        raise K3Error(f"{term.key} is for the whole model. In {term.text!r:.60}, leave out the layers.")
+    if term.key != "kernels":
+        choice: dict[str, Any] = {term.key: term.value.lower()}
+        return spec.changed(config, **choice)
+    is_plain = require_choice("kernels", term.value.lower(), KERNELS) == "jax"
+    tuned = choose_kernels(settings.device.platform) if settings.kernels == PLAIN else settings.kernels
+    return replace(spec, kernels=PLAIN if is_plain else tuned)
+
+
+def _by_layer(term: Term, config: Config) -> tuple[tuple[Simulated, ...], list[Edit]]:
+    if term.layers and not term.layers[0] <= term.layers[1] < config.layers:
+        raise K3Error(f"In {term.text!r:.60}, @ takes a layer or a range FIRST-LAST, within 0-{config.layers - 1}.")
+    if term.key == "zero":
+        site, layers = parse_site(config, term.value)
+        if term.layers and (site in UNLAYERED or not any(map(term.covers, layers))):
+            return (), []
+        return (), [Edit.zero(site + (f"@{term.layers[0]}-{term.layers[1]}" if term.layers else ""))]
+    if term.key == "quantize":
+        kinds, _, name = (part.strip() for part in term.value.lower().partition(":"))
+    elif term.key == "backbone":
+        kinds, name = "backbone", require_choice("backbone@LAYERS", term.value.lower(), list(BACKBONES)[1:])
+    else:
+        raise K3Error(f"{term.key} is for the whole model, and has no meaning by layer.")
+    if not simulated.format_named(name):
+        raise K3Error(f"{term.text!r:.60} needs CLASS:FORMAT, with a format of {FORMATS}.")
+    each = (_simulated(kind, term.covers, name, config) for kind in _classes(kinds))
+    return tuple(own for own in each if own.layers), []
+
+
+def _classes(text: str) -> list[str]:
+    kinds = [kind for own in re.split(r"\s*\+\s*", text) for kind in (TENSOR_CLASSES if own == "backbone" else [own])]
+    if unknown := [kind for kind in kinds if kind not in CLASSES]:
+        raise K3Error(f"{unknown[0]!r:.40} is not a class of tensors. They are {', '.join(CLASSES)} and backbone.")
+    return kinds
+
+
+def _simulated(kind: str, covers: Callable[[int], bool], name: str, config: Config) -> Simulated:
+    layers = (n for n in range(config.layers + 1) if covers(n) and kind in classes_in(config, n))
+    return Simulated(kind, frozenset(layers), name)
+
+
+def _own(given: Quantize, config: Config) -> Simulated:
+    if given.tensors not in CLASSES:
+        raise K3Error(f"{given.tensors!r:.40} is not a class of tensors. They are {', '.join(CLASSES)}.")
+    try:
+        name = simulated.register(given.function, given.bits)
+    except Exception as error:
+        raise K3Error(f"A rounding function takes a NumPy matrix, and returns its shape. {in_brief(error)}.") from error
+    own = _simulated(given.tensors, lambda n: given.layers is None or n in given.layers, name, config)
+    if not own.layers:
+        logging.warning("The rounding of %s touches no layer.", given.tensors)
+    return own

@@ -1,0 +1,1 @@
+"""Task scores for many arms at once, as a study."""

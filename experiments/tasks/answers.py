@@ -1,0 +1,76 @@
+"""The harness's model for a study. The first arm that asks has all the arms computed, and the answers are stored."""
+
+import hashlib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from kimi_k3.experiments.harness.branches import Pair
+from kimi_k3.experiments.harness.likelihood import Likelihoods
+from kimi_k3.experiments.harness.model import HarnessModel
+from kimi_k3.experiments.sweep.study import Study
+from kimi_k3.experiments.sweep.waves import rounding_bytes
+from kimi_k3.offload.runner.spec import RunSpec
+
+GENERATIONS = 256  # of all arms together, between two saves
+
+
+class ArmsModel(HarnessModel):
+    arm = 0  # whose turn it is, by its place among the stored
+
+    def serve(self, study: Study) -> None:
+        self._study = study
+
+    def _spec(self) -> RunSpec:
+        return self._study.arms[self.arm].spec
+
+    def _score(self, pairs: list[Pair]) -> list[tuple[float, bool]]:
+        name = _name("likelihoods", [(pair.tokens.tolist(), pair.context) for pair in pairs])
+        sweep = Likelihoods(self.model.runtime, [arm.spec for arm in self._study.arms], pairs)
+        for part in self._study.store.all_kept(name):
+            place = part["arm"].to_numpy(), part["request"].to_numpy()
+            sweep.logprobs[place], sweep.greedy[place], sweep.pending[place] = part["logprob"], part["greedy"], False
+
+        def after_wave(arms: list[int], ending: list[int]) -> None:
+            arm, request = place = tuple(np.ravel(own) for own in np.meshgrid(arms, ending))
+            self._store(
+                name,
+                pa.table(
+                    {"arm": arm, "request": request, "logprob": sweep.logprobs[place], "greedy": sweep.greedy[place]}
+                ),
+            )
+
+        if sweep.pending.any():
+            sweep.run(after_wave)
+        return list(zip(sweep.logprobs[self.arm].tolist(), sweep.greedy[self.arm].tolist(), strict=True))
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        name, runtime = _name("generations", [request.args for request in requests]), self.model.runtime
+        texts = {
+            (row["arm"], row["request"]): row["text"]
+            for part in self._study.store.all_kept(name)
+            for row in part.to_pylist()
+        }
+        specs = [replace(arm.spec, by_layer=()) for arm in self._study.arms]
+        runtime.planner.reserved["rounding"] = 0 if runtime.spec.rounded else rounding_bytes(runtime.planner, specs)
+        left = [
+            (arm, number) for number in range(len(requests)) for arm in range(len(specs)) if (arm, number) not in texts
+        ]
+        for places in (left[start : start + GENERATIONS] for start in range(0, len(left), GENERATIONS)):
+            runtime.run(asked := [self._request(specs[arm], number, *requests[number].args) for arm, number in places])
+            texts |= {place: request.reader.text for place, request in zip(places, asked, strict=True)}
+            self._store(name, pa.Table.from_pylist([{"arm": a, "request": n, "text": texts[a, n]} for a, n in places]))
+        return [texts[self.arm, number] for number in range(len(requests))]
+
+    def _store(self, name: str, table: pa.Table) -> None:
+        self._study.store.keep(f"{name}-{table['arm'][0]}-{table['request'][0]}-{len(table)}", table)
+        self._study.summary["disk_bytes"] = (
+            self._study.summary.get("disk_bytes", 0) + self.model.runtime.runner.traffic.total_bytes
+        )
+        self.model.runtime.runner.traffic.reset()
+
+
+def _name(kind: str, requests: list[Any]) -> str:
+    return f"{kind}-{hashlib.sha256(repr(requests).encode(errors='replace')).hexdigest()[:16]}"

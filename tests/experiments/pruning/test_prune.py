@@ -1,0 +1,73 @@
+import json
+
+import numpy as np
+import pytest
+from hub import ID
+from installs import EXPERT_BYTES, streaming
+from tiny import K3, LAYER, all_tensors, close, edit_json, ids, quiet
+
+from kimi_k3 import K3Error
+from kimi_k3.experiments import prune
+from kimi_k3.offload.checkpoint.shards import Shard
+
+KEPT = {layer: sorted(np.random.default_rng(layer).permutation(32)[:12].tolist()) for layer in range(1, 9)}
+
+
+def mask(folder, **listed):
+    (folder / "mask.json").write_text(json.dumps({"format": "kimi-k3-mask", "version": 1, **listed}))
+    return folder / "mask.json"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "pruning.json"}
+
+
+def test_bytes_are_copied_and_the_logits_are_the_masked_arms(tmp_path):
+    done = prune(K3, path := mask(tmp_path, kept=KEPT), out=tmp_path / "out", progress=False)
+    assert (done.experts, done.original_bytes - done.bytes) == (12, 8 * 20 * (EXPERT_BYTES + 2 * 56 + 4))
+    old, new = all_tensors(K3), all_tensors(done.out)
+    name = f"{LAYER}.5.block_sparse_moe.experts.{{}}.w2.weight_packed".format
+    assert new[name(7)].tobytes() == old[name(KEPT[5][7])].tobytes()
+    assert all(
+        new[name].tobytes() == old[name].tobytes() for name in old if ".experts." not in name and ".gate." not in name
+    )
+    close(quiet(done.out).logits(ids()).logits, quiet().logits(ids(), policy=f"mask={path}").logits, 1e-4)
+
+
+def test_it_resumes_and_a_streaming_install_fetches_only_what_is_kept(tmp_path, hub, monkeypatch):
+    whole = prune(K3, mask(tmp_path, kept=KEPT), out=tmp_path / "whole", progress=False)
+    path = mask(tmp_path, masked={layer: sorted(set(range(32)) - set(kept)) for layer, kept in KEPT.items()})
+    streaming(hub)
+    written, write = [], Shard.write
+
+    def failing(self, pieces):
+        written.append(self.path.name)
+        if len(written) == 4:
+            raise KeyboardInterrupt
+        write(self, pieces)
+
+    monkeypatch.setattr(Shard, "write", failing)
+    with pytest.raises(KeyboardInterrupt):
+        prune(ID, path, out=tmp_path / "out", progress=False)
+    with pytest.raises(K3Error, match=r"config\.json"):
+        quiet(tmp_path / "out")
+    prune(ID, path, out=tmp_path / "out", progress=False)
+    assert len(written) == len(set(written)) + 1 and hub.range_bytes() == 8 * 12 * EXPERT_BYTES
+    assert contents(tmp_path / "out") == contents(whole.out)
+
+
+def test_refusals(tmp_path, folder):
+    for listed, out, message in [
+        ({"masked": {3: [1]}}, "out", "keeps 31 experts in layer 3 and 32 in layer 1"),
+        ({"kept": {layer: [0, 1] for layer in KEPT}}, "out", "fewer than 4"),
+        ({"kept": KEPT | {1: [32]}}, "out", "does not have expert 32"),
+        ({"kept": KEPT}, folder, "not empty"),
+    ]:
+        with pytest.raises(K3Error, match=message):
+            prune(K3, mask(tmp_path, **listed), out=tmp_path / out, progress=False)
+    prune(K3, mask(tmp_path, kept=KEPT), out=tmp_path / "out", progress=False)
+    with pytest.raises(K3Error, match="another mask"):
+        prune(K3, mask(tmp_path, kept=KEPT | {1: KEPT[2]}), out=tmp_path / "out", progress=False)
+    edit_json(folder / "config.json", lambda config: config["text_config"].update(moe_router_activation_func="softmax"))
+    with pytest.raises(K3Error, match="softmax"):
+        prune(folder, tmp_path / "mask.json", out=tmp_path / "other", progress=False)
