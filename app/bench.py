@@ -9,11 +9,14 @@ from kimi_k3.app.flags import add_command, flag, load_options, print_json, print
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench import decoding
 from kimi_k3.experiments.bench.context import bench_context
+from kimi_k3.experiments.bench.gradients import bench_gradients
 from kimi_k3.experiments.bench.matmul import MANY, bench_matmul
+from kimi_k3.experiments.bench.passes import WORKS, PassTime, bench_passes
 from kimi_k3.experiments.bench.sharing import bench_sharing
 from kimi_k3.experiments.bench.sweep import bench_sweep
-from kimi_k3.kernels import PLAIN, choose_kernels
+from kimi_k3.kernels import PLAIN, choose_kernels, is_native, library
 from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.hardware import describe, hardware
 
 Shown = tuple[Any, dict[str, Any]]  # a benchmark's result for --json, and its rows for the terminal
@@ -29,23 +32,74 @@ def add_commands(commands: Any) -> None:
     flag(parser, "sweep", "time a sweep over N documents of --prompt_tokens, not decoding", type=int, metavar="N")
     flag(parser, "together", "compare N requests at once, and a draft of N, with one", type=int, metavar="N")
     flag(parser, "context", "time a KDA and an MLA layer at N positions, and on --prompt_tokens", type=int, metavar="N")
+    flag(parser, "gradients", "time captures and gradients for N tokens beside a forward pass", type=int, metavar="N")
     flag(parser, "matmul", "time the CPU's matrix products alone, in place of a model", action="store_true")
+    kinds = f"time kinds of pass with every weight in memory, and profile them: all, or some of {','.join(WORKS)}"
+    flag(parser, "passes", kinds, nargs="?", const=",".join(WORKS), metavar="KINDS")
+    flag(parser, "all", "time decoding from the disk, and then --matmul and --passes", action="store_true")
     flags.add_load_options(parser, backbone="int8")
     flags.add_host_options(parser)
 
 
 def bench(args: Namespace) -> None:
     """Measure how fast K3 would run on this machine, without its weights."""
-    if (args.matmul or args.context) and (args.coordinator or args.devices != 1):
-        raise K3Error("--matmul and --context time one device. Leave out --coordinator and --devices.")
-    chosen = [name for name in ("sweep", "together", "context") if getattr(args, name) is not None]
+    single = [name for name in ("all", "passes", "matmul", "context", "gradients") if getattr(args, name)]
+    if single and (args.coordinator or args.devices != 1):
+        raise K3Error(f"--{single[0]} times one device. Leave out --coordinator and --devices.")
+    chosen = [name for name in ("sweep", "together", "context", "gradients") if getattr(args, name) is not None]
     if args.model and chosen and not args.matmul:
         raise K3Error(f"--{chosen[0]} times synthetic weights. Leave out --model.")
+    if (args.all or args.passes is not None) and (others := chosen + ["matmul"] * args.matmul):
+        raise K3Error(f"--{'all' if args.all else 'passes'} and --{others[0]} are different benchmarks. Give one.")
     if args.model is None and not args.matmul:
         print("The weights are synthetic: random bytes in K3's shapes.", file=sys.stderr)
-    modes = {"sweep": _sweep, "together": _together, "context": _context}
-    result, rows = (_matmul if args.matmul else modes[chosen[0]] if chosen else _decoding)(args)
+    if args.all:
+        _all(args)
+        return
+    modes = {"sweep": _sweep, "together": _together, "context": _context, "gradients": _gradients}
+    mode = _passes if args.passes is not None else _matmul if args.matmul else modes[chosen[0]] if chosen else _decoding
+    result, rows = mode(args)
     print_json(result) if args.json else print_rows(rows)
+
+
+def _all(args: Namespace) -> None:
+    """`--model` and the budget are for decoding, which comes first so that its peak memory is its own."""
+    in_memory = Namespace(**vars(args) | {"model": None, "memory": None, "expert_cache": None})
+    results = {}
+    for name, mode, own in (("decoding", _decoding, args), ("matmul", _matmul, args), ("passes", _passes, in_memory)):
+        results[name], rows = mode(own)
+        if not args.json:
+            print_rows(rows)
+            print()
+    if args.json:
+        print_json(results)
+
+
+def _passes(args: Namespace) -> Shown:
+    works = list(WORKS) if args.passes is None else [name.strip().lower() for name in args.passes.split(",")]
+    result = bench_passes(args.model, works, **load_options(args, "numerics"))
+    variant, token = result.variant, result.passes.get("token")
+    rows = {
+        "Model": f"{'the synthetic slice' if result.synthetic else args.model}, all in memory",
+        "Variant": f"{variant.backbone} backbone, top-{variant.top_k}, {variant.kernels} kernels on {variant.device}",
+        "Machine": f"{describe(result.hardware)}; {result.threads} threads",
+        "Memory": f"{format_size(result.memory_bytes_per_second)}/s",
+    }
+    for name, own in result.passes.items():
+        tokens = f"; {own.seconds / token.seconds:.3g} tokens' time" if token and own is not token else ""
+        figures = f"{own.seconds:.3g} s{_over_floor(own.seconds, own.floor_seconds)}{tokens}"
+        rows[name.capitalize()] = f"{own.title}, {own.numerics}: {figures}\n{'':13}{_profile(own)}"
+    return result, rows
+
+
+def _over_floor(seconds: float, floor: float | None) -> str:
+    return f", {seconds / floor:.2f} times its floor" if floor else ""
+
+
+def _profile(own: PassTime) -> str:
+    total = sum(stage.seconds for stage in own.profile.values())
+    shares = {name: stage.seconds / total for name, stage in own.profile.items()}
+    return ", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.01)
 
 
 def _decoding(args: Namespace) -> Shown:
@@ -59,7 +113,8 @@ def _decoding(args: Namespace) -> Shown:
         "Variant": result.variant,
         "Machine": describe(result.hardware),
         "Best rates": ", ".join(f"{name} {format_size(rate)}/s" for name, rate in rates.items() if rate),
-        "Prompt": f"{result.prefill_seconds:.3g} s for {result.prompt_tokens} tokens",
+        "Prompt": f"{result.prefill_seconds:.3g} s for {result.prompt_tokens} tokens"
+        + _over_floor(result.prefill_seconds, result.floor_prefill_seconds),
         "Token": f"{result.seconds_per_token:.3g} s (median of {result.tokens}; {fastest:.3g} to {slowest:.3g})",
         "Floor": f"{floor:.3g} s; a token takes {result.seconds_per_token / floor:.2f} times that",
         "Read": f"{read} a token; {necessary} necessary",
@@ -73,7 +128,7 @@ def _decoding(args: Namespace) -> Shown:
 
 
 def _sweep(args: Namespace) -> Shown:
-    result = bench_sweep(args.sweep, args.prompt_tokens, layers=args.layers, **load_options(args, but="backbone"))
+    result = bench_sweep(args.sweep, args.prompt_tokens, layers=args.layers, **load_options(args, "backbone"))
     return result, {
         "Pass": f"{result.tokens:,} tokens, {result.numerics}, original backbone, weights in host memory",
         "Machine": describe(result.hardware),
@@ -94,7 +149,7 @@ def _together(args: Namespace) -> Shown:
 
 
 def _context(args: Namespace) -> Shown:
-    result = bench_context(args.context, args.prompt_tokens, **load_options(args, but="top_k"))
+    result = bench_context(args.context, args.prompt_tokens, **load_options(args, "top_k", "policy"))
     rows = {"Machine": describe(result.hardware)}
     for name, layer in result.layers.items():
         state, peak = format_size(layer.state_bytes), format_size(layer.peak_device_bytes or layer.peak_rss_bytes)
@@ -102,14 +157,35 @@ def _context(args: Namespace) -> Shown:
     return result, rows
 
 
-def _matmul(args: Namespace) -> Shown:
-    kernels = PLAIN if args.kernels == "jax" else choose_kernels("cpu")
-    results, rows = bench_matmul(kernels), {"Kernels": f"{kernels}, on random weights"}
-    for result in results:
-        rows[result.format] = (
-            f"one row: {result.one_row_bytes_per_second / 1e9:5.1f} GB/s, "
-            f"{result.one_row_share_of_memory_rate:.2f} of the memory's rate.  "
-            f"{MANY} rows: {result.many_rows_flops / 1e9:4.0f} GFLOP/s, "
-            f"{result.many_rows_share_of_xla:.2f} of XLA's float32."
+def _gradients(args: Namespace) -> Shown:
+    result = bench_gradients(args.gradients, **load_options(args))
+    rows = {"Model": f"the synthetic slice, {result.tokens:,} tokens", "Variant": result.variant}
+    rows["Machine"], forward = describe(result.hardware), result.costs["forward"]
+    for name, cost in result.costs.items():
+        rows[name.capitalize()] = (
+            f"{cost.seconds:.3g} s ({cost.ratio:.2f}x), {format_size(cost.disk_bytes)} "
+            f"({cost.disk_bytes / forward.disk_bytes:.2f}x). Projected to K3: {cost.projected_seconds:,.0f} s, "
+            f"{format_size(cost.projected_bytes)}"
         )
-    return {"hardware": hardware(), "kernels": kernels, "formats": results}, rows
+    return result, rows | {"Peak memory": f"{format_size(result.peak_rss_bytes)} of {format_size(result.budget_bytes)}"}
+
+
+def _matmul(args: Namespace) -> Shown:
+    """The best kernels, and then any other instruction set that this CPU could decode on."""
+    kernels = PLAIN if args.kernels == "jax" else choose_kernels("cpu")
+    sets = library.instruction_sets() if is_native(kernels) else ()
+    others = {*map(library.for_decoding, sets)} - {library.for_decoding(kernels)}
+    threads = limits.limit_threads(args.threads)
+    results = {name: bench_matmul(name) for name in (kernels, *sorted(others))}
+    rows = {"Kernels": f"{' and '.join(results)}, on random weights; {threads} threads"}
+    for name, formats in results.items():
+        for result in formats:
+            rows[result.format if name == kernels else f"{name} {result.format}"] = (
+                f"one row: {result.one_row_bytes_per_second / 1e9:5.1f} GB/s, "
+                f"{result.one_row_share_of_memory_rate:.2f} of the memory's rate "
+                f"(approx {result.one_row_approx_share_of_memory_rate:.2f}).  "
+                f"{MANY} rows: {result.many_rows_flops / 1e9:4.0f} GFLOP/s, "
+                f"{result.many_rows_share_of_xla:.2f} of XLA's float32 "
+                f"(approx {result.many_rows_approx_flops / 1e9:.0f} GFLOP/s)."
+            )
+    return {"hardware": hardware(), "kernels": kernels, "formats": results.pop(kernels), "others": results}, rows

@@ -10,6 +10,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.doctor.installation import Installation, inspect_installation
 from kimi_k3.experiments.doctor.known_answer import NEXT_ID, PROMPT, PROMPT_IDS, KnownAnswer, check_known_answer
 from kimi_k3.experiments.doctor.selfcheck import MEASURES, Check, check_paths
+from kimi_k3.kernels.quantize import ROUNDINGS
 from kimi_k3.offload import load
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.installer.survey import survey
@@ -50,31 +51,34 @@ def doctor(args: Namespace) -> int:
 
 
 def _check_model(args: Namespace) -> int:
-    found, plan, int8_bytes, problem = survey(args.model, args.deep), None, None, None
+    found, plan, copy_bytes, problem = survey(args.model, args.deep), None, None, None
+    backbone = args.backbone
     if not found.missing:
         try:
             with load(args.model, progress=False, **load_options(args)) as model:
-                (_, plan), copy = model.runtime.outlook(), model.runtime.int8_copy
-                int8_bytes = copy.missing_bytes() if copy else 0
+                (_, plan), copy = model.runtime.outlook(), model.runtime.rounded_copy
+                copy_bytes = copy.missing_bytes() if copy else 0
                 if bad := list(map(str, copy.damaged(Terminal(quiet=False)))) if copy else []:
                     found.damaged += bad
-                    found.cure = found.cure or "The int8 copy's damaged files are rebuilt when they are next read."
+                    cure = f"The {backbone} copy's damaged files are rebuilt when they are next read."
+                    found.cure = found.cure or cure
         except K3Error as error:
             problem = str(error)
+    missing = {f"{name}_missing_bytes": copy_bytes and copy_bytes * (name == backbone) for name in ROUNDINGS}
     passed, answer = not (found.missing or found.damaged or problem), None
-    if passed and args.known_answer:  # on the released bytes: one pass, and no int8 copy to build
+    if passed and args.known_answer:  # on the released bytes: one pass, and no rounded copy to build
         args.backbone = "original"
         answer = check_known_answer(load(args.model, **load_options(args)))
         passed = answer.passed
     if args.json:
-        outlook = {"plan": plan and str(plan), "int8_missing_bytes": int8_bytes, "problem": problem, "passed": passed}
+        outlook = {"plan": plan and str(plan), **missing, "problem": problem, "passed": passed}
         print_json(asdict(found) | outlook | {"known_answer": answer})
         return int(not passed)
     print_survey(found)
     rows = {
         "Problem": problem,
         "Bytes": args.deep and not found.damaged and "all match their hashes",
-        "int8 copy": int8_bytes and f"{format_size(int8_bytes)} will be built on first use",
+        f"{backbone} copy": copy_bytes and f"{format_size(copy_bytes)} will be built on first use",
     }
     print_rows(rows)
     if plan:
@@ -114,4 +118,4 @@ def _print_installation(found: Installation) -> None:
 def _print_check(check: Check) -> None:
     outcome = check.problem or f"prompt {check.prompt_error:.1e}, decoding {check.decoding_error:.1e}"
     verdict = "ok" if check.passed else "FAILED"
-    print(f"  {verdict:<8}{check.kernels:<8}{check.numerics:<8}{check.backbone:<10}{outcome}", flush=True)
+    print(f"  {verdict:<8}{check.kernels:<12}{check.numerics:<8}{check.backbone:<10}{outcome}", flush=True)

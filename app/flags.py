@@ -6,7 +6,6 @@ import json
 import re
 from typing import Any, NoReturn
 
-from absl import logging
 from absl.flags import CantOpenFlagFileError, argparse_flags
 
 from kimi_k3.errors import K3Error
@@ -15,9 +14,11 @@ from kimi_k3.offload.checkpoint.places import NANO
 from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.machine.devices import DEVICES
 from kimi_k3.offload.runner.spec import BACKBONES, NUMERICS
+from kimi_k3.terms import GRAMMAR
 
 HOST_OPTIONS = ("devices", "coordinator", "num_processes", "process_id")
-LOAD_OPTIONS = ("numerics", "backbone", "top_k", "memory", "expert_cache", "kernels", "device", "device_memory")
+VARIANT_OPTIONS = ("numerics", "backbone", "top_k", "policy")
+LOAD_OPTIONS = (*VARIANT_OPTIONS, "memory", "expert_cache", "kernels", "device", "device_memory", "threads")
 
 
 class Parser(argparse_flags.ArgumentParser):
@@ -31,16 +32,17 @@ class Parser(argparse_flags.ArgumentParser):
             self.error(f"--flagfile could not be read: {str(error).rpartition('flagfile: ')[2]}")
 
     def error(self, message: str) -> NoReturn:
+        if message == "argument --positions: expected one argument":
+            message += " (after a space, -2: looks like a flag; write --positions=-2:)"
         self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
 
 
-class Once(argparse.Action):
-    """Warns when a flag is repeated, for flags that look as if repeating them would add more."""
+class Joined(argparse.Action):
+    """A repeated flag adds to a comma-separated list."""
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option: str | None = None) -> None:
-        if getattr(namespace, self.dest) not in (None, value):
-            logging.warning("%s is given twice, and only the last counts. Put several in one folder.", option)
-        setattr(namespace, self.dest, value)
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, value if earlier is None else f"{earlier},{value}")
 
 
 def add_command(commands: Any, name: str, run: Any) -> Parser:
@@ -74,15 +76,23 @@ def add_load_options(parser: Parser, backbone: str, without: tuple[str, ...] = (
     if "numerics" not in without:
         flag(variant, "numerics", "float32 or bf16 activations", choices=list(NUMERICS), default="exact")
     if "backbone" not in without:
-        flag(variant, "backbone", "the released bytes, or rounded to int8", choices=BACKBONES, default=backbone)
+        flag(variant, "backbone", "the released bytes, or rounded to 8 or 4 bits", choices=BACKBONES, default=backbone)
     if "top_k" not in without:
         flag(variant, "top_k", "experts for each token (default: the model's own)", type=int, metavar="K")
+    flag(
+        variant,
+        "policy",
+        f"how experts are chosen, in comma-separated terms: {GRAMMAR}",
+        metavar="TERMS",
+        action=Joined,
+    )
     machine = parser.add_argument_group("the machine")
     size_flag(machine, "memory", "the process's peak, such as 16GB (default: 80%% of what is free)")
     size_flag(machine, "expert_cache", "a cap on the expert cache, and on the GPU's")
     flag(machine, "kernels", "the tuned kernels, or plain JAX", choices=KERNELS, default="auto")
     flag(machine, "device", "auto is an NVIDIA GPU if there is one, or the CPU", choices=DEVICES, default="auto")
     size_flag(machine, "device_memory", "the peak on an NVIDIA GPU (default: nearly all that is free)")
+    flag(machine, "threads", "the most cores to compute on (default: all)", type=int, metavar="N")
     likely = "read the experts that the next layer is likely to want"
     flag(machine, "read_ahead", likely, choices=("on", "off"), default="on" if READ_AHEAD else "off")
 
@@ -99,8 +109,8 @@ def add_place(parser: Any) -> None:
     flag(parser, "process_id", "which of them this is, from 0", type=int, metavar="I")
 
 
-def load_options(args: argparse.Namespace, but: str = "") -> dict[str, Any]:
-    options = {name: getattr(args, name) for name in LOAD_OPTIONS + HOST_OPTIONS if name in args and name != but}
+def load_options(args: argparse.Namespace, *but: str) -> dict[str, Any]:
+    options = {name: getattr(args, name) for name in LOAD_OPTIONS + HOST_OPTIONS if name in args and name not in but}
     return options | {"read_ahead": args.read_ahead == "on"}
 
 
@@ -119,8 +129,25 @@ def integers(text: str) -> list[int]:
     return [int(item) for item in items]
 
 
+def positions(text: str) -> list[int] | slice:
+    """`1,2,-1`, or `START:STOP` without its end."""
+    if not (ends := re.fullmatch(r"\s*(-?\d{1,9})?:(-?\d{1,9})?\s*", text)):
+        return integers(text)
+    return slice(*(end and int(end) for end in ends.groups()))
+
+
+def add_positions(parser: Parser) -> None:
+    some = "capture only these tokens: 0,5,-1 or START:STOP; write --positions=-8: (default: all)"
+    flag(parser, "positions", some, type=positions, metavar="LIST")
+
+
 def print_json(result: Any) -> None:
-    print(json.dumps(result, default=dataclasses.asdict))
+    print(json.dumps(result, default=_fields))
+
+
+def _fields(result: Any) -> dict[str, Any]:
+    """A command captures nothing in a generation."""
+    return {name: value for name, value in dataclasses.asdict(result).items() if name != "captured"}
 
 
 def print_rows(rows: dict[str, Any]) -> None:

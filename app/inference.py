@@ -11,6 +11,8 @@ from kimi_k3.app import flags
 from kimi_k3.app.flags import Parser, add_command, flag, load_options, print_json
 from kimi_k3.app.generating import add_generation_options, add_sampling, open_talk, sampling_options
 from kimi_k3.arguments import user_path
+from kimi_k3.captures import Capture
+from kimi_k3.errors import K3Error
 from kimi_k3.offload import Stats, load, load_tokenizer
 from kimi_k3.offload.api.runtime import MAX_TOKENS
 from kimi_k3.offload.disk.sizes import format_size
@@ -30,6 +32,9 @@ def add_commands(commands: Any) -> None:
     parser = add_command(commands, "logits", logits)
     _add_input(parser)
     flag(parser, "out", "the safetensors file to write", type=Path, required=True, metavar="FILE")
+    sites = "also write these sites' values, as in mlp_out@3-5,expert_ids; may be repeated"
+    flag(parser, "capture", sites, action="append", default=[], metavar="SITES")
+    flags.add_positions(parser)
     flags.add_load_options(parser, backbone="original")
     flags.add_host_options(parser)
 
@@ -69,13 +74,24 @@ def generate(args: Namespace) -> None:
 def logits(args: Namespace) -> None:
     """Write the logits and the routes at every position of a prompt."""
     require_writable(user_path(args.out))
-    result = load(args.model, **load_options(args)).logits(args.prompt, images=args.image)
+    if args.positions is not None and not args.capture:
+        raise K3Error("--positions chooses the tokens of --capture. Give that too.")
+    capture = [Capture(site, positions=args.positions) for sites in args.capture for site in sites.split(",")]
+    if args.positions is not None:
+        capture.append(
+            Capture("embedding", positions=args.positions, reduce=lambda _, at: at.positions, name="positions")
+        )
+    result = load(args.model, **load_options(args)).logits(args.prompt, images=args.image, capture=capture)
     result.save(args.out)
     if args.json:
-        shape = result.logits.shape
-        print_json({"out": str(args.out), "shape": shape, "variant": result.variant, "stats": result.stats})
+        shapes = {"shape": result.logits.shape, "captured": {key: own.shape for key, own in result.captured.items()}}
+        print_json({"out": str(args.out), **shapes, "variant": result.variant, "stats": result.stats})
     else:
-        print(f"{args.out}: logits {list(result.logits.shape)}, experts {list(result.expert_ids.shape)}", flush=True)
+        captured = f", and {len(result.captured)} captured" * bool(capture)
+        print(
+            f"{args.out}: logits {list(result.logits.shape)}, experts {list(result.expert_ids.shape)}{captured}",
+            flush=True,
+        )
         print(_summary(result.stats), file=sys.stderr)
 
 

@@ -29,10 +29,10 @@ def make_parser() -> Parser:
 
 
 def parse_arguments(arguments: list[str]) -> Namespace:
-    """All that follows `eval` is the harness's, `--help` too."""
-    if arguments[:1] == ["eval"]:
+    """What follows `eval` is the harness's, unless it asks for a study."""
+    if arguments[:1] == ["eval"] and tasks.is_for_harness(arguments[1:]):
         flags.FLAGS.mark_as_parsed()
-        return Namespace(command=tasks.evaluate, arguments=arguments[1:])
+        return Namespace(command=tasks.pass_on, arguments=arguments[1:])
     return make_parser().parse_args(arguments)
 
 

@@ -1,17 +1,21 @@
-"""The commands `ablate`, `verify` and `routing`."""
+"""The commands `ablate`, `verify`, `routing`, `capture`, `attribute`, `report` and `prune`."""
 
 import sys
-from argparse import Namespace
+from argparse import SUPPRESS, Namespace
 from pathlib import Path
 from typing import Any
 
 from kimi_k3 import experiments
 from kimi_k3.app import flags
 from kimi_k3.app.flags import Parser, add_command, flag
-from kimi_k3.experiments.routes.study import DISK_RATE, MASK_SHARE
-from kimi_k3.experiments.sweep.arms import GRAMMAR
-from kimi_k3.experiments.sweep.study import SEQ_LEN, Result
+from kimi_k3.experiments.attribution.study import CHECKS
+from kimi_k3.experiments.corpus.reading import SCORES
+from kimi_k3.experiments.routes.masks import CRITERIA
+from kimi_k3.experiments.routes.study import MASK_SHARE
+from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, Result
+from kimi_k3.experiments.sweep.terms import GRAMMAR
 from kimi_k3.experiments.verification.study import ARMS, SAMPLE_TOKENS
+from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.paging.forms import TENSOR_CLASSES
 
 THRESHOLD_MISSED = 1
@@ -19,16 +23,22 @@ THRESHOLD_MISSED = 1
 
 def add_commands(commands: Any) -> None:
     parser = _add_study(commands, "ablate", ablate, "all")
-    each_k = "an arm for each k (default: the model's, halved down to 1)"
-    flag(parser, "top_k", each_k, type=flags.integers, action="extend", default=[], metavar="1,2,4")
-    terms = f"another arm, of comma-separated terms: {GRAMMAR}; may be repeated"
-    flag(parser, "arm", terms, action="append", default=[], metavar="TERMS")
+    add_arms(parser, " (default: the model's, halved down to 1)")
+    each = "an arm with these terms in each layer in turn; may be repeated"
+    flag(parser, "scan", each, action="append", default=[], metavar="TERMS")
+    flag(parser, "scan_layers", "scan groups of N layers", type=int, default=1, metavar="N")
+    flags.size_flag(parser, "budget", "from scans of k, propose a k for each layer within these expert bytes a token")
     flag(parser, "generate", "also decode N tokens of a few prompts under every arm", type=int, default=0, metavar="N")
     flags.add_load_options(parser, backbone="original", without=("top_k",))
 
     parser = _add_study(commands, "verify", verify, f"all, or {SAMPLE_TOKENS} of the bundled sample")
-    choices = f"{', '.join(ARMS)} (the default), int8:CLASS for a class of {', '.join(TENSOR_CLASSES)}, or int8:each"
-    flag(parser, "arms", f"comma-separated: {choices}", metavar="LIST")
+    choices = (
+        f"{', '.join(ARMS)} (the default), approx+mxfp4, int8:CLASS or mxfp4:CLASS for a class of "
+        f"{', '.join(TENSOR_CLASSES)}, int8:each or mxfp4:each"
+    )
+    terms = "terms as for `ablate --arm` together make one more arm; may be repeated"
+    flag(parser, "arms", f"comma-separated: {choices}; {terms}", action="append", metavar="LIST")
+    parser.add_argument("--arm", action="append", dest="arms", help=SUPPRESS)
     flag(
         parser,
         "against",
@@ -40,20 +50,96 @@ def add_commands(commands: Any) -> None:
     flag(parser, "min_top1", "exit with status 1 if an arm's top-1 agreement is lower", type=float, metavar="SHARE")
     flags.add_load_options(parser, backbone="original", without=("numerics", "backbone"))
 
-    parser = _add_study(commands, "routing", routing, "all")
+    parser = _add_study(commands, "routing", routing, "all", scored=False)
     flag(parser, "trace", "analyse this trace, and run no model", type=Path, metavar="FILE")
     least = "the least salient share of experts, for mask.json"
     flag(parser, "mask_share", least, type=float, default=MASK_SHARE, metavar="SHARE")
-    flags.size_flag(parser, "disk_rate", "bytes a second, for the projected times", default=DISK_RATE)
+    flag(
+        parser,
+        "mask_by",
+        "the sum of weight times output norm, or REAP's mean of it",
+        choices=CRITERIA,
+        default=CRITERIA[0],
+    )
+    flag(parser, "mask_domain", "rank the experts on this domain alone", metavar="NAME")
     flags.add_load_options(parser, backbone="original")
 
+    parser = _add_study(commands, "capture", capture, "all", scored=False)
+    sites = "what to write, as in mlp_out@3-5,expert_ids; may be repeated"
+    flag(parser, "sites", sites, action="append", required=True, metavar="SITES")
+    flags.add_positions(parser)
+    flags.add_load_options(parser, backbone="original")
 
-def _add_study(commands: Any, name: str, run: Any, tokens: str) -> Parser:
+    parser = _add_study(commands, "attribute", attribute, "all")
+    for name, by_id, kind, meaning in (
+        ("prompt", "ids", flags.integers, "explain the token after this text, in place of a corpus's loss"),
+        ("target", "target_id", int, "that token; mind its leading space"),
+        ("versus", "versus_id", int, "explain the target's logit less this token's"),
+        ("against", "against_ids", flags.integers, "also patch from this prompt, which has as many tokens"),
+    ):
+        either = parser.add_mutually_exclusive_group()
+        flag(either, name, meaning, metavar="TEXT")
+        flag(either, by_id, "the same as token ids", type=kind, dest=name, metavar="N" if kind is int else "1,2,3")
+    flag(parser, "checks", "really zero the N largest claims of each kind", type=int, default=CHECKS, metavar="N")
+    flags.add_load_options(parser, backbone="original")
+
+    parser = add_command(commands, "report", report)
+    parser.add_argument("studies", nargs="+", type=Path, metavar="DIR", help="the folders of finished studies")
+    flag(parser, "out", "the folder for the page, the figures and the tables", type=Path, required=True, metavar="DIR")
+    pair = "also give one arm's figures less another's, paired; may be repeated"
+    flag(parser, "compare", pair, nargs=2, action="append", default=[], metavar="ARM")
+
+    parser = add_command(commands, "prune", prune)
+    flags.add_model(parser)
+    flag(
+        parser,
+        "mask",
+        "the experts to leave out or to keep, such as routing's mask.json",
+        required=True,
+        metavar="FILE",
+    )
+    flag(parser, "out", "the new checkpoint's folder; the same command resumes in it", required=True, metavar="DIR")
+
+
+def add_arms(parser: Parser, default: str = "") -> None:
+    flag(
+        parser,
+        "top_k",
+        f"an arm for each k{default}",
+        type=flags.integers,
+        action="extend",
+        default=[],
+        metavar="1,2,4",
+    )
+    terms = f"another arm, of comma-separated terms: {GRAMMAR}; may be repeated"
+    flag(parser, "arm", terms, action="append", default=[], metavar="TERMS")
+
+
+def _add_study(commands: Any, name: str, run: Any, tokens: str, scored: bool = True) -> Parser:
     parser = add_command(commands, name, run)
     flags.add_model(parser)
-    corpus = "a text file, a folder, JSON Lines or Parquet (default: k3-nano's held-out sample)"
-    flag(parser, "corpus", corpus, metavar="PATH", action=flags.Once)
-    flag(parser, "out", "the results' folder; the same command resumes in it", type=Path, required=True, metavar="DIR")
+    corpus = (
+        "text, JSON, CSV, Parquet, Arrow, or a folder of them; may be repeated (default: k3-nano's held-out sample)"
+    )
+    flag(parser, "corpus", corpus, metavar="PATH", action="extend", nargs="+")
+    flag(
+        parser,
+        "column",
+        "the column of the text, the ids or the conversation; of several, the first that a row has",
+        metavar="NAME",
+        action=flags.Joined,
+    )
+    if scored:
+        flag(
+            parser,
+            "score",
+            "the assistant's tokens and those that a mask leaves, or all",
+            choices=SCORES,
+            default=SCORES[0],
+        )
+    flag(parser, "out", "the results' folder; the same command resumes in it", type=Path, metavar="DIR")
+    flag(parser, "plan", "give the waves, bytes and time, and run nothing; no weights are needed", action="store_true")
+    flags.size_flag(parser, "disk_rate", "bytes a second, for projected times", default=DISK_RATE)
     flag(parser, "seq_len", "longer documents are cut into pieces of N tokens", type=int, default=SEQ_LEN, metavar="N")
     flag(parser, "max_tokens", f"draw N tokens, evenly from the domains (default: {tokens})", type=int, metavar="N")
     flags.add_host_options(parser)
@@ -61,33 +147,61 @@ def _add_study(commands: Any, name: str, run: Any, tokens: str) -> Parser:
 
 
 def ablate(args: Namespace) -> None:
-    """Measure what fewer experts, or other routing, cost in quality."""
-    _show(args, experiments.ablate(arms=args.arm, **_options(args, "generate")))
+    """Measure what fewer experts, other routing or fewer bits cost in quality."""
+    show(args, experiments.ablate(arms=args.arm, **_options(args, "scan", "scan_layers", "budget", "generate")))
 
 
 def verify(args: Namespace) -> int:
-    """Measure how far the kernels, approx and int8 are from the reference."""
+    """Measure how far the kernels, approx, int8 and mxfp4 are from the reference."""
     result = experiments.verify(**_options(args, "arms", "against", "max_kl", "min_top1"))
-    _show(args, result)
-    for failure in result.summary["failures"]:
+    show(args, result)
+    for failure in result.summary.get("failures", []):
         print(f"kimi-k3: {failure}", file=sys.stderr)
-    return THRESHOLD_MISSED if result.summary["failures"] else 0
+    return THRESHOLD_MISSED if result.summary.get("failures") else 0
 
 
 def routing(args: Namespace) -> None:
     """Record and analyse which experts the tokens choose."""
-    _show(args, experiments.routing(**_options(args, "trace", "mask_share", "disk_rate")))
+    show(args, experiments.routing(**_options(args, "trace", "mask_share", "mask_by", "mask_domain")))
+
+
+def capture(args: Namespace) -> None:
+    """Write the values of sites for a whole corpus, as safetensors shards with an index."""
+    show(args, experiments.capture(**_options(args, "sites", "positions")))
+
+
+def attribute(args: Namespace) -> None:
+    """Find the experts, heads, layers and tokens behind an answer or a loss, and check the largest."""
+    show(args, experiments.attribute(**_options(args, "prompt", "target", "versus", "against", "checks")))
+
+
+def report(args: Namespace) -> None:
+    """Redraw and combine finished studies, without the model: HTML, PDF and SVG figures, CSV and LaTeX tables."""
+    show(args, experiments.write_report(args.studies, out=args.out, compare=args.compare))
+
+
+def prune(args: Namespace) -> None:
+    """Write a checkpoint without the experts that a mask leaves out."""
+    done = experiments.prune(args.model, args.mask, out=args.out)
+    if args.json:
+        flags.print_json(vars(done) | {"out": str(done.out)})
+    else:
+        sizes = f"{format_size(done.bytes)} of {format_size(done.original_bytes)}"
+        print(f"{done.out}: {done.experts} experts a layer, {sizes}")
 
 
 def _options(args: Namespace, *names: str) -> dict[str, Any]:
-    return flags.load_options(args) | {
-        name: getattr(args, name) for name in ("model", "corpus", "out", "seq_len", "max_tokens", *names)
-    }
+    shared = "model", "out", "seq_len", "max_tokens", "column", "score", "plan", "disk_rate"
+    given = {name: getattr(args, name) for name in (*shared, *names) if name in args}
+    paths = args.corpus and [Path(name) for name in args.corpus]
+    return flags.load_options(args) | given | {"corpus": args.corpus[0] if paths and not paths[1:] else paths}
 
 
-def _show(args: Namespace, result: Result) -> None:
+def show(args: Namespace, result: Result) -> None:
     if args.json:
         flags.print_json(result.summary)
     else:
         print(result, flush=True)
-    print(f"Report: {result.out / 'report.html'}" if result.tables else "Process 0 has the report.", file=sys.stderr)
+    if "plan" not in result.summary:
+        is_here = result.tables or result.summary["study"] == "report"
+        print(f"Report: {result.out / 'report.html'}" if is_here else "Process 0 has the report.", file=sys.stderr)

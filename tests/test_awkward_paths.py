@@ -65,7 +65,7 @@ def test_a_resumed_sweep_and_logits(place, tmp_path, monkeypatch):
         run(place / "out")
     assert store.Store(place / "out").has_streams(0, None)
     resumed = run(place / "out")
-    monkeypatch.setattr("kimi_k3.experiments.ablation.study._report", lambda *_: Report("", ""))
+    monkeypatch.setattr("kimi_k3.experiments.ablation.study.draw", lambda *_: Report("", ""))
     assert resumed == run(tmp_path / "plain")
     quiet().logits(ids()).save(place / "new" / "logits")
     assert not verify(K3, against=place / "new" / "logits", out=place / "verify", max_kl=1e-6).summary["failures"]

@@ -11,14 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 from hub import ID
 from installs import install, local
-from studies import corpus
+from studies import corpus, undrawn
 from tiny import K3, LAYER, flip, ids, quiet
 
 from kimi_k3 import K3Error
 from kimi_k3.experiments import ablate, rank_experts
-from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.routes.traces import open_trace
-from kimi_k3.experiments.sweep import resuming, store, sweep
+from kimi_k3.experiments.sweep import resuming, store, waves
 from kimi_k3.offload.installer.opening import open_checkpoint
 
 FLIPS = int(os.environ.get("FLIPS", 3))
@@ -122,9 +121,9 @@ def test_a_trace_that_its_owner_has_rewritten_is_not_taken_for_damaged(tmp_path)
 @pytest.mark.slow
 def test_an_unfinished_sweep(tmp_path, caplog, monkeypatch):
     path, out = corpus(tmp_path, [ids("prompt5"), ids()]), tmp_path / "out"
-    plan, add_part = sweep.plan_one_use, store.Store.add_part
-    monkeypatch.setattr(sweep, "plan_one_use", lambda *args: replace(plan(*args), chunks_per_pass=1))
-    monkeypatch.setattr("kimi_k3.experiments.ablation.study._report", lambda *_: Report("", ""))
+    plan, add_part = waves.plan_one_use, store.Store.add_part
+    monkeypatch.setattr(waves, "plan_one_use", lambda *args: replace(plan(*args), chunks_per_pass=1))
+    undrawn(monkeypatch)
 
     def use():
         result = ablate(K3, path, out=out, top_k=2, progress=False)

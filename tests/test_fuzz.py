@@ -19,9 +19,8 @@ from hypothesis import strategies as st
 from tiny import K3, add_tokenizer, quiet, shard
 
 from kimi_k3 import K3Error
+from kimi_k3.experiments.corpus.reading import read_corpus
 from kimi_k3.experiments.routes.traces import open_trace
-from kimi_k3.experiments.sweep.arms import parse_policy
-from kimi_k3.experiments.sweep.corpus import read_corpus
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.shards import read_header
 from kimi_k3.offload.disk.files import File
@@ -29,6 +28,7 @@ from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.generation.conversation import conversation_ids
 from kimi_k3.offload.generation.prompts import open_image
 from kimi_k3.offload.installer.opening import open_checkpoint
+from kimi_k3.terms import parse_policy
 from kimi_k3.text.reply import ChatReader
 
 fuzzed = settings(suppress_health_check=list(HealthCheck))

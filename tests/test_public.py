@@ -17,7 +17,9 @@ from kimi_k3.app.server.routes import make_app
 
 RELEASED = Path(__file__).with_name("public.txt")
 METHODS = {
-    "Model": "generate generate_batch chat logits logits_batch save_state load_state preload close",
+    "Model": "generate generate_batch chat logits logits_batch save_state load_state preload close "
+    "gradients gradients_batch unembed",
+    "Edit": "add zero replace project_out",
     "Logits": "save",
     "Config": "from_dict",
     "Tokenizer": "encode decode",
@@ -78,7 +80,8 @@ def present():
 
 def test_nothing_that_was_released_has_gone_and_all_that_is_public_is_listed():
     released = set(RELEASED.read_text().splitlines())
-    assert sorted(released - present()) == []
+    made_optional = {line.partition(" = ")[0] + ")" for line in present()}
+    assert sorted(released - present() - made_optional) == []
     assert sorted(present() - released) == []
 
 

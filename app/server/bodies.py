@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
-from kimi_k3.errors import FieldError, TooLong
+from kimi_k3.errors import FieldError, K3Error, TooLong
 from kimi_k3.images import Image
 from kimi_k3.offload.api.service import Service
 from kimi_k3.offload.generation.conversation import NEAREST_EFFORTS, Conversation, Message, chat_stop_ids
@@ -21,6 +21,7 @@ MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 MAX_TOP_LOGPROBS = 20
 MAX_ITEMS = 65_536  # messages, their parts and their calls, in all
 MAX_TOOLS = 1024
+MAX_POLICY_LENGTH = 262_144  # enough to mask a quarter of K3's experts
 # Fields that are not supported, each with the value that has no effect and so is accepted.
 NEUTRAL: dict[str, Any] = {
     "best_of": 1,
@@ -94,6 +95,7 @@ class Body(Strict):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     experts_per_token: int | None = None
+    policy: str | None = Field(None, max_length=MAX_POLICY_LENGTH)
 
     @model_validator(mode="before")
     @classmethod
@@ -123,7 +125,10 @@ class Body(Strict):
         experts = service.model.config.moe.experts
         if self.experts_per_token is not None and not 1 <= self.experts_per_token <= experts:
             raise FieldError("experts_per_token", f"It must be from 1 to {experts}, this model's number of experts.")
-        spec = service.model.runtime.spec.changed(service.model.config, top_k=self.experts_per_token)
+        try:
+            spec = service.model.runtime.spec_for(None, self.experts_per_token, self.policy, (), files=False)
+        except K3Error as error:
+            raise FieldError("policy", str(error)) from error
         seed = secrets.randbits(32) if self.seed is None else (self.seed + choice * 0x9E3779B9) % 2**32
         sampling = Sampling(self.temperature, self.top_p, seed) if self.top_p else Sampling()
         return Request(prompt, spec, max_tokens, sampling, reuse=True, **rest)

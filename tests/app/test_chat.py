@@ -10,6 +10,7 @@ from tiny import K3, add_tokenizer, quiet
 from kimi_k3 import K3Error
 
 
+@pytest.mark.slow
 def test_a_conversation_goes_on_from_saved_state(monkeypatch, tmp_path):
     def say(lines, *flags):
         monkeypatch.setattr("sys.stdin", io.StringIO(lines))

@@ -52,6 +52,7 @@ def test_tokenize_needs_only_the_tokenizer(tmp_path):
     assert json.loads(run.out) == {"token_ids": [256, 257, 111]}
 
 
+@pytest.mark.slow
 def test_bench():
     assert "Floor" in kimi("bench", "--model", K3, "--tokens", 2).out
 
@@ -94,6 +95,7 @@ def test_the_stated_minimum_runs_and_bounds_the_process():
     assert result["stats"]["peak_rss_bytes"] <= parse_size(minimum)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "status"), [("interrupt", 130), ("close", 141)])
 def test_ctrl_c_and_a_closed_pipe_end_it_quietly(how, status):
     command = [EXECUTABLE, "generate", "--model", K3, "--ids", IDS, "--max_tokens=9999", "--ignore_eos"]
@@ -108,6 +110,7 @@ def test_ctrl_c_and_a_closed_pipe_end_it_quietly(how, status):
 
 INTERRUPTED = """
 import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on "ignore"
 sys.addaudithook(lambda event, names: event == "import" and names[0] == "jax" and signal.raise_signal(signal.SIGINT))
 sys.argv[1:] = ["doctor"]
 from kimi_k3.app.entry import run

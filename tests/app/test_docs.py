@@ -1,5 +1,6 @@
 """The worked examples run as they are written."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -24,7 +25,7 @@ def test_the_studies(tmp_path, monkeypatch):
         for block in blocks("docs/studies.md", "sh")
         for line in block.replace("\\\n", "").splitlines()
     ]
-    assert {"ablate", "verify", "routing"} <= {command[1] for command in commands}
+    assert {"ablate", "verify", "routing", "capture", "attribute"} <= {command[1] for command in commands}
     for command in commands:
         run = kimi(*command[1:])
         assert run.status == 0, run.err
@@ -33,11 +34,32 @@ def test_the_studies(tmp_path, monkeypatch):
     assert names["result"].summary["arms"][1]["kl_mean"] > 0
 
 
+def test_from_a_data_set_to_a_figure(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("docs/example.md", "python")[0], {})
+    lines = [line for block in blocks("docs/example.md", "sh") for line in block.replace("\\\n", "").splitlines()]
+    runs = [kimi(*shlex.split(line)[1:]) for line in lines]
+    assert [run.err for run in runs if run.status] == []
+    assert "Waves" in runs[0].out and "the schedule is" in runs[2].out and "arms are finished already" in runs[3].err
+    arms = [json.loads(Path(f"out/{name}/summary.json").read_text())["arms"] for name in ("chats", "small")]
+    masked, pruned = arms[0][2], arms[1][0]
+    assert pruned["perplexity"] == pytest.approx(masked["perplexity"], rel=1e-3)
+    assert Path("out/paper/chats-scan.pdf").read_bytes().startswith(b"%PDF")
+
+
 def test_the_python_api():
     """In a process of its own, since what a process already holds counts against `memory`."""
     script = "\n".join([*blocks("README.md", "python"), *blocks("docs/api.md", "python"), "print(output.logits.shape)"])
     run = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
     assert run.stdout.endswith("(1, 4096)\n"), run.stderr
+
+
+def test_the_recipes():
+    exec("\n".join(blocks("docs/research.md", "python")), names := {})
+    assert names["lens"][-1].argmax() == names["model"].logits(names["prompt"]).logits[-1].argmax()
+    assert names["plain"] != names["steered"]
+    assert names["shares"].max() > 0
+    assert set((names["cheap"].captured["expert_weights@3"] != 0).sum(axis=1)) == {2, 16}
 
 
 def test_the_tool_call(capsys):

@@ -60,6 +60,7 @@ def wait_for(server, **status):
     raise AssertionError(health(server))
 
 
+@pytest.mark.slow
 def test_a_conversation_computes_each_token_once(client):
     first = chat(client, messages := [user("What is the capital of Peru?")], logprobs=True, top_logprobs=2)
     [choice] = first.choices
@@ -242,6 +243,18 @@ def test_a_full_queue_and_clients_that_leave(server, client):
     wait_for(server, running=0, queued=0)
     assert health(server)["passes"] - before < 400
     assert complete(client, "It").usage.completion_tokens == 8
+
+
+def test_a_policy_for_one_request_which_reads_no_file(client):
+    def scores(**extra):
+        return complete(client, "It was", logprobs=0, extra_body=extra).choices[0].logprobs.token_logprobs
+
+    assert scores(policy="k=2") == scores(experts_per_token=2) != scores()
+    assert scores(policy="share=0.5") != scores()
+    for policy, message in ("mask=pyproject.toml", "No file is read"), ("k=0", "from 1 to"), ("best", "not a term"):
+        with pytest.raises(openai.BadRequestError, match=message) as refusal:
+            scores(policy=policy)
+        assert refusal.value.param == "policy"
 
 
 def test_stopping_answers_the_clients_and_saves_the_state(server, state):

@@ -18,6 +18,7 @@ import threading
 from pathlib import Path
 
 import jax
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from cluster import free_address
@@ -51,7 +52,7 @@ def words(line):
     for word, following in zip(rest, [*rest[1:], ""], strict=True):
         USED.update({f"kimi-k3 {command} {word}", f"kimi-k3 {command} {word} {following}"})
     if not rest[0].startswith("--"):
-        USED.add(f"kimi-k3 {command} MODEL")
+        USED.add(f"kimi-k3 {command} {'DIR' if command == 'report' else 'MODEL'}")
     return split
 
 
@@ -273,6 +274,128 @@ def test_bench():
     # These take minutes and gigabytes on synthetic weights, so only their refusals are tried.
     for flags in ("--sweep 1", "--together 2", "--context 8", "--from_memory", "--matmul --devices 2"):
         assert refused(f"bench --model tiny {flags}"), flags
+
+
+def test_bench_of_passes():
+    timed = run("bench --model tiny --passes token,short --threads 1")
+    assert (list(timed["passes"]), timed["threads"]) == (["token", "short"], 1)
+    assert refused("bench --model tiny --all --matmul") and refused("bench --passes none")
+
+
+def test_threads():
+    assert run(f"generate {PLAIN} --ids {IDS} --max_tokens 2 --ignore_eos --threads 1")["token_ids"] == GREEDY[:2]
+    lines = ["chat", "serve", f"logits --ids {IDS} --out none", "ablate --out none --top_k 2", "verify --out none"]
+    for line in (*lines, "routing --out none"):
+        assert refused(
+            f"{line} --model tiny --threads 0"
+            + " --corpus corpus.jsonl" * (" --out none" in line and "--ids" not in line)
+        ), line
+    assert kimi(*words("doctor --model tiny --threads 0")).status != 0
+
+
+def test_a_policy_on_each_command():
+    assert run(f"generate {PLAIN} --ids {IDS} --max_tokens 1 --policy share=0.5")["variant"]["policy"] == "share=0.5"
+    studies = (f"{name} --out none --corpus corpus.jsonl" for name in ("ablate", "verify", "routing", "attribute"))
+    for line in (
+        "chat",
+        "serve",
+        "bench",
+        f"logits --ids {IDS} --out none",
+        "capture --out none --sites final",
+        *studies,
+    ):
+        assert refused(f"{line} --model tiny --policy k=33"), line
+    assert run("doctor --model tiny --policy k=33", status=1)["problem"]
+    assert refused("bench --gradients 0")
+
+
+def test_captures():
+    run(f"logits {PLAIN} --ids {IDS} --out captured --capture final --positions 4")
+    flags = "--corpus corpus.jsonl --sites final --positions 4"
+    [name] = run(f"capture {PLAIN} {flags} --seq_len 8 --max_tokens 10 --threads 2 --devices 1 --out sites")["shards"]
+    values = load_file(Path("sites", name))["final"]
+    assert values.shape == (2, 56) and abs(values - load_file("captured")["final"]).max(axis=1).min() < 1e-5
+    assert_fast(run(f"capture {FAST} {flags} --out fast_sites")["arms"][0])
+
+
+def test_attribute():
+    found = run(
+        f"attribute {PLAIN} --kernels auto --ids {IDS} --target_id 3 --versus_id 4 "
+        "--against_ids 1,2,3,4,5 --checks 0 --out why"
+    )
+    assert found["value"] == pytest.approx(np.subtract(*expected()["prompt5.logits"][-1, 3:5]), abs=1e-3)
+    flags = "--model tiny --corpus corpus.jsonl --seq_len 4 --max_tokens 4 --threads 2 --devices 1 --checks 0"
+    assert run(f"attribute {flags} --out loss")["corpus"]["tokens"] == 4
+    assert refused(f"attribute {FAST} --prompt a --target b --versus c --against too_long --out none")
+
+
+@pytest.mark.parametrize("command", ["capture --sites final", "attribute"])
+def test_the_other_choices_of_the_later_studies(command):
+    for flags in (
+        "--backbone mxfp4 --device gpu",
+        "--device cpu --device_memory 8GB",
+        "--coordinator nowhere --num_processes 2 --process_id 2",
+    ):
+        assert refused(f"{command} --model tiny --corpus corpus.jsonl --out none {flags}"), flags
+
+
+@pytest.mark.parametrize(
+    "command", ["ablate --top_k 2", "verify --arms int8", "routing", "capture --sites final", "attribute"]
+)
+def test_plans_columns_and_scores(command):
+    Path("rows.json").write_text(
+        json.dumps([{"own": [1, 2, 3], "loss_mask": [0, 1, 1]}, {"own": [4, 5], "loss_mask": [0, 0]}])
+    )
+    line = f"{command} --model tiny --corpus rows.json --column own --plan --disk_rate 1kB"
+    plan = run(line)["plan"]
+    assert plan["waves"] == 1 and plan["seconds"] == pytest.approx(plan["disk_bytes"] / 1000)
+    if not command.startswith(("routing", "capture")):
+        assert [run(f"{line} --score {score}")["plan"]["tokens"] for score in ("assistant", "all")] == [3, 5]
+
+
+def test_a_scan_a_budget_a_report_and_a_pruned_model():
+    found = run(
+        f"ablate {PLAIN} --corpus corpus.jsonl --scan k=2 --scan_layers 5 --budget {24 * EXPERT_BYTES} --out scan"
+    )
+    assert found["schedule"]["expert_bytes_per_token"] == 24 * EXPERT_BYTES
+    report = run("report scan --compare k@0-4=2 k@5-8=2 --out paper")
+    assert "scan.pdf" in report["files"] and report["comparisons"][0]["other"] == "k@5-8=2"
+    for criterion in ("saliency", "reap"):
+        run(f"routing {PLAIN} --corpus corpus.jsonl --mask_by {criterion} --mask_domain default --out ranked")
+    assert run("prune --model tiny --mask ranked/mask.json --out pruned")["experts"] == 24
+
+
+def test_a_study_of_tasks(monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    Path("tasks").mkdir()
+    Path("asked.jsonl").write_text('{"text": "he", "choices": ["llo", "y"], "label": 0}\n' * 3)
+    task = {"task": "own", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "asked.jsonl"}}}
+    task |= {"test_split": "test", "output_type": "multiple_choice", "doc_to_text": "text", "doc_to_target": "label"}
+    Path("tasks/own.yaml").write_text(json.dumps(task | {"doc_to_choice": "choices"}))
+    given = "--tasks own --include_path tasks --limit 2 --num_fewshot 0 --max_length 99 --system_instruction Hi"
+    found = run(f"eval {PLAIN} {given} --apply_chat_template --top_k 2 --arm k=1 --policy k=3 --threads 2 --out scores")
+    assert [(row["arm"], row["documents"]) for row in found["scores"][:3]] == [("k=3", 2), ("k=2", 2), ("k=1", 2)]
+    for flags in f"{FAST} --arm bits=2", "--backbone mxfp4 --device gpu", "--device cpu --device_memory 8GB":
+        assert refused(f"eval {given} --out none {flags}"), flags
+
+
+def test_the_mxfp4_backbone(monkeypatch):
+    flags = f"{PLAIN} --backbone mxfp4"
+    found = run(f"doctor {flags}")
+    assert found["int8_missing_bytes"] == 0 < found["mxfp4_missing_bytes"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+    variants = [
+        run(f"generate {flags} --ids {IDS} --max_tokens 1")["variant"],
+        run(f"logits {flags} --ids {IDS} --out mxfp4.safetensors")["variant"],
+        run(f"chat {flags} --max_tokens 1")["replies"][0]["variant"],
+        run(f"bench {flags} --tokens 1")["variant"],
+        run(f"ablate {flags} --corpus corpus.jsonl --top_k 4 --generate 1 --out mxfp4-ablate")["arms"][0],
+        run(f"routing {flags} --corpus corpus.jsonl --out mxfp4-routing")["trace"]["variant"],
+    ]
+    with serving(*words(f"serve {flags}")[1:]) as server:
+        variants.append(server.variant)
+    assert {(variant["backbone"], variant["as_released"]) for variant in variants} == {("mxfp4", False)}
+    assert run(f"doctor {flags}")["mxfp4_missing_bytes"] == 0
 
 
 def test_one_process_that_coordinates_itself():

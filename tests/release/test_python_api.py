@@ -29,10 +29,42 @@ from safetensors.numpy import load_file
 from studies import corpus, positions
 from tiny import DATA, K3, add_tokenizer, close, expected, ids
 
-from kimi_k3 import Config, K3Error, Output, Scores, Tokenizer, TopK, Weights, forward, init_state, sample, weigh
-from kimi_k3.experiments import Result, ablate, rank_experts, routing, verify, warm
+from kimi_k3 import (
+    Capture,
+    Config,
+    Edit,
+    K3Error,
+    Output,
+    Policy,
+    Routing,
+    Scores,
+    Tokenizer,
+    TopK,
+    Weights,
+    forward,
+    init_state,
+    route,
+    sample,
+    weigh,
+)
+from kimi_k3.experiments import (
+    Pruned,
+    Quantize,
+    Result,
+    ablate,
+    attribute,
+    capture,
+    prune,
+    rank_experts,
+    routing,
+    score_tasks,
+    verify,
+    warm,
+    write_report,
+)
 from kimi_k3.offload import (
     Generation,
+    Gradients,
     Logits,
     Model,
     Reply,
@@ -40,6 +72,7 @@ from kimi_k3.offload import (
     Variant,
     download,
     load,
+    load_prompt,
     load_tokenizer,
     load_weights,
 )
@@ -468,6 +501,7 @@ def test_a_machine_that_cannot_be_had_is_refused(documents, tmp_path):
         lambda: routing(K3, documents, out=out, **card),
         lambda: load(K3, memory="1MB").logits(PROMPT),
         lambda: load(K3, devices=0),
+        lambda: load(K3, threads=0),
         lambda: load(tmp_path / "absent"),
     ):
         with pytest.raises(K3Error):
@@ -502,6 +536,164 @@ def test_task_scores(tiny, model):
         close(ours.loglikelihood(asked("loglikelihood", "abc", "de"))[0][0], direct(list(b"bcde"), 2, top_k=2), 1e-3)
 
 
+def test_captures_and_edits(tiny):
+    edits = [
+        Edit.add(site="final", vector=np.ones(56), positions=slice(0, 2)),
+        Edit.project_out(site="final", direction=np.eye(56)[0], positions=0),
+        Edit.replace(site="final", values=np.full((1, 56), 7), positions=[2]),
+        Edit.zero(site="final", index=1, positions=3),
+    ]
+    twice = Edit(site="final", function=lambda value, at: 2 * value)
+    first = Capture(site="final", positions=slice(0, 4), reduce=lambda value, at: value[:, :2], name="two")
+    assert (twice.site, callable(twice.function), first.positions.stop, callable(first.reduce), first.name) == (
+        "final",
+        True,
+        4,
+        True,
+        "two",
+    )
+    plain = load(tiny, progress=False).logits(PROMPT, capture=first).captured["two"]
+    wanted = 2 * np.array([[0, plain[0, 1] + 1], plain[1] + 1, [7, 7], [plain[3, 0], 0]])
+    model = load(tiny, progress=False, policy="k=4", edits=edits)
+    run = model.logits(PROMPT, policy="k=4", capture=[first, "final"], edits=twice)
+    close(run.captured["two"], wanted, 1e-5)
+    close(model.unembed(vectors=run.captured["final"]), run.logits, 1e-4)
+    close(model.logits_batch([PROMPT], policy="k=4", capture=first, edits=twice)[0].captured["two"], wanted, 1e-5)
+    close(
+        model.generate_batch([PROMPT], max_tokens=1, policy="k=4", capture=first, edits=twice)[0].captured["two"],
+        wanted,
+        1e-5,
+    )
+    reply = model.chat(HELLO, max_tokens=1, policy="share=0.5", capture=first, edits=twice)
+    assert (reply.captured["two"][2].tolist(), reply.variant.policy, reply.variant.edits) == (
+        [14, 14],
+        "share=0.5",
+        "final",
+    )
+    assert reply.variant.digest != run.variant.digest
+
+    config, weights = load_weights(tiny, vision=True)
+    prompt, images = load_prompt(model=tiny, prompt=PROMPT, images=[])
+    output = forward(
+        config, weights, prompt, images=images, capture=[first, "mlp_in@1"], edits=[*edits, twice], start=0
+    )
+    close(output.captured["two"], wanted, 1e-3)
+    policy: Policy = TopK()
+    chosen = route(
+        config, policy, weights.layers[1].feed_forward.router, output.captured["mlp_in@1"], 1, prompt, prompt * 0
+    )
+    assert isinstance(chosen, Routing) and (chosen.ids == output.routings[0].ids).all() and weights.vision
+    assert (chosen.scores.tokens.tolist(), chosen.scores.positions.tolist()) == (PROMPT, [0] * 5)
+
+
+def test_gradients_and_the_studies_of_sites(tiny, documents, tmp_path):
+    model = load(tiny, progress=False)
+    back = model.gradients(prompt=PROMPT, images=(), metric=lambda logits: logits[-1, 3], wrt="final")
+    assert isinstance(back, Gradients) and back.value == pytest.approx(LOGITS[-1, 3], abs=1e-3)
+    close((back.gradients["final"] * back.captured["final"]).sum(), back.value, 1e-4)
+    [same] = model.gradients_batch(
+        [PROMPT],
+        metric=[lambda logits: logits[-1, 3]],
+        wrt="final",
+        numerics="exact",
+        top_k=None,
+        policy="k=4",
+        edits=[],
+    )
+    assert same.value == back.value
+
+    machine = {
+        "kernels": "auto",
+        "device": "cpu",
+        "memory": "8GB",
+        "expert_cache": 0,
+        "read_ahead": False,
+        "devices": 1,
+        "device_memory": None,
+        "coordinator": None,
+        "num_processes": None,
+        "process_id": None,
+    }
+    shared = {
+        "top_k": 4,
+        "policy": None,
+        "seq_len": 4,
+        "max_tokens": 4,
+        "numerics": "exact",
+        "backbone": "original",
+        "progress": False,
+    }
+    written = capture(
+        tiny, documents, out=tmp_path / "a", sites="final", positions=0, edits=Edit.zero("final"), **shared, **machine
+    )
+    assert not load_file(written.out / written.summary["shards"][0])["final"].any()
+    shared["max_tokens"] = None
+    why = attribute(
+        tiny, None, out=tmp_path / "b", prompt=PROMPT, target=3, versus=4, against=None, checks=0, **shared, **machine
+    )
+    assert why.summary["value"] == pytest.approx(LOGITS[-1, 3] - LOGITS[-1, 4], abs=1e-3)
+    for study in (
+        lambda: ablate(tiny, documents, out=tmp_path / "c", policy="k=33"),
+        lambda: verify(tiny, documents, out=tmp_path / "c", policy="k=33"),
+        lambda: routing(tiny, documents, out=tmp_path / "c", policy="k=33"),
+    ):
+        with pytest.raises(K3Error):
+            study()
+
+
+@pytest.mark.slow
+def test_plans(tmp_path):
+    given = {"corpus": [{"own": [1, 2, 3]}], "column": "own", "plan": True, "disk_rate": "1GB", "progress": False}
+    plans = [ablate(K3, score="all", **given), verify(K3, score="all", **given), attribute(K3, score="all", **given)]
+    plans += [routing(K3, **given), capture(K3, sites="final", **given)]
+    assert [own.summary["plan"]["tokens"] for own in plans] == [3] * 5
+
+
+@pytest.mark.slow
+def test_a_scan_a_rounding_a_report_and_a_pruned_model(tmp_path):
+    rows, rounding = (
+        [ids("prompt5"), ids("prompt5")[::-1]],
+        Quantize(tensors="kda", function=np.round, layers=[1], bits=2),
+    )
+    assert (rounding.tensors, rounding.function, rounding.layers, rounding.bits) == ("kda", np.round, [1], 2)
+    scanned = ablate(
+        K3, rows, out=tmp_path / "scan", arms={"own": rounding}, scan="k=2", scan_layers=5, budget="80kB", **PLAIN
+    )
+    assert scanned.compare("own", "k=4")["kl_mean_difference"][0].as_py() > 0
+    assert (
+        "schedule.tex" in write_report(scanned.out, out=tmp_path / "paper", compare=[("own", "k=4")]).summary["files"]
+    )
+    ranked = routing(K3, rows, out=tmp_path / "ranked", mask_by="reap", mask_domain="default", **PLAIN)
+    done = prune(K3, ranked.out / "mask.json", out=tmp_path / "pruned", progress=False)
+    assert isinstance(done, Pruned) and done.bytes < done.original_bytes
+    assert load(done.out).config.moe.experts == done.experts == 24 and not load(done.out).variant.quantized
+
+
+@pytest.mark.slow
+def test_a_study_of_tasks(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    (data := tmp_path / "asked.jsonl").write_text('{"text": "hello"}\n' * 3)
+    task = {"task": "own", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}}
+    task |= {"test_split": "test", "output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"}
+    given = {
+        "top_k": 2,
+        "arms": ["k=1"],
+        "policy": "k=3",
+        "numerics": "exact",
+        "backbone": "original",
+        "progress": False,
+    }
+    form = {"apply_chat_template": False, "system_instruction": None, "num_fewshot": 0, "limit": 2, "max_length": 9}
+    found = score_tasks(
+        add_tokenizer(folder), tasks=[task], out=tmp_path / "out", include_path=None, **given, **form, **PLAIN
+    )
+    assert [(row["arm"], bool(row["difference"])) for row in found.summary["scores"][:3]] == [
+        ("k=3", False),
+        ("k=2", True),
+        ("k=1", True),
+    ]
+
+
 def test_every_released_name_and_argument_is_used():
     """By this file's source. A method or a field is known by its last name alone."""
     nodes = list(ast.walk(ast.parse(Path(__file__).read_text())))
@@ -516,7 +708,9 @@ def test_every_released_name_and_argument_is_used():
     machine = {*PLAIN, "device_memory", "coordinator", "num_processes", "process_id"}
     sampling = {"max_tokens", "temperature", "top_p", "seed", "ignore_eos", "reuse", "numerics", "top_k", "trace"}
     gathered = {  # what docs/api.md lists for each `**keywords`
-        **{(study, "machine"): machine for study in ("ablate", "verify", "routing")},
+        **{(study, "machine"): machine for study in ("ablate", "verify", "routing", "capture", "attribute")},
+        ("score_tasks", "machine"): set(PLAIN),
+        ("gradients", "options"): {"metric", "wrt"},
         ("generate", "options"): sampling,
         ("chat", "form"): {"tools", "thinking", "thinking_effort", "tool_choice", "response_format"},
         ("HarnessModel", "options"): set(PLAIN),
