@@ -7,12 +7,11 @@ import shutil
 import pytest
 from hub import ID
 from installs import assert_same_bits, install
-from studies import corpus
+from studies import corpus, undrawn
 from tiny import K3, ids, quiet
 
 from kimi_k3 import K3Error
 from kimi_k3.experiments import ablate, rank_experts, verify
-from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep import resuming, store
 from kimi_k3.offload import load
 from kimi_k3.offload.disk import saves
@@ -65,7 +64,7 @@ def test_a_resumed_sweep_and_logits(place, tmp_path, monkeypatch):
         run(place / "out")
     assert store.Store(place / "out").has_streams(0, None)
     resumed = run(place / "out")
-    monkeypatch.setattr("kimi_k3.experiments.ablation.study.draw", lambda *_: Report("", ""))
+    undrawn(monkeypatch)
     assert resumed == run(tmp_path / "plain")
     quiet().logits(ids()).save(place / "new" / "logits")
     assert not verify(K3, against=place / "new" / "logits", out=place / "verify", max_kl=1e-6).summary["failures"]

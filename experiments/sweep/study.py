@@ -262,9 +262,8 @@ class Study:
 
     def conclude(self, write: Callable[[], Result]) -> Result:
         """The first process writes the results. The others get its summary and its text."""
-        hosts = self.runtime.settings.hosts
-        result = write() if hosts.index == 0 else None
-        summary, text = hosts.tell(result and [result.summary, result.text])[0]
+        result = write() if self._hosts.index == 0 else None
+        summary, text = self.tell(result and [result.summary, result.text])
         return result or Result(self.store.out, summary, {}, text)
 
     def _announce(self, sweep: Sweep, waves: list[Wave]) -> None:

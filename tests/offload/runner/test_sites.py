@@ -21,6 +21,10 @@ from kimi_k3.offload.runner import stages
 
 slow = pytest.mark.slow
 CONFIG = in_memory()[0]
+IDENTITY_EDITS = [
+    Edit(name, lambda value, at: value * jnp.where(at.positions[0] < 0, 2, 1))
+    for name in sites(CONFIG, ["mla_pattern"])
+]
 CASES = [
     pytest.param("k3-tiny", {}, id="tuned"),
     pytest.param("linear-tiny", {}, marks=slow, id="linear"),
@@ -68,12 +72,8 @@ def test_every_site_and_edit_in_decoding(draft, monkeypatch):
 )
 def test_captures_and_identity_edits_leave_the_bits_alone(options):
     model, prompts = quiet(**options), [ids(), ids("prompt5")]
-    same = [
-        Edit(name, lambda value, at: value * jnp.where(at.positions[0] < 0, 2, 1))
-        for name in sites(CONFIG, ["mla_pattern"])
-    ]
     plain, captured = model.logits_batch(prompts), model.logits_batch(prompts, capture=sites(CONFIG))
-    for runs in (captured, model.logits_batch(prompts, edits=same)):
+    for runs in (captured, model.logits_batch(prompts, edits=IDENTITY_EDITS)):
         for run, before in zip(runs, plain, strict=True):
             np.testing.assert_array_equal(run.logits, before.logits)
     if options != {"numerics": "approx", "backbone": "int8"}:
@@ -89,13 +89,9 @@ def test_captures_and_identity_edits_leave_the_bits_alone(options):
 @pytest.mark.parametrize("options", [{}, {"kernels": "jax"}, {"backbone": "int8"}])
 def test_nor_do_they_in_decoding(options):
     model = quiet(**options)
-    same = [
-        Edit(name, lambda value, at: value * jnp.where(at.positions[0] < 0, 2, 1))
-        for name in sites(CONFIG, ["mla_pattern"])
-    ]
     plain, *others = (
         model.generate(ids("prompt5"), max_tokens=4, ignore_eos=True, **{"capture": "final"} | hooks).captured["final"]
-        for hooks in ({}, {"capture": sites(CONFIG)}, {"edits": same})
+        for hooks in ({}, {"capture": sites(CONFIG)}, {"edits": IDENTITY_EDITS})
     )
     np.testing.assert_array_equal(others, [plain, plain])
 
