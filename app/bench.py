@@ -15,6 +15,7 @@ from kimi_k3.experiments.bench.passes import WORKS, PassTime, bench_passes
 from kimi_k3.experiments.bench.sharing import bench_sharing
 from kimi_k3.experiments.bench.sweep import bench_sweep
 from kimi_k3.kernels import PLAIN, choose_kernels, is_native, library
+from kimi_k3.kernels.names import for_decoding
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.hardware import describe, hardware
@@ -38,6 +39,7 @@ def add_commands(commands: Any) -> None:
     flag(parser, "passes", kinds, nargs="?", const=",".join(WORKS), metavar="KINDS")
     flag(parser, "all", "time decoding from the disk, and then --matmul and --passes", action="store_true")
     flags.add_load_options(parser, backbone="int8")
+    flags.add_cpu_options(parser)
     flags.add_host_options(parser)
 
 
@@ -174,7 +176,7 @@ def _matmul(args: Namespace) -> Shown:
     """The best kernels, and then any other instruction set that this CPU could decode on."""
     kernels = PLAIN if args.kernels == "jax" else choose_kernels("cpu")
     sets = library.instruction_sets() if is_native(kernels) else ()
-    others = {*map(library.for_decoding, sets)} - {library.for_decoding(kernels)}
+    others = {*map(for_decoding, sets)} - {for_decoding(kernels)}
     threads = limits.limit_threads(args.threads)
     results = {name: bench_matmul(name) for name in (kernels, *sorted(others))}
     rows = {"Kernels": f"{' and '.join(results)}, on random weights; {threads} threads"}

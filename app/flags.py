@@ -19,6 +19,7 @@ from kimi_k3.terms import GRAMMAR
 HOST_OPTIONS = ("devices", "coordinator", "num_processes", "process_id")
 VARIANT_OPTIONS = ("numerics", "backbone", "top_k", "policy")
 LOAD_OPTIONS = (*VARIANT_OPTIONS, "memory", "expert_cache", "kernels", "device", "device_memory", "threads")
+CPU_OPTIONS = ("cpu_experts", "cpu_shared_experts")
 
 
 class Parser(argparse_flags.ArgumentParser):
@@ -97,6 +98,13 @@ def add_load_options(parser: Parser, backbone: str, without: tuple[str, ...] = (
     flag(machine, "read_ahead", likely, choices=("on", "off"), default="on" if READ_AHEAD else "off")
 
 
+def add_cpu_options(parser: Parser) -> None:
+    group = parser.add_argument_group("decoding with the CPU beside an NVIDIA GPU; `kimi-k3 doctor` suggests how")
+    routed = "the share of each token's routed experts that the CPU multiplies, from 0 to 1"
+    flag(group, "cpu_experts", routed, type=float, default=0.0, metavar="SHARE")
+    flag(group, "cpu_shared_experts", "the CPU multiplies the shared experts", action="store_true")
+
+
 def add_host_options(parser: Parser) -> None:
     group = parser.add_argument_group("several devices and hosts, each with a share of the experts")
     flag(group, "devices", "how many this process uses", type=int, default=1, metavar="N")
@@ -110,7 +118,8 @@ def add_place(parser: Any) -> None:
 
 
 def load_options(args: argparse.Namespace, *but: str) -> dict[str, Any]:
-    options = {name: getattr(args, name) for name in LOAD_OPTIONS + HOST_OPTIONS if name in args and name not in but}
+    names = LOAD_OPTIONS + CPU_OPTIONS + HOST_OPTIONS
+    options = {name: getattr(args, name) for name in names if name in args and name not in but}
     return options | {"read_ahead": args.read_ahead == "on"}
 
 

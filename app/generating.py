@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kimi_k3.app import signals
-from kimi_k3.app.flags import Parser, add_load_options, flag, load_options, size_flag
+from kimi_k3.app.flags import Parser, add_cpu_options, add_load_options, flag, load_options, size_flag
 from kimi_k3.arguments import user_path
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments import rank_experts
@@ -40,6 +40,7 @@ def add_generation_options(parser: Parser) -> None:
     preload = "fill the expert cache with the experts that these traces chose most"
     flag(group, "preload", preload, action="extend", nargs="+", metavar="TRACE")
     add_load_options(parser, backbone="int8")
+    add_cpu_options(parser)
 
 
 class Talk:

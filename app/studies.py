@@ -49,6 +49,7 @@ def add_commands(commands: Any) -> None:
     flag(parser, "max_kl", "exit with status 1 if an arm's mean KL is above this", type=float, metavar="NATS")
     flag(parser, "min_top1", "exit with status 1 if an arm's top-1 agreement is lower", type=float, metavar="SHARE")
     flags.add_load_options(parser, backbone="original", without=("numerics", "backbone"))
+    flags.add_cpu_options(parser)
 
     parser = _add_study(commands, "routing", routing, "all", scored=False)
     flag(parser, "trace", "analyse this trace, and run no model", type=Path, metavar="FILE")

@@ -1,8 +1,9 @@
-"""Weight formats as pytrees, their products, and the CPU's other kernels. Nothing here knows the model."""
+"""Weight formats as pytrees, their products, and each device's other kernels. Nothing here knows the model."""
 
-from kimi_k3.kernels.formats import MXFP4, PLAIN, Dense, Int8, Matrix, Window
-from kimi_k3.kernels.library import is_native
-from kimi_k3.kernels.product import choose_kernels, matmul, matmul_by_head, matmuls, with_kernels
+from kimi_k3.kernels.choice import choose_kernels, find_kernel
+from kimi_k3.kernels.formats import MXFP4, Dense, Int8, Matrix, Window
+from kimi_k3.kernels.names import PLAIN, is_native
+from kimi_k3.kernels.product import matmul, matmul_by_head, matmuls, with_kernels
 
 __all__ = [
     "MXFP4",
@@ -12,6 +13,7 @@ __all__ = [
     "Matrix",
     "Window",
     "choose_kernels",
+    "find_kernel",
     "is_native",
     "matmul",
     "matmul_by_head",

@@ -24,12 +24,13 @@ def blend(
     bank: Float[Array, "depth tokens width"],
     filled: Int[Array, ""],
     last: Float[Array, "tokens width"],
+    gain: Float[Array, "width"],
     query: Float[Array, "1 width"],
     eps: float,
 ) -> Float[Array, "tokens width"]:
-    """A softmax blend of the first `filled` entries and `last`. A score is the query times the entry over its RMS."""
+    """A softmax blend of the first `filled` entries and `last`. A score is the query times the normed entry."""
     call = kernel("blend", kernels, floats(*last.shape))
-    return call(bank, filled.astype(jnp.int32), last, _wide(query), eps=np.float32(eps)).astype(last.dtype)
+    return call(bank, filled.astype(jnp.int32), last, _wide(gain * query), eps=np.float32(eps)).astype(last.dtype)
 
 
 def convolve(

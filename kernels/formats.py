@@ -1,7 +1,7 @@
 """The stored forms of a weight matrix, and what each one means.
 
 A matrix is `[rows, columns]` with a row for each output. Its `kernels` field names the code that
-multiplies by it: `"jax"`, `"cuda"`, or one of the CPU's instruction sets.
+multiplies by it; see `names.py`.
 """
 
 import math
@@ -14,7 +14,8 @@ import numpy as np
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, Int, UInt8
 
-PLAIN = "jax"
+from kimi_k3.kernels.names import PLAIN
+
 GROUP = 32  # MXFP4 weights that share a scale
 STATIC = {"static": True}
 
@@ -97,7 +98,7 @@ class MXFP4:
 
     def rows(self, start: Index, count: int) -> Float[Array, "count columns"]:
         nibbles = take_rows(self.codes, start, count)[..., None] >> 4 * jnp.arange(2, dtype=jnp.uint8) & 15
-        values = _e2m1(nibbles).reshape(count, -1, GROUP)
+        values = e2m1(nibbles).reshape(count, -1, GROUP)
         return _times_e8m0(values, take_rows(self.scales, start, count)[..., None]).reshape(count, -1)
 
 
@@ -108,7 +109,23 @@ def dequantize(matrix: Matrix) -> Float[Array, "rows columns"]:
     return matrix.rows(0, matrix.shape[0])
 
 
-def _e2m1(codes: UInt8[Array, "..."]) -> Float[Array, "..."]:
+def in_arrays(matrix: Matrix) -> Matrix:
+    """The same matrix, with an array in the place of each window."""
+    return jax.tree.map(
+        lambda part: take_rows(part, 0, part.shape[0]), matrix, is_leaf=lambda node: isinstance(node, Window)
+    )
+
+
+def unscaled(matrix: Matrix) -> tuple[Float[Array, "rows columns"], Float[Array, "rows"]]:
+    """The weights exactly, in bf16 unless they are float32; and the scale that each row's products then need."""
+    if isinstance(matrix, Int8):
+        codes, scales = (take_rows(part, 0, matrix.shape[0]) for part in (matrix.codes, matrix.scales))
+        return codes.astype(jnp.bfloat16), scales
+    values = dequantize(matrix)
+    return values if isinstance(matrix, Dense) else values.astype(jnp.bfloat16), jnp.ones(len(values), jnp.float32)
+
+
+def e2m1(codes: UInt8[Array, "..."]) -> Float[Array, "..."]:
     """Codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6; codes 8 to 15 are their negatives."""
     step = (codes & 7).astype(jnp.float32)
     magnitude = jnp.where(step <= 4, step / 2, jnp.where(step == 7, 6, step - 2))

@@ -15,21 +15,10 @@ import numpy as np
 
 PRODUCTS = ("multiply", "multiply_transposed", "multiply_by_head", "apply_experts")
 KERNELS = (*PRODUCTS, "rms_norm", "blend", "convolve", "delta_rule", "delta_rule_gradient", "attend", "sum_squares")
-# Every instruction set, and the one that it decodes on: bf16 instructions gain nothing where memory is the limit.
-DECODES_ON = {"amx": "avx512", "avx512bf16": "avx512", "avx512": "avx512", "avx2": "avx2", "neon": "neon"}
 
 
 class UnavailableError(Exception):
     """Why the kernels cannot run here."""
-
-
-def is_native(kernels: str) -> bool:
-    """Whether these are the C++ kernels, which give a row the same bits whatever other rows come with it."""
-    return kernels in DECODES_ON
-
-
-def for_decoding(kernels: str) -> str:
-    return DECODES_ON.get(kernels, kernels)
 
 
 def library_path() -> str:

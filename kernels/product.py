@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from absl import logging
 from jaxtyping import Array, Float
 
-from kimi_k3.kernels import cpu, gpu, library, plain
-from kimi_k3.kernels.formats import MXFP4, PLAIN, Dense, Int8, Matrix, Window
+from kimi_k3.kernels import cpu, plain
+from kimi_k3.kernels.cuda import products as gpu
+from kimi_k3.kernels.formats import MXFP4, Dense, Int8, Matrix, Window
+from kimi_k3.kernels.names import PLAIN, is_native
 
 TUNED = Dense | Int8 | MXFP4  # the formats that the CPU's and the GPU's kernels know; plain JAX multiplies any other
 
@@ -39,7 +40,7 @@ def matmul_by_head(
     x: Float[Array, "tokens heads inputs"], matrix: Matrix, part: range, transposed: bool = False
 ) -> Float[Array, "tokens heads outputs"]:
     """Each head owns an equal run of the matrix's rows. Multiply its `x` by `part` of them, or by their transpose."""
-    multiply = _tuned_by_head if library.is_native(_kernels_of(matrix)) else plain.multiply_by_head
+    multiply = _tuned_by_head if is_native(_kernels_of(matrix)) else plain.multiply_by_head
     return multiply(x, matrix, part, transposed)
 
 
@@ -50,14 +51,14 @@ def _kernels_of(matrix: Matrix) -> str:
 @jax.custom_vjp
 def _tuned_products(x: Float[Array, "tokens columns"], matrices: list[Matrix]) -> list[Float[Array, "tokens rows"]]:
     """Its gradient is a transposed product. That of the GPU's split into bf16 would have only bf16's precision."""
-    if library.is_native(matrices[0].kernels):
+    if is_native(matrices[0].kernels):
         return cpu.multiply(x, matrices)
     return [gpu.multiply(x, matrix) for matrix in matrices]
 
 
 def _products_gradient(given: tuple[Array, list[Matrix]], gradients: list[Array]) -> tuple[Array, list[Any]]:
     x, matrices = given
-    back_end = cpu if library.is_native(matrices[0].kernels) else gpu
+    back_end = cpu if is_native(matrices[0].kernels) else gpu
     first, *others = map(back_end.multiply_transposed, gradients, matrices)
     of_weights = [
         _weights_gradient(matrix, lambda own=own: jnp.dot(own.T, x.astype(own.dtype), precision="highest"))
@@ -94,14 +95,3 @@ def with_kernels(weights: Tree, kernels: str) -> Tree:
         weights,
         is_leaf=lambda node: isinstance(node, Matrix),
     )
-
-
-def choose_kernels(platform: str) -> str:
-    """The fastest kernels for a JAX platform. Warns when a CPU has to do without its own."""
-    if platform != "cpu":
-        return gpu.CUDA if platform == "gpu" else PLAIN
-    try:
-        return library.instruction_sets()[0]
-    except library.UnavailableError as reason:
-        logging.warning("Using plain JAX, which is many times slower than the CPU kernels, because %s.", reason)
-        return PLAIN

@@ -9,7 +9,7 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
 from kimi_k3.config import Config
-from kimi_k3.kernels import PLAIN, cpu_rows
+from kimi_k3.kernels import PLAIN, find_kernel
 from kimi_k3.kernels.formats import STATIC
 from kimi_k3.ops import rms_norm, tuned, widen
 from kimi_k3.sites import NO_SITES, Sites, redone
@@ -54,14 +54,11 @@ def mix(
         return stream.total
     banked = -(-stream.layer // config.block_size)
 
-    def kernel(kernels: str, weights: MixWeights, bank: Array, banked: Array, total: Array) -> Array:
-        return cpu_rows.blend(kernels, bank, banked, total, weights.norm * weights.query, config.eps)
+    def definition(bank: Array, banked: Array, total: Array, gain: Array, query: Array) -> Array:
+        return _blend(_shares(config, bank, banked, total, gain, query), bank, total)
 
-    def definition(weights: MixWeights, bank: Array, banked: Array, total: Array) -> Array:
-        return _blend(_shares(config, weights, bank, banked, total), bank, total)
-
-    arguments = weights, stream.bank, banked, stream.total
-    mixed = tuned(stream.kernels, kernel, definition, *arguments)
+    arguments = stream.bank, banked, stream.total, weights.norm, weights.query
+    mixed = tuned(find_kernel(stream.kernels, "blend", eps=config.eps), definition, *arguments)
     if not sites.wants(site):
         return mixed
     shares, filled = _shares(config, *arguments).T, _filled(config, banked)
@@ -70,13 +67,14 @@ def mix(
 
 def _shares(
     config: Config,
-    weights: MixWeights,
     bank: Float[Array, "depth tokens width"],
     banked: Int[Array, ""],
     total: Float[Array, "tokens width"],
+    gain: Float[Array, "width"],
+    query: Float[Array, "1 width"],
 ) -> Float[Array, "depth+1 tokens"]:
     values = widen(jnp.concatenate([bank, total[None]]))
-    scores = jnp.sum(rms_norm(values, weights.norm, config.eps) * weights.query, axis=-1)
+    scores = jnp.sum(rms_norm(values, gain, config.eps) * query, axis=-1)
     return jax.nn.softmax(scores, axis=0, where=_filled(config, banked)[:, None])
 
 

@@ -11,7 +11,7 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float
 
 from kimi_k3.config import Config
-from kimi_k3.kernels import PLAIN, Matrix, cpu_rows, is_native, matmul, matmuls
+from kimi_k3.kernels import PLAIN, Matrix, cpu_rows, find_kernel, is_native, matmul, matmuls
 from kimi_k3.ops import einsum, rms_norm, tuned, widen
 from kimi_k3.sites import NO_SITES, Sites
 
@@ -123,7 +123,7 @@ def convolve(
         return jax.nn.silu(sum(taps[:, 0, tap] * window[tap : tap + len(inputs)] for tap in range(taps.shape[-1])))
 
     latest = jax.lax.dynamic_slice_in_dim(jnp.concatenate([history, inputs]), valid.sum(), len(history))
-    return tuned(kernels, cpu_rows.convolve, definition, taps, history, inputs), latest
+    return tuned(find_kernel(kernels, "convolve"), definition, taps, history, inputs), latest
 
 
 def with_length(x: Float[Array, "*rows size"], length: float, kernels: str = PLAIN) -> Float[Array, "*rows size"]:
@@ -144,8 +144,10 @@ def log_decay(
 def delta_rule(memory: Memory, terms: Terms, kernels: str) -> tuple[Memory, Float[Array, "tokens heads value"]]:
     """The new memory, and what each token reads from it."""
     if is_native(kernels):
-        return cpu_rows.delta_rule(kernels, memory, *terms)
-    return (recurrent if len(terms.key) == 1 else chunked)(memory, terms)
+        return cpu_rows.delta_rule(kernels, memory, *terms)  # which has a kernel for its gradient too
+    if len(terms.key) == 1:
+        return recurrent(memory, terms)
+    return tuned(find_kernel(kernels, "delta_rule"), lambda memory, *own: chunked(memory, Terms(*own)), memory, *terms)
 
 
 def recurrent(memory: Memory, terms: Terms) -> tuple[Memory, Float[Array, "tokens heads value"]]:

@@ -4,6 +4,7 @@ Only each token's latent is cached. The matrix that would expand latents into ke
 query, and the one for values is applied after the weighted sum.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -14,13 +15,15 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
 from kimi_k3.config import Config
-from kimi_k3.kernels import Matrix, backend, cpu_rows, matmul, matmul_by_head, matmuls
+from kimi_k3.kernels import Matrix, backend, find_kernel, matmul, matmul_by_head, matmuls
 from kimi_k3.ops import einsum, rms_norm, tuned, widen
 from kimi_k3.sites import NO_SITES, Sites
 
 KEY_BLOCK = 128
 GPU_KEY_BLOCK, GPU_ROW_KEY_BLOCK = 512, 8192  # on a GPU, a step of the loop costs more than 128 keys
 LATENT_EPS = 1e-6  # whatever the config says
+
+Query = Float[Array, "tokens heads size"]
 
 
 @register_dataclass
@@ -82,39 +85,75 @@ def attend(
 
     query = widen(projected.query).reshape(len(valid), sizes.heads, -1)
     own, shared = jnp.split(query * query.shape[-1] ** -0.5, [sizes.key_size], axis=-1)
-    to_key, to_value = range(sizes.key_size), range(sizes.key_size, sizes.key_size + sizes.value_size)
-    query = jnp.concatenate([matmul_by_head(own, weights.expand, to_key, transposed=True), shared], axis=-1)
-    kernel, definition = (partial(f, latent_size=sizes.latent_size) for f in (_attention_kernel, causal_attention))
-    attended = tuned(weights.output.kernels, kernel, definition, query, positions, state)
+    arguments = weights.expand, weights.latent_norm, own, shared, positions, state
+    values = tuned(_flash(weights.output.kernels), _through_latents, *arguments)
     if sites.wants("mla_pattern"):
-        attended = _show_pattern(sites, query, positions, widen(cache), attended)
-    values = valid[:, None] * matmul_by_head(attended, weights.expand, to_value).reshape(len(valid), -1)
+        values = _show_pattern(sites, weights.expand, own, shared, positions, widen(cache), values)
+    values = valid[:, None] * values.reshape(len(valid), -1)
     if projected.gate is not None:
         values *= jax.nn.sigmoid(widen(projected.gate))
     values = sites("attn_heads", values.reshape(len(valid), sizes.heads, -1)).reshape(values.shape)
     return jnp.where(state.length > len(cache), jnp.nan, values), state  # a full cache must not pass for a result
 
 
-def _show_pattern(
-    sites: Sites,
+def _through_latents(
+    expand: Matrix, _: Array, own: Query, shared: Query, positions: Int[Array, "tokens"], state: MLAState
+) -> Float[Array, "tokens heads value"]:
+    query = _to_entries(expand, own, shared)
+    return _to_values(expand, attend_latents(query, positions, state, expand.shape[1], expand.kernels), own)
+
+
+def attend_latents(
     query: Float[Array, "tokens heads entry"],
     positions: Int[Array, "tokens"],
-    cache: Float[Array, "keys entry"],
-    attended: Float[Array, "tokens heads latent"],
+    state: MLAState,
+    latent_size: int,
+    kernels: str,
 ) -> Float[Array, "tokens heads latent"]:
+    kernel = find_kernel(kernels, "attend", value_size=latent_size)
+    call = kernel and (lambda query, positions, state: kernel(query, state.cache, positions[0], state.length))
+    return tuned(call, partial(causal_attention, latent_size=latent_size), query, positions, state)
+
+
+def _flash(kernels: str) -> Callable[..., Array] | None:
+    """For a prompt on a GPU. It needs a bound on the latents' length, which their norm's gain gives."""
+    if not (kernel := find_kernel(kernels, "flash_attention")):
+        return None
+    return lambda expand, gain, own, shared, positions, state: kernel(
+        own, shared, state.cache, positions[0], expand, len(gain) ** 0.5 * jnp.abs(widen(gain)).max()
+    )
+
+
+def _to_entries(expand: Matrix, own: Query, shared: Query) -> Float[Array, "tokens heads entry"]:
+    return jnp.concatenate([matmul_by_head(own, expand, range(own.shape[-1]), transposed=True), shared], axis=-1)
+
+
+def _to_values(
+    expand: Matrix, latents: Float[Array, "tokens heads latent"], own: Query
+) -> Float[Array, "tokens heads value"]:
+    return matmul_by_head(latents, expand, range(own.shape[-1], expand.shape[0] // own.shape[1]))
+
+
+def _show_pattern(
+    sites: Sites,
+    expand: Matrix,
+    own: Query,
+    shared: Query,
+    positions: Int[Array, "tokens"],
+    cache: Float[Array, "keys entry"],
+    values: Float[Array, "tokens heads value"],
+) -> Float[Array, "tokens heads value"]:
     """Attention never holds all its weights, so they are computed again for the rows that were asked for."""
     rows = sites.hooks.queries
     seen = jnp.arange(len(cache)) <= positions[rows, None, None]
-    scores = einsum(query[rows], cache, "rows heads entry, keys entry -> rows heads keys")
+    query = jax.lax.stop_gradient(_to_entries(expand, own[rows], shared[rows]))
+    scores = einsum(query, cache, "rows heads entry, keys entry -> rows heads keys")
     pattern = jax.lax.stop_gradient(jax.nn.softmax(scores, where=seen))
     if (probed := sites("mla_pattern", pattern)) is pattern:
-        return attended
-    change, latents = seen * (probed - pattern), cache[:, : attended.shape[-1]]  # zeros, which carry its gradient
-    return attended.at[rows].add(einsum(change, latents, "rows heads keys, keys latent -> rows heads latent"))
-
-
-def _attention_kernel(kernels: str, query: Array, positions: Array, state: MLAState, latent_size: int) -> Array:
-    return cpu_rows.attend(kernels, query, state.cache, positions[0], state.length, latent_size)
+        return values
+    change, latents = seen * (probed - pattern), cache[:, : expand.shape[1]]  # zeros, which carry its gradient
+    moved = einsum(change, latents, "rows heads keys, keys latent -> rows heads latent")
+    return values.at[rows].add(_to_values(expand, moved, own))
 
 
 def causal_attention(
@@ -142,5 +181,8 @@ def causal_attention(
 
     zeros = jnp.zeros_like(query[..., :latent_size])
     empty = (zeros[..., :1] - jnp.inf, zeros[..., :1], zeros)
-    (_, mass, weighted), _ = jax.lax.scan(step, empty, jnp.arange(0, len(cache), keys, dtype=jnp.int32))
+    if len(cache) == keys and backend.platform() == "gpu":  # where the host would wait for each `cond`
+        _, mass, weighted = include(empty, jnp.int32(0))
+    else:
+        (_, mass, weighted), _ = jax.lax.scan(step, empty, jnp.arange(0, len(cache), keys, dtype=jnp.int32))
     return weighted / mass

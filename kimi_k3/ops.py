@@ -6,7 +6,6 @@ float32 or wider and handed back in that type.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import einops
@@ -16,7 +15,7 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import Config
-from kimi_k3.kernels import PLAIN, Matrix, backend, cpu_rows, is_native, matmul, matmuls
+from kimi_k3.kernels import PLAIN, Matrix, backend, find_kernel, matmul, matmuls
 
 
 def widen(x: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -36,11 +35,11 @@ def top_k(values: Float[Array, "*rows count"], k: int) -> Int[Array, "*rows k"]:
     return jnp.argsort(-values, axis=-1, stable=True)[..., :k].astype(jnp.int32)
 
 
-def tuned(kernels: str, kernel: Callable[..., Any], definition: Callable[..., Any], *arguments: Any) -> Any:
-    """`definition(*arguments)`, by one of the CPU's kernels if they are in use. Its gradient is the definition's."""
-    if not is_native(kernels):
+def tuned(kernel: Callable[..., Any] | None, definition: Callable[..., Any], *arguments: Any) -> Any:
+    """`definition(*arguments)`, by the kernel if there is one. Its gradient is the definition's."""
+    if kernel is None:
         return definition(*arguments)
-    call = jax.custom_vjp(lambda *given: kernel(kernels, *given))
+    call = jax.custom_vjp(lambda *given: kernel(*given))
     call.defvjp(lambda *given: (call(*given), given), lambda given, grad: jax.vjp(definition, *given)[1](grad))
     return call(*arguments)
 
@@ -52,7 +51,7 @@ def rms_norm(
         wide = widen(x)
         return (gain * wide * jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + eps)).astype(x.dtype)
 
-    return tuned(kernels, partial(cpu_rows.rms_norm, eps=eps), definition, x, gain)
+    return tuned(find_kernel(kernels, "rms_norm", eps=eps), definition, x, gain)
 
 
 def activate(config: Config, gate: Float[Array, "..."], up: Float[Array, "..."]) -> Float[Array, "..."]:

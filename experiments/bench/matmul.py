@@ -15,7 +15,7 @@ from jaxtyping import Array
 from kimi_k3.experiments.bench import noise
 from kimi_k3.experiments.bench.rates import memory_reader
 from kimi_k3.kernels import MXFP4, Dense, Int8, Matrix, Window, matmul
-from kimi_k3.kernels.library import for_decoding
+from kimi_k3.kernels.names import for_decoding
 from kimi_k3.offload.disk.buffers import allocate, share
 
 COLUMNS = 7168

@@ -11,7 +11,7 @@ from unittest import mock
 
 import jax
 
-from kimi_k3.offload.runner import stages
+from kimi_k3.offload.runner import gpu_stages, stages
 
 
 @dataclass
@@ -36,6 +36,8 @@ def profiling() -> Iterator[dict[str, StageTime]]:
 
         return call
 
-    compiled = {name: stage for name, stage in vars(stages).items() if isinstance(stage, jax.stages.Wrapped)}
-    with mock.patch.dict(vars(stages), {name: timed(name, stage) for name, stage in compiled.items()}):
+    with contextlib.ExitStack() as patches:
+        for module in map(vars, (stages, gpu_stages)):
+            compiled = {name: stage for name, stage in module.items() if isinstance(stage, jax.stages.Wrapped)}
+            patches.enter_context(mock.patch.dict(module, {name: timed(name, own) for name, own in compiled.items()}))
         yield profile

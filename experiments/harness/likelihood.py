@@ -111,7 +111,9 @@ class Likelihoods:
         short = SHORT if not any(spec.edits for spec in specs) else 1  # an edit is traced for whole chunks
         chunk_bytes = len(specs) * (int(padded * needs.chunk_bytes / short) + footprint.CHUNK_OVERHEAD_BYTES)
         rounding = rounding_bytes(planner, [spec for spec in specs if spec.simulated or not self._runtime.spec.rounded])
-        needs = replace(needs, chunk_bytes=chunk_bytes, workspace_bytes=needs.workspace_bytes + rounding)
+        needs = replace(
+            needs, chunk_bytes=chunk_bytes, stream_bytes=0, workspace_bytes=needs.workspace_bytes + rounding
+        )
         return planner.spend(replace(needs, least_chunks=max(map(sum, paths))), plan_one_use)
 
     def _waves(self, branches: list[Branch], pending: Any, most: int) -> Iterator[tuple[list[Branch], list[int]]]:

@@ -103,8 +103,12 @@ class Waves:
         logits = rows * min(HEAD_ROWS, config.vocabulary)
         chunk_bytes += footprint.FLOAT * (logits * (len(arms) > 1) + rows * 3 * config.width * bool(self._tower_bytes))
         workspace_bytes = max(map(_scale, specs)) * needs.workspace_bytes + 6 * 8 * logits + self._tower_bytes
+        prompts = [self._arms[n].spec for n in arms if not self._arms[n].decoding and needs.stream_bytes]
+        streams = [_scale(spec) * footprint.stream_bytes(config, rows, self._itemsize(spec)) for spec in prompts]
         return replace(
             needs,
+            stream_bytes=sum(streams),
+            transit_bytes=(footprint.LEAVING_GROUPS + 2) * max(streams, default=0),
             process_bytes=needs.process_bytes + LIBRARY_BYTES + sum(arm.spec.edits.nbytes for arm in self._arms),
             state_bytes=devices * state_bytes,
             result_bytes=RESULT_BYTES * self._tokens,
@@ -162,13 +166,15 @@ class Waves:
         """For a chunk's worth of positions, and for its state."""
         config, rows, spec = self._config, self._rows, arm.spec
         traced, chunks = any("expert_norms" in own.sites for own in self._collectors), rows if arm.decoding else 1
-        each = footprint.chunk_bytes(config, rows // chunks, spec.top_k * (3 if traced else 1), self._parallel.count)
+        top_k, itemsize = spec.top_k * (3 if traced else 1), self._itemsize(spec)
+        each = _scale(spec) * footprint.chunk_bytes(config, rows // chunks, top_k, self._parallel.count, itemsize)
         row_bytes = edit_bytes(config, spec) + sum(own.row_bytes for own in self._collectors)
         row_bytes += traced * footprint.FLOAT * config.width + RESULT_BYTES
         state_bytes = max(footprint.layer_state_bytes(config, footprint.capacity_for(self._longest * rows)))
-        return chunks * (_scale(spec) * each + footprint.CHUNK_OVERHEAD_BYTES) + rows * row_bytes, _scale(
-            spec
-        ) * state_bytes
+        return chunks * (each + footprint.CHUNK_OVERHEAD_BYTES) + rows * row_bytes, _scale(spec) * state_bytes
+
+    def _itemsize(self, spec: RunSpec) -> int:
+        return min(footprint.FLOAT, spec.dtype.itemsize) if self._planner.settings.runs_ahead else footprint.FLOAT
 
 
 def _scale(spec: RunSpec) -> int:

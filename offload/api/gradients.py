@@ -100,6 +100,7 @@ class Reversal:
             needs,
             workspace_bytes=max(needs.workspace_bytes, workspace + bool(settings.gpu) * footprint.decoded_bytes(config))
             + rounding,
+            stream_bytes=0,  # the pass down offloads nothing
             chunk_bytes=needs.chunk_bytes + footprint.reverse_chunk_bytes(config, rows),
             least_chunks=chunks,
         )

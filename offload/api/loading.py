@@ -1,5 +1,6 @@
 """The one way to open a model. The commands, the studies and the benchmarks all come through here."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,8 @@ def load(
     threads: int | None = None,
     policy: Policy | str | None = None,
     edits: Edits = (),
+    cpu_experts: float = 0.0,
+    cpu_shared_experts: bool = False,
 ) -> Model:
     """Open and check a checkpoint. Weights are read as they are needed, within `memory` for the whole process.
 
@@ -57,6 +60,7 @@ def load(
     machine: dict[str, Any] = {"memory": memory, "expert_cache": expert_cache, "kernels": kernels, "device": device}
     machine |= {"device_memory": device_memory, "read_ahead": read_ahead, "devices": devices, "threads": threads}
     machine |= {"coordinator": coordinator, "num_processes": num_processes, "process_id": process_id}
+    machine |= {"cpu_experts": cpu_experts, "cpu_shared_experts": cpu_shared_experts}
     join_first(machine)
     checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model)
     fetch_bytes = checkpoint.index.fetch_bytes  # the index is made now, so that it counts against the budget
@@ -64,6 +68,7 @@ def load(
     require_one_model(settings.hosts, checkpoint)
     settings.hosts.agree({"draft": [draft and Path(draft).name, draft_tokens], "prefix_cache": [prefix_limit]})
     spec = released_spec(checkpoint.config, settings.kernels).changed(checkpoint.config, numerics, backbone)
+    spec = replace(spec, cpu=settings.cpu_share)
     spec = spec.with_routing(checkpoint.config, top_k, policy).with_edits(checkpoint.config, edits, settings.chunk_rows)
     drafter = None if draft is None else Ngrams if draft == NGRAM else DraftModel(draft, checkpoint, settings)
     return Model(Runtime(checkpoint, settings, spec, Terminal(quiet=not progress), drafter, draft_tokens, prefix_limit))

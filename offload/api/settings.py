@@ -12,11 +12,13 @@ from absl import logging
 
 from kimi_k3.arguments import checked
 from kimi_k3.errors import K3Error
-from kimi_k3.kernels import PLAIN, choose_kernels
+from kimi_k3.kernels import PLAIN, choose_kernels, library
+from kimi_k3.kernels.names import for_decoding
 from kimi_k3.offload.disk.buffers import trim_heap
 from kimi_k3.offload.disk.sizes import format_size, parse_size
 from kimi_k3.offload.machine import collective, limits
 from kimi_k3.offload.machine.compilation import keep_compilations
+from kimi_k3.offload.machine.cpu_share import CPUShare
 from kimi_k3.offload.machine.devices import DEVICES, integrated_arena_bytes, open_devices
 from kimi_k3.offload.machine.hosts import ALONE, Hosts, connecting, join
 from kimi_k3.offload.machine.settings import Settings
@@ -41,12 +43,16 @@ def make_settings(
     num_processes: int | None = None,
     process_id: int | None = None,
     threads: int | None = None,
+    cpu_experts: float = 0.0,
+    cpu_shared_experts: bool = False,
 ) -> Settings:
     """Call this once the checkpoint is open: what the process holds by then counts against the budget."""
     require_choice("kernels", kernels, KERNELS)
     require_choice("device", device, DEVICES)
     if read_ahead not in (True, False):
         raise K3Error(f"read_ahead must be True or False, not {read_ahead!r}.")
+    if not 0 <= cpu_experts <= 1:
+        raise K3Error(f"cpu_experts is a share of each token's experts, from 0 to 1, not {cpu_experts!r}.")
     _, held = claimed()  # other open models' weights are left out here, and counted by each plan
     budget_bytes = limits.default_budget(held.host, -integrated_arena_bytes()) if memory is None else parse_size(memory)
     if budget_bytes > (total := psutil.virtual_memory().total):
@@ -76,6 +82,8 @@ def make_settings(
         is_default_budget=memory is None,
         threads=threads,
     )
+    if cpu_experts or cpu_shared_experts:
+        settings = replace(settings, cpu_share=CPUShare(cpu_experts, cpu_shared_experts, _beside_a_gpu(settings)))
     if settings.hosts.count > 1:
         facts = {package: metadata.version(package) for package in ("kimi-k3-jax", "jax")}
         facts |= {"device": chosen.device_kind, "kernels": settings.kernels}
@@ -83,6 +91,21 @@ def make_settings(
             settings.hosts.agree(facts | {"devices": devices, "expert_cache": [cache_bytes]})
             settings.parallel.run_collective(collective.gather, [np.zeros(1, np.int32)] * devices)
     return settings
+
+
+def _beside_a_gpu(settings: Settings) -> str:
+    """The kernels for the CPU's share."""
+    options = "--cpu_experts and --cpu_shared_experts give the CPU a share of an NVIDIA GPU's work"
+    if not settings.runs_ahead:
+        raise K3Error(f"{options}, and none is in use. Leave them out.")
+    if settings.parallel.count > 1:
+        raise K3Error(f"{options}, and only with one device in one process. Leave them out.")
+    if settings.kernels == PLAIN:
+        raise K3Error(f"{options}, and not in plain JAX. Leave them out, or --kernels jax.")
+    try:
+        return for_decoding(library.instruction_sets()[0])
+    except library.UnavailableError as reason:
+        raise K3Error(f"{options}, and the CPU's kernels cannot run, because {reason}.") from reason
 
 
 MACHINE_OPTIONS = frozenset(inspect.signature(make_settings).parameters)

@@ -1,5 +1,6 @@
 """Weights that are read together: which ranges of which files, and how the bytes then become a pytree."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -70,6 +71,13 @@ class Block:
             self.extents.append(last := Extent(tensor.file, tensor.offset, tensor.offset, used + lead))
         last.stop = max(last.stop, tensor.offset + tensor.nbytes)
         return last.position + tensor.offset - last.start
+
+    def part(self, **left_out: None) -> "Block":
+        """Without those fields of its tree. The rest lie where they do in the whole block's buffer."""
+        part = copy.copy(self)
+        part.tree = replace(self.tree, **left_out)
+        part.nbytes = sum(tensor.nbytes for tensor in jax.tree.leaves(part.tree))
+        return part
 
     def count_weights(self) -> int:
         """Of its matrices."""

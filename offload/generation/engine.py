@@ -12,6 +12,7 @@ from kimi_k3.errors import ConstraintError, K3Error
 from kimi_k3.offload.generation.budget import Budget
 from kimi_k3.offload.generation.draft_model import DraftModel
 from kimi_k3.offload.generation.drafts import Draft, Drafter, pass_cost
+from kimi_k3.offload.generation.logits import Table
 from kimi_k3.offload.generation.marks import Marks, choose_marks
 from kimi_k3.offload.generation.prefix_cache import PrefixCache
 from kimi_k3.offload.generation.request import Request
@@ -150,8 +151,11 @@ class Engine:
                 for chunk, values in captured.items():
                     if values:
                         owners[chunk].recorder.add_layer(layer, chunk, values)
-            for chunk, first_token, logits in run.logits():
-                owners[chunk].add_logits(chunk, first_token, logits)
+            tables = {group: Table(self.runner.settings) for group in run.groups if group.is_decoding}
+            for group, first_token, logits in run.logits_by_group():
+                (table := tables.get(group) or Table(self.runner.settings)).slices.append(logits)
+                for member in group.wanting_logits():
+                    owners[member.chunk].add_logits(member.chunk, first_token, table, member.start)
         return {running: chunk.stop for chunk, running in owners.items()}
 
     def _schedule(self) -> dict[Chunk, RunningRequest]:

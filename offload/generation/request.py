@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.generation.logits import Logits, where_they_lie
 from kimi_k3.offload.generation.logprobs import Scored, Scorer
 from kimi_k3.offload.generation.prefix_cache import Layout
 from kimi_k3.offload.generation.prompts import Prompt
@@ -39,12 +40,12 @@ class Sampling:
         if not 0 <= self.seed < 2**32:
             raise K3Error(f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
 
-    def choose(self, logits: NDArray[np.float32], position: int, device: Any) -> int:
+    def choose(self, logits: Logits, position: int, device: Any) -> int:
         if self.temperature == 0:
             return int(logits.argmax())
         with jax.default_device(with_float64(device)):
             temperature = min(1e30, float(self.temperature))
-            return int(_draw(logits, np.uint32(self.seed), position, temperature, float(self.top_p)))
+            return int(_draw(where_they_lie(logits), np.uint32(self.seed), position, temperature, float(self.top_p)))
 
 
 @jax.jit
@@ -60,8 +61,8 @@ class TeacherForcing(Sampling):
     text: tuple[int, ...] = ()  # the prompt's tokens too. Past its end, token 0 is given
     logits: dict[int, NDArray[np.float32]] = field(default_factory=dict, repr=False)  # by the position predicted
 
-    def choose(self, logits: NDArray[np.float32], position: int, device: Any) -> int:
-        self.logits[position] = logits.copy()
+    def choose(self, logits: Logits, position: int, device: Any) -> int:
+        self.logits[position] = np.array(logits)
         return self.text[position] if position < len(self.text) else 0
 
 
@@ -101,7 +102,7 @@ class Request:
         """The most positions that it will fill. The last token is only predicted, so it fills none."""
         return len(self.prompt.ids) + max(0, self.max_tokens - 1)
 
-    def choose(self, logits: NDArray[np.float32], device: Any) -> str | None:
+    def choose(self, logits: Logits, device: Any) -> str | None:
         """Take the next token. Returns the reason to finish, if there is one."""
         if not self.max_tokens:
             return "length"
@@ -109,7 +110,7 @@ class Request:
         if self.constraint:
             self.constraint.push(token)
         if self.logprobs is not None:
-            (scorer := Scorer(np.array([token], np.int32), self.logprobs)).add(0, logits[None])
+            (scorer := Scorer(np.array([token], np.int32), self.logprobs)).add(0, np.asarray(logits)[None])
             self.scores += scorer.results()
         self.on_delta(self.reader.push(token))
         if token in self.stop_ids or self.reader.stopped:
@@ -121,12 +122,12 @@ class Request:
         tokens = (self.constraint and self.constraint.forced(most, vocabulary)) or self.reader.expected()
         return list(itertools.takewhile(lambda token: token not in self.stop_ids, tokens[:most]))
 
-    def _restrict(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        if self.constraint:
-            return np.where(self.constraint.allowed(len(logits)), logits, np.float32(-np.inf))
-        if (token := self.reader.required()) is not None:
-            return np.where(np.arange(len(logits)) == token, logits, np.float32(-np.inf))
-        return logits
+    def _restrict(self, logits: Logits) -> Logits:
+        if not self.constraint and (token := self.reader.required()) is None:
+            return logits
+        count = len(values := np.asarray(logits))
+        allowed = self.constraint.allowed(count) if self.constraint else np.arange(count) == token
+        return np.where(allowed, values, np.float32(-np.inf))
 
     def end(self, reason: str, error: Exception | None = None) -> None:
         last = self.reader.finish()

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from kimi_k3.kda import KDAState
-from kimi_k3.kernels.library import for_decoding
+from kimi_k3.kernels.names import for_decoding
 from kimi_k3.model import LayerState
 from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.batch import Chunk

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.images import PlacedImage
 from kimi_k3.mla import MLAState
+from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.generation.drafts import MAX_DRAFT_TOKENS, Draft
+from kimi_k3.offload.generation.logits import Logits, Row, Table
 from kimi_k3.offload.generation.prefix_cache import (
     Prefix,
     PrefixCache,
@@ -27,6 +28,7 @@ from kimi_k3.offload.generation.recorders import Recorder
 from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.generation.rollback import Rollback
 from kimi_k3.offload.memory import footprint
+from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.batch import Chunk, Sequence, cut, edges
 from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.states import SequenceState, StateStore
@@ -90,11 +92,11 @@ class RunningRequest(Sequence):
         """A prefix is restored layer by layer: if it was evicted to make room, its memory is freed along the way."""
         config, found = self._runner.config, self._found
         self.request.layout, self.begun = self._layout, True
-        self._logits = np.empty((1, config.vocabulary), np.float32)
+        self._logits: dict[int, Logits] = {}  # for its last token, and then for each draft token
         if found is None:
             self.store = self.state = SequenceState.empty(config, self.capacity, self.spec.dtype)
             return
-        layers, self._logits[0] = list(found.layers), 0 if found.logits is None else found.logits
+        layers, self._logits = list(found.layers), {} if found.logits is None else {0: found.logits}
         self._found = found = None
         self.store = self.state = SequenceState([restore(layers.pop(0), self.capacity) for _ in range(config.layers)])
 
@@ -113,15 +115,22 @@ class RunningRequest(Sequence):
             self._drafted = self.draft.propose(request.tokens, min(most, most_drafted), cost)
         self.state.grow(self.capacity)
         self.store = Rollback(self.state, self.position + 1, self.spec.kernels) if self._drafted else self.state
-        self._logits = np.empty((1 + len(self._drafted), self._logits.shape[1]), np.float32)
         return self._cut(np.array([request.token_ids[-1], *self._drafted], np.int32), self.position, 1)
 
-    def add_logits(self, chunk: Chunk, first_token: int, padded: Float[Array, "rows tokens"]) -> None:
-        logits = np.asarray(padded)[: chunk.logit_rows]
+    def add_logits(self, chunk: Chunk, first_token: int, table: Table, start: int) -> None:
+        """The table's last slice has just come, and has the chunk's `logit_rows` from row `start` on."""
+        rows, settings = slice(start, start + chunk.logit_rows), self._runner.settings
         if self.recorder.wants_all_logits:
-            self.recorder.add_logits(chunk, first_token, logits)
-        if (row := chunk.stop - self.request.length) >= 0:
-            self._logits[row, first_token : first_token + logits.shape[1]] = logits[-1]
+            self.recorder.add_logits(chunk, first_token, np.asarray(table.slices[-1])[rows])
+        if (place := chunk.stop - self.request.length) < 0:
+            return
+        if chunk.is_decoding:
+            self._logits[place] = Row(table, start)
+            return
+        if not first_token:  # a prompt's table is large, so only its last row is kept
+            self._last = Table(settings)
+            self._logits[place] = Row(self._last, 0)
+        self._last.slices.append(stages.get_rows(table.slices[-1], integers(rows.stop - 1), 1))
 
     def after_pass(self, position: int) -> None:
         self.position, self.pending = position, [piece for piece in self.pending if piece.stop > position]
@@ -149,7 +158,7 @@ class RunningRequest(Sequence):
         if isinstance(self.store, Rollback) and (rejected := len(self._drafted) - accepted):
             self.position -= rejected
             self.store.rewind(self.position)
-        self.store, self._logits, self._drafted = self.state, self._logits[accepted : accepted + 1], []
+        self.store, self._logits, self._drafted = self.state, {0: self._logits[accepted]}, []
         self._make_headroom()
         return reason
 
@@ -164,7 +173,7 @@ class RunningRequest(Sequence):
             else:
                 layers.append(kda_state(layer) if kda_state else jax.tree.map(np.array, own))
             state[layer] = own if kda_state else None
-        logits = self._logits[0].copy() if length == self.position and not self.pending else None
+        logits = np.array(self._logits[0]) if length == self.position and not self.pending else None
         key = self.request.prompt.key(self.request.token_ids)[:length]
         self._prefixes.add(prefix := Prefix(key, self.spec, first_tokens(self._layout, length), layers, logits))
         self._parent = weakref.ref(prefix)

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from absl import logging
+from numpy.typing import NDArray
 
 from kimi_k3.offload.disk.buffers import Buffer
 
@@ -80,12 +81,16 @@ class Driver:
 
     def get(self, arrays: list[Any]) -> list[Any]:
         """Copy small arrays to the host. `jax.device_get` takes half a millisecond longer, to wake its threads."""
-        copies = [np.empty(array.shape, array.dtype) for array in jax.block_until_ready(arrays)]
+        copies = [np.empty(array.shape, array.dtype) for array in arrays]
         with self._current():
             for array, copy in zip(arrays, copies, strict=True):
-                source, target = ctypes.c_uint64(array.unsafe_buffer_pointer()), ctypes.c_void_p(copy.ctypes.data)
-                self._call("cuMemcpyDtoH_v2", target, source, ctypes.c_size_t(copy.nbytes))
+                self._read(array, copy)
         return copies
+
+    def read(self, array: Any, target: NDArray[Any]) -> None:
+        """Copy an array into host memory of our own, once it is ready. Computation goes on meanwhile."""
+        with self._current():
+            self._read(array, target)
 
     def copy_seconds(self, buffer: Buffer, target: int) -> float:
         """The time of the driver's own copy to an address on the GPU."""
@@ -96,6 +101,10 @@ class Driver:
             self._call("cuMemcpyHtoD_v2", ctypes.c_uint64(target), source, ctypes.c_size_t(buffer.nbytes))
             self._call("cuCtxSynchronize")
             return time.perf_counter() - start
+
+    def _read(self, array: Any, target: NDArray[Any]) -> None:
+        source = ctypes.c_uint64(array.block_until_ready().unsafe_buffer_pointer())
+        self._call("cuMemcpyDtoH_v2", ctypes.c_void_p(target.ctypes.data), source, ctypes.c_size_t(target.nbytes))
 
     def _unpin(self, key: int, address: ctypes.c_void_p) -> None:
         self._pinned.remove(key)

@@ -4,21 +4,26 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from kimi_k3.offload.machine.devices import GPU
+import jax
+
+from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
+from kimi_k3.offload.machine.devices import GPU, open_device
 from kimi_k3.offload.machine.expert_parallel import ExpertParallel
 from kimi_k3.offload.machine.hosts import ALONE, Hosts
 from kimi_k3.offload.machine.limits import peak_resident_bytes
 
 CHUNK_ROWS = 128
 GPU_CHUNK_ROWS = 512  # fewer rows would leave the tensor cores waiting for weights
-# The rows that chunks are stacked to on the CPU's kernels. There are few sizes, so that few programs compile.
+# The rows that chunks are stacked to. There are few sizes, so that few programs compile.
 DECODING_STACKS = (1, 8, 32)
 PROMPT_STACKS = (8, 32, 128, 256, 384, 512)
+# On the GPU's kernels: the experts in a stack, and the most tiles of their rows in a call.
+DECODING_EXPERTS, PROMPT_EXPERTS, WINDOW_TILES = 4, 8, 32
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Of these, only the kind of device, the number of devices and the kernels change a result."""
+    """Of these, only the kind of device, the number of devices, the kernels and the CPU's share change a result."""
 
     devices: tuple[Any, ...]  # of this process
     kernels: str
@@ -30,10 +35,20 @@ class Settings:
     hosts: Hosts = ALONE
     is_default_budget: bool = False
     threads: int = 1  # that compute on the CPU
+    cpu_share: CPUShare = NO_SHARE
 
     @property
     def device(self) -> Any:
         return self.devices[0]
+
+    @cached_property
+    def cpu(self) -> Any:
+        return open_device("cpu", None)[0]
+
+    def fetch(self, arrays: list[Any]) -> list[Any]:
+        """Copy small arrays to the host, by the quickest way."""
+        driver = self.gpu.driver if self.gpu and len(self.devices) == 1 else None
+        return driver.get(arrays) if driver else jax.device_get(arrays)
 
     @cached_property
     def parallel(self) -> ExpertParallel:
@@ -51,7 +66,7 @@ class Settings:
 
     @property
     def piece_rows(self) -> int:
-        """Except on the CPU's kernels, an expert is applied to a prompt's rows in pieces of this many."""
+        """In plain JAX, an expert is applied to a prompt's rows in pieces of this many."""
         return GPU_CHUNK_ROWS if self.device.platform == "gpu" else CHUNK_ROWS // 2
 
     def peak_bytes(self) -> tuple[int, int | None]:

@@ -6,17 +6,21 @@ from collections.abc import Sequence
 from kimi_k3.config import Config
 from kimi_k3.images import PlacedImage
 from kimi_k3.kda import SCAN_CHUNK
+from kimi_k3.kernels.cuda.attention import EXPANDED_KEYS
+from kimi_k3.kernels.cuda.products import DECODING, PROMPT
+from kimi_k3.kernels.cuda.tiles import side
 from kimi_k3.kernels.plain import BAND_WEIGHTS
 from kimi_k3.mla import GPU_KEY_BLOCK, KEY_BLOCK
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
-from kimi_k3.offload.machine.settings import CHUNK_ROWS, DECODING_STACKS, PROMPT_STACKS
+from kimi_k3.offload.machine.settings import CHUNK_ROWS, DECODING_STACKS, PROMPT_EXPERTS, PROMPT_STACKS, WINDOW_TILES
 from kimi_k3.vision import BAND
 
-FLOAT = 4  # `approx` is planned as `exact` is
+FLOAT = 4  # `approx` is planned as `exact` is, but for the activations of a sweep on a GPU
 COMPILER_BYTES = 400_000_000  # the compiler at work, its programs, the threads' stacks and the heap's slack
 CUDA_BYTES = 2_000_000_000  # in host memory: cuBLAS, the GPU compiler, and JAX's own pinned buffers
 THREAD_BYTES = 3_500_000  # what each thread of the CPU's kernels keeps
 CHUNK_OVERHEAD_BYTES = 30_000  # the Python and XLA objects of a chunk
+LEAVING_GROUPS = 2  # whose activations are on their way to host memory, while one computes and another arrives
 
 
 def capacity_for(length: int) -> int:
@@ -64,14 +68,39 @@ def tower_bytes(config: Config, images: Sequence[PlacedImage]) -> int:
     return FLOAT * (weights + held + work + 3 * max(math.prod(p.image.size) for p in images))
 
 
-def chunk_bytes(config: Config, rows: int, top_k: int, ranks: int = 1) -> int:
+def pool_rows(rows: int) -> int:
+    """The rows that the GPU's kernels pool some groups' in: one of a few sizes, so that few programs compile."""
+    power = 1 << (rows - 1).bit_length()
+    return rows + -rows % (power // 8) if power > 4096 else power
+
+
+def stream_bytes(config: Config, rows: int, itemsize: int = FLOAT) -> int:
+    """The part of a chunk that can wait in host memory: the stream, `mlp_in` and the shared experts' output."""
+    return itemsize * rows * (config.bank_size + 3) * config.width
+
+
+def chunk_bytes(config: Config, rows: int, top_k: int, ranks: int = 1, itemsize: int = FLOAT) -> int:
     """The stream, the experts' input and sum (in pools of up to twice the size) or their outputs, and the routes.
 
     With several ranks, a device holds the experts' input and sum for as many rows of each of the others.
     """
-    widths = (config.bank_size + 3) * config.width + (top_k + 2 if rows == 1 else 4) * config.expert_width
+    pooled = config.expert_width * (FLOAT * (top_k + 2) if rows == 1 else 2 * (itemsize + FLOAT))
     exchanged = ranks * ((top_k + 4 if rows == 1 else 6) * config.expert_width + 12 * top_k) if ranks > 1 else 0
-    return FLOAT * rows * (widths + 2 * config.moe.experts + 12 * top_k + exchanged)
+    routes = FLOAT * (2 * config.moe.experts + 12 * top_k + exchanged)
+    return stream_bytes(config, rows, itemsize) + rows * (pooled + routes)
+
+
+def cuda_workspace_bytes(config: Config, chunk_rows: int, top_k: int) -> int:
+    """What the GPU's kernels need beyond XLA's: a stack of experts with a window of rows, or a block of MLA's keys."""
+    mla, per_row = config.mla, FLOAT * 5 * (config.expert_width + config.moe.inner_size)
+    if chunk_rows == 1:
+        rows = DECODING_STACKS[-1]
+        return rows * (
+            DECODING.rows * top_k * per_row + chunk_bytes(config, 1, top_k) + 16 * FLOAT * _inner_size(config)
+        )
+    stack = PROMPT_EXPERTS * 3 * 2 * config.expert_width * config.moe.inner_size
+    keys = FLOAT * (EXPANDED_KEYS + 4 * chunk_rows) * mla.heads * 2 * side(max(mla.key_size, mla.value_size))
+    return max(stack + WINDOW_TILES * PROMPT["float32"].rows * per_row, keys)
 
 
 def decoded_bytes(config: Config) -> int:

@@ -36,6 +36,10 @@ class Needs:
     least_slot_bytes: int = 0  # for the blocks that pass through on their way to a GPU
     expert_buffers: int = EXPERT_BUFFERS
     on_gpu: bool = False
+    stream_bytes: int = 0  # the part of `chunk_bytes` that can wait in host memory
+    transit_bytes: int = 0  # what the GPU then needs for streams that come and go
+    required: frozenset[int] = frozenset()  # blocks that must be resident
+    barred: frozenset[int] = frozenset()  # and those that must not
 
     @property
     def fixed_bytes(self) -> int:
@@ -49,8 +53,12 @@ class Needs:
     def slot_costs(self) -> dict[int, int]:
         """The bytes that each size of slot takes, with the blocks that do not fit one and so have to be resident."""
         sizes = self.block_bytes
-        slots = sorted({max(size, self.least_slot_bytes) for size in (0, *sizes)})
-        return {slot: self.backbone_slots * slot + sum(size for size in sizes if size > slot) for slot in slots}
+        least = max([self.least_slot_bytes, *(sizes[block] for block in self.barred)])
+        slots = sorted({max(size, least) for size in (0, *sizes)})
+        return {slot: self.backbone_slots * slot + sum(sizes[b] for b in self.unpaged(slot)) for slot in slots}
+
+    def unpaged(self, slot_bytes: int) -> set[int]:
+        return {block for block, size in enumerate(self.block_bytes) if size > slot_bytes} | self.required
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,8 @@ class Plan:
     resident: frozenset[int]
     cache_slots: int  # experts kept for each layer
     gpu: "Plan | None" = None  # with one, this is the host's part
+    early_copies: int = 0  # experts that may cross the link while the GPU attends
+    stream_room: int | None = None  # bytes, if the streams that do not fit there wait in host memory
 
     @property
     def resident_bytes(self) -> int:
@@ -78,18 +88,22 @@ class Plan:
     @property
     def total_bytes(self) -> int:
         paging = self.needs.backbone_slots * self.slot_bytes + self.chunks_per_pass * self.needs.chunk_bytes
+        paging += self.early_copies * self.needs.expert_bytes + (self.stream_room or 0)
         return self.needs.fixed_bytes + paging + self.resident_bytes + self.cache_bytes
 
     def __str__(self) -> str:
         if self.gpu and not self.gpu.needs.on_gpu:
             return str(self.gpu)  # one pool, whose process includes the read buffers
         needs, passes = self.needs, math.ceil(self.needs.chunks / self.chunks_per_pass)
-        buffers = needs.backbone_slots * self.slot_bytes + needs.expert_buffers * needs.expert_bytes
-        activations = needs.workspace_bytes + self.chunks_per_pass * needs.chunk_bytes
+        buffers = (
+            needs.backbone_slots * self.slot_bytes + (needs.expert_buffers + self.early_copies) * needs.expert_bytes
+        )
+        activations = needs.workspace_bytes + self.chunks_per_pass * needs.chunk_bytes + (self.stream_room or 0)
+        notes = [f"{passes} passes"] * (passes > 1) + ["more in host memory"] * (self.stream_room is not None)
         rows = [
             ("reserved" if needs.on_gpu else "process", needs.process_bytes, ""),
             ("state", needs.state_bytes + needs.result_bytes, ""),
-            ("activations", activations, f"{passes} passes" * (passes > 1)),
+            ("activations", activations, ", ".join(notes)),
             ("copy buffers" if needs.on_gpu else "read buffers", buffers, ""),
             ("resident backbone", self.resident_bytes, f"of {format_size(sum(needs.block_bytes))}"),
             ("expert cache", self.cache_bytes, f"{self.cache_slots} of {needs.experts} experts a layer"),
@@ -119,9 +133,14 @@ def plan_memory(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None =
 
 
 def plan_one_use(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None = None) -> Plan:
-    """For passes so long that keeping weights between them would save nothing: only chunks get memory."""
+    """For passes so long that keeping weights between them would save nothing: only chunks get memory.
+
+    What a GPU has left takes experts early.
+    """
     extra = plan_memory(needs, budget_bytes).chunks_per_pass - needs.least_chunks
-    return replace(plan_memory(needs, needs.minimum_bytes + extra * needs.chunk_bytes, 0), budget_bytes=budget_bytes)
+    plan = plan_memory(needs, needs.minimum_bytes + extra * needs.chunk_bytes, 0)
+    early = (budget_bytes - plan.total_bytes) // needs.expert_bytes if needs.on_gpu and needs.moe_layers else 0
+    return replace(plan, budget_bytes=budget_bytes, early_copies=min(needs.experts, early))
 
 
 def _choose_resident(needs: Needs, room: int) -> frozenset[int]:
@@ -130,9 +149,9 @@ def _choose_resident(needs: Needs, room: int) -> frozenset[int]:
     spread = sorted(range(len(sizes)), key=lambda block: block * GOLDEN_RATIO % 1)
 
     def fill(slot: int, left: int) -> frozenset[int]:
-        resident = {block for block, size in enumerate(sizes) if size > slot}
+        resident = needs.unpaged(slot)
         for block in spread:
-            if block not in resident and sizes[block] <= left:
+            if block not in resident and block not in needs.barred and sizes[block] <= left:
                 resident.add(block)
                 left -= sizes[block]
         return frozenset(resident)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import PLAIN, is_native
+from kimi_k3.kernels.names import CUDA
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.machine.limits import HEADROOM
@@ -42,6 +43,11 @@ class Planner:
         workspace = footprint.workspace_bytes(config, work.chunk_rows)  # some arm of a study may be plain JAX's
         if is_native(settings.kernels):
             workspace = max(workspace, footprint.stacked_workspace_bytes(config, work.chunk_rows, work.top_k))
+        if settings.kernels == CUDA:
+            decoded = max(decoded, footprint.cuda_workspace_bytes(config, work.chunk_rows, work.top_k))
+        is_movable = settings.runs_ahead and len(settings.devices) == 1 and work.chunk_rows > 1
+        stream_bytes = footprint.stream_bytes(config, work.chunk_rows) * is_movable
+        for_cpu = config.moe_layers if settings.cpu_share.shared and config.moe.shared_experts else ()
         return Needs(
             process_bytes=settings.process_bytes + sum(self.reserved.values()),
             state_bytes=sum(footprint.state_bytes(config, capacity) for capacity in work.capacities) + work.held_bytes,
@@ -54,6 +60,9 @@ class Planner:
             expert_bytes=self.index.expert_capacity * len(settings.devices),
             experts=-(-config.moe.experts // settings.parallel.count),
             moe_layers=len(config.moe_layers),
+            stream_bytes=stream_bytes,
+            transit_bytes=(footprint.LEAVING_GROUPS + 2) * stream_bytes,
+            required=frozenset(2 * layer + 1 for layer in for_cpu),
         )
 
     def plan(self, work: Workload) -> Plan:
@@ -96,7 +105,9 @@ def plan_tiers(needs: Needs, settings: Settings, spend: Spend = plan_memory) -> 
         return spend(needs, budget, cache_limit)
     largest = max(needs.block_bytes)
     on_gpu = replace(needs, backbone_slots=GPU_BACKBONE_SLOTS, expert_buffers=2 * COPIES_AHEAD + 1, result_bytes=0)
-    on_gpu = replace(on_gpu, expert_bytes=needs.expert_bytes // len(settings.devices))
+    on_gpu = replace(
+        on_gpu, expert_bytes=needs.expert_bytes // len(settings.devices), required=frozenset(), barred=needs.required
+    )
     on_host = replace(
         needs,
         state_bytes=0,
@@ -109,13 +120,46 @@ def plan_tiers(needs: Needs, settings: Settings, spend: Spend = plan_memory) -> 
         pooled = spend(replace(on_gpu, process_bytes=process_bytes, chunk_bytes=chunk_bytes), budget, cache_limit)
         return replace(reading, chunks_per_pass=pooled.chunks_per_pass, gpu=pooled)
 
-    kept = spend(replace(on_gpu, process_bytes=gpu.reserved_bytes, on_gpu=True), gpu.budget_bytes, cache_limit)
+    on_gpu = replace(on_gpu, process_bytes=gpu.reserved_bytes, on_gpu=True)
+
+    def in_place() -> Plan:
+        return _with_host(spend(on_gpu, gpu.budget_bytes or 0, cache_limit), on_host, settings, spend)
+
+    plan = None
+    with contextlib.suppress(K3Error):
+        if (plan := in_place()).chunks_per_pass == needs.chunks:
+            return plan
+    with contextlib.suppress(K3Error):
+        offloaded = _offloading(on_gpu, on_host, settings, spend) if needs.stream_bytes else None
+        if offloaded and (not plan or offloaded.chunks_per_pass > plan.chunks_per_pass):
+            return offloaded
+    return plan or in_place()
+
+
+def _with_host(kept: Plan, on_host: Needs, settings: Settings, spend: Spend) -> Plan:
+    """Given the GPU's part of a plan."""
+    sizes = on_host.block_bytes
     on_host = replace(
         on_host,
         chunks=kept.chunks_per_pass,
-        block_bytes=tuple(0 if block in kept.resident else size for block, size in enumerate(needs.block_bytes)),
-        least_slot_bytes=max((needs.block_bytes[block] for block in kept.resident), default=0),
+        block_bytes=tuple(0 if block in kept.resident else size for block, size in enumerate(sizes)),
+        least_slot_bytes=max((sizes[block] for block in kept.resident), default=0),
     )
-    plan = spend(on_host, budget, cache_limit)
-    kept = replace(kept, chunks_per_pass=plan.chunks_per_pass)
-    return replace(plan, resident=plan.resident - kept.resident, gpu=kept)
+    plan = spend(on_host, settings.budget_bytes, settings.cache_limit_bytes)
+    return replace(
+        plan, resident=plan.resident - kept.resident, gpu=replace(kept, chunks_per_pass=plan.chunks_per_pass)
+    )
+
+
+def _offloading(on_gpu: Needs, on_host: Needs, settings: Settings, spend: Spend) -> Plan:
+    """The GPU keeps the fewest weights, and as many streams as it then has room for. The others wait in host memory."""
+    assert settings.gpu and settings.gpu.budget_bytes is not None
+    staying, workspace = on_gpu.chunk_bytes - on_gpu.stream_bytes, on_gpu.workspace_bytes + on_gpu.transit_bytes
+    on_gpu = replace(on_gpu, chunk_bytes=staying, workspace_bytes=workspace)
+    most = spend(on_gpu, settings.gpu.budget_bytes, 0)
+    lean = replace(plan_memory(on_gpu, on_gpu.minimum_bytes, 0), chunks_per_pass=most.chunks_per_pass)
+    on_host = replace(on_host, chunk_bytes=on_host.chunk_bytes + on_host.stream_bytes * (not on_host.saved))
+    plan = _with_host(lean, on_host, settings, spend)
+    assert plan.gpu
+    room = most.budget_bytes - plan.gpu.total_bytes
+    return replace(plan, gpu=replace(plan.gpu, budget_bytes=most.budget_bytes, stream_room=room))

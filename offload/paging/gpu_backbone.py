@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 
+from kimi_k3.moe import MoEWeights
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.paging.backbone import Backbone
-from kimi_k3.offload.paging.link import Link
+from kimi_k3.offload.paging.link import Link, Staged
 
 
 class GPUBackbone:
@@ -20,6 +21,7 @@ class GPUBackbone:
         self.resident: dict[int, Any] = {}
         self._sent: dict[int, Any] = {}
         self._upcoming: deque[int] = deque()
+        self.with_shared = True  # whether this pass needs the shared experts on the GPU
 
     def arrange(self, plan: Plan) -> None:
         assert plan.gpu
@@ -52,6 +54,7 @@ class GPUBackbone:
 
     def stop(self) -> None:
         self._upcoming.clear()
+        self.with_shared = True
         self._sent.clear()
         self.host.stop()
 
@@ -61,4 +64,6 @@ class GPUBackbone:
 
     def _send(self, index: int) -> Any:
         with self.host.take(index) as staged:
+            if not self.with_shared and isinstance(staged.block.tree, MoEWeights):
+                staged = Staged(staged.block.part(shared=None), staged.buffer)
             return self._link.send(staged, reused=index not in self.host.resident)

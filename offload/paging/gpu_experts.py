@@ -1,6 +1,6 @@
 """The routed experts on a GPU: cached there for each layer, or copied from the host's tier ahead of their turn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -10,80 +10,107 @@ from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.memory.claims import Bytes
 from kimi_k3.offload.memory.plan import COPIES_AHEAD, Plan
 from kimi_k3.offload.paging.cache import retain
-from kimi_k3.offload.paging.experts import Experts
-from kimi_k3.offload.paging.link import Link
+from kimi_k3.offload.paging.expert_stack import ExpertStack
+from kimi_k3.offload.paging.experts import MAX_LEASED, Experts
+from kimi_k3.offload.paging.link import Link, Staged
 from kimi_k3.offload.paging.traffic import Traffic
-
-FIRST_COPIES = 2  # these keep the link busy while the call for the others is prepared
 
 
 class GPUExperts:
     """The GPU's expert cache. It works as `Experts` does, without prefetching, and asks the host's for its misses."""
 
     def __init__(self, host: Experts, link: Link, traffic: Traffic, layers: Sequence[int]) -> None:
-        self._host, self._link, self._traffic = host, link, traffic
-        self._slots = 0
+        self.host, self._link, self._traffic = host, link, traffic
+        self._slots, self.most_ahead = 0, COPIES_AHEAD
         self._cache: dict[int, dict[int, Packed]] = {layer: {} for layer in layers}
-        self._sent: dict[int, Packed] = {}  # copied to the GPU, and not yet used
-        self._arrivals: Iterator[dict[int, Any]] = iter(())
+        self.stacks: dict[int, ExpertStack] = {}  # in the place of a layer's cache
+        self._forget()
 
     def arrange(self, plan: Plan) -> None:
         assert plan.gpu
         self.stop()
-        self._host.arrange(plan)
-        self._slots = plan.gpu.cache_slots
+        self.host.arrange(plan)
+        self._slots, self.most_ahead = plan.gpu.cache_slots, COPIES_AHEAD + plan.gpu.early_copies
+        self.stacks = self.stacks if self._slots == plan.gpu.needs.experts > 0 else {}
         for layer, cached in self._cache.items():
             self._cache[layer] = {expert: cached[expert] for expert in retain(list(cached), [], self._slots)}
 
     @property
     def held_bytes(self) -> Bytes:
         on_gpu = sum(packed.buffer.nbytes for cached in self._cache.values() for packed in cached.values())
-        return Bytes(self._host.held_bytes.host, on_gpu)
+        return Bytes(self.host.held_bytes.host, on_gpu + sum(stack.nbytes for stack in self.stacks.values()))
 
     def preload(self, layer: int, best: Sequence[int]) -> None:
-        self._host.preload(layer, best)
+        if layer not in self.stacks:
+            self.host.preload(layer, best)
 
-    def send_early(self, layer: int, experts: Sequence[int]) -> None:
+    def load_stack(self, layer: int, experts: int) -> None:
+        """Bring in all the layer's experts, for good. The plan must have room for them."""
+        self._cache[layer], stack = {}, None
+        self.host.request(layer, range(experts), any_order=True)
+        for arrived in self.host.take(layer, most=MAX_LEASED):
+            for expert, packed in zip(arrived, self._link.send_experts(list(arrived.values())), strict=True):
+                stack = stack or ExpertStack(packed, experts)
+                stack[expert] = packed
+        assert stack
+        self.stacks[layer] = stack
+
+    def count_hits(self, count: int) -> None:
+        self._traffic.expert_hits += count
+        self._traffic.expert_card_hits += count
+
+    def send_early(self, layer: int, experts: Sequence[int], most: int = COPIES_AHEAD) -> None:
         """In decoding, start copying the experts that are in host memory even before `request`: the link is idle."""
-        missed = (expert for expert in sorted(set(experts)) if expert not in self._cache[layer])
-        held = ((expert, staged) for expert in missed if (staged := self._host.cached(layer, expert)))
-        for count in FIRST_COPIES, COPIES_AHEAD - FIRST_COPIES:
-            if batch := dict(islice(held, count)):
-                self._sent.update(zip(batch, self._link.send_experts(list(batch.values()), reused=False), strict=True))
+        missed = (e for e in sorted(set(experts)) if e not in self._cache[layer] and e not in self._sent)
+        held = ((expert, staged) for expert in missed if (staged := self.host.cached(layer, expert)))
+        if layer not in self.stacks:
+            self._send(dict(islice(held, most - len(self._sent))))
 
     def request(self, layer: int, wanted: Sequence[int], any_order: bool) -> None:
         cached = self._cache[layer]
-        self._recency = retain(list(cached), wanted, self._slots)
+        missed = [expert for expert in wanted if expert not in cached and layer not in self.stacks]
+        self._recency = [] if layer in self.stacks else retain(list(cached), wanted, self._slots)
         for expert in cached.keys() - self._recency:
             del cached[expert]
-        missed = [expert for expert in wanted if expert not in cached]
-        self._traffic.expert_hits += len(wanted) - len(missed)
-        self._traffic.expert_card_hits += len(wanted) - len(missed)
-        self._left, self._any_order, self._unsent = sorted(wanted), any_order, len(missed) - len(self._sent)
-        self._sent_early = set(self._sent)
-        self._host.request(layer, missed, any_order)
-        self._arrivals = self._host.take(layer, most=1)
-        self._send_ready(layer)
+        self.count_hits(len(wanted) - len(missed))
+        self._left, self._any_order, self._unsent = sorted(wanted), any_order, set(missed) - self._sent.keys()
+        self.host.request(layer, list(dict.fromkeys([*self._for_cpu, *missed])), any_order)
+        self._arrivals = self.host.take(layer, most=MAX_LEASED)
+
+    def share(self, experts: Sequence[int], multiply: Callable[[dict[int, Staged]], Any]) -> None:
+        """Before `request`: have the host's tier bring these in too, and give each to `multiply` as it comes."""
+        self._for_cpu, self._multiply = experts, multiply
+
+    def send_ready(self, layer: int, most: int) -> None:
+        """Copy requested experts that the host has, until so many are ahead. This waits for nothing."""
+        while self._unsent and len(self._sent) < most and next(self.host.ready(layer), None) is not None:
+            if not all(array.is_ready() for array in jax.tree.leaves(self._leased)):
+                return
+            self._receive(layer)
 
     def take(self, layer: int) -> Iterator[dict[int, Packed]]:
+        if stack := self.stacks.get(layer):
+            yield from ({expert: stack[expert]} for expert in self._left)
+            self._left = []
         cached, kept = self._cache[layer], set(self._recency)
         while self._left:
-            self._send_ready(layer)
+            self.send_ready(layer, COPIES_AHEAD)
             candidates = self._left if self._any_order else self._left[:1]
-            expert = next((e for e in candidates if e in cached or e in self._sent), None)
-            if expert is None:
-                self._send_next(layer)
+            if (expert := next((e for e in candidates if e in cached or e in self._sent), None)) is None:
+                self._receive(layer)
                 continue
             self._left.remove(expert)
             weights = cached[expert] if expert in cached else self._sent.pop(expert)
             if self._unsent:  # or the host would run ahead of the GPU, and fill it with copies
                 jax.block_until_ready(weights)
+                self.send_ready(layer, min(self.most_ahead, len(self._sent) + 2 * MAX_LEASED))
             yield {expert: weights}
             if expert in kept:
                 cached[expert] = weights
-        for _ in self._arrivals:  # those that were sent early
+        while self._receive(layer):  # those that were sent early, and the CPU's
             pass
         self._cache[layer] = {expert: cached[expert] for expert in self._recency}
+        self._forget()
 
     @property
     def is_reading(self) -> bool:
@@ -91,15 +118,25 @@ class GPUExperts:
         return True
 
     def stop(self) -> None:
-        self._sent, self._arrivals = {}, iter(())
-        self._host.stop()
+        self._forget()
+        self.host.stop()
 
-    def _send_ready(self, layer: int) -> None:
-        while len(self._sent) < COPIES_AHEAD and next(self._host.ready(layer), None) is not None:
-            self._send_next(layer)
+    def _forget(self) -> None:
+        self._sent: dict[int, Packed] = {}  # copied to the GPU, and not yet used
+        self._unsent = set[int]()
+        self._arrivals = iter(list[dict[int, Staged]]())
+        self._leased: list[Any] = []  # what reads the buffers that the host's tier takes back at its next arrival
+        self.share((), lambda _: None)
 
-    def _send_next(self, layer: int) -> None:
-        [(expert, staged)] = next(self._arrivals).items()
-        if expert not in self._sent_early:
-            self._unsent -= 1
-            [self._sent[expert]] = self._link.send_experts([staged], reused=self._host.cached(layer, expert) is None)
+    def _receive(self, layer: int) -> bool:
+        jax.block_until_ready(self._leased)
+        arrived = next(self._arrivals, {})
+        self._send(own := {expert: staged for expert, staged in arrived.items() if expert in self._unsent})
+        self._leased = [self._sent[expert] for expert in own if not self.host.cached(layer, expert)]
+        self._leased.append(self._multiply({e: staged for e, staged in arrived.items() if e in self._for_cpu}))
+        return bool(arrived)
+
+    def _send(self, experts: dict[int, Staged]) -> None:
+        if experts:
+            self._sent.update(zip(experts, self._link.send_experts(list(experts.values())), strict=True))
+            self._unsent -= experts.keys()

@@ -1,22 +1,31 @@
 """Copying blocks from host memory to the GPU."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 
+from kimi_k3.kernels import PLAIN
 from kimi_k3.offload.checkpoint.blocks import Block, Packed
-from kimi_k3.offload.disk.buffers import Buffer
+from kimi_k3.offload.disk.buffers import Buffer, share
 from kimi_k3.offload.machine.cuda import Driver
 from kimi_k3.offload.paging.traffic import Traffic
 
 
-class Staged(NamedTuple):
+@dataclass
+class Staged:
     """What the host's tiers hold in the place of weights, when a GPU computes."""
 
     block: Block
     buffer: Buffer
+
+    @functools.cached_property
+    def on_cpu(self) -> Packed:
+        """An expert for the CPU's kernels, where it lies. Ask for it while the CPU is the default device."""
+        return self.block.pack(share(self.buffer[: self.block.capacity]), PLAIN)
 
 
 class Link:
@@ -33,12 +42,11 @@ class Link:
         weights = staged.block.copy(staged.buffer, self._put, self._kernels)
         return jax.block_until_ready(weights) if reused else weights
 
-    def send_experts(self, experts: Sequence[Staged], reused: bool) -> list[Packed]:
-        """Like `send`, for several experts in one call, which takes the host less time than a call for each."""
+    def send_experts(self, experts: Sequence[Staged]) -> list[Packed]:
+        """Start the copies of several experts in one call, which takes the host less time than a call for each."""
         for staged in experts:
             self._prepare(staged)
-        copies = self._put([buffer[: block.capacity] for block, buffer in experts])
-        copies = jax.block_until_ready(copies) if reused else copies
+        copies = self._put([staged.buffer[: staged.block.capacity] for staged in experts])
         return [staged.block.pack(copy, self._kernels) for staged, copy in zip(experts, copies, strict=True)]
 
     def _prepare(self, staged: Staged) -> None:

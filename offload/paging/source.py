@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
-from kimi_k3.kernels.library import for_decoding
+from kimi_k3.kernels.names import CUDA, for_decoding
 from kimi_k3.model import TapWeights
 from kimi_k3.moe import MoEWeights
 from kimi_k3.offload.checkpoint.blocks import Bind, Block
@@ -32,6 +33,7 @@ from kimi_k3.router import RouterWeights
 
 Lease = contextlib.AbstractContextManager[LeasedBlock]
 
+CHOICES_FOR_ALL = 64  # for each expert, on average
 _NO_WEIGHTS = Plan(0, Needs(0, 0, 0, 0, 0, (), 0, 0, 0), 1, frozenset(), 0)
 
 
@@ -51,6 +53,9 @@ class LayerSource:
         backbone = Backbone(index.backbone, self.reader, self.traffic, bind)
         self._backbone = GPUBackbone(backbone, self._link) if self._link else backbone
         self.cache_experts_in(Experts)
+        self.expected: int | None = None  # the layer whose experts have all been asked for ahead of its routes
+        self.uncounted_hits: list[Array] = []  # of layers whose routes the host has not read
+        self._shared_on_cpu: dict[int, MoEWeights] = {}
 
     def cache_experts_in(self, host_cache: type[Experts]) -> None:
         """Give each device an empty expert cache of this kind, and on a GPU a second one in front of it."""
@@ -58,6 +63,12 @@ class LayerSource:
         bind: Bind = Staged if link else lambda block, buffer: block.pack(share(buffer[: block.capacity]), kernels)
         hosts = [host_cache(self.index, self.reader, self.traffic, bind) for _ in self.settings.devices]
         self.experts = [GPUExperts(h, link, self.traffic, self.config.moe_layers) if link else h for h in hosts]
+
+    @property
+    def gpu_experts(self) -> GPUExperts:
+        [cache] = self.experts
+        assert isinstance(cache, GPUExperts)
+        return cache
 
     def on_each_device(self, items: list[Any]) -> Iterator[tuple[int, Any]]:
         """Number the items, one for each device, and make each one's device the default while it is handled."""
@@ -86,6 +97,9 @@ class LayerSource:
             for block in self._backbone.load_resident(plan):
                 report(min(block // 2, self.config.layers - 1))
         with terminal.task("Preloading experts", self.config.layers) as report:
+            for layer in self._layers_to_stack(plan):
+                report(layer)
+                self.gpu_experts.load_stack(layer, self.config.moe.experts)
             for layer, best in self.preferred.items():
                 report(layer)
                 for number, cache in self.on_each_device(self.experts):
@@ -96,10 +110,17 @@ class LayerSource:
         self._fit(replace(_NO_WEIGHTS, gpu=_NO_WEIGHTS))
         drop_shared()
 
-    def begin_pass(self, first_layer: int, with_head: bool, again: bool) -> None:
+    def begin_pass(self, first_layer: int, with_head: bool, again: bool, with_shared: bool = True) -> None:
         """Start reading the backbone. With `again`, the reads go on into a next pass that the caller promises."""
         stop = len(self.index.backbone) if with_head else 2 * self.config.layers
         self._backbone.begin_pass(range(2 * first_layer, stop), again)
+        self.expected, self.uncounted_hits = None, []
+        if isinstance(self._backbone, GPUBackbone):
+            self._backbone.with_shared = with_shared
+
+    def end_pass(self) -> None:
+        if self.uncounted_hits:
+            self.gpu_experts.count_hits(int(sum(self.settings.fetch(self.uncounted_hits))))
 
     def begin_head(self) -> None:
         """Start reading the head alone."""
@@ -128,6 +149,28 @@ class LayerSource:
     def head(self, slice_number: int) -> Lease:
         return self._lease(2 * self.config.layers + 1 + slice_number)
 
+    def shared_on_cpu(self, layer: int) -> LeasedBlock:
+        """A mixture that has only its shared experts, in host memory. Ask while the CPU is the default device."""
+        if layer not in self._shared_on_cpu:
+            assert isinstance(self._backbone, GPUBackbone)
+            staged, kernels = self._backbone.host.resident[2 * layer + 1], self.settings.cpu_share.kernels
+            weights = staged.block.part(router=None, down=None, norm=None, up=None).bind(staged.buffer, kernels)
+            self._shared_on_cpu[layer] = weights
+        return LeasedBlock(self._shared_on_cpu[layer], self.settings.cpu_share.kernels, self._rounded, layer)
+
+    def expect_experts(self, layer: int, choices: int) -> Callable[[float], None]:
+        """With so many choices that hardly an expert is left out, all can cross the link while the GPU attends.
+
+        Returns a function to call with the share of that work that has been dispatched.
+        """
+        experts, is_single = self.config.moe.experts, self.settings.runs_ahead and self.settings.parallel.count == 1
+        is_wanted = layer in self.config.moe_layers and choices >= CHOICES_FOR_ALL * experts
+        if not (is_single and is_wanted and self.settings.read_ahead) or self.index.fetch_bytes:
+            return lambda _: None
+        self.expected, cache = layer, self.gpu_experts
+        cache.request(layer, range(experts), any_order=False)
+        return lambda done: cache.send_ready(layer, int(done * cache.most_ahead))
+
     def router_for_prefetch(self, layer: int) -> RouterWeights | None:
         """None if asking it is not worth while.
 
@@ -148,7 +191,15 @@ class LayerSource:
         for tier in (*self.experts, self._backbone):
             tier.stop()
 
+    def _layers_to_stack(self, plan: Plan) -> list[int]:
+        """If the GPU has room for every expert, they are all loaded, unless they would have to be fetched."""
+        has_room = plan.gpu and plan.gpu.cache_slots == self.config.moe.experts and self.settings.parallel.count == 1
+        if not (has_room and self.settings.kernels == CUDA) or self.index.fetch_bytes:
+            return []
+        return [layer for layer in self.config.moe_layers if layer not in self.gpu_experts.stacks]
+
     def _fit(self, plan: Plan) -> None:
+        self._shared_on_cpu = {}
         for tier in (self._backbone, *self.experts):
             tier.arrange(plan)
         trim_heap()

@@ -22,11 +22,12 @@ from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.groups import Group
+from kimi_k3.offload.runner.offloading import STREAM, Activations
 
 ROW_READERS = 8  # a row is a small read, whose time is nearly all waiting
 
 
-def embed(weights: LayerSource, groups: list[Group]) -> None:
+def embed(weights: LayerSource, groups: list[Group], activations: Activations) -> None:
     """Begin each group's stream. A distinct token's row is read once."""
     config, table = weights.config, weights.index.embedding
     chunks = [member.chunk for group in groups for member in group.members]
@@ -50,14 +51,14 @@ def embed(weights: LayerSource, groups: list[Group]) -> None:
                 embeddings[first - chunk.position : stop - chunk.position] = vectors[first - start : stop - start]
         return embeddings
 
-    for group in groups:
+    for group in activations.visit(groups, writes=STREAM):
         embeddings = group.stack(vectors_of(member.chunk) for member in group.members)
         group.stream = stages.begin(config, jax.device_put(embeddings, group.device), group.kernels)
 
 
-def restore(groups: list[Group], layer: int, saved: Callable[[Chunk], Captures]) -> None:
+def restore(groups: list[Group], activations: Activations, layer: int, saved: Callable[[Chunk], Captures]) -> None:
     """Go on from what the layer before captured of each chunk: `block_sum`, `block_bank` and perhaps `mlp_in`."""
-    for group in groups:
+    for group in activations.visit(groups, writes=STREAM):
         values = [saved(member.chunk) for member in group.members]
         with jax.default_device(group.device) if group.device else contextlib.nullcontext():
             # Each is copied, so that it can be donated and is placed as a fresh one is.

@@ -8,13 +8,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from kimi_k3.config import Config
-from kimi_k3.kernels import is_native
+from kimi_k3.kernels.names import PLAIN, is_cuda, is_native
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.paging.cache import by_recency
 from kimi_k3.offload.paging.forms import simulated_expert
 from kimi_k3.offload.runner.expert_routes import Route, Sum
 from kimi_k3.offload.runner.grouped_experts import GroupedExperts
 from kimi_k3.offload.runner.single_experts import DecodedToken, PromptChunks
+from kimi_k3.offload.runner.sorted_experts import SortedExperts
 
 
 class SimulatedExperts:
@@ -31,23 +32,23 @@ class SimulatedExperts:
             jax.block_until_ready(self._batch.apply({expert: simulated_expert(arrived[expert], self._format)}))
 
 
-Batch = GroupedExperts | DecodedToken | PromptChunks | SimulatedExperts
+Batch = GroupedExperts | DecodedToken | PromptChunks | SortedExperts | SimulatedExperts
 
 
 class ExpertBatches:
     """A layer's groups on one device, pooled by kind. A group is known by its place in `routes`."""
 
-    def __init__(self, config: Config, routes: list[Route], piece_rows: int, per_call: int) -> None:
+    def __init__(self, config: Config, routes: list[Route], piece_rows: int) -> None:
         by_kind: dict[object, list[int]] = {}
         for place, route in enumerate(routes):
             by_kind.setdefault(_kind(place, route), []).append(place)
         self._batches: list[Batch] = []
         self._places: dict[int, tuple[Batch, int]] = {}
         for places in by_kind.values():
-            batch = _batch(config, own := [routes[place] for place in places], piece_rows, per_call)
+            batch = _batch(config, own := [routes[place] for place in places], piece_rows)
             self._batches.append(batch := SimulatedExperts(batch, own) if own[0].simulated else batch)
             self._places |= {place: (batch, within) for within, place in enumerate(places)}
-        self.any_order = all(route.is_decoding for route in routes)
+        self.any_order = all(route.is_decoding and not is_cuda(route.kernels) for route in routes)
         latest_first: dict[int, None] = {}
         for route in reversed(routes):
             if len(latest_first) < config.moe.experts:
@@ -63,19 +64,23 @@ class ExpertBatches:
         """Apply experts to the rows that chose them. Returns what must be ready before their buffers are reused."""
         return [batch.apply(arrived) for batch in self._batches]
 
+    def get_sum(self, place: int) -> Sum:
+        batch, within = self._places[place]
+        return batch.get_sum(within)
+
     def sums(self) -> Iterator[Sum]:
-        return (batch.get_sum(within) for _, (batch, within) in sorted(self._places.items()))
+        return map(self.get_sum, sorted(self._places))
 
 
 def _kind(place: int, route: Route) -> object:
-    if is_native(route.kernels):
+    if route.kernels != PLAIN:
         return route.dtype, route.kernels, route.is_decoding, route.simulated
     return place if route.is_decoding else route[2:-1]
 
 
-def _batch(config: Config, routes: list[Route], piece_rows: int, per_call: int) -> Batch:
+def _batch(config: Config, routes: list[Route], piece_rows: int) -> Batch:
     if is_native(routes[0].kernels):
         return GroupedExperts(config, routes)
-    return (
-        DecodedToken(config, routes[0], per_call) if routes[0].is_decoding else PromptChunks(config, routes, piece_rows)
-    )
+    if is_cuda(routes[0].kernels):
+        return SortedExperts(config, routes)
+    return DecodedToken(config, routes[0]) if routes[0].is_decoding else PromptChunks(config, routes, piece_rows)

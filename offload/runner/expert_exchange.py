@@ -33,7 +33,6 @@ class ExpertExchange:
         routes: list[Route],
         homes: list[int] | None,
         piece_rows: int,
-        per_call: int,
     ) -> None:
         self._parallel, self._homes, self._latent = parallel, homes, config.expert_width
         by_home = [routes] if homes is None else self._exchange(routes, homes)
@@ -47,7 +46,7 @@ class ExpertExchange:
         for rank, device in zip(parallel.ranks, parallel.devices, strict=True):
             kept = [r._replace(weights=r.weights * (parallel.owner(r.ids) == rank), on_device=None) for r in routes]
             with jax.default_device(device):
-                self.batches.append(ExpertBatches(config, kept, piece_rows, per_call))
+                self.batches.append(ExpertBatches(config, kept, piece_rows))
 
     def put_inputs(self, inputs: Iterator[Float[Array, "rows latent"]]) -> None:
         """Bring the inputs of this process's groups to every device."""

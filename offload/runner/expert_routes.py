@@ -16,7 +16,7 @@ class Route(NamedTuple):
     is_decoding: bool
     with_norms: bool  # whether the norm of each expert's weighted output is wanted
     simulated: str = ""  # the format that the experts are rounded to
-    on_device: Float[Array, "rows k"] | None = None  # the weights, if they are there already
+    on_device: tuple[Array, Array] | None = None  # the ids and weights with their padding, if they are there already
 
     def padded_weights(self) -> NDArray[np.floating]:
         return np.pad(self.weights, ((0, self.rows - len(self.weights)), (0, 0)))

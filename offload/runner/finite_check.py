@@ -1,8 +1,8 @@
 """Noticing a NaN or an infinity in a pass, the layer where it appeared, and the sequence that it belongs to."""
 
+from collections.abc import Callable
 from typing import Any
 
-import jax
 from jaxtyping import Array
 
 from kimi_k3.errors import K3Error
@@ -13,28 +13,28 @@ from kimi_k3.offload.runner.groups import Group
 
 
 class FiniteCheck:
-    def __init__(self, layers: int, deferred: bool) -> None:
+    def __init__(self, layers: int, deferred: bool, fetch: Callable[[list[Any]], list[Any]]) -> None:
         """A check waits for the device. If `deferred`, the findings stay there until `settle` is called."""
-        self._layers, self._deferred = layers, deferred
+        self._layers, self._deferred, self._fetch = layers, deferred, fetch
         self._first: dict[Group, Array] = {}  # for each row, the first layer with such a value, or -1
 
-    def after_layer(self, layer: int, groups: list[Group], feed_forward: LeasedBlock) -> None:
-        for group in groups:
-            routed = group.router_logits is not None
-            scores = (group.router_logits, group.weights(feed_forward).router.bias) if routed else None
-            self._note(group, layer, group.stream.total, scores)
+    def after_layer(self, layer: int, group: Group, feed_forward: LeasedBlock) -> None:
+        routed = group.router_logits is not None
+        scores = (group.router_logits, group.weights(feed_forward).router.bias) if routed else None
+        self._note(group, layer, group.stream.total, scores)
+
+    def end_layer(self) -> None:
         if not self._deferred:
             self.settle()
 
     def after_head(self, group: Group, logits: Array) -> None:
         self._note(group, self._layers, logits, None)
-        if not self._deferred:
-            self.settle()
+        self.end_layer()
 
     def settle(self) -> None:
         """Wait for the checks so far, and fail the sequences that did not pass."""
         noted, self._first = self._first, {}
-        for group, first in zip(noted, jax.device_get(list(noted.values())), strict=True):
+        for group, first in zip(noted, self._fetch(list(noted.values())), strict=True):
             for member in group.members if first.max() >= 0 else ():
                 layers, sequence = first[member.tokens], member.chunk.sequence
                 if layers.max() >= 0 and not sequence.dropped:
@@ -44,5 +44,5 @@ class FiniteCheck:
                     sequence.fail(K3Error(f"A non-finite value (NaN or infinity) appeared in {place}. {cause}"))
 
     def _note(self, group: Group, layer: int, values: Array, scores: Any) -> None:
-        earlier = self._first.get(group, integers((-1,) * group.rows))
+        earlier = self._first[group] if group in self._first else integers((-1,) * group.rows)
         self._first[group] = stages.first_non_finite(earlier, integers(layer), values, scores)

@@ -10,8 +10,9 @@ from jaxtyping import Array, Float, Int
 from numpy.typing import NDArray
 
 from kimi_k3.attnres import Stream
-from kimi_k3.kernels.library import for_decoding, is_native
+from kimi_k3.kernels.names import PLAIN, for_decoding, stacks_rows
 from kimi_k3.offload.disk.buffers import integers
+from kimi_k3.offload.machine.cpu_share import NO_SHARE
 from kimi_k3.offload.machine.settings import DECODING_STACKS, PROMPT_STACKS
 from kimi_k3.offload.paging.forms import LeasedBlock
 from kimi_k3.offload.runner.batch import Chunk
@@ -45,6 +46,8 @@ class Group:
     mlp_in: Float[Array, "rows width"] | None = None
     previous_mlp_in: Float[Array, "rows width"] | None = None  # only for the site `lookahead_ids`
     router_logits: Float[Array, "rows experts"] | None = None
+    choice: tuple[Int[Array, "rows k"], Float[Array, "rows k"]] | None = None  # if its members have no `routing`
+    latent_in: Float[Array, "rows latent"] | None = None  # only for the CPU's share
     shared_out: Float[Array, "rows width"] | None = None
     expert_norms: NDArray[np.float32] | None = None
     kept: dict[str, Any] | None = None  # if a reverse pass will follow, what it needs of this layer
@@ -54,7 +57,8 @@ class Group:
         first, last = members[0].chunk, members[-1]
         self.members, self.live, self.rows = members, members, _stacked_rows(first, last.start + last.rows)
         self.spec, self.device, self.is_decoding = first.sequence.spec, first.sequence.device, first.is_decoding
-        self.kernels = for_decoding(self.spec.kernels) if self.is_decoding else self.spec.kernels
+        self.kernels, self.replays = _kernels(first), any(member.chunk.routes_from for member in members)
+        self.cpu = self.spec.cpu if self.is_decoding and self.kernels != PLAIN else NO_SHARE
         self.seen: dict[str, Array] = {}  # the captures of the stages that take the whole group
         self.has_hooks = bool(self.spec.edits) or any(member.chunk.capture for member in members)
 
@@ -62,6 +66,25 @@ class Group:
         """Returns the members that are still `live`. The others' rows stay, and nothing is made of them."""
         self.live = [member for member in self.live if not member.chunk.sequence.dropped]
         return self.live
+
+    def wanting_logits(self) -> list[Member]:
+        return [member for member in self.leave_dropped() if member.chunk.logit_rows]
+
+    @property
+    def live_rows(self) -> Int[Array, "rows"]:
+        """1 for each row that holds a live member's token."""
+        flags = [0] * self.rows
+        for member in self.live:
+            flags[member.tokens] = [1] * len(member.chunk.ids)
+        return integers(tuple(flags))
+
+    def k_of(self, member: Member) -> int:
+        return (self.choice[0] if self.choice else member.routing.ids).shape[1]  # type: ignore[union-attr]
+
+    def forget_routes(self) -> None:
+        self.router_logits = self.choice = None
+        for member in self.members:
+            member.routing = None
 
     def captures(self, site: str) -> bool:
         return any(site in member.chunk.capture for member in self.members)
@@ -117,12 +140,16 @@ def grouped(chunks: Iterable[Chunk]) -> Iterator[Group]:
 
 def _kind(chunk: Chunk) -> tuple[Any, ...]:
     spec = chunk.sequence.spec
-    return _sizes(chunk), spec.numerics, spec.kernels, spec.rounded, spec.simulated, chunk.sequence.device
+    return _sizes(chunk), spec.numerics, spec.kernels, spec.rounded, spec.simulated, spec.cpu, chunk.sequence.device
+
+
+def _kernels(chunk: Chunk) -> str:
+    return for_decoding(chunk.sequence.spec.kernels) if chunk.is_decoding else chunk.sequence.spec.kernels
 
 
 def _sizes(chunk: Chunk) -> tuple[int, ...]:
-    """The rows that its group may have. Only the CPU's kernels keep a row's bits among any others; an edit does not."""
-    if chunk.sequence.spec.edits or not is_native(chunk.sequence.spec.kernels):
+    """The rows that its group may have. Some kernels keep a row's bits among any others; an edit does not."""
+    if chunk.sequence.spec.edits or not stacks_rows(_kernels(chunk)):
         return (chunk.rows,)
     return DECODING_STACKS if chunk.is_decoding else PROMPT_STACKS
 

@@ -25,6 +25,7 @@ STAGE_SITES = {
     "choose": ("router_affinity", "expert_ids", "expert_weights"),
     "latent_input": ("latent_in",),
     "prepare": ("latent_in", "shared_out"),
+    "visit_shared": ("shared_out",),
     "visit_experts": ("expert_out",),
     "combine": ("latent_out", "mlp_out", "block_sum"),
     "around_experts": ("latent_in", "shared_out", "latent_out", "mlp_out", "block_sum"),

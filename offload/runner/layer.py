@@ -1,54 +1,64 @@
 """One layer: bring each weight in once, and do all the work that needs it while it is here."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 import jax
-import numpy as np
 from jaxtyping import Array, Float
 
 from kimi_k3.attnres import starts_block
 from kimi_k3.config import Config
 from kimi_k3.model import AttentionWeights, Mixer, Projected
-from kimi_k3.offload.disk.buffers import integers
+from kimi_k3.moe import MoEWeights
 from kimi_k3.offload.paging.forms import LeasedBlock
 from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.finite_check import FiniteCheck
-from kimi_k3.offload.runner.groups import Group, Member
+from kimi_k3.offload.runner.groups import Group
 from kimi_k3.offload.runner.hooks import at_sites
-from kimi_k3.offload.runner.routed_experts import Outputs, RoutedExperts
-from kimi_k3.offload.runner.spec import FrozenPolicy
+from kimi_k3.offload.runner.offloading import STREAM, Activations
+from kimi_k3.offload.runner.routed_experts import Outputs, routed_experts
+from kimi_k3.offload.runner.routing import prefetch, route
 from kimi_k3.offload.runner.states import StateStore
-from kimi_k3.router import RouterWeights, Routing
-
-PREFETCHED_SHARE = 3 / 8  # of a token's experts; the next router's later choices are more often wrong than right
+from kimi_k3.router import TopK
 
 
 def run_layer(
-    layer: int, weights: LayerSource, groups: list[Group], states: StateStore, check: FiniteCheck, data_parallel: bool
+    layer: int,
+    weights: LayerSource,
+    groups: list[Group],
+    states: StateStore,
+    activations: Activations,
+    check: FiniteCheck,
+    data_parallel: bool,
 ) -> None:
     """Move the groups' activations through a layer, in place."""
-    config, waits = weights.config, not runs_ahead(weights, groups)
+    config, waits, visit = weights.config, not runs_ahead(weights, groups), activations.visit
     with weights.attention(layer) as attention:
-        for group in groups:
+        send_experts = weights.expect_experts(layer, _choices(layer, groups) if data_parallel else 0)
+        written = "total", "mlp_in", *["bank"] * starts_block(config, layer)
+        for done, group in enumerate(visit(groups, STREAM, written), 1):
             attend(config, layer, group.weights(attention), group, states)
+            send_experts(done / len(groups))
             if waits:
                 jax.block_until_ready(group.mlp_in)
-    with weights.feed_forward(layer) as feed_forward:
+    with weights.feed_forward(layer) as block:
         if layer in config.moe_layers:
-            route(config, layer, feed_forward, groups)
-            inputs = prepare(config, layer, feed_forward, groups)
-            if not (waits or weights.settings.gpu):  # the cores work on while the host reads the routes
-                inputs = iter(list(inputs))
-            experts = RoutedExperts(weights, layer, groups, data_parallel)  # the reads start here
+            route(config, layer, block, visit(groups, ["mlp_in"]), any(group.replays for group in groups))
+            lazily = (prepare(config, layer, block, group) for group in visit(groups, ["mlp_in"], ["shared_out"]))
+            inputs = lazily if waits else _emptying(list(lazily))  # the device works on while the host reads the routes
+            experts = routed_experts(weights, layer, groups, data_parallel)  # the reads start here
             prefetch(weights, layer + 1, groups)
             experts.put_inputs(inputs)
-            combine(config, layer, feed_forward, groups, experts.sums())
+            sums = experts.sums()
+            for group in visit(groups, ["total", "shared_out"], ["total"]):
+                combine(config, layer, block, group, next(sums))
+                check.after_layer(layer, group, block)
         else:
-            dense(config, layer, feed_forward, groups)
-        check.after_layer(layer, groups, feed_forward)  # which waits for the device, so the lease may end
+            for group in visit(groups, ["total", "mlp_in"], ["total"]):
+                dense(config, layer, block, group)
+                check.after_layer(layer, group, block)
+        check.end_layer()  # which waits for the device, so the lease may end
 
 
 def runs_ahead(weights: LayerSource, groups: list[Group]) -> bool:
@@ -82,84 +92,35 @@ def attend_each(
     return heads
 
 
-def dense(config: Config, layer: int, block: LeasedBlock, groups: list[Group]) -> None:
-    for group in groups:
-        group.stream = at_sites(stages.dense, layer, group)(config, group.weights(block), group.stream, group.mlp_in)
-        group.router_logits = None
-        for member in group.members:
-            member.routing = None
+def dense(config: Config, layer: int, block: LeasedBlock, group: Group) -> None:
+    group.stream = at_sites(stages.dense, layer, group)(config, group.weights(block), group.stream, group.mlp_in)
+    group.forget_routes()
 
 
-def route(config: Config, layer: int, block: LeasedBlock, groups: list[Group]) -> None:
-    chosen: dict[Chunk, Routing] = {}
-    for group in groups:
-        router = group.weights(block).router
-        group.router_logits = stages.router_logits(router, group.mlp_in)
-        earlier = None if group.previous_mlp_in is None else stages.router_logits(router, group.previous_mlp_in)
-        for member in group.live:
-            chunk, stage = member.chunk, at_sites(stages.choose, layer, group, member)
-            member.routing = stage(config, *choice_arguments(layer, router, group.router_logits, member))
-            if chunk.routes_from:
-                member.routing = _replay(config, chunk, member.routing, chosen[chunk.routes_from])
-            if earlier is not None:
-                member.lookahead_ids = _choose(config, layer, router, earlier, member).ids
-            chosen[chunk] = member.routing
+def prepare(config: Config, layer: int, block: LeasedBlock, group: Group) -> Float[Array, "rows latent"]:
+    """Apply the shared experts, unless they are the CPU's, and return the routed experts' input."""
+    weights: MoEWeights = replace(group.weights(block), shared=None) if group.cpu.shared else group.weights(block)
+    latent_in, group.shared_out = at_sites(stages.prepare, layer, group)(config, weights, group.mlp_in)
+    group.latent_in = latent_in if group.cpu else None
+    return latent_in
 
 
-def prefetch(weights: LayerSource, layer: int, groups: list[Group]) -> None:
-    """In decoding, ask a layer's router about the previous layer's input, and start reading its best choices."""
-    if not all(group.is_decoding for group in groups) or not (router := weights.router_for_prefetch(layer)):
-        return
-    likely: list[Array] = []
-    for group in groups:
-        logits = stages.router_logits(router, group.mlp_in)
-        likely += (_choose(weights.config, layer, router, logits, member).ids for member in group.live)
-    best = (ids[0, : max(1, round(PREFETCHED_SHARE * ids.size))].tolist() for ids in jax.device_get(likely))
-    weights.prefetch(layer, list(dict.fromkeys(expert for experts in best for expert in experts)))
+def combine(config: Config, layer: int, block: LeasedBlock, group: Group, outputs: Outputs) -> None:
+    (latent_out, group.expert_norms), route, each = outputs
+    group.keep(router_logits=group.router_logits, route=route, experts_sum=latent_out, each_expert=each)
+    if route and each is not None:
+        latent_out = at_sites(stages.visit_experts, layer, group)(latent_out, each, route.padded_weights())
+    stage = at_sites(stages.combine, layer, group)
+    group.stream = stage(config, group.weights(block), group.stream, latent_out, group.shared_out)
+    group.shared_out = None
 
 
-def prepare(
-    config: Config, layer: int, block: LeasedBlock, groups: list[Group]
-) -> Iterator[Float[Array, "rows latent"]]:
-    """Apply the shared experts, and yield the routed experts' input one group at a time."""
-    for group in groups:
-        latent_in, group.shared_out = at_sites(stages.prepare, layer, group)(config, group.weights(block), group.mlp_in)
-        yield latent_in
+def _choices(layer: int, groups: list[Group]) -> int:
+    """How many experts are chosen from among all. Another policy may keep to a few."""
+    chunks = (member.chunk for group in groups for member in group.live)
+    return sum(len(c.ids) * (own.k or 0) for c in chunks if isinstance(own := c.sequence.spec.policy_in(layer), TopK))
 
 
-def combine(config: Config, layer: int, block: LeasedBlock, groups: list[Group], sums: Iterator[Outputs]) -> None:
-    for group in groups:
-        (latent_out, group.expert_norms), route, each = next(sums)
-        group.keep(router_logits=group.router_logits, route=route, experts_sum=latent_out, each_expert=each)
-        if each is not None:
-            latent_out = at_sites(stages.visit_experts, layer, group)(latent_out, each, route.padded_weights())
-        stage = at_sites(stages.combine, layer, group)
-        group.stream = stage(config, group.weights(block), group.stream, latent_out, group.shared_out)
-        group.shared_out = None
-
-
-def choice_arguments(layer: int, router: RouterWeights, logits: Any, member: Member) -> tuple[Any, ...]:
-    chunk = member.chunk
-    return (
-        chunk.sequence.spec.policy_in(layer),
-        router.bias,
-        logits,
-        member.place,
-        chunk.rows,
-        chunk.at(integers(layer)),
-    )
-
-
-def _choose(config: Config, layer: int, router: RouterWeights, logits: Array, member: Member) -> Routing:
-    return stages.choose(config, *choice_arguments(layer, router, logits, member))
-
-
-def _replay(config: Config, chunk: Chunk, own: Routing, other: Routing) -> Routing:
-    def theirs(values: Array) -> np.ndarray:
-        assert chunk.routes_from
-        return np.pad(chunk.rows_within(chunk.routes_from, values), ((0, chunk.rows - len(chunk.ids)), (0, 0)))
-
-    replayed = stages.replay(config, own, theirs(other.ids))
-    if not isinstance(chunk.sequence.spec.policy, FrozenPolicy):
-        return replayed
-    return stages.reweigh(config, replayed, theirs(other.weights), theirs(other.scores.affinity))
+def _emptying(arrays: list[Array]) -> Iterator[Array]:
+    """Each is let go of as it is taken."""
+    return (arrays.pop(0) for _ in range(len(arrays)))

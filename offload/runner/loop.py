@@ -10,9 +10,10 @@ from kimi_k3.offload.runner import embedding, stages
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures, capture
 from kimi_k3.offload.runner.finite_check import FiniteCheck
-from kimi_k3.offload.runner.groups import Group, Member, grouped
+from kimi_k3.offload.runner.groups import Group, grouped
 from kimi_k3.offload.runner.hooks import at_sites
 from kimi_k3.offload.runner.layer import run_layer, runs_ahead
+from kimi_k3.offload.runner.offloading import STREAM, Activations
 from kimi_k3.offload.runner.states import StateStore
 
 
@@ -24,16 +25,17 @@ class Pass:
         weights: LayerSource,
         groups: list[Group],
         states: StateStore,
+        activations: Activations,
         first_layer: int,
         data_parallel: bool,
         report: Callable[[int], None],
     ) -> None:
-        self._weights, self.groups, self._states = weights, groups, states
+        self._weights, self.groups, self._states, self._activations = weights, groups, states, activations
         self._layers = iter(range(first_layer, weights.config.layers))
         self._data_parallel, self._report = data_parallel, report
         # In decoding, waiting after each layer would leave the cores, or the link to a GPU, idle.
         deferred = runs_ahead(weights, groups) and all(group.is_decoding for group in groups)
-        self.check = FiniteCheck(weights.config.layers, deferred)
+        self.check = FiniteCheck(weights.config.layers, deferred, weights.settings.fetch)
 
     def layers(self) -> Iterator[tuple[int, dict[Chunk, Captures]]]:
         """After each layer, its number and each chunk's captures. The next layer reuses their arrays."""
@@ -41,7 +43,7 @@ class Pass:
             self._report(layer)
             if not (groups := [group for group in self.groups if group.leave_dropped()]) and not self._data_parallel:
                 return
-            run_layer(layer, self._weights, groups, self._states, self.check, self._data_parallel)
+            run_layer(layer, self._weights, groups, self._states, self._activations, self.check, self._data_parallel)
             for group in groups:
                 look_ahead(layer, self._weights, group)
             captured = {own.chunk: capture(layer, group, own) for group in groups for own in group.leave_dropped()}
@@ -53,7 +55,7 @@ class Pass:
 
     def join(self, chunks: list[Chunk], layer: int, entering: Callable[[Chunk], Captures]) -> None:
         """Between two layers, add chunks that go on from another's activations."""
-        embedding.restore(groups := list(grouped(chunks)), layer, entering)
+        embedding.restore(groups := list(grouped(chunks)), self._activations, layer, entering)
         self.groups += groups
 
     def logits(self) -> Iterator[tuple[Chunk, int, Float[Array, "rows tokens"]]]:
@@ -61,15 +63,22 @@ class Pass:
 
         Padding rows follow those. Any layers that are left are run first.
         """
+        for group, first_token, logits in self.logits_by_group():
+            for member in group.wanting_logits():
+                own = stages.get_rows(logits, integers(member.start), member.rows) if group.members[1:] else logits
+                yield member.chunk, first_token, own
+
+    def logits_by_group(self) -> Iterator[tuple[Group, int, Float[Array, "rows tokens"]]]:
+        """Likewise, with each member's `logit_rows` from its `start` on."""
         for _ in self.layers():
             pass
-        weights, groups = self._weights, [group for group in self.groups if _wanting_logits(group)]
+        weights, groups = self._weights, [group for group in self.groups if group.wanting_logits()]
         if not groups:
             if any(group.live != group.members for group in self.groups):
                 weights.stop()  # blocks that were read ahead will not be asked for
             return
         with weights.final_norm() as block:
-            for group in groups:
+            for group in self._activations.visit(groups, STREAM):
                 stage = at_sites(stages.final, weights.config.layers - 1, group)
                 group.final = stage(weights.config, group.weights(block), group.stream, _logit_rows(group))
                 group.mlp_in = None
@@ -79,13 +88,7 @@ class Pass:
                 for group in groups:
                     logits = stages.unembed(group.weights(block), group.final)
                     self.check.after_head(group, logits)
-                    for member in _wanting_logits(group):
-                        own = (
-                            stages.get_rows(logits, integers(member.start), member.rows)
-                            if group.members[1:]
-                            else logits
-                        )
-                        yield member.chunk, first_token, own
+                    yield group, first_token, logits
 
 
 def look_ahead(layer: int, weights: LayerSource, group: Group) -> None:
@@ -97,14 +100,10 @@ def look_ahead(layer: int, weights: LayerSource, group: Group) -> None:
         at_sites(stages.final, layer, group)(weights.config, weights.final_weights, group.stream, every_row)
 
 
-def _wanting_logits(group: Group) -> list[Member]:
-    return [member for member in group.leave_dropped() if member.chunk.logit_rows]
-
-
 def _logit_rows(group: Group) -> Int[Array, "rows"]:
     """The rows that need logits, each chunk's moved to its top. The others lie past the end."""
     rows = [group.rows] * group.rows
-    for member in _wanting_logits(group):
+    for member in group.wanting_logits():
         count, stop = member.chunk.logit_rows, member.tokens.stop
         rows[member.start : member.start + count] = range(stop - count, stop)
     return integers(tuple(rows))

@@ -13,8 +13,8 @@ from kimi_k3.offload.paging.forms import LeasedBlock
 from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner import pullbacks, stages
 from kimi_k3.offload.runner.hooks import at_sites
-from kimi_k3.offload.runner.layer import choice_arguments
 from kimi_k3.offload.runner.reverse_experts import Choices, ReverseExperts
+from kimi_k3.offload.runner.routing import choice_arguments
 from kimi_k3.offload.runner.tape import Tape
 
 

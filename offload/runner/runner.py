@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.images import PlacedImage
-from kimi_k3.kernels.library import for_decoding
+from kimi_k3.kernels.names import for_decoding
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.machine.settings import Settings
@@ -24,6 +24,7 @@ from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.groups import grouped
 from kimi_k3.offload.runner.loop import Pass
+from kimi_k3.offload.runner.offloading import Activations, OffloadedActivations
 from kimi_k3.offload.runner.programs import Programs
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.runner.states import SequenceState, StateStore
@@ -37,6 +38,7 @@ class Runner:
         self._compiled: set[np.dtype[Any]] = set()
         self._compiler = ThreadPoolExecutor(1, "kimi-k3-compile")
         self._programs = Programs()
+        self._stream_room: int | None = None
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -49,6 +51,7 @@ class Runner:
             raise
 
     def arrange(self, plan: Plan) -> None:
+        self._stream_room = plan.gpu.stream_room if plan.gpu else None
         with self.working():
             self.weights.arrange(plan, self.terminal)
 
@@ -71,11 +74,16 @@ class Runner:
         self._programs.make_room()
         with self.working(), self.terminal.task(task, self.config.layers) as report:
             first_layer = resume[0] if resume else 0
-            self.weights.begin_pass(first_layer, any(chunk.logit_rows for chunk in chunks), again)
-            groups = list(grouped(chunks))
-            embedding.restore(groups, *resume) if resume else embedding.embed(self.weights, groups)
-            yield (running := Pass(self.weights, groups, states, first_layer, data_parallel, report))
+            groups, activations = list(grouped(chunks)), self._activations()
+            with_shared = data_parallel or not all(group.cpu.shared for group in groups)
+            self.weights.begin_pass(first_layer, any(chunk.logit_rows for chunk in chunks), again, with_shared)
+            if resume:
+                embedding.restore(groups, activations, *resume)
+            else:
+                embedding.embed(self.weights, groups, activations)
+            yield (running := Pass(self.weights, groups, states, activations, first_layer, data_parallel, report))
             running.check.settle()
+            self.weights.end_pass()
         if not data_parallel and self.settings.hosts.count > 1:  # or they could go on from different tokens
             digests = [zlib.crc32(np.asarray(group.stream.total).tobytes()) for group in groups]
             self.settings.hosts.agree({"their arithmetic, so their processors are not alike": digests})
@@ -129,3 +137,8 @@ class Runner:
         self.weights.release()
         self.weights.reader.close()
         self._compiler.shutdown(cancel_futures=True)
+
+    def _activations(self) -> Activations:
+        if self._stream_room is None or not (self.settings.gpu and self.settings.gpu.driver):
+            return Activations()
+        return OffloadedActivations(self.config, self.settings.gpu.driver, self._stream_room)

@@ -1,7 +1,4 @@
-"""Applying routed experts one at a time, in programs of a fixed shape: the way of plain JAX and of a GPU.
-
-Nothing is sent to the device for a single expert: on a GPU it would queue behind the experts' own copies.
-"""
+"""Applying routed experts one at a time, in programs of a fixed shape: the way of plain JAX."""
 
 from dataclasses import replace
 from typing import Any
@@ -20,11 +17,9 @@ from kimi_k3.offload.runner.expert_routes import Route, Sum, sorted_choices
 class DecodedToken:
     """One decoded token. Its experts may come in any order, since they are added in the order of its route."""
 
-    def __init__(self, config: Config, route: Route, per_call: int) -> None:
-        """Experts are held until there are `per_call` of them, and then applied in one call."""
-        self._config, self._route, self._per_call = config, route, per_call
+    def __init__(self, config: Config, route: Route) -> None:
+        self._config, self._route = config, route
         self._chosen = set(route.ids[route.weights != 0].tolist())
-        self._held: dict[int, Packed] = {}
         self._outputs: dict[int, Float[Array, "1 latent"]] = {}
 
     def put_input(self, place: int, z: Float[Array, "1 latent"]) -> None:
@@ -32,17 +27,13 @@ class DecodedToken:
 
     def apply(self, arrived: dict[int, Packed]) -> Any:
         for expert in (expert for expert in arrived if expert in self._chosen):
-            self._held[expert] = _on(self._route.kernels, arrived[expert])
-            if len(self._held) == min(self._per_call, len(self._chosen) - len(self._outputs)):
-                outputs = stages.experts(self._config, list(self._held.values()), self._z)
-                self._outputs.update(zip(self._held, outputs, strict=True))
-                self._held = {}
+            self._outputs[expert] = stages.expert(self._config, _on(self._route.kernels, arrived[expert]), self._z)
         return [self._outputs.get(expert) for expert in arrived]
 
     def get_sum(self, place: int) -> Sum:
         route, unused = self._route, next(iter(self._outputs.values()), self._z)  # its weight is zero
         outputs = [self._outputs.get(expert, unused) for expert in route.ids[0].tolist()]
-        total, norms = stages.weighted_sum(outputs, route.weights if route.on_device is None else route.on_device)
+        total, norms = stages.weighted_sum(outputs, route.weights)
         return Sum(total, np.asarray(norms) if route.with_norms else None)
 
 

@@ -16,6 +16,7 @@ from kimi_k3.edits import ByLayer, Edit, Edits, listed, trace_edits
 from kimi_k3.errors import K3Error, in_brief
 from kimi_k3.kernels import is_native
 from kimi_k3.kernels.quantize import ROUNDINGS
+from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
 from kimi_k3.offload.machine.settings import CHUNK_ROWS
 from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Rounded, Simulated
 from kimi_k3.policies import Ablation
@@ -24,7 +25,7 @@ from kimi_k3.sites import layer_ranges
 from kimi_k3.terms import parse_policy
 from kimi_k3.traced import digest_of, digest_of_all, distinct
 
-ARITHMETIC = 2  # raised by each release that changes the bits of some result
+ARITHMETIC = 3  # raised by each release that changes the bits of some result
 NUMERICS: dict[str, np.dtype[Any]] = {"exact": np.dtype(np.float32), "approx": np.dtype(ml_dtypes.bfloat16)}
 BACKBONES: dict[str, Rounded] = {
     "original": frozenset(),
@@ -46,11 +47,13 @@ class Variant:
     edits: str = ""  # the sites that are edited
     digest: str = ""  # of what those two do
     quantized: str = ""  # the classes of tensors whose quantisation is simulated, with their formats
+    on_cpu: str = ""  # what the CPU multiplies of each decoded token, beside a GPU
 
     def __str__(self) -> str:
         name = f"{self.numerics}, {self.backbone} backbone, top-{self.top_k}, {self.kernels} kernels on {self.device}"
         name += f", policy {self.policy}" * bool(self.policy) + f", edits of {self.edits}" * bool(self.edits)
         name += f", {self.quantized} simulated" * bool(self.quantized)
+        name += f", decoding with the CPU for {self.on_cpu}" * bool(self.on_cpu)
         return name if self.as_released else f"{name} (differs from the released model)"
 
     def continues(self, earlier: "Variant") -> bool:
@@ -103,6 +106,7 @@ class RunSpec:
     edits: FrozenEdits = FrozenEdits()
     simulated: tuple[Simulated, ...] = ()
     by_layer: tuple[TopK | FrozenPolicy, ...] = ()  # see `layered`
+    cpu: CPUShare = NO_SHARE
 
     def policy_in(self, layer: int) -> TopK | FrozenPolicy:
         return self.by_layer[layer] if self.by_layer else self.policy
@@ -151,6 +155,7 @@ class RunSpec:
             self.policy if top_k is None else TopK(TopK(top_k).count(config)),
             self.edits,
             self.simulated,
+            cpu=self.cpu,
         )
 
     def with_routing(
@@ -198,7 +203,7 @@ class RunSpec:
         both = digest_of(digest + self.edits.digest) if name or sites else ""
         form = self.numerics, self.backbone, self.top_k, self.kernels, platform, released
         quantized = (f"{own.kind}:{own.format}@{layer_ranges(sorted(own.layers), '+')}" for own in self.simulated)
-        return Variant(*form, name, sites, both, ", ".join(quantized))
+        return Variant(*form, name, sites, both, ", ".join(quantized), str(self.cpu))
 
 
 def released_spec(config: Config, kernels: str) -> RunSpec:

@@ -46,6 +46,7 @@ unembed = stage(model.unembed)
 embed_patches = stage(vision.embed)
 vision_block = stage(vision.block, static_argnames="config", donate_argnames="x")
 project = stage(vision.project, static_argnames="config")
+add = stage(jnp.add)
 copy = stage(partial(jax.tree.map, jnp.copy))
 
 
@@ -103,11 +104,32 @@ def choose(
     return replace(routing, scores=replace(routing.scores, tokens=None, positions=None))  # so that none need be sent
 
 
+@partial(stage, static_argnames=("config", "policy"))
+def route(
+    config: Config, policy: router.TopK, weights: router.RouterWeights, x: Float[Array, "rows width"], live: Array
+) -> tuple[Float[Array, "rows experts"], tuple[Int[Array, "rows k"], Float[Array, "rows k"]]]:
+    """The router's logits and a whole group's choices. Rows that are not `live` get weights of 0."""
+    logits = jax.lax.optimization_barrier(router.router_logits(weights, x))
+    at: Any = 0, None, None
+    routing = router.choose(config, policy, weights.bias, logits, At(*at))
+    return logits, (routing.ids, jnp.where(live[:, None], routing.weights, 0))
+
+
+@partial(stage, static_argnames="count")
+def first_columns(weights: Float[Array, "rows k"], count: int) -> Float[Array, "rows k"]:
+    """The others become 0."""
+    return jnp.where(jnp.arange(weights.shape[1]) < count, weights, 0)
+
+
+@stage
+@hooked
+def visit_shared(output: Float[Array, "rows width"], sites: Sites = NO_SITES) -> Float[Array, "rows width"]:
+    return sites("shared_out", output)
+
+
 @partial(stage, static_argnames="config")
-def experts(config: Config, group: list[Packed], z: Float[Array, "1 latent"]) -> list[Float[Array, "1 latent"]]:
-    """Barriers keep XLA from fusing one expert with another, so each has the bits that it has alone."""
-    apart = jax.lax.optimization_barrier if group[1:] else lambda values: values
-    return [apart(moe.expert(config, packed.unpack(), own)) for packed, own in (apart((one, z)) for one in group)]
+def expert(config: Config, packed: Packed, z: Float[Array, "1 latent"]) -> Float[Array, "1 latent"]:
+    return moe.expert(config, packed.unpack(), z)
 
 
 @partial(stage, static_argnames=("config", "kernels", "dtype"), donate_argnames=("totals", "norms"))

@@ -16,6 +16,7 @@ from matrices import FORMATS, assert_same_product, random_matrix, random_rows
 
 from kimi_k3.kernels import cpu, library, matmul, with_kernels
 from kimi_k3.kernels.formats import dequantize
+from kimi_k3.kernels.names import for_decoding
 
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[1] / "kernels/native"
@@ -105,7 +106,7 @@ def test_amx_on_emulated_tiles_has_float32_accuracy(sanitized, dtype):
 def test_neon_has_the_bits_of_this_cpu(sanitized, tmp_path):
     require("aarch64-linux-gnu-g++", "qemu-aarch64")
     command = "qemu-aarch64", build(tmp_path, "aarch64-linux-gnu-g++", ["-O3", "-static"], {"neon": []}), "neon"
-    sets = {library.for_decoding(kernels) for kernels in library.instruction_sets()}
+    sets = {for_decoding(kernels) for kernels in library.instruction_sets()}
     for form, shape in itertools.product(FORMATS, [(3, 20), (37, 1100)]):
         x = random_rows(140, matrix := random_matrix(form, *shape))
         result = multiplied(command, form, matrix, x, (1, 2, 3, 4, 5, 6, 7, 23))

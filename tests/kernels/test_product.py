@@ -12,7 +12,6 @@ from kimi_k3.kernels import (
     choose_kernels,
     cpu,
     cpu_rows,
-    gpu,
     library,
     matmul,
     matmul_by_head,
@@ -20,7 +19,9 @@ from kimi_k3.kernels import (
     plain,
     with_kernels,
 )
+from kimi_k3.kernels.cuda import terms
 from kimi_k3.kernels.formats import dequantize
+from kimi_k3.kernels.names import CUDA
 
 product = jax.jit(matmul)
 SETS = library.instruction_sets()
@@ -81,15 +82,15 @@ def test_the_product_for_tensor_cores_has_float32_accuracy(form, rows):
     matrix = random_matrix(form, 50, 640)
     x, weights = random_rows(rows, matrix), np.asarray(dequantize(matrix), np.float64)
     for stored in (matrix, in_windows(matrix, offset=3)):
-        assert_same_product(product(x, with_kernels(stored, gpu.CUDA)), x @ weights.T)
+        assert_same_product(product(x, with_kernels(stored, CUDA)), x @ weights.T)
 
 
 def test_three_bf16_add_up_to_a_float32():
     x = np.random.default_rng(0).standard_normal(10_000, np.float32) * np.logspace(-20, 20, 10_000, dtype=np.float32)
-    np.testing.assert_array_equal(sum(np.asarray(term, np.float64) for term in jax.jit(gpu.split)(x)), x)
+    np.testing.assert_array_equal(sum(np.asarray(term, np.float64) for term in jax.jit(terms.split)(x)), x)
 
 
-@pytest.mark.parametrize("kernels", [SETS[0], gpu.CUDA])
+@pytest.mark.parametrize("kernels", [SETS[0], CUDA])
 def test_a_new_format_is_multiplied_by_plain_jax(kernels):
     values = np.random.default_rng(0).standard_normal((4, 64), np.float32)
     matrix = SimpleNamespace(shape=(4, 64), kernels=kernels, rows=lambda start, count: jnp.array(values))
@@ -150,7 +151,7 @@ def test_the_gradient_is_a_transposed_product_with_float32_accuracy(form):
     matrix, rng = random_matrix(form, 301, 600), np.random.default_rng(0)
     gradient = rng.standard_normal((270, 301), np.float32) * (np.arange(270) % 50 > 0)[:, None]
     true = gradient @ np.asarray(dequantize(matrix), np.float64)
-    for kernels in (*SETS, gpu.CUDA):
-        own = with_kernels(matrix if kernels == gpu.CUDA else in_windows(matrix, offset=3), kernels)
+    for kernels in (*SETS, CUDA):
+        own = with_kernels(matrix if kernels == CUDA else in_windows(matrix, offset=3), kernels)
         back = jax.jit(lambda x, own, gradient: jax.vjp(lambda x: matmul(x, own), x)[1](gradient)[0])
         assert_same_product(back(random_rows(270, matrix), own, gradient), true)

@@ -12,7 +12,7 @@ from matrices import assert_same_product, random_matrix
 from kimi_k3 import attnres, kda, mla, moe
 from kimi_k3.experiments.bench.synthetic import K3
 from kimi_k3.kernels import Window, cpu, library
-from kimi_k3.ops import MLPWeights, rms_norm, tuned
+from kimi_k3.ops import MLPWeights, rms_norm
 
 KERNELS = library.instruction_sets()[0]
 
@@ -45,10 +45,9 @@ def test_attention_over_depth(layer):
 def test_latent_attention_in_several_runs_of_keys(dtype, position, tokens):
     state = mla.MLAState(jnp.asarray(normal(8448, 21), dtype), jnp.int32(position + tokens))
     query, positions = normal(tokens + 3, 35, 21), position + np.arange(tokens + 3, dtype=np.int32)
-    both = [partial(function, latent_size=17) for function in (mla._attention_kernel, mla.causal_attention)]
-    assert_agree(lambda *given, kernels: tuned(kernels, *both, *given), query, positions, state, rows=slice(tokens))
+    assert_agree(partial(mla.attend_latents, latent_size=17), query, positions, state, rows=slice(tokens))
 
-    attend = jax.jit(partial(tuned, KERNELS, *both))
+    attend = jax.jit(partial(mla.attend_latents, latent_size=17, kernels=KERNELS))
     whole, last = attend(query, positions, state), slice(tokens - 1, tokens)
     np.testing.assert_array_equal(attend(query[last], positions[last], state), whole[last])
     assert not np.asarray(whole)[tokens:].any()

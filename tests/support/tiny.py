@@ -56,6 +56,9 @@ class Driver:
 
     get = staticmethod(jax.device_get)
 
+    def read(self, array, target):
+        target[...] = array
+
     def put(self, tree):
         return jax.tree.map(
             lambda values: _slow_copy(jax.device_put(values)) if values.dtype == np.uint8 else jnp.array(values.copy()),
@@ -63,14 +66,23 @@ class Driver:
         )
 
 
-def quiet(folder=K3, gpu=None, **options):
+def nvidia():
+    """For `quiet`: a stand-in, unless there is a real one."""
+    return None if jax.default_backend() == "gpu" else "nvidia"
+
+
+def standing_in(gpu):
     """With `gpu`, the CPU stands in for an NVIDIA or an Apple GPU."""
     open_devices = settings.open_devices
 
     def with_gpu(*arguments):
         return open_devices(*arguments)[0], GPU(10**10, 0, Driver()) if gpu == "nvidia" else GPU()
 
-    with mock.patch.object(settings, "open_devices", with_gpu if gpu else open_devices):
+    return mock.patch.object(settings, "open_devices", with_gpu if gpu else open_devices)
+
+
+def quiet(folder=K3, gpu=None, **options):
+    with standing_in(gpu):
         return load(folder, progress=False, **options)
 
 

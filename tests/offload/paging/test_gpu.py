@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tiny import Driver, close, edit_tensor, expected, ids, quiet, squeezed
 
 from kimi_k3 import K3Error
-from kimi_k3.kernels.gpu import CUDA
+from kimi_k3.kernels.names import CUDA
 from kimi_k3.offload import load
 from kimi_k3.offload.machine import devices
 from kimi_k3.offload.machine.devices import GPU

@@ -59,7 +59,7 @@ def test_a_decoded_layer_makes_few_calls_and_one_wait(requests, monkeypatch):
     model = in_memory(quiet())
     layers = counts(model, [ask(model, [n, 7]) for n in range(requests)], 2, monkeypatch)
     for seen in layers[KDA], layers[MLA]:
-        assert (seen["stages"], seen["waits"]) == (9 + 2 * requests, 1)
+        assert (seen["stages"], seen["waits"]) == (9 + requests, 1)
         assert (seen["k3_multiply"], seen["k3_apply_experts"]) == (7, 1)
     assert (layers[KDA]["k3_delta_rule"], layers[MLA]["k3_attend"]) == (requests, requests)
 

@@ -22,4 +22,7 @@ def test_short_chunks_take_few_rows_and_decoding_has_its_own_groups_and_kernels(
 
 
 def test_other_kernels_keep_one_shape_for_a_chunk():
-    assert layout("cuda", [(5, 512), (7, 512), (1, 1), (1, 1)]) == [("cuda", n, [(0, n)]) for n in (512, 512, 1, 1)]
+    assert layout("cuda", [(5, 512), (7, 512), (1, 1), (1, 1)]) == [
+        *[("cuda", 512, [(0, 512)])] * 2,
+        ("cuda decoding", 8, [(0, 1), (1, 1)]),
+    ]

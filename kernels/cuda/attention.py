@@ -1,0 +1,173 @@
+"""Flash attention for a chunk of an MLA prompt.
+
+With hundreds of queries, it is less work to expand the cache into each head's keys and values than to attend in the
+latent's own space. So a block of the cache is expanded, and then folded into a running softmax, and then the next.
+
+In float32, both sides of a product have several terms. Two float16 a side take three products where three bf16 take
+six, so queries, keys, values and shares are scaled by powers of two into float16's range. The shared key has no bound
+that is known beforehand, and keeps its bf16 terms.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Int
+
+from kimi_k3.kernels.cuda import terms, tiled_product
+from kimi_k3.kernels.cuda.products import PROMPT
+from kimi_k3.kernels.cuda.terms import Terms
+from kimi_k3.kernels.cuda.tiles import Schedule, Span, assemble, is_hopper, is_interpreted, launch, read, side, write
+from kimi_k3.kernels.formats import Dense, Matrix, unscaled
+
+EXPANDED_KEYS = 4096  # at a time
+HALF_PEAK = 14  # what is split into float16 is first scaled to less than 2 to this power
+
+
+class Blocks(NamedTuple):
+    queries: int
+    keys: int
+    schedule: Schedule
+
+
+# For Hopper, and then for other GPUs.
+BLOCKS = {
+    "bfloat16": (Blocks(128, 64, Schedule(8, 3)), Blocks(64, 32, Schedule(4, 2))),
+    "float32": (Blocks(128, 64, Schedule(8, 1)), Blocks(32, 16, Schedule(2, 1))),
+}
+
+
+class Softmax(NamedTuple):
+    """Over the keys so far. Scores are in bits, since the GPU's exponential has base 2."""
+
+    peak: Float[Array, "heads tokens"]
+    mass: Float[Array, "heads tokens"]
+    weighted: Float[Array, "heads tokens value"]
+
+
+class Queries(NamedTuple):
+    own: Terms  # [heads, tokens, key]
+    shared: Terms  # [heads, tokens, shared]
+    unit: Float[Array, "heads tokens"]  # that both have been divided by
+
+
+def attend(
+    own: Float[Array, "tokens heads key"],
+    shared: Float[Array, "tokens heads shared"],
+    cache: Float[Array, "capacity entry"],
+    position: Int[Array, ""],
+    expand: Matrix,
+    longest: Float[Array, ""],
+) -> Float[Array, "tokens heads value"]:
+    """Causal attention for tokens from `position` on. No latent in the cache is longer than `longest`."""
+    (tokens, heads, key_size), latent_size, tiling = own.shape, expand.shape[1], PROMPT[cache.dtype.name]
+    weights, scales = (part.reshape(heads, -1, *part.shape[1:]) for part in unscaled(expand))
+    value_size, is_exact = weights.shape[1] - key_size, cache.dtype == jnp.float32
+    size, split = side(max(key_size, value_size)), terms.split_halves if is_exact else _rounded
+    blocks = BLOCKS[cache.dtype.name][not (is_hopper() and size <= 128)]
+    if is_exact:
+        fit = _fitting(longest * jnp.linalg.norm(weights.astype(jnp.float32), axis=-1))
+        weights, scales = weights * fit[..., None].astype(weights.dtype), scales / fit
+    weights = jnp.stack([_padded(part, 1, size) for part in jnp.split(weights, [key_size], axis=1)], axis=1)
+
+    rows = tokens + -tokens % blocks.queries
+    own, shared = (_padded(x, 0, rows).swapaxes(0, 1) for x in (own * scales[:, :key_size], shared))
+    fit = _fitting(jnp.abs(own).max(axis=-1, keepdims=True)) if is_exact else jnp.ones_like(own[..., :1])
+    shared = _padded(shared * fit, 2, side(shared.shape[2])).astype(cache.dtype)
+    queries = Queries(split(_padded(own * fit, 2, size)), terms.split(shared), math.log2(math.e) / fit[..., 0])
+
+    keys = min(EXPANDED_KEYS, len(cache) + -len(cache) % tiling.rows)
+    cache = _padded(cache, 0, len(cache) + -len(cache) % keys)
+
+    def include(number: Array, softmax: Softmax) -> Softmax:
+        latents, shared_keys = jnp.split(jax.lax.dynamic_slice_in_dim(cache, number * keys, keys), [latent_size], 1)
+        first = position - number * keys  # the first query's place in this block
+        owners = jnp.where(jnp.arange(0, keys, tiling.rows) < first + rows, 0, -1)
+        stack, each = Dense(weights.reshape(1, -1, latent_size)), terms.split(latents)
+        expanded = tiled_product.multiply(each, stack, len(each), owners, tiling, split)
+        entries = expanded, terms.split(_padded(shared_keys, 1, shared.shape[2]))
+        return _fold(softmax, queries, entries, first, split, blocks)
+
+    softmax = jax.lax.fori_loop(0, len(cache) // keys, include, _empty(heads, rows, size))
+    return (softmax.weighted / softmax.mass[..., None]).swapaxes(0, 1)[:tokens, :, :value_size] * scales[:, key_size:]
+
+
+def _fold(
+    softmax: Softmax, queries: Queries, entries: Any, first: Array, split: Callable[[Array], Terms], blocks: Blocks
+) -> Softmax:
+    """Take in one block. It has sums of its own, since the tensor cores' errors add up along a sum."""
+    heads, rows, size = softmax.weighted.shape
+
+    def kernel(same: Softmax, queries: Queries, entries: Any, first: Any, *softmax: Any) -> None:
+        head, tokens = pl.program_id(1), Span(pl.program_id(0), blocks.queries)
+        (expanded, shared_keys), top = entries, first[0] + tokens.number * tokens.size
+        steps, whole, narrow = expanded[0].shape[1] // blocks.keys, Span(0, size), Span(0, shared_keys[0].shape[1])
+
+        @pl.when(top + tokens.size > 0)
+        def _() -> None:
+            own = [read(term, head, tokens, whole) for term in queries.own]
+            shared = [read(term, head, tokens, narrow) for term in queries.shared]
+            unit = read(queries.unit, head, tokens)
+
+            def include(step: Array, running: Softmax, masked: bool) -> Softmax:
+                keys = Span(step, blocks.keys)
+                key, value = ([read(term, 0, keys, Span(2 * head + n, size)) for term in expanded] for n in (0, 1))
+                scores = terms.dot(shared, [read(term, keys, narrow) for term in shared_keys], (1, 1))
+                scores = terms.dot(own, key, (1, 1), scores)
+                if masked:
+                    seen = step * keys.size + jnp.arange(keys.size)[None] <= top + jnp.arange(tokens.size)[:, None]
+                    scores = jnp.where(seen, scores, -jnp.inf)
+                peak = jnp.maximum(running.peak, unit * scores.max(axis=1))
+                shares = _exp2(scores, unit[:, None], -peak[:, None])
+                shares = shares * 2.0**HALF_PEAK if key[0].dtype == jnp.float16 else shares
+                rescale = jnp.exp2(running.peak - peak)
+                weighted = terms.dot(split(shares), value, (1, 0), rescale[:, None] * running.weighted)
+                return Softmax(peak, rescale * running.mass + shares.sum(axis=1), weighted)
+
+            clear = jnp.minimum(jax.lax.div(jnp.maximum(top, 0), blocks.keys), steps)
+            stop = jnp.minimum(jax.lax.div(top + tokens.size - 1, blocks.keys) + 1, steps)
+            earlier = read(softmax[0], head, tokens)
+            new = _empty(tokens.size, size)._replace(peak=earlier)
+            new = jax.lax.fori_loop(0, clear, partial(include, masked=False), new)
+            new = jax.lax.fori_loop(clear, stop, partial(include, masked=True), new)
+            rescale = jnp.exp2(earlier - new.peak)
+            write(softmax[0], head, tokens, values=new.peak)
+            write(softmax[1], head, tokens, values=rescale * read(softmax[1], head, tokens) + new.mass)
+            weighted = rescale[:, None] * read(softmax[2], head, tokens, whole) + new.weighted
+            write(softmax[2], head, tokens, whole, values=weighted)
+
+    results, grid = [jax.ShapeDtypeStruct(own.shape, own.dtype) for own in softmax], (rows // blocks.queries, heads)
+    call = launch(kernel, grid, results, blocks.schedule, input_output_aliases={0: 0, 1: 1, 2: 2}, name="attend")
+    return Softmax(*call(softmax, queries, entries, first.astype(jnp.int32)[None]))
+
+
+def _empty(*shape: int) -> Softmax:
+    return Softmax(
+        jnp.full(shape[:-1], -jnp.inf, jnp.float32), *(jnp.zeros(own, jnp.float32) for own in (shape[:-1], shape))
+    )
+
+
+def _rounded(x: Array) -> list[Array]:
+    return [x.astype(jnp.bfloat16)]
+
+
+def _exp2(x: Array, factor: Array, offset: Array) -> Array:
+    """`2^(x * factor + offset)`, in two instructions where Triton would take six."""
+    if is_interpreted():
+        return jnp.exp2(x * factor + offset)
+    program = "fma.rn.f32 $0, $1, $2, $3; ex2.approx.ftz.f32 $0, $0;"
+    return assemble(program, "=f,f,f,f", jnp.float32, *jnp.broadcast_arrays(x, factor, offset))
+
+
+def _fitting(bound: Float[Array, "..."]) -> Float[Array, "..."]:
+    """The power of two that brings `bound` to just under 2^HALF_PEAK."""
+    exponent = jnp.clip(HALF_PEAK - jnp.frexp(bound)[1], -60, 60)
+    return jax.lax.bitcast_convert_type((127 + exponent).astype(jnp.int32) << 23, jnp.float32)
+
+
+def _padded(x: Array, axis: int, size: int) -> Array:
+    return jnp.pad(x, [(0, (size - x.shape[axis]) * (own == axis)) for own in range(x.ndim)])

@@ -1,0 +1,46 @@
+"""Float32's accuracy from the tensor cores, which multiply 16-bit floats many times faster than the GPU does float32.
+
+A float32 is the exact sum of three bf16, its terms. BF16, int8 and MXFP4 weights are exact in one. No TF32 is used.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+Terms = Sequence[Array]  # the largest first
+
+
+def count(dtype: Any) -> int:
+    return 1 if dtype == jnp.bfloat16 else 3
+
+
+def split(x: Float[Array, "..."]) -> list[Array]:
+    """Rounded by their bits, since XLA would drop a cast there and back as needless."""
+    terms = []
+    for _ in range(count(x.dtype) - 1):
+        bits = jax.lax.bitcast_convert_type(x, jnp.uint32) + jnp.uint32(0x8000) & jnp.uint32(0xFFFF0000)
+        terms.append(jax.lax.bitcast_convert_type(bits, jnp.float32))
+        x -= terms[-1]
+    return [term.astype(jnp.bfloat16) for term in (*terms, x)]
+
+
+def split_halves(x: Float[Array, "..."]) -> list[Array]:
+    """Two float16 that hold 23 of a float32's 24 bits, if it is scaled to lie well inside float16's range."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.uint32) + jnp.uint32(0x1000) & jnp.uint32(0xFFFFE000)
+    first = jax.lax.bitcast_convert_type(bits, jnp.float32)
+    return [first.astype(jnp.float16), (x - first).astype(jnp.float16)]
+
+
+def dot(left: Terms, right: Terms, axes: tuple[int, int], total: Array | None = None) -> Float[Array, "left right"]:
+    """Add the product to `total`, the smallest pairs of terms first. Pairs too small for float32 are left out."""
+    orders = reversed(range(max(len(left), len(right))))
+    for i, j in ((i, order - i) for order in orders for i in range(order + 1)):
+        if i < len(left) and j < len(right):
+            dimensions = ((axes[0],), (axes[1],)), ((), ())
+            product = jax.lax.dot_general(left[i], right[j], dimensions, preferred_element_type=jnp.float32)
+            total = product if total is None else total + product
+    assert total is not None
+    return total

@@ -1,0 +1,80 @@
+"""Launching a Pallas kernel, and reading and writing tiles of its arrays. A tile's sides are powers of two."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+from jaxtyping import Array
+
+from kimi_k3.kernels import backend
+
+LEAST_SIDE = 16  # of a tile that the tensor cores multiply
+
+
+class Span(NamedTuple):
+    """Along one axis, the tile with this number among tiles of this size."""
+
+    number: Any
+    size: int
+
+
+class Schedule(NamedTuple):
+    warps: int
+    stages: int = 1  # of a loop's loads that are under way at once
+
+
+def launch(
+    kernel: Callable[..., None], grid: tuple[int, ...], results: Any, schedule: Schedule, **options: Any
+) -> Callable[..., Any]:
+    """Each program of the grid is given all the arrays whole: the arguments, and then the results."""
+    compiler = triton.CompilerParams(num_warps=schedule.warps, num_stages=schedule.stages)
+    return pl.pallas_call(kernel, results, grid=grid, compiler_params=compiler, interpret=is_interpreted(), **options)
+
+
+def is_interpreted() -> bool:
+    return backend.platform() != "gpu"
+
+
+def is_hopper() -> bool:
+    """Its programs have 227 kB of shared memory. Every other GPU is given tiles that fit in 99 kB."""
+    return backend.capability() == (9, 0)
+
+
+def assemble(program: str, constraints: str, dtype: Any, *arguments: Array, pack: int = 1) -> Array:
+    """Run PTX on `pack` elements at a time. The interpreter cannot."""
+    results = [jax.ShapeDtypeStruct(arguments[0].shape, dtype)]
+    [result] = triton.elementwise_inline_asm(
+        program, args=arguments, constraints=constraints, pack=pack, result_shape_dtypes=results
+    )
+    return result
+
+
+def side(size: int, most: int | None = None) -> int:
+    """The least side that covers `size`, or else `most`."""
+    whole = max(LEAST_SIDE, pl.next_power_of_2(size))
+    return min(whole, most or whole)
+
+
+def read(ref: Any, *index: Span | Any) -> Array:
+    """What lies past an edge of the array is zero."""
+    view, mask = _view(ref, index)
+    return triton.load(view, mask=mask, other=None if mask is None else jnp.zeros((), ref.dtype))
+
+
+def write(ref: Any, *index: Span | Any, values: Array) -> None:
+    view, mask = _view(ref, index)
+    triton.store(view, values.astype(ref.dtype), mask=mask)
+
+
+def _view(ref: Any, index: tuple[Span | Any, ...]) -> tuple[Any, Array | None]:
+    spans = [(own, length) for own, length in zip(index, ref.shape, strict=True) if isinstance(own, Span)]
+    shape, mask = tuple(own.size for own, _ in spans), None
+    for axis, (own, length) in enumerate(spans):
+        if length % own.size:
+            inside = own.number * own.size + jax.lax.broadcasted_iota(jnp.int32, shape, axis) < length
+            mask = inside if mask is None else mask & inside
+    slices = (pl.ds(own.number * own.size, own.size) if isinstance(own, Span) else jnp.int32(own) for own in index)
+    return ref.at[tuple(slices)], mask

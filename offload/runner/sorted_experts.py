@@ -1,0 +1,75 @@
+"""Applying routed experts with the GPU's kernels, a stack of them at a time.
+
+The GPU sorts the choices. The host only counts them, to know how many calls a stack needs.
+"""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from numpy.typing import NDArray
+
+from kimi_k3.config import Config
+from kimi_k3.kernels.cuda.products import tile_rows
+from kimi_k3.offload.checkpoint.blocks import Packed
+from kimi_k3.offload.disk.buffers import integers
+from kimi_k3.offload.machine.settings import DECODING_EXPERTS, PROMPT_EXPERTS, WINDOW_TILES
+from kimi_k3.offload.memory.footprint import pool_rows
+from kimi_k3.offload.runner import gpu_stages, stages
+from kimi_k3.offload.runner.expert_routes import Route, Sum
+
+
+class SortedExperts:
+    """Groups of one kind, laid end to end in a pool of rows. Their experts must come in ascending order."""
+
+    def __init__(self, config: Config, routes: list[Route]) -> None:
+        self._config, self._routes, first = config, routes, routes[0]
+        *self._starts, rows = np.cumsum([0, *(route.rows for route in routes)]).tolist()
+        self._shape = pool_rows(rows), max(route.ids.shape[1] for route in routes)
+        ids, weights = np.zeros(self._shape, np.int32), np.zeros(self._shape, np.float32)
+        for start, route in zip(self._starts, routes, strict=True):
+            place = slice(start, start + len(route.ids)), slice(route.ids.shape[1])
+            ids[place], weights[place] = route.ids, route.weights
+        size, with_norms = tile_rows(first.kernels, first.dtype), any(route.with_norms for route in routes)
+        choice = (ids, weights) if routes[1:] or first.on_device is None else first.on_device
+        self._table, self._sums = gpu_stages.sort(config, *choice, size, with_norms)
+
+        self._tiles = -(-np.bincount(ids[weights != 0], minlength=config.moe.experts) // size)
+        self._per_stack = 1 if first.simulated else DECODING_EXPERTS if first.is_decoding else PROMPT_EXPERTS
+        self._window = min(WINDOW_TILES, self._per_stack * -(-self._shape[0] // size))
+        self._applied, self._chosen = 0, np.count_nonzero(self._tiles)
+        self._held: dict[int, Packed] = {}
+
+    def put_input(self, place: int, z: Float[Array, "rows latent"]) -> None:
+        if not self._routes[1:]:
+            self._inputs = z
+            return
+        if place == 0:
+            self._inputs = jnp.zeros((self._shape[0], z.shape[1]), z.dtype)
+        self._inputs = stages.put_rows(self._inputs, z, integers(self._starts[place]))
+
+    def apply(self, arrived: dict[int, Packed]) -> Any:
+        for expert in (expert for expert in arrived if self._tiles[expert]):
+            self._held[expert] = arrived[expert]
+            if len(self._held) == min(self._per_stack, self._chosen - self._applied):
+                self._apply_held()
+        return self._sums.totals
+
+    def get_sum(self, place: int) -> Sum:
+        route, start, total = self._routes[place], self._starts[place], self._sums.totals
+        total = stages.get_rows(total, integers(start), route.rows) if self._routes[1:] else total
+        return Sum(total, self._norms[start:][: len(route.ids), : route.ids.shape[1]] if route.with_norms else None)
+
+    def _apply_held(self) -> None:
+        group = list(self._held.values())
+        stack = gpu_stages.stack(group + group[:1] * (self._per_stack - len(group)), self._routes[0].kernels)
+        for number in range(-(-self._tiles[list(self._held)].sum() // self._window)):
+            arguments = self._inputs, self._table, integers((self._applied, number)), self._window
+            self._sums = gpu_stages.apply_window(self._config, stack, *arguments, self._sums)
+        self._applied, self._held = self._applied + len(group), {}
+
+    @functools.cached_property
+    def _norms(self) -> NDArray[np.float32]:
+        return np.asarray(self._sums.norms).reshape(self._shape)

@@ -1,0 +1,166 @@
+"""What a pass does only on an NVIDIA GPU. Without one, the CPU stands in for it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from decoding import ask, forced, forced_logits
+from studies import corpus
+from tiny import K3, close, expected, ids, nvidia, on_instruction_set, quiet, squeezed, standing_in
+
+from kimi_k3 import Edit, K3Error
+from kimi_k3.experiments import ablate, routing
+from kimi_k3.kernels.names import CUDA
+from kimi_k3.offload.generation.request import Sampling
+from kimi_k3.offload.machine.settings import Settings
+from kimi_k3.offload.memory.planner import Planner
+from kimi_k3.offload.paging import source
+from kimi_k3.offload.paging.link import Link
+from kimi_k3.offload.runner import layer, offloading, routed_experts
+
+EXPERT_BYTES, ROOMY = 3 * 64 * 32 * 17 // 32, 10**8
+STEPS = expected()["prompt5.greedy_ids"][:4].tolist()
+
+
+def decoded(model, others=0, **options):
+    requests = [forced(model, ids("prompt5"), [token + n for token in STEPS], **options) for n in range(1 + others)]
+    stats = model.runtime.run(requests)
+    return forced_logits(requests[0]), stats
+
+
+@pytest.mark.slow
+def test_resident_experts_need_no_routes_on_the_host_and_give_the_bits_of_paged_ones(monkeypatch):
+    on_instruction_set(CUDA, monkeypatch)
+    paged, _ = decoded(squeezed(0, gpu=nvidia()))
+    close(paged, expected()["prompt5.greedy_logits"][: len(paged)], 1e-3)
+    read, decoding = routed_experts.read_routes, []
+    monkeypatch.setattr(routed_experts, "read_routes", lambda *a: decoding.append(a[2].is_decoding) or read(*a))
+    model = quiet(gpu=nvidia())
+    for others in 0, 2:
+        logits, stats = decoded(model, others)
+        np.testing.assert_array_equal(logits, paged)
+    assert decoding and not any(decoding)
+    assert stats.link_bytes == 0
+    assert model.generate([1], max_tokens=3, ignore_eos=True).stats.expert_card_hits == 3 * 8 * 4
+    np.testing.assert_array_equal(decoded(squeezed(0, gpu=nvidia(), cpu_experts=0.01), 2)[0], paged)
+
+
+@pytest.mark.parametrize("kernels", ["auto", pytest.param(CUDA, marks=pytest.mark.slow)])
+def test_the_cpus_share_follows_no_cache_and_no_batch(monkeypatch, kernels):
+    if kernels == CUDA:
+        on_instruction_set(CUDA, monkeypatch)
+    options = {"gpu": nvidia(), "cpu_experts": 0.5, "cpu_shared_experts": True}
+    logits, _ = decoded(roomy := quiet(**options))
+    close(logits, expected()["prompt5.greedy_logits"][: len(logits)], 1e-3)
+    assert "0.5 of the routed experts and the shared experts" in str(roomy.variant)
+    assert not roomy.variant.continues(quiet(gpu=nvidia()).variant)
+    for model, others in (roomy, 2), (squeezed(0, **options), 0), (squeezed(ROOMY, gpu_spare_bytes=0, **options), 2):
+        np.testing.assert_array_equal(decoded(model, others)[0], logits)
+
+
+def test_the_cpus_share_does_not_cross_the_link():
+    def a_tokens_bytes(**options):
+        model = squeezed(ROOMY, gpu_spare_bytes=0, gpu=nvidia(), **options)
+        few, more = (model.generate([1], max_tokens=n, ignore_eos=True).stats.link_bytes for n in (2, 3))
+        blocks, kept = model.runtime.runner.weights.index.backbone, model.runtime.outlook()[1].gpu.resident
+        return more - few - sum(block.nbytes for n, block in enumerate(blocks) if n not in kept), blocks[3]
+
+    assert a_tokens_bytes(cpu_experts=0.75)[0] == 8 * EXPERT_BYTES
+    extra, block = a_tokens_bytes(cpu_experts=1, cpu_shared_experts=True)
+    assert extra == -8 * (block.nbytes - block.part(shared=None).nbytes) < 0
+
+
+def test_sites_reach_the_cpus_share():
+    options = {"edits": [Edit.zero("shared_out@2")], "capture": ["shared_out@3", "expert_out@3"], "max_tokens": 3}
+    alone, both = (
+        quiet(gpu=nvidia(), **share).generate(ids("prompt5"), ignore_eos=True, **options)
+        for share in ({}, {"cpu_experts": 0.5, "cpu_shared_experts": True})
+    )
+    for site, values in alone.captured.items():
+        assert len(values) == 7
+        close(both.captured[site], values, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"cpu_experts": 11}, "from 0 to 1"),
+        ({"cpu_experts": 0.5, "device": "cpu"}, "none is in use"),
+        ({"cpu_shared_experts": True, "gpu": "nvidia", "kernels": "jax"}, "plain JAX"),
+    ],
+)
+def test_a_share_that_cannot_be_had_is_refused(options, cause):
+    with pytest.raises(K3Error, match=cause):
+        quiet(**options)
+
+
+def test_tokens_are_drawn_without_fetching_the_logits(monkeypatch):
+    def tokens(model):
+        samplings = Sampling(), Sampling(1.0, 0.9, seed=3)
+        requests = [replace(ask(model, ids("prompt5"), 4, logprobs=None), sampling=own) for own in samplings]
+        model.runtime.run(requests)
+        return [request.token_ids for request in requests]
+
+    on_host, fetch, sizes = tokens(quiet(device="cpu")), Settings.fetch, []
+    monkeypatch.setattr(Settings, "fetch", lambda self, own: sizes.extend(a.size for a in own) or fetch(self, own))
+    model = quiet(gpu=nvidia())
+    assert tokens(model) == on_host
+    assert sizes and not any(size % model.config.vocabulary == 0 for size in sizes)
+
+
+def with_room_for_streams(monkeypatch, count):
+    """A GPU that holds every chunk's other activations, but only so many streams. Returns the groups that left it."""
+    spend, allocate, left = Planner.spend, offloading.OffloadedActivations._allocate, []
+
+    def tight(self, needs, *how):
+        roomy = spend(self, needs, *how).gpu.needs
+        least = roomy.minimum_bytes - roomy.least_chunks * roomy.chunk_bytes + roomy.transit_bytes
+        budget = least + roomy.chunks * (roomy.chunk_bytes - roomy.stream_bytes) + count * roomy.stream_bytes
+        gpu = replace(self.settings.gpu, budget_bytes=budget)
+        return spend(Planner(self.index, replace(self.settings, gpu=gpu)), needs, *how)
+
+    monkeypatch.setattr(Planner, "spend", tight)
+    monkeypatch.setattr(offloading.OffloadedActivations, "_allocate", lambda *a: left.append(a[1]) or allocate(*a))
+    return left
+
+
+def test_a_long_prompt_is_read_in_one_pass_with_its_streams_in_host_memory(monkeypatch):
+    tokens = np.resize(ids("prompt150"), 150)
+    prompts = [np.roll(tokens, n) for n in range(14)]
+    roomy = quiet(gpu=nvidia()).logits_batch(prompts, capture=["lens@4"])
+    left = with_room_for_streams(monkeypatch, 4)
+    for ours, theirs in zip(quiet(gpu=nvidia()).logits_batch(prompts, capture=["lens@4"]), roomy, strict=True):
+        np.testing.assert_array_equal(ours.logits, theirs.logits)
+        np.testing.assert_array_equal(ours.captured["lens@4"], theirs.captured["lens@4"])
+    assert len(left) > 2
+    assert ours.stats.passes == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("study", "options"), [(ablate, {"arms": ["k@4-8=2"]}), (routing, {})])
+def test_a_sweep_that_offloads_is_one_wave_with_the_same_results(tmp_path, monkeypatch, study, options):
+    path = corpus(tmp_path, [np.roll(ids("prompt150"), n) for n in range(14)])
+    with standing_in(nvidia()):
+        roomy = study(K3, path, out=tmp_path / "roomy", progress=False, **options)
+        left = with_room_for_streams(monkeypatch, 2)
+        tight = study(K3, path, out=tmp_path / "tight", progress=False, **options)
+    assert left
+    tables = sorted(roomy.out.glob("*.parquet"))
+    assert tables
+    for table in tables:
+        assert (tight.out / table.name).read_bytes() == table.read_bytes()
+
+
+def test_a_large_sweep_sends_its_experts_while_it_attends(tmp_path, monkeypatch):
+    events, send, attend = [], Link.send_experts, layer.attend
+    monkeypatch.setattr(Link, "send_experts", lambda *a: events.extend(["copy"] * len(a[1])) or send(*a))
+    monkeypatch.setattr(layer, "attend", lambda *a: events.append(a[1]) or attend(*a))
+    path, results = corpus(tmp_path, [np.roll(ids("prompt150"), n) for n in range(8)]), []
+    for name, choices in ("early", source.CHOICES_FOR_ALL), ("late", 10**9):
+        monkeypatch.setattr(source, "CHOICES_FOR_ALL", choices)
+        events.clear()
+        with standing_in(nvidia()):
+            study = ablate(K3, path, out=tmp_path / name, top_k=[2], progress=False)
+        turns = [events[events.index(n) : len(events) - events[::-1].index(n)] for n in range(9)]
+        results.append((any("copy" in turn for turn in turns), study.summary["arms"][1]["kl_mean"]))
+    assert results == [(True, results[0][1]), (False, results[0][1])]
