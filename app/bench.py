@@ -14,6 +14,7 @@ from kimi_k3.experiments.bench.matmul import MANY, bench_matmul
 from kimi_k3.experiments.bench.passes import WORKS, PassTime, bench_passes
 from kimi_k3.experiments.bench.sharing import bench_sharing
 from kimi_k3.experiments.bench.sweep import bench_sweep
+from kimi_k3.experiments.bench.ways import describe_ways
 from kimi_k3.kernels import PLAIN, choose_kernels, is_native, library
 from kimi_k3.kernels.names import for_decoding
 from kimi_k3.offload.disk.sizes import format_size
@@ -126,7 +127,7 @@ def _decoding(args: Namespace) -> Shown:
         copied, needed = format_size(result.link_bytes_per_token), format_size(result.necessary_link_bytes_per_token)
         rows["Copied"] = f"{copied} a token; {needed} necessary"
         rows["GPU"] = f"{format_size(result.peak_device_bytes)} of arrays in {format_size(result.device_budget_bytes)}"
-    return result, rows
+    return result, rows | {"Ways": result.ways and f"floors, the fastest first. {describe_ways(result.ways)}"}
 
 
 def _sweep(args: Namespace) -> Shown:

@@ -7,6 +7,7 @@ from typing import Any
 from kimi_k3.app.flags import add_command, add_load_options, flag, load_options, print_json, print_rows
 from kimi_k3.app.weights import print_survey
 from kimi_k3.errors import K3Error
+from kimi_k3.experiments.bench.ways import describe_ways
 from kimi_k3.experiments.doctor.installation import Installation, inspect_installation
 from kimi_k3.experiments.doctor.known_answer import NEXT_ID, PROMPT, PROMPT_IDS, KnownAnswer, check_known_answer
 from kimi_k3.experiments.doctor.selfcheck import MEASURES, Check, check_paths
@@ -109,6 +110,7 @@ def _print_installation(found: Installation) -> None:
         "Memory": f"{free} free of {total}; --memory is {format_size(found.budget_bytes)}",
         "GPU": found.device_budget_bytes and f"--device_memory is {format_size(found.device_budget_bytes)}",
         "Disk": f"{format_size(found.free_disk_bytes)} free in {found.home}; {reads} reads",
+        "Ways": found.ways and f"floors of a K3 token from host memory, the fastest first. {describe_ways(found.ways)}",
     }
     print_rows(rows)
     limits = "; ".join(f"{name}: {measure.__name__} within {limit:g}" for name, (measure, limit) in MEASURES.items())

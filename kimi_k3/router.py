@@ -69,8 +69,7 @@ def weigh(
     """The weights that the model gives to these experts, or to those of them that are kept; the rest get 0."""
     weights = jnp.where(keep, jnp.take_along_axis(scores.affinity, ids, axis=-1), 0)
     if config.moe.renormalize and ids.shape[-1] > 1:
-        first, *others = jnp.split(weights, ids.shape[-1], axis=-1)  # XLA's own sum follows the array's shape
-        weights /= sum(others, first) + 1e-20
+        weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
     return config.moe.scaling * weights
 
 

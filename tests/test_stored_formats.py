@@ -18,6 +18,7 @@ from kimi_k3.experiments.sweep.store import Store
 from kimi_k3.offload import download
 from kimi_k3.offload.installer.install import Install
 from kimi_k3.offload.installer.parts import State
+from kimi_k3.offload.runner.spec import ARITHMETIC
 from kimi_k3.terms import parse_policy
 
 
@@ -72,7 +73,7 @@ def test_an_unfinished_sweep(stored, install, capsys):
         path.write_text(json.dumps(then))
     resumed = ablate(install, out=stored / "sweep", **options)
     assert "at layer 3" in capsys.readouterr().err
-    assert [own["version"] for own in resumed.summary["arithmetic"]] == [1, 2]
+    assert [own["version"] for own in resumed.summary["arithmetic"]] == [1, ARITHMETIC]
     for name in ("kl_mean", "expert_bytes_per_token"):
         close(resumed.summary["arms"][1][name], fresh.summary["arms"][1][name], 1e-4)
 

@@ -16,6 +16,7 @@ from absl import logging
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench import pooled, rates
 from kimi_k3.experiments.bench.synthetic import K3, Pool, first_layers
+from kimi_k3.experiments.bench.ways import Way, measure_ways, shared_bytes
 from kimi_k3.offload import load
 from kimi_k3.offload.api.settings import join_first
 from kimi_k3.offload.checkpoint.folder import Checkpoint
@@ -31,7 +32,7 @@ from kimi_k3.offload.machine.hardware import hardware
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.paging.traffic import Traffic
-from kimi_k3.offload.runner.spec import Variant
+from kimi_k3.offload.runner.spec import RunSpec, Variant
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Benchmark:
     device_budget_bytes: int | None
     peak_device_bytes: int | None
     traffic: Traffic
+    ways: list[Way]  # with an NVIDIA GPU
 
 
 def bench(
@@ -114,11 +116,13 @@ def bench(
             for _ in range(tokens):
                 step()
             traffic, timing = copy.deepcopy(runtime.runner.traffic), runtime.engine.timing
-        steps, (necessary, crossing, weights) = timing.step_seconds[1:], _bytes_per_token(index, plan, traffic, tokens)
+        steps = timing.step_seconds[1:]
+        necessary, crossing, weights = _bytes_per_token(index, plan, traffic, tokens, runtime.spec)
         _, peak_device_bytes = settings.peak_bytes()
         del runtime, step
         loaded.close()  # the second probe needs its memory
         disk, memory, link = map(max, before, _probe(settings, files))
+        ways = measure_ways(index, settings, loaded.variant.top_k)
         # The disk has a rate of at least what the run itself drew from it, even if the probes met a slow spell.
         disk = disk and max(disk, traffic.total_bytes / sum(steps))
 
@@ -147,6 +151,7 @@ def bench(
         device_budget_bytes=settings.gpu.budget_bytes if settings.gpu else None,
         peak_device_bytes=peak_device_bytes,
         traffic=traffic,
+        ways=ways,
     )
 
 
@@ -178,11 +183,15 @@ def _backbone_bytes(index: WeightIndex, plan: Plan) -> tuple[int, int, int]:
     return sum(sizes[n] for n in off_gpu - plan.resident), sum(sizes[n] for n in off_gpu), sum(sizes.values())
 
 
-def _bytes_per_token(index: WeightIndex, plan: Plan, traffic: Traffic, tokens: int) -> tuple[int, int, int]:
+def _bytes_per_token(
+    index: WeightIndex, plan: Plan, traffic: Traffic, tokens: int, spec: RunSpec
+) -> tuple[int, int, int]:
     """What had to come from the disk, what had to cross the link, and all the weights used."""
     missed, expert = traffic.expert_demand_reads + traffic.expert_read_ahead, index.expert_bytes
     used, (paged, off_gpu, backbone) = missed + traffic.expert_hits, _backbone_bytes(index, plan)
-    crossing = off_gpu + (used - traffic.expert_card_hits) * expert // tokens if plan.gpu else 0
+    on_cpu = tokens * len(index.config.moe_layers) * (spec.top_k - spec.cpu.first_of(spec.top_k))
+    off_gpu -= shared_bytes(index) * spec.cpu.shared
+    crossing = off_gpu + (used - on_cpu - traffic.expert_card_hits) * expert // tokens if plan.gpu else 0
     return paged + missed * expert // tokens, crossing, backbone + used * expert // tokens
 
 

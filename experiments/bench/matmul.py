@@ -71,6 +71,14 @@ def product_rate(kernels: str, dtype: np.dtype[Any], rows: int) -> float:
     return 2 * rows * COLUMNS * 2 * BLOCKED_ROWS / seconds
 
 
+def expert_rate(kernels: str) -> float:
+    """The bytes a second of MXFP4 that the CPU multiplies by one row."""
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        matrix = _matrix("mxfp4", STREAMED_BYTES // (COLUMNS * 17 // 32), for_decoding(kernels))
+        [seconds] = _race(partial(jax.jit(matmul), jnp.ones((1, COLUMNS)), matrix))
+    return STREAMED_BYTES / seconds
+
+
 def _race(*runs: Callable[[], Array]) -> list[float]:
     """The median seconds of each run, after a round that compiles."""
 

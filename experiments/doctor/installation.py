@@ -9,6 +9,8 @@ from typing import Any
 import psutil
 
 from kimi_k3.errors import K3Error
+from kimi_k3.experiments.bench.synthetic import K3, Pool
+from kimi_k3.experiments.bench.ways import Way, measure_ways
 from kimi_k3.kernels import PLAIN
 from kimi_k3.offload.api.settings import make_settings
 from kimi_k3.offload.disk.buffers import PAGE, allocate
@@ -28,6 +30,7 @@ class Installation:
     home: str
     free_disk_bytes: int
     uncached_reads: bool
+    ways: list[Way]  # of decoding K3 with the int8 backbone, if there is an NVIDIA GPU
 
 
 def inspect_installation(device: str = "auto", device_memory: int | None = None) -> Installation:
@@ -42,6 +45,7 @@ def inspect_installation(device: str = "auto", device_memory: int | None = None)
         home=str(folder),
         free_disk_bytes=shutil.disk_usage(folder).free,
         uncached_reads=_reads_uncached(folder),
+        ways=measure_ways(Pool(K3, "int8").checkpoint.index, settings, K3.moe.top_k) if settings.runs_ahead else [],
     )
 
 

@@ -28,4 +28,5 @@ class Arm:
             "policy_sha256": hashlib.sha256(program.encode()).hexdigest(),
             **({"edits": variant.edits, "edits_sha256": self.spec.edits.digest} if variant.edits else {}),
             **({"quantized": variant.quantized} if variant.quantized else {}),
+            **({"on_cpu": variant.on_cpu} if variant.on_cpu and self.decoding else {}),
         }

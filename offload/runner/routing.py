@@ -32,7 +32,8 @@ def route(config: Config, layer: int, block: LeasedBlock, groups: Iterable[Group
         router = group.weights(block).router
         group.forget_routes()
         if not replays and (policy := _common_policy(config, layer, group)):
-            group.router_logits, group.choice = stages.route(config, policy, router, group.mlp_in, group.live_rows)
+            arguments = group.mlp_in, group.live_rows, group.rows if group.is_decoding else 1
+            group.router_logits, group.choice = stages.route(config, policy, router, *arguments)
             continue
         group.router_logits = stages.router_logits(router, group.mlp_in)
         earlier = None if group.previous_mlp_in is None else stages.router_logits(router, group.previous_mlp_in)
@@ -83,6 +84,8 @@ def _common_policy(config: Config, layer: int, group: Group) -> TopK | None:
     """Top-k treats each row by itself, so one call can serve a whole group. A softmax's sum would follow its shape."""
     policy, *others = {member.chunk.sequence.spec.policy_in(layer) for member in group.live}
     if others or group.kernels == PLAIN or config.moe.softmax or not isinstance(policy, TopK):
+        return None
+    if not group.is_decoding and (group.members[1:] or group.rows != group.members[0].chunk.rows):
         return None
     return None if group.has_hooks and any(group.touches(site, layer) for site in MEMBERS_SITES) else policy
 

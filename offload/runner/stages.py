@@ -104,15 +104,20 @@ def choose(
     return replace(routing, scores=replace(routing.scores, tokens=None, positions=None))  # so that none need be sent
 
 
-@partial(stage, static_argnames=("config", "policy"))
+@partial(stage, static_argnames=("config", "policy", "chunks"))
 def route(
-    config: Config, policy: router.TopK, weights: router.RouterWeights, x: Float[Array, "rows width"], live: Array
+    config: Config, policy: router.TopK, weights: router.RouterWeights, x: Array, live: Int[Array, "rows"], chunks: int
 ) -> tuple[Float[Array, "rows experts"], tuple[Int[Array, "rows k"], Float[Array, "rows k"]]]:
-    """The router's logits and a whole group's choices. Rows that are not `live` get weights of 0."""
-    logits = jax.lax.optimization_barrier(router.router_logits(weights, x))
-    at: Any = 0, None, None
-    routing = router.choose(config, policy, weights.bias, logits, At(*at))
-    return logits, (routing.ids, jnp.where(live[:, None], routing.weights, 0))
+    """The router's logits and the choices of a group of equal chunks. Rows that are not `live` get weights of 0.
+
+    Each chunk is weighed by itself, since XLA's sums follow an array's shape.
+    """
+    apart, at = jax.lax.optimization_barrier, At(0, live, live)
+    logits = apart(router.router_logits(weights, x))
+    routing = router.choose(config, policy, weights.bias, logits, at)
+    each = zip(jnp.split(routing.scores.affinity, chunks), jnp.split(routing.ids, chunks), strict=True)
+    weighed = [apart(router.weigh(config, replace(routing.scores, affinity=own), ids)) for own, ids in each]
+    return logits, (routing.ids, jnp.where(live[:, None], jnp.concatenate(weighed), 0))
 
 
 @partial(stage, static_argnames="count")

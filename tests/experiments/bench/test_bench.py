@@ -14,7 +14,7 @@ from kimi_k3 import K3Error
 from kimi_k3.experiments.bench import context as context_bench
 from kimi_k3.experiments.bench import decoding as bench
 from kimi_k3.experiments.bench import matmul as matmul_bench
-from kimi_k3.experiments.bench import passes, rates, synthetic
+from kimi_k3.experiments.bench import passes, rates, synthetic, ways
 from kimi_k3.experiments.bench import sharing as sharing_bench
 from kimi_k3.experiments.bench import sweep as sweep_bench
 from kimi_k3.kernels import library
@@ -23,6 +23,7 @@ from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.generation.drafts import Draft
 from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.machine.devices import GPU
+from kimi_k3.offload.machine.settings import Settings
 
 EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 
@@ -32,6 +33,7 @@ def small(monkeypatch):
     for module in (bench, context_bench, sharing_bench, sweep_bench):
         monkeypatch.setattr(module, "K3", open_checkpoint(K3).config)
     monkeypatch.setattr(rates, "MEMORY_PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(matmul_bench, "STREAMED_BYTES", 1 << 20)
     monkeypatch.setattr(synthetic, "EXPERT_POOL_BYTES", 100_000)
     monkeypatch.setattr(synthetic, "BACKBONE_POOL_BYTES", 100_000)
 
@@ -198,3 +200,24 @@ def test_passes_that_would_read_the_disk_and_unknown_ones_are_refused():
         passes.bench_passes(K3, expert_cache=0, progress=False)
     with pytest.raises(K3Error, match="'tokens' is not a kind of pass"):
         passes.bench_passes(K3, ["tokens"])
+
+
+@pytest.mark.parametrize(
+    ("gpu_bytes", "link_rate", "fastest"),
+    [
+        (80e9, 46e9, "--cpu_experts 0.688"),
+        (12e9, 46e9, "--cpu_experts 1 --cpu_shared_experts"),
+        (12e9, 6e9, "--device cpu"),
+        (2000e9, 46e9, ""),
+    ],
+)
+def test_the_fastest_way_follows_the_link_and_the_gpus_memory(gpu_bytes, link_rate, fastest):
+    config = replace(synthetic.K3, moe=replace(synthetic.K3.moe, experts=32))
+    limit = None if gpu_bytes > 100e9 else 0
+    machine = Settings(
+        (SimpleNamespace(platform="gpu"),), "cuda", 10**11, 0, limit, True, GPU(int(gpu_bytes), 0, Driver())
+    )
+    found = ways.compare_ways(synthetic.Pool(config, "int8").checkpoint.index, machine, 16, link_rate, 100e9)
+    assert found[0].flags == fastest
+    alone = next(way.floor_seconds for way in found if not way.flags)
+    assert gpu_bytes != 80e9 or alone == pytest.approx(25.8e9 / link_rate, rel=0.01)

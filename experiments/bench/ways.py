@@ -1,0 +1,64 @@
+"""Which way of dividing a token between a GPU and the CPU is fastest here, from the rates of the link and the cores."""
+
+import contextlib
+from dataclasses import dataclass, replace
+
+from kimi_k3.errors import K3Error
+from kimi_k3.experiments.bench import matmul, rates
+from kimi_k3.kernels import PLAIN, choose_kernels
+from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload.machine.cpu_share import CPUShare
+from kimi_k3.offload.machine.settings import Settings
+from kimi_k3.offload.memory import footprint
+from kimi_k3.offload.memory.planner import Planner, Workload
+
+
+@dataclass(frozen=True)
+class Way:
+    flags: str  # none for the GPU alone
+    floor_seconds: float  # of a token whose weights are all in host memory, or on the GPU
+
+
+def measure_ways(index: WeightIndex, settings: Settings, top_k: int) -> list[Way]:
+    """The fastest first. There are none unless one NVIDIA GPU and the CPU both have their kernels."""
+    if not (settings.gpu and settings.gpu.driver) or settings.parallel.count > 1 or settings.kernels == PLAIN:
+        return []
+    if (kernels := choose_kernels("cpu")) == PLAIN:
+        return []
+    return compare_ways(index, settings, top_k, rates.link_rate(settings.gpu.driver), matmul.expert_rate(kernels))
+
+
+def compare_ways(index: WeightIndex, settings: Settings, top_k: int, link_rate: float, cpu_rate: float) -> list[Way]:
+    """The link and the cores work at the same time, so the slower sets the floor. A way must fit the budgets."""
+    config, sizes = index.config, [block.nbytes for block in index.backbone]
+    routed = top_k * len(config.moe_layers) * index.expert_bytes
+    shared = shared_bytes(index)
+
+    def floors(with_shared: bool) -> list[Way]:
+        planner = Planner(index, replace(settings, cpu_share=CPUShare(shared=with_shared)))
+        plan = planner.plan(Workload((footprint.capacity_for(1),), 1, 1, top_k)).gpu
+        assert plan
+        paged = sum(size for block, size in enumerate(sizes) if block not in plan.resident) - shared * with_shared
+        missed, ways = routed * (1 - plan.cache_slots / config.moe.experts), []
+        for share in (count / top_k for count in range(top_k + 1)):
+            seconds = (paged + (1 - share) * missed) / link_rate, (share * routed + shared * with_shared) / cpu_rate
+            flags = [f"--cpu_experts {share:.3g}"] * bool(share) + ["--cpu_shared_experts"] * with_shared
+            ways.append(Way(" ".join(flags), max(seconds)))
+        return ways
+
+    ways = [Way("--device cpu", (sum(sizes) + routed) / cpu_rate)]
+    for with_shared in {False, bool(shared)}:
+        with contextlib.suppress(K3Error):
+            each = floors(with_shared)
+            ways += [min(each, key=lambda way: way.floor_seconds), *each[: not with_shared]]
+    return sorted(set(ways), key=lambda way: (way.floor_seconds, len(way.flags)))
+
+
+def shared_bytes(index: WeightIndex) -> int:
+    """Of all the shared experts."""
+    blocks = (index.backbone[2 * layer + 1] for layer in index.config.moe_layers)
+    return sum(block.nbytes - block.part(shared=None).nbytes for block in blocks)
+
+
+def describe_ways(ways: list[Way]) -> str:
+    return "; ".join(f"{way.flags or 'the GPU alone'}: {way.floor_seconds:.2g} s" for way in ways)
