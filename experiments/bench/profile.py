@@ -11,7 +11,7 @@ from unittest import mock
 
 import jax
 
-from kimi_k3.offload.runner import gpu_stages, stages
+from kimi_k3.offload.runner import fused_stages, gpu_stages, stages
 
 
 @dataclass
@@ -37,7 +37,7 @@ def profiling() -> Iterator[dict[str, StageTime]]:
         return call
 
     with contextlib.ExitStack() as patches:
-        for module in map(vars, (stages, gpu_stages)):
+        for module in map(vars, (stages, gpu_stages, fused_stages)):
             compiled = {name: stage for name, stage in module.items() if isinstance(stage, jax.stages.Wrapped)}
             patches.enter_context(mock.patch.dict(module, {name: timed(name, own) for name, own in compiled.items()}))
         yield profile

@@ -57,7 +57,7 @@ def compare_ways(index: WeightIndex, settings: Settings, top_k: int, link_rate: 
 def shared_bytes(index: WeightIndex) -> int:
     """Of all the shared experts."""
     blocks = (index.backbone[2 * layer + 1] for layer in index.config.moe_layers)
-    return sum(block.nbytes - block.part(shared=None).nbytes for block in blocks)
+    return sum(block.nbytes - block.without_shared.nbytes for block in blocks)
 
 
 def describe_ways(ways: list[Way]) -> str:

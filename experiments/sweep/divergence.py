@@ -13,9 +13,12 @@ from numpy.typing import NDArray
 
 from kimi_k3.compat import allow_float64
 from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
+from kimi_k3.kernels import backend
 from kimi_k3.offload.machine.devices import with_float64
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.stages import stage
+
+PENDING = 64  # slices whose summaries stay on a GPU, so that it need not wait for the host after each
 
 Floats = NDArray[np.float64]
 Outside = Callable[[int, int, int], NDArray[np.floating]]  # document, position, count: another engine's logits
@@ -97,6 +100,7 @@ class Divergence(Collector):
         self._running: dict[tuple[Place, int], Running] = {}
         self._bases: dict[Chunk, tuple[Any, Slice]] = {}  # in this slice, until the last arm has been compared
         self._users, self._seen = Counter[Chunk](), Counter[Chunk]()
+        self._pending: list[tuple[Place, int, int, Any]] = []
 
     def begin_logits(self, places: list[Place]) -> None:
         self._users, self._seen = Counter(place.baseline for place in places), Counter()
@@ -114,26 +118,34 @@ class Divergence(Collector):
             del self._bases[place.baseline]
 
     def _add(self, place: Place, arm: int, first_token: int, logits: Any) -> None:
-        chunk, count = place.chunk, len(place.chunk.ids)
+        chunk = place.chunk
         targets, following = np.full(len(logits), -1, np.int32), place.targets[chunk.position + 1 : chunk.stop + 1]
         targets[: len(following)] = following - first_token
-        reduced = _summarise(logits, targets), ()
+        own, differences = _summarise(logits, targets), np.zeros((2, len(logits)))
         if arm:
-            reduced = (
-                reduced[0],
-                _compare(self._bases[place.baseline][0], chunk.position - place.baseline.position, logits),
+            differences = _compare(self._bases[place.baseline][0], chunk.position - place.baseline.position, logits)
+        else:
+            self._bases[chunk] = logits, own
+        if not place.is_repeat:
+            self._pending.append((place, arm, first_token, (own, self._bases[place.baseline][1], differences)))
+        if len(self._pending) >= (PENDING if backend.platform() == "gpu" else 1):
+            self._take_in()
+
+    def _take_in(self) -> None:
+        pending, self._pending = self._pending, []
+        fetched = jax.device_get([arrays for *_, arrays in pending])
+        for (place, arm, first_token, _), (own, base, differences) in zip(pending, fetched, strict=True):
+            count = len(place.chunk.ids)
+            if (place, arm) not in self._running:
+                self._running[place, arm] = Running(count)
+            own, base = (
+                Slice(*(v[:count] for v in own)),
+                Slice(*(place.chunk.rows_within(place.baseline, v) for v in base)),
             )
-        own, differences = jax.tree.map(lambda values: values[:count], jax.device_get(reduced))
-        if not arm:
-            self._bases[chunk], differences = (logits, own), np.zeros((2, count))
-        if place.is_repeat:
-            return
-        base = Slice(*(chunk.rows_within(place.baseline, values) for values in self._bases[place.baseline][1]))
-        if (place, arm) not in self._running:
-            self._running[place, arm] = Running(count)
-        self._running[place, arm].add(first_token, own, base, *differences)
+            self._running[place, arm].add(first_token, own, base, *(values[:count] for values in differences))
 
     def tabulate_logits(self) -> Tables:
+        self._take_in()
         tables = defaultdict(list)
         for (place, arm), running in self._running.items():
             columns = {

@@ -1,6 +1,5 @@
 """Weights that are read together: which ranges of which files, and how the bytes then become a pytree."""
 
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import Matrix, Window, with_kernels
-from kimi_k3.kernels.formats import STATIC
+from kimi_k3.kernels.formats import STATIC, in_arrays, take_rows
 from kimi_k3.offload.checkpoint.shards import Tensor
 from kimi_k3.offload.disk.buffers import PAGE, Buffer, integers, page_ceil, share
 from kimi_k3.offload.disk.files import File
@@ -74,10 +73,20 @@ class Block:
 
     def part(self, **left_out: None) -> "Block":
         """Without those fields of its tree. The rest lie where they do in the whole block's buffer."""
-        part = copy.copy(self)
+        part = object.__new__(Block)
+        part.name, part.capacity, part.extents, part._positions = (
+            self.name,
+            self.capacity,
+            self.extents,
+            self._positions,
+        )
         part.tree = replace(self.tree, **left_out)
         part.nbytes = sum(tensor.nbytes for tensor in jax.tree.leaves(part.tree))
         return part
+
+    @cached_property
+    def without_shared(self) -> "Block":
+        return self.part(shared=None)
 
     def count_weights(self) -> int:
         """Of its matrices."""
@@ -92,9 +101,13 @@ class Block:
         windows = self._windows(share(buffer[: self.capacity]), integers)
         return self._weights(windows, lambda tensor: jax.device_put(self._vector(buffer, tensor)), kernels)
 
-    def copy(self, buffer: Buffer, put: Callable[[Any], Any], kernels: str) -> Any:
+    def runs(self, buffer: Buffer) -> list[Buffer]:
+        """The parts of a filled buffer that hold its tensors. A few large copies take the host less time than many."""
+        return [buffer[start:stop] for start, stop in self._runs[0]]
+
+    def from_runs(self, runs: list[UInt8[Array, "bytes"]], kernels: str) -> Any:
         """The weights on a GPU, each tensor an array of its own."""
-        return put(self._weights(partial(self._view, buffer), partial(self._vector, buffer), kernels))
+        return _cut_out(runs, self._runs[1], kernels)
 
     def pack(self, whole: UInt8[Array, "bytes"], kernels: str) -> Packed:
         """An expert as a `Packed`, given its filled buffer on the device."""
@@ -102,7 +115,7 @@ class Block:
         return Packed(whole, integers(offsets), layout, kernels)
 
     def outline(self, kernels: str, copied: bool = False) -> Any:
-        """The shapes of what `bind` or `copy` returns, which are enough to compile for."""
+        """The shapes of what `bind` or `from_runs` returns, which are enough to compile for."""
         shaped = jax.ShapeDtypeStruct
         windows = self._windows(shaped((self.capacity,), np.uint8), lambda _: shaped((), np.int32))
         stored = (lambda tensor: shaped(tensor.shape, tensor.dtype)) if copied else windows
@@ -113,6 +126,16 @@ class Block:
         tensors, structure = jax.tree.flatten(self.tree)
         forms = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
         return tuple(self._positions[tensor] for tensor in tensors), (structure, forms)
+
+    @cached_property
+    def _runs(self) -> tuple[list[list[int]], Any]:
+        tensors, structure = jax.tree.flatten(self.tree)
+        runs, places = list[list[int]](), {}
+        for tensor in sorted(tensors, key=self._positions.__getitem__):
+            if (start := self._positions[tensor]) != (runs[-1][1] if runs else None):
+                runs.append([start, start])
+            places[tensor], runs[-1][1] = (len(runs) - 1, start - runs[-1][0]), start + tensor.nbytes
+        return runs, (structure, tuple((*places[tensor], tensor.shape, tensor.dtype) for tensor in tensors))
 
     def _view(self, buffer: Buffer, tensor: Tensor) -> NDArray[Any]:
         return buffer[self._positions[tensor] :][: tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)
@@ -128,3 +151,16 @@ class Block:
             return replace(jax.tree.map(stored, node), kernels=kernels) if isinstance(node, Matrix) else vector(node)
 
         return jax.tree.map(convert, self.tree, is_leaf=lambda node: isinstance(node, Matrix))
+
+
+@partial(jax.jit, static_argnames=("layout", "kernels"))
+def _cut_out(runs: list[UInt8[Array, "bytes"]], layout: Any, kernels: str) -> Any:
+    structure, places = layout
+    windows = [Window(runs[run], start, shape, dtype) for run, start, shape, dtype in places]
+
+    def convert(node: Any) -> Any:
+        if isinstance(node, Matrix):
+            return replace(in_arrays(node), kernels=kernels)
+        return take_rows(node, 0, node.shape[0]).astype(np.float32)
+
+    return jax.tree.map(convert, structure.unflatten(windows), is_leaf=lambda node: isinstance(node, Matrix | Window))

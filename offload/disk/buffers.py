@@ -38,13 +38,13 @@ def share(buffer: Buffer) -> UInt8[Array, "bytes"]:
     return jax.device_put(buffer)
 
 
-def integers(value: int | tuple[int, ...]) -> Int[Array, "..."]:
+def integers(value: int | tuple[Any, ...]) -> Int[Array, "..."]:
     """A cached int32 array on the current device. A Python number would be copied there on every call."""
     return _integers(value, jax.config.jax_default_device)  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=8192)
-def _integers(value: int | tuple[int, ...], device: Any) -> Int[Array, "..."]:
+def _integers(value: int | tuple[Any, ...], device: Any) -> Int[Array, "..."]:
     return jax.device_put(np.array(value, np.int32))
 
 

@@ -17,8 +17,8 @@ GPU_CHUNK_ROWS = 512  # fewer rows would leave the tensor cores waiting for weig
 # The rows that chunks are stacked to. There are few sizes, so that few programs compile.
 DECODING_STACKS = (1, 8, 32)
 PROMPT_STACKS = (8, 32, 128, 256, 384, 512)
-# On the GPU's kernels: the experts in a stack, and the most tiles of their rows in a call.
-DECODING_EXPERTS, PROMPT_EXPERTS, WINDOW_TILES = 4, 8, 32
+# On the GPU's kernels: the experts that a stack may have, and the most tiles of their rows in a call.
+DECODING_EXPERTS, PROMPT_EXPERTS, WINDOW_TILES = (4, 8, 16), 8, 32
 
 
 @dataclass(frozen=True)

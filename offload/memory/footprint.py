@@ -12,7 +12,14 @@ from kimi_k3.kernels.cuda.tiles import side
 from kimi_k3.kernels.plain import BAND_WEIGHTS
 from kimi_k3.mla import GPU_KEY_BLOCK, KEY_BLOCK
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
-from kimi_k3.offload.machine.settings import CHUNK_ROWS, DECODING_STACKS, PROMPT_EXPERTS, PROMPT_STACKS, WINDOW_TILES
+from kimi_k3.offload.machine.settings import (
+    CHUNK_ROWS,
+    DECODING_EXPERTS,
+    DECODING_STACKS,
+    PROMPT_EXPERTS,
+    PROMPT_STACKS,
+    WINDOW_TILES,
+)
 from kimi_k3.vision import BAND
 
 FLOAT = 4  # `approx` is planned as `exact` is, but for the activations of a sweep on a GPU
@@ -90,15 +97,16 @@ def chunk_bytes(config: Config, rows: int, top_k: int, ranks: int = 1, itemsize:
     return stream_bytes(config, rows, itemsize) + rows * (pooled + routes)
 
 
-def cuda_workspace_bytes(config: Config, chunk_rows: int, top_k: int) -> int:
+def cuda_workspace_bytes(config: Config, chunk_rows: int, top_k: int, expert_bytes: int) -> int:
     """What the GPU's kernels need beyond XLA's: a stack of experts with a window of rows, or a block of MLA's keys."""
     mla, per_row = config.mla, FLOAT * 5 * (config.expert_width + config.moe.inner_size)
     if chunk_rows == 1:
         rows = DECODING_STACKS[-1]
-        return rows * (
+        stack = DECODING_EXPERTS[-1] * expert_bytes
+        return stack + rows * (
             DECODING.rows * top_k * per_row + chunk_bytes(config, 1, top_k) + 16 * FLOAT * _inner_size(config)
         )
-    stack = PROMPT_EXPERTS * 3 * 2 * config.expert_width * config.moe.inner_size
+    stack = PROMPT_EXPERTS * max(3 * 2 * config.expert_width * config.moe.inner_size, 2 * expert_bytes)
     keys = FLOAT * (EXPANDED_KEYS + 4 * chunk_rows) * mla.heads * 2 * side(max(mla.key_size, mla.value_size))
     return max(stack + WINDOW_TILES * PROMPT["float32"].rows * per_row, keys)
 

@@ -71,6 +71,7 @@ class Plan:
     gpu: "Plan | None" = None  # with one, this is the host's part
     early_copies: int = 0  # experts that may cross the link while the GPU attends
     stream_room: int | None = None  # bytes, if the streams that do not fit there wait in host memory
+    embedding_bytes: int = 0  # if the whole table is kept
 
     @property
     def resident_bytes(self) -> int:
@@ -89,7 +90,7 @@ class Plan:
     def total_bytes(self) -> int:
         paging = self.needs.backbone_slots * self.slot_bytes + self.chunks_per_pass * self.needs.chunk_bytes
         paging += self.early_copies * self.needs.expert_bytes + (self.stream_room or 0)
-        return self.needs.fixed_bytes + paging + self.resident_bytes + self.cache_bytes
+        return self.needs.fixed_bytes + paging + self.resident_bytes + self.cache_bytes + self.embedding_bytes
 
     def __str__(self) -> str:
         if self.gpu and not self.gpu.needs.on_gpu:
@@ -107,6 +108,7 @@ class Plan:
             ("copy buffers" if needs.on_gpu else "read buffers", buffers, ""),
             ("resident backbone", self.resident_bytes, f"of {format_size(sum(needs.block_bytes))}"),
             ("expert cache", self.cache_bytes, f"{self.cache_slots} of {needs.experts} experts a layer"),
+            *[("embedding", self.embedding_bytes, "")] * bool(self.embedding_bytes),
         ]
         lines = [f"  {name:<17}{format_size(size):>10}  {note}".rstrip() for name, size, note in rows]
         title = "On the GPU" if needs.on_gpu else "Memory plan"

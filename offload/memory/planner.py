@@ -44,7 +44,9 @@ class Planner:
         if is_native(settings.kernels):
             workspace = max(workspace, footprint.stacked_workspace_bytes(config, work.chunk_rows, work.top_k))
         if settings.kernels == CUDA:
-            decoded = max(decoded, footprint.cuda_workspace_bytes(config, work.chunk_rows, work.top_k))
+            decoded = max(
+                decoded, footprint.cuda_workspace_bytes(config, work.chunk_rows, work.top_k, self.index.expert_capacity)
+            )
         is_movable = settings.runs_ahead and len(settings.devices) == 1 and work.chunk_rows > 1
         stream_bytes = footprint.stream_bytes(config, work.chunk_rows) * is_movable
         for_cpu = config.moe_layers if settings.cpu_share.shared and config.moe.shared_experts else ()
@@ -70,8 +72,8 @@ class Planner:
         needs = self.needs(work)
         if work.decoding_rows > 1:
             with contextlib.suppress(K3Error):
-                return self.spend(replace(needs, backbone_slots=needs.backbone_slots + 1))
-        return self.spend(needs)
+                return self._with_embedding(self.spend(replace(needs, backbone_slots=needs.backbone_slots + 1)))
+        return self._with_embedding(self.spend(needs))
 
     def spend(self, needs: Needs, how: Spend = plan_memory) -> Plan:
         """Plan within what the other models leave. A default budget is the same share of that as of a free machine."""
@@ -96,6 +98,20 @@ class Planner:
         if gpu and gpu.needs.on_gpu:
             return Bytes(plan.total_bytes - process_bytes, gpu.total_bytes - gpu.needs.process_bytes)
         return Bytes((gpu or plan).total_bytes - process_bytes)
+
+    def _with_embedding(self, plan: Plan) -> Plan:
+        """Where a GPU has every other weight, reading a token's row from the disk would be much of its time."""
+        if not stacks_experts(plan, self.index, self.settings):
+            return plan
+        slots = plan.cache_slots if self.settings.cpu_share else 0  # only the CPU would use the host's cache
+        lean = replace(plan, cache_slots=slots, embedding_bytes=self.index.embedding.nbytes)
+        return lean if lean.total_bytes <= plan.budget_bytes else plan
+
+
+def stacks_experts(plan: Plan, index: WeightIndex, settings: Settings) -> bool:
+    """If one GPU has room for every expert, they are all loaded at once, unless they would have to be fetched."""
+    has_room = plan.gpu and index.config.moe_layers and plan.gpu.cache_slots == index.config.moe.experts
+    return bool(has_room) and settings.parallel.count == 1 and settings.kernels == CUDA and not index.fetch_bytes
 
 
 def plan_tiers(needs: Needs, settings: Settings, spend: Spend = plan_memory) -> Plan:

@@ -34,7 +34,7 @@ class GPUBackbone:
         missing = sorted(plan.gpu.resident - self.resident.keys())
         self.host.begin_pass(missing, again=False)
         for index in missing:
-            self.resident[index] = jax.block_until_ready(self._send(index))
+            self.resident[index] = jax.block_until_ready(self._send(index)())
             yield index
         yield from self.host.load_resident(plan)
 
@@ -47,9 +47,10 @@ class GPUBackbone:
         """The next block that is not resident crosses the link while this one is used."""
         if index not in self.resident and index not in self._sent:
             self._send_next()
-        weights = self.resident[index] if index in self.resident else self._sent.pop(index)
+        arriving = self._sent.pop(index, None)
         if self._upcoming and not self._sent:
             self._send_next()
+        weights, arriving = arriving() if arriving else self.resident[index], None
         yield weights
 
     def stop(self) -> None:
@@ -65,5 +66,5 @@ class GPUBackbone:
     def _send(self, index: int) -> Any:
         with self.host.take(index) as staged:
             if not self.with_shared and isinstance(staged.block.tree, MoEWeights):
-                staged = Staged(staged.block.part(shared=None), staged.buffer)
+                staged = Staged(staged.block.without_shared, staged.buffer)
             return self._link.send(staged, reused=index not in self.host.resident)

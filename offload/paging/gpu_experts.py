@@ -15,6 +15,8 @@ from kimi_k3.offload.paging.experts import MAX_LEASED, Experts
 from kimi_k3.offload.paging.link import Link, Staged
 from kimi_k3.offload.paging.traffic import Traffic
 
+FIRST_COPIES = 2  # these keep the link busy while the call for the others is prepared
+
 
 class GPUExperts:
     """The GPU's expert cache. It works as `Experts` does, without prefetching, and asks the host's for its misses."""
@@ -24,6 +26,7 @@ class GPUExperts:
         self._slots, self.most_ahead = 0, COPIES_AHEAD
         self._cache: dict[int, dict[int, Packed]] = {layer: {} for layer in layers}
         self.stacks: dict[int, ExpertStack] = {}  # in the place of a layer's cache
+        self._for_cpu: list[int]
         self._forget()
 
     def arrange(self, plan: Plan) -> None:
@@ -46,6 +49,8 @@ class GPUExperts:
 
     def load_stack(self, layer: int, experts: int) -> None:
         """Bring in all the layer's experts, for good. The plan must have room for them."""
+        if layer in self.stacks:
+            return
         self._cache[layer], stack = {}, None
         self.host.request(layer, range(experts), any_order=True)
         for arrived in self.host.take(layer, most=MAX_LEASED):
@@ -59,12 +64,12 @@ class GPUExperts:
         self._traffic.expert_hits += count
         self._traffic.expert_card_hits += count
 
-    def send_early(self, layer: int, experts: Sequence[int], most: int = COPIES_AHEAD) -> None:
+    def send_early(self, layer: int, experts: Sequence[int]) -> None:
         """In decoding, start copying the experts that are in host memory even before `request`: the link is idle."""
-        missed = (e for e in sorted(set(experts)) if e not in self._cache[layer] and e not in self._sent)
+        missed = (expert for expert in sorted(set(experts)) if expert not in self._cache[layer])
         held = ((expert, staged) for expert in missed if (staged := self.host.cached(layer, expert)))
-        if layer not in self.stacks:
-            self._send(dict(islice(held, most - len(self._sent))))
+        for count in () if layer in self.stacks else (FIRST_COPIES, COPIES_AHEAD - FIRST_COPIES):
+            self._send(dict(islice(held, count)))
 
     def request(self, layer: int, wanted: Sequence[int], any_order: bool) -> None:
         cached = self._cache[layer]
@@ -74,12 +79,14 @@ class GPUExperts:
             del cached[expert]
         self.count_hits(len(wanted) - len(missed))
         self._left, self._any_order, self._unsent = sorted(wanted), any_order, set(missed) - self._sent.keys()
+        self._for_cpu_unread = {expert for expert in self._for_cpu if not self.host.cached(layer, expert)}
         self.host.request(layer, list(dict.fromkeys([*self._for_cpu, *missed])), any_order)
         self._arrivals = self.host.take(layer, most=MAX_LEASED)
 
     def share(self, experts: Sequence[int], multiply: Callable[[dict[int, Staged]], Any]) -> None:
-        """Before `request`: have the host's tier bring these in too, and give each to `multiply` as it comes."""
-        self._for_cpu, self._multiply = experts, multiply
+        """Before `request`: have the host's tier bring these in too, and give those that it reads to `multiply`."""
+        self._for_cpu += experts
+        self._engines.append(multiply)
 
     def send_ready(self, layer: int, most: int) -> None:
         """Copy requested experts that the host has, until so many are ahead. This waits for nothing."""
@@ -126,14 +133,15 @@ class GPUExperts:
         self._unsent = set[int]()
         self._arrivals = iter(list[dict[int, Staged]]())
         self._leased: list[Any] = []  # what reads the buffers that the host's tier takes back at its next arrival
-        self.share((), lambda _: None)
+        self._for_cpu, self._engines = list[int](), list[Callable[[dict[int, Staged]], Any]]()
 
     def _receive(self, layer: int) -> bool:
         jax.block_until_ready(self._leased)
         arrived = next(self._arrivals, {})
         self._send(own := {expert: staged for expert, staged in arrived.items() if expert in self._unsent})
         self._leased = [self._sent[expert] for expert in own if not self.host.cached(layer, expert)]
-        self._leased.append(self._multiply({e: staged for e, staged in arrived.items() if e in self._for_cpu}))
+        if read := {expert: own for expert, own in arrived.items() if expert in self._for_cpu_unread}:
+            self._leased += (multiply(read) for multiply in self._engines)
         return bool(arrived)
 
     def _send(self, experts: dict[int, Staged]) -> None:

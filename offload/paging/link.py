@@ -1,7 +1,7 @@
 """Copying blocks from host memory to the GPU."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,14 +33,15 @@ class Link:
         self._driver, self._traffic, self._kernels = driver, traffic, kernels
         self._put = driver.put if driver else _put_private
 
-    def send(self, staged: Staged, reused: bool) -> Any:
-        """Start the copy. If the buffer is about to be `reused`, finish it too.
+    def send(self, staged: Staged, reused: bool) -> Callable[[], Any]:
+        """Start the copy of a block. If the buffer is about to be `reused`, finish it too.
 
-        A copy waits for all that was computed before it was asked for, so ask early.
+        A copy waits for all that was computed before it was asked for, so ask early. What is computed after the
+        returned function has given the weights waits for the copy, so call that late.
         """
         self._prepare(staged)
-        weights = staged.block.copy(staged.buffer, self._put, self._kernels)
-        return jax.block_until_ready(weights) if reused else weights
+        runs = self._put(staged.block.runs(staged.buffer))
+        return functools.partial(staged.block.from_runs, jax.block_until_ready(runs) if reused else runs, self._kernels)
 
     def send_experts(self, experts: Sequence[Staged]) -> list[Packed]:
         """Start the copies of several experts in one call, which takes the host less time than a call for each."""

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from kimi_k3.kernels.names import CUDA, for_decoding
+from kimi_k3.kernels.names import for_decoding
 from kimi_k3.model import TapWeights
 from kimi_k3.moe import MoEWeights
 from kimi_k3.offload.checkpoint.blocks import Bind, Block
@@ -21,7 +21,9 @@ from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.claims import Bytes
 from kimi_k3.offload.memory.plan import Needs, Plan
+from kimi_k3.offload.memory.planner import stacks_experts
 from kimi_k3.offload.paging.backbone import Backbone
+from kimi_k3.offload.paging.embedding import Embedding
 from kimi_k3.offload.paging.experts import Experts
 from kimi_k3.offload.paging.forms import LeasedBlock, Rounded
 from kimi_k3.offload.paging.gpu_backbone import GPUBackbone
@@ -29,6 +31,7 @@ from kimi_k3.offload.paging.gpu_experts import GPUExperts
 from kimi_k3.offload.paging.link import Link, Staged
 from kimi_k3.offload.paging.reader import Reader
 from kimi_k3.offload.paging.traffic import Traffic
+from kimi_k3.ops import MLPWeights
 from kimi_k3.router import RouterWeights
 
 Lease = contextlib.AbstractContextManager[LeasedBlock]
@@ -44,7 +47,7 @@ class LayerSource:
         """`rounded` is what `index` has rounded already."""
         self.index, self.config, self.settings, self._rounded = index, index.config, settings, rounded
         self.traffic = Traffic()
-        self.reader = Reader(self.traffic)
+        self.reader, self.embedding = Reader(self.traffic), Embedding(index.embedding, self.traffic)
         self.preferred: Mapping[int, list[int]] = {}  # for each layer, the experts that fill free slots of its cache
         gpu, kernels = settings.gpu, for_decoding(settings.kernels)  # so that decoding need not convert a block
         self._kernels = kernels
@@ -84,6 +87,7 @@ class LayerSource:
         if isinstance(self._backbone, GPUBackbone):
             backbone = Bytes(sum(self.index.backbone[block].nbytes for block in self._backbone.host.resident), resident)
         host, gpu = map(sum, zip(backbone, *(cache.held_bytes for cache in self.experts), strict=True))
+        host += 0 if self.embedding.resident is None else self.embedding.resident.nbytes
         return Bytes(host, gpu) if self.settings.runs_ahead else Bytes(host + gpu)
 
     @property
@@ -97,7 +101,7 @@ class LayerSource:
             for block in self._backbone.load_resident(plan):
                 report(min(block // 2, self.config.layers - 1))
         with terminal.task("Preloading experts", self.config.layers) as report:
-            for layer in self._layers_to_stack(plan):
+            for layer in self.config.moe_layers if stacks_experts(plan, self.index, self.settings) else ():
                 report(layer)
                 self.gpu_experts.load_stack(layer, self.config.moe.experts)
             for layer, best in self.preferred.items():
@@ -149,6 +153,11 @@ class LayerSource:
     def head(self, slice_number: int) -> Lease:
         return self._lease(2 * self.config.layers + 1 + slice_number)
 
+    def stack_of(self, layer: int) -> MLPWeights | None:
+        """The layer's routed experts, if a GPU has them all."""
+        cache = self.experts[0]
+        return cache.stacks[layer].weights if isinstance(cache, GPUExperts) and layer in cache.stacks else None
+
     def shared_on_cpu(self, layer: int) -> LeasedBlock:
         """A mixture that has only its shared experts, in host memory. Ask while the CPU is the default device."""
         if layer not in self._shared_on_cpu:
@@ -191,18 +200,12 @@ class LayerSource:
         for tier in (*self.experts, self._backbone):
             tier.stop()
 
-    def _layers_to_stack(self, plan: Plan) -> list[int]:
-        """If the GPU has room for every expert, they are all loaded, unless they would have to be fetched."""
-        has_room = plan.gpu and plan.gpu.cache_slots == self.config.moe.experts and self.settings.parallel.count == 1
-        if not (has_room and self.settings.kernels == CUDA) or self.index.fetch_bytes:
-            return []
-        return [layer for layer in self.config.moe_layers if layer not in self.gpu_experts.stacks]
-
     def _fit(self, plan: Plan) -> None:
         self._shared_on_cpu = {}
         for tier in (self._backbone, *self.experts):
             tier.arrange(plan)
         trim_heap()
+        self.embedding.keep(bool(plan.embedding_bytes))
 
     @contextlib.contextmanager
     def _lease(self, number: int) -> Iterator[LeasedBlock]:

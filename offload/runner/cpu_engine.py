@@ -3,77 +3,61 @@
 Which ones follows from the spec and each token's own route, never from a cache, a batch or a clock.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from kimi_k3.offload.paging.link import Staged
 from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.expert_batches import ExpertBatches
-from kimi_k3.offload.runner.expert_routes import Route, Sum
+from kimi_k3.offload.runner.expert_routes import Route, Sum, sorted_choices
+from kimi_k3.offload.runner.grouped_experts import in_calls
 from kimi_k3.offload.runner.groups import Group
-from kimi_k3.offload.runner.hooks import at_sites
-
-
-def divide(route: Route, group: Group) -> tuple[Route, Route]:
-    """The GPU's part of a group's route, and the CPU's."""
-    weights = np.zeros_like(route.weights)
-    for member in group.live:
-        place = member.tokens, slice(group.cpu.first_of(group.k_of(member)), None)
-        weights[place] = route.weights[place]
-    first = group.cpu.first_of(route.ids.shape[1])
-    on_device = route.on_device and (route.on_device[0], stages.first_columns(route.on_device[1], first))
-    on_gpu = route._replace(weights=np.where(weights != 0, 0, route.weights), on_device=on_device)
-    return on_gpu, route._replace(weights=weights, kernels=group.cpu.kernels, on_device=None)
 
 
 class CPUEngine:
-    """One layer's work. Making one starts on the weights that are in host memory. The others follow once read."""
+    """One group's work in a layer. Making one starts on the weights that are in host memory, and does not wait."""
 
-    def __init__(self, weights: LayerSource, layer: int, routes: dict[Group, Route]) -> None:
-        self._weights, self._layer, self._groups = weights, layer, list(routes)
-        config, cache, sharing = weights.config, weights.gpu_experts, [g for g in routes if g.cpu.shared]
-        inputs = weights.settings.fetch([group.latent_in for group in routes] + [group.mlp_in for group in sharing])
-        self._shared: dict[Group, Any] = {}
-        with self._on_cpu():
-            self._batches = ExpertBatches(config, list(routes.values()), weights.settings.piece_rows)
-            for place in range(len(routes)):
-                self._batches.put_input(place, inputs[place])
-            self._left = set(wanted := self._batches.wanted)
-            self._apply({expert: staged for expert in wanted if (staged := cache.host.cached(layer, expert))})
-            for group, x in zip(sharing, inputs[len(routes) :], strict=True):
-                spec, block = group.spec, weights.shared_on_cpu(layer)
-                mixture = block.weights(group.cpu.kernels, spec.rounded, None, spec.simulated)
-                self._shared[group] = stages.prepare(config, mixture, x)[1]
-        cache.share(wanted, self._apply)
+    def __init__(self, weights: LayerSource, layer: int, group: Group, route: Route) -> None:
+        self._weights, self._route, self._kernels, config = weights, route, group.cpu.kernels, weights.config
+        self._z, *x = weights.settings.fetch([group.latent_in, *[group.mlp_in] * group.cpu.shared])
+        own, k = np.zeros_like(route.weights), route.ids.shape[1]
+        for member in group.live:
+            place = member.tokens, slice(group.cpu.first_of(group.k_of(member)), None)
+            own[place] = route.weights[place]
+        self._cells, self._counts = sorted_choices([route._replace(weights=own)], config.moe.experts)
+        self._table = np.zeros((2, route.rows * k), np.int32)
+        self._table[:, : len(self._cells)] = self._cells, own.ravel()[self._cells].view(np.int32)
+        self._results: Any = None
+        self.wanted = np.flatnonzero(self._counts).tolist()
+        self._left, host = set(self.wanted), weights.gpu_experts.host
+        self.apply({expert: staged for expert in self.wanted if (staged := host.cached(layer, expert))})
 
-    def add_to(self, group: Group, on_gpu: Sum) -> Sum:
-        """The whole sum of a group's routed experts. Its shared experts' output is handed over too."""
-        if group not in self._groups:
-            return on_gpu
-        with self._on_cpu():
-            total, norms = self._batches.get_sum(self._groups.index(group))
-        if group in self._shared:
-            group.shared_out = jax.device_put(np.asarray(self._shared[group]))
-            if group.touches("shared_out", self._layer):
-                group.shared_out = at_sites(stages.visit_shared, self._layer, group)(group.shared_out)
-        return Sum(
-            stages.add(on_gpu.total, np.asarray(total)),
-            None if norms is None or on_gpu.norms is None else norms + on_gpu.norms,
-        )
+        self.shared_out = None
+        if x and config.moe.shared_experts:
+            with jax.default_device(weights.settings.cpu):
+                mixture = weights.shared_on_cpu(layer).weights(self._kernels, group.spec.rounded)
+                self.shared_out = stages.prepare(config, mixture, *x)[1]
+        self.for_gpu = route._replace(weights=np.where(own != 0, 0, route.weights), places=group.cpu.first_of(k))
 
-    def _apply(self, arrived: dict[int, Staged]) -> Any:
-        if not (own := {expert: staged for expert, staged in arrived.items() if expert in self._left}):
-            return None
-        self._left -= own.keys()
-        with self._on_cpu():
-            return self._batches.apply({expert: staged.on_cpu for expert, staged in own.items()})
-
-    @contextlib.contextmanager
-    def _on_cpu(self) -> Iterator[None]:
+    def apply(self, arrived: dict[int, Staged]) -> Any:
+        """Returns what must be ready before their buffers are reused."""
+        chosen = [expert for expert in arrived if expert in self._left]
+        self._left.difference_update(chosen)
         with jax.default_device(self._weights.settings.cpu):
-            yield
+            for group, spans in in_calls({expert: arrived[expert].on_cpu for expert in chosen}, self._counts):
+                arguments = group, spans, self._z, self._table, self._results, self._kernels
+                self._results = stages.sum_experts(self._weights.config, *arguments)
+        return self._results
+
+    def sum(self) -> Sum | None:
+        """On the host. None if it had no expert."""
+        if self._results is None:
+            return None
+        norms: NDArray[np.float32] | None = None
+        if self._route.with_norms:
+            norms = np.zeros(self._route.ids.shape, np.float32)
+            norms.reshape(-1)[self._cells] = np.asarray(self._results.norms)[: len(self._cells)]
+        return Sum(np.asarray(self._results.total), norms)  # type: ignore[arg-type]

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.attnres import Stream
-from kimi_k3.errors import K3Error
 from kimi_k3.images import PlacedImage
 from kimi_k3.offload.checkpoint.blocks import Block
 from kimi_k3.offload.memory.footprint import padded_patches
@@ -24,24 +22,12 @@ from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.groups import Group
 from kimi_k3.offload.runner.offloading import STREAM, Activations
 
-ROW_READERS = 8  # a row is a small read, whose time is nearly all waiting
-
 
 def embed(weights: LayerSource, groups: list[Group], activations: Activations) -> None:
     """Begin each group's stream. A distinct token's row is read once."""
-    config, table = weights.config, weights.index.embedding
-    chunks = [member.chunk for group in groups for member in group.members]
+    config, chunks = weights.config, [member.chunk for group in groups for member in group.members]
     tokens = np.unique(np.concatenate([np.zeros(0, np.int32), *(chunk.ids for chunk in chunks)]))
-    rows = np.empty((len(tokens), config.width), table.dtype)
-    try:
-        with ThreadPoolExecutor(ROW_READERS) as pool:
-            each = (pool.map if tokens[1:].size else map)(lambda row: table.rows(row, row + 1).read(), tokens.tolist())
-            for place, row in enumerate(each):
-                rows[place] = row[0]
-    except K3Error as error:
-        raise K3Error(f"Reading the embedding: {error}") from error
-    weights.traffic.embedding_bytes += rows.nbytes
-    weights.traffic.count_drive(table.file.drive, rows.nbytes)
+    rows = weights.embedding.read(tokens)
 
     def vectors_of(chunk: Chunk) -> NDArray[Any]:
         embeddings = rows[np.searchsorted(tokens, chunk.ids)]

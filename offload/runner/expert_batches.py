@@ -75,7 +75,7 @@ class ExpertBatches:
 def _kind(place: int, route: Route) -> object:
     if route.kernels != PLAIN:
         return route.dtype, route.kernels, route.is_decoding, route.simulated
-    return place if route.is_decoding else route[2:-1]
+    return place if route.is_decoding else route.kind
 
 
 def _batch(config: Config, routes: list[Route], piece_rows: int) -> Batch:

@@ -86,7 +86,7 @@ class ExpertExchange:
 
     def _exchange(self, routes: list[Route], homes: list[int]) -> list[list[Route]]:
         """The routes of every rank's groups."""
-        about = [(self._parallel.ranks[home], *route[2:-1]) for route, home in zip(routes, homes, strict=True)]
+        about = [(self._parallel.ranks[home], *route.kind) for route, home in zip(routes, homes, strict=True)]
         arrays: dict[str, NDArray[Any]] = {"about": np.frombuffer(json.dumps(about).encode(), np.uint8)}
         for n, route in enumerate(routes):
             arrays |= {f"ids{n}": np.ascontiguousarray(route.ids), f"weights{n}": np.ascontiguousarray(route.weights)}

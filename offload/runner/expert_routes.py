@@ -1,6 +1,6 @@
 """What the routed experts are told of a group of rows, and what they give back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Float
@@ -17,6 +17,11 @@ class Route(NamedTuple):
     with_norms: bool  # whether the norm of each expert's weighted output is wanted
     simulated: str = ""  # the format that the experts are rounded to
     on_device: tuple[Array, Array] | None = None  # the ids and weights with their padding, if they are there already
+    places: int | None = None  # of those, only so many of each row count
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        return self.rows, self.dtype, self.kernels, self.is_decoding, self.with_norms, self.simulated
 
     def padded_weights(self) -> NDArray[np.floating]:
         return np.pad(self.weights, ((0, self.rows - len(self.weights)), (0, 0)))

@@ -11,6 +11,7 @@ from kimi_k3.config import Config
 from kimi_k3.kernels import Matrix, with_kernels
 from kimi_k3.kernels.cuda import products, sorting
 from kimi_k3.kernels.cuda.sorting import Sorted, Window
+from kimi_k3.kernels.names import CUDA_DECODING
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.runner.stages import stage
 from kimi_k3.ops import MLPWeights, activate, widen
@@ -24,19 +25,22 @@ class Sums(NamedTuple):
     norms: Float[Array, "rows*k"] | None  # of each term, for a trace
 
 
-def _sort(config: Config, ids: Ids, weights: Weights, tile_rows: int, with_norms: bool) -> tuple[Sorted, Sums]:
-    """The choices by expert, and empty sums."""
+def _sort(
+    config: Config, ids: Ids, weights: Weights, places: int | None, tile_rows: int, with_norms: bool
+) -> tuple[Sorted, Sums]:
+    """The choices in each row's first `places`, by expert; and empty sums."""
     totals, norms = jnp.zeros((len(ids), config.expert_width), jnp.float32), jnp.zeros(ids.size, jnp.float32)
+    weights = weights if places is None else weights.at[:, places:].set(0)
     return sorting.sort(ids, weights, config.moe.experts, tile_rows), Sums(totals, norms if with_norms else None)
 
 
-sort = stage(_sort, static_argnames=("config", "tile_rows", "with_norms"))
-
-
-@partial(stage, static_argnames="kernels")
-def stack(group: list[Packed], kernels: str) -> MLPWeights:
+def _stack(group: list[Packed], kernels: str) -> MLPWeights:
     experts = [with_kernels(packed.unpack(), kernels) for packed in group]
     return jax.tree.map(lambda *own: products.stack(list(own)), *experts, is_leaf=lambda node: isinstance(node, Matrix))
+
+
+sort = stage(_sort, static_argnames=("config", "places", "tile_rows", "with_norms"))
+stack = stage(_stack, static_argnames="kernels")
 
 
 @partial(stage, static_argnames=("config", "tiles"), donate_argnames="sums")
@@ -54,12 +58,21 @@ def apply_window(
     return _apply(config, experts, z, table, window, sums)
 
 
-@partial(stage, static_argnames="config")
-def apply_resident(
+@partial(stage, static_argnames=("config", "places", "with_norms"))
+def apply_all(
+    config: Config, group: list[Packed], z: Array, ids: Ids, weights: Weights, places: int | None, with_norms: bool
+) -> Sums:
+    """In one call, for decoded rows that chose only these experts."""
+    table, sums = _sort(config, ids, weights, places, products.tile_rows(CUDA_DECODING, z.dtype), with_norms)
+    window = sorting.window(table, table.ranks, len(group), 0, len(table.ranks))
+    return _apply(config, _stack(group, CUDA_DECODING), z, table, window, sums)
+
+
+def apply_whole_stack(
     config: Config, experts: MLPWeights, z: Float[Array, "rows latent"], ids: Ids, weights: Weights
 ) -> tuple[Float[Array, "rows latent"], Int[Array, ""]]:
     """The weighted sums, from a stack of all the layer's experts; and how many of them were used."""
-    table, sums = _sort(config, ids, weights, products.tile_rows(experts.gate.kernels, z.dtype), False)
+    table, sums = _sort(config, ids, weights, None, products.tile_rows(experts.gate.kernels, z.dtype), False)
     window = sorting.window(table, table.experts, config.moe.experts, 0, len(table.experts))
     used = jnp.max(table.ranks + 1, where=table.ranks < sorting.NOWHERE, initial=0)
     return _apply(config, experts, z, table, window, sums).totals, used

@@ -1,6 +1,7 @@
 """Applying all the routed experts that have arrived in one call of the CPU's kernels."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -19,6 +20,16 @@ from kimi_k3.offload.runner.expert_routes import Route, Sum, sorted_choices
 CALL_SIZES = (16, 128)  # the experts of a call are padded to one of these, so that few programs compile
 
 
+def in_calls(chosen: dict[int, Packed], counts: NDArray[np.intp]) -> Iterator[tuple[list[Packed], NDArray[np.int32]]]:
+    """For each call, its experts; and each one's first choice and number of them, given how many every expert has."""
+    left, firsts = list(chosen), np.cumsum(counts) - counts
+    while experts := left[: CALL_SIZES[-1]]:
+        size, left = next(size for size in CALL_SIZES if size >= len(experts)), left[len(experts) :]
+        spans = np.zeros((size, 2), np.int32)
+        spans[: len(experts), 0], spans[: len(experts), 1] = firsts[experts], counts[experts]
+        yield [chosen[expert] for expert in experts] + [chosen[experts[0]]] * (size - len(experts)), spans
+
+
 class GroupedExperts:
     """Groups of one kind, laid end to end in a pool of rows.
 
@@ -31,7 +42,6 @@ class GroupedExperts:
         *self._starts, rows = np.cumsum([0, *(route.rows for route in routes)]).tolist()
         self._rows = 1 << (rows - 1).bit_length() if routes[1:] else rows
         order, self._counts = sorted_choices(routes, config.moe.experts)
-        self._firsts = np.cumsum(self._counts) - self._counts
         cells = np.arange(self._rows * self._k, dtype=np.int32).reshape(self._rows, self._k)
         own = (cells[start:][: len(r.ids), : r.ids.shape[1]] for start, r in zip(self._starts, routes, strict=True))
         self._cells = np.concatenate([part.ravel() for part in own])[order]  # of each choice, in [rows, k]
@@ -53,12 +63,8 @@ class GroupedExperts:
         self._inputs = stages.put_columns(self._inputs, [z], integers(self._starts[place]))
 
     def apply(self, arrived: dict[int, Packed]) -> Any:
-        chosen, route = [expert for expert in arrived if self._counts[expert]], self._routes[0]
-        while experts := chosen[: CALL_SIZES[-1]]:
-            size, chosen = next(size for size in CALL_SIZES if size >= len(experts)), chosen[len(experts) :]
-            spans = np.zeros((size, 2), np.int32)
-            spans[: len(experts)] = np.stack([self._firsts[experts], self._counts[experts]], axis=1)
-            group = [arrived[expert] for expert in experts] + [arrived[experts[0]]] * (size - len(experts))
+        route, chosen = self._routes[0], {expert: own for expert, own in arrived.items() if self._counts[expert]}
+        for group, spans in in_calls(chosen, self._counts):
             arrays = spans, self._inputs, self._choices, self._totals, self._norms
             self._totals, self._norms = stages.apply_experts(self._config, group, *arrays, route.kernels, route.dtype)
         return self._norms

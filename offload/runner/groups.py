@@ -47,18 +47,19 @@ class Group:
     previous_mlp_in: Float[Array, "rows width"] | None = None  # only for the site `lookahead_ids`
     router_logits: Float[Array, "rows experts"] | None = None
     choice: tuple[Int[Array, "rows k"], Float[Array, "rows k"]] | None = None  # if its members have no `routing`
-    latent_in: Float[Array, "rows latent"] | None = None  # only for the CPU's share
+    latent_in: Float[Array, "rows latent"] | None = None  # only in decoding on a GPU
     shared_out: Float[Array, "rows width"] | None = None
     expert_norms: NDArray[np.float32] | None = None
     kept: dict[str, Any] | None = None  # if a reverse pass will follow, what it needs of this layer
+    lends_routes = False  # whether some chunk of the pass takes another's choice of experts
     final: Float[Array, "rows width"] | None = None  # the head's input
 
     def __init__(self, members: list[Member]) -> None:
         first, last = members[0].chunk, members[-1]
         self.members, self.live, self.rows = members, members, _stacked_rows(first, last.start + last.rows)
         self.spec, self.device, self.is_decoding = first.sequence.spec, first.sequence.device, first.is_decoding
-        self.kernels, self.replays = _kernels(first), any(member.chunk.routes_from for member in members)
-        self.cpu = self.spec.cpu if self.is_decoding and self.kernels != PLAIN else NO_SHARE
+        self.kernels = _kernels(first)
+        self.cpu = self.spec.cpu if self.is_decoding and self.kernels != PLAIN and not self.spec.simulated else NO_SHARE
         self.seen: dict[str, Array] = {}  # the captures of the stages that take the whole group
         self.has_hooks = bool(self.spec.edits) or any(member.chunk.capture for member in members)
 

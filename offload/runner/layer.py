@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import jax
 from jaxtyping import Array, Float
@@ -12,13 +13,13 @@ from kimi_k3.model import AttentionWeights, Mixer, Projected
 from kimi_k3.moe import MoEWeights
 from kimi_k3.offload.paging.forms import LeasedBlock
 from kimi_k3.offload.paging.source import LayerSource
-from kimi_k3.offload.runner import stages
+from kimi_k3.offload.runner import fused_stages, fusing, stages
 from kimi_k3.offload.runner.finite_check import FiniteCheck
 from kimi_k3.offload.runner.groups import Group
 from kimi_k3.offload.runner.hooks import at_sites
 from kimi_k3.offload.runner.offloading import STREAM, Activations
-from kimi_k3.offload.runner.routed_experts import Outputs, routed_experts
-from kimi_k3.offload.runner.routing import prefetch, route
+from kimi_k3.offload.runner.routed_experts import Outputs, RoutedExperts
+from kimi_k3.offload.runner.routing import common_policy, prefetch, route
 from kimi_k3.offload.runner.states import StateStore
 from kimi_k3.router import TopK
 
@@ -43,22 +44,22 @@ def run_layer(
             if waits:
                 jax.block_until_ready(group.mlp_in)
     with weights.feed_forward(layer) as block:
-        if layer in config.moe_layers:
-            route(config, layer, block, visit(groups, ["mlp_in"]), any(group.replays for group in groups))
-            lazily = (prepare(config, layer, block, group) for group in visit(groups, ["mlp_in"], ["shared_out"]))
+        if layer not in config.moe_layers:
+            for group in visit(groups, ["total", "mlp_in"], ["total"]):
+                dense(config, layer, block, group, check)
+        elif (left := [g for g in groups if not fusing.mix_resident(weights, layer, block, g, check)]) or data_parallel:
+            route(
+                config, layer, block, visit([g for g in left if not route_early(config, layer, block, g)], ["mlp_in"])
+            )
+            lazily = (prepare(config, layer, block, group) for group in visit(left, ["mlp_in"], ["shared_out"]))
             inputs = lazily if waits else _emptying(list(lazily))  # the device works on while the host reads the routes
-            experts = routed_experts(weights, layer, groups, data_parallel)  # the reads start here
-            prefetch(weights, layer + 1, groups)
+            experts = RoutedExperts(weights, layer, left, data_parallel)  # the reads start here
+            prefetch(weights, layer + 1, left)
             experts.put_inputs(inputs)
             sums = experts.sums()
-            for group in visit(groups, ["total", "shared_out"], ["total"]):
-                combine(config, layer, block, group, next(sums))
-                check.after_layer(layer, group, block)
-        else:
-            for group in visit(groups, ["total", "mlp_in"], ["total"]):
-                dense(config, layer, block, group)
-                check.after_layer(layer, group, block)
-        check.end_layer()  # which waits for the device, so the lease may end
+            for group in visit(left, ["total", "shared_out"], ["total"]):
+                combine(config, layer, block, group, next(sums), check)
+        check.end_block()
 
 
 def runs_ahead(weights: LayerSource, groups: list[Group]) -> bool:
@@ -75,8 +76,15 @@ def attend(config: Config, layer: int, weights: AttentionWeights, group: Group, 
     group.keep(before=group.stream.total, after_weights=weights.after)
     if starts_block(config, layer):
         group.stream = stages.bank_sum(config, group.stream)
+    if not group.members[1:] and fusing.can_fuse(layer, group, "before_attention", "attend", "after_attention"):
+        [member] = group.members
+        arguments = weights, group.stream, member.place, states.take(member.chunk, layer)
+        group.stream, group.mlp_in, state = fused_stages.attention(config, *arguments)
+        states.put(member.chunk, layer, state)
+        return
     group.stream, projected, heads = at_sites(stages.before_attention, layer, group)(config, weights, group.stream)
-    heads = attend_each(config, layer, weights.mixer, group, projected, heads, states)
+    each = fusing.attend_several if group.is_decoding and fusing.can_fuse(layer, group, "attend") else attend_each
+    heads = each(config, layer, weights.mixer, group, projected, heads, states)
     group.stream, group.mlp_in = at_sites(stages.after_attention, layer, group)(config, weights, group.stream, heads)
     group.keep(middle=group.stream.total)
 
@@ -92,27 +100,56 @@ def attend_each(
     return heads
 
 
-def dense(config: Config, layer: int, block: LeasedBlock, group: Group) -> None:
+def dense(config: Config, layer: int, block: LeasedBlock, group: Group, check: FiniteCheck) -> None:
     group.stream = at_sites(stages.dense, layer, group)(config, group.weights(block), group.stream, group.mlp_in)
     group.forget_routes()
+    check.after_layer(layer, group, block)
+
+
+def route_early(config: Config, layer: int, block: LeasedBlock, group: Group) -> bool:
+    """Route and prepare in one call, if the group can. Returns whether it did."""
+    if not (group.is_decoding and fusing.can_fuse(layer, group, "prepare")):
+        return False
+    if not (policy := common_policy(config, layer, group)):
+        return False
+    group.forget_routes()
+    results = fused_stages.route_and_prepare(config, policy, _mixture(block, group), group.mlp_in, group.live_rows)
+    group.router_logits, group.choice, group.latent_in, group.shared_out = results
+    return True
 
 
 def prepare(config: Config, layer: int, block: LeasedBlock, group: Group) -> Float[Array, "rows latent"]:
-    """Apply the shared experts, unless they are the CPU's, and return the routed experts' input."""
-    weights: MoEWeights = replace(group.weights(block), shared=None) if group.cpu.shared else group.weights(block)
-    latent_in, group.shared_out = at_sites(stages.prepare, layer, group)(config, weights, group.mlp_in)
+    """Apply the shared experts, and return the routed experts' input."""
+    if group.latent_in is not None:
+        return group.latent_in
+    latent_in, group.shared_out = at_sites(stages.prepare, layer, group)(config, _mixture(block, group), group.mlp_in)
     group.latent_in = latent_in if group.cpu else None
     return latent_in
 
 
-def combine(config: Config, layer: int, block: LeasedBlock, group: Group, outputs: Outputs) -> None:
-    (latent_out, group.expert_norms), route, each = outputs
+def combine(config: Config, layer: int, block: LeasedBlock, group: Group, outputs: Outputs, check: FiniteCheck) -> None:
+    sums, group.expert_norms, route, each, from_cpu = outputs
+    shared: Any = group.shared_out
+    group.shared_out = group.latent_in = None
+    if from_cpu is not None:
+        is_touched = group.touches("shared_out", layer)
+        shared = at_sites(stages.visit_shared, layer, group)(from_cpu) if is_touched else from_cpu
+    if each is None and fusing.can_fuse(layer, group, "combine"):
+        arguments = group.stream, sums, shared, group.router_logits, check.so_far(layer, group)
+        group.stream, check.found[group] = fused_stages.combine(config, group.weights(block), *arguments)
+        return
+    latent_out = stages.add(*sums) if sums[1:] else sums[0]
     group.keep(router_logits=group.router_logits, route=route, experts_sum=latent_out, each_expert=each)
-    if route and each is not None:
+    if each is not None:
         latent_out = at_sites(stages.visit_experts, layer, group)(latent_out, each, route.padded_weights())
     stage = at_sites(stages.combine, layer, group)
-    group.stream = stage(config, group.weights(block), group.stream, latent_out, group.shared_out)
-    group.shared_out = None
+    group.stream = stage(config, group.weights(block), group.stream, latent_out, shared)
+    check.after_layer(layer, group, block)
+
+
+def _mixture(block: LeasedBlock, group: Group) -> MoEWeights:
+    """Without the shared experts, if they are the CPU's."""
+    return replace(group.weights(block), shared=None) if group.cpu.shared else group.weights(block)
 
 
 def _choices(layer: int, groups: list[Group]) -> int:

@@ -43,6 +43,9 @@ class Pass:
             self._report(layer)
             if not (groups := [group for group in self.groups if group.leave_dropped()]) and not self._data_parallel:
                 return
+            if any(member.chunk.routes_from for group in groups for member in group.members):
+                for group in groups:
+                    group.lends_routes = True
             run_layer(layer, self._weights, groups, self._states, self._activations, self.check, self._data_parallel)
             for group in groups:
                 look_ahead(layer, self._weights, group)
@@ -88,7 +91,10 @@ class Pass:
                 for group in groups:
                     logits = stages.unembed(group.weights(block), group.final)
                     self.check.after_head(group, logits)
+                    if not weights.settings.runs_ahead:
+                        self.check.end_block()
                     yield group, first_token, logits
+                self.check.end_block()
 
 
 def look_ahead(layer: int, weights: LayerSource, group: Group) -> None:

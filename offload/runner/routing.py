@@ -25,13 +25,13 @@ PREFETCHED_SHARE = 3 / 8  # of a token's experts; the next router's later choice
 MEMBERS_SITES = (*STAGE_SITES["choose"], "router_selection", "expert_norms", "lookahead_ids", "expert_out")
 
 
-def route(config: Config, layer: int, block: LeasedBlock, groups: Iterable[Group], replays: bool) -> None:
-    """Give each group a `choice`, or else each of its members a `routing`. With `replays`, some take another's."""
+def route(config: Config, layer: int, block: LeasedBlock, groups: Iterable[Group]) -> None:
+    """Give each group a `choice`, or else each of its members a `routing`."""
     chosen: dict[Chunk, Routing] = {}
     for group in groups:
         router = group.weights(block).router
         group.forget_routes()
-        if not replays and (policy := _common_policy(config, layer, group)):
+        if policy := common_policy(config, layer, group):
             arguments = group.mlp_in, group.live_rows, group.rows if group.is_decoding else 1
             group.router_logits, group.choice = stages.route(config, policy, router, *arguments)
             continue
@@ -80,10 +80,10 @@ def choice_arguments(layer: int, router: RouterWeights, logits: Any, member: Mem
     return policy, router.bias, logits, member.place, chunk.rows, chunk.at(integers(layer))
 
 
-def _common_policy(config: Config, layer: int, group: Group) -> TopK | None:
+def common_policy(config: Config, layer: int, group: Group) -> TopK | None:
     """Top-k treats each row by itself, so one call can serve a whole group. A softmax's sum would follow its shape."""
     policy, *others = {member.chunk.sequence.spec.policy_in(layer) for member in group.live}
-    if others or group.kernels == PLAIN or config.moe.softmax or not isinstance(policy, TopK):
+    if others or group.lends_routes or group.kernels == PLAIN or config.moe.softmax or not isinstance(policy, TopK):
         return None
     if not group.is_decoding and (group.members[1:] or group.rows != group.members[0].chunk.rows):
         return None

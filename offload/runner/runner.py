@@ -136,6 +136,7 @@ class Runner:
     def close(self) -> None:
         self.weights.release()
         self.weights.reader.close()
+        self.weights.embedding.close()
         self._compiler.shutdown(cancel_futures=True)
 
     def _activations(self) -> Activations:

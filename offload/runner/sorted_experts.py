@@ -32,15 +32,19 @@ class SortedExperts:
         for start, route in zip(self._starts, routes, strict=True):
             place = slice(start, start + len(route.ids)), slice(route.ids.shape[1])
             ids[place], weights[place] = route.ids, route.weights
-        size, with_norms = tile_rows(first.kernels, first.dtype), any(route.with_norms for route in routes)
-        choice = (ids, weights) if routes[1:] or first.on_device is None else first.on_device
-        self._table, self._sums = gpu_stages.sort(config, *choice, size, with_norms)
-
+        size, self._with_norms = tile_rows(first.kernels, first.dtype), any(route.with_norms for route in routes)
+        self._choice = (ids, weights, None) if routes[1:] or not first.on_device else (*first.on_device, first.places)
         self._tiles = -(-np.bincount(ids[weights != 0], minlength=config.moe.experts) // size)
-        self._per_stack = 1 if first.simulated else DECODING_EXPERTS if first.is_decoding else PROMPT_EXPERTS
-        self._window = min(WINDOW_TILES, self._per_stack * -(-self._shape[0] // size))
         self._applied, self._chosen = 0, np.count_nonzero(self._tiles)
         self._held: dict[int, Packed] = {}
+
+        sizes = (1,) if first.simulated else DECODING_EXPERTS if first.is_decoding else (PROMPT_EXPERTS,)
+        self._per_stack = next((count for count in sizes if count >= self._chosen), sizes[-1])
+        self._is_one_call = first.is_decoding and not routes[1:] and 0 < self._chosen <= self._per_stack
+        self._window = min(WINDOW_TILES, self._per_stack * -(-self._shape[0] // size))
+        self._sums: Any = None
+        if not self._is_one_call:
+            self._table, self._sums = gpu_stages.sort(config, *self._choice, size, self._with_norms)
 
     def put_input(self, place: int, z: Float[Array, "rows latent"]) -> None:
         if not self._routes[1:]:
@@ -55,7 +59,7 @@ class SortedExperts:
             self._held[expert] = arrived[expert]
             if len(self._held) == min(self._per_stack, self._chosen - self._applied):
                 self._apply_held()
-        return self._sums.totals
+        return self._sums
 
     def get_sum(self, place: int) -> Sum:
         route, start, total = self._routes[place], self._starts[place], self._sums.totals
@@ -63,12 +67,16 @@ class SortedExperts:
         return Sum(total, self._norms[start:][: len(route.ids), : route.ids.shape[1]] if route.with_norms else None)
 
     def _apply_held(self) -> None:
-        group = list(self._held.values())
-        stack = gpu_stages.stack(group + group[:1] * (self._per_stack - len(group)), self._routes[0].kernels)
-        for number in range(-(-self._tiles[list(self._held)].sum() // self._window)):
+        held, self._held = self._held, {}
+        group = [*held.values(), *[next(iter(held.values()))] * (self._per_stack - len(held))]
+        if self._is_one_call:
+            self._sums = gpu_stages.apply_all(self._config, group, self._inputs, *self._choice, self._with_norms)
+            return
+        stack = gpu_stages.stack(group, self._routes[0].kernels)
+        for number in range(-(-self._tiles[list(held)].sum() // self._window)):
             arguments = self._inputs, self._table, integers((self._applied, number)), self._window
             self._sums = gpu_stages.apply_window(self._config, stack, *arguments, self._sums)
-        self._applied, self._held = self._applied + len(group), {}
+        self._applied += len(held)
 
     @functools.cached_property
     def _norms(self) -> NDArray[np.float32]:

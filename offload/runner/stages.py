@@ -4,6 +4,7 @@ Weights are arguments, so a stage compiles once for each kind of layer and shape
 One that is `hooked` also takes captures and edits, as `sites=`, and compiles again for each kind of those.
 """
 
+import inspect
 import sys
 from dataclasses import replace
 from functools import partial
@@ -120,12 +121,6 @@ def route(
     return logits, (routing.ids, jnp.where(live[:, None], jnp.concatenate(weighed), 0))
 
 
-@partial(stage, static_argnames="count")
-def first_columns(weights: Float[Array, "rows k"], count: int) -> Float[Array, "rows k"]:
-    """The others become 0."""
-    return jnp.where(jnp.arange(weights.shape[1]) < count, weights, 0)
-
-
 @stage
 @hooked
 def visit_shared(output: Float[Array, "rows width"], sites: Sites = NO_SITES) -> Float[Array, "rows width"]:
@@ -157,6 +152,30 @@ def apply_experts(
     return cpu.apply_experts(totals, norms, z, choices, experts, config.situ_caps or (None, None), dtype == "bfloat16")
 
 
+class Terms(NamedTuple):
+    each: Float[Array, "rows*k latent"]
+    norms: Float[Array, "choices"]
+    total: Float[Array, "rows latent"]
+
+
+@partial(stage, static_argnames=("config", "kernels"))
+def sum_experts(
+    config: Config,
+    group: list[Packed],
+    spans: Int[Array, "experts 2"],
+    z: Float[Array, "rows latent"],
+    table: Int[Array, "2 rows*k"],
+    earlier: Terms | None,
+    kernels: str,
+) -> Terms:
+    """`apply_experts` and `add_terms` for decoded rows. The table has each choice's cell and its weight's bits."""
+    (cells, bits), (rows, latent), k = table, z.shape, table.shape[1] // len(z)
+    choices = cpu.Choices(cells // k, cells, bits.view(jnp.float32))
+    sums = earlier[:2] if earlier else _empty_sums(len(cells), latent, len(cells))
+    each, norms = _apply_experts(config, group, spans, z, choices, *sums, kernels, z.dtype.name)
+    return Terms(each, norms, _add_terms(each, 0, rows, k))
+
+
 @partial(stage, static_argnums=(0, 1, 2))
 def empty_sums(
     targets: int, latent: int, choices: int
@@ -171,6 +190,9 @@ def add_terms(
     """Each token's k terms, one by one, so that further terms of zero change no bit."""
     own = jax.lax.dynamic_slice_in_dim(terms, start * k, rows * k).reshape(rows, k, -1)
     return sum((own[:, n] for n in range(1, k)), own[:, 0])
+
+
+_apply_experts, _empty_sums, _add_terms = map(inspect.unwrap, (apply_experts, empty_sums, add_terms))
 
 
 @partial(stage, static_argnames="kernels", donate_argnames="memory")

@@ -16,7 +16,8 @@ from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.planner import Planner
 from kimi_k3.offload.paging import source
 from kimi_k3.offload.paging.link import Link
-from kimi_k3.offload.runner import layer, offloading, routed_experts
+from kimi_k3.offload.runner import fusing, layer, offloading, routed_experts
+from kimi_k3.offload.runner import routing as routes
 
 EXPERT_BYTES, ROOMY = 3 * 64 * 32 * 17 // 32, 10**8
 STEPS = expected()["prompt5.greedy_ids"][:4].tolist()
@@ -36,11 +37,11 @@ def test_resident_experts_need_no_routes_on_the_host_and_give_the_bits_of_paged_
     read, decoding = routed_experts.read_routes, []
     monkeypatch.setattr(routed_experts, "read_routes", lambda *a: decoding.append(a[2].is_decoding) or read(*a))
     model = quiet(gpu=nvidia())
-    for others in 0, 2:
+    for others in 0, 10:
         logits, stats = decoded(model, others)
         np.testing.assert_array_equal(logits, paged)
     assert decoding and not any(decoding)
-    assert stats.link_bytes == 0
+    assert stats.link_bytes == stats.embedding_bytes == 0
     assert model.generate([1], max_tokens=3, ignore_eos=True).stats.expert_card_hits == 3 * 8 * 4
     np.testing.assert_array_equal(decoded(squeezed(0, gpu=nvidia(), cpu_experts=0.01), 2)[0], paged)
 
@@ -67,7 +68,7 @@ def test_the_cpus_share_does_not_cross_the_link():
 
     assert a_tokens_bytes(cpu_experts=0.75)[0] == 8 * EXPERT_BYTES
     extra, block = a_tokens_bytes(cpu_experts=1, cpu_shared_experts=True)
-    assert extra == -8 * (block.nbytes - block.part(shared=None).nbytes) < 0
+    assert extra == -8 * (block.nbytes - block.without_shared.nbytes) < 0
 
 
 def test_sites_reach_the_cpus_share():
@@ -164,3 +165,17 @@ def test_a_large_sweep_sends_its_experts_while_it_attends(tmp_path, monkeypatch)
         turns = [events[events.index(n) : len(events) - events[::-1].index(n)] for n in range(9)]
         results.append((any("copy" in turn for turn in turns), study.summary["arms"][1]["kl_mean"]))
     assert results == [(True, results[0][1]), (False, results[0][1])]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("numerics", ["exact"] if nvidia() else ["exact", "approx"])
+def test_stages_in_one_call_have_the_bits_of_separate_ones(monkeypatch, numerics):
+    on_instruction_set(CUDA, monkeypatch)
+    folder = K3 if nvidia() else "k3-nano"  # which has K3's k, and is slow to interpret
+    models = [quiet(folder, nvidia(), numerics=numerics, expert_cache=size) for size in (None, 0)]
+    fused = [decoded(model, others)[0] for model in models for others in (0, 2)]
+    monkeypatch.setattr(fusing, "can_fuse", lambda *_: False)
+    monkeypatch.setattr(routes, "common_policy", lambda *_: None)
+    separate, _ = decoded(models[0])
+    for logits in fused:
+        np.testing.assert_array_equal(logits, separate)

@@ -9,6 +9,7 @@ from tiny import close, edit_tensor, expected, ids, quiet, replanned, shard, squ
 
 from kimi_k3 import K3Error
 from kimi_k3.offload.checkpoint import index as index
+from kimi_k3.offload.checkpoint.shards import Tensor
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.runner import stages
 
@@ -149,3 +150,15 @@ def test_progress_is_reported_by_layer():
     model.generate([1], max_tokens=2, ignore_eos=True)
     for task in ("Reading the prompt", "Decoding"):
         assert [event[1:] for event in seen if event[0] == task] == [(done, 9) for done in range(10)]
+
+
+def test_many_rows_of_the_embedding_are_read_in_bands(monkeypatch):
+    model, read, reads = quiet(), Tensor.read, []
+    tokens, weights = np.arange(3, 280, 5), model.runtime.runner.weights
+    expected = weights.index.embedding.read()[tokens]
+    monkeypatch.setattr(Tensor, "read", lambda self: reads.append(self.shape[0]) or read(self))
+    for many, count in (1024, len(tokens)), (8, 5):
+        monkeypatch.setattr("kimi_k3.offload.paging.embedding.MANY_ROWS", many)
+        reads.clear()
+        np.testing.assert_array_equal(weights.embedding.read(tokens), expected)
+        assert len(reads) == count

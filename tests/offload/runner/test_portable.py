@@ -23,7 +23,7 @@ ALLOWED = """
     not or pad power reduce reduce_window remainder reshape return rsqrt scatter select shift_left shift_right_logical
     sign sine slice sort sqrt subtract tanh transpose while xor
 """
-CPU_ONLY = ["apply_experts", "empty_sums", "add_terms"]
+NOT_PLAIN = ["add", "route", "visit_shared", "apply_experts", "sum_experts", "empty_sums", "add_terms"]
 TYPES = {"i1", "i8", "ui8", "i32", "ui32", "i64", "ui64", "bf16", "f32"}
 
 
@@ -80,7 +80,7 @@ def test_the_portable_path_is_right_and_uses_only_allowed_operations(recorders):
     pool = stages.put_columns(np.zeros((2, 2 * scores.size), np.float32), [scores, scores], np.int32(1))
     stages.get_columns(pool, np.int32(1), 1, scores.size, "bfloat16")
 
-    assert [name for name, recorder in recorders.items() if not recorder.programs] == CPU_ONLY
+    assert [name for name, recorder in recorders.items() if not recorder.programs] == NOT_PLAIN
     text = "".join(program for recorder in recorders.values() for program in recorder.programs.values())
     operations = set(re.findall(r"(?<![#\w])(?:stablehlo|chlo|mhlo)\.\w+\b(?! =)", text))
     assert operations - {f"stablehlo.{name}" for name in ALLOWED.split()} == set()
