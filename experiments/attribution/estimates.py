@@ -24,7 +24,7 @@ from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.recorders import Recorder
 from kimi_k3.offload.memory.footprint import FLOAT
 from kimi_k3.offload.runner.batch import Chunk
-from kimi_k3.offload.runner.reverse import Found
+from kimi_k3.offload.runner.reverse.reverse_pass import Found
 from kimi_k3.offload.runner.spec import RunSpec
 
 UPDATES, MIXES = ("attn_out", "mlp_out"), ("attn_mix", "mlp_mix")

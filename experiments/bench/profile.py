@@ -11,7 +11,8 @@ from unittest import mock
 
 import jax
 
-from kimi_k3.offload.runner import fused_stages, gpu_stages, stages
+from kimi_k3.offload.runner import fused_stages, stages
+from kimi_k3.offload.runner.experts import gpu_stages
 
 
 @dataclass

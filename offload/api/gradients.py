@@ -23,7 +23,7 @@ from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.memory.planner import Workload
 from kimi_k3.offload.runner import batch
-from kimi_k3.offload.runner.reverse import Found, ReversePass
+from kimi_k3.offload.runner.reverse.reverse_pass import Found, ReversePass
 from kimi_k3.offload.runner.selection import Selection, edit_bytes
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.sites import INTEGER

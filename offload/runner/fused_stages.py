@@ -14,7 +14,8 @@ from jaxtyping import Array, Float, Int
 from kimi_k3 import model, moe
 from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
-from kimi_k3.offload.runner import gpu_stages, stages
+from kimi_k3.offload.runner import stages
+from kimi_k3.offload.runner.experts import gpu_stages
 from kimi_k3.offload.runner.stages import Place, stage
 from kimi_k3.ops import MLPWeights
 from kimi_k3.router import TopK

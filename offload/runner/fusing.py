@@ -8,9 +8,9 @@ from jaxtyping import Array, Float
 
 from kimi_k3.config import Config
 from kimi_k3.kernels.names import is_cuda
-from kimi_k3.model import Mixer, Projected
+from kimi_k3.model import AttentionWeights, Mixer, Projected
 from kimi_k3.offload.disk.buffers import integers
-from kimi_k3.offload.paging.forms import LeasedBlock, formats_in
+from kimi_k3.offload.paging.forms import LeasedBlock
 from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner import fused_stages, stages
 from kimi_k3.offload.runner.captures import HELD
@@ -23,10 +23,18 @@ from kimi_k3.offload.runner.states import StateStore
 SEVERAL = (8, 4, 2, 1)  # sequences that attend in one call; few sizes, so that few programs compile
 
 
-def can_fuse(layer: int, group: Group, *names: str) -> bool:
+def allows(layer: int, group: Group, *names: str) -> bool:
+    """Whether a group may run the stages of those names in one call."""
     if not is_cuda(group.kernels) or group.kept is not None:
         return False
     return not group.has_hooks or all(hooks_for(name, layer, group, None, HELD) is None for name in names)
+
+
+def attend_alone(config: Config, layer: int, weights: AttentionWeights, group: Group, states: StateStore) -> None:
+    [member] = group.members
+    arguments = weights, group.stream, member.place, states.take(member.chunk, layer)
+    group.stream, group.mlp_in, state = fused_stages.attention(config, *arguments)
+    states.put(member.chunk, layer, state)
 
 
 def attend_several(
@@ -52,18 +60,38 @@ def attend_several(
     return heads
 
 
-def mix_resident(weights: LayerSource, layer: int, block: LeasedBlock, group: Group, check: FiniteCheck) -> bool:
-    """If the GPU has all its experts, run a layer's second half without learning the routes. Returns whether it did."""
-    if not (group.is_decoding and (stack := weights.stack_of(layer)) and can_fuse(layer, group, "prepare", "combine")):
-        return False
-    policy = common_policy(weights.config, layer, group)
-    if not policy or group.cpu or "experts" in formats_in(group.spec.simulated, layer):
-        return False
-    arguments = group.weights(block), stack, group.stream, group.mlp_in, group.live_rows, check.so_far(layer, group)
-    group.forget_routes()
-    group.stream, check.found[group], used = fused_stages.resident_mixture(weights.config, policy, *arguments)
-    weights.uncounted_hits.append(used)
-    return True
+def begin_mixture(
+    weights: LayerSource, layer: int, block: LeasedBlock, groups: list[Group], check: FiniteCheck
+) -> tuple[list[Group], list[Group]]:
+    """Do what one call can of each group's mixture. Returns those that still need their experts, and their routes.
+
+    If the GPU has all the layer's experts, that is the whole of it, and the host never learns the routes.
+    """
+    config, stack, paged, unrouted = weights.config, weights.stack_of(layer), list[Group](), list[Group]()
+    for group in groups:
+        policy = group.is_decoding and allows(layer, group, "prepare") and common_policy(config, layer, group)
+        if not policy:
+            paged.append(group)
+            unrouted.append(group)
+            continue
+        group.forget_routes()
+        mixture, rows = group.mixture(block), (group.mlp_in, group.live_rows)
+        if stack and allows(layer, group, "combine") and not (group.cpu or group.spec.simulated):
+            arguments = mixture, stack, group.stream, *rows, check.so_far(layer, group)
+            group.stream, check.found[group], used = fused_stages.resident_mixture(config, policy, *arguments)
+            weights.uncounted_hits.append(used)
+        else:
+            results = fused_stages.route_and_prepare(config, policy, mixture, *rows)
+            group.router_logits, group.choice, group.latent_in, group.shared_out = results
+            paged.append(group)
+    return paged, unrouted
+
+
+def combine(
+    config: Config, layer: int, block: LeasedBlock, group: Group, sums: list[Array], shared: Array, check: FiniteCheck
+) -> None:
+    arguments = group.stream, sums, shared, group.router_logits, check.so_far(layer, group)
+    group.stream, check.found[group] = fused_stages.combine(config, group.weights(block), *arguments)
 
 
 def _independent(members: list[Member]) -> Iterator[list[Member]]:

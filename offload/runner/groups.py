@@ -1,7 +1,7 @@
 """Chunks that go through the layers together. Their rows are stacked, so they meet each weight in one product."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kimi_k3.attnres import Stream
 from kimi_k3.kernels.names import PLAIN, for_decoding, stacks_rows
+from kimi_k3.moe import MoEWeights
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.machine.cpu_share import NO_SHARE
 from kimi_k3.offload.machine.settings import DECODING_STACKS, PROMPT_STACKS
@@ -109,6 +110,10 @@ class Group:
 
     def weights(self, block: LeasedBlock) -> Any:
         return block.weights(self.kernels, self.spec.rounded, self.device, self.spec.simulated)
+
+    def mixture(self, block: LeasedBlock) -> MoEWeights:
+        """Without the shared experts, if they are the CPU's."""
+        return replace(self.weights(block), shared=None) if self.cpu.shared else self.weights(block)
 
     def stack(self, arrays: Iterable[NDArray[Any]]) -> NDArray[Any]:
         """One array from each member's, on the host. Tokens are the axis before the last."""

@@ -9,44 +9,32 @@ from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner import embedding, stages
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures, capture
-from kimi_k3.offload.runner.finite_check import FiniteCheck
 from kimi_k3.offload.runner.groups import Group, grouped
 from kimi_k3.offload.runner.hooks import at_sites
-from kimi_k3.offload.runner.layer import run_layer, runs_ahead
-from kimi_k3.offload.runner.offloading import STREAM, Activations
-from kimi_k3.offload.runner.states import StateStore
+from kimi_k3.offload.runner.layer import Context, run_layer
+from kimi_k3.offload.runner.offloading import STREAM
 
 
 class Pass:
     """Made by `Runner.run`. The work is done as `layers` and then `logits` are iterated."""
 
-    def __init__(
-        self,
-        weights: LayerSource,
-        groups: list[Group],
-        states: StateStore,
-        activations: Activations,
-        first_layer: int,
-        data_parallel: bool,
-        report: Callable[[int], None],
-    ) -> None:
-        self._weights, self.groups, self._states, self._activations = weights, groups, states, activations
-        self._layers = iter(range(first_layer, weights.config.layers))
-        self._data_parallel, self._report = data_parallel, report
-        # In decoding, waiting after each layer would leave the cores, or the link to a GPU, idle.
-        deferred = runs_ahead(weights, groups) and all(group.is_decoding for group in groups)
-        self.check = FiniteCheck(weights.config.layers, deferred, weights.settings.fetch)
+    def __init__(self, context: Context, groups: list[Group], first_layer: int, report: Callable[[int], None]) -> None:
+        self._context, self.groups, self._report = context, groups, report
+        self._weights, self._layers = context.weights, iter(range(first_layer, context.weights.config.layers))
 
     def layers(self) -> Iterator[tuple[int, dict[Chunk, Captures]]]:
         """After each layer, its number and each chunk's captures. The next layer reuses their arrays."""
         for layer in self._layers:
             self._report(layer)
-            if not (groups := [group for group in self.groups if group.leave_dropped()]) and not self._data_parallel:
+            if (
+                not (groups := [group for group in self.groups if group.leave_dropped()])
+                and not self._context.data_parallel
+            ):
                 return
             if any(member.chunk.routes_from for group in groups for member in group.members):
                 for group in groups:
                     group.lends_routes = True
-            run_layer(layer, self._weights, groups, self._states, self._activations, self.check, self._data_parallel)
+            run_layer(layer, groups, self._context)
             for group in groups:
                 look_ahead(layer, self._weights, group)
             captured = {own.chunk: capture(layer, group, own) for group in groups for own in group.leave_dropped()}
@@ -58,7 +46,7 @@ class Pass:
 
     def join(self, chunks: list[Chunk], layer: int, entering: Callable[[Chunk], Captures]) -> None:
         """Between two layers, add chunks that go on from another's activations."""
-        embedding.restore(groups := list(grouped(chunks)), self._activations, layer, entering)
+        embedding.restore(groups := list(grouped(chunks)), self._context.activations, layer, entering)
         self.groups += groups
 
     def logits(self) -> Iterator[tuple[Chunk, int, Float[Array, "rows tokens"]]]:
@@ -75,13 +63,17 @@ class Pass:
         """Likewise, with each member's `logit_rows` from its `start` on."""
         for _ in self.layers():
             pass
-        weights, groups = self._weights, [group for group in self.groups if group.wanting_logits()]
+        check, weights, groups = (
+            self._context.check,
+            self._weights,
+            [group for group in self.groups if group.wanting_logits()],
+        )
         if not groups:
             if any(group.live != group.members for group in self.groups):
                 weights.stop()  # blocks that were read ahead will not be asked for
             return
         with weights.final_norm() as block:
-            for group in self._activations.visit(groups, STREAM):
+            for group in self._context.activations.visit(groups, STREAM):
                 stage = at_sites(stages.final, weights.config.layers - 1, group)
                 group.final = stage(weights.config, group.weights(block), group.stream, _logit_rows(group))
                 group.mlp_in = None
@@ -90,11 +82,11 @@ class Pass:
             with weights.head(number) as block:
                 for group in groups:
                     logits = stages.unembed(group.weights(block), group.final)
-                    self.check.after_head(group, logits)
+                    check.after_head(group, logits)
                     if not weights.settings.runs_ahead:
-                        self.check.end_block()
+                        check.end_block()
                     yield group, first_token, logits
-                self.check.end_block()
+                check.end_block()
 
 
 def look_ahead(layer: int, weights: LayerSource, group: Group) -> None:

@@ -15,7 +15,7 @@ from kimi_k3.offload.paging.forms import LeasedBlock, formats_in
 from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.batch import Chunk
-from kimi_k3.offload.runner.expert_routes import Route
+from kimi_k3.offload.runner.experts.routes import Route
 from kimi_k3.offload.runner.groups import Group, Member
 from kimi_k3.offload.runner.hooks import STAGE_SITES, at_sites
 from kimi_k3.offload.runner.spec import FrozenPolicy
@@ -45,6 +45,12 @@ def route(config: Config, layer: int, block: LeasedBlock, groups: Iterable[Group
             if earlier is not None:
                 member.lookahead_ids = _choose(config, layer, router, earlier, member).ids
             chosen[chunk] = member.routing
+
+
+def count_choices(layer: int, groups: list[Group]) -> int:
+    """How many choices top-k will make among all the experts. Another policy may keep to a few of them."""
+    chunks = (member.chunk for group in groups for member in group.live)
+    return sum(len(c.ids) * (own.k or 0) for c in chunks if isinstance(own := c.sequence.spec.policy_in(layer), TopK))
 
 
 def prefetch(weights: LayerSource, layer: int, groups: list[Group]) -> None:

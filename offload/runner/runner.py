@@ -22,7 +22,9 @@ from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner import embedding, stages
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
+from kimi_k3.offload.runner.finite_check import FiniteCheck
 from kimi_k3.offload.runner.groups import grouped
+from kimi_k3.offload.runner.layer import Context, runs_ahead
 from kimi_k3.offload.runner.loop import Pass
 from kimi_k3.offload.runner.offloading import Activations, OffloadedActivations
 from kimi_k3.offload.runner.programs import Programs
@@ -81,8 +83,11 @@ class Runner:
                 embedding.restore(groups, activations, *resume)
             else:
                 embedding.embed(self.weights, groups, activations)
-            yield (running := Pass(self.weights, groups, states, activations, first_layer, data_parallel, report))
-            running.check.settle()
+            # In decoding, waiting after each layer would leave the cores, or the link to a GPU, idle.
+            deferred = runs_ahead(self.weights, groups) and all(group.is_decoding for group in groups)
+            check = FiniteCheck(self.config.layers, deferred, self.settings.fetch)
+            yield Pass(Context(self.weights, states, activations, check, data_parallel), groups, first_layer, report)
+            check.settle()
             self.weights.end_pass()
         if not data_parallel and self.settings.hosts.count > 1:  # or they could go on from different tokens
             digests = [zlib.crc32(np.asarray(group.stream.total).tobytes()) for group in groups]

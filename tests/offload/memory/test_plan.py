@@ -18,7 +18,8 @@ from kimi_k3.offload.machine.settings import CHUNK_ROWS, DECODING_STACKS, PROMPT
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.plan import Needs, plan_memory
 from kimi_k3.offload.paging.cache import by_recency, retain
-from kimi_k3.offload.runner import pullbacks, stages
+from kimi_k3.offload.runner import stages
+from kimi_k3.offload.runner.reverse import pullbacks
 from kimi_k3.sites import Hooks
 
 size = st.integers(1, 1000)

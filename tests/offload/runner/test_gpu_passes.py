@@ -16,8 +16,9 @@ from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.planner import Planner
 from kimi_k3.offload.paging import source
 from kimi_k3.offload.paging.link import Link
-from kimi_k3.offload.runner import fusing, layer, offloading, routed_experts
+from kimi_k3.offload.runner import fusing, layer, offloading
 from kimi_k3.offload.runner import routing as routes
+from kimi_k3.offload.runner.experts import routed
 
 EXPERT_BYTES, ROOMY = 3 * 64 * 32 * 17 // 32, 10**8
 STEPS = expected()["prompt5.greedy_ids"][:4].tolist()
@@ -34,8 +35,8 @@ def test_resident_experts_need_no_routes_on_the_host_and_give_the_bits_of_paged_
     on_instruction_set(CUDA, monkeypatch)
     paged, _ = decoded(squeezed(0, gpu=nvidia()))
     close(paged, expected()["prompt5.greedy_logits"][: len(paged)], 1e-3)
-    read, decoding = routed_experts.read_routes, []
-    monkeypatch.setattr(routed_experts, "read_routes", lambda *a: decoding.append(a[2].is_decoding) or read(*a))
+    read, decoding = routed.read_routes, []
+    monkeypatch.setattr(routed, "read_routes", lambda *a: decoding.append(a[2].is_decoding) or read(*a))
     model = quiet(gpu=nvidia())
     for others in 0, 10:
         logits, stats = decoded(model, others)
@@ -174,7 +175,7 @@ def test_stages_in_one_call_have_the_bits_of_separate_ones(monkeypatch, numerics
     folder = K3 if nvidia() else "k3-nano"  # which has K3's k, and is slow to interpret
     models = [quiet(folder, nvidia(), numerics=numerics, expert_cache=size) for size in (None, 0)]
     fused = [decoded(model, others)[0] for model in models for others in (0, 2)]
-    monkeypatch.setattr(fusing, "can_fuse", lambda *_: False)
+    monkeypatch.setattr(fusing, "allows", lambda *_: False)
     monkeypatch.setattr(routes, "common_policy", lambda *_: None)
     separate, _ = decoded(models[0])
     for logits in fused:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from kimi_k3.offload.machine import collective
 from kimi_k3.offload.paging.source import LayerSource
-from kimi_k3.offload.runner import pullbacks
-from kimi_k3.offload.runner.expert_routes import Route
+from kimi_k3.offload.runner.experts.routes import Route
+from kimi_k3.offload.runner.reverse import pullbacks
 
 PIECE_ROWS = (8, 32, 128, 512)  # an expert's rows are padded to one of these, so that few programs compile
 

@@ -11,11 +11,12 @@ from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
 from kimi_k3.offload.paging.forms import LeasedBlock
 from kimi_k3.offload.paging.source import LayerSource
-from kimi_k3.offload.runner import pullbacks, stages
+from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.hooks import at_sites
-from kimi_k3.offload.runner.reverse_experts import Choices, ReverseExperts
+from kimi_k3.offload.runner.reverse import pullbacks
+from kimi_k3.offload.runner.reverse.experts import Choices, ReverseExperts
+from kimi_k3.offload.runner.reverse.tape import Tape
 from kimi_k3.offload.runner.routing import choice_arguments
-from kimi_k3.offload.runner.tape import Tape
 
 
 def pull_feed_forward(layer: int, source: LayerSource, block: LeasedBlock, tapes: list[Tape]) -> None:

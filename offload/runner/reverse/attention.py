@@ -12,12 +12,13 @@ from kimi_k3.config import Config
 from kimi_k3.mla import MLAState
 from kimi_k3.model import AttentionWeights, LayerState
 from kimi_k3.offload.paging.forms import LeasedBlock
-from kimi_k3.offload.runner import pullbacks, stages
+from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.batch import Chunk, Sequence
 from kimi_k3.offload.runner.hooks import at_sites
 from kimi_k3.offload.runner.layer import attend_each
+from kimi_k3.offload.runner.reverse import pullbacks
+from kimi_k3.offload.runner.reverse.tape import Tape
 from kimi_k3.offload.runner.states import ScratchStates
-from kimi_k3.offload.runner.tape import Tape
 from kimi_k3.sites import NO_SITES
 
 

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.cpu_engine import CPUEngine
-from kimi_k3.offload.runner.expert_batches import ExpertBatches
-from kimi_k3.offload.runner.expert_exchange import ExpertExchange
-from kimi_k3.offload.runner.expert_routes import Route, Sum
+from kimi_k3.offload.runner.experts.batches import ExpertBatches
+from kimi_k3.offload.runner.experts.cpu_engine import CPUEngine
+from kimi_k3.offload.runner.experts.exchange import ExpertExchange
+from kimi_k3.offload.runner.experts.routes import Route, Sum
 from kimi_k3.offload.runner.groups import Group
 from kimi_k3.offload.runner.routing import read_routes
 

@@ -12,10 +12,10 @@ from kimi_k3.kernels.names import PLAIN, is_cuda, is_native
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.paging.cache import by_recency
 from kimi_k3.offload.paging.forms import simulated_expert
-from kimi_k3.offload.runner.expert_routes import Route, Sum
-from kimi_k3.offload.runner.grouped_experts import GroupedExperts
-from kimi_k3.offload.runner.single_experts import DecodedToken, PromptChunks
-from kimi_k3.offload.runner.sorted_experts import SortedExperts
+from kimi_k3.offload.runner.experts.in_plain_jax import DecodedToken, PromptChunks
+from kimi_k3.offload.runner.experts.on_cpu import GroupedExperts
+from kimi_k3.offload.runner.experts.on_gpu import SortedExperts
+from kimi_k3.offload.runner.experts.routes import Route, Sum
 
 
 class SimulatedExperts:

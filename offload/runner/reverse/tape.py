@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from kimi_k3.attnres import Stream
-from kimi_k3.offload.runner import pullbacks
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.groups import Group, Member
 from kimi_k3.offload.runner.hooks import hooks_for
+from kimi_k3.offload.runner.reverse import pullbacks
 from kimi_k3.sites import NO_SITES
 
 

@@ -15,8 +15,8 @@ from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.machine import collective
 from kimi_k3.offload.machine.expert_parallel import ExpertParallel
 from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.expert_batches import ExpertBatches
-from kimi_k3.offload.runner.expert_routes import Route, Sum
+from kimi_k3.offload.runner.experts.batches import ExpertBatches
+from kimi_k3.offload.runner.experts.routes import Route, Sum
 
 
 class ExpertExchange:

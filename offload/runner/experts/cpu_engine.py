@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from kimi_k3.offload.paging.link import Staged
 from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.expert_routes import Route, Sum, sorted_choices
-from kimi_k3.offload.runner.grouped_experts import in_calls
+from kimi_k3.offload.runner.experts.on_cpu import in_calls
+from kimi_k3.offload.runner.experts.routes import Route, Sum, sorted_choices
 from kimi_k3.offload.runner.groups import Group
 
 

@@ -13,16 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from kimi_k3.offload.runner import pullbacks, stages
+from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.batch import Chunk, Sequence
 from kimi_k3.offload.runner.captures import Captures, own_rows
 from kimi_k3.offload.runner.groups import Group, grouped
 from kimi_k3.offload.runner.hooks import at_sites
-from kimi_k3.offload.runner.reverse_attention import pull_attention
-from kimi_k3.offload.runner.reverse_feed_forward import pull_feed_forward
+from kimi_k3.offload.runner.reverse import pullbacks
+from kimi_k3.offload.runner.reverse.attention import pull_attention
+from kimi_k3.offload.runner.reverse.feed_forward import pull_feed_forward
+from kimi_k3.offload.runner.reverse.tape import Tape
 from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.states import ScratchStates
-from kimi_k3.offload.runner.tape import Tape
 from kimi_k3.sites import NO_SITES
 
 Logits = dict[Sequence, NDArray[np.float32]]  # [tokens, vocabulary] for each

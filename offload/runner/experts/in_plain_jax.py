@@ -11,7 +11,7 @@ from kimi_k3.config import Config
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.expert_routes import Route, Sum, sorted_choices
+from kimi_k3.offload.runner.experts.routes import Route, Sum, sorted_choices
 
 
 class DecodedToken:

@@ -17,8 +17,9 @@ from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.machine.settings import DECODING_EXPERTS, PROMPT_EXPERTS, WINDOW_TILES
 from kimi_k3.offload.memory.footprint import pool_rows
-from kimi_k3.offload.runner import gpu_stages, stages
-from kimi_k3.offload.runner.expert_routes import Route, Sum
+from kimi_k3.offload.runner import stages
+from kimi_k3.offload.runner.experts import gpu_stages
+from kimi_k3.offload.runner.experts.routes import Route, Sum
 
 
 class SortedExperts:

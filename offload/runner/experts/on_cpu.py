@@ -15,7 +15,7 @@ from kimi_k3.kernels.cpu import Choices
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.expert_routes import Route, Sum, sorted_choices
+from kimi_k3.offload.runner.experts.routes import Route, Sum, sorted_choices
 
 CALL_SIZES = (16, 128)  # the experts of a call are padded to one of these, so that few programs compile
 
