@@ -12,7 +12,8 @@ from kimi_k3.experiments.attribution.study import CHECKS
 from kimi_k3.experiments.corpus.reading import SCORES
 from kimi_k3.experiments.routes.masks import CRITERIA
 from kimi_k3.experiments.routes.study import MASK_SHARE
-from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, Result
+from kimi_k3.experiments.sweep.results import Result
+from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN
 from kimi_k3.experiments.sweep.terms import GRAMMAR
 from kimi_k3.experiments.verification.study import ARMS, SAMPLE_TOKENS
 from kimi_k3.offload.disk.sizes import format_size

@@ -7,7 +7,7 @@ from kimi_k3.experiments.pruning.writing import Pruned, prune
 from kimi_k3.experiments.redrawing.writing import write_report
 from kimi_k3.experiments.routes.study import routing
 from kimi_k3.experiments.routes.warming import rank_experts, warm
-from kimi_k3.experiments.sweep.study import Result
+from kimi_k3.experiments.sweep.results import Result
 from kimi_k3.experiments.sweep.terms import Quantize
 from kimi_k3.experiments.tasks.study import score_tasks
 from kimi_k3.experiments.verification.study import verify

@@ -12,7 +12,7 @@ from kimi_k3.experiments.report.drawing import label, legend_below, log_scale
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep.figures import Row
 from kimi_k3.experiments.sweep.quality import plot_quality, report_domains, report_quality
-from kimi_k3.experiments.sweep.study import title_of
+from kimi_k3.experiments.sweep.results import title_of
 
 NAMED_ARMS = 9  # with more, colours cannot tell them apart
 

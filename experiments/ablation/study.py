@@ -21,7 +21,8 @@ from kimi_k3.experiments.sweep.collector import Collector
 from kimi_k3.experiments.sweep.divergence import Divergence
 from kimi_k3.experiments.sweep.figures import Figures, Row
 from kimi_k3.experiments.sweep.quality import arms_table, assess
-from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Result, Study, publish
+from kimi_k3.experiments.sweep.results import Result, publish
+from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Study
 from kimi_k3.experiments.sweep.terms import Arms, Named, baseline_named, make_arms, name_arms
 from kimi_k3.experiments.sweep.usage import Usage, add_bytes
 from kimi_k3.offload.checkpoint.places import NANO, ModelName

@@ -19,7 +19,8 @@ from kimi_k3.experiments.report.cells import counted
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
-from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Result, Study, publish, title_of
+from kimi_k3.experiments.sweep.results import Result, publish, title_of
+from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Study
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.checkpoint.shards import as_bytes

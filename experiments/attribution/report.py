@@ -10,7 +10,7 @@ from kimi_k3.experiments.attribution.estimates import MIXES, UPDATES
 from kimi_k3.experiments.report.cells import cell, counted
 from kimi_k3.experiments.report.drawing import label
 from kimi_k3.experiments.report.page import Report
-from kimi_k3.experiments.sweep.study import title_of
+from kimi_k3.experiments.sweep.results import title_of
 
 SHOWN = 12  # rows of a ranking
 LABELLED_TOKENS = 24  # of a longer prompt, those that matter most

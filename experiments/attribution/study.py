@@ -17,7 +17,8 @@ from kimi_k3.experiments.corpus.reading import SCORES, Corpus
 from kimi_k3.experiments.report.cells import counted
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.estimate import Costs, duration
-from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Result, Study, publish
+from kimi_k3.experiments.sweep.results import Result, publish
+from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Study
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import Wave
 from kimi_k3.offload.checkpoint.folder import Checkpoint

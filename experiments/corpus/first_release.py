@@ -1,16 +1,31 @@
 """The documents that the first release drew, so that its studies resume. It read every file, and no mask."""
 
+import contextlib
 import random
 from collections.abc import Iterator
 
 from kimi_k3.arguments import user_path
-from kimi_k3.experiments.corpus.documents import DEFAULT_DOMAIN, Document
+from kimi_k3.errors import K3Error
+from kimi_k3.experiments.corpus.documents import DEFAULT_DOMAIN, Document, corpus_hash
 from kimi_k3.experiments.corpus.encoding import Encoder
 from kimi_k3.experiments.corpus.files import find_files
 from kimi_k3.experiments.corpus.reading import Reading
 from kimi_k3.experiments.corpus.rows import Row
 from kimi_k3.experiments.corpus.sampling import share_out
 from kimi_k3.offload.checkpoint.folder import Checkpoint
+
+
+def matching_first_documents(
+    reading: Reading, seq_len: int, max_tokens: int | None, digest: str
+) -> list[Document] | None:
+    """The first release's draw, if it has this digest. A study's settings do not say which release began it."""
+    if len(reading.paths) != 1 or reading.column is not None:  # it took one path, and no column
+        return None
+    with contextlib.suppress(K3Error):
+        documents = first_documents(reading.paths[0], reading.model, seq_len, max_tokens)
+        if corpus_hash(documents) == digest:
+            return documents
+    return None
 
 
 def first_documents(path: str, model: Checkpoint, seq_len: int, max_tokens: int | None) -> list[Document]:

@@ -18,7 +18,8 @@ from kimi_k3.experiments.report.drawing import label, legend_below, log_scale, r
 from kimi_k3.experiments.report.page import Report, page
 from kimi_k3.experiments.routes import report as routes
 from kimi_k3.experiments.sweep.quality import report_comparisons
-from kimi_k3.experiments.sweep.study import Draw, PathLike, Result
+from kimi_k3.experiments.sweep.results import Draw, Result
+from kimi_k3.experiments.sweep.study import PathLike
 from kimi_k3.experiments.tasks import report as tasks
 from kimi_k3.experiments.verification import report as verification
 from kimi_k3.offload.disk.writing import write_atomically

@@ -16,8 +16,9 @@ from kimi_k3.experiments.routes.report import draw, overall
 from kimi_k3.experiments.routes.traces import Trace, open_trace
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
+from kimi_k3.experiments.sweep.results import Result, publish
 from kimi_k3.experiments.sweep.store import Store
-from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Result, Study, parse_disk_rate, publish
+from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Study, parse_disk_rate
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.trace import SITES, trace_rows, write_trace

@@ -4,9 +4,7 @@ import contextlib
 import copy
 import json
 import os
-import platform
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -20,16 +18,15 @@ from kimi_k3.arguments import user_path
 from kimi_k3.edits import Edits
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus.documents import Document, corpus_hash
-from kimi_k3.experiments.corpus.first_release import first_documents
+from kimi_k3.experiments.corpus.first_release import matching_first_documents
 from kimi_k3.experiments.corpus.reading import Corpus, Reading
-from kimi_k3.experiments.report.page import Report, page
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector
 from kimi_k3.experiments.sweep.estimate import announce
-from kimi_k3.experiments.sweep.figures import Figures
 from kimi_k3.experiments.sweep.planning import plan_sweep
+from kimi_k3.experiments.sweep.results import Result
 from kimi_k3.experiments.sweep.resuming import DRIVE_FIGURES, ResumableRun
-from kimi_k3.experiments.sweep.store import VERSION, Store
+from kimi_k3.experiments.sweep.store import Store
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import Wave
 from kimi_k3.kernels import is_native
@@ -48,34 +45,9 @@ from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.router import Policy
 
 PathLike = str | os.PathLike[str]
-Draw = Callable[[dict[str, Any], dict[str, pa.Table]], Report]  # from a summary and tables, so no model is needed
 SEQ_LEN = 512
 DISK_RATE = "3GB"
-PACKAGES = ("kimi-k3-jax", "jax", "jaxlib", "numpy")
-CHANGED_BITS = (
-    "This study was resumed by a release or on an instruction set that rounds differently, from {places}. "
-    "Each arm is compared with a baseline that changed at the same place. A run from the start may differ "
-    "in the last digits."
-)
-
-
-@dataclass(frozen=True)
-class Result:
-    """What a study left in its folder. `print` it for the main table."""
-
-    out: Path
-    summary: dict[str, Any]
-    tables: dict[str, pa.Table]
-    text: str
-
-    def __repr__(self) -> str:
-        return self.text
-
-    def compare(self, arm: str, other: str) -> pa.Table:
-        """One arm's figures less another's, with paired 95% intervals: overall, and then by domain."""
-        if self.summary.get("study") not in ("ablate", "verify") or "plan" in self.summary:
-            raise K3Error("Only the arms of a finished `ablate` or `verify` can be compared.")
-        return pa.Table.from_pylist(Figures(self.out).compare(arm, other))
+RUN_FIGURES = ("disk_bytes", "seconds", "waves", "token_layers", "arithmetic", "expert_bytes_by_process")
 
 
 class Study:
@@ -114,37 +86,23 @@ class Study:
         self, corpus: Corpus | None, seq_len: int, max_tokens: int | None, column: str | None = None, score: str = "all"
     ) -> None:
         """A study that the first release began keeps the documents that it drew."""
-        reading, memory = (
-            Reading(SAMPLE if corpus is None else corpus, self.checkpoint, column),
-            self._machine.get("memory"),
-        )
+        reading = Reading(SAMPLE if corpus is None else corpus, self.checkpoint, column)
         begun, failure = self.tell(self.store.setting("corpus")), None
         try:
-            self.documents = reading.documents(
-                seq_len, max_tokens, score, parse_size(memory or limits.default_budget())
-            )
+            budget_bytes = parse_size(self._machine.get("memory") or limits.default_budget())
+            self.documents = reading.documents(seq_len, max_tokens, score, budget_bytes)
         except K3Error as error:
             failure = error
-        if begun and begun != corpus_hash(self.documents) and len(reading.paths) == 1 and column is None:
-            with contextlib.suppress(K3Error):
-                if begun == corpus_hash(
-                    earlier := first_documents(reading.paths[0], self.checkpoint, seq_len, max_tokens)
-                ):
-                    logging.warning(
-                        "This study keeps the documents that the first release drew, and scores all their tokens."
-                    )
-                    self.documents, failure, reading.skipped = earlier, None, {}
-        if failure:
+        differs = begun and begun != corpus_hash(self.documents)
+        if differs and (earlier := matching_first_documents(reading, seq_len, max_tokens, begun)) is not None:
+            logging.warning("This study keeps the documents that the first release drew, and scores all their tokens.")
+            self.documents, reading.skipped = earlier, {}
+        elif failure:
             raise failure
         if corpus is not None:
             Terminal(quiet=not self._progress).say(reading.listing())
-        path = (
-            None
-            if corpus is None or not reading.paths
-            else reading.paths[0]
-            if not reading.paths[1:]
-            else reading.paths
-        )
+        paths = [] if corpus is None else reading.paths
+        path = paths[0] if len(paths) == 1 else paths or None
         self._corpus = {"path": path, "seq_len": seq_len, "max_tokens": max_tokens, "column": column, "score": score}
         self._corpus |= {
             "read": {name: sum(rows.values()) for name, rows in reading.read.items()},
@@ -243,16 +201,7 @@ class Study:
     def run(self, sweep: Sweep) -> None:
         (run := ResumableRun(sweep, self.store)).finish(partial(self._announce, sweep))
         sweep.runner.weights.release()
-        figures = (
-            "disk_bytes",
-            "seconds",
-            "waves",
-            "token_layers",
-            "arithmetic",
-            "expert_bytes_by_process",
-            *DRIVE_FIGURES,
-        )
-        self.summary |= {key: run.progress.get(key) for key in figures}
+        self.summary |= {key: run.progress.get(key) for key in (*RUN_FIGURES, *DRIVE_FIGURES)}
 
     def spec(
         self, numerics: str, backbone: str, top_k: int | None, policy: Policy | str | None, edits: Edits = ()
@@ -293,29 +242,3 @@ def parse_disk_rate(given: str | int) -> int:
     if not (rate := parse_size(given)):
         raise K3Error("disk_rate must be above 0.")
     return rate
-
-
-def title_of(summary: dict[str, Any]) -> str:
-    return Path(summary["model"]["folder"]).resolve().name
-
-
-def publish(store: Store, name: str, summary: dict[str, Any], tables: dict[str, pa.Table], draw: Draw) -> Result:
-    """Write the tables, then the figures and the report, and last of all `summary.json`. A failure keeps the rest."""
-    for table_name, table in tables.items():
-        store.write_table(table_name, table)
-    report = draw(summary, tables)
-    if changes := summary.get("arithmetic", [])[1:]:
-        places = " and ".join(
-            f"document {c['document']}, layer {c['layer']}" + " of the added arms" * ("arm" in c) for c in changes
-        )
-        summary = summary | {"note": CHANGED_BITS.format(places=places)}
-        report.paragraph(summary["note"])
-    versions = {package: metadata.version(package) for package in PACKAGES} | {"python": platform.python_version()}
-    about = {"format": "kimi-k3-summary", "version": VERSION, "study": name, "hardware": hardware()}
-    summary = about | summary | {"versions": versions}
-    for figure_name, png in report.figures.items():
-        store.write_bytes(f"{figure_name}.png", png)
-    store.write_bytes("report.html", page([(report, summary)]).encode(errors="replace"))
-    summary["peak_rss_bytes"] = limits.peak_resident_bytes()
-    store.write_json("summary.json", summary)
-    return Result(store.out, summary, tables, report.text() + (f"\n\n{summary['note']}" if changes else ""))

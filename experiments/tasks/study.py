@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from kimi_k3.arguments import checked
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments.sweep.study import PathLike, Result, Study, publish
+from kimi_k3.experiments.sweep.results import Result, publish
+from kimi_k3.experiments.sweep.study import PathLike, Study
 from kimi_k3.experiments.sweep.terms import Arms, baseline_named, make_arms, name_arms
 from kimi_k3.experiments.tasks.report import draw, paired
 from kimi_k3.offload.checkpoint.places import NANO, ModelName

@@ -10,7 +10,7 @@ from kimi_k3.experiments.report.drawing import label, legend_below, log_scale
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.report.plots import plot_by_name
 from kimi_k3.experiments.sweep.quality import report_domains, report_quality
-from kimi_k3.experiments.sweep.study import title_of
+from kimi_k3.experiments.sweep.results import title_of
 from kimi_k3.experiments.verification.drift import BINS, MARGIN_EDGES
 
 REPLAYED = " (replayed)"

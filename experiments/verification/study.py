@@ -12,7 +12,8 @@ from kimi_k3.experiments.corpus.reading import SCORES, Corpus
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.divergence import Divergence
 from kimi_k3.experiments.sweep.quality import arms_table, assess
-from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Result, Study, publish
+from kimi_k3.experiments.sweep.results import Result, publish
+from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Study
 from kimi_k3.experiments.sweep.terms import Arms, Part, make_arm, name_arms
 from kimi_k3.experiments.sweep.usage import Usage, add_bytes
 from kimi_k3.experiments.verification.drift import Drift, drift_tables
