@@ -24,7 +24,7 @@ class Finished:
 
     def absorb(self, other: "Finished") -> bool:
         """Take another ablation's arms, if it has the same model, documents and baseline."""
-        if not (self.figures and other.figures and self._kind() and self._kind() == other._kind()):
+        if not (self.figures and other.figures and self._pairing_key() and self._pairing_key() == other._pairing_key()):
             return False
         ours, names = {arm["name"]: arm for arm in self.summary["arms"]}, {}
         for arm in other.summary["arms"][1:]:
@@ -36,8 +36,8 @@ class Finished:
         self.name = f"{self.name}+{other.name}"[:100]
         return True
 
-    def _kind(self) -> Any:
-        """A study with generations or a schedule keeps its own section, where they are shown."""
+    def _pairing_key(self) -> Any:
+        """What ablations must share to be merged. None for one with generations or a schedule: it keeps its section."""
         summary = self.summary
         if summary["study"] != "ablate" or "schedule" in summary or "generations" in self.tables:
             return None
@@ -59,7 +59,7 @@ def open_finished(folder: Path, name: str, studies: Any) -> Finished:
     tables = {path.stem: read_table(path) for path in sorted(folder.glob("*.parquet")) if path.stem not in LARGE}
     if summary["study"] not in ("ablate", "verify"):
         return Finished(name, summary, tables, None)
-    figures = Figures(folder)
+    figures = Figures.of_finished(folder)
     for arm in summary["arms"]:
         figures.describe(arm)
     if not summary.get("generate"):

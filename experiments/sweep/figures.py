@@ -24,10 +24,9 @@ COLUMNS = 5
 
 
 class Figures:
-    """Those of a finished study's folder. One arm's positions are held at a time."""
+    """Those of a study's documents, from its folder's `positions.parquet`. One arm's rows are held at a time."""
 
-    def __init__(self, folder: Path) -> None:
-        documents = read_table(folder / "documents.parquet")
+    def __init__(self, folder: Path, documents: pa.Table) -> None:
         self.sources, domains = (np.array(documents[name].to_pylist(), object) for name in ("source", "domain"))
         self._parts = {None: np.ones(len(domains), bool)} | {name: domains == name for name in dict.fromkeys(domains)}
         self.sums: dict[str, Floats] = {}  # by arm: [documents, COLUMNS]
@@ -38,6 +37,10 @@ class Figures:
             self._add(name, table)
         self.sizes = self.sums[self.baseline][:, 0]
         self.units = {name: find_units(self.sources[own], self.sizes[own]) for name, own in self._parts.items()}
+
+    @classmethod
+    def of_finished(cls, folder: Path) -> "Figures":
+        return cls(folder, read_table(folder / "documents.parquet"))
 
     def adopt(self, other: "Figures", names: dict[str, str]) -> None:
         """Take arms of another study of the same documents and baseline, under new names."""

@@ -35,8 +35,7 @@ def assess(study: Study, arms: list[Row]) -> Figures:
 
     metadata = {"format": "kimi-k3-positions", "version": str(VERSION)}
     write_table(store.out / "positions.parquet", named(), next(named()).schema, metadata)
-    store.write_table("documents", study.documents_table())
-    arms[:], figures = [arms[number] for number in order], Figures(store.out)
+    arms[:], figures = [arms[number] for number in order], Figures(store.out, study.documents_table())
     for arm in arms:
         figures.describe(arm)
     return figures

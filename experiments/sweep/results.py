@@ -41,7 +41,7 @@ class Result:
         """One arm's figures less another's, with paired 95% intervals: overall, and then by domain."""
         if self.summary.get("study") not in ("ablate", "verify") or "plan" in self.summary:
             raise K3Error("Only the arms of a finished `ablate` or `verify` can be compared.")
-        return pa.Table.from_pylist(Figures(self.out).compare(arm, other))
+        return pa.Table.from_pylist(Figures.of_finished(self.out).compare(arm, other))
 
 
 def title_of(summary: dict[str, Any]) -> str:
