@@ -8,7 +8,7 @@ from kimi_k3.experiments.ablation.forks import report_forks
 from kimi_k3.experiments.ablation.scan import plot_scans
 from kimi_k3.experiments.ablation.schedule import report_schedule
 from kimi_k3.experiments.report.cells import counted
-from kimi_k3.experiments.report.drawing import label, legend_below, log_scale
+from kimi_k3.experiments.report.drawing import label, legend_below, legend_rows, log_scale
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep.figures import Row
 from kimi_k3.experiments.sweep.quality import plot_quality, report_domains, report_quality
@@ -50,10 +50,14 @@ def size_unit(rows: list[Row]) -> tuple[str, float]:
     return ("GB", 1e9) if rows[0]["expert_bytes_per_token"] >= 1e9 else ("MB", 1e6)
 
 
+def is_top_k_arm(row: Row) -> bool:
+    return row["name"] == f"k={row['top_k']}"
+
+
 def _plot_against_bytes(report: Report, rows: list[Row]) -> None:
     unit, scale = size_unit(rows)
     sizes = [row["expert_bytes_per_token"] / scale for row in rows]
-    curve = sorted((n for n, row in enumerate(rows) if row["name"] == f"k={row['top_k']}"), key=sizes.__getitem__)
+    curve = sorted((n for n, row in enumerate(rows) if is_top_k_arm(row)), key=sizes.__getitem__)
     rest = [n for n in range(len(rows)) if n not in curve]
     colors = {n: f"C{place}" for place, n in enumerate(rest, 1)} if len(rest) <= NAMED_ARMS else {}
     panels = {
@@ -62,12 +66,10 @@ def _plot_against_bytes(report: Report, rows: list[Row]) -> None:
         "top1_agreement": "top-1 agreement",
     }
     caption = "Quality against the expert bytes that a token needs. The line joins top-k arms."
-    caption += " Bars are 95% intervals." * (rows[0]["documents"] > 1) + " The next figure names the others." * (
-        len(rest) > NAMED_ARMS
-    )
-    with report.figure(
-        "quality", caption, panels=3, height=3.1 + 0.2 * -(-(len(colors) + bool(colors)) // 3)
-    ) as row_of_axes:
+    caption += " Bars are 95% intervals." * (rows[0]["documents"] > 1)
+    caption += " The next figure names the others." * (len(rest) > NAMED_ARMS)
+    height = 3.1 + 0.2 * legend_rows(len(colors) + bool(colors))
+    with report.figure("quality", caption, panels=3, height=height) as row_of_axes:
         for axes, (key, title) in zip(row_of_axes, panels.items(), strict=True):
             axes.plot([sizes[n] for n in curve], [rows[n][key] for n in curve], color="C0", linewidth=1)
             for number, (row, size) in enumerate(zip(rows, sizes, strict=True)):

@@ -6,7 +6,7 @@ import numpy as np
 
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments.report.drawing import label, legend_below, log_scale
+from kimi_k3.experiments.report.drawing import label, legend_below, legend_rows, log_scale
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep.figures import Row
 from kimi_k3.experiments.sweep.terms import BY_LAYER, WHOLE, Named, touches
@@ -46,7 +46,7 @@ def plot_scans(report: Report, scans: Scans, arms: list[Row]) -> None:
     panels = {"kl_mean": "mean KL from the baseline, nats", "perplexity_difference": "perplexity, less the baseline's"}
     report.heading("Sensitivity by depth")
     caption = "What the terms cost in one layer, or group of layers, alone. Bands are 95% intervals."
-    with report.figure("scan", caption, panels=2, height=3.2 + 0.2 * -(-len(scans) // 3)) as row:
+    with report.figure("scan", caption, panels=2, height=3.2 + 0.2 * legend_rows(len(scans))) as row:
         for axes, (key, title) in zip(row, panels.items(), strict=True):
             for text, steps in scans.items():
                 depths, own = [(s["first"] + s["last"]) / 2 for s in steps], [by_name[s["arm"]] for s in steps]

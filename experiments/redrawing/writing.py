@@ -14,7 +14,7 @@ from kimi_k3.experiments.activations import study as activations
 from kimi_k3.experiments.attribution import report as attribution
 from kimi_k3.experiments.redrawing.finished import Finished, open_finished
 from kimi_k3.experiments.report.cells import as_csv, as_latex, visible
-from kimi_k3.experiments.report.drawing import label, legend_below, log_scale, render
+from kimi_k3.experiments.report.drawing import label, legend_below, legend_rows, log_scale, render
 from kimi_k3.experiments.report.page import Report, page
 from kimi_k3.experiments.routes import report as routes
 from kimi_k3.experiments.sweep.quality import report_comparisons
@@ -97,12 +97,12 @@ def _together(studies: list[Finished]) -> Report:
     unit, scale = ablation.size_unit(studies[0].summary["arms"])
     panels = {"perplexity": "perplexity", "kl_mean": "mean KL from its own baseline, nats"}
     caption = "A line joins a study's top-k arms, and diamonds are its others, which its own figures below name."
-    with report.figure("quality", caption, panels=2, height=3.2 + 0.2 * -(-len(studies) // 3)) as row:
+    with report.figure("quality", caption, panels=2, height=3.2 + 0.2 * legend_rows(len(studies))) as row:
         for axes, (key, title) in zip(row, panels.items(), strict=True):
             for number, study in enumerate(studies):
                 arms = sorted(study.summary["arms"], key=lambda arm: arm["expert_bytes_per_token"])
                 for is_top_k, style, name in (False, "D", None), (True, "o-", label(study.name)):
-                    own = [arm for arm in arms if (arm["name"] == f"k={arm['top_k']}") == is_top_k]
+                    own = [arm for arm in arms if ablation.is_top_k_arm(arm) == is_top_k]
                     sizes = [arm["expert_bytes_per_token"] / scale for arm in own]
                     axes.plot(sizes, [arm[key] for arm in own], style, color=f"C{number % 10}", label=name)
             axes.set(xlabel=f"expert {unit} a token", ylabel=title)

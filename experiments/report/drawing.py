@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import math
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ PLOT_STYLE: dict[Any, Any] = {
     "pdf.fonttype": 42,  # which publishers ask for
 }
 WIDE_FONTS = re.compile(r"(NotoSans(CJK\w*|SC)|SourceHanSans\w*)-Regular|wqy-|Hiragino Sans GB|msyh\.")  # by file
+LEGEND_COLUMNS = 3
 UNDRAWN = re.compile("⟨([0-9a-f]{4,6})⟩")
 METADATA: dict[str, Any] = {"png": {"Software": None}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
@@ -98,4 +100,9 @@ def log_scale(axes: Any, which: str, base: int = 10) -> None:
 
 def legend_below(axes: Any) -> None:
     """For the whole figure, from one panel's labels."""
-    axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=LEGEND_COLUMNS)
+
+
+def legend_rows(labels: int) -> int:
+    """The rows that `legend_below` takes."""
+    return math.ceil(labels / LEGEND_COLUMNS)

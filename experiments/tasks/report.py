@@ -11,12 +11,11 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.report.cells import Bounded
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.report.plots import plot_by_name
+from kimi_k3.experiments.sweep.figures import Row
 from kimi_k3.experiments.sweep.intervals import Units, estimate
 from kimi_k3.experiments.sweep.results import title_of
 
 PLOTTED = 8  # of the tasks and metrics; a group of tasks has dozens
-
-Row = dict[str, Any]
 
 
 def paired(documents: pa.Table, arm: str, other: str) -> list[Row]:

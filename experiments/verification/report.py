@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from kimi_k3.experiments.report.cells import counted
-from kimi_k3.experiments.report.drawing import label, legend_below, log_scale
+from kimi_k3.experiments.report.drawing import label, legend_below, legend_rows, log_scale
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.report.plots import plot_by_name
 from kimi_k3.experiments.sweep.quality import report_domains, report_quality
@@ -53,11 +53,8 @@ def _plot_drift(report: Report, tables: dict[str, pa.Table], names: list[str]) -
         "right: the share of tokens whose set of experts changed, by layer and by the reference's margin between its "
         "last chosen expert and the next."
     )
-    with report.figure("layers", caption, panels=3, height=3.3 + 0.18 * -(-len(names) // 3)) as (
-        error,
-        by_layer,
-        by_margin,
-    ):
+    height = 3.3 + 0.18 * legend_rows(len(names))
+    with report.figure("layers", caption, panels=3, height=height) as (error, by_layer, by_margin):
         for number, name in enumerate(names):
             for suffix, line in (("", "-"), (REPLAYED, "--")):
                 errors = values("layers", name + suffix, "hidden_error")
