@@ -1,5 +1,6 @@
 """The tables of `attribute`, and the names of the parts in them."""
 
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -7,6 +8,7 @@ import pyarrow as pa
 from kimi_k3.experiments.attribution.checks import GROUPS
 from kimi_k3.experiments.attribution.estimates import MIXES, PATCHES, UPDATES, Estimates, Key
 from kimi_k3.experiments.corpus.documents import Document
+from kimi_k3.experiments.report.cells import spell
 from kimi_k3.experiments.sweep.study import Study
 
 INTEGER, FLOAT, TEXT = pa.int32(), pa.float64(), pa.string()
@@ -17,6 +19,7 @@ class Findings:
         self.study, self.found, self.measured, self.other = study, found, measured, other
         self.is_corpus = study.summary["target"] is None
         self.count = sum(len(document.ids) for document in study.documents)
+        self.spell = partial(spell, study.checkpoint.tokenizer)
         self.tables = self._tables()
 
     def summary(self) -> dict[str, Any]:
@@ -98,12 +101,6 @@ class Findings:
         if versus is None:
             return f"the log-probability of {self.spell(target)!r}"
         return f"the logit of {self.spell(target)!r} less that of {self.spell(versus)!r}"
-
-    def spell(self, *ids: Any) -> str:
-        tokenizer = self.study.checkpoint.tokenizer
-        if not tokenizer:
-            return ",".join(map(str, ids))
-        return tokenizer.to_bytes(map(int, ids)).decode(errors="backslashreplace")  # a token may be part of a character
 
 
 def _table(rows: list[Any], **types: Any) -> pa.Table:

@@ -6,6 +6,8 @@ import math
 import re
 from typing import Any, NamedTuple
 
+from kimi_k3.text.tokenizer import Tokenizer
+
 Columns = dict[str, list[Any]]
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "‖": r"$\|$"}
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"}
@@ -37,6 +39,13 @@ def cell(value: Any) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def spell(tokenizer: Tokenizer | None, *ids: Any) -> str:
+    """The tokens' text, with escapes for part of a character. Without a tokenizer, their ids."""
+    if not tokenizer:
+        return ",".join(map(str, ids))
+    return tokenizer.to_bytes(map(int, ids)).decode(errors="backslashreplace")
 
 
 def visible(text: str) -> str:

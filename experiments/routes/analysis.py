@@ -1,17 +1,18 @@
 """From a trace to the tables of a routing study."""
 
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
+from kimi_k3.experiments.report.cells import spell
 from kimi_k3.experiments.routes import cache_sim
-from kimi_k3.experiments.routes.examples import Examples, spell
+from kimi_k3.experiments.routes.examples import Examples
 from kimi_k3.experiments.routes.tally import LAGS, WINDOWS, Tally
 from kimi_k3.experiments.routes.traces import MAX_TOKEN, PairsTrace, Trace
+from kimi_k3.experiments.sweep.figures import Row
 from kimi_k3.text.tokenizer import Tokenizer
 
 FREQUENT_TOKENS = 256
@@ -20,8 +21,6 @@ CACHE_REQUESTS = 1_500_000  # the cache curves replay the first tokens of a trac
 CACHE_SHARES = (1 / 128, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4)  # of a layer's experts
 WARM_SHARE = 1 / 4
 FILE_ORDER_GB = (8, 16, 32, 64, 128, 192)
-
-Row = dict[str, Any]
 
 
 def analyse(trace: Trace, disk_rate: float, tokenizer: Tokenizer | None = None) -> tuple[int, dict[str, pa.Table]]:
@@ -55,7 +54,8 @@ def analyse(trace: Trace, disk_rate: float, tokenizer: Tokenizer | None = None) 
         rows["cache_file_order"] = file_order_rows(trace)
     tables = {name: pa.Table.from_pylist(found) for name, found in rows.items() if found}
     if "tokens" in tables:
-        spelled = {token: spell(tokenizer, token) for token in frequent.tolist()}
+        form = "“{}”" if tokenizer else "{}"
+        spelled = {token: form.format(spell(tokenizer, token)) for token in frequent.tolist()}
         tables["tokens"] = tables["tokens"].append_column("text", [[spelled[row["token"]] for row in rows["tokens"]]])
     tables |= {"expert_domains": pa.concat_tables(by_domain), **examples.tables()}
     return tokens, {"experts": pa.concat_tables(experts)} | tables
@@ -80,7 +80,7 @@ def _experts(layer: int, tally: Tally) -> pa.Table:
     saliency = pa.nulls(tally.experts, pa.float64()) if tally.saliency is None else tally.saliency / tally.tokens
     places = {"layer": np.full(tally.experts, layer), "expert": np.arange(tally.experts)}
     return pa.table(
-        places | {"load": tally.load, "saliency": saliency, "reap": _reap(tally.weighed.sum(axis=1), tally)}
+        places | {"load": tally.load, "saliency": saliency, "reap": _reap(tally.reap_sums.sum(axis=1), tally)}
     )
 
 
@@ -88,18 +88,18 @@ def _expert_domains(layer: int, tally: Tally, domains: list[str]) -> pa.Table:
     """A row for each expert and each domain that chose it."""
     load = tally.by_domain.sum(axis=0)
     domain, expert = np.nonzero(load)
-    saliency = tally.weighed[0, domain, expert] * tally.top_k / load.sum(axis=1)[domain]
+    saliency = tally.reap_sums[0, domain, expert] * tally.top_k / load.sum(axis=1)[domain]
     columns = {"layer": np.full(len(expert), layer), "expert": expert, "domain": pa.array(domains).take(domain)}
     columns |= {
         "load": load[domain, expert],
         "saliency": pa.array(saliency, mask=np.full(len(expert), tally.saliency is None)),
     }
-    return pa.table(columns | {"reap": _reap(tally.weighed[:, domain, expert], tally)})
+    return pa.table(columns | {"reap": _reap(tally.reap_sums[:, domain, expert], tally)})
 
 
-def _reap(weighed: NDArray[np.float64], tally: Tally) -> pa.Array:
+def _reap(sums: NDArray[np.float64], tally: Tally) -> pa.Array:
     """REAP's criterion: weight times output norm, averaged over the tokens that chose the expert; 0 if none did."""
-    saliency, choices = weighed
+    saliency, choices = sums
     return pa.array(saliency / np.maximum(choices, 1), mask=np.full(len(choices), tally.saliency is None))
 
 

@@ -8,17 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from kimi_k3.experiments.routes.traces import MAX_TOKEN, Trace, TraceRows
+from kimi_k3.experiments.routes.traces import MAX_TOKEN, Trace, TraceRows, sort_keys
 from kimi_k3.text.tokenizer import Tokenizer
 
 RUNS, RUN_TOKENS = 256, 128  # the sample is so many evenly spaced runs of consecutive tokens
 TOP_TOKENS = 5
 TEXTS, TEXT_TOKENS = 4, 96
-
-
-def spell(tokenizer: Tokenizer | None, token: int) -> str:
-    """A token may be part of a character."""
-    return f"“{tokenizer.to_bytes([token]).decode(errors='backslashreplace')}”" if tokenizer else str(token)
 
 
 class Examples:
@@ -60,7 +55,7 @@ class Examples:
 
     def _sample(self, document: Any, position: Any, domain: Any, token: Any) -> pa.Table:
         """Shown with their routes are the first stretches of unbroken text, one of each domain before a second."""
-        stretch = np.cumsum(np.diff(document.astype(np.int64) << 32 | position, prepend=-2) != 1) - 1
+        stretch = np.cumsum(np.diff(sort_keys(document, position), prepend=-2) != 1) - 1
         firsts, turns, seen = np.flatnonzero(np.diff(stretch, prepend=-1)), [], dict[int, int]()
         for own in domain[firsts].tolist():
             seen[own] = seen.get(own, 0) + 1

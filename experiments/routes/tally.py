@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.experiments.corpus.documents import MAX_DOMAINS
-from kimi_k3.experiments.routes.traces import TraceRows
+from kimi_k3.experiments.routes.traces import TraceRows, sort_keys
 
 LAGS = (1, 2, 4, 8, 16, 32)
 WINDOWS = (1, 2, 4, 8, 16, 32, 64)
@@ -21,7 +21,7 @@ class Tally:
         self.by_token = np.zeros((len(frequent), experts), np.int64)
         self.pairs, self.pair_tokens = np.zeros((experts, experts), np.float32), 0
         self.saliency: NDArray[np.float64] | None = None
-        self.weighed = np.zeros((2, MAX_DOMAINS, experts))  # by domain: saliency, and the choices that had a weight
+        self.reap_sums = np.zeros((2, MAX_DOMAINS, experts))  # by domain: saliency, and the choices that had a weight
         self.rank_shares: NDArray[np.float64] | None = None
         # Each of these is a sum, and the number of tokens in it.
         self.overlap, self.union, self.recalled = np.zeros((len(LAGS), 2)), np.zeros((len(WINDOWS), 2)), np.zeros(2)
@@ -49,14 +49,14 @@ class Tally:
             self.saliency = _plus(self.saliency, np.bincount(ids.ravel(), batch.saliency.ravel(), self.experts))
             cells = (batch.domain[:, None] * self.experts + ids).ravel()
             has_weight = np.ones(ids.shape) if batch.weights is None else batch.weights != 0
-            for total, values in zip(self.weighed, (batch.saliency, has_weight), strict=True):
+            for total, values in zip(self.reap_sums, (batch.saliency, has_weight), strict=True):
                 total += np.bincount(cells, values.ravel(), total.size).reshape(total.shape)
         if batch.guess is not None:
             self.recalled += chosen[rows, batch.guess].sum() / self.top_k, len(ids)
         sampled = chosen[-self.tokens % self._stride :: self._stride, : self.experts].astype(np.float32)
         self.pairs += sampled.T @ sampled
         self.pair_tokens += len(sampled)
-        places = batch.document.astype(np.int64) << 32 | batch.position
+        places = sort_keys(batch.document, batch.position)
         self._look_back(np.packbits(chosen, axis=1).view(np.uint64), places)
         self.tokens += len(ids)
 

@@ -36,6 +36,11 @@ class TraceRows:
     guess: NDArray[np.int32] | None = None
 
 
+def sort_keys(document: NDArray[np.int32], position: NDArray[np.int32]) -> NDArray[np.int64]:
+    """Numbers that order rows by document and position. Within a document they differ as the positions do."""
+    return document.astype(np.int64) << 32 | position
+
+
 class Trace:
     def __init__(self, path: Path, about: dict[str, Any]) -> None:
         self.path, self.variant = path, about.get("variant")
@@ -83,7 +88,7 @@ class _ParquetTrace(Trace):
         try:
             for table in self._tables(layer):
                 batch = self._batch(table)
-                order = np.append(last, batch.document.astype(np.int64) << 32 | batch.position)
+                order = np.append(last, sort_keys(batch.document, batch.position))
                 if (np.diff(order) <= 0).any():
                     raise ValueError("its rows are not sorted by document and position")
                 last = order[-1]
