@@ -30,7 +30,7 @@ from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.router import Policy, TopK
 
-HELD_OUT = "\n--budget adds a sweep, not counted here, of half of the documents under at most four arms."
+BUDGET_NOTE = "\n--budget adds a sweep, not counted here, of half of the documents under at most four arms."
 
 
 @checked
@@ -81,7 +81,7 @@ def ablate(
             wanted = Budget(study.index, steps, base.top_k, parse_size(budget))
         if plan:
             planned = study.plan(chosen, _collectors(chosen), disk_rate)
-            return replace(planned, text=planned.text + HELD_OUT) if wanted else planned
+            return replace(planned, text=planned.text + BUDGET_NOTE) if wanted else planned
         with study.sweep(chosen, _collectors(chosen)):
             study.summary |= {"generate": generate} | ({"scans": steps} if steps else {})
             figures, generations = _assess(study), None
@@ -126,7 +126,7 @@ def _assess(study: Study) -> Figures | None:
 
 
 def _try_schedule(study: Study, budget: Budget, figures: Figures | None, first: Named, base: RunSpec) -> Row:
-    """It is a study of its own, in a subfolder."""
+    """Propose a schedule, and measure it on the held-out documents as a study of its own, in a subfolder."""
     schedule, held = study.tell(figures and budget.propose(figures))
     folder = f"held-out-{hashlib.sha256(repr([schedule['terms'], schedule['uniform']]).encode()).hexdigest()[:8]}"
     other = study.beside(study.store.out / folder, [study.documents[number] for number in held])

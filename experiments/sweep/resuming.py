@@ -26,7 +26,7 @@ from kimi_k3.offload.runner.spec import ARITHMETIC
 
 SAVE_SECONDS = 600
 DRIVE_FIGURES = ("drive_bytes", "drive_wait_seconds")  # of the first process
-LAST = 9999  # as a layer's number: after them all
+HEAD_LAYER = 9999  # the layer under which the tables of logits are stored, so that they sort last
 
 
 class ResumableRun:
@@ -91,7 +91,7 @@ class ResumableRun:
                 self._runner.arrange(sweep.waves.plan_of(wave))
                 progress["shared"] |= not layer
                 tables = sweep.run_wave(wave, partial(self._after_layer, wave), layer, saved, progress["shared"])
-                deliver(tables, hosts, self._store, LAST, wave.documents.start, wave.arms[0])
+                deliver(tables, hosts, self._store, HEAD_LAYER, wave.documents.start, wave.arms[0])
                 self._finish_wave(wave)
                 layer = 0
 

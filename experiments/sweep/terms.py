@@ -92,7 +92,7 @@ def make_arm(name: str, parts: Sequence[Part], base: RunSpec, runtime: Runtime) 
             spec, edits = replace(spec, simulated=spec.simulated + rounded), edits + zeroed
         if term.key in (*WHOLE, *BY_LAYER, *routing.MASKS) and not touches(term, config):
             logging.warning("In the arm %s, %s touches no layer.", name, term.text)
-    own = tuple(_own(part, config) for part in parts if isinstance(part, Quantize))
+    own = tuple(_custom_rounding(part, config) for part in parts if isinstance(part, Quantize))
     policies: list[Any] = [part for part in parts if callable(part)]
     if routed := [term for term in terms if term.key not in WHOLE + BY_LAYER]:
         policies.append(policy_of(routed, grammar=GRAMMAR))
@@ -163,7 +163,7 @@ def _simulated(kind: str, covers: Callable[[int], bool], name: str, config: Conf
     return Simulated(kind, frozenset(layers), name)
 
 
-def _own(given: Quantize, config: Config) -> Simulated:
+def _custom_rounding(given: Quantize, config: Config) -> Simulated:
     if given.tensors not in CLASSES:
         raise K3Error(f"{given.tensors!r:.40} is not a class of tensors. They are {', '.join(CLASSES)}.")
     try:
