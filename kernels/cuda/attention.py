@@ -21,7 +21,19 @@ from jaxtyping import Array, Float, Int
 from kimi_k3.kernels.cuda import terms, tiled_product
 from kimi_k3.kernels.cuda.products import PROMPT
 from kimi_k3.kernels.cuda.terms import Terms
-from kimi_k3.kernels.cuda.tiles import Schedule, Span, assemble, is_hopper, is_interpreted, launch, read, side, write
+from kimi_k3.kernels.cuda.tiles import (
+    Schedule,
+    Span,
+    assemble,
+    count_up,
+    divide,
+    is_hopper,
+    is_interpreted,
+    launch,
+    read,
+    side,
+    write,
+)
 from kimi_k3.kernels.formats import Dense, Matrix, unscaled
 
 EXPANDED_KEYS = 4096  # at a time
@@ -86,7 +98,7 @@ def attend(
     def include(number: Array, softmax: Softmax) -> Softmax:
         latents, shared_keys = jnp.split(jax.lax.dynamic_slice_in_dim(cache, number * keys, keys), [latent_size], 1)
         first = position - number * keys  # the first query's place in this block
-        owners = jnp.where(jnp.arange(0, keys, tiling.rows) < first + rows, 0, -1)
+        owners = jnp.where(jnp.arange(0, keys, tiling.rows) < first + rows, 0, -1).astype(jnp.int32)
         stack, each = Dense(weights.reshape(1, -1, latent_size)), terms.split(latents)
         expanded = tiled_product.multiply(each, stack, len(each), owners, tiling, split)
         entries = expanded, terms.split(_padded(shared_keys, 1, shared.shape[2]))
@@ -119,7 +131,7 @@ def _fold(
                 scores = terms.dot(shared, [read(term, keys, narrow) for term in shared_keys], (1, 1))
                 scores = terms.dot(own, key, (1, 1), scores)
                 if masked:
-                    seen = step * keys.size + jnp.arange(keys.size)[None] <= top + jnp.arange(tokens.size)[:, None]
+                    seen = step * keys.size + count_up(keys.size)[None] <= top + count_up(tokens.size)[:, None]
                     scores = jnp.where(seen, scores, -jnp.inf)
                 peak = jnp.maximum(running.peak, unit * scores.max(axis=1))
                 shares = _exp2(scores, unit[:, None], -peak[:, None])
@@ -128,8 +140,8 @@ def _fold(
                 weighted = terms.dot(split(shares), value, (1, 0), rescale[:, None] * running.weighted)
                 return Softmax(peak, rescale * running.mass + shares.sum(axis=1), weighted)
 
-            clear = jnp.minimum(jax.lax.div(jnp.maximum(top, 0), blocks.keys), steps)
-            stop = jnp.minimum(jax.lax.div(top + tokens.size - 1, blocks.keys) + 1, steps)
+            clear = jnp.minimum(divide(jnp.maximum(top, 0), blocks.keys), steps)
+            stop = jnp.minimum(divide(top + tokens.size - 1, blocks.keys) + 1, steps)
             earlier = read(softmax[0], head, tokens)
             new = _empty(tokens.size, size)._replace(peak=earlier)
             new = jax.lax.fori_loop(0, clear, partial(include, masked=False), new)

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from kimi_k3.kernels.cuda import terms
-from kimi_k3.kernels.cuda.tiles import Schedule, Span, launch, read, side, write
+from kimi_k3.kernels.cuda.tiles import Schedule, Span, count_up, launch, read, side, write
 
 TOKENS = 16
 VALUES = 64  # the columns of a head's memory that one program holds
@@ -51,7 +51,7 @@ def _within_chunks(query: Array, key: Array, decay: Array, strength: Array) -> S
     def kernel(query: Any, key: Any, decay: Any, strength: Any, *results: Any) -> None:
         head, chunk, out = pl.program_id(0), Span(pl.program_id(1), TOKENS), ScanChunks(*results)
         queries, keys = read(query, chunk, head, whole), read(key, chunk, head, whole)
-        strengths, order = read(strength, chunk, head), jnp.arange(TOKENS)
+        strengths, order = read(strength, chunk, head), count_up(TOKENS)
         late, fade = keys, jnp.ones(whole.size, jnp.float32)
         inverse = overlap = jnp.zeros((TOKENS, TOKENS), jnp.float32)
         for s in reversed(range(TOKENS)):  # `queries` and `keys` have faded back to just after token s

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
-from kimi_k3.kernels.cuda.tiles import Schedule, Span, launch, read, side, write
+from kimi_k3.kernels.cuda.tiles import Schedule, Span, count_up, divide, launch, read, side, write
 
 NOWHERE = 2**30
 COLUMNS = 1024  # of a token's sum, that one program adds to
@@ -33,16 +33,16 @@ class Window(NamedTuple):
 
 def sort(ids: Int[Array, "tokens k"], weights: Float[Array, "tokens k"], experts: int, tile_rows: int) -> Sorted:
     is_live = jax.lax.bitcast_convert_type(weights, jnp.uint32) << 1 != 0  # as NumPy sees it, if subnormal too
-    keys, order = jax.lax.sort_key_val(jnp.where(is_live, ids, experts).ravel(), jnp.arange(ids.size, dtype=jnp.int32))
-    firsts = _count_below(keys, jnp.arange(experts + 1))
-    tiles = pl.cdiv(jnp.diff(firsts), tile_rows)
+    keys, order = jax.lax.sort_key_val(jnp.where(is_live, ids, experts).ravel(), count_up(ids.size))
+    firsts = _count_below(keys, count_up(experts + 1))
+    tiles = -(-jnp.diff(firsts) // tile_rows)
     ends = jnp.cumsum(tiles)
-    tile = jnp.arange(min(ids.size, ids.size // tile_rows + experts))
+    tile = count_up(min(ids.size, ids.size // tile_rows + experts))
     owners = _count_below(ends, tile + 1)
-    entries = (firsts[owners] + (tile - (ends - tiles)[owners]) * tile_rows)[:, None] + jnp.arange(tile_rows)
+    entries = (firsts[owners] + (tile - (ends - tiles)[owners]) * tile_rows)[:, None] + count_up(tile_rows)
     is_used = owners < experts
     choices = jnp.where(is_used[:, None] & (entries < firsts[owners + 1][:, None]), order[entries], NOWHERE)
-    places = jnp.full(ids.size, NOWHERE).at[choices.ravel()].set(jnp.arange(choices.size), mode="drop")
+    places = jnp.full(ids.size, NOWHERE, jnp.int32).at[choices.ravel()].set(count_up(choices.size), mode="drop")
     return Sorted(
         choices,
         weights.ravel().at[choices].get(mode="fill", fill_value=0),
@@ -55,7 +55,7 @@ def sort(ids: Int[Array, "tokens k"], weights: Float[Array, "tokens k"], experts
 def window(table: Sorted, owners: Int[Array, "all"], count: int, number: Any, tiles: int) -> Window:
     """The window with that number, among the tiles whose `owners` lie in a stack of `count` matrices."""
     start = jnp.sum(owners < 0, dtype=jnp.int32) + number * tiles
-    own = start + jnp.arange(tiles)
+    own = start + count_up(tiles)
     is_inside = owners.at[own].get(mode="fill", fill_value=NOWHERE) < count
     choices = jnp.where(is_inside[:, None], table.choices[own], NOWHERE)
     return Window(start, jnp.where(is_inside, owners[own], -1), choices.ravel(), table.weights[own].ravel())
@@ -74,7 +74,7 @@ def add_outputs(
 
     def kernel(same: Any, outputs: Any, places: Any, choices: Any, weights: Any, bounds: Any, totals: Any) -> None:
         row, columns = pl.program_id(0), Span(pl.program_id(1), size)
-        token, first, stop = jax.lax.div(choices[row], k), bounds[0], bounds[1]
+        token, first, stop = divide(choices[row], k), bounds[0], bounds[1]
 
         def add(slot: Array, total: Array) -> Array:
             source = places[token, slot] - first
@@ -82,7 +82,7 @@ def add_outputs(
 
         @pl.when(token < tokens)
         def _() -> None:
-            found, is_slot = read(places, token, Span(0, side(k))), jnp.arange(side(k)) < k
+            found, is_slot = read(places, token, Span(0, side(k))), count_up(side(k)) < k
             earlier, before, through = (
                 jnp.sum(is_slot & (found < at), dtype=jnp.int32) for at in (first, first + row, stop)
             )

@@ -58,6 +58,16 @@ def side(size: int, most: int | None = None) -> int:
     return min(whole, most or whole)
 
 
+def divide(value: Array, divisor: int) -> Array:
+    """Of an int32 that is not negative. `//` would take several instructions more."""
+    return jax.lax.div(value, jnp.int32(divisor))
+
+
+def count_up(size: int) -> Array:
+    """In int32, even where a float64 run beside this one has made JAX's integers 64 bits wide."""
+    return jnp.arange(size, dtype=jnp.int32)
+
+
 def read(ref: Any, *index: Span | Any) -> Array:
     """What lies past an edge of the array is zero."""
     view, mask = _view(ref, index)
@@ -76,5 +86,7 @@ def _view(ref: Any, index: tuple[Span | Any, ...]) -> tuple[Any, Array | None]:
         if length % own.size:
             inside = own.number * own.size + jax.lax.broadcasted_iota(jnp.int32, shape, axis) < length
             mask = inside if mask is None else mask & inside
-    slices = (pl.ds(own.number * own.size, own.size) if isinstance(own, Span) else jnp.int32(own) for own in index)
+    slices = (
+        pl.ds(jnp.int32(own.number * own.size), own.size) if isinstance(own, Span) else jnp.int32(own) for own in index
+    )
     return ref.at[tuple(slices)], mask

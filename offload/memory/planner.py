@@ -110,8 +110,13 @@ class Planner:
 
 def stacks_experts(plan: Plan, index: WeightIndex, settings: Settings) -> bool:
     """If one GPU has room for every expert, they are all loaded at once, unless they would have to be fetched."""
-    has_room = plan.gpu and index.config.moe_layers and plan.gpu.cache_slots == index.config.moe.experts
-    return bool(has_room) and settings.parallel.count == 1 and settings.kernels == CUDA and not index.fetch_bytes
+    config, gpu = index.config, plan.gpu
+    if not (gpu and config.moe_layers and gpu.cache_slots == config.moe.experts) or index.fetch_bytes:
+        return False
+    # There must be room for a prompt too, or they would be dropped and loaded again for each request.
+    prompt = Planner(index, settings).needs(Workload((), 1, settings.chunk_rows, config.moe.top_k))
+    extra = prompt.workspace_bytes + prompt.chunk_bytes - gpu.needs.workspace_bytes - gpu.needs.chunk_bytes
+    return gpu.total_bytes + extra <= gpu.budget_bytes and settings.parallel.count == 1 and settings.kernels == CUDA
 
 
 def plan_tiers(needs: Needs, settings: Settings, spend: Spend = plan_memory) -> Plan:

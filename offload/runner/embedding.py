@@ -44,7 +44,8 @@ def embed(weights: LayerSource, groups: list[Group], activations: Activations) -
 
 def restore(groups: list[Group], activations: Activations, layer: int, saved: Callable[[Chunk], Captures]) -> None:
     """Go on from what the layer before captured of each chunk: `block_sum`, `block_bank` and perhaps `mlp_in`."""
-    for group in activations.visit(groups, writes=STREAM):
+    with_input = bool(groups) and groups[0].captures("lookahead_ids")
+    for group in activations.visit(groups, writes=(*STREAM, *["mlp_in"] * with_input)):
         values = [saved(member.chunk) for member in group.members]
         with jax.default_device(group.device) if group.device else contextlib.nullcontext():
             # Each is copied, so that it can be donated and is placed as a fresh one is.

@@ -48,7 +48,12 @@ def route(config: Config, layer: int, block: LeasedBlock, groups: Iterable[Group
 
 
 def count_choices(layer: int, groups: list[Group]) -> int:
-    """How many choices top-k will make among all the experts. Another policy may keep to a few of them."""
+    """How many choices top-k will make among all the experts. Another policy may keep to a few of them.
+
+    With a share for the CPU this is 0, since where an expert goes then depends on the routes.
+    """
+    if any(group.cpu for group in groups):
+        return 0
     chunks = (member.chunk for group in groups for member in group.live)
     return sum(len(c.ids) * (own.k or 0) for c in chunks if isinstance(own := c.sequence.spec.policy_in(layer), TopK))
 

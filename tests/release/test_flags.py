@@ -27,7 +27,7 @@ from hub import COMMIT, ID
 from safetensors.numpy import load_file
 from serving import health, send, serving
 from studies import corpus
-from tiny import DATA, K3, add_tokenizer, close, expected, ids
+from tiny import DATA, K3, add_tokenizer, close, expected, ids, nvidia, standing_in
 
 from kimi_k3.offload import load, load_tokenizer
 
@@ -396,6 +396,17 @@ def test_the_mxfp4_backbone(monkeypatch):
         variants.append(server.variant)
     assert {(variant["backbone"], variant["as_released"]) for variant in variants} == {("mxfp4", False)}
     assert run(f"doctor {flags}")["mxfp4_missing_bytes"] == 0
+
+
+def test_the_cpu_beside_a_gpu(monkeypatch):
+    flags = "--model tiny --backbone original --cpu_experts 0.5 --cpu_shared_experts"
+    with standing_in(nvidia()):
+        generated = run(f"generate {flags} --ids {IDS} --max_tokens 2")
+    assert generated["token_ids"] == GREEDY[:2]
+    assert "0.5 of the routed experts and the shared experts" in generated["variant"]["on_cpu"]
+    for line in "bench", "chat", "serve --port 0", "verify --corpus corpus.jsonl --out refused-share":
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+        assert refused(f"{line} --model tiny --device cpu --cpu_experts 0.5 --cpu_shared_experts")
 
 
 def test_one_process_that_coordinates_itself():

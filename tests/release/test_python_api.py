@@ -27,7 +27,7 @@ from command import kimi
 from hub import COMMIT, ID
 from safetensors.numpy import load_file
 from studies import corpus, positions
-from tiny import DATA, K3, add_tokenizer, close, expected, ids
+from tiny import DATA, K3, add_tokenizer, close, expected, ids, nvidia, standing_in
 
 from kimi_k3 import (
     Capture,
@@ -692,6 +692,11 @@ def test_a_study_of_tasks(folder, tmp_path, monkeypatch):
         ("k=2", True),
         ("k=1", True),
     ]
+
+
+def test_the_cpu_beside_a_gpu():
+    with standing_in(nvidia()), load(K3, cpu_experts=0.25, cpu_shared_experts=True, progress=False) as model:
+        assert model.variant.on_cpu.startswith("0.25 of the routed experts and the shared experts")
 
 
 def test_every_released_name_and_argument_is_used():

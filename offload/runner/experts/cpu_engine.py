@@ -54,6 +54,7 @@ class CPUEngine:
 
     def sum(self) -> Sum | None:
         """On the host. None if it had no expert."""
+        assert not self._left, "every expert of the share has come"
         if self._results is None:
             return None
         norms: NDArray[np.float32] | None = None

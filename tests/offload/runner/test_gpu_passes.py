@@ -9,7 +9,7 @@ from studies import corpus
 from tiny import K3, close, expected, ids, nvidia, on_instruction_set, quiet, squeezed, standing_in
 
 from kimi_k3 import Edit, K3Error
-from kimi_k3.experiments import ablate, routing
+from kimi_k3.experiments import ablate, routing, verify
 from kimi_k3.kernels.names import CUDA
 from kimi_k3.offload.generation.request import Sampling
 from kimi_k3.offload.machine.settings import Settings
@@ -180,3 +180,22 @@ def test_stages_in_one_call_have_the_bits_of_separate_ones(monkeypatch, numerics
     separate, _ = decoded(models[0])
     for logits in fused:
         np.testing.assert_array_equal(logits, separate)
+
+
+def test_the_cpus_share_is_applied_in_a_sweep_of_any_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "CHOICES_FOR_ALL", 1)
+    with standing_in(nvidia()):
+        path, options = corpus(tmp_path, [ids("prompt37")[:12]]), {"cpu_experts": 0.5, "progress": False}
+        _, arm, *_ = verify(K3, path, out=tmp_path / "out", arms=["decoding"], **options).summary["arms"]
+    assert arm["logit_error_max"] < 1e-3
+    assert "0.5 of the routed experts" in arm["on_cpu"]
+
+
+@pytest.mark.slow
+def test_the_kernels_run_beside_a_float64_arm(tmp_path, monkeypatch):
+    on_instruction_set(CUDA, monkeypatch)
+    with standing_in(nvidia()):
+        path = corpus(tmp_path, [ids("prompt5")])
+        study = verify(K3, path, out=tmp_path / "out", arms=["kernels", "decoding", "float64"], progress=False)
+    assert {CUDA, "jax"} == {arm["kernels"] for arm in study.summary["arms"]}
+    assert max(arm["logit_error_max"] for arm in study.summary["arms"][1:]) < 1e-3
