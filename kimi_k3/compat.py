@@ -23,6 +23,14 @@ def embedding_constants() -> AbstractContextManager[Any]:
     return nullcontext() if limit is None else limit(2**62)
 
 
+def put_like(values: Any, like: jax.Array) -> jax.Array:
+    """`jax.device_put` of a NumPy array to where `like` is, without the checks that take most of its time."""
+    from jax._src.interpreters import pxla
+
+    outline = jax.core.ShapedArray(values.shape, values.dtype)
+    return pxla.batched_device_put(outline, like.sharding, [values], list(like.devices()), committed=False)
+
+
 def run_jaxpr(jaxpr: Any, constants: Any, *arguments: Any) -> list[Any]:
     return jax.core.eval_jaxpr(jaxpr, list(constants), *arguments)
 

@@ -44,7 +44,7 @@ def bench_sweep(documents: int, length: int, *, layers: int | None = None, **opt
         raise K3Error(f"The first {config.layers} layers lack a kind of layer. Time 4 or more.")
     if documents < 1 or not 1 <= length <= K3.max_positions:
         raise K3Error(f"A sweep needs 1 or more documents, of 1 to {K3.max_positions:,} tokens.")
-    config = replace(config, block_size=max(1, config.layers // K3.bank_size))  # a bank as deep as the whole model's
+    config = replace(config, block_size=-(-config.layers // K3.bank_size))  # a bank as deep as the whole model's
     pool, marks = Pool(config, "original"), list[float]()
     texts = np.random.default_rng(0).integers(config.vocabulary, size=(documents, length), dtype=np.int32)
     with load(pool.checkpoint, **options) as model:

@@ -15,7 +15,8 @@ import numpy as np
 from absl import logging
 from numpy.typing import NDArray
 
-from kimi_k3.offload.disk.buffers import Buffer
+from kimi_k3.compat import put_like
+from kimi_k3.offload.disk.buffers import Buffer, integers
 
 PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE
 INTEGRATED, MAJOR, MINOR, NUMA_CONFIG = 18, 75, 76, 130  # CU_DEVICE_ATTRIBUTE_
@@ -77,7 +78,8 @@ class Driver:
 
     def put(self, tree: Any) -> Any:
         """From a pinned buffer JAX copies directly, at the link's full rate, and some time after it is asked to."""
-        return jax.device_put(tree)
+        like = integers(0)
+        return jax.tree.map(lambda values: put_like(values, like) if isinstance(values, np.ndarray) else values, tree)
 
     def get(self, arrays: list[Any]) -> list[Any]:
         """Copy small arrays to the host. `jax.device_get` takes half a millisecond longer, to wake its threads."""

@@ -92,5 +92,5 @@ def resident_mixture(
 ) -> tuple[Stream, Int[Array, "rows"], Int[Array, ""]]:
     """The second half of a decoded layer whose experts are all in a stack. The last result counts those used."""
     logits, choice, z, shared = _apart(_route_and_prepare(config, policy, weights, x, live))
-    total, used = gpu_stages.apply_whole_stack(config, experts, z, *choice)
+    total, used = gpu_stages.apply_whole_stack(config, experts, gpu_stages.Inputs(z, *choice))
     return *_combine(config, weights, stream, [total], shared, logits, check), used

@@ -82,7 +82,7 @@ def read_routes(config: Config, layer: int, group: Group, fetch: Callable[[list[
     ones = np.zeros_like(weights)
     for member in group.live:
         ones[member.tokens, : group.k_of(member)] = member.chunk.wants("expert_out", layer) or bool(group.spec.edits)
-    alone = route._replace(with_norms=False)
+    alone = route._replace(with_norms=False, on_device=None)
     return [route, *(alone._replace(ids=ids[:, [n]], weights=ones[:, [n]]) for n in range(ones.shape[1]))]
 
 

@@ -1,23 +1,36 @@
 """The stages that apply routed experts with the GPU's kernels: sorted by expert, and many experts to a call."""
 
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import Config
 from kimi_k3.kernels import Matrix, with_kernels
 from kimi_k3.kernels.cuda import products, sorting
 from kimi_k3.kernels.cuda.sorting import Sorted, Window
+from kimi_k3.kernels.formats import STATIC
 from kimi_k3.kernels.names import CUDA_DECODING
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.runner.stages import stage
 from kimi_k3.ops import MLPWeights, activate, widen
 
-Ids = Int[Array, "rows k"]
-Weights = Float[Array, "rows k"]
+
+@register_dataclass
+@dataclass(frozen=True)
+class Inputs:
+    z: Float[Array, "rows latent"]
+    ids: Any  # [rows, k]
+    weights: Any
+    places: int | None = field(default=None, metadata=STATIC)  # only so many of each row's choices count
+
+    def live_weights(self) -> Float[Array, "rows k"]:
+        weights = self.weights.astype(jnp.float32)
+        return weights if self.places is None else weights.at[:, self.places :].set(0)
 
 
 class Sums(NamedTuple):
@@ -25,13 +38,22 @@ class Sums(NamedTuple):
     norms: Float[Array, "rows*k"] | None  # of each term, for a trace
 
 
-def _sort(
-    config: Config, ids: Ids, weights: Weights, places: int | None, tile_rows: int, with_norms: bool
-) -> tuple[Sorted, Sums]:
-    """The choices in each row's first `places`, by expert; and empty sums."""
-    totals, norms = jnp.zeros((len(ids), config.expert_width), jnp.float32), jnp.zeros(ids.size, jnp.float32)
-    weights = weights if places is None else weights.at[:, places:].set(0)
-    return sorting.sort(ids, weights, config.moe.experts, tile_rows), Sums(totals, norms if with_norms else None)
+@partial(stage, static_argnums=(0, 1, 2, 3))
+def empty_pool(rows: int, k: int, latent: int, dtype: Any) -> Inputs:
+    return Inputs(jnp.zeros((rows, latent), dtype), jnp.zeros((rows, k), jnp.int32), jnp.zeros((rows, k), jnp.float32))
+
+
+@partial(stage, donate_argnames="pool")
+def put_inputs(pool: Inputs, own: Inputs, start: Int[Array, ""]) -> Inputs:
+    parts = Inputs(own.z, own.ids, own.live_weights())
+    return jax.tree.map(lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0), pool, parts)
+
+
+def _sort(config: Config, inputs: Inputs, tile_rows: int, with_norms: bool) -> tuple[Sorted, Sums]:
+    """The choices by expert, and empty sums."""
+    norms = jnp.zeros(inputs.ids.size, jnp.float32) if with_norms else None
+    table = sorting.sort(inputs.ids, inputs.live_weights(), config.moe.experts, tile_rows)
+    return table, Sums(jnp.zeros(inputs.z.shape, jnp.float32), norms)
 
 
 def _stack(group: list[Packed], kernels: str) -> MLPWeights:
@@ -39,7 +61,7 @@ def _stack(group: list[Packed], kernels: str) -> MLPWeights:
     return jax.tree.map(lambda *own: products.stack(list(own)), *experts, is_leaf=lambda node: isinstance(node, Matrix))
 
 
-sort = stage(_sort, static_argnames=("config", "places", "tile_rows", "with_norms"))
+sort = stage(_sort, static_argnames=("config", "tile_rows", "with_norms"))
 stack = stage(_stack, static_argnames="kernels")
 
 
@@ -58,24 +80,22 @@ def apply_window(
     return _apply(config, experts, z, table, window, sums)
 
 
-@partial(stage, static_argnames=("config", "places", "with_norms"))
-def apply_all(
-    config: Config, group: list[Packed], z: Array, ids: Ids, weights: Weights, places: int | None, with_norms: bool
-) -> Sums:
+@partial(stage, static_argnames=("config", "with_norms"))
+def apply_all(config: Config, group: list[Packed], inputs: Inputs, with_norms: bool) -> Sums:
     """In one call, for decoded rows that chose only these experts."""
-    table, sums = _sort(config, ids, weights, places, products.tile_rows(CUDA_DECODING, z.dtype), with_norms)
+    table, sums = _sort(config, inputs, products.tile_rows(CUDA_DECODING, inputs.z.dtype), with_norms)
     window = sorting.window(table, table.ranks, len(group), 0, len(table.ranks))
-    return _apply(config, _stack(group, CUDA_DECODING), z, table, window, sums)
+    return _apply(config, _stack(group, CUDA_DECODING), inputs.z, table, window, sums)
 
 
 def apply_whole_stack(
-    config: Config, experts: MLPWeights, z: Float[Array, "rows latent"], ids: Ids, weights: Weights
+    config: Config, experts: MLPWeights, inputs: Inputs
 ) -> tuple[Float[Array, "rows latent"], Int[Array, ""]]:
     """The weighted sums, from a stack of all the layer's experts; and how many of them were used."""
-    table, sums = _sort(config, ids, weights, None, products.tile_rows(experts.gate.kernels, z.dtype), False)
+    table, sums = _sort(config, inputs, products.tile_rows(experts.gate.kernels, inputs.z.dtype), False)
     window = sorting.window(table, table.experts, config.moe.experts, 0, len(table.experts))
     used = jnp.max(table.ranks + 1, where=table.ranks < sorting.NOWHERE, initial=0)
-    return _apply(config, experts, z, table, window, sums).totals, used
+    return _apply(config, experts, inputs.z, table, window, sums).totals, used
 
 
 def _apply(config: Config, experts: MLPWeights, z: Array, table: Sorted, window: Window, sums: Sums) -> Sums:

@@ -6,7 +6,6 @@ The GPU sorts the choices. The host only counts them, to know how many calls a s
 import functools
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import NDArray
@@ -28,32 +27,29 @@ class SortedExperts:
     def __init__(self, config: Config, routes: list[Route]) -> None:
         self._config, self._routes, first = config, routes, routes[0]
         *self._starts, rows = np.cumsum([0, *(route.rows for route in routes)]).tolist()
-        self._shape = pool_rows(rows), max(route.ids.shape[1] for route in routes)
-        ids, weights = np.zeros(self._shape, np.int32), np.zeros(self._shape, np.float32)
-        for start, route in zip(self._starts, routes, strict=True):
-            place = slice(start, start + len(route.ids)), slice(route.ids.shape[1])
-            ids[place], weights[place] = route.ids, route.weights
-        size, self._with_norms = tile_rows(first.kernels, first.dtype), any(route.with_norms for route in routes)
-        self._choice = (ids, weights, None) if routes[1:] or not first.on_device else (*first.on_device, first.places)
-        self._tiles = -(-np.bincount(ids[weights != 0], minlength=config.moe.experts) // size)
+        self._shape = pool_rows(rows) if routes[1:] else rows, max(route.ids.shape[1] for route in routes)
+        self._tile_rows, self._with_norms = tile_rows(first.kernels, first.dtype), any(r.with_norms for r in routes)
+        counts = sum(np.bincount(route.ids[route.weights != 0], minlength=config.moe.experts) for route in routes)
+        self._tiles = -(-np.asarray(counts) // self._tile_rows)
         self._applied, self._chosen = 0, np.count_nonzero(self._tiles)
         self._held: dict[int, Packed] = {}
+        self._sums: Any = None
 
         sizes = (1,) if first.simulated else DECODING_EXPERTS if first.is_decoding else (PROMPT_EXPERTS,)
         self._per_stack = next((count for count in sizes if count >= self._chosen), sizes[-1])
-        self._is_one_call = first.is_decoding and not routes[1:] and 0 < self._chosen <= self._per_stack
-        self._window = min(WINDOW_TILES, self._per_stack * -(-self._shape[0] // size))
-        self._sums: Any = None
-        if not self._is_one_call:
-            self._table, self._sums = gpu_stages.sort(config, *self._choice, size, self._with_norms)
+        self._window = min(WINDOW_TILES, self._per_stack * -(-self._shape[0] // self._tile_rows))
 
     def put_input(self, place: int, z: Float[Array, "rows latent"]) -> None:
+        """Routes are taken from the GPU where it has them: a copy to it would queue behind the experts."""
+        route = self._routes[place]
+        padding = (0, route.rows - len(route.ids)), (0, 0)
+        ids, weights = route.on_device or (np.pad(route.ids, padding), np.pad(route.weights, padding))
+        own = gpu_stages.Inputs(z, ids, weights, route.places if route.on_device else None)
         if not self._routes[1:]:
-            self._inputs = z
+            self._inputs = own
             return
-        if place == 0:
-            self._inputs = jnp.zeros((self._shape[0], z.shape[1]), z.dtype)
-        self._inputs = stages.put_rows(self._inputs, z, integers(self._starts[place]))
+        pool = self._inputs if place else gpu_stages.empty_pool(*self._shape, z.shape[1], z.dtype)
+        self._inputs = gpu_stages.put_inputs(pool, own, integers(self._starts[place]))
 
     def apply(self, arrived: dict[int, Packed]) -> Any:
         for expert in (expert for expert in arrived if self._tiles[expert]):
@@ -63,19 +59,26 @@ class SortedExperts:
         return self._sums
 
     def get_sum(self, place: int) -> Sum:
-        route, start, total = self._routes[place], self._starts[place], self._sums.totals
-        total = stages.get_rows(total, integers(start), route.rows) if self._routes[1:] else total
+        route, start = self._routes[place], self._starts[place]
+        if self._sums is None:  # no expert was chosen
+            zeros: Any = np.zeros((route.rows, self._config.expert_width), np.float32)
+            return Sum(zeros, np.zeros(route.ids.shape, np.float32) if route.with_norms else None)
+        total = (
+            stages.get_rows(self._sums.totals, integers(start), route.rows) if self._routes[1:] else self._sums.totals
+        )
         return Sum(total, self._norms[start:][: len(route.ids), : route.ids.shape[1]] if route.with_norms else None)
 
     def _apply_held(self) -> None:
         held, self._held = self._held, {}
         group = [*held.values(), *[next(iter(held.values()))] * (self._per_stack - len(held))]
-        if self._is_one_call:
-            self._sums = gpu_stages.apply_all(self._config, group, self._inputs, *self._choice, self._with_norms)
+        if self._routes[0].is_decoding and not self._routes[1:] and len(held) == self._chosen:
+            self._sums = gpu_stages.apply_all(self._config, group, self._inputs, self._with_norms)
             return
+        if self._sums is None:
+            self._table, self._sums = gpu_stages.sort(self._config, self._inputs, self._tile_rows, self._with_norms)
         stack = gpu_stages.stack(group, self._routes[0].kernels)
         for number in range(-(-self._tiles[list(held)].sum() // self._window)):
-            arguments = self._inputs, self._table, integers((self._applied, number)), self._window
+            arguments = self._inputs.z, self._table, integers((self._applied, number)), self._window
             self._sums = gpu_stages.apply_window(self._config, stack, *arguments, self._sums)
         self._applied += len(held)
 

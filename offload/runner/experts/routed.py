@@ -88,5 +88,6 @@ class RoutedExperts:
 def _with_share(outputs: Outputs, engine: CPUEngine) -> Outputs:
     if own := engine.sum():
         norms = None if own.norms is None or outputs.norms is None else own.norms + outputs.norms
-        outputs = outputs._replace(sums=[*outputs.sums, own.total], norms=norms)
+        on_gpu = [total for total in outputs.sums if isinstance(total, jax.Array)]  # or it had no expert
+        outputs = outputs._replace(sums=[*on_gpu, own.total], norms=norms)
     return outputs if engine.shared_out is None else outputs._replace(shared_out=np.asarray(engine.shared_out))

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from tiny import Driver, close, edit_tensor, expected, ids, quiet, squeezed
 
 from kimi_k3 import K3Error
+from kimi_k3.compat import put_like
 from kimi_k3.kernels.names import CUDA
 from kimi_k3.offload import load
 from kimi_k3.offload.machine import devices
@@ -119,3 +120,10 @@ def test_the_arena_leaves_room_for_the_context(monkeypatch):
 def test_asking_for_a_gpu_that_is_not_there(options, cause):
     with pytest.raises(K3Error, match=cause):
         load(**options)
+
+
+def test_the_quick_copy_gives_an_array_as_device_put_does():
+    values = np.arange(12, dtype=np.uint8)
+    ours, theirs = put_like(values, jax.numpy.zeros(1)), jax.device_put(values)
+    np.testing.assert_array_equal(ours, values)
+    assert (ours.dtype, ours.sharding, ours.committed) == (theirs.dtype, theirs.sharding, False)
