@@ -16,6 +16,7 @@ from kimi_k3.offload.paging.link import Link, Staged
 from kimi_k3.offload.paging.traffic import Traffic
 
 FIRST_COPIES = 2  # these keep the link busy while the call for the others is prepared
+MOST_QUEUED = 96  # copies that have not finished. Many more would fill the driver's queue, and hold up every launch
 
 
 class GPUExperts:
@@ -91,7 +92,8 @@ class GPUExperts:
     def send_ready(self, layer: int, most: int) -> None:
         """Copy requested experts that the host has, until so many are ahead. This waits for nothing."""
         while self._unsent and len(self._sent) < most and next(self.host.ready(layer), None) is not None:
-            if not all(array.is_ready() for array in jax.tree.leaves(self._leased)):
+            earlier = list(islice(reversed(self._sent.values()), MOST_QUEUED, MOST_QUEUED + 1))
+            if not all(array.is_ready() for array in jax.tree.leaves([self._leased, earlier])):
                 return
             self._receive(layer)
 

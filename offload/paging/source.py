@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -34,6 +34,7 @@ from kimi_k3.offload.paging.traffic import Traffic
 from kimi_k3.ops import MLPWeights
 from kimi_k3.router import RouterWeights
 
+Item = TypeVar("Item")
 Lease = contextlib.AbstractContextManager[LeasedBlock]
 
 CHOICES_FOR_ALL = 64  # for each expert, on average
@@ -167,18 +168,21 @@ class LayerSource:
             self._shared_on_cpu[layer] = weights
         return LeasedBlock(self._shared_on_cpu[layer], self.settings.cpu_share.kernels, self._rounded, layer)
 
-    def expect_experts(self, layer: int, choices: int) -> Callable[[float], None]:
-        """With so many choices that hardly an expert is left out, all can cross the link while the GPU attends.
-
-        Returns a function to call with the share of that work that has been dispatched.
-        """
+    def expect_experts(self, layer: int, choices: int) -> None:
+        """With so many choices that hardly an expert is left out, all can start for a GPU before any is chosen."""
         experts, is_single = self.config.moe.experts, self.settings.runs_ahead and self.settings.parallel.count == 1
         is_wanted = layer in self.config.moe_layers and choices >= CHOICES_FOR_ALL * experts
-        if not (is_single and is_wanted and self.settings.read_ahead) or self.index.fetch_bytes:
-            return lambda _: None
-        self.expected, cache = layer, self.gpu_experts
-        cache.request(layer, range(experts), any_order=False)
-        return lambda done: cache.send_ready(layer, int(done * cache.most_ahead))
+        self.expected = None
+        if is_single and is_wanted and self.settings.read_ahead and not self.index.fetch_bytes:
+            self.expected = layer
+            self.gpu_experts.request(layer, range(experts), any_order=False)
+
+    def sending(self, work: Iterable[Item]) -> Iterator[Item]:
+        """After each item, send more of the expected experts over the link."""
+        for item in work:
+            yield item
+            if self.expected is not None:
+                self.gpu_experts.send_ready(self.expected, self.gpu_experts.most_ahead)
 
     def router_for_prefetch(self, layer: int) -> RouterWeights | None:
         """None if asking it is not worth while.

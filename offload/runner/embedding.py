@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kimi_k3.attnres import Stream
 from kimi_k3.images import PlacedImage
 from kimi_k3.offload.checkpoint.blocks import Block
-from kimi_k3.offload.memory.footprint import padded_patches
+from kimi_k3.offload.memory.footprint import padded_patches, pool_rows
 from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner import stages
@@ -28,6 +28,8 @@ def embed(weights: LayerSource, groups: list[Group], activations: Activations) -
     config, chunks = weights.config, [member.chunk for group in groups for member in group.members]
     tokens = np.unique(np.concatenate([np.zeros(0, np.int32), *(chunk.ids for chunk in chunks)]))
     rows = weights.embedding.read(tokens)
+    is_many = weights.settings.runs_ahead and len(weights.settings.devices) == 1 and len(groups) > 1
+    table = jax.device_put(np.pad(rows, ((0, pool_rows(len(rows)) - len(rows)), (0, 0)))) if is_many else None
 
     def vectors_of(chunk: Chunk) -> NDArray[Any]:
         embeddings = rows[np.searchsorted(tokens, chunk.ids)]
@@ -38,8 +40,14 @@ def embed(weights: LayerSource, groups: list[Group], activations: Activations) -
         return embeddings
 
     for group in activations.visit(groups, writes=STREAM):
-        embeddings = group.stack(vectors_of(member.chunk) for member in group.members)
-        group.stream = stages.begin(config, jax.device_put(embeddings, group.device), group.kernels)
+        if table is None or any(member.chunk.images for member in group.members):
+            embeddings = jax.device_put(group.stack(vectors_of(member.chunk) for member in group.members), group.device)
+        else:  # the host would take longer to lay out and widen a chunk's rows than the GPU takes for a layer
+            places = np.full(group.rows, len(table), np.int32)
+            for member in group.members:
+                places[member.tokens] = np.searchsorted(tokens, member.chunk.ids)
+            embeddings = stages.look_up(table, places, group.spec.dtype)
+        group.stream = stages.begin(config, embeddings, group.kernels)
 
 
 def restore(groups: list[Group], activations: Activations, layer: int, saved: Callable[[Chunk], Captures]) -> None:

@@ -16,7 +16,7 @@ from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
 from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.experts import gpu_stages
-from kimi_k3.offload.runner.stages import Place, stage
+from kimi_k3.offload.runner.stages import stage
 from kimi_k3.ops import MLPWeights
 from kimi_k3.router import TopK
 
@@ -27,34 +27,43 @@ _apart = jax.lax.optimization_barrier
 Check = tuple[Int[Array, "rows"], Int[Array, ""]]  # what `first_non_finite` has found so far, and the layer
 
 
-@partial(stage, static_argnames="config", donate_argnames=("stream", "state"), keep_unused=True)
-def attention(
-    config: Config, weights: model.AttentionWeights, stream: Stream, place: Place, state: model.LayerState
-) -> tuple[Stream, Float[Array, "rows width"], model.LayerState]:
-    """The first half of a layer, for a group of one chunk."""
-    stream, *inside = _before(config, weights, stream)
-    total, layer, projected, heads = _apart((stream.total, stream.layer, *inside))
-    heads, state = _attend(config, weights.mixer, projected, place, len(heads), heads, state)
-    return *model.after_attention(config, weights, replace(stream, total=total, layer=layer), _apart(heads)), state
-
-
-@partial(stage, static_argnames="config", donate_argnames=("heads", "states"), keep_unused=True)
-def attend_several(
+def _attend_several(
     config: Config,
     weights: model.Mixer,
     projected: model.Projected,
     places: Int[Array, "chunks 2"],
-    heads: Float[Array, "rows channels"],
+    rows: int,
+    heads: Float[Array, "all channels"],
     states: list[model.LayerState],
-) -> tuple[Float[Array, "rows channels"], list[model.LayerState]]:
-    """A decoded token of each of several sequences."""
+) -> tuple[Float[Array, "all channels"], list[model.LayerState]]:
+    """A chunk of each of several sequences."""
     after = []
     for place, state in zip(places, states, strict=True):
-        own, *given = _apart((weights, projected, place))
-        heads, state = _attend(config, own, *given, 1, heads, state)
+        heads, state = _attend(config, *_apart((weights, projected, place)), rows, heads, state)
         heads = _apart(heads)
         after.append(state)
     return heads, after
+
+
+attend_several = stage(
+    _attend_several, static_argnames=("config", "rows"), donate_argnames=("heads", "states"), keep_unused=True
+)
+
+
+@partial(stage, static_argnames=("config", "rows"), donate_argnames=("stream", "states"), keep_unused=True)
+def attention(
+    config: Config,
+    weights: model.AttentionWeights,
+    stream: Stream,
+    places: Int[Array, "chunks 2"],
+    rows: int,
+    states: list[model.LayerState],
+) -> tuple[Stream, Float[Array, "all width"], list[model.LayerState]]:
+    """The first half of a layer, for a whole group."""
+    stream, *inside = _before(config, weights, stream)
+    total, layer, projected, heads = _apart((stream.total, stream.layer, *inside))
+    heads, states = _attend_several(config, weights.mixer, projected, places, rows, heads, states)
+    return *model.after_attention(config, weights, replace(stream, total=total, layer=layer), heads), states
 
 
 def _route_and_prepare(config: Config, policy: TopK, weights: moe.MoEWeights, x: Array, live: Array) -> tuple[Any, ...]:

@@ -1,14 +1,15 @@
 """Running a layer's stages in few calls, where they are on the GPU's kernels and none has a capture or an edit."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
-import jax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from kimi_k3.config import Config
 from kimi_k3.kernels.names import is_cuda
-from kimi_k3.model import AttentionWeights, Mixer, Projected
+from kimi_k3.mla import MLAState
+from kimi_k3.model import AttentionWeights, LayerState
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.paging.forms import LeasedBlock
 from kimi_k3.offload.paging.source import LayerSource
@@ -30,34 +31,20 @@ def allows(layer: int, group: Group, *names: str) -> bool:
     return not group.has_hooks or all(hooks_for(name, layer, group, None, HELD) is None for name in names)
 
 
-def attend_alone(config: Config, layer: int, weights: AttentionWeights, group: Group, states: StateStore) -> None:
-    [member] = group.members
-    arguments = weights, group.stream, member.place, states.take(member.chunk, layer)
-    group.stream, group.mlp_in, state = fused_stages.attention(config, *arguments)
-    states.put(member.chunk, layer, state)
-
-
-def attend_several(
-    config: Config, layer: int, mixer: Mixer, group: Group, projected: Projected, heads: Array, states: StateStore
-) -> Float[Array, "rows channels"]:
-    """As `attend_each`, for decoding."""
-    for members in _independent(group.live):
-        by_shape: dict[Any, list[tuple[Member, Any]]] = {}
-        for member in members:
-            state = states.take(member.chunk, layer)
-            by_shape.setdefault(jax.tree.leaves(state)[0].shape, []).append((member, state))
-        for left in by_shape.values():
-            while left:
-                count = next(size for size in SEVERAL if size <= len(left))
-                (own, before), left = zip(*left[:count], strict=True), left[count:]
-                if count == 1:
-                    heads, *after = stages.attend(config, mixer, projected, own[0].place, 1, heads, *before)
-                else:
-                    places = integers(tuple((member.start, 1) for member in own))
-                    heads, after = fused_stages.attend_several(config, mixer, projected, places, heads, list(before))
-                for member, state in zip(own, after, strict=True):
-                    states.put(member.chunk, layer, state)
-    return heads
+def attention(config: Config, layer: int, weights: AttentionWeights, group: Group, states: StateStore) -> None:
+    """In one call, or in one for each of its `_batches` and two around them."""
+    batches, rows = _batches(group, layer, states), group.members[0].rows
+    members, before = next(batches)
+    if len(members) == len(group.live):
+        arguments = group.stream, _places(members), rows, before
+        group.stream, group.mlp_in, after = fused_stages.attention(config, weights, *arguments)
+        _put(members, layer, states, after)
+        return
+    group.stream, projected, heads = stages.before_attention(config, weights, group.stream)
+    for own, given in chain([(members, before)], batches):
+        heads, after = fused_stages.attend_several(config, weights.mixer, projected, _places(own), rows, heads, given)
+        _put(own, layer, states, after)
+    group.stream, group.mlp_in = stages.after_attention(config, weights, group.stream, heads)
 
 
 def begin_mixture(
@@ -92,6 +79,28 @@ def combine(
 ) -> None:
     arguments = group.stream, sums, shared, group.router_logits, check.so_far(layer, group)
     group.stream, check.found[group] = fused_stages.combine(config, group.weights(block), *arguments)
+
+
+def _batches(group: Group, layer: int, states: StateStore) -> Iterator[tuple[list[Member], list[LayerState]]]:
+    """Members that can attend in one call, with their states: different sequences, whose states have one shape."""
+    for members in _independent(group.live):
+        by_shape: dict[Any, list[tuple[Member, LayerState]]] = {}
+        for member in members:
+            state = states.take(member.chunk, layer)
+            by_shape.setdefault(state.cache.shape if isinstance(state, MLAState) else (), []).append((member, state))
+        for left in by_shape.values():
+            while count := next((size for size in SEVERAL if size <= len(left)), 0):
+                yield [member for member, _ in left[:count]], [state for _, state in left[:count]]
+                del left[:count]
+
+
+def _places(members: list[Member]) -> Array:
+    return integers(tuple((member.start, len(member.chunk.ids)) for member in members))
+
+
+def _put(members: list[Member], layer: int, states: StateStore, after: list[LayerState]) -> None:
+    for member, state in zip(members, after, strict=True):
+        states.put(member.chunk, layer, state)
 
 
 def _independent(members: list[Member]) -> Iterator[list[Member]]:

@@ -35,11 +35,11 @@ def run_layer(layer: int, groups: list[Group], context: Context) -> None:
     """Move the groups' activations through a layer, in place."""
     weights, config, visit = context.weights, context.weights.config, context.activations.visit
     with weights.attention(layer) as block:
-        send_experts = weights.expect_experts(layer, count_choices(layer, groups) if context.data_parallel else 0)
-        waits, written = not runs_ahead(weights, groups), ("total", "mlp_in", *["bank"] * starts_block(config, layer))
-        for done, group in enumerate(visit(groups, STREAM, written), 1):
+        weights.expect_experts(layer, count_choices(layer, groups) if context.data_parallel else 0)
+        waits = not runs_ahead(weights, groups)
+        banked = layer // config.block_size if config.block_size and starts_block(config, layer) else None
+        for group in weights.sending(visit(groups, STREAM, ["total", "mlp_in"], banked)):
             attend(config, layer, group.weights(block), group, context.states)
-            send_experts(done / len(groups))
             if waits:
                 jax.block_until_ready(group.mlp_in)
     with weights.feed_forward(layer) as block:
@@ -65,12 +65,11 @@ def attend(config: Config, layer: int, weights: AttentionWeights, group: Group, 
     group.keep(before=group.stream.total, after_weights=weights.after)
     if starts_block(config, layer):
         group.stream = stages.bank_sum(config, group.stream)
-    if not group.members[1:] and fusing.allows(layer, group, "before_attention", "attend", "after_attention"):
-        fusing.attend_alone(config, layer, weights, group, states)
+    if fusing.allows(layer, group, "before_attention", "attend", "after_attention"):
+        fusing.attention(config, layer, weights, group, states)
         return
     group.stream, projected, heads = at_sites(stages.before_attention, layer, group)(config, weights, group.stream)
-    each = fusing.attend_several if group.is_decoding and fusing.allows(layer, group, "attend") else attend_each
-    heads = each(config, layer, weights.mixer, group, projected, heads, states)
+    heads = attend_each(config, layer, weights.mixer, group, projected, heads, states)
     group.stream, group.mlp_in = at_sites(stages.after_attention, layer, group)(config, weights, group.stream, heads)
     group.keep(middle=group.stream.total)
 
@@ -98,8 +97,9 @@ def mix(layer: int, block: LeasedBlock, groups: list[Group], context: Context) -
     paged, unrouted = fusing.begin_mixture(weights, layer, block, groups, context.check)
     if not (paged or context.data_parallel):
         return
-    route(config, layer, block, visit(unrouted, ["mlp_in"]))
-    inputs: Iterator[Array] = (prepare(config, layer, block, g) for g in visit(paged, ["mlp_in"], ["shared_out"]))
+    route(config, layer, block, weights.sending(visit(unrouted, ["mlp_in"])))
+    preparing = weights.sending(visit(paged, ["mlp_in"], ["shared_out"]))
+    inputs: Iterator[Array] = (prepare(config, layer, block, group) for group in preparing)
     if runs_ahead(weights, groups):  # the device works on while the host reads the routes
         inputs = _emptying(list(inputs))
     experts = RoutedExperts(weights, layer, paged, context.data_parallel)  # the reads start here

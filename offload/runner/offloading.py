@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.config import Config
-from kimi_k3.offload.disk.buffers import allocate
+from kimi_k3.offload.disk.buffers import allocate, integers
 from kimi_k3.offload.machine.cuda import Driver
 from kimi_k3.offload.memory.footprint import LEAVING_GROUPS, stream_bytes
+from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.groups import Group
 
 STREAM = ("total", "bank")
@@ -22,8 +23,10 @@ Arrays = dict[str, Any]  # by name: those of the STREAM, `mlp_in` and `shared_ou
 class Activations:
     """Every group's activations stay on its device."""
 
-    def visit(self, groups: list[Group], reads: Sequence[str] = (), writes: Sequence[str] = ()) -> Iterator[Group]:
-        """Each group in turn, for stages that read and write those of its arrays."""
+    def visit(
+        self, groups: list[Group], reads: Sequence[str] = (), writes: Sequence[str] = (), banked: int | None = None
+    ) -> Iterator[Group]:
+        """Each group in turn, for stages that read and write those of its arrays, and that entry of its bank."""
         return iter(groups)
 
 
@@ -34,7 +37,9 @@ class OffloadedActivations(Activations):
         self._config, self._driver, self._room_bytes = config, driver, room_bytes
         self._homes: dict[Group, Arrays] = {}
 
-    def visit(self, groups: list[Group], reads: Sequence[str] = (), writes: Sequence[str] = ()) -> Iterator[Group]:
+    def visit(
+        self, groups: list[Group], reads: Sequence[str] = (), writes: Sequence[str] = (), banked: int | None = None
+    ) -> Iterator[Group]:
         """The next group's arrays come while this one's stages run, and another thread takes the last one's away."""
         leaving: deque[Future[None]] = deque()
         coming = ({name: _get(g, name) for name in reads if self._home(g)} for g in groups)
@@ -52,10 +57,13 @@ class OffloadedActivations(Activations):
                 yield group
                 if group.previous_mlp_in is home["mlp_in"]:
                     home["mlp_in"], home["spare"] = home["spare"], home["mlp_in"]
-                leaving += (thread.submit(self._driver.read, _get(group, name), home[name]) for name in writes)
+                copies = [(_get(group, name), home[name]) for name in writes]
+                if banked is not None:
+                    copies.append((stages.get_rows(group.stream.bank, integers(banked), 1), home["bank"][banked:][:1]))
+                leaving += (thread.submit(self._driver.read, *copy) for copy in copies)
                 kept = {name: own for name, own in before.items() if _get(group, name) is not None}
                 _set(group, kept | {name: home[name] for name in writes})
-                while len(leaving) > LEAVING_GROUPS * len(writes):
+                while len(leaving) > LEAVING_GROUPS * len(copies):
                     leaving.popleft().result()
             for copy in leaving:
                 copy.result()

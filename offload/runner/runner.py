@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.images import PlacedImage
-from kimi_k3.kernels.names import for_decoding
+from kimi_k3.kernels.names import CUDA, for_decoding
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.machine.settings import Settings
@@ -119,7 +119,7 @@ class Runner:
 
     def compile_decoding(self, state: SequenceState, dtype: np.dtype[Any]) -> None:
         """Compile attention for one row, which takes the longest, on another thread while the prompt is read."""
-        if dtype in self._compiled:
+        if dtype in self._compiled or self.settings.kernels == CUDA:  # which has other stages
             return
         self._compiled.add(dtype)
         config, settings, kernels = self.config, self.settings, for_decoding(self.settings.kernels)

@@ -51,6 +51,12 @@ add = stage(jnp.add)
 copy = stage(partial(jax.tree.map, jnp.copy))
 
 
+@partial(stage, static_argnames="dtype")
+def look_up(table: Float[Array, "tokens width"], places: Int[Array, "rows"], dtype: Any) -> Float[Array, "rows width"]:
+    """A place past the end gives zeros."""
+    return table.at[places].get(mode="fill", fill_value=0).astype(dtype)
+
+
 @partial(stage, static_argnames="config", donate_argnames="stream")
 @hooked
 def before_attention(

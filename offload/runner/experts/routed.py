@@ -33,7 +33,7 @@ class RoutedExperts:
     def __init__(self, weights: LayerSource, layer: int, groups: list[Group], data_parallel: bool) -> None:
         self._weights, self._layer, self._groups = weights, layer, groups
         config, settings, parallel = weights.config, weights.settings, weights.settings.parallel
-        self._routes = [read_routes(config, layer, group, settings.fetch) for group in groups]
+        self._routes = [read_routes(config, layer, group, settings.fetch) for group in weights.sending(groups)]
         self._whole, self._engines = [own[0] for own in self._routes], dict[Group, CPUEngine]()
         for group, own in zip(groups, self._routes, strict=True):
             if group.cpu:
@@ -58,7 +58,7 @@ class RoutedExperts:
             cache.request(layer, self._batches[number].wanted, self._batches[number].any_order)
 
     def put_inputs(self, inputs: Iterable[Float[Array, "rows latent"]]) -> None:
-        each = (z for z, own in zip(inputs, self._routes, strict=True) for _ in own)
+        each = (z for z, own in zip(self._weights.sending(inputs), self._routes, strict=True) for _ in own)
         if self._exchange:
             self._exchange.put_inputs(each)
         else:

@@ -23,7 +23,7 @@ ALLOWED = """
     not or pad power reduce reduce_window remainder reshape return rsqrt scatter select shift_left shift_right_logical
     sign sine slice sort sqrt subtract tanh transpose while xor
 """
-NOT_PLAIN = ["add", "route", "visit_shared", "apply_experts", "sum_experts", "empty_sums", "add_terms"]
+NOT_PLAIN = ["add", "look_up", "route", "visit_shared", "apply_experts", "sum_experts", "empty_sums", "add_terms"]
 TYPES = {"i1", "i8", "ui8", "i32", "ui32", "i64", "ui64", "bf16", "f32"}
 
 
