@@ -17,9 +17,10 @@ ON_CPU: dict[str, Callable[..., Any]] = {
     "convolve": cpu_rows.convolve,
     "attend": cpu_rows.attend,
 }
-ON_GPU: dict[str, dict[str, Callable[..., Any]]] = {
-    CUDA: {"blend": rows.blend, "delta_rule": delta_rule.delta_rule, "flash_attention": attention.attend},
-    CUDA_DECODING: {"blend": rows.blend, "rms_norm": rows.rms_norm},
+ROW_SUMS: dict[str, Callable[..., Any]] = {"blend": rows.blend, "rms_norm": rows.rms_norm}
+ON_GPU = {
+    CUDA: ROW_SUMS | {"delta_rule": delta_rule.delta_rule, "flash_attention": attention.attend},
+    CUDA_DECODING: ROW_SUMS,
 }
 
 

@@ -1,4 +1,4 @@
-"""Sums over a row. Each row has a program of its own, so its bits do not depend on the array's shape, as XLA's do."""
+"""Sums over a row. XLA's would follow the array's shape and the work around it; here each row has its own program."""
 
 from typing import Any
 

@@ -16,7 +16,7 @@ from kimi_k3.offload.paging.link import Link, Staged
 from kimi_k3.offload.paging.traffic import Traffic
 
 FIRST_COPIES = 2  # these keep the link busy while the call for the others is prepared
-MOST_QUEUED = 96  # copies that have not finished. Many more would fill the driver's queue, and hold up every launch
+MOST_QUEUED = 32  # copies that have not finished; with more, the computation beside them is held up
 
 
 class GPUExperts:

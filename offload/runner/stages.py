@@ -122,7 +122,7 @@ def route(
     apart, at = jax.lax.optimization_barrier, At(0, live, live)
     logits = apart(router.router_logits(weights, x))
     routing = router.choose(config, policy, weights.bias, logits, at)
-    each = zip(jnp.split(routing.scores.affinity, chunks), jnp.split(routing.ids, chunks), strict=True)
+    each = zip(*(jnp.split(own, chunks) for own in apart((routing.scores.affinity, routing.ids))), strict=True)
     weighed = [apart(router.weigh(config, replace(routing.scores, affinity=own), ids)) for own, ids in each]
     return logits, (routing.ids, jnp.where(live[:, None], jnp.concatenate(weighed), 0))
 
