@@ -18,7 +18,7 @@ ON_CPU: dict[str, Callable[..., Any]] = {
     "attend": cpu_rows.attend,
 }
 ROW_SUMS: dict[str, Callable[..., Any]] = {"blend": rows.blend, "rms_norm": rows.rms_norm}
-ON_GPU = {
+ON_GPU: dict[str, dict[str, Callable[..., Any]]] = {
     CUDA: ROW_SUMS | {"delta_rule": delta_rule.delta_rule, "flash_attention": attention.attend},
     CUDA_DECODING: ROW_SUMS,
 }

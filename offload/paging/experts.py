@@ -34,7 +34,7 @@ class Experts:
         self._cache: dict[int, dict[int, Loaded]] = {layer: {} for layer in index.config.moe_layers}
         self._recency: list[int] = []  # what the current layer will keep
         self._left: list[int] = []  # what it has yet to take, ascending
-        self._any_order = False
+        self._any_order = self._was_full = False
         self._free: list[Buffer] = []
         self._waiting: deque[tuple[Key, Urgency]] = deque()  # for a buffer
         self._reads: dict[Key, Read] = {}
@@ -63,12 +63,13 @@ class Experts:
         """Start reading those of `wanted`, given from the least recent to the most, that are not cached."""
         cached, needed = self._cache[layer], set(wanted)
         self._left, self._any_order = sorted(needed), any_order
-        self._recency = retain(list(cached), wanted, self._slots)
-        for expert in cached.keys() - self._recency:
+        self._was_full = self.is_full(layer)  # then nothing comes or goes, so the order need not be kept
+        self._recency = [] if self._was_full else retain(list(cached), wanted, self._slots)
+        for expert in () if self._was_full else cached.keys() - self._recency:
             self._free.append(cached.pop(expert).buffer)
         self._settle_prefetches({(layer, expert) for expert in needed})
-        missed = sorted(expert for expert in needed - cached.keys() if (layer, expert) not in self._reads)
-        self._traffic.expert_hits += len(needed & cached.keys())
+        missed = sorted(expert for expert in needed if expert not in cached and (layer, expert) not in self._reads)
+        self._traffic.expert_hits += sum(expert in cached for expert in needed)
         self._traffic.expert_demand_reads += len(missed)
         self._waiting = deque(((layer, expert), Urgency.DEMAND) for expert in missed)
         self._start_reads()
@@ -110,7 +111,8 @@ class Experts:
                 if expert not in kept:
                     self._free.append(own.buffer)
             self._start_reads()
-        self._cache[layer] = {expert: cached[expert] for expert in self._recency}
+        if not self._was_full:
+            self._cache[layer] = {expert: cached[expert] for expert in self._recency}
 
     @property
     def is_reading(self) -> bool:
