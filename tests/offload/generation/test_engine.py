@@ -82,7 +82,7 @@ def test_a_cancelled_request_leaves_within_the_pass(monkeypatch):
             leaving.cancelled.set()
 
     run_layer = loop.run_layer
-    monkeypatch.setattr(loop, "run_layer", lambda *args: seen.append(len(args[2][0].live)) or run_layer(*args))
+    monkeypatch.setattr(loop, "run_layer", lambda *args: seen.append(len(args[1][0].live)) or run_layer(*args))
     staying, leaving = ask(model, ids(), recorder=Canceller()), ask(model, ids("prompt5"))
     model.runtime.run([staying, leaving])
     assert (seen[:2], leaving.finish_reason, leaving.token_ids) == ([2, 1], "cancelled", [])
