@@ -7,7 +7,7 @@ from typing import Any
 from absl import logging
 
 from kimi_k3.kernels import backend, cpu_rows, library
-from kimi_k3.kernels.cuda import attention, delta_rule, rows
+from kimi_k3.kernels.cuda import attention, delta_rule, rows, tiles
 from kimi_k3.kernels.names import CUDA, CUDA_DECODING, PLAIN, is_native
 
 LEAST_CAPABILITY = (8, 0)
@@ -30,6 +30,9 @@ def choose_kernels(platform: str) -> str:
         logging.warning(
             "Using plain JAX, since the GPU kernels need an NVIDIA GPU that multiplies bf16 (Ampere or later)."
         )
+        return PLAIN
+    if platform == "gpu" and tiles.triton is None:
+        logging.warning("Using plain JAX, which is many times slower. The GPU kernels need the `cuda` extra's jax.")
         return PLAIN
     if platform != "cpu":
         return CUDA if platform == "gpu" else PLAIN

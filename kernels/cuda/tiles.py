@@ -1,16 +1,18 @@
 """Launching a Pallas kernel, and reading and writing tiles of its arrays. A tile's sides are powers of two."""
 
+import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 from jaxtyping import Array
 
 from kimi_k3.kernels import backend
 
+TRITON = "jax.experimental.pallas.triton"  # which JAX 0.12 no longer has
+triton: Any = importlib.import_module(TRITON) if importlib.util.find_spec(TRITON) else None
 LEAST_SIDE = 16  # of a tile that the tensor cores multiply
 
 

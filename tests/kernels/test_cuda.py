@@ -11,11 +11,12 @@ from matrices import FORMATS, assert_same_product, random_matrix, random_rows
 from kimi_k3 import attnres, kda, mla
 from kimi_k3.experiments.bench.synthetic import K3
 from kimi_k3.kernels import MXFP4, backend, choose_kernels, matmul, with_kernels
-from kimi_k3.kernels.cuda import attention, products, sorting
+from kimi_k3.kernels.cuda import attention, products, sorting, tiles
 from kimi_k3.kernels.formats import dequantize
 from kimi_k3.kernels.names import CUDA, CUDA_DECODING
 from kimi_k3.ops import rms_norm
 
+pytest.importorskip(tiles.TRITON)
 product = jax.jit(matmul)
 
 
@@ -55,8 +56,8 @@ def test_each_tile_meets_its_own_matrix_of_a_stack(form, kernels):
         assert_same_product(found[tile], true_product(x[tile], matrices[owners[tile.start // rows]]))
 
 
-@pytest.mark.parametrize("tiles", [1, 3, 64])
-def test_outputs_are_added_in_the_order_of_the_experts_whatever_the_windows(tiles):
+@pytest.mark.parametrize("count", [1, 3, 64])
+def test_outputs_are_added_in_the_order_of_the_experts_whatever_the_windows(count):
     rng, (tokens, k, experts, width) = np.random.default_rng(0), (13, 5, 9, 20)
     ids = rng.integers(1, experts, (tokens, k), np.int32)  # a token may choose an expert twice
     weights = rng.choice(np.float32([0, 1, 2, 0.5]), (tokens, k))
@@ -65,12 +66,12 @@ def test_outputs_are_added_in_the_order_of_the_experts_whatever_the_windows(tile
 
     @jax.jit
     def add(totals, first, number):
-        window = sorting.window(table, table.ranks - first, 3, number, tiles)
+        window = sorting.window(table, table.ranks - first, 3, number, count)
         return sorting.add_outputs(totals, jnp.asarray(outputs)[window.choices], table, window)
 
     totals, expected = jnp.zeros((tokens, width)), np.zeros((tokens, width), np.float32)
     for first in range(0, experts, 3):
-        for number in range(-(-16 // tiles)):
+        for number in range(-(-16 // count)):
             totals = add(totals, first, number)
     for choice in np.argsort(ids.ravel(), kind="stable"):
         expected[choice // k] += weights.ravel()[choice] * outputs[choice]
@@ -127,8 +128,10 @@ def test_flash_attention_gives_a_token_the_same_bits_in_any_chunk_and_cache(monk
     )
 
 
-def test_a_gpu_without_bf16_gets_plain_jax(monkeypatch, caplog):
+def test_a_gpu_without_bf16_or_a_jax_without_triton_gets_plain_jax(monkeypatch, caplog):
     monkeypatch.setattr(backend, "capability", lambda: (8, 6))
     assert choose_kernels("gpu") == CUDA
+    monkeypatch.setattr(tiles, "triton", None)
+    assert (choose_kernels("gpu"), "`cuda` extra" in caplog.text) == ("jax", True)
     monkeypatch.setattr(backend, "capability", lambda: (7, 5))
     assert (choose_kernels("gpu"), "Ampere" in caplog.text) == ("jax", True)

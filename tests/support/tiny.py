@@ -12,8 +12,10 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, about BF16)
 import numpy as np
+import pytest
 from safetensors.numpy import load_file, save_file
 
+from kimi_k3.kernels.cuda import tiles
 from kimi_k3.offload import load
 from kimi_k3.offload.api import settings
 from kimi_k3.offload.machine.devices import GPU
@@ -87,6 +89,8 @@ def quiet(folder=K3, gpu=None, **options):
 
 
 def on_instruction_set(name, monkeypatch):
+    if name == "cuda":
+        pytest.importorskip(tiles.TRITON)
     monkeypatch.setattr(settings, "choose_kernels", lambda _: name)
 
 

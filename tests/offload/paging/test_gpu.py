@@ -10,7 +10,7 @@ import pytest
 from decoding import forced
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import Driver, close, edit_tensor, expected, ids, quiet, squeezed
+from tiny import Driver, close, edit_tensor, expected, ids, on_instruction_set, quiet, squeezed
 
 from kimi_k3 import K3Error
 from kimi_k3.compat import put_like
@@ -29,7 +29,7 @@ ROOMY = 10**8
 @pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "kernels"), [("nvidia", CUDA), ("apple", "jax")])
 def test_the_oracle_through_both_tiers(monkeypatch, gpu, kernels):
-    monkeypatch.setattr("kimi_k3.offload.api.settings.choose_kernels", lambda _: kernels)
+    on_instruction_set(kernels, monkeypatch)
     model, truth = squeezed(0, gpu=gpu), expected()
     result = model.logits(ids("prompt150"))
     assert result.variant.kernels == kernels
