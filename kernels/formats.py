@@ -119,7 +119,7 @@ def in_arrays(matrix: Matrix) -> Matrix:
 def unscaled(matrix: Matrix) -> tuple[Float[Array, "rows columns"], Float[Array, "rows"]]:
     """The weights exactly, in bf16 unless they are float32; and the scale that each row's products then need."""
     if isinstance(matrix, Int8):
-        codes, scales = (take_rows(part, 0, matrix.shape[0]) for part in (matrix.codes, matrix.scales))
+        codes, scales = jax.tree.leaves(in_arrays(matrix))
         return codes.astype(jnp.bfloat16), scales
     values = dequantize(matrix)
     return values if isinstance(matrix, Dense) else values.astype(jnp.bfloat16), jnp.ones(len(values), jnp.float32)

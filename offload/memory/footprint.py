@@ -32,8 +32,7 @@ LEAVING_GROUPS = 2  # whose activations are on their way to host memory, while o
 
 def capacity_for(length: int) -> int:
     """The capacity of MLA's cache, from a short list so that few programs compile. A long one wastes up to 25%."""
-    power = max(4 * CHUNK_ROWS, 1 << (length - 1).bit_length())
-    return length + -length % (power // 8) if power > 4096 else power
+    return pool_rows(max(4 * CHUNK_ROWS, length))
 
 
 def padded_patches(count: int) -> int:
@@ -76,7 +75,7 @@ def tower_bytes(config: Config, images: Sequence[PlacedImage]) -> int:
 
 
 def pool_rows(rows: int) -> int:
-    """The rows that the GPU's kernels pool some groups' in: one of a few sizes, so that few programs compile."""
+    """Round up to one of a few sizes, so that few programs compile."""
     power = 1 << (rows - 1).bit_length()
     return rows + -rows % (power // 8) if power > 4096 else power
 
