@@ -1,5 +1,6 @@
 """The commands `ablate`, `verify`, `routing`, `capture`, `attribute`, `report` and `prune`."""
 
+import dataclasses
 import sys
 from argparse import SUPPRESS, Namespace
 from pathlib import Path
@@ -9,11 +10,11 @@ from kimi_k3 import experiments
 from kimi_k3.app import flags
 from kimi_k3.app.flags import Parser, add_command, flag
 from kimi_k3.experiments.attribution.study import CHECKS
-from kimi_k3.experiments.corpus.reading import SCORES
+from kimi_k3.experiments.corpus.options import SCORES, SEQ_LEN, Options
 from kimi_k3.experiments.routes.masks import CRITERIA
 from kimi_k3.experiments.routes.study import MASK_SHARE
 from kimi_k3.experiments.sweep.results import Result
-from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN
+from kimi_k3.experiments.sweep.study import DISK_RATE
 from kimi_k3.experiments.sweep.terms import GRAMMAR
 from kimi_k3.experiments.verification.study import ARMS, SAMPLE_TOKENS
 from kimi_k3.offload.disk.sizes import format_size
@@ -24,6 +25,7 @@ THRESHOLD_MISSED = 1
 
 def add_commands(commands: Any) -> None:
     parser = _add_study(commands, "ablate", ablate, "all")
+    _add_groups(parser)
     add_arms(parser, " (default: the model's, halved down to 1)")
     each = "an arm with these terms in each layer in turn; may be repeated"
     flag(parser, "scan", each, action="append", default=[], metavar="TERMS")
@@ -33,6 +35,7 @@ def add_commands(commands: Any) -> None:
     flags.add_load_options(parser, backbone="original", without=("top_k",))
 
     parser = _add_study(commands, "verify", verify, f"all, or {SAMPLE_TOKENS} of the bundled sample")
+    _add_groups(parser)
     choices = (
         f"{', '.join(ARMS)} (the default), approx+mxfp4, int8:CLASS or mxfp4:CLASS for a class of "
         f"{', '.join(TENSOR_CLASSES)}, int8:each or mxfp4:each"
@@ -88,7 +91,7 @@ def add_commands(commands: Any) -> None:
     parser = add_command(commands, "report", report)
     parser.add_argument("studies", nargs="+", type=Path, metavar="DIR", help="the folders of finished studies")
     flag(parser, "out", "the folder for the page, the figures and the tables", type=Path, required=True, metavar="DIR")
-    pair = "also give one arm's figures less another's, paired; may be repeated"
+    pair = "also give one arm's figures against another's, paired; may be repeated"
     flag(parser, "compare", pair, nargs=2, action="append", default=[], metavar="ARM")
 
     parser = add_command(commands, "prune", prune)
@@ -120,32 +123,37 @@ def add_arms(parser: Parser, default: str = "") -> None:
 def _add_study(commands: Any, name: str, run: Any, tokens: str, scored: bool = True) -> Parser:
     parser = add_command(commands, name, run)
     flags.add_model(parser)
-    corpus = (
-        "text, JSON, CSV, Parquet, Arrow, or a folder of them; may be repeated (default: k3-nano's held-out sample)"
-    )
-    flag(parser, "corpus", corpus, metavar="PATH", action="extend", nargs="+")
-    flag(
-        parser,
-        "column",
-        "the column of the text, the ids or the conversation; of several, the first that a row has",
-        metavar="NAME",
-        action=flags.Joined,
-    )
-    if scored:
-        flag(
-            parser,
-            "score",
-            "the assistant's tokens and those that a mask leaves, or all",
-            choices=SCORES,
-            default=SCORES[0],
-        )
     flag(parser, "out", "the results' folder; the same command resumes in it", type=Path, metavar="DIR")
-    flag(parser, "plan", "give the waves, bytes and time, and run nothing; no weights are needed", action="store_true")
+    cost = "show the first document, the waves, bytes and time, and run nothing; no weights are needed"
+    flag(parser, "plan", cost, action="store_true")
     flags.size_flag(parser, "disk_rate", "bytes a second, for projected times", default=DISK_RATE)
-    flag(parser, "seq_len", "longer documents are cut into pieces of N tokens", type=int, default=SEQ_LEN, metavar="N")
-    flag(parser, "max_tokens", f"draw N tokens, evenly from the domains (default: {tokens})", type=int, metavar="N")
+    _add_corpus(parser.add_argument_group("the corpus"), tokens, scored)
     flags.add_host_options(parser)
     return parser
+
+
+def _add_corpus(group: Any, tokens: str, scored: bool) -> None:
+    files = "text, JSON, CSV, Parquet, Arrow, or a folder of them; may be repeated (default: k3-nano's held-out sample)"
+    flag(group, "corpus", files, metavar="PATH", action="extend", nargs="+")
+    column = "the column of the text, the ids or the conversation; of several, the first that a row has"
+    flag(group, "column", column, metavar="NAME", action=flags.Joined)
+    flag(group, "prompt_column", "the column of the question that --column answers; it is not scored", metavar="NAME")
+    ignored = "go on without this column or key, or take this marker as text; may be repeated"
+    flag(group, "ignore", ignored, action="append", default=[], metavar="KEY")
+    flag(group, "join", "join each domain's rows into one text, with a blank line between them", action="store_true")
+    flag(group, "seq_len", "a longer text is cut into windows of N tokens", type=int, default=SEQ_LEN, metavar="N")
+    flag(group, "max_tokens", f"draw N tokens, evenly from the domains (default: {tokens})", type=int, metavar="N")
+    if scored:
+        stride = "start a window every N tokens, and score only its new ones (default: --seq_len)"
+        flag(group, "stride", stride, type=int, metavar="N")
+        flag(group, "context", "tokens that open each window and are not scored", type=int, default=0, metavar="N")
+        which = "the assistant's tokens and those that a mask leaves, or all"
+        flag(group, "score", which, choices=SCORES, default=SCORES[0])
+
+
+def _add_groups(parser: Parser) -> None:
+    alike = "for intervals, rows with one value in this column are alike (default: runs of neighbouring rows)"
+    flag(parser, "group_by", alike, metavar="COLUMN")
 
 
 def ablate(args: Namespace) -> None:
@@ -193,7 +201,7 @@ def prune(args: Namespace) -> None:
 
 
 def _options(args: Namespace, *names: str) -> dict[str, Any]:
-    shared = "model", "out", "seq_len", "max_tokens", "column", "score", "plan", "disk_rate"
+    shared = "model", "out", "plan", "disk_rate", *(field.name for field in dataclasses.fields(Options))
     given = {name: getattr(args, name) for name in (*shared, *names) if name in args}
     paths = args.corpus and [Path(name) for name in args.corpus]
     return flags.load_options(args) | given | {"corpus": args.corpus[0] if paths and not paths[1:] else paths}

@@ -143,7 +143,7 @@ def test_corpora(place, checkpoint, data):
         )
         (path := place / "corpus.parquet").write_bytes(spliced(data, sink.getvalue()))
     with withstood():
-        assert all(0 < len(document.ids) <= 8 for document in read_corpus(path, checkpoint, 8, None))
+        assert all(0 < len(d.ids) <= 8 or d.whole for d in read_corpus(path, checkpoint, 8, None))
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,10 @@ import pyarrow as pa
 from kimi_k3.experiments.corpus.documents import Document
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep.arms import Arm
+from kimi_k3.experiments.sweep.estimate import Cost, Costs
 from kimi_k3.experiments.sweep.figures import Row
 from kimi_k3.experiments.sweep.study import Study
+from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import rounding_bytes
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request
@@ -25,9 +27,8 @@ NGRAM = 4
 def continue_prompts(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     """The texts, decoded or from an earlier run. They are stored at once, so a failure in the report keeps them."""
     name, hosts = f"generations-{tokens}", study.runtime.settings.hosts
-    stored = study.store.kept(name) if hosts.index == 0 else None
-    names = [arm.name for arm in arms]
-    if not study.tell(stored is not None and list(dict.fromkeys(stored["arm"].to_pylist())) == names):
+    stored = _earlier(study, arms, tokens)
+    if not study.tell(stored is not None):
         stored = _decode(study, arms, tokens)
         if hosts.index == 0:
             study.store.keep(name, stored)
@@ -37,11 +38,23 @@ def continue_prompts(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     return stored.drop_columns("disk_bytes").replace_schema_metadata()
 
 
+def decoding_cost(study: Study, sweep: Sweep, arms: list[Arm], tokens: int) -> Cost | None:
+    """None if the folder has the texts already."""
+    if study.tell(_earlier(study, arms, tokens) is not None):
+        return None
+    return Costs(sweep).of_decoding([len(prompt.ids) for prompt in _openings(study.documents).values()], tokens)
+
+
+def _earlier(study: Study, arms: list[Arm], tokens: int) -> pa.Table | None:
+    stored = study.store.kept(f"generations-{tokens}") if study.runtime.settings.hosts.index == 0 else None
+    has_the_arms = stored is not None and list(dict.fromkeys(stored["arm"].to_pylist())) == [arm.name for arm in arms]
+    return stored if has_the_arms else None
+
+
 def _decode(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     """Decode the openings of a few documents greedily, under all arms in one batch."""
-    firsts = {document.domain: n for n, document in reversed(list(enumerate(study.documents)))}
-    documents = list(dict.fromkeys([*sorted(firsts.values()), *range(len(study.documents))]))[:PROMPTS]
-    prompts = [_opening(study.documents[n]) for n in documents]
+    openings = _openings(study.documents)
+    documents, prompts = list(openings), list(openings.values())
     specs = [replace(arm.spec, by_layer=()) for arm in arms]
     requests = [Request(prompt, spec, tokens, logprobs=2) for prompt in prompts for spec in specs]
     # A sweep has no use for the rounded copy. Arms with several backbones round the original as they go.
@@ -66,9 +79,18 @@ def _decode(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     return pa.Table.from_pylist(rows)
 
 
+def _openings(documents: list[Document]) -> dict[int, Prompt]:
+    """By their documents' numbers: the first of each domain, and then the first others."""
+    firsts = {document.domain: n for n, document in reversed(list(enumerate(documents)))}
+    chosen = list(dict.fromkeys([*sorted(firsts.values()), *range(len(documents))]))[:PROMPTS]
+    return {number: _opening(documents[number]) for number in chosen}
+
+
 def _opening(document: Document) -> Prompt:
-    """A document's first tokens, extended to the end of any image that begins among them."""
+    """All before the first scored token, such as a question; or else the first tokens, with any image among them."""
     stop = max([PROMPT_TOKENS, *(placed.stop for placed in document.images if placed.start < PROMPT_TOKENS)])
+    if document.scored is not None and (answer := int(document.scored.argmax())) > 1:
+        stop = answer
     return Prompt(document.ids, document.images).part(0, stop)
 
 

@@ -23,7 +23,8 @@ def draw(summary: dict[str, Any], tables: dict[str, pa.Table]) -> Report:
     report = Report(
         f"Ablation: {title_of(summary)}",
         f"{corpus['tokens']:,} tokens in {counted(corpus['documents'], 'document')}, teacher-forced. "
-        + f"{base['positions']:,} are scored: the assistant's, or those that a mask leaves. " * masked
+        + f"{base['positions']:,} are scored: the assistant's, or those that a mask or a window's opening leaves. "
+        * masked
         + f"The baseline is {base['name']}, with {base['numerics']} numerics and the {base['backbone']} backbone.",
     )
     unit, scale = size_unit(rows)

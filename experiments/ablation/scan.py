@@ -43,7 +43,7 @@ def scan_arms(config: Config, scans: list[str], group: int, policy: Any) -> tupl
 
 def plot_scans(report: Report, scans: Scans, arms: list[Row]) -> None:
     by_name = {arm["name"]: arm for arm in arms}
-    panels = {"kl_mean": "mean KL from the baseline, nats", "perplexity_difference": "perplexity, less the baseline's"}
+    panels = {"kl_mean": "mean KL from the baseline, nats", "perplexity_ratio": "perplexity over the baseline's"}
     report.heading("Sensitivity by depth")
     caption = "What the terms cost in one layer, or group of layers, alone. Bands are 95% intervals."
     with report.figure("scan", caption, panels=2, height=3.2 + 0.2 * legend_rows(len(scans))) as row:

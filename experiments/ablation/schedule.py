@@ -1,7 +1,7 @@
 """From scans of k to the k for each layer that costs least within a budget of bytes.
 
 The layers' costs are taken to add. That is only roughly so, which is why the schedule is then measured on the half of
-the sources that it was not fitted on.
+the corpus that it was not fitted on.
 """
 
 import itertools
@@ -30,7 +30,7 @@ class Budget:
         self._scans = dict(sorted((int(k[1]), scans[text]) for text, k in found.items() if k and int(k[1]) < top_k))
         if not self._scans:
             raise K3Error(f"A budget needs a scan of a k below {top_k}, such as --scan k={max(1, top_k // 4)}.")
-        self._top_k, self._bytes, self._expert_bytes = top_k, budget_bytes, index.expert_bytes
+        self._top_k, self.nbytes, self._expert_bytes = top_k, budget_bytes, index.expert_bytes
         self._groups, routed = next(iter(self._scans.values())), index.config.moe_layers
         self._sizes = [sum(step["first"] <= layer <= step["last"] for layer in routed) for step in self._groups]
         self._experts, least = budget_bytes // index.expert_bytes, min(self._scans)
@@ -40,6 +40,12 @@ class Budget:
                 f"The budget must be from {low} of experts a token (k={least}, the least that is scanned) to below "
                 f"{high} (k={top_k}), not {format_size(budget_bytes)}."
             )
+
+    @property
+    def uniform(self) -> list[str]:
+        """The arms with one k for all layers, on either side of the budget."""
+        mean = self._experts / sum(self._sizes)
+        return [f"k={k}" for k in dict.fromkeys((int(mean), int(np.ceil(mean)))) if k < self._top_k]
 
     def propose(self, figures: Figures) -> tuple[Row, list[int]]:
         """The schedule, and the documents that are held out."""
@@ -55,16 +61,14 @@ class Budget:
         costs = [np.interp(ks, [*self._scans, self._top_k], roots) ** 2 for roots in measured]
         chosen, kl = cheapest(costs, ks, self._sizes, self._experts)
         layers = [{"first": s["first"], "last": s["last"], "k": k} for s, k in zip(self._groups, chosen, strict=True)]
-        mean, used = self._experts / sum(self._sizes), int(np.dot(chosen, self._sizes))
-        schedule = {
-            "budget_bytes": self._bytes,
+        used = int(np.dot(chosen, self._sizes))
+        schedule: Row = {
+            "budget_bytes": self.nbytes,
             "expert_bytes_per_token": used * self._expert_bytes,
             "predicted_kl": kl,
         }
-        uniform = [f"k={k}" for k in dict.fromkeys((int(mean), int(np.ceil(mean)))) if k < self._top_k]
-        return schedule | {"terms": _terms(layers), "layers": layers, "uniform": uniform}, np.flatnonzero(
-            is_held
-        ).tolist()
+        schedule |= {"terms": _terms(layers), "layers": layers, "uniform": self.uniform}
+        return schedule, np.flatnonzero(is_held).tolist()
 
 
 def cheapest(costs: list[Any], ks: NDArray[np.intp], sizes: list[int], experts: int) -> tuple[list[int], float]:

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,26 +10,27 @@ import pyarrow as pa
 
 from kimi_k3.arguments import checked
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments.ablation.forks import add_forks, continue_prompts
+from kimi_k3.experiments.ablation.forks import add_forks, continue_prompts, decoding_cost
 from kimi_k3.experiments.ablation.report import draw
 from kimi_k3.experiments.ablation.scan import scan_arms
 from kimi_k3.experiments.ablation.schedule import Budget
-from kimi_k3.experiments.corpus.reading import SCORES, Corpus
+from kimi_k3.experiments.corpus.options import SCORES, SEQ_LEN, Options
+from kimi_k3.experiments.corpus.reading import Corpus
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector
 from kimi_k3.experiments.sweep.divergence import Divergence
+from kimi_k3.experiments.sweep.estimate import Cost, Costs
 from kimi_k3.experiments.sweep.figures import Figures, Row
 from kimi_k3.experiments.sweep.quality import arms_table, assess
 from kimi_k3.experiments.sweep.results import Result, publish
-from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Study
+from kimi_k3.experiments.sweep.study import DISK_RATE, PathLike, Study
+from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.terms import Arms, Named, baseline_named, make_arms, name_arms
 from kimi_k3.experiments.sweep.usage import Usage, add_bytes
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.router import Policy, TopK
-
-BUDGET_NOTE = "\n--budget adds a sweep, not counted here, of half of the documents under at most four arms."
 
 
 @checked
@@ -49,6 +49,12 @@ def ablate(
     seq_len: int = SEQ_LEN,
     max_tokens: int | None = None,
     column: str | None = None,
+    prompt_column: str | None = None,
+    ignore: str | Sequence[str] = (),
+    join: bool = False,
+    stride: int | None = None,
+    context: int = 0,
+    group_by: str | None = None,
     score: str = SCORES[0],
     numerics: str = "exact",
     backbone: str = "original",
@@ -71,7 +77,21 @@ def ablate(
     steps, scanned = scan_arms(study.config, scans, scan_layers, policy)
     first = baseline_named(study.config, policy)
     named = name_arms([], scanned, name_arms(_top_ks(study, top_k, bool(arms or scans)), arms, first))
-    study.read(corpus, seq_len, max_tokens, column, score)
+    study.read(
+        corpus,
+        Options(
+            seq_len=seq_len,
+            max_tokens=max_tokens,
+            column=column,
+            prompt_column=prompt_column,
+            ignore=ignore,
+            join=join,
+            score=score,
+            stride=stride,
+            context=context,
+            group_by=group_by,
+        ),
+    )
     with study.open():
         chosen = make_arms(named, study.spec(numerics, backbone, None, None), study.runtime)
         base, wanted = chosen[0].spec, None
@@ -80,8 +100,8 @@ def ablate(
                 raise K3Error("A budget needs a baseline of plain top-k, and two documents or more.")
             wanted = Budget(study.index, steps, base.top_k, parse_size(budget))
         if plan:
-            planned = study.plan(chosen, _collectors(chosen), disk_rate)
-            return replace(planned, text=planned.text + BUDGET_NOTE) if wanted else planned
+            later = partial(_later_costs, study, chosen, generate, wanted, first)
+            return study.plan(chosen, _collectors(chosen), disk_rate, later)
         with study.sweep(chosen, _collectors(chosen)):
             study.summary |= {"generate": generate} | ({"scans": steps} if steps else {})
             figures, generations = _assess(study), None
@@ -117,6 +137,23 @@ def _collectors(arms: list[Arm]) -> list[Collector]:
     return [Divergence(len(arms)), Usage()]
 
 
+def _later_costs(
+    study: Study, arms: list[Arm], generate: int, budget: Budget | None, first: Named, sweep: Sweep
+) -> dict[str, Cost]:
+    """The schedule is not known yet. Random routing at the budget's k costs as much, and shares no layer either."""
+    costs = {}
+    measured = study.tell(study.store.earlier_result("schedule")) or {}
+    if budget and measured.get("budget_bytes") != budget.nbytes:
+        named = name_arms([], [*budget.uniform, f"{budget.uniform[-1]},random"], first)
+        tried = make_arms(named, arms[0].spec, study.runtime)
+        held_out = Sweep(sweep.runner, study.documents[1::2], tried, _collectors(tried))
+        pending = np.ones((len(tried), len(held_out.documents)), bool)
+        costs["budget"] = Costs(held_out).of(held_out.waves.cover(pending))
+    if generate and (cost := decoding_cost(study, sweep, arms, generate)):
+        costs["generate"] = cost
+    return costs
+
+
 def _assess(study: Study) -> Figures | None:
     """Only the first process has the results."""
     if study.runtime.settings.hosts.index:
@@ -128,7 +165,8 @@ def _assess(study: Study) -> Figures | None:
 def _try_schedule(study: Study, budget: Budget, figures: Figures | None, first: Named, base: RunSpec) -> Row:
     """Propose a schedule, and measure it on the held-out documents as a study of its own, in a subfolder."""
     schedule, held = study.tell(figures and budget.propose(figures))
-    folder = f"held-out-{hashlib.sha256(repr([schedule['terms'], schedule['uniform']]).encode()).hexdigest()[:8]}"
+    identity = repr([schedule["terms"], schedule["uniform"], held])
+    folder = f"held-out-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
     other = study.beside(study.store.out / folder, [study.documents[number] for number in held])
     arms = make_arms(name_arms([], schedule["uniform"], first | {"schedule": [schedule["terms"]]}), base, study.runtime)
     study.runtime.terminal.say(f"Measuring the schedule {schedule['terms']} on {len(held)} held-out documents")

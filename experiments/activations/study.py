@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +15,14 @@ from kimi_k3.captures import CaptureLike, Positions, check_positions, resolve
 from kimi_k3.edits import Edits
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.activations.shards import ShardStore
+from kimi_k3.experiments.corpus.options import SEQ_LEN, Options
 from kimi_k3.experiments.corpus.reading import Corpus
 from kimi_k3.experiments.report.cells import counted
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
 from kimi_k3.experiments.sweep.results import Result, publish, title_of
-from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Study
+from kimi_k3.experiments.sweep.study import DISK_RATE, PathLike, Study
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.checkpoint.shards import as_bytes
@@ -48,6 +50,9 @@ def capture(
     numerics: str = "exact",
     backbone: str = "original",
     column: str | None = None,
+    prompt_column: str | None = None,
+    ignore: str | Sequence[str] = (),
+    join: bool = False,
     plan: bool = False,
     disk_rate: str | int = DISK_RATE,
     progress: bool = True,
@@ -62,7 +67,18 @@ def capture(
         raise K3Error("No site is given. Name some, as in mlp_out@3-5,expert_ids.")
     if any(own.capture.positions is not None for own in wanted):
         raise K3Error("All sites share one index of tokens. Give `positions` to the study, and not to a Capture.")
-    study.read(corpus, seq_len, max_tokens, column)
+    study.read(
+        corpus,
+        Options(
+            seq_len=seq_len,
+            max_tokens=max_tokens,
+            column=column,
+            prompt_column=prompt_column,
+            ignore=ignore,
+            join=join,
+            score="all",
+        ),
+    )
     chosen = [_positions(positions, len(document.ids)) for document in study.documents]
     if not (counts := np.array(list(map(len, chosen)))).any():
         raise K3Error("No document has any of those positions.")

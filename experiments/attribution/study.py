@@ -13,12 +13,13 @@ from kimi_k3.experiments.attribution.findings import Findings
 from kimi_k3.experiments.attribution.objective import answer_terms, loss_terms
 from kimi_k3.experiments.attribution.report import draw
 from kimi_k3.experiments.corpus.documents import Document, corpus_hash
-from kimi_k3.experiments.corpus.reading import SCORES, Corpus
+from kimi_k3.experiments.corpus.options import SCORES, SEQ_LEN, Options
+from kimi_k3.experiments.corpus.reading import Corpus
 from kimi_k3.experiments.report.cells import counted
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.estimate import Costs, duration
 from kimi_k3.experiments.sweep.results import Result, publish
-from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Study
+from kimi_k3.experiments.sweep.study import DISK_RATE, PathLike, Study
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import Wave
 from kimi_k3.offload.checkpoint.folder import Checkpoint
@@ -49,6 +50,11 @@ def attribute(
     numerics: str = "exact",
     backbone: str = "original",
     column: str | None = None,
+    prompt_column: str | None = None,
+    ignore: str | Sequence[str] = (),
+    join: bool = False,
+    stride: int | None = None,
+    context: int = 0,
     score: str = SCORES[0],
     plan: bool = False,
     disk_rate: str | int = DISK_RATE,
@@ -68,14 +74,25 @@ def attribute(
         )
     if prompt is not None and target is None:
         raise K3Error("A prompt needs a --target: the next token, whose probability is to be explained.")
-    if prompt is not None and (corpus is not None or max_tokens is not None):
-        raise K3Error("A prompt takes no --corpus or --max_tokens.")
+    options = Options(
+        seq_len=seq_len,
+        max_tokens=max_tokens,
+        column=column,
+        prompt_column=prompt_column,
+        ignore=ignore,
+        join=join,
+        score=score,
+        stride=stride,
+        context=context,
+    )
+    if prompt is not None and (corpus is not None or options != Options()):
+        raise K3Error("A prompt takes no --corpus, and none of its flags, such as --max_tokens.")
     study, other, is_corpus = Study("attribute", model, out, progress, machine, plan), None, prompt is None
     question: dict[str, Any] = {"target": _token(study.checkpoint, target), "versus": _token(study.checkpoint, versus)}
     if target is not None and question["target"] == question["versus"]:
         raise K3Error("The target and --versus are the same token, so their difference is always 0.")
     if prompt is None:
-        study.read(corpus, seq_len, max_tokens, column, score)
+        study.read(corpus, options)
         terms = loss_terms(study.documents)
     else:
         study.documents = [own := Document(make_prompt(study.checkpoint, prompt).ids, "prompt", "prompt")]

@@ -20,6 +20,8 @@ class Document:
     source: str  # the file and line that it came from
     images: tuple[PlacedImage, ...] = ()
     scored: NDArray[np.bool_] | None = None  # for each token, unless all are
+    group: str | None = None  # its value in the column of `--group_by`
+    whole: bool = False  # it must not be cut: what is scored depends on how it opens
 
     def part(self, start: int, stop: int) -> "Document":
         part = Prompt(self.ids, self.images).part(start, stop)

@@ -1,10 +1,13 @@
-"""Which files of a corpus are data, and what kind each is. Only names decide that."""
+"""Which files of a corpus are data, what kind each is, and opening them. Only names decide the kind."""
 
+import contextlib
+import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow as pa
 from absl import logging
 
 from kimi_k3.errors import K3Error
@@ -18,6 +21,16 @@ ABOUT = re.compile(
     r"|dataset_(infos?|dict)\.json|croissant\.json|thumbs\.db|desktop\.ini",
     re.IGNORECASE,
 )
+UNREAD = {
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), "is a spreadsheet. Save it as CSV, with a column named text."),
+    **dict.fromkeys((".xz", ".zip", ".tar", ".tgz", ".7z"), "is compressed, or an archive. Unpack it first."),
+    **dict.fromkeys((".pdf", ".doc", ".docx", ".rtf", ".epub"), "is not plain text. Save its text as .txt."),
+}
+POINTERS = {
+    b"version https://git-lfs.github.com/spec/": "a Git LFS pointer. Fetch the data with `git lfs pull`",
+    b"/annex/objects/": "a git-annex pointer. Fetch the data with `git annex get`",
+}
+POINTER_BYTES = 1024
 
 
 class DataFile(NamedTuple):
@@ -33,6 +46,40 @@ class DataFile(NamedTuple):
     def kind(self) -> str:
         """Its suffix, without that of the compression."""
         return (Path(self.path.stem) if self.compression else self.path).suffix.lower()
+
+
+def require_data(file: DataFile) -> None:
+    if file.kind in UNREAD:
+        raise K3Error(f"{file.path} {UNREAD[file.kind]}")
+    with reading(file):
+        is_small = file.path.is_file() and file.path.stat().st_size <= POINTER_BYTES
+        contents = file.path.read_bytes() if is_small else b""
+    for opening, what in POINTERS.items():
+        if contents.startswith(opening):
+            raise K3Error(f"{file.path} holds no data, only {what}.")
+
+
+def read_lines(file: DataFile, longest: int) -> Iterator[str]:
+    """With any line end as a newline. A line of more than `longest` characters comes in parts."""
+    ended = 0
+    with reading(file), file.path.open("rb") as raw:
+        text = io.TextIOWrapper(pa.input_stream(raw, compression=file.compression), encoding="utf-8-sig")
+        try:
+            while line := text.readline(longest):
+                ended += line.endswith("\n")
+                yield line
+        except UnicodeDecodeError as error:
+            number = ended + len(error.object[: error.start + 1].splitlines())
+            raise K3Error(f"{file.path}, line {number}: not UTF-8 text. Save the file as UTF-8.") from error
+
+
+@contextlib.contextmanager
+def reading(file: DataFile) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+        raise K3Error(f"{file.path} could not be read: {cause.rstrip('.'):.200}.") from error
 
 
 def find_files(path: Path, domain: str) -> list[DataFile]:

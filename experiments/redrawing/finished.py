@@ -11,7 +11,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.sweep.figures import Figures
 from kimi_k3.experiments.sweep.store import VERSION, read_table
 
-LARGE = ("positions", "trace")  # tables that no report draws from directly
+LARGE = ("corpus", "positions", "trace")  # tables that no report draws from directly
 SAME_ARM = ("top_k", "numerics", "backbone", "kernels", "policy_sha256", "edits_sha256", "quantized")
 
 
@@ -45,7 +45,7 @@ class Finished:
 
 
 def open_finished(folder: Path, name: str, studies: Any) -> Finished:
-    """Intervals are computed again, so the first release's are corrected."""
+    """Intervals are computed again, so those of earlier releases are corrected."""
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
         if summary["format"] != "kimi-k3-summary" or summary["version"] > VERSION or summary["study"] not in studies:

@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kimi_k3.experiments.report import first_document
 from kimi_k3.experiments.report.cells import Bounded, Columns, cell, is_text, visible
 from kimi_k3.experiments.report.drawing import UNDRAWN, render, styled
 
@@ -110,6 +111,7 @@ def page(reports: list[tuple[Report, dict[str, Any]]]) -> str:
         parts += [
             f"<h1>{escape(report.title)}</h1>",
             *report.body,
+            first_document.as_html(shown) if (shown := summary.get("corpus", {}).get("first_document")) else "",
             facts and f"<h2>How it was run</h2><dl>{facts}</dl>",
         ]
     return "\n".join([*parts, "</body></html>"])
@@ -119,7 +121,7 @@ def _facts(summary: dict[str, Any]) -> dict[str, str]:
     def plain(value: Any) -> str:
         if not isinstance(value, dict):
             return str(value)
-        given = {key: item for key, item in value.items() if item not in (None, {})}
+        given = {key: item for key, item in value.items() if item not in (None, {}, []) and key != "first_document"}
         return ", ".join(f"{k}: ({plain(v)})" if isinstance(v, dict) else f"{k}: {v}" for k, v in given.items())[:3000]
 
     facts: dict[str, str] = {

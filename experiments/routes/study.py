@@ -1,6 +1,7 @@
 """Record which experts each token chooses, and study the record."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 from kimi_k3.arguments import checked, user_path
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus.documents import Document
+from kimi_k3.experiments.corpus.options import SEQ_LEN, Options
 from kimi_k3.experiments.corpus.reading import Corpus
 from kimi_k3.experiments.routes.analysis import analyse
 from kimi_k3.experiments.routes.masks import CRITERIA, MaskChoice
@@ -18,7 +20,7 @@ from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
 from kimi_k3.experiments.sweep.results import Result, publish
 from kimi_k3.experiments.sweep.store import Store
-from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Study, parse_disk_rate
+from kimi_k3.experiments.sweep.study import DISK_RATE, PathLike, Study, parse_disk_rate
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.trace import SITES, trace_rows, write_trace
@@ -46,6 +48,9 @@ def routing(
     numerics: str = "exact",
     backbone: str = "original",
     column: str | None = None,
+    prompt_column: str | None = None,
+    ignore: str | Sequence[str] = (),
+    join: bool = False,
     plan: bool = False,
     progress: bool = True,
     **machine: Any,
@@ -53,7 +58,11 @@ def routing(
     """Write `trace.parquet` for a corpus and analyse it; or, given `trace`, analyse that without any model."""
     choice, rate = MaskChoice(mask_share, mask_by, mask_domain), parse_disk_rate(disk_rate)
     if trace is not None:
-        if any(given is not None for given in (corpus, max_tokens, top_k, policy, column)):
+        if (
+            join
+            or ignore
+            or any(given is not None for given in (corpus, max_tokens, top_k, policy, column, prompt_column))
+        ):
             raise K3Error(
                 "A trace is analysed as it is: leave out --corpus, --max_tokens, --top_k and --policy, or --trace."
             )
@@ -70,7 +79,18 @@ def routing(
     study = Study("routing", model, out, progress, machine, plan)
     if not study.config.moe_layers:
         raise K3Error("This model has no routed experts.")
-    study.read(corpus, seq_len, max_tokens, column)
+    study.read(
+        corpus,
+        Options(
+            seq_len=seq_len,
+            max_tokens=max_tokens,
+            column=column,
+            prompt_column=prompt_column,
+            ignore=ignore,
+            join=join,
+            score="all",
+        ),
+    )
     choice.require_domain(list(dict.fromkeys(document.domain for document in study.documents)))
 
     def write() -> Result:

@@ -47,11 +47,12 @@ def _summarise(logits: Float[Array, "rows tokens"], targets: Int[Array, "rows"])
 def _compare(
     base: Float[Array, "all tokens"], first_row: int, logits: Float[Array, "rows tokens"]
 ) -> tuple[Array, ...]:
-    """The differences from the baseline: weighted as in its `mass`, and the largest."""
+    """The differences from the baseline: weighted as in its `mass`, the least and the greatest."""
     base = jnp.pad(base, ((0, max(0, len(logits) - len(base))), (0, 0)))  # a chunk with edits has all its padding
     base = jax.lax.dynamic_slice_in_dim(base, first_row, len(logits)).astype(jnp.float64)
     difference = base - logits
-    return (jnp.exp(base - base.max(axis=1, keepdims=True)) * difference).sum(axis=1), jnp.abs(difference).max(axis=1)
+    gap = (jnp.exp(base - base.max(axis=1, keepdims=True)) * difference).sum(axis=1)
+    return gap, difference.min(axis=1), difference.max(axis=1)
 
 
 class Running:
@@ -62,28 +63,34 @@ class Running:
     """
 
     def __init__(self, count: int) -> None:
-        self._peak, self._base_peak = np.full((2, count), -np.inf)
-        self._mass, self._base_mass, self._gap, self._error = np.zeros((4, count))
+        self._peak, self._base_peak, self._greatest = np.full((3, count), -np.inf)
+        self._least = np.full(count, np.inf)
+        self._mass, self._base_mass, self._gap = np.zeros((3, count))
         self._target = np.full(count, np.nan)
         self._best = np.zeros(count, np.int32)
 
-    def add(self, first_token: int, own: Slice, base: Slice, gap: Floats, error: Floats) -> None:
+    def add(self, first_token: int, own: Slice, base: Slice, gap: Floats, least: Floats, greatest: Floats) -> None:
         self._best = np.where(own.peak > self._peak, first_token + own.best, self._best)
         self._peak, old, new = _merge(self._peak, own.peak)
         self._mass = old * self._mass + new * own.mass
         self._base_peak, old, new = _merge(self._base_peak, base.peak)
         self._base_mass = old * self._base_mass + new * base.mass
         self._gap = old * self._gap + new * gap
-        self._error, self._target = np.maximum(self._error, error), np.fmax(self._target, own.target)
+        self._least = np.minimum(self._least, least)
+        self._greatest = np.maximum(self._greatest, greatest)
+        self._target = np.fmax(self._target, own.target)
 
-    def columns(self) -> dict[str, NDArray[np.generic] | pa.Array]:
+    def columns(self, may_be_shifted: bool) -> dict[str, NDArray[np.generic] | pa.Array]:
+        """Another engine may give log-probabilities, which are all shifted. That is no error, so it is taken out."""
         total, base_total = self._peak + np.log(self._mass), self._base_peak + np.log(self._base_mass)
+        is_shifted = may_be_shifted & ((self._least > 0) | (self._greatest < 0))
+        shift = np.where(is_shifted, base_total - total, 0)
         return {
             # Null at a document's last position, and before an image's token.
             "nll": pa.array(total - self._target, from_pandas=True),
             "kl": np.maximum(0, self._gap / self._base_mass - (base_total - total)),
             "top1": self._best.astype(np.int32),
-            "logit_error": self._error,
+            "logit_error": np.maximum(abs(self._least - shift), abs(self._greatest - shift)),
         }
 
 
@@ -121,7 +128,7 @@ class Divergence(Collector):
         chunk = place.chunk
         targets, following = np.full(len(logits), -1, np.int32), place.targets[chunk.position + 1 : chunk.stop + 1]
         targets[: len(following)] = following - first_token
-        own, differences = _summarise(logits, targets), np.zeros((2, len(logits)))
+        own, differences = _summarise(logits, targets), np.zeros((3, len(logits)))
         if arm:
             differences = _compare(self._bases[place.baseline][0], chunk.position - place.baseline.position, logits)
         else:
@@ -153,6 +160,6 @@ class Divergence(Collector):
                 "position": np.arange(place.chunk.position, place.chunk.stop, dtype=np.int32),
                 "token": place.chunk.ids,
             }
-            tables[f"positions{arm}"].append(pa.table(columns | running.columns()))
+            tables[f"positions{arm}"].append(pa.table(columns | running.columns(arm == self._arms)))
         self._running = {}
         return tables

@@ -87,6 +87,20 @@ class Costs:
             count, alone = count + 1, alone + tokens * len(wave.arms) * self._layers
         return Cost(count, round(size), float(seconds / settings.parallel.count), computed / max(1, alone))
 
+    def of_decoding(self, prompts: list[int], tokens: int) -> Cost:
+        """For prompts of these lengths under every arm in one batch, with no weight kept from one pass to the next."""
+        experts, arms = self._sweep.runner.config.moe.experts, self._sweep.arms
+        backbone_bytes = self._bytes.sum() + sum(block.nbytes for block in self._head)
+        backbone_weights = self._weights.sum() + sum(block.count_weights() for block in self._head)
+        rows = np.array([sum(prompts), len(prompts)])  # for each arm, in the first pass and in a later one
+        passes = np.array([1, tokens - 1])
+        chosen = np.minimum(experts, rows[:, None] * self._ks.sum(axis=0))
+        size = passes @ (backbone_bytes + chosen @ self._expert_bytes / self._settings.hosts.count)
+        seconds = tokens * len(arms) * self._layers * CHUNK_LAYER_SECONDS
+        for arm, ks in zip(arms, self._ks, strict=True):
+            seconds += 2 * (passes @ rows) * (backbone_weights + ks @ self._expert_weights) / self._rates[_kind(arm)]
+        return Cost(0, round(size), float(seconds), 1.0)
+
 
 def announce(sweep: Sweep, waves: list[Wave]) -> str:
     cost, tokens = Costs(sweep).of(waves), sum(len(document.ids) for document in sweep.documents)

@@ -27,7 +27,9 @@ class Figures:
     """Those of a study's documents, from its folder's `positions.parquet`. One arm's rows are held at a time."""
 
     def __init__(self, folder: Path, documents: pa.Table) -> None:
-        self.sources, domains = (np.array(documents[name].to_pylist(), object) for name in ("source", "domain"))
+        are_groups = "group" in documents.column_names
+        self.sources = np.array(documents["group" if are_groups else "source"].to_pylist(), object)
+        domains = np.array(documents["domain"].to_pylist(), object)
         self._parts = {None: np.ones(len(domains), bool)} | {name: domains == name for name in dict.fromkeys(domains)}
         self.sums: dict[str, Floats] = {}  # by arm: [documents, COLUMNS]
         self._extremes: dict[tuple[str, str | None], Row] = {}
@@ -36,7 +38,10 @@ class Figures:
                 self.baseline, self._best = name, table["top1"].to_numpy()
             self._add(name, table)
         self.sizes = self.sums[self.baseline][:, 0]
-        self.units = {name: find_units(self.sources[own], self.sizes[own]) for name, own in self._parts.items()}
+        self.units = {
+            name: find_units(self.sources[chosen], self.sizes[chosen], domains[chosen], are_groups)
+            for name, chosen in self._parts.items()
+        }
 
     @classmethod
     def of_finished(cls, folder: Path) -> "Figures":
@@ -56,18 +61,27 @@ class Figures:
             row |= {"resampled": units.kind, "resampled_count": units.number}
             for name, (statistic, scale) in MEASURES.items():
                 row[name], row[f"{name}_interval"] = estimate(units, sums, statistic, scale)
-            row |= (
-                self._difference("perplexity", domain, arm["name"], self.baseline) | self._extremes[arm["name"], domain]
-            )
+            row |= self._ratio(domain, arm["name"], self.baseline)
+            row |= self._difference("perplexity", domain, arm["name"], self.baseline)
+            row |= self._extremes[arm["name"], domain]
 
     def compare(self, arm: str, other: str) -> list[Row]:
-        """Each figure of `arm` less that of `other`. The first row is over the whole corpus."""
+        """The perplexity of `arm` over that of `other`, and each figure less the other's. The first row is overall."""
         if unknown := [name for name in (arm, other) if name not in self.sums]:
             raise K3Error(f"There is no arm {unknown[0]!r:.60}. The arms are {', '.join(map(repr, self.sums)):.600}.")
         rows: list[Row] = [{"arm": arm, "other": other, "domain": domain} for domain in self._parts]
-        for row, name in itertools.product(rows, MEASURES):
-            row |= self._difference(name, row["domain"], arm, other)
+        for row in rows:
+            row |= self._ratio(row["domain"], arm, other)
+            for name in MEASURES:
+                row |= self._difference(name, row["domain"], arm, other)
         return rows
+
+    def _ratio(self, domain: str | None, arm: str, other: str) -> Row:
+        """Unlike a difference of perplexities, it does not take on the spread of the documents' own."""
+        tokens, loss = self._sums(domain, arm)[:, 3:].T
+        sums = np.stack([tokens, loss - self._sums(domain, other)[:, 4]], axis=1)
+        value, bounds = estimate(self.units[domain], sums, lambda total: np.exp(total[1] / total[0]), "log")
+        return {"perplexity_ratio": value, "perplexity_ratio_interval": bounds}
 
     def _difference(self, name: str, domain: str | None, arm: str, other: str) -> Row:
         statistic, both = MEASURES[name][0], np.hstack([self._sums(domain, arm), self._sums(domain, other)])

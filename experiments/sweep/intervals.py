@@ -1,7 +1,8 @@
-"""95% intervals for ratios of sums, from leaving out one source at a time (the cluster jackknife).
+"""95% intervals for ratios of sums, from leaving out one unit at a time (the cluster jackknife).
 
-Pieces of one file or row are alike, so they are left out together. With few sources, resampling with replacement
-gives intervals that are too narrow; the jackknife with Student's t does not.
+Documents that are alike must be left out together. Pieces of one row are, and so are neighbouring rows, which are
+often the paragraphs of one text. With few units, resampling with replacement gives intervals that are too narrow;
+the jackknife with Student's t does not.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,15 +13,19 @@ from numpy.typing import NDArray
 
 LEAST_SOURCES = 2.5  # as an effective number, so three of about one size
 BLOCKS = 8  # few, so that each is long beside the reach of its neighbours' likeness
+LEAST_RUNS = 6  # likewise. A large corpus has the cube root of its sources
+FEW_SOURCES = 12  # below this, runs would be too short to help
+FEW_DOMAINS = 8  # from this many on, domains may be a sample, as sources are
 
 Floats = NDArray[np.float64]
+Names = Sequence[Any] | NDArray[Any]
 
 
 class Units(NamedTuple):
     """What is left out together."""
 
     of_document: NDArray[np.intp]
-    kind: str  # "source" or "block"
+    kind: str  # "source", "run", "block" or "group"
     effective: float  # their number if all were of one size
 
     @property
@@ -32,21 +37,52 @@ class Units(NamedTuple):
         return np.stack([np.bincount(self.of_document, column, self.number) for column in values.T], axis=1)
 
 
-def find_units(sources: Sequence[str] | NDArray[Any], sizes: NDArray[Any]) -> Units:
-    """The sources; or if a few hold nearly all, blocks of consecutive documents within each."""
-    numbers: dict[str, int] = {}
-    source, sizes = (
-        np.array([numbers.setdefault(name, len(numbers)) for name in sources], np.intp),
-        np.maximum(sizes, 1e-9),
-    )
+def find_units(sources: Names, sizes: NDArray[Any], domains: Names | None = None, are_groups: bool = False) -> Units:
+    """Runs of neighbouring sources. Sources stand alone if they are few, or are the groups that a user named.
+
+    If one or two hold nearly all the tokens, the units are blocks of consecutive documents within each.
+    """
+    source = _numbered(sources)
+    sizes = np.maximum(sizes, 1e-9)
     totals = np.bincount(source, sizes)
-    if _effective(totals) >= LEAST_SOURCES or len(totals) == len(source):
-        return Units(source, "source", _effective(totals))
-    order, middles = np.argsort(source, kind="stable"), np.zeros(len(source))
-    middles[order] = np.cumsum(sizes[order]) - sizes[order] / 2 - (np.cumsum(totals) - totals)[source[order]]
-    blocks = np.maximum(1, np.rint(BLOCKS * totals / totals.sum()))
-    _, block = np.unique(source * BLOCKS + (middles * (blocks / totals)[source]).astype(np.intp), return_inverse=True)
-    return Units(block, "block", _effective(np.bincount(block, sizes)))
+    if _effective(totals) < LEAST_SOURCES and len(totals) < len(source):
+        blocks = np.maximum(1, np.rint(BLOCKS * totals / totals.sum()))
+        return _units(source * BLOCKS + _equal_parts(source, sizes, blocks), "block", sizes)
+    if are_groups or len(totals) < FEW_SOURCES:
+        return _units(source, "group" if are_groups else "source", sizes)
+    section = np.zeros(len(totals), np.intp)
+    if domains is not None:
+        section[source] = _sections(_numbered(domains))
+    runs = np.full(section.max() + 1, max(LEAST_RUNS, round(len(totals) ** (1 / 3))))
+    return _units(_equal_parts(section, totals, runs)[source], "run", sizes)
+
+
+def _sections(domain: NDArray[np.intp]) -> NDArray[np.intp]:
+    """A few domains, one after another, are a mixture that the user chose, and no source of error.
+
+    So each is a section that is cut into runs by itself, and a unit has one run of each.
+    """
+    stretches = 1 + np.count_nonzero(np.diff(domain))
+    return domain if stretches == domain.max() + 1 < FEW_DOMAINS else np.zeros_like(domain)
+
+
+def _equal_parts(owner: NDArray[np.intp], sizes: NDArray[Any], counts: NDArray[Any]) -> NDArray[np.intp]:
+    """Which part each item is in, if each owner's items are cut in their order into `counts` parts of like size."""
+    totals = np.bincount(owner, sizes)
+    order = np.argsort(owner, kind="stable")
+    middles = np.zeros(len(owner))
+    middles[order] = np.cumsum(sizes[order]) - sizes[order] / 2 - (np.cumsum(totals) - totals)[owner[order]]
+    return np.minimum(middles / totals[owner] * counts[owner], counts[owner] - 1).astype(np.intp)
+
+
+def _numbered(names: Names) -> NDArray[np.intp]:
+    numbers: dict[Any, int] = {}
+    return np.array([numbers.setdefault(name, len(numbers)) for name in names], np.intp)
+
+
+def _units(labels: NDArray[np.intp], kind: str, sizes: Floats) -> Units:
+    _, of_document = np.unique(labels, return_inverse=True)
+    return Units(of_document, kind, _effective(np.bincount(of_document, sizes)))
 
 
 def estimate(

@@ -6,7 +6,7 @@ from typing import Any
 
 from kimi_k3.experiments.report.cells import counted
 from kimi_k3.experiments.report.page import Report
-from kimi_k3.experiments.sweep.estimate import Costs, duration
+from kimi_k3.experiments.sweep.estimate import Cost, Costs, duration
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import Pending, Waves
 from kimi_k3.offload.disk.sizes import format_size
@@ -15,8 +15,19 @@ from kimi_k3.offload.memory.planner import Planner
 DOUBLINGS = 6
 
 
-def plan_sweep(sweep: Sweep, pending: Pending, disk_rate: int) -> tuple[dict[str, Any], str]:
-    """A summary and a text. The memory is doubled until one wave holds all."""
+def plan_sweep(sweep: Sweep, pending: Pending, disk_rate: int, later: dict[str, Cost]) -> tuple[dict[str, Any], str]:
+    """A summary and a text. The memory is doubled until one wave holds all.
+
+    `later` has the stages that follow the sweep, by their flags' names. Every total includes them.
+    """
+    stages = {
+        name: {
+            "disk_bytes": cost.disk_bytes,
+            "compute_seconds": cost.compute_seconds,
+            "seconds": cost.seconds(disk_rate),
+        }
+        for name, cost in later.items()
+    }
     costs, planner, rows = Costs(sweep), sweep.runner.planner, list[dict[str, Any]]()
     for scale in (2**doublings for doublings in range(DOUBLINGS + 1)):
         gpu = planner.settings.gpu
@@ -26,15 +37,17 @@ def plan_sweep(sweep: Sweep, pending: Pending, disk_rate: int) -> tuple[dict[str
         cost = costs.of(Waves(larger, sweep.documents, sweep.arms, sweep.collectors).cover(pending))
         memory = {"memory_bytes": settings.budget_bytes, "device_memory_bytes": gpu and gpu.budget_bytes}
         rows.append(memory | cost._asdict() | {"seconds": cost.seconds(disk_rate)})
+        for stage in stages.values():
+            rows[-1] |= {key: rows[-1][key] + amount for key, amount in stage.items()}
         if cost.waves <= 1:
             break
     tokens = sum(len(document.ids) for document in sweep.documents)
     summary = {"tokens": tokens, "arms": [arm.name for arm in sweep.arms], "disk_rate": disk_rate, **rows[0]}
-    return summary | {"with_more_memory": rows[1:]}, _text(sweep, pending, rows, disk_rate)
+    return summary | stages | {"with_more_memory": rows[1:]}, _text(sweep, pending, rows, stages, disk_rate)
 
 
-def _text(sweep: Sweep, pending: Pending, rows: list[dict[str, Any]], disk_rate: int) -> str:
-    if not pending.any():
+def _text(sweep: Sweep, pending: Pending, rows: list[dict[str, Any]], stages: dict[str, Any], disk_rate: int) -> str:
+    if not (pending.any() or stages):
         return "The study is finished. Nothing is left to read or to compute."
     tokens, report = sum(len(document.ids) for document in sweep.documents), Report("", "")
     sizes = {"Memory": "memory_bytes"} | (
@@ -58,4 +71,8 @@ def _text(sweep: Sweep, pending: Pending, rows: list[dict[str, Any]], disk_rate:
         f"(--disk_rate) and a product timed on this machine's {sweep.runner.settings.device.platform.upper()}. "
         "Layers computed are a share of those that the arms would take if each ran alone."
     )
+    for name, stage in stages.items():
+        notes += (
+            f" Each row includes --{name}: at most {format_size(stage['disk_bytes'])} and {duration(stage['seconds'])}."
+        )
     return f"{size}{done}\n\n{report.text()}\n\n{textwrap.fill(notes, 100)}"

@@ -9,13 +9,14 @@ import pyarrow as pa
 from kimi_k3.experiments.report.cells import Bounded, counted
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.report.plots import plot_by_name
-from kimi_k3.experiments.sweep.figures import MEASURES, Figures, Row
+from kimi_k3.experiments.sweep.figures import Figures, Row
 from kimi_k3.experiments.sweep.store import VERSION
 from kimi_k3.experiments.sweep.study import Study
 from kimi_k3.offload.disk.tables import write_table
 
 SETTINGS = ("terms", "top_k", "numerics", "backbone", "kernels", "quantized", "edits", "as_released")
 TITLES = {"perplexity": "Perplexity", "kl_mean": "KL mean", "top1_agreement": "Top-1"}
+COMPARED = {"perplexity_ratio": "Ratio", "kl_mean_difference": "KL mean", "top1_agreement_difference": "Top-1"}
 
 
 def assess(study: Study, arms: list[Row]) -> Figures:
@@ -53,30 +54,34 @@ def arms_table(arms: list[Row]) -> pa.Table:
 
 def about_intervals(row: Row) -> str:
     if row["documents"] == 1:
-        return "One document gives no intervals; a lower --seq_len cuts it up."
+        return "One document gives no intervals; a lower --seq_len cuts up a text."
     few = ": the sources are too few to speak for other texts" * (row["resampled"] == "block")
-    return f"Brackets hold 95% intervals, over {counted(row['resampled_count'], row['resampled'])}{few}."
+    of_rows = " of neighbouring rows" * (row["resampled"] == "run")
+    return f"Brackets hold 95% intervals, over {counted(row['resampled_count'], row['resampled'])}{of_rows}{few}."
 
 
 def report_quality(report: Report, arms: list[Row], extra: dict[str, list[Any]]) -> None:
     """The main table, with `extra` columns for each arm."""
-    caption = f"Each arm against the first. KL is KL(baseline ‖ arm) in nats. {about_intervals(arms[0])}"
+    caption = "Each arm against the first. Ratio is of the perplexities, paired. KL is KL(baseline ‖ arm) in nats. "
+    caption += about_intervals(arms[0])
     report.table(caption, _columns(arms, arms) | extra, main=True, name="arms")
 
 
 def plot_quality(report: Report, arms: list[Row]) -> None:
-    panels = {"perplexity_difference": "perplexity, less the baseline's", "kl_mean": "mean KL, nats"}
+    panels = {"perplexity_ratio": "perplexity over the baseline's", "kl_mean": "mean KL, nats"}
     values = {title: [(arm[key], arm[f"{key}_interval"]) for arm in arms[1:]] for key, title in panels.items()}
     caption = f"Each arm against {arms[0]['name']}, with 95% intervals."
     plot_by_name(report, "arms", caption, [arm["name"] for arm in arms[1:]], values)
 
 
 def report_comparisons(report: Report, rows: list[Row]) -> None:
-    names = [f"{row['arm']} less {row['other']}" for row in rows]
+    """A schedule that an earlier release measured has no ratio."""
+    names = [f"{row['arm']} against {row['other']}" for row in rows]
     columns: dict[str, list[Any]] = {"Arms": names, "Domain": [row["domain"] or "all" for row in rows]}
-    for name in MEASURES:
-        columns[TITLES[name]] = [Bounded(row[f"{name}_difference"], row[f"{name}_difference_interval"]) for row in rows]
-    report.table("Paired differences, with 95% intervals.", columns, main=True, titled=True)
+    for key, title in COMPARED.items():
+        columns[title] = [Bounded(row.get(key), row.get(f"{key}_interval")) for row in rows]
+    caption = "The ratio of the perplexities, and the differences of the other figures. Paired, with 95% intervals."
+    report.table(caption, columns, main=True, titled=True)
 
 
 def report_domains(report: Report, arms: list[Row]) -> None:
@@ -96,7 +101,7 @@ def _columns(arms: list[Row], rows: list[Row]) -> dict[str, list[Any]]:
     return {
         "Arm": [arm["name"] for arm in arms],
         "Perplexity": bounded("perplexity"),
-        "Difference": bounded("perplexity_difference"),
+        "Ratio": bounded("perplexity_ratio"),
         "KL mean": bounded("kl_mean"),
         "Median": [row["kl_median"] for row in rows],
         "p99": [row["kl_p99"] for row in rows],

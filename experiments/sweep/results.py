@@ -38,7 +38,7 @@ class Result:
         return self.text
 
     def compare(self, arm: str, other: str) -> pa.Table:
-        """One arm's figures less another's, with paired 95% intervals: overall, and then by domain."""
+        """Two arms' ratio of perplexities and differences, with paired 95% intervals: overall, and then by domain."""
         if self.summary.get("study") not in ("ablate", "verify") or "plan" in self.summary:
             raise K3Error("Only the arms of a finished `ablate` or `verify` can be compared.")
         return pa.Table.from_pylist(Figures.of_finished(self.out).compare(arm, other))

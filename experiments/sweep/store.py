@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from kimi_k3.errors import K3Error
+from kimi_k3.experiments.corpus import stored
 from kimi_k3.offload.checkpoint.shards import read_header, save_arrays
 from kimi_k3.offload.disk import seals
 from kimi_k3.offload.disk.files import File
@@ -81,7 +82,7 @@ class Store:
                 "To add arms, give all the earlier ones as they were. Or choose another --out."
             )
         if changed:
-            hint = " (its files, --max_tokens, --seq_len, --column or --score)" * (changed == ["corpus"])
+            hint = " (its files, or the flags that read, cut and draw them)" * (changed == ["corpus"])
             raise K3Error(f"{self.out} holds a run that differs in: {', '.join(changed)}{hint}. Choose another --out.")
         return earlier
 
@@ -116,9 +117,11 @@ class Store:
 
     def _release_if_empty(self, settings: Path) -> None:
         """A run that was refused before it saved anything leaves the folder free for the corrected one."""
-        others = set(self.out.glob("[!.]*")) - {settings, self._work}
+        documents = self.out / stored.FILE
+        others = set(self.out.glob("[!.]*")) - {settings, documents, self._work}
         if not others and not self.saves.latest() and not (self._work / "later").exists():
             shutil.rmtree(self._work, ignore_errors=True)
+            documents.unlink(missing_ok=True)
             settings.unlink()
 
     def write_json(self, name: str, value: Any) -> None:

@@ -12,17 +12,20 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from absl import logging
 
 from kimi_k3.arguments import user_path
 from kimi_k3.edits import Edits
 from kimi_k3.errors import K3Error
+from kimi_k3.experiments.corpus import stored
 from kimi_k3.experiments.corpus.documents import Document, corpus_hash
-from kimi_k3.experiments.corpus.first_release import matching_first_documents
+from kimi_k3.experiments.corpus.options import Options
+from kimi_k3.experiments.corpus.preview import preview
 from kimi_k3.experiments.corpus.reading import Corpus, Reading
+from kimi_k3.experiments.report import first_document
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector
-from kimi_k3.experiments.sweep.estimate import announce
+from kimi_k3.experiments.sweep.documents import draw_documents
+from kimi_k3.experiments.sweep.estimate import Cost, announce
 from kimi_k3.experiments.sweep.planning import plan_sweep
 from kimi_k3.experiments.sweep.results import Result
 from kimi_k3.experiments.sweep.resuming import DRIVE_FIGURES, ResumableRun
@@ -45,7 +48,6 @@ from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.router import Policy
 
 PathLike = str | os.PathLike[str]
-SEQ_LEN = 512
 DISK_RATE = "3GB"
 RUN_FIGURES = ("disk_bytes", "seconds", "waves", "token_layers", "arithmetic", "expert_bytes_by_process")
 
@@ -81,33 +83,17 @@ class Study:
         self.arms: list[Arm] = []  # as they are stored
         self.order: list[int] = []  # for each arm as it was given, its place among those stored
         self._corpus: dict[str, Any] = {}
+        self._origin: stored.Origin | None = None
 
-    def read(
-        self, corpus: Corpus | None, seq_len: int, max_tokens: int | None, column: str | None = None, score: str = "all"
-    ) -> None:
-        """A study that the first release began keeps the documents that it drew."""
-        reading = Reading(SAMPLE if corpus is None else corpus, self.checkpoint, column)
-        begun, failure = self.tell(self.store.setting("corpus")), None
-        try:
-            budget_bytes = parse_size(self._machine.get("memory") or limits.default_budget())
-            self.documents = reading.documents(seq_len, max_tokens, score, budget_bytes)
-        except K3Error as error:
-            failure = error
-        differs = begun and begun != corpus_hash(self.documents)
-        if differs and (earlier := matching_first_documents(reading, seq_len, max_tokens, begun)) is not None:
-            logging.warning("This study keeps the documents that the first release drew, and scores all their tokens.")
-            self.documents, reading.skipped = earlier, {}
-        elif failure:
-            raise failure
+    def read(self, corpus: Corpus | None, options: Options) -> None:
+        budget_bytes = parse_size(self._machine.get("memory") or limits.default_budget())
+        reading = Reading(SAMPLE if corpus is None else corpus, self.checkpoint, options, budget_bytes)
+        self.documents, self._origin = draw_documents(self.name, reading, self.store, self.tell)
         if corpus is not None:
-            Terminal(quiet=not self._progress).say(reading.listing())
+            Terminal(quiet=not self._progress).say(reading.account.listing())
         paths = [] if corpus is None else reading.paths
-        path = paths[0] if len(paths) == 1 else paths or None
-        self._corpus = {"path": path, "seq_len": seq_len, "max_tokens": max_tokens, "column": column, "score": score}
-        self._corpus |= {
-            "read": {name: sum(rows.values()) for name, rows in reading.read.items()},
-            "skipped": reading.skipped,
-        }
+        self._corpus = {"path": paths[0] if len(paths) == 1 else paths or None}
+        self._corpus |= options.described() | reading.account.summary()
 
     def tell(self, value: Any) -> Any:
         """The first process's value. Only it has the folder."""
@@ -116,7 +102,9 @@ class Study:
     def beside(self, out: Path, documents: list[Document]) -> "Study":
         """Another study on the same open model."""
         other = copy.copy(self)
-        other.store, other.documents = Store(out), documents
+        other.store = Store(out)
+        other.documents = documents
+        other._origin = None
         return other
 
     def open(self) -> Model:
@@ -135,8 +123,14 @@ class Study:
             self.run(sweep)
             yield
 
-    def plan(self, arms: list[Arm], collectors: list[Collector], disk_rate: str | int) -> Result:
-        """What `out` has finished of the same documents and arms is not counted."""
+    def plan(
+        self,
+        arms: list[Arm],
+        collectors: list[Collector],
+        disk_rate: str | int,
+        later: Callable[[Sweep], dict[str, Cost]] = lambda _: {},
+    ) -> Result:
+        """What `out` has finished of the same documents and arms is not counted. `later` prices what follows."""
         rate = parse_disk_rate(disk_rate)
         self.runtime.planner.reserved["the headers"] = self._header_bytes
         sweep = Sweep(self.runtime.runner, self.documents, self.as_stored(arms), collectors)
@@ -146,17 +140,18 @@ class Study:
         self.store.require_same(json.loads(json.dumps(fixed)), only_these=True)
         if self.tell(self.store.setting("corpus")):
             pending = ResumableRun(sweep, self.store).pending
-        summary, text = plan_sweep(sweep, pending, rate)
-        return Result(self.store.out, {"study": self.name, "plan": summary}, {}, text)
+        summary, text = plan_sweep(sweep, pending, rate, later(sweep))
+        corpus = self._describe_corpus()
+        text = f"{first_document.as_text(corpus['first_document'])}\n\n{text}"
+        return Result(self.store.out, {"study": self.name, "corpus": corpus, "plan": summary}, {}, text)
 
     def as_stored(self, arms: list[Arm]) -> list[Arm]:
         """Those that the folder has keep their places, and added ones follow."""
         places = {name: place for place, name in enumerate(self.tell(self.store.of_arms("name")))}
-        stored = [arms[0], *sorted(arms[1:], key=lambda arm: places.get(arm.name, len(places)))]
-        places = {arm.name: place for place, arm in enumerate(stored)}
+        self.arms = [arms[0], *sorted(arms[1:], key=lambda arm: places.get(arm.name, len(places)))]
+        places = {arm.name: place for place, arm in enumerate(self.arms)}
         self.order = [places[arm.name] for arm in arms]
-        self.arms = stored
-        return stored
+        return self.arms
 
     @contextlib.contextmanager
     def claim(self, arms: list[Arm], **options: Any) -> Iterator[None]:
@@ -165,11 +160,13 @@ class Study:
         facts = {name: [value] for name, value in fixed.items() if name != "model"}
         settings.hosts.agree({"the arms' names": [arm.name for arm in arms]} | facts)
         with self.store.claim(self._as_begun(fixed)) if settings.hosts.index == 0 else contextlib.nullcontext():
-            tokens = sum(len(document.ids) for document in self.documents)
-            folder, count = str(self.checkpoint.folder), len(self.documents)
+            has_them = self._origin is None and (self.store.out / stored.FILE).exists()
+            if settings.hosts.index == 0 and self.documents and not has_them:
+                stored.write_documents(self.store.out, self.documents, self._origin)
+            folder = str(self.checkpoint.folder)
             self.summary = {
                 "model": {"name": self._model_name, "folder": folder, "fingerprint": fixed["model"]},
-                "corpus": self._corpus | {"sha256": fixed["corpus"], "documents": count, "tokens": tokens},
+                "corpus": self._describe_corpus() | {"sha256": fixed["corpus"]},
                 "arms": fixed["arms"],
                 "device": settings.device.platform,
                 "hardware": hardware(settings.device),
@@ -179,6 +176,11 @@ class Study:
                 **options,
             }
             yield
+
+    def _describe_corpus(self) -> dict[str, Any]:
+        tokens = sum(len(document.ids) for document in self.documents)
+        shown = {"first_document": preview(self.documents[0], self.checkpoint.tokenizer)} if self.documents else {}
+        return self._corpus | {"documents": len(self.documents), "tokens": tokens} | shown
 
     def _fixed(self, arms: list[Arm]) -> dict[str, Any]:
         """What a run must share with the one whose folder it goes on in."""
@@ -226,7 +228,9 @@ class Study:
 
     def documents_table(self) -> pa.Table:
         rows = ({"domain": d.domain, "source": d.source, "tokens": len(d.ids)} for d in self.documents)
-        return pa.Table.from_pylist([{"document": number, **row} for number, row in enumerate(rows)])
+        table = pa.Table.from_pylist([{"document": number, **row} for number, row in enumerate(rows)])
+        groups = [document.group for document in self.documents]
+        return table.append_column("group", [groups]) if any(groups) else table
 
 
 def _outline(model: ModelName) -> tuple[Checkpoint, int]:

@@ -157,7 +157,7 @@ class Waves:
             if (wave := self.fitting(documents, arms[: count + (arms[0] == 0)])).homes:
                 return wave
         self.plan(with_baseline(arms[:2]), self._sizes[documents.start])
-        raise K3Error(f"Document {documents.start} does not fit. Raise --memory, or lower --seq_len.")
+        raise K3Error(f"Document {documents.start} does not fit. Raise --memory, or for a text lower --seq_len.")
 
     def _plan(self, arms: tuple[int, ...], longest: int) -> Plan:
         return self._planner.spend(self.needs(arms, longest), plan_one_use)

@@ -1,5 +1,6 @@
 """Named arrays in the files that other engines write: safetensors, `.npy` and `.npz`. None is read whole."""
 
+import contextlib
 import shutil
 import tempfile
 import weakref
@@ -8,8 +9,10 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.api.results import LOGITS_FORMAT
 from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor, read_header
 from kimi_k3.offload.disk.files import File, home
 from kimi_k3.offload.disk.writing import make_folder, require_space
@@ -33,6 +36,13 @@ def open_arrays(path: Path, names: tuple[str, ...]) -> dict[str, Tensor]:
         if path.suffix.lower() == ".safetensors" or not path.is_file():
             raise
         raise K3Error(f"{path} must be a safetensors, .npy or .npz file with `{names[0]}`.") from error
+
+
+def is_ours(path: Path) -> bool:
+    """Whether `Logits.save` wrote it."""
+    with contextlib.suppress(SafetensorError, OSError, ValueError), safe_open(path, "np") as file:
+        return (file.metadata() or {}).get("format") == LOGITS_FORMAT
+    return False
 
 
 def _locate(file: File, name: str) -> Tensor:

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from absl import logging
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus.documents import DEFAULT_DOMAIN, Document, printable
-from kimi_k3.experiments.verification.arrays import open_arrays
+from kimi_k3.experiments.corpus.options import SEQ_LEN, Options
+from kimi_k3.experiments.verification.arrays import is_ours, open_arrays
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor
 from kimi_k3.offload.machine.settings import CHUNK_ROWS
@@ -42,6 +42,9 @@ class OutsideLogits:
             raise K3Error(f"{path} must have an id and a mask for each row of logits, and has the shapes {shapes}.")
         length = min(batches)[-1] if batches else max(1, *logits.shape[-2:-1])
         self._sequences = self._find_sequences(mask, length)  # the rows of each, without its padding
+        # Bare rows may be those of several documents, one after another. Any other file shows its sequences.
+        self._is_bare = len(logits.shape) < 3 and not batches and not is_ours(path)
+        self._max_positions = model.config.max_positions
         self._ids = self._read_ids(ids, vocabulary) if ids else None
         padding = model.tokenizer and model.tokenizer.control.get("[PAD]")
         if not mask and self._ids is not None and padding in self._ids:
@@ -73,19 +76,28 @@ class OutsideLogits:
         names = [f"{self.path}, sequence {number}" for number in range(len(parts))] if parts[1:] else [str(self.path)]
         return [Document(ids, DEFAULT_DOMAIN, printable(name)) for ids, name in zip(parts, names, strict=True)]
 
-    def match(self, documents: list[Document]) -> str:
-        """Check the file against the corpus, and return a digest of its logits.
+    def reading_options(self, asked: Options) -> Options:
+        """A row that the file holds whole is not cut."""
+        longest = max(map(len, self._sequences))
+        is_windowed = asked.stride or asked.context or asked.max_tokens
+        return asked if is_windowed else replace(asked, seq_len=max(asked.seq_len, min(longest, self._max_positions)))
 
-        A single run of rows is shared out among the documents. A batch must have a sequence for each.
-        """
+    def match(self, documents: list[Document], asked: Options) -> str:
+        """Check the file against the corpus, and return a digest of its logits."""
         ours, theirs = [len(document.ids) for document in documents], list(map(len, self._sequences))
         if sum(ours) != sum(theirs):
             hint = " If they are padded, add `attention_mask`." * (len(theirs) > 1)
             raise K3Error(f"{self.path} has logits for {sum(theirs):,} tokens, and the corpus has {sum(ours):,}.{hint}")
-        if theirs[1:] and ours != theirs:
+        if ours != theirs and not self._is_bare:
             raise K3Error(
                 f"{self.path} has sequences of {theirs!s:.60} tokens, and the corpus has documents of {ours!s:.60}. "
-                "They must be the same; --seq_len cuts a long document."
+                "They must be the same."
+            )
+        is_cut = len({document.source for document in documents}) < len(documents)
+        if self._is_bare and (is_cut or (asked.seq_len != SEQ_LEN and max(ours) > asked.seq_len)):
+            raise K3Error(
+                f"{self.path} does not show whether a long text was run whole or in windows. If whole, leave out "
+                "--seq_len. If in windows, save them as a batch: [windows, tokens, vocabulary]."
             )
         if self._ids is not None and not np.array_equal(np.concatenate([d.ids for d in documents]), self._ids):
             raise K3Error(
@@ -93,7 +105,6 @@ class OutsideLogits:
             )
         self._starts = [rows.start for rows in self._sequences]
         if len(ours) > len(theirs):
-            logging.warning("%s is taken for %d documents that were each run from their start.", self.path, len(ours))
             self._starts = list(itertools.accumulate(ours, initial=self._starts[0]))
         return self._digest()
 
@@ -104,6 +115,8 @@ class OutsideLogits:
                 stop = min(start + CHUNK_ROWS, rows.stop)
                 if not np.isfinite(values := self._logits.rows(start, stop).read()).all():
                     raise K3Error(f"{self.path} has a logit that is not finite, in rows {start} to {stop - 1}.")
+                if values.min() >= 0 and np.allclose(values.sum(axis=1, dtype=np.float64), 1, atol=0.02):
+                    raise K3Error(f"{self.path} holds probabilities. Save the logits, or the log-probabilities.")
                 digest.update(values.view(np.uint8).data)
         return digest.hexdigest()
 

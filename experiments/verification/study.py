@@ -1,19 +1,20 @@
 """How far each fast path is from the reference, and how much of that is rounding and how much rerouting."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from kimi_k3.arguments import checked, user_path
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments.corpus.reading import SCORES, Corpus
+from kimi_k3.experiments.corpus.options import SCORES, SEQ_LEN, Options
+from kimi_k3.experiments.corpus.reading import Corpus
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.divergence import Divergence
 from kimi_k3.experiments.sweep.quality import arms_table, assess
 from kimi_k3.experiments.sweep.results import Result, publish
-from kimi_k3.experiments.sweep.study import DISK_RATE, SEQ_LEN, PathLike, Study
+from kimi_k3.experiments.sweep.study import DISK_RATE, PathLike, Study
 from kimi_k3.experiments.sweep.terms import Arms, Part, make_arm, name_arms
 from kimi_k3.experiments.sweep.usage import Usage, add_bytes
 from kimi_k3.experiments.verification.drift import Drift, drift_tables
@@ -48,6 +49,12 @@ def verify(
     seq_len: int = SEQ_LEN,
     max_tokens: int | None = None,
     column: str | None = None,
+    prompt_column: str | None = None,
+    ignore: str | Sequence[str] = (),
+    join: bool = False,
+    stride: int | None = None,
+    context: int = 0,
+    group_by: str | None = None,
     score: str = SCORES[0],
     plan: bool = False,
     disk_rate: str | int = DISK_RATE,
@@ -62,13 +69,30 @@ def verify(
         raise K3Error("max_kl must be 0 or more, and min_top1 from 0 to 1.")
     study = Study("verify", model, out, progress, machine, plan)
     outside = None if against is None else OutsideLogits(user_path(against), study.checkpoint)
+    options = Options(
+        seq_len=seq_len,
+        max_tokens=max_tokens,
+        column=column,
+        prompt_column=prompt_column,
+        ignore=ignore,
+        join=join,
+        score=score,
+        stride=stride,
+        context=context,
+        group_by=group_by,
+    )
     if outside and corpus is None:
+        if options != Options():
+            raise K3Error(
+                f"The sequences of {outside.path} are taken as they are. The flags for a corpus need --corpus."
+            )
         study.documents = outside.as_corpus()
+    elif outside:
+        study.read(corpus, outside.reading_options(options))
     else:
-        study.read(
-            corpus, seq_len, SAMPLE_TOKENS if corpus is None and max_tokens is None else max_tokens, column, score
-        )
-    digest = outside and outside.match(study.documents)
+        is_sampled = corpus is None and max_tokens is None
+        study.read(corpus, replace(options, max_tokens=SAMPLE_TOKENS) if is_sampled else options)
+    digest = outside and outside.match(study.documents, options)
     with study.open():
         reference = Arm("reference", replace(study.spec("exact", "original", top_k, policy), kernels=PLAIN))
         given = _default_arms(study, outside is not None) if arms is None else arms

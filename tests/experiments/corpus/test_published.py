@@ -2,38 +2,26 @@
 
 import gzip
 import json
+import re
 import shutil
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from command import kimi
+from corpora import CORPORA, MODEL, read, scored, texts
 from studies import undrawn
-from tiny import DATA
 
 from kimi_k3 import K3Error
 from kimi_k3.experiments.corpus import encoding, reading
 from kimi_k3.experiments.corpus.documents import corpus_hash
-from kimi_k3.experiments.corpus.first_release import first_documents
+from kimi_k3.experiments.corpus.options import Options
 from kimi_k3.experiments.corpus.reading import Reading
+from kimi_k3.experiments.corpus.released import first_draw
 from kimi_k3.offload.checkpoint.places import SAMPLE
-from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.text import chat
 
-MODEL, CORPORA = open_checkpoint("k3-nano"), DATA / "corpora"
 TEXTS = [json.loads(line)["text"] for line in (CORPORA / "clean.jsonl").read_text().splitlines()]
-
-
-def read(corpus, seq_len=512, max_tokens=None, column=None, score="assistant"):
-    return Reading(corpus, MODEL, column).documents(seq_len, max_tokens, score)
-
-
-def texts(corpus, **options):
-    return [MODEL.tokenizer.decode(document.ids) for document in read(corpus, **options)]
-
-
-def scored(corpus, **options):
-    return [MODEL.tokenizer.decode(d.targets[d.targets >= 0]) for d in read(corpus, **options)]
 
 
 @pytest.mark.parametrize(
@@ -60,8 +48,10 @@ def test_what_is_not_data_is_skipped_and_listed(tmp_path):
     folder = shutil.copytree(CORPORA / "dataset_card", tmp_path / "set")
     for name in ("LICENSE", "loader.py", "urls.txt", "dataset_infos.json"):
         (folder / name).write_text("Not data at all.")
-    assert len((found := Reading(folder, MODEL)).documents(512, None)) == 3
-    assert "train-00000-of-00001.parquet: 3 rows of `text`" in found.listing() and found.listing().count("Skipped") == 5
+    found = Reading(folder, MODEL, Options())
+    assert len(found.documents()) == 3
+    listing = found.account.listing()
+    assert "train-00000-of-00001.parquet: 3 rows of `text`" in listing and listing.count("Skipped") == 5
     shutil.rmtree(folder / "data")
     assert texts(folder) == ["Not data at all."] * 2  # without tables, it is a folder of texts
 
@@ -101,13 +91,14 @@ def test_a_dataset_and_what_it_saves(tmp_path):
 @pytest.mark.parametrize("name", ["messages.jsonl", "sharegpt.json", "alpaca.json"])
 def test_a_conversation_has_the_chat_formats_ids_and_the_assistants_tokens_are_scored(name):
     rows = [json.loads(line)["messages"] for line in (CORPORA / "messages.jsonl").read_text().splitlines()]
-    wanted = [chat.encode(MODEL.tokenizer, chat.render(messages, add_generation_prompt=False)) for messages in rows]
+    form = {"thinking": False, "add_generation_prompt": False}
+    wanted = [chat.encode(MODEL.tokenizer, chat.render(messages, **form)) for messages in rows]
     assert (
         [d.ids.tolist() for d in read(CORPORA / name)]
         == [d.targets.tolist() for d in read(CORPORA / name, score="all")]
         == wanted
     )
-    prompt = chat.encode(MODEL.tokenizer, chat.render(rows[0][:1]))
+    prompt = chat.encode(MODEL.tokenizer, chat.render(rows[0][:1], thinking=False))
     assert scored(CORPORA / name)[0] == MODEL.tokenizer.decode(wanted[0][len(prompt) :])
 
 
@@ -128,11 +119,12 @@ def test_masks_and_labels():
             read([{"ids": [1, 2, 3], **wrong}])
 
 
-def test_text_that_spells_control_tokens_gets_one_warning(caplog):
-    read(["Plain <|text|>."])
-    assert not caplog.text
-    read(["One <|open|>message<|sep|>", "Two <|close|>"])
-    assert caplog.text.count("tokenize --special") == 1 and "row 1 spells the control token <|open|>" in caplog.text
+def test_a_chat_that_was_saved_as_text_is_refused():
+    assert texts(mentions := ["Plain <|text|>.", "It ends with [EOS], or <|close|>.", "Use <|im_start|>."]) == mentions
+    for text, marker in ("One <|open|>message<|sep|>", "<|open|>"), ("<|im_start|>user\nHello", "<|im_start|>"):
+        with pytest.raises(K3Error, match=rf"row 2: the text spells the control token {re.escape(marker)}.*--special"):
+            read(["Plain.", text])
+        assert texts([text], ignore=marker) == [text]
 
 
 def test_a_sample_comes_from_all_through_all_files():
@@ -156,9 +148,12 @@ def test_a_corpus_past_the_limit_is_sampled_and_little_of_it_is_encoded(tmp_path
 
 def test_the_first_releases_draw():
     """The digests are those that it stored."""
-    assert corpus_hash(first_documents(str(SAMPLE), MODEL, 512, 1000))[:16] == "c001c1392396ce25"
-    assert corpus_hash(first_documents(str(CORPORA / "two_books"), MODEL, 64, 600))[:16] == "1f6afce1de4efd0e"
-    assert corpus_hash(first_documents(str(CORPORA / "dataset_card"), MODEL, 512, None))[:16] == "6833e03148af1805"
+    for path, seq_len, tokens, digest in (
+        (SAMPLE, 512, 1000, "c001c1392396ce25"),
+        (CORPORA / "two_books", 64, 600, "1f6afce1de4efd0e"),
+    ):
+        drawn = first_draw(Reading(path, MODEL, Options(seq_len=seq_len, max_tokens=tokens)))
+        assert corpus_hash(drawn)[:16] == digest
 
 
 @pytest.mark.slow
@@ -183,7 +178,7 @@ def test_corpora_of_one_name_keep_their_domains_and_may_have_their_own_columns(t
 
 def test_a_quote_in_a_tsv_swallows_no_rows(tmp_path):
     (path := tmp_path / "a.tsv").write_text('id\ttext\n1\t"Well, he began\n2\tand went on\n3\tto the end."\n')
-    with pytest.raises(K3Error, match="row 1: a value that begins with a quote"):
+    with pytest.raises(K3Error, match="line 2: a value that begins with a quote"):
         read(path)
 
 

@@ -180,3 +180,33 @@ def test_replayed_routes_keep_the_weights_of_a_policy(tmp_path):
     options = {"arms": ["kernels"], "policy": "share=0.6,renormalize=off", "progress": False}
     result = verify(K3, corpus(tmp_path, [ids()]), out=tmp_path / "out", **options)
     assert [arm["kl_mean"] < 1e-7 and not arm["as_released"] for arm in result.summary["arms"]] == [True] * 3
+
+
+def test_a_sequence_that_the_file_holds_whole_is_not_cut(tmp_path, monkeypatch):
+    undrawn(monkeypatch)
+    quiet().logits(ids()).save(tmp_path / "ours")
+    np.save(tmp_path / "bare.npy", expected()["prompt37.logits"])
+
+    def run(name, documents, **options):
+        path, out = corpus(tmp_path, documents), tmp_path / f"out-{name}"
+        return verify(K3, path, out=out, against=tmp_path / name, max_kl=1e-6, progress=False, **options).summary
+
+    with pytest.raises(K3Error, match=r"sequences of \[37\] tokens, and the corpus has documents of \[20, 17\]"):
+        run("ours", [ids()[:20], ids()[20:]])
+    with pytest.raises(K3Error, match="whole or in windows"):
+        run("bare.npy", [ids()], seq_len=16)
+    for summary in run("ours", [ids()], seq_len=16), run("bare.npy", [ids()]):
+        assert (summary["failures"], summary["corpus"]["documents"]) == ([], 1)
+
+
+def test_log_probabilities_are_as_good_as_logits_and_probabilities_are_refused(tmp_path, monkeypatch):
+    undrawn(monkeypatch)
+    logits = expected()["prompt37.logits"]
+    normalised = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    normalised[5, normalised[5].argmin()] -= 0.5
+    save_file({"logits": normalised, "input_ids": ids()}, tmp_path / "theirs")
+    errors = positions(verify(K3, out=tmp_path / "out", against=tmp_path / "theirs", progress=False), "against")
+    assert errors["logit_error"] == pytest.approx(0.5 * (np.arange(37) == 5), abs=1e-3)
+    save_file({"logits": np.exp(normalised), "input_ids": ids()}, tmp_path / "theirs")
+    with pytest.raises(K3Error, match="holds probabilities"):
+        verify(K3, out=tmp_path / "other", against=tmp_path / "theirs", progress=False)

@@ -96,8 +96,8 @@ def test_images_in_a_corpus(tmp_path):
         pa.Table.from_pylist([{"ids": IDS, "images": [{"bytes": IMAGE.read_bytes()}]}]), corpus / "b.parquet"
     )
     assert [len(document.ids) for document in read_corpus(corpus, quiet().runtime.checkpoint, 512, None)] == [15, 15, 6]
-    pieces = read_corpus(corpus / "alone.webp", quiet().runtime.checkpoint, 4, None)
-    assert [[placed[2:] for placed in piece.images] for piece in pieces] == [[(0, 4)], [(-4, 2)]]
+    [whole] = read_corpus(corpus / "alone.webp", quiet().runtime.checkpoint, 4, None)
+    assert [placed[2:] for placed in whole.images] == [(0, 6)]
 
     ablate(K3, corpus, out=tmp_path / "out", top_k=[4], generate=1, progress=False)
     rows = pq.read_table(tmp_path / "out/positions.parquet", filters=[("document", "=", 1)])
