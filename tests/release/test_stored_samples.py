@@ -1,27 +1,23 @@
 """Work that the first release left on the disk is taken up where it stopped, through the public API alone."""
 
-import contextlib
 import hashlib
 import json
 import shutil
-import sqlite3
-import tarfile
 
 import jax
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 from cluster import together
 from command import kimi
 from hub import ID
-from tiny import DATA, K3, close, expected, ids
+from samples import CLAIMED, PRESENT, assert_holds, follow_jax, refill, stamps, tables, unpack
+from tiny import K3, close, expected, ids
 
 from kimi_k3 import weigh
 from kimi_k3.experiments import ablate, routing, verify
 from kimi_k3.offload import download, load
 
 EXPERT_BYTES, EXPERTS = 3 * 64 * 32 * 17 // 32, 8 * 32
-CLAIMED, PRESENT = 1, 2  # states of a part in the ledger
 
 
 def without_bias(config, scores):
@@ -45,31 +41,8 @@ STUDIES = {
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    with tarfile.open(DATA / "formats-v1.tar.xz") as archive:
-        archive.extractall(tmp_path / "stored", filter="data")
-    monkeypatch.chdir(tmp_path / "stored")
+    monkeypatch.chdir(unpack("formats-v1.tar.xz", tmp_path / "stored"))
     return tmp_path / "stored"
-
-
-def refill(folder):
-    """A sample leaves out the bytes that k3-tiny has. They are put where its ledger says that they are.
-
-    A copy of the ledger is read, since opening one folds in the log that a killed process left. Returns the parts.
-    """
-    copy = shutil.copytree(folder / "kimi-k3-install", folder.with_name("ledger"))
-    with contextlib.closing(sqlite3.connect(copy / "ledger.sqlite")) as ledger:
-        files = ledger.execute("SELECT name, size FROM files WHERE role IS NOT NULL").fetchall()
-        parts = ledger.execute("SELECT file, start, stop, state FROM parts").fetchall()
-    for name, size in files:
-        if partial := next(folder.glob(f"kimi-k3-install/{name}.*.partial"), None):
-            whole, held = (K3 / name).read_bytes(), bytearray(size)
-            for file, start, stop, state in parts:
-                if (file, state) == (name, PRESENT):
-                    held[start:stop] = whole[start:stop]
-            partial.write_bytes(held)
-        else:
-            shutil.copy(K3 / name, folder)
-    return parts
 
 
 @pytest.fixture
@@ -78,37 +51,6 @@ def install(stored, hub):
     refill(stored / "install")
     download(stored / "install", stream=True, progress=False)
     return stored / "install"
-
-
-def stamps(paths):
-    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
-
-
-def follow_jax(sample, fresh):
-    """A sweep is tied to one jax and its programs."""
-    then, now = (json.loads((out / "settings.json").read_text()) for out in (sample, fresh))
-    if then["jax"] != now["jax"]:
-        arms = zip(then["arms"], now["arms"], strict=True)
-        then |= {"jax": now["jax"], "arms": [old | {"policy_sha256": new["policy_sha256"]} for old, new in arms]}
-        (sample / "settings.json").write_text(json.dumps(then))
-
-
-def assert_holds(new, old, tolerance, where):
-    """`new` has all that `old` has, and perhaps more keys."""
-    if isinstance(old, dict):
-        assert old.keys() <= new.keys(), where
-        for key in old:
-            assert_holds(new[key], old[key], tolerance, f"{where}.{key}")
-    elif isinstance(old, list):
-        assert len(new) == len(old), where
-        for number, pair in enumerate(zip(new, old, strict=True)):
-            assert_holds(*pair, tolerance, f"{where}[{number}]")
-    else:
-        assert new == (pytest.approx(old, tolerance, tolerance, nan_ok=True) if isinstance(old, float) else old), where
-
-
-def tables(out):
-    return {path.stem: pq.read_table(path) for path in out.glob("*.parquet")}
 
 
 def assert_same_tables(new, old):
