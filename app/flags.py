@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import json
 import re
+import sys
 from typing import Any, NoReturn
 
 from absl.flags import CantOpenFlagFileError, argparse_flags
@@ -16,6 +17,7 @@ from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.machine.devices import DEVICES
 from kimi_k3.offload.runner.spec import BACKBONES, NUMERICS
 from kimi_k3.terms import GRAMMAR
+from kimi_k3.text.escapes import escaped
 
 HOST_OPTIONS = ("devices", "coordinator", "num_processes", "process_id")
 VARIANT_OPTIONS = ("numerics", "backbone", "top_k", "policy")
@@ -40,7 +42,7 @@ class Parser(argparse_flags.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if message == "argument --positions: expected one argument":
             message += " (after a space, -2: looks like a flag; write --positions=-2:)"
-        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+        self.exit(2, f"{self.prog}: {escaped(message)}. See `{self.prog} --help`.\n")
 
 
 class Joined(argparse.Action):
@@ -155,6 +157,16 @@ def add_positions(parser: Parser) -> None:
     flag(parser, "positions", some, type=positions, metavar="LIST")
 
 
+def print_text(text: object, end: str = "\n") -> None:
+    """Print a result, which may hold a user's text or paths."""
+    print(escaped(str(text)), end=end, flush=True)
+
+
+def print_note(text: str) -> None:
+    """Likewise, on standard error."""
+    print(escaped(text), file=sys.stderr)
+
+
 def print_json(result: Any) -> None:
     print(json.dumps(result, default=_fields))
 
@@ -166,4 +178,4 @@ def _fields(result: Any) -> dict[str, Any]:
 
 def print_rows(rows: dict[str, Any]) -> None:
     """Print a name and a value on each line, leaving out the empty values."""
-    print("".join(f"{name:<13}{value}\n" for name, value in rows.items() if value), end="", flush=True)
+    print_text("".join(f"{name:<13}{value}\n" for name, value in rows.items() if value), end="")

@@ -13,11 +13,17 @@ from collections.abc import Callable
 from absl import app, flags, logging
 
 from kimi_k3.app import bench, doctor, inference, studies, talking, tasks, weights
-from kimi_k3.app.flags import Parser
+from kimi_k3.app.flags import Parser, print_note
 from kimi_k3.errors import K3Error
+from kimi_k3.text.escapes import escaped
 
 CRASH, BAD_INPUT = 1, 2
 PARTING_SECONDS = 2  # for the other processes to say why they stop, before the coordinator goes
+
+
+class LogFormatter(std_logging.Formatter):
+    def format(self, record: std_logging.LogRecord) -> str:
+        return escaped(super().format(record))
 
 
 def make_parser() -> Parser:
@@ -43,16 +49,16 @@ def main(args: Namespace, on_ready: Callable[[], object] = lambda: None) -> int:
         status = args.command(args) or 0
         sys.stdout.flush()
     except K3Error as error:
-        print(f"kimi-k3: {error}", file=sys.stderr)
+        print_note(f"kimi-k3: {error}")
         return BAD_INPUT
     except KeyboardInterrupt:
-        print("\nkimi-k3: interrupted", file=sys.stderr)
+        print_note("\nkimi-k3: interrupted")
         return 128 + signal.SIGINT
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail again
         if isinstance(error, BrokenPipeError):
             return 128 + signal.SIGPIPE
-        print(f"kimi-k3: {error}", file=sys.stderr)
+        print_note(f"kimi-k3: {error}")
         return BAD_INPUT
     return status
 
@@ -60,7 +66,7 @@ def main(args: Namespace, on_ready: Callable[[], object] = lambda: None) -> int:
 def run(on_ready: Callable[[], object] = lambda: None) -> None:
     def parse(argv: list[str]) -> Namespace:
         logging.set_verbosity(logging.WARNING)
-        logging.get_absl_handler().setFormatter(std_logging.Formatter("kimi-k3: %(levelname)s: %(message)s"))
+        logging.get_absl_handler().setFormatter(LogFormatter("kimi-k3: %(levelname)s: %(message)s"))
         return parse_arguments(argv[1:])
 
     def carry_out(args: Namespace) -> int:

@@ -1,8 +1,14 @@
 """The one exception that users are meant to meet."""
 
+from kimi_k3.text.escapes import escaped
+
 
 class K3Error(Exception):
     """A fault in the input, the files or the machine. Its message names the cause and the cure."""
+
+    def __str__(self) -> str:
+        """It quotes names and files, and is printed by whoever catches it, or in a traceback."""
+        return escaped(super().__str__())
 
 
 class TooLong(K3Error):

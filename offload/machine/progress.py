@@ -14,6 +14,7 @@ from rich.control import Control
 from rich.progress import Progress
 
 from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.text.escapes import escaped
 
 QUIET_SECONDS = 0.5  # a task that ends sooner shows no bar
 LOG_SECONDS = 5  # between lines, where there is no terminal to draw a bar on
@@ -23,14 +24,14 @@ Advance = Callable[[int], None]
 
 class Terminal:
     def __init__(self, quiet: bool) -> None:
-        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, soft_wrap=True)
+        self._console = Console(stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bar: Progress | None = None
         self._began: float | None = None
         self._logged = time.monotonic()
         self._line = ""  # streamed text on the terminal's current line
 
     def say(self, message: str, style: str | None = None) -> None:
-        self._console.print(message, style=style)
+        self._console.print(escaped(message), style=style)
 
     @contextlib.contextmanager
     def task(self, name: str, layers: int) -> Iterator[Advance]:
@@ -54,7 +55,7 @@ class Terminal:
                 bar = self._bar or self._open_bar(task, total)
                 bar.update(bar.task_ids[0], completed=done)
         elif now - max(self._logged, self._began) > LOG_SECONDS:
-            self._console.print(f"{task}: layer {done} of {total}")
+            self.say(f"{task}: layer {done} of {total}")
             self._logged = now
 
     @contextlib.contextmanager
@@ -78,7 +79,12 @@ class Terminal:
             yield advance
 
     def write(self, text: str, aside: bool = False) -> None:
-        """Stream text to standard output, or dimly to standard error. A bar can come and go on the line below."""
+        """Stream text to standard output, or dimly to standard error. A bar can come and go on the line below.
+
+        A file or a pipe gets the model's text as it is.
+        """
+        if aside or sys.stdout.isatty():
+            text = escaped(text)
         if aside:
             self._console.out(text, end="", style="dim italic", highlight=False)
         else:
