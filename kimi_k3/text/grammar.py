@@ -85,8 +85,9 @@ def reply_grammar(tokenizer: Tokenizer, rules: Rules) -> str:
     return "\n".join([f"start: ({' | '.join(ways)}) {end}", *lines])
 
 
-def json_rule(schema: Schema) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": STYLE})
+def json_rule(schema: Schema, lenient: bool = True) -> str:
+    """A lenient rule passes over the keywords that llguidance lacks. A strict schema has been found to have none."""
+    return "%json " + json.dumps({**schema, "x-guidance": STYLE | {"lenient": lenient}})
 
 
 def _properties(schema: Schema) -> Mapping[str, Any]:
@@ -118,7 +119,12 @@ def _values(schema: Any, root: Schema, depth: int = 0) -> Iterator[tuple[str, st
     elif schema.keys() & {"$ref", "allOf", "anyOf", "if", "not", "oneOf"}:
         raise _NeedsJSON
     else:
-        listed, kinds = schema.get("enum", [schema["const"]] if "const" in schema else None), schema.get("type")
+        listed = schema.get("enum")
+        if "const" in schema:
+            listed = [schema["const"]] if listed is None or schema["const"] in listed else []
+        if listed == []:
+            raise _NeedsJSON
+        kinds = schema.get("type")
         possible = [chat.JSON_TYPES.get(type(value), "null") for value in listed] if listed else TYPES
         definitions = {place: root[place] for place in DEFINITIONS if place in root and "$ref" in str(schema)}
         for kind in [kinds] if isinstance(kinds, str) else dict.fromkeys(kinds or possible):

@@ -1,8 +1,7 @@
-"""Constrained decoding: which tokens may come next, so that a reply fits its schemas. It needs llguidance."""
+"""Constrained decoding: which tokens may come next, so that a reply fits its schemas."""
 
 import contextlib
 import copy
-import re
 import weakref
 from collections.abc import Sequence
 from typing import Any, Self
@@ -13,8 +12,9 @@ from llguidance.tiktoken import lltokenizer_from_encoding
 from numpy.typing import NDArray
 
 from kimi_k3.errors import ConstraintError, K3Error
+from kimi_k3.offload.generation.schemas import reason_in
 from kimi_k3.text import chat
-from kimi_k3.text.grammar import Rules, Schema, json_rule, reply_grammar
+from kimi_k3.text.grammar import Rules, reply_grammar
 from kimi_k3.text.tokenizer import Tokenizer
 
 _TRIES = weakref.WeakKeyDictionary[Tokenizer, Any]()  # llguidance's index of a vocabulary takes a second to make
@@ -66,14 +66,4 @@ class Constraint:
 
     def _require_sound(self) -> None:
         if self._matcher.is_error():
-            raise ConstraintError(f"The reply cannot be held to its schema: {_reason(self._matcher.get_error())}")
-
-
-def problem_with(schema: Schema) -> str | None:
-    """Why decoding cannot be held to a JSON schema, if it cannot."""
-    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {json_rule(schema)}")
-    return _reason(messages[0]) if failed else None
-
-
-def _reason(message: str) -> str:
-    return re.sub(r"^at \d+\(\d+\): ", "", message.partition("\n")[0])[:300].rstrip(".") + "."
+            raise ConstraintError(f"The reply cannot be held to its schema: {reason_in(self._matcher.get_error())}")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -12,14 +12,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from kimi_k3.errors import FieldError, K3Error
 from kimi_k3.images import Image
 from kimi_k3.offload.checkpoint.folder import MAX_FILE_BYTES, Checkpoint
+from kimi_k3.offload.generation.constraint import Constraint
 from kimi_k3.offload.generation.promises import find_rules, read_choice
 from kimi_k3.offload.generation.prompts import Prompt, make_prompt, open_image, require_tokenizer, take
 from kimi_k3.text import chat
 from kimi_k3.text.reply import ChatReader
 from kimi_k3.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from kimi_k3.offload.generation.constraint import Constraint
 
 # OpenAI's efforts, and the nearest that K3 has.
 NEAREST_EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
@@ -159,11 +157,9 @@ class Conversation(BaseModel):
             raise FieldError("stop", "It is a text, or a list of texts.")
         return ChatReader(_tokenizer(model), self.thinking and not self.begun, may_call, chat_stop_ids(model), stops)
 
-    def constraint(self, model: Checkpoint) -> "Constraint | None":
+    def constraint(self, model: Checkpoint) -> Constraint | None:
         if not (rules := find_rules(self.all_tools, self.tool_choice, self.parallel_tool_calls, self.response_format)):
             return None
-        from kimi_k3.offload.generation.constraint import Constraint  # it needs the `serve` extra
-
         begun = chat.encode(_tokenizer(model), map(chat.Segment, self.begun))
         return Constraint(_tokenizer(model), rules, self.thinking and not begun, begun)
 

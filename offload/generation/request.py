@@ -5,13 +5,14 @@ import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.generation.constraint import Constraint
 from kimi_k3.offload.generation.logits import Logits, where_they_lie
 from kimi_k3.offload.generation.logprobs import Scored, Scorer
 from kimi_k3.offload.generation.prefix_cache import Layout
@@ -21,9 +22,6 @@ from kimi_k3.offload.machine.devices import with_float64
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.sampling import sample
 from kimi_k3.text.reply import Delta, Reader
-
-if TYPE_CHECKING:
-    from kimi_k3.offload.generation.constraint import Constraint
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ class Request:
     reuse: bool = False  # whether it resumes from the prefix cache, and adds to it
     logprobs: int | None = None  # score each new token, and list so many of the best
     recorder: Recorder | None = None
-    constraint: "Constraint | None" = None
+    constraint: Constraint | None = None
     headroom: int = 256  # positions that MLA's cache grows ahead by; most replies end long before `max_tokens`
     on_delta: Callable[[Delta], object] = lambda delta: None  # after each token, and once more at the end
 

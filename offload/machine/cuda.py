@@ -21,6 +21,7 @@ from kimi_k3.offload.disk.buffers import Buffer, integers
 
 PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE
 INTEGRATED, MAJOR, MINOR, NUMA_CONFIG = 18, 75, 76, 130  # CU_DEVICE_ATTRIBUTE_
+JAX_VERSIONS = ">=0.10,!=0.11.0,!=0.11.1,<=0.11.2"  # those of the `cuda` extra
 LEAST_CAPABILITY = {13: (7, 5)}  # for each major version of CUDA that has dropped GPUs which JAX still supports
 
 
@@ -55,7 +56,8 @@ class Driver:
             found = f"JAX is installed for CUDA {cuda}, and this NVIDIA driver supports up to CUDA {newest}."
         else:
             return None
-        return f"{found} Install `jax[cuda{cuda - 1}]` in the place of `jax[cuda{cuda}]`, or use --device cpu."
+        older = f"jax[cuda{cuda - 1}]{JAX_VERSIONS}"
+        return f"{found} Install '{older}' in the place of `jax[cuda{cuda}]`, or use --device cpu."
 
     def memory_bytes(self) -> tuple[int, int]:
         """The GPU's free memory, and its total."""

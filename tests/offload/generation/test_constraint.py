@@ -1,6 +1,5 @@
 """Constrained decoding. Random logits stand in for a model that would write anything."""
 
-import importlib.util
 import itertools
 import json
 
@@ -31,6 +30,7 @@ NATIVE = {
     "optional": closed({"a": {"type": ["string", "null"], "maxLength": 3}, 'b "&c': {"const": 7}}, []),
     "enums": closed({"unit": {"enum": ["°C", 'a"b', "", 3, None]}, "both": {"anyOf": [SHORT, {"type": "null"}]}}),
     "nullable": closed({"unit": {"type": ["string", "null"], "enum": ["C", "F"]}}),
+    "const": closed({"unit": {"enum": ["C", "F", 1], "const": "F"}, "n": {"enum": [1, 2], "const": 2}, "day": SMALL}),
     "wide": closed({key: {"type": "boolean"} for key in "gfedcba"}, ["c", "f"]),
     "nested": closed(
         {"at": {"$ref": "#/$defs/Place"}, "all": {"type": "array", "items": {"$ref": "#/$defs/Place"}, "maxItems": 2}},
@@ -41,6 +41,7 @@ AS_JSON = {
     "pattern": closed({"code": {"type": "string", "pattern": "^[A-Z]{2}\\d$"}}),
     "either": {"anyOf": [closed({"a": SMALL}), closed({"b": SHORT})]},
     "many": closed({"n": {"anyOf": [{"const": n} for n in range(40)]}}),
+    "impossible": closed({"unit": {"enum": ["C"], "const": "F"}, "day": SMALL}, ["day"]),
     "recursive": closed({"next": {"anyOf": [{"type": "null"}, {"$ref": "#"}]}}),
 }
 
@@ -184,13 +185,39 @@ def test_medium_effort_is_high(model):
     assert medium.passes == 0 < high.passes  # the same prompt, so its logits were cached
 
 
-def test_what_cannot_be_enforced(model, monkeypatch, caplog):
-    unique = closed({"all": {"type": "array", "uniqueItems": True}})
-    with pytest.raises(K3Error, match=r"tools: This strict schema cannot be enforced.*uniqueItems"):
-        model.chat(ASKED, tools=[tool(unique, strict=True)])
-    assert request_for(model, response_format=formatted(unique, strict=False)).constraint
-    assert "any JSON object is allowed" in caplog.text
-    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
-    assert not request_for(model, response_format={"type": "json_object"}).constraint and "not held" in caplog.text
-    with pytest.raises(K3Error, match=r"need llguidance.*\[serve\]"):
-        model.chat(ASKED, response_format=formatted(NATIVE["none"]))
+# A keyword that llguidance lacks, with the rest of its schema.
+LACKING = {
+    "uniqueItems": ({"uniqueItems": True}, {"type": "array", "items": SMALL, "maxItems": 2}),
+    "format": ({"format": "path"}, SHORT),
+    "lookahead": ({"pattern": "^(?!-)[0-9]*$"}, SHORT),
+    "not": ({"not": {"const": 3}}, SMALL),
+    "overlap": ({"patternProperties": {"a": SMALL, "b": SMALL}}, {"type": "object", "maxProperties": 0}),
+}
+
+
+@pytest.mark.parametrize("name", LACKING)
+def test_a_keyword_that_cannot_be_enforced_leaves_the_rest_in_force(model, name):
+    keyword, rest = LACKING[name]
+    schema, enforced = (closed({"pattern": value, "day": SMALL}) for value in (rest | keyword, rest))
+    for seed in range(2):
+        answer = babble(model, seed, response_format=formatted(schema, strict=False), thinking=False)
+        jsonschema.validate(json.loads(answer.reader.text), enforced)
+        calling = babble(model, seed, tools=[tool(schema)], tool_choice="required", thinking=False)
+        jsonschema.validate(json.loads(calling.reader.calls[0].arguments), enforced)
+        assert ("<|open|>json" in model.tokenizer.decode(calling.token_ids)) == (name == "not")
+    with pytest.raises(K3Error, match="tools: This strict schema cannot be enforced"):
+        request_for(model, tools=[tool(schema, strict=True)])
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (closed({"a": {"type": "str"}}), "Invalid type: str"),
+        (closed({"a": {"$ref": "#/$defs/Lost"}}), "does not exist"),
+        (closed({"a": SMALL | {"minimum": 99}}), "Unsatisfiable"),
+        ("object", "A schema is a JSON object"),
+    ],
+)
+def test_a_schema_that_nothing_fits_is_refused_though_it_is_not_strict(model, schema, cause):
+    with pytest.raises(K3Error, match=f"response_format: .*{cause}"):
+        request_for(model, response_format=formatted(schema, strict=False))
