@@ -1,7 +1,9 @@
 """The bodies of OpenAI's requests, and the engine's requests that they come to. A field is honoured or refused."""
 
 import itertools
+import json
 import secrets
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
@@ -33,7 +35,7 @@ NEUTRAL: dict[str, Any] = {
     "store": False,
     "suffix": "",
 }
-LABELS = ("metadata", "prompt_cache_key", "safety_identifier", "user")  # accepted, and ignored
+LABELS = ("metadata", "prompt_cache_key")  # accepted, and ignored
 
 Stop = Annotated[str, StringConstraints(max_length=MAX_STOP_LENGTH)]
 
@@ -96,6 +98,9 @@ class Body(Strict):
     stream_options: StreamOptions = StreamOptions()
     experts_per_token: int | None = None
     policy: str | None = Field(None, max_length=MAX_POLICY_LENGTH)
+    user: Any = None
+    safety_identifier: Any = None
+    cache_salt: str | None = Field(None, min_length=1)  # vLLM's
 
     @model_validator(mode="before")
     @classmethod
@@ -111,6 +116,11 @@ class Body(Strict):
 
     def requests(self, service: Service) -> list[Request]:
         raise NotImplementedError
+
+    def _salted(self, prompt: Prompt) -> Prompt:
+        """A hit in the prefix cache shows in `cached_tokens` and in the time taken, and so confirms a guess."""
+        client = [self.user, self.safety_identifier, self.cache_salt]
+        return prompt if client == [None] * 3 else replace(prompt, salt=json.dumps(client))
 
     def _require_few(self, service: Service, prompts: int) -> None:
         if prompts * self.n > service.capacity:
@@ -168,6 +178,7 @@ class ChatBody(Body):
         if len(conversation.image_parts()) > MAX_IMAGES:
             raise FieldError("messages", f"A request may have {MAX_IMAGES} images.")
         prompt = conversation.prompt(model, lambda url, name: Image.from_url(str(url), name), service.max_context)
+        prompt = self._salted(prompt)
         options = {"stop_ids": chat_stop_ids(model), "logprobs": self.top_logprobs if self.logprobs else None}
         max_tokens = self.max_completion_tokens or self.max_tokens
         requests = [self._request(service, prompt, choice, max_tokens, **options) for choice in range(self.n)]
@@ -212,7 +223,8 @@ class CompletionBody(Body):
         if self.stop and model.tokenizer is None:
             raise FieldError("stop", "This model has no tokenizer.")
         options = {"stop_ids": model.stop_ids, "logprobs": self.logprobs}
-        prompts, requests = [make_prompt(model, prompt, (), service.max_context) for prompt in self.prompt], []
+        prompts = [self._salted(make_prompt(model, prompt, (), service.max_context)) for prompt in self.prompt]
+        requests = []
         for prompt, choice in itertools.product(prompts, range(self.n)):
             reader = plain_reader(model.tokenizer, model.stop_ids, self.stop)
             requests.append(self._request(service, prompt, choice, self.max_tokens, reader=reader, **options))

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from kimi_k3.app.server.offsets import Offsets
 from kimi_k3.offload.api.results import message, tool_call
 from kimi_k3.offload.generation.logprobs import Scored
 from kimi_k3.offload.generation.recorders import PromptScorer
@@ -80,24 +81,33 @@ class ChatChoice(Choice):
 
 class TextChoice(Choice):
     names = "cmpl", "text_completion", "text_completion"
-    _text = ""
-    _spelled = 0  # characters of the tokens that have been listed
+
+    def __init__(self, index: int, request: Request, tokenizer: Tokenizer | None, echo: bool) -> None:
+        super().__init__(index, request, tokenizer, echo)
+        self._text = ""
+        self._offsets = Offsets(tokenizer)
 
     def _describe(self, event: Event) -> tuple[Json, dict[str, list[Any]]]:
         request, tokenizer, text = self._request, self._tokenizer, event.delta.text
-        scores: list[Any] = [event.scored] if event.scored else []
+        logprobs: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+
+        def add(token: int, logprob: float | None, best: list[tuple[int, float]] | None) -> None:
+            top = None if best is None else {self._name(other): value for other, value in [*best, (token, logprob)]}
+            row = self._name(token), logprob, top, self._offsets.add(token)
+            for column, value in zip(logprobs.values(), row, strict=True):
+                column.append(value)
+
         if self._echo and not self._begun:
             ids = request.prompt.ids.tolist()
             text = (tokenizer.decode(ids) if tokenizer else ",".join(map(str, ids)) + "," * bool(text)) + text
             if isinstance(request.recorder, PromptScorer):
-                scores = [(ids[0], None, None), *request.recorder.scores, *scores]
+                add(ids[0], None, None)
+                for scored in request.recorder.scores:
+                    add(*scored)
+                self._offsets.end_prompt()
+        if event.scored:
+            add(*event.scored)
         self._text += text
-        logprobs: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprob, best in scores:
-            top = None if best is None else {self._name(other): value for other, value in [*best, (token, logprob)]}
-            for column, value in zip(logprobs.values(), (self._name(token), logprob, top, self._spelled), strict=True):
-                column.append(value)
-            self._spelled += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))
         return {"text": text}, logprobs
 
     def _contents(self) -> Json:

@@ -1,4 +1,4 @@
-"""The HTTP routes, with their checks of the API key and of a body's size."""
+"""The HTTP routes, with their checks of the host's name, the API key and the origin."""
 
 import asyncio
 import hmac
@@ -15,15 +15,25 @@ from starlette.exceptions import HTTPException
 from kimi_k3.app.server.bodies import Body, ChatBody, CompletionBody
 from kimi_k3.app.server.choices import ChatChoice, Json, TextChoice
 from kimi_k3.app.server.exchange import Exchange, Refusal
+from kimi_k3.app.server.host_names import LOOPBACK, HostNames
 from kimi_k3.app.server.uploads import Uploads
 from kimi_k3.errors import FieldError, K3Error, TooLong
 from kimi_k3.offload.api.service import Busy, Service
 from kimi_k3.offload.generation.conversation import check
 
 
-def make_app(service: Service, name: str, api_key: str | None, origins: Sequence[str] = ()) -> FastAPI:
-    app, created, model = FastAPI(openapi_url=None), int(time.time()), service.model
-    uploads, origins = Uploads(), [origin.rstrip("/").lower() for origin in origins]
+def make_app(
+    service: Service, name: str, api_key: str | None, origins: Sequence[str] = (), hosts: HostNames = LOOPBACK
+) -> FastAPI:
+    async def check_host(http: Request) -> None:
+        host = http.headers.get("Host")  # a browser always sends it
+        if host is not None and not hosts.accepts(host):
+            raise Refusal(403, f"The server does not answer to {host!r:.80}. Add its name to --allowed_hosts.")
+
+    app = FastAPI(openapi_url=None, dependencies=[Depends(check_host)])
+    model = service.model
+    uploads = Uploads()
+    origins = [origin.rstrip("/").lower() for origin in origins]
     if origins:
         app.add_middleware(
             CORSMiddleware,
@@ -63,7 +73,7 @@ def make_app(service: Service, name: str, api_key: str | None, origins: Sequence
         return StreamingResponse(events, 200, headers, "text/event-stream")
 
     api = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
-    listed = {"id": name, "object": "model", "created": created, "owned_by": "local"}
+    listed = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "local"}
     described = listed | {"max_context": service.max_context, "variant": asdict(model.variant)}
 
     @api.post("/chat/completions")

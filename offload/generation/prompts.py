@@ -28,6 +28,7 @@ class Prompt:
     ids: NDArray[np.int32]  # an image's tokens all have the placeholder's id
     images: tuple[PlacedImage, ...] = ()
     landmarks: tuple[int, ...] = ()  # the message boundaries at which state is worth keeping
+    salt: str = ""  # prompts with different salts share nothing in the prefix cache
 
     def part(self, start: int, stop: int) -> "Prompt":
         """An image that the cut goes through keeps its place, so it may start before position 0."""
@@ -36,12 +37,21 @@ class Prompt:
         return Prompt(self.ids[start:stop], tuple(moved))
 
     def key(self, following: Sequence[int] = ()) -> NDArray[np.int64]:
-        """The prefix cache's key: the ids, with each image's tokens replaced by a hash of the image."""
+        """The prefix cache's key: the ids, with each image's tokens replaced by a hash of the image.
+
+        The salt is hashed into the first, so keys with different salts differ from their start, in saved state too.
+        """
         key = np.concatenate([self.ids, np.array(following, np.int64)])
         for placed in self.images:
-            digest = hashlib.sha256(f"{placed.image.digest}{placed.vision}".encode()).digest()
-            key[max(0, placed.start) : placed.stop] = -1 - int.from_bytes(digest[:7], "little")
+            key[max(0, placed.start) : placed.stop] = _hashed_id(f"{placed.image.digest}{placed.vision}")
+        if self.salt:
+            key[0] = _hashed_id(f"{key[0]} {self.salt}")
         return key
+
+
+def _hashed_id(text: str) -> int:
+    """It is negative, and so is no token's."""
+    return -1 - int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
 
 
 PromptLike = str | Iterable[int] | Prompt

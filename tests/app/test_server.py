@@ -35,7 +35,7 @@ def server(state):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KIMI_K3_HOME", str(state.parent / "home"))
         limits = "--max_batch", 2, "--max_queue", 1, "--max_context", 500
-        with serving(*limits, "--save_state", state, "--cors", f"{ORIGIN}/") as started:
+        with serving(*limits, "--save_state", state, "--cors", f"{ORIGIN}/", "--allowed_hosts", "K3.lan") as started:
             yield started
 
 
@@ -218,6 +218,29 @@ def test_only_the_named_origin_is_allowed(server):
     plain = {"Content-Type": "text/plain", "Origin": "http://localhost:3001"}  # which needs no preflight
     assert send(server, "/v1/completions", {"prompt": "It"}, **plain).getresponse().status == 403
     assert "chat completions" in json.load(send(server, "/v1/responses", {}).getresponse())["error"]["message"]
+
+
+def test_only_loopback_names_and_the_allowed_ones_are_answered(server):
+    def status(host, path="/v1/models", body=None):
+        return send(server, path, body, Host=host).getresponse().status
+
+    port = urlsplit(server.url).port
+    assert {status(host) for host in (f"localhost:{port}", "127.0.0.1", f"[::1]:{port}", "k3.lan:443")} == {200}
+    other = f"page.example:{port}"
+    assert {status(other), status(other, "/health"), status(other, "/v1/completions", {"prompt": "It"})} == {403}
+    assert "--allowed_hosts" in json.load(send(server, "/health", Host=other).getresponse())["error"]["message"]
+
+
+@pytest.mark.parametrize("field", ["user", "safety_identifier", "cache_salt"])
+def test_clients_share_no_prefix(client, field):
+    def cached(name):
+        options = {"max_tokens": 1, "extra_body": {field: name}}
+        replies = complete(client, f"A secret {field}", **options), chat(client, [user(field)], **options)
+        return [reply.usage.prompt_tokens_details.cached_tokens for reply in replies]
+
+    assert cached("ann") == cached("bob") == [0, 0]
+    assert cached(None)[0] == 0
+    assert min(cached("ann")) > 0
 
 
 def test_other_refusals(server, client):
