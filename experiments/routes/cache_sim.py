@@ -3,11 +3,20 @@
 import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.offload.paging.cache import by_recency, retain
+
+UNUSED = -1  # in a route, the place of an expert that has no weight and so is not read
+
+
+class Requests(NamedTuple):
+    routes: NDArray[np.int32]  # [layers, tokens, k]
+    halves: NDArray[np.intp]  # [tokens]: the half of the trace that each token is from
+    loads: NDArray[np.int64]  # [2, layers, experts]: of each half of the whole trace
 
 
 def real_cache_hits(passes: Iterable[Sequence[int]], slots: int) -> int:
@@ -66,19 +75,33 @@ def pinned_lru_hits(requests: Sequence[int], slots: int) -> int:
     return len(requests) - len(others) - len(pinned) + lru_hits(others, slots - len(pinned))
 
 
-def curves(routes: NDArray[np.int32], experts: int, slots: Sequence[int]) -> dict[str, list[float | None]]:
-    """Hit rates for `routes` [layers, tokens, k], decoded token by token from an empty cache of `slots` a layer."""
-    layers, tokens, _ = routes.shape
-    keys = (routes + experts * np.arange(layers)[:, None, None]).swapaxes(0, 1)
-    requests, earlier, later = keys.ravel().tolist(), keys[: tokens // 2].ravel(), keys[tokens // 2 :].ravel()
-    ranked = np.argsort(-np.bincount(earlier, minlength=layers * experts), kind="stable")
-    own = np.zeros(len(slots))
+def pinned_hits(keys: NDArray[np.int64], requests: Requests, slots: Sequence[int]) -> list[int]:
+    """Each half's `keys` [tokens, requests] meet a fixed cache of the experts that the other half uses most."""
+    hits = np.zeros(len(slots), np.int64)
+    for half, other_loads in enumerate(requests.loads[::-1]):
+        ranked = np.argsort(-other_loads.ravel(), kind="stable")
+        hits += [np.isin(keys[requests.halves == half], ranked[:count]).sum() for count in slots]
+    return hits.tolist()
+
+
+def hits_by_policy(requests: Requests, slots: Sequence[int]) -> dict[str, list[int]]:
+    """The routes are decoded token by token, with a cache of each of `slots` a layer."""
+    routes = requests.routes
+    _, layers, experts = requests.loads.shape
+    keys = np.where(routes == UNUSED, UNUSED, routes + experts * np.arange(layers)[:, None, None])
+    keys = keys.swapaxes(0, 1).reshape(routes.shape[1], -1)
+    in_order = keys[keys != UNUSED].tolist()
+    all_slots = [layers * count for count in slots]
+    real = np.zeros(len(slots), np.int64)
     for layer in routes:
-        passes = [by_recency(token[None]) for token in layer]
-        own += [real_cache_hits(passes, count) for count in slots]
-    return {
-        "scheduler": (own / len(requests)).tolist(),
-        "one LRU": [lru_hits(requests, layers * count) / len(requests) for count in slots],
-        "pinned": [float(np.isin(later, ranked[: layers * count]).mean()) if len(earlier) else None for count in slots],
-        "Belady": [belady_hits(requests, layers * count) / len(requests) for count in slots],
+        passes = [by_recency(route[route != UNUSED][None]) for route in layer]
+        real += [real_cache_hits(passes, count) for count in slots]
+    hits = {
+        "scheduler": real.tolist(),
+        "one LRU": [lru_hits(in_order, count) for count in all_slots],
+        "pinned": pinned_hits(keys, requests, all_slots),
+        "Belady": [belady_hits(in_order, count) for count in all_slots],
     }
+    if not requests.loads.any(axis=(1, 2)).all():  # a single token leaves nothing to fit on
+        del hits["pinned"]
+    return hits

@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from kimi_k3.experiments.report.drawing import label, log_scale
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.routes.explorer import add_explorer
+from kimi_k3.experiments.routes.replay import CACHE_REQUESTS
 from kimi_k3.offload.disk.sizes import format_size
 
 FIGURES = {
@@ -33,7 +35,8 @@ def overall(tables: Tables) -> dict[str, dict[str, float | None]]:
     """Each figure's mean over the layers, and that of its chance level."""
     layers, overlap = tables["layers"].to_pydict(), [row for row in tables["overlap"].to_pylist() if row["lag"] == 1]
     figures = {key: {"value": mean(layers[key]), "chance": mean(layers[f"{key}_chance"])} for key in FIGURES}
-    return figures | {"overlap": {"value": mean(row["overlap"] for row in overlap), "chance": overlap[0]["chance"]}}
+    chance = mean(row["chance"] for row in overlap)
+    return figures | {"overlap": {"value": mean(row["overlap"] for row in overlap), "chance": chance}}
 
 
 def draw(summary: dict[str, Any], tables: Tables) -> Report:
@@ -44,6 +47,13 @@ def draw(summary: dict[str, Any], tables: Tables) -> Report:
         f"{trace['top_k']} of {trace['experts']} experts. Chance, dashed in the figures, is what "
         "uniformly random choices would give.",
     )
+    if "trace_tokens" not in tables["cache"].column_names:
+        tables = _without_misfitted(tables)
+        report.paragraph(
+            "An earlier release analysed this trace. Its cache curves are of the first tokens alone, and it counted "
+            "experts that a policy gave no weight. Its pinned cache and its loyalty were wrong, and are left out. "
+            "Run the `routing` command again, which repeats only the analysis."
+        )
     titles, figures = FIGURES | {"overlap": "Overlap with the token before"}, overall(tables)
     columns = {key.title(): [figure[key] for figure in figures.values()] for key in ("value", "chance")}
     report.table("Means over the layers.", {"Figure": [titles[key] for key in figures], **columns}, main=True)
@@ -68,6 +78,11 @@ def draw(summary: dict[str, Any], tables: Tables) -> Report:
     _caches(report, tables, summary["disk_rate"])
     _warming(report, tables["warming"])
     return report
+
+
+def _without_misfitted(tables: Tables) -> Tables:
+    sound = {name: table for name, table in tables.items() if name != "tokens"}
+    return sound | {"cache": tables["cache"].filter(pc.field("policy") != "pinned")}
 
 
 def _by_layer(report: Report, tables: Tables, name: str, caption: str, keys: list[str]) -> None:
@@ -121,11 +136,11 @@ def _examples(report: Report, tables: Tables) -> None:
     if "tokens" in tables:
         means = tables["tokens"].group_by(["token", "count"], use_threads=False).aggregate([("loyalty", "mean")])
         texts = {row["token"]: row.get("text", str(row["token"])) for row in tables["tokens"].to_pylist()}
-        rows = sorted(means.to_pylist(), key=lambda row: -row["count"])[:64]
+        rows = sorted(means.drop_null().to_pylist(), key=lambda row: -row["count"])[:64]
         rows = sorted(rows, key=lambda row: -row["loyalty_mean"])[:12]
         report.table(
             "Of the 64 most frequent tokens, those most loyal to their experts: the share of their routes that go to "
-            "their own k favourites, averaged over layers. Rare tokens look loyal by chance.",
+            "the k favourites of their other occurrences, averaged over layers.",
             {
                 "Token": [texts[row["token"]] for row in rows],
                 "Count": [row["count"] for row in rows],
@@ -148,8 +163,8 @@ def _caches(report: Report, tables: Tables, disk_rate: float) -> None:
     budgets = np.array([row["budget_bytes"] for row in policies["scheduler"]])
     unit, scale = ("GB", 1e9) if budgets.max() >= 1e9 else ("MB", 1e6)
     caption = (
-        f"Decoding the first {rows[0]['tokens']:,} tokens from an empty cache. “Pinned” holds the experts most used in "
-        "the first half of them and is scored on the second, so it pays no first misses and can pass Belady's bound. "
+        f"Decoding {rows[0]['tokens']:,} of the trace's tokens from an empty cache. “Pinned” starts full, with the "
+        "experts that the other half of the trace uses most, so it pays no first misses. "
         f"Seconds are a projection: missed experts at {format_size(disk_rate)}/s, with the backbone in memory."
     )
     with report.figure("cache", caption, panels=2) as row:
@@ -171,7 +186,7 @@ def _caches(report: Report, tables: Tables, disk_rate: float) -> None:
         titles = {"lru": "LRU", "belady": "Belady", "pinned_lru": "Half pinned, half LRU"}
         rates = {title: [f"{rate:.2%}" for rate in found[key]] for key, title in titles.items()}
         report.table(
-            "One cache over the requests in the file's own order, repeated prefixes included.",
+            f"One cache over up to {CACHE_REQUESTS:,} requests in the file's order, repeated prefixes included.",
             {"GB": found["gb"], "Slots": found["slots"], **rates},
         )
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.experiments.corpus.documents import MAX_DOMAINS
+from kimi_k3.experiments.routes.halves import Halves, Numbering, half_of
 from kimi_k3.experiments.routes.traces import TraceRows, sort_keys
 
 LAGS = (1, 2, 4, 8, 16, 32)
@@ -13,17 +14,26 @@ WINDOWS = (1, 2, 4, 8, 16, 32, 64)
 PAIR_TOKENS = 1 << 15  # co-activation looks at no more tokens of a layer than this, evenly spaced
 
 
+def used_places(batch: TraceRows) -> NDArray[np.bool_]:
+    """A policy leaves an expert out by giving it no weight. It is then not read, and counts in no figure."""
+    return np.ones(batch.ids.shape, bool) if batch.weights is None else batch.weights != 0
+
+
 class Tally:
     def __init__(self, experts: int, top_k: int, frequent: NDArray[np.intp], tokens: int) -> None:
         """`frequent` is the sorted ids of the tokens to follow, and `tokens` the layer's length."""
         self.experts, self.top_k, self.tokens = experts, top_k, 0
-        self.by_domain = np.zeros((2, MAX_DOMAINS, experts), np.int64)  # in two halves of the documents
-        self.by_token = np.zeros((len(frequent), experts), np.int64)
+        self.by_domain = np.zeros((2, MAX_DOMAINS, experts), np.int64)  # in two halves of its documents
+        self.by_token = np.zeros((2, len(frequent), experts), np.int64)  # in two halves of its occurrences
+        self.domain_tokens = np.zeros(MAX_DOMAINS, np.int64)
+        self.occurrences = Numbering(len(frequent))
+        self._halves = Halves()
+        self._route_sizes: set[int] = set()
         self.pairs, self.pair_tokens = np.zeros((experts, experts), np.float32), 0
         self.saliency: NDArray[np.float64] | None = None
-        self.reap_sums = np.zeros((2, MAX_DOMAINS, experts))  # by domain: saliency, and the choices that had a weight
+        self.domain_saliency = np.zeros((MAX_DOMAINS, experts))
         self.rank_shares: NDArray[np.float64] | None = None
-        # Each of these is a sum, and the number of tokens in it.
+        # Each of these is a sum, and what to divide it by.
         self.overlap, self.union, self.recalled = np.zeros((len(LAGS), 2)), np.zeros((len(WINDOWS), 2)), np.zeros(2)
         self._frequent, self._stride = frequent, -(-tokens // PAIR_TOKENS)
         self._past = np.zeros((0, -(-experts // 64)), np.uint64), np.zeros(0, np.int64)
@@ -32,27 +42,32 @@ class Tally:
     def load(self) -> NDArray[np.int64]:
         return self.by_domain.sum(axis=(0, 1))
 
+    @property
+    def mean_k(self) -> float:
+        return float(self.load.sum() / self.tokens)
+
     def add(self, batch: TraceRows) -> None:
-        ids, rows = batch.ids, np.arange(len(batch.ids))[:, None]
+        ids = batch.ids
+        used = used_places(batch)
         chosen = np.zeros((len(ids), 64 * self._past[0].shape[1]), bool)
-        chosen[rows, ids] = True
-        half = np.bitwise_count(batch.document).astype(np.intp) % 2  # even over any period, such as that of the domains
-        self.by_domain += _count(half * MAX_DOMAINS + batch.domain, ids, self.by_domain.shape)
+        chosen[np.nonzero(used)[0], ids[used]] = True
+        self._route_sizes.update(np.unique(used.sum(axis=1)).tolist())
+        self.domain_tokens += np.bincount(batch.domain, minlength=MAX_DOMAINS)
+        _count(self.by_domain, self._halves.deal(batch), batch.domain, ids, used)
         if batch.token is not None:
             followed = np.isin(batch.token, self._frequent)
             tokens = np.searchsorted(self._frequent, batch.token[followed])
-            self.by_token += _count(tokens, ids[followed], self.by_token.shape)
+            _count(self.by_token, half_of(self.occurrences.number(tokens)), tokens, ids[followed], used[followed])
         if batch.weights is not None:
             shares = batch.weights / np.maximum(batch.weights.sum(axis=1, keepdims=True), 1e-30)
             self.rank_shares = _plus(self.rank_shares, np.sort(shares)[:, ::-1].sum(axis=0, dtype=np.float64))
         if batch.saliency is not None:
             self.saliency = _plus(self.saliency, np.bincount(ids.ravel(), batch.saliency.ravel(), self.experts))
             cells = (batch.domain[:, None] * self.experts + ids).ravel()
-            has_weight = np.ones(ids.shape) if batch.weights is None else batch.weights != 0
-            for total, values in zip(self.reap_sums, (batch.saliency, has_weight), strict=True):
-                total += np.bincount(cells, values.ravel(), total.size).reshape(total.shape)
+            sums = np.bincount(cells, batch.saliency.ravel(), self.domain_saliency.size)
+            self.domain_saliency += sums.reshape(self.domain_saliency.shape)
         if batch.guess is not None:
-            self.recalled += chosen[rows, batch.guess].sum() / self.top_k, len(ids)
+            self.recalled += np.take_along_axis(chosen, batch.guess, axis=1).sum(), used.sum()
         sampled = chosen[-self.tokens % self._stride :: self._stride, : self.experts].astype(np.float32)
         self.pairs += sampled.T @ sampled
         self.pair_tokens += len(sampled)
@@ -70,7 +85,8 @@ class Tally:
 
         for number, lag in enumerate(LAGS):
             rows = reaching(lag)
-            self.overlap[number] += np.bitwise_count(sets[rows] & sets[rows - lag]).sum() / self.top_k, len(rows)
+            shared = sets[rows] & sets[rows - lag]
+            self.overlap[number] += np.bitwise_count(shared).sum(), np.bitwise_count(sets[rows]).sum()
         union = sets.copy()
         for number, window in enumerate(WINDOWS):
             if back := window // 2:
@@ -81,26 +97,31 @@ class Tally:
 
     def figures(self) -> dict[str, Any]:
         """The layer's figures, each with its chance level: what uniformly random choices of k experts would give."""
-        rng, share = np.random.default_rng(0), self.top_k / self.experts
+        rng = np.random.default_rng(0)
+        share = self.mean_k / self.experts
 
-        def by_chance(counts: NDArray[np.int64]) -> NDArray[np.int64]:
-            return rng.binomial(counts.sum(axis=-1, keepdims=True) // self.top_k, share, counts.shape)
+        def by_chance(tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+            return rng.binomial(tokens[:, None], share, (len(tokens), self.experts))
 
-        load, domains = self.load, self.by_domain.sum(axis=0)
-        loads = by_chance(np.tile(load, (16, 1)))
+        load = self.load
+        loads = by_chance(np.full(16, self.tokens))
         figures: dict[str, Any] = {}
         for name, measure in {"entropy_bits": _entropy, "gini": _gini, "max_load": _max_load}.items():
             figures |= {name: measure(load), f"{name}_chance": float(np.mean([measure(row) for row in loads]))}
         figures |= {"unused": float(np.mean(load == 0)), "unused_chance": (1 - share) ** self.tokens}
-        for name, counts in {"domain_bits": domains, "token_bits": self.by_token}.items():
+        groupings = {
+            "domain_bits": (self.by_domain.sum(axis=0), self.domain_tokens),
+            "token_bits": (self.by_token.sum(axis=0), self.occurrences.counts),
+        }
+        for name, (counts, tokens) in groupings.items():
             known = np.count_nonzero(counts.sum(axis=1)) > 1
             figures[name] = _information(counts) if known else None
-            figures[f"{name}_chance"] = _information(by_chance(counts)) if known else None
+            figures[f"{name}_chance"] = _information(by_chance(tokens)) if known else None
         scores = self.pair_scores()
         figures["coactivation"] = float(np.nanmean(scores**2)) if np.isfinite(scores).any() else None
         figures["coactivation_chance"] = 1.0
         recall = float(self.recalled[0] / self.recalled[1]) if self.recalled[1] else None
-        return figures | {"lookahead_recall": recall, "lookahead_recall_chance": share}
+        return figures | {"lookahead_recall": recall, "lookahead_recall_chance": self.top_k / self.experts}
 
     def expected_pairs(self) -> NDArray[np.float64]:
         """The count of each pair if experts kept their loads, but were otherwise independent given that there are k."""
@@ -108,14 +129,17 @@ class Tally:
         crowding = _crowding(shares)
         both = np.outer(shares, shares) - np.outer(crowding, crowding)
         least, most = np.maximum(0, np.add.outer(shares, shares) - 1), np.minimum.outer(shares, shares)
-        return self.pair_tokens * np.clip(both, least, most) * (self.top_k > 1)
+        return self.pair_tokens * np.clip(both, least, most) * (self.mean_k > 1)
 
     def pair_scores(self) -> NDArray[np.float64]:
-        """For each pair once, how many deviations its count is from the expected one; NaN where it cannot vary."""
+        """For each pair once, how many deviations its count is from the expected one; NaN where it cannot vary.
+
+        All are NaN if tokens differ in their number of experts, since the expected counts do not hold then.
+        """
         both, loads = self.expected_pairs(), np.diag(self.pairs).astype(np.float64)
         only = loads[:, None] - both
         cells = np.stack([both, only, only.T, self.pair_tokens - both - only - only.T])  # of the pair's 2 x 2 table
-        free = np.triu((cells > 1e-6).all(axis=0), 1)
+        free = np.triu((cells > 1e-6).all(axis=0), 1) & (len(self._route_sizes) == 1)
         return (self.pairs - both) * np.sqrt((1 / np.where(free, cells, np.nan)).sum(axis=0))
 
 
@@ -128,8 +152,12 @@ def _crowding(shares: NDArray[np.float64]) -> NDArray[np.float64]:
     return crowding
 
 
-def _count(groups: NDArray[Any], ids: NDArray[np.int32], shape: tuple[int, ...]) -> NDArray[np.int64]:
-    return np.bincount((groups[:, None] * shape[-1] + ids).ravel(), minlength=int(np.prod(shape))).reshape(shape)
+def _count(
+    totals: NDArray[np.int64], halves: NDArray[Any], groups: NDArray[Any], ids: NDArray[Any], used: NDArray[np.bool_]
+) -> None:
+    """Add each row's experts to `totals` [2, groups, experts]."""
+    cells = (halves * totals.shape[1] + groups)[:, None] * totals.shape[2] + ids
+    totals += np.bincount(cells[used], minlength=totals.size).reshape(totals.shape)
 
 
 def _plus(total: NDArray[np.float64] | None, more: NDArray[Any]) -> NDArray[np.float64]:

@@ -58,15 +58,17 @@ def assert_same_tables(new, old):
 
     So an `approx` arm is held only to the size of its error, and the random arm, which is seeded by its scores' bits,
     likewise. A difference of perplexities may be all rounding, and is held through the perplexities themselves.
-    The first release's intervals were too narrow, and are not held.
+    The first release's intervals were too narrow, and are not held. Nor are its pinned cache and its loyalty.
     """
     for name, table in old.items():
         assert new[name].schema.metadata[b"format"] == table.schema.metadata[b"format"]
         assert new[name].select(table.column_names).schema == table.schema, name
         columns = [column for column in table.column_names if not column.startswith("perplexity_difference")]
         columns = [column for column in columns if "resampled" in table.column_names or "_interval" not in column]
+        columns = [column for column in columns if column != "loyalty"]
         listed = (own.select(columns).to_pylist() for own in (new[name], table))
         rows = [[row for row in own if not row.get("arm", "").startswith(("approx", "random"))] for own in listed]
+        rows = [[row for row in found if row.get("policy") != "pinned"] for found in rows]
         assert_holds(*rows, 2e-3, name)
     if "positions" in old:
         errors = [np.mean(own["positions"]["logit_error"].to_numpy()) for own in (new, old)]

@@ -97,7 +97,7 @@ def test_random_routes_sit_at_their_chance_levels():
         "lookahead_recall": 0.03,
     }.items():
         assert figures[name] == pytest.approx(figures[f"{name}_chance"], rel=tolerance)
-    assert tally.overlap[2].tolist() == [pytest.approx(200 * 96 * 8 / 70, rel=0.03), 200 * 96]
+    assert tally.overlap[2].tolist() == [pytest.approx(200 * 96 * 8 * 8 / 70, rel=0.03), 200 * 96 * 8]
 
 
 @pytest.mark.parametrize("spread", [0.5, 2, 4])
