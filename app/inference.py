@@ -88,9 +88,8 @@ def logits(args: Namespace) -> None:
         print_json({"out": str(args.out), **shapes, "variant": result.variant, "stats": result.stats})
     else:
         captured = f", and {len(result.captured)} captured" * bool(capture)
-        print(
-            f"{args.out}: logits {list(result.logits.shape)}, experts {list(result.expert_ids.shape)}{captured}",
-            flush=True,
+        flags.print_text(
+            f"{args.out}: logits {list(result.logits.shape)}, experts {list(result.expert_ids.shape)}{captured}"
         )
         print(_summary(result.stats), file=sys.stderr)
 

@@ -1,7 +1,6 @@
 """The commands `ablate`, `verify`, `routing`, `capture`, `attribute`, `report` and `prune`."""
 
 import dataclasses
-import sys
 from argparse import SUPPRESS, Namespace
 from pathlib import Path
 from typing import Any
@@ -166,7 +165,7 @@ def verify(args: Namespace) -> int:
     result = experiments.verify(**_options(args, "arms", "against", "max_kl", "min_top1"))
     show(args, result)
     for failure in result.summary.get("failures", []):
-        print(f"kimi-k3: {failure}", file=sys.stderr)
+        flags.print_note(f"kimi-k3: {failure}")
     return THRESHOLD_MISSED if result.summary.get("failures") else 0
 
 
@@ -197,7 +196,7 @@ def prune(args: Namespace) -> None:
         flags.print_json(vars(done) | {"out": str(done.out)})
     else:
         sizes = f"{format_size(done.bytes)} of {format_size(done.original_bytes)}"
-        print(f"{done.out}: {done.experts} experts a layer, {sizes}")
+        flags.print_text(f"{done.out}: {done.experts} experts a layer, {sizes}")
 
 
 def _options(args: Namespace, *names: str) -> dict[str, Any]:
@@ -211,7 +210,7 @@ def show(args: Namespace, result: Result) -> None:
     if args.json:
         flags.print_json(result.summary)
     else:
-        print(result, flush=True)
+        flags.print_text(result)
     if "plan" not in result.summary:
         is_here = result.tables or result.summary["study"] == "report"
-        print(f"Report: {result.out / 'report.html'}" if is_here else "Process 0 has the report.", file=sys.stderr)
+        flags.print_note(f"Report: {result.out / 'report.html'}" if is_here else "Process 0 has the report.")

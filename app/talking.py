@@ -11,7 +11,7 @@ from typing import Any
 
 from absl import logging
 
-from kimi_k3.app.flags import add_command, add_model, flag, print_json
+from kimi_k3.app.flags import add_command, add_model, flag, print_json, print_text
 from kimi_k3.app.generating import Talk, add_generation_options, add_sampling, open_talk, sampling_options
 from kimi_k3.arguments import user_path
 from kimi_k3.errors import K3Error
@@ -48,6 +48,8 @@ def add_commands(commands: Any) -> None:
     flag(parser, "api_key", "what clients must send (default: $KIMI_K3_API_KEY, or none)", metavar="KEY")
     origins = "let pages from these origins call it, such as http://localhost:3000; * is any"
     flag(parser, "cors", origins, action="extend", nargs="+", default=[], metavar="ORIGIN")
+    names = "more names that clients may call it by, such as a proxy's; * is any"
+    flag(parser, "allowed_hosts", names, action="extend", nargs="+", default=[], metavar="NAME")
     flag(parser, "max_batch", "the most requests that share a pass", type=int, default=MAX_BATCH, metavar="N")
     flag(parser, "max_queue", "how many more may wait", type=int, default=MAX_QUEUE, metavar="N")
     flag(parser, "max_context", "tokens of prompt and reply (default: what --memory holds)", type=int, metavar="N")
@@ -157,7 +159,7 @@ def _conclude(model: Model, reply: Reply, args: Namespace) -> None:
 def serve(args: Namespace) -> None:
     """Serve the model over HTTP, with OpenAI's API."""
     try:
-        from kimi_k3.app.server import routes, running
+        from kimi_k3.app.server import host_names, routes, running
     except ModuleNotFoundError as error:
         raise K3Error(f"The server needs {error.name}. Install the extra: pip install 'kimi-k3-jax[serve]'.") from error
     if (api_key := os.environ.get("KIMI_K3_API_KEY") or None if args.api_key is None else args.api_key) == "":
@@ -167,6 +169,7 @@ def serve(args: Namespace) -> None:
             raise K3Error(f"--cors takes a scheme and a host, such as http://localhost:3000, not {origin!r:.80}.")
     with running.bind(args.host, args.port) as listener, open_talk(args, SERVER_BYTES) as talk:
         host, port = listener.getsockname()[:2]
+        names = host_names.HostNames(args.host, host, args.allowed_hosts)
         if not api_key and not ipaddress.ip_address(host).is_loopback:
             logging.warning("Anyone who can reach %s can use this server. Give --api_key.", host)
         model = talk.model
@@ -181,6 +184,6 @@ def serve(args: Namespace) -> None:
         if args.json:
             print_json({"url": url, "model": name, "max_context": service.max_context, "variant": model.variant})
         else:
-            print(f"Serving {name} at {url}, with a context of {service.max_context:,} tokens.")
+            print_text(f"Serving {name} at {url}, with a context of {service.max_context:,} tokens.")
         sys.stdout.flush()
-        running.run(routes.make_app(service, name, api_key, args.cors), listener, stop)
+        running.run(routes.make_app(service, name, api_key, args.cors, names), listener, stop)

@@ -209,7 +209,7 @@ def test_serve():
         with contextlib.closing(send(server, "/v1/completions", body, **headers or {})) as connection:
             return (response := connection.getresponse()).status, json.load(response)
 
-    limits = "--max_batch 1 --max_queue 1 --max_context 16 --cors http://localhost:3000"
+    limits = "--max_batch 1 --max_queue 1 --max_context 16 --cors http://localhost:3000 --allowed_hosts k3.lan"
     with serve(f"{PLAIN} --host 127.0.0.1 {limits} --save_state served --prefix_cache 50MB") as server:
         assert re.fullmatch(r"http://127\.0\.0\.1:\d+/v1", server.url)
         assert (server.model, server.max_context) == ("tiny", 16)
@@ -219,6 +219,7 @@ def test_serve():
         assert complete(server, n=3)[0] in (400, 429)
         assert complete(server, max_tokens=16)[0] == 400
         assert complete(server, {"Authorization": "Bearer another"})[0] == 401
+        assert [complete(server, {"Host": name})[0] for name in ("k3.lan", "page.example")] == [200, 403]
     resumed = run(f"generate {PLAIN} --ids {IDS},7 --max_tokens 1 --load_state served")
     assert resumed["stats"]["cached_tokens"] == 5
 
