@@ -66,7 +66,8 @@ class Record:
 
     def contents(self) -> list[Content]:
         """The sequences that it holds: none if it is empty, and several if they are packed."""
-        if self.column not in self.filled:
+        has_only_input = self.column == "instruction" and {"input", "output"} <= self.filled.keys()
+        if self.column not in self.filled and not has_only_input:
             self.used.add(self.column)
             return [Content("")] if self.given.get(self.column) == "" else []
         shape, renamed = self._choose_shape()
@@ -120,7 +121,8 @@ class Record:
         if self.given.keys().isdisjoint(IMAGES):
             raise K3Error(
                 f"a row needs `text` or `ids`, `messages` or `image`. Its columns are {self.listed()}: "
-                "choose one with --column, and for an answer its question with --prompt_column."
+                "choose one with --column, and for an answer its question "
+                "with --prompt_column. In a CSV, the header must come first."
             )
         return ""
 

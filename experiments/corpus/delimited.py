@@ -5,6 +5,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus.files import DataFile, read_lines
@@ -28,7 +29,8 @@ def read_rows(file: DataFile) -> Iterator[tuple[int, dict[str, str]]]:
     del ahead  # or it would hold every line
     separator = max([NO_SEPARATOR, *SEPARATORS], key=lambda mark: len(next(csv.reader([first], delimiter=mark), [])))
     is_quoted = file.kind != ".tsv" or separator not in ("\t", NO_SEPARATOR) or _has_quoting(file)
-    rows = _cells(file, lines, separator, is_quoted)
+    is_spaced = 0 < first.count(separator) == first.count(f"{separator} ")  # as in `id, text`
+    rows = _cells(file, lines, separator, is_quoted, is_spaced)
     _, names = next(rows, (0, []))
     for name, count in Counter(name.strip() for name in names).items():
         if name and count > 1:
@@ -43,10 +45,10 @@ def read_rows(file: DataFile) -> Iterator[tuple[int, dict[str, str]]]:
         yield line, dict(zip(names, cells, strict=True))
 
 
-def _cells(file: DataFile, lines: Iterable[str], separator: str, is_quoted: bool) -> Cells:
+def _cells(file: DataFile, lines: Iterable[str], separator: str, is_quoted: bool, is_spaced: bool = False) -> Cells:
     """Without the empty rows. In a single column, `""` is an empty text."""
-    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True)  # type: ignore[arg-type]
+    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=is_spaced, strict=True)
     line = 1
     try:
         for cells in reader:

@@ -352,6 +352,14 @@ def test_plans_columns_and_scores(command):
     assert plan["waves"] == 1 and plan["seconds"] == pytest.approx(plan["disk_bytes"] / 1000)
     if not command.startswith(("routing", "capture")):
         assert [run(f"{line} --score {score}")["plan"]["tokens"] for score in ("assistant", "all")] == [3, 5]
+    Path("rows.json").write_text(json.dumps([{"ids": [1, 2, 3], "page": n // 2, "own": [4]} for n in range(3)]))
+    line = f"{command} --model tiny --corpus rows.json --plan"
+    assert run(f"{line} --prompt_column ids --column own --ignore page")["plan"]["tokens"] == 12
+    assert run(f"{line} --join")["corpus"]["documents"] == 1
+    if not command.startswith(("routing", "capture")):
+        assert run(f"{line} --join --seq_len 5 --stride 4 --context 2")["corpus"]["first_document"]["scored"] == 3
+    if command.startswith(("ablate", "verify")):
+        assert run(f"{line} --join --group_by page")["corpus"]["documents"] == 2
 
 
 def test_a_scan_a_budget_a_report_and_a_pruned_model():

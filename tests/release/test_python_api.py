@@ -650,6 +650,16 @@ def test_plans(tmp_path):
 
 
 @pytest.mark.slow
+def test_how_a_corpus_is_read():
+    rows = [{"ids": [1, 2, 3], "page": 1, "mask": [1]}] * 3
+    read = {"prompt_column": None, "ignore": ["mask"], "join": True, "seq_len": 5, "plan": True, "progress": False}
+    cut = {"stride": 2, "context": 1}
+    plans = [ablate(K3, rows, group_by="page", **read, **cut), verify(K3, rows, group_by="page", **read, **cut)]
+    plans += [attribute(K3, rows, **read, **cut), routing(K3, rows, **read), capture(K3, rows, sites="final", **read)]
+    assert [plan.summary["corpus"]["documents"] for plan in plans] == [3, 3, 3, 2, 2]
+
+
+@pytest.mark.slow
 def test_a_scan_a_rounding_a_report_and_a_pruned_model(tmp_path):
     rows, rounding = (
         [ids("prompt5"), ids("prompt5")[::-1]],

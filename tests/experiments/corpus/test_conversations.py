@@ -127,6 +127,7 @@ def test_a_mask_beside_messages():
     [
         ({"messages": PERU}, PERU, {"thinking": False}),
         ({"messages": THOUGHT}, THOUGHT, {}),
+        ({"instruction": "", "input": PERU[0]["content"], "output": "Lima."}, PERU, {"thinking": False}),
         ({"messages": PERU, "thinking": "TRUE"}, PERU, {}),
         ({"messages": THOUGHT, "thinking": 0}, PERU, {"thinking": False}),
         ({"messages": PERU, "thinking": "It is Lima."}, THOUGHT, {}),

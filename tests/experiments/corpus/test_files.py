@@ -27,6 +27,12 @@ def test_any_separator(tmp_path, name, separator, quoting, columns):
     assert texts(tmp_path / name) == TEXTS
 
 
+def test_a_space_after_each_separator(tmp_path):
+    (tmp_path / "a.csv").write_text('id, text\n1, "Well, no"\n2, Yes\n')
+    (tmp_path / "b.csv").write_text("id,text\n1, = Title =\n")
+    assert texts(tmp_path) == ["Well, no", "Yes", " = Title ="]
+
+
 def test_a_tsv_keeps_quotes_that_are_text(tmp_path):
     assert texts(CORPORA / "quotes.tsv") == ['"Come in," she said.', "He sat down."]
     (path := tmp_path / "a.tsv").write_text('id\ttext\n1\t"Come in."\n2\tHe sat down.\n')
