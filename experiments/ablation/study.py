@@ -14,6 +14,7 @@ from kimi_k3.experiments.ablation.forks import add_forks, continue_prompts, deco
 from kimi_k3.experiments.ablation.report import draw
 from kimi_k3.experiments.ablation.scan import scan_arms
 from kimi_k3.experiments.ablation.schedule import Budget
+from kimi_k3.experiments.corpus.documents import corpus_hash
 from kimi_k3.experiments.corpus.options import SCORES, SEQ_LEN, Options
 from kimi_k3.experiments.corpus.reading import Corpus
 from kimi_k3.experiments.sweep.arms import Arm
@@ -23,6 +24,7 @@ from kimi_k3.experiments.sweep.estimate import Cost, Costs
 from kimi_k3.experiments.sweep.figures import Figures, Row
 from kimi_k3.experiments.sweep.quality import arms_table, assess
 from kimi_k3.experiments.sweep.results import Result, publish
+from kimi_k3.experiments.sweep.store import Store
 from kimi_k3.experiments.sweep.study import DISK_RATE, PathLike, Study
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.terms import Arms, Named, baseline_named, make_arms, name_arms
@@ -165,9 +167,12 @@ def _assess(study: Study) -> Figures | None:
 def _try_schedule(study: Study, budget: Budget, figures: Figures | None, first: Named, base: RunSpec) -> Row:
     """Propose a schedule, and measure it on the held-out documents as a study of its own, in a subfolder."""
     schedule, held = study.tell(figures and budget.propose(figures))
-    identity = repr([schedule["terms"], schedule["uniform"], held])
-    folder = f"held-out-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
-    other = study.beside(study.store.out / folder, [study.documents[number] for number in held])
+    documents = [study.documents[number] for number in held]
+    folder = f"held-out-{hashlib.sha256(repr([schedule['terms'], schedule['uniform']]).encode()).hexdigest()[:8]}"
+    # Other units, as from another --group_by, hold out other documents.
+    if study.tell(Store(study.store.out / folder).setting("corpus")) not in (None, digest := corpus_hash(documents)):
+        folder += f"-{digest[:8]}"
+    other = study.beside(study.store.out / folder, documents)
     arms = make_arms(name_arms([], schedule["uniform"], first | {"schedule": [schedule["terms"]]}), base, study.runtime)
     study.runtime.terminal.say(f"Measuring the schedule {schedule['terms']} on {len(held)} held-out documents")
     with other.sweep(arms, _collectors(arms)):
