@@ -8,7 +8,6 @@ from kimi_k3 import experiments
 from kimi_k3.app import flags
 from kimi_k3.app.flags import add_command, flag
 from kimi_k3.app.studies import add_arms, show
-from kimi_k3.experiments.tasks.study import MAX_LENGTH
 
 STUDY_FLAGS = ("--out", "--arm", "--top_k", "--top-k")
 OPTIONS = (
@@ -21,6 +20,7 @@ OPTIONS = (
     "limit",
     "include_path",
     "max_length",
+    "seed",
 )
 
 
@@ -38,7 +38,8 @@ def add_commands(commands: Any) -> None:
     flag(parser, "num_fewshot", "examples in each prompt (default: the task's)", type=int, metavar="N")
     flag(parser, "limit", "the first N documents of each task, or that share of them", type=float, metavar="N")
     flag(parser, "include_path", "a folder with the YAML of your own tasks", type=Path, metavar="DIR")
-    flag(parser, "max_length", "a longer context loses its beginning", type=int, default=MAX_LENGTH, metavar="N")
+    flag(parser, "max_length", "a longer context loses its beginning (default: the model's)", type=int, metavar="N")
+    flag(parser, "seed", "for sampled generations and the choice of examples", type=int, metavar="N")
     flags.add_load_options(parser, backbone="original", without=("top_k",))
 
 

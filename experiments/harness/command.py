@@ -34,6 +34,19 @@ def _with_model(arguments: list[str]) -> list[str]:
     given, rest = parser.parse_known_args(arguments)
     if given.policy is not None:
         rest += ["--model_args", json.dumps({"policy": given.policy})]
-    if given.model in model_registry:
+    if given.model != NAME and given.model in model_registry:
         return ["--model", given.model, *rest]
-    return ["--model", NAME, *rest, "--model_args", json.dumps({"pretrained": given.model})]
+    if (seed := _sampling_seed(arguments)) is not None:  # first, so that one among the user's own overrides it
+        rest = ["--model_args", json.dumps({"seed": seed}), *rest]
+    if given.model != NAME:
+        rest += ["--model_args", json.dumps({"pretrained": given.model})]
+    return ["--model", NAME, *rest]
+
+
+def _sampling_seed(arguments: list[str]) -> int | None:
+    """`--seed` is one number, or a list in which the third is the one that the harness's own models sample by."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, prog="kimi-k3 eval")
+    parser.add_argument("--seed", default="")
+    seeds = parser.parse_known_args(arguments)[0].seed.split(",")
+    seed = seeds[2 if seeds[2:] else 0].strip()
+    return int(seed) if seed.isdecimal() else None

@@ -10,6 +10,7 @@ import numpy as np
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.harness.branches import Branch, Pair, grow
+from kimi_k3.experiments.harness.cuts import SHORTEN
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.sharing import Sharing, course_of, find_owners
 from kimi_k3.experiments.sweep.streams import saved_sites
@@ -92,9 +93,10 @@ class Likelihoods:
     def _few_enough(self, arms: list[int], branches: list[Branch]) -> tuple[list[int], Plan]:
         try:
             return arms, self._plan([self._specs[arm] for arm in arms], branches)
-        except K3Error:
+        except K3Error as error:
             if not arms[1:]:
-                raise
+                longest = max(branch.stop for branch in branches)
+                raise K3Error(f"The longest request has {longest:,} tokens. {error} {SHORTEN}") from error
         return self._few_enough(arms[: (len(arms) + 1) // 2], branches)
 
     def _plan(self, specs: list[RunSpec], branches: list[Branch]) -> Plan:

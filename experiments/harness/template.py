@@ -24,7 +24,11 @@ def render(messages: list[dict[str, Any]], add_generation_prompt: bool) -> str:
     )
 
 
+def is_chat(text: str) -> bool:
+    """Whether `render` wrote it. Only the text can tell: the harness may take it from its cache of requests."""
+    return SPECIAL + chat.OPEN + END in text
+
+
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    return chat.encode(
-        tokenizer, (chat.Segment(own.removeprefix(SPECIAL), own[:1] == SPECIAL) for own in text.split(END))
-    )
+    segments = (chat.Segment(part.removeprefix(SPECIAL), part[:1] == SPECIAL) for part in text.split(END))
+    return chat.encode(tokenizer, segments)

@@ -8,6 +8,7 @@ import pytest
 from kimi_k3.experiments import score_tasks, write_report
 from kimi_k3.experiments.harness import likelihood, template
 from kimi_k3.experiments.sweep.store import Store
+from kimi_k3.experiments.tasks.shares import tango
 from kimi_k3.offload import load_tokenizer
 from kimi_k3.text import chat
 
@@ -78,11 +79,8 @@ def test_arms_resume_are_added_and_score_as_they_do_alone(tasks, tmp_path, monke
         ]
         for arm in ("k=1", "k=16")
     ]
-    gaps = np.subtract(*each)
-    reach = 3.18245 * gaps.std(ddof=1) / 2  # Student's t with 3 degrees of freedom
-    assert reach and scores["exact_match", "k=1"]["difference_interval"] == pytest.approx(
-        gaps.mean() + reach * np.array([-1, 1]), abs=1e-4
-    )
+    assert np.subtract(*each).tolist() == [-1, 0, 0, 0]
+    assert scores["exact_match", "k=1"]["difference_interval"] == tango(0, 1 / 4, 4)
 
     plan, run_wave, waves = likelihood.plan_one_use, likelihood.Likelihoods._run_wave, []
 
