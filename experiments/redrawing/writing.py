@@ -13,6 +13,7 @@ from kimi_k3.experiments.ablation import report as ablation
 from kimi_k3.experiments.activations import study as activations
 from kimi_k3.experiments.attribution import report as attribution
 from kimi_k3.experiments.redrawing.finished import Finished, open_finished
+from kimi_k3.experiments.redrawing.replacing import PAGE, write_files
 from kimi_k3.experiments.report.cells import as_csv, as_latex, visible
 from kimi_k3.experiments.report.drawing import label, legend_below, legend_rows, log_scale, render
 from kimi_k3.experiments.report.page import Report, page
@@ -22,7 +23,6 @@ from kimi_k3.experiments.sweep.results import Draw, Result
 from kimi_k3.experiments.sweep.study import PathLike
 from kimi_k3.experiments.tasks import report as tasks
 from kimi_k3.experiments.verification import report as verification
-from kimi_k3.offload.disk.writing import write_atomically
 
 DRAW: dict[str, Draw] = {"ablate": ablation.draw, "verify": verification.draw, "routing": routes.draw}
 DRAW |= {"capture": activations.draw, "attribute": attribution.draw, "eval": tasks.draw}
@@ -55,10 +55,8 @@ def write_report(
         for name, report in reports.items()
         for file, contents in _files(report)
     }
-    files["report.html"] = page(sections).encode(errors="replace")
-    for name, contents in files.items():
-        with write_atomically(folder / name) as file:
-            file.write(contents)
+    files[PAGE] = page(sections).encode(errors="replace")
+    write_files(folder, files)
     text = "\n\n".join(f"{visible(report.title)}\n{report.text()}" for report, summary in sections if summary)
     summary = {"study": "report", "studies": list(map(str, folders)), "files": sorted(files), "comparisons": pairs}
     return Result(folder, summary, {"comparisons": pa.Table.from_pylist(pairs)} if pairs else {}, text)

@@ -1,6 +1,7 @@
 """Writing files whole or not at all, and refusing early a place that cannot take them."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import secrets
@@ -47,10 +48,28 @@ def write_atomically(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
         if durable:
             sync_path(path.parent)
     except OSError as error:
-        raise K3Error(f"Cannot write {path}: {error.strerror}.") from error
+        raise K3Error(f"Cannot write {path}: {write_failure(error)}") from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def write_failure(error: OSError) -> str:
+    """Its cause, and its cure if that is known."""
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return f"{error.strerror}." + " Make room, or choose a place on another drive." * is_full
+
+
+def make_private(path: Path) -> None:
+    """Leave a file or a folder to its owner alone, where the file system has permissions and the path is ours."""
+    with contextlib.suppress(OSError):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+
+
+def require_empty(folder: Path, what: str) -> None:
+    """Refuse a folder that has a user's files, which could be overwritten. Hidden ones do not count."""
+    if folder.is_dir() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
+        raise K3Error(f"{folder} is not empty, and holds no {what}. Choose another folder.")
 
 
 def make_folder(folder: Path) -> Path:
