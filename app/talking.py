@@ -20,6 +20,7 @@ from kimi_k3.offload.api.model import CHAT_TEMPERATURE, CHAT_TOP_P
 from kimi_k3.offload.api.service import MAX_BATCH, MAX_QUEUE, Service
 from kimi_k3.offload.generation.conversation import Conversation, chat_stop_ids
 from kimi_k3.offload.generation.prompts import is_url, open_images
+from kimi_k3.offload.generation.shown_images import image_digests, require_same_images
 from kimi_k3.text.chat import EFFORTS
 
 HELP = "End a line with \\ to go on. /image FILE adds an image, /reset starts again, /exit or Ctrl-D ends."
@@ -80,6 +81,7 @@ def _converse(talk: Talk, opening: list[Any], args: Namespace) -> list[Reply]:
     """The state is saved after each reply, so that not even a kill loses one."""
     model, terminal = talk.model, talk.model.runtime.terminal
     images, replies = _image_parts(model, args.image), list[Reply]()
+    shown = image_digests(talk.messages)
     while True:
         failure = "That message is left out."
         try:
@@ -87,6 +89,7 @@ def _converse(talk: Talk, opening: list[Any], args: Namespace) -> list[Reply]:
                 return replies
             if line == "/reset":
                 talk.messages, images = talk.messages and opening, []
+                shown = {}
             elif line.startswith("/image "):
                 images += _image_parts(model, [line.removeprefix("/image ").strip().strip("'\"")])
             elif re.fullmatch(r"/[a-z]+", line):
@@ -94,8 +97,10 @@ def _converse(talk: Talk, opening: list[Any], args: Namespace) -> list[Reply]:
             elif line:
                 content = [*images, {"type": "text", "text": line}] if images else line
                 asked = [*(talk.messages or opening), {"role": "user", "content": content}]
+                digests = require_same_images(asked, shown)
                 replies.append(reply := _answer(model, asked, args))
                 talk.messages, images, failure = [*asked, reply.message], [], "It is saved after the next reply."
+                shown = digests
                 _conclude(model, reply, args)
                 talk.save()
         except (K3Error, KeyboardInterrupt) as error:

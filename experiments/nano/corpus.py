@@ -9,19 +9,21 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from kimi_k3.experiments.nano.conversations import conversation
 from kimi_k3.experiments.nano.sources import SOURCES, Source, unpack
-from kimi_k3.experiments.nano.train import TOKENS_FILE
+from kimi_k3.experiments.nano.train import TOKENS_FILE, read_object
 from kimi_k3.experiments.nano.vocabulary import write_tokenizer
 from kimi_k3.offload import load_tokenizer
 from kimi_k3.offload.checkpoint.shards import save_arrays
-from kimi_k3.offload.disk.writing import write_atomically
+from kimi_k3.offload.disk.writing import require_empty, write_atomically
 from kimi_k3.text import chat
 
 VERSION = 1
+MANIFEST = "manifest.json"
 VOCABULARY = 4096
 CONVERSATIONS = 5000
 HELD_OUT_ONE_IN = 16
@@ -46,8 +48,10 @@ class Document:
 def build_corpus(folder: str | os.PathLike[str], downloads: str | os.PathLike[str]) -> None:
     """Write the tokens, the tokenizer's two files, `sample.jsonl` and `manifest.json` into `folder`."""
     folder, downloads = Path(folder), Path(downloads)
-    for path in (folder, downloads):
-        path.mkdir(parents=True, exist_ok=True)
+    if (read_object(folder / MANIFEST) or {}).keys() != {"sources", "tokens"}:
+        require_empty(folder, "corpus of k3-nano")
+        _write_manifest(folder, [], {})  # so that an interrupted build is known as ours
+    downloads.mkdir(parents=True, exist_ok=True)
     seen: set[str] = set()
     training, held_out, manifest = [], [], []
     for source in SOURCES:
@@ -77,10 +81,14 @@ def build_corpus(folder: str | os.PathLike[str], downloads: str | os.PathLike[st
     by_domain: Counter[str] = Counter()
     for domain, ids in encoded:
         by_domain[domain] += len(ids)
-    with write_atomically(folder / "manifest.json") as file:
-        file.write(json.dumps({"sources": manifest, "tokens": by_domain}, indent=1).encode())
+    _write_manifest(folder, manifest, by_domain)
     with write_atomically(folder / "sample.jsonl") as file:
         file.writelines(f"{json.dumps(asdict(d), ensure_ascii=False)}\n".encode() for d in _sample(held_out))
+
+
+def _write_manifest(folder: Path, sources: list[Any], tokens: dict[str, int]) -> None:
+    with write_atomically(folder / MANIFEST) as file:
+        file.write(json.dumps({"sources": sources, "tokens": tokens}, indent=1).encode())
 
 
 def _documents(source: Source, root: Path, seen: set[str]) -> Iterator[Document]:

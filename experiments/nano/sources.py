@@ -12,6 +12,7 @@ import lxml.html
 import rdata
 
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.disk.writing import require_empty
 
 Texts = Iterator[tuple[str, str]]  # a name that translations share, and the text
 
@@ -31,6 +32,7 @@ def unpack(package: str, folder: Path) -> tuple[Path, str]:
     root = folder / package
     try:
         if not list(folder.glob(f"{package}_*.deb")):
+            require_empty(root, "package that was unpacked there")
             subprocess.run(["apt-get", "download", "-qq", package], cwd=folder, check=True)
         archive = max(folder.glob(f"{package}_*.deb"))
         subprocess.run(["dpkg-deb", "--extract", archive, root], check=True)

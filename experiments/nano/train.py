@@ -26,13 +26,15 @@ from kimi_k3.model import forward
 from kimi_k3.offload import load_tokenizer
 from kimi_k3.offload.checkpoint.folder import RANKS
 from kimi_k3.offload.checkpoint.shards import read_header
+from kimi_k3.offload.disk.array_store import plain_path
 from kimi_k3.offload.disk.files import File
-from kimi_k3.offload.disk.saves import checksum, plain_path
-from kimi_k3.offload.disk.writing import make_folder, write_atomically
+from kimi_k3.offload.disk.saves import checksum
+from kimi_k3.offload.disk.writing import make_folder, require_empty, require_space, write_atomically
 from kimi_k3.offload.runner.spec import NUMERICS
 
 VERSION = 1
 TOKENS_FILE = "tokens.safetensors"
+SAVE_OVERHEAD_BYTES = 1 << 20
 
 State = dict[str, Any]  # the parameters and the optimizer's state
 Report = Callable[[int, float], object]  # takes a step and the mean loss since the last report
@@ -70,6 +72,9 @@ def train(
             if step % save_every == 0 or step == recipe.steps:
                 if not np.isfinite(mean := float(np.mean(jax.device_get(losses)))):
                     raise K3Error(f"The loss is not finite by step {step}. Lower the learning rate.")
+                # Orbax would meet a full disk in other threads, each with a traceback.
+                size = sum(array.nbytes for array in jax.tree.leaves(state))
+                require_space(out, size + SAVE_OVERHEAD_BYTES, "a save", "Make room, and the same call resumes.")
                 with write_atomically(out / f"step-{step}.crc32") as file:
                     file.write(_checksums(state))
                 saved.save(step, args=ocp.args.StandardSave(state))
@@ -89,12 +94,21 @@ def _checksums(state: State) -> bytes:
 
 
 def _claim(out: Path, settings: dict[str, Any]) -> None:
-    out.mkdir(parents=True, exist_ok=True)
     path = out / "run.json"
-    if path.exists() and json.loads(path.read_bytes()) != settings:
+    if (earlier := read_object(path)) is None:
+        require_empty(out, "training run")
+    elif earlier != settings:
         raise K3Error(f"{out} holds a run with another recipe or corpus. Choose a new folder.")
     with write_atomically(path) as file:
         file.write(json.dumps(settings, indent=1).encode())
+
+
+def read_object(path: Path) -> dict[str, Any] | None:
+    """None unless the file is there, and is a JSON object."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
 
 
 def _batch(tokens: NDArray[np.uint16], starts: NDArray[np.intp], recipe: Recipe, step: int) -> NDArray[np.int32]:

@@ -43,6 +43,7 @@ class Model:
         self._runtime: Runtime | None = runtime
         self.config, self.tokenizer = runtime.config, runtime.checkpoint.tokenizer
         self.variant, self._folder = runtime.variant(runtime.spec), runtime.checkpoint.folder
+        self._known_saves: set[str] = set()
 
     @property
     def runtime(self) -> Runtime:
@@ -254,20 +255,26 @@ class Model:
 
     @checked
     def save_state(self, folder: str | os.PathLike[str], messages: Sequence[Mapping[str, Any]] | None = None) -> None:
-        """Write the prefix cache, which calls with `reuse` have filled, and a conversation to go on with."""
+        """Write the prefix cache, which calls with `reuse` have filled, and a conversation to go on with.
+
+        It replaces only what this model has loaded or saved. Without `messages`, the folder keeps those that it has.
+        """
         with (runtime := self.runtime).turn():
-            self._make_room_for_orbax()
+            self._make_room_for_tensorstore()
             if runtime.settings.hosts.index == 0:
-                own = [prefix for prefix in runtime.engine.prefixes.kept if prefix.spec == runtime.spec]
-                saved_state.save(user_path(folder), runtime.checkpoint, self.variant, own, messages)
+                prefixes = [prefix for prefix in runtime.engine.prefixes.kept if prefix.spec == runtime.spec]
+                path = user_path(folder)
+                saved_state.save(path, runtime.checkpoint, self.variant, prefixes, messages, self._known_saves)
 
     @checked
     def load_state(self, folder: str | os.PathLike[str]) -> list[dict[str, Any]] | None:
         """Replace the prefix cache with a saved one. Returns the conversation that was saved with it."""
         with (runtime := self.runtime).turn():
-            self._make_room_for_orbax()
-            path, limit = user_path(folder), runtime.engine.prefix_limit
-            prefixes, messages = saved_state.load(path, runtime.checkpoint, runtime.spec, self.variant, limit)
+            self._make_room_for_tensorstore()
+            limit = runtime.engine.prefix_limit
+            prefixes, messages = saved_state.load(
+                user_path(folder), runtime.checkpoint, runtime.spec, self.variant, limit, self._known_saves
+            )
             runtime.engine.prefixes.hold(prefixes)
         return messages
 
@@ -284,8 +291,8 @@ class Model:
                 raise K3Error(f"The ranking names an expert of layer {layer} that this model does not have.")
         self.runtime.runner.weights.preferred = preferred
 
-    def _make_room_for_orbax(self) -> None:
-        self.runtime.planner.reserved["orbax"] = LIBRARY_BYTES
+    def _make_room_for_tensorstore(self) -> None:
+        self.runtime.planner.reserved["tensorstore"] = LIBRARY_BYTES
         self.runtime.runner.weights.release()
 
     def _captures(self, request: Request, capture: CaptureLike) -> CaptureRecorder | None:

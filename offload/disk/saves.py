@@ -2,23 +2,23 @@
 
 import contextlib
 import json
-import re
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.disk.writing import sync_path
+from kimi_k3.offload.disk.array_store import read_arrays, write_arrays
+from kimi_k3.offload.disk.writing import make_private, sync_path, write_failure
 
-LIBRARY_BYTES = 200_000_000  # orbax and tensorstore at work
+LIBRARY_BYTES = 200_000_000  # tensorstore at work
 CHECKSUMS = "checksums"  # a key that is added to the record. The first release's saves lack it
+STAGING = "kimi-k3-staging"
+RECORD = Path("record", "metadata")
 
 
 class Damaged(K3Error):
@@ -26,63 +26,70 @@ class Damaged(K3Error):
 
 
 class Saves:
-    def __init__(self, folder: Path, version: int) -> None:
-        """`version` is the latest that a record may have."""
-        self._folder, self._version = folder.absolute(), version
+    def __init__(self, folder: Path, version: int, private: bool = False) -> None:
+        """`version` is the latest that a record may have. A `private` save is for its owner's eyes alone."""
+        self._folder = folder.absolute()
+        self._version = version
+        self._private = private
 
     def latest(self) -> int:
         """The number that names the latest save, or 0 if there is none."""
         return max((int(step.name) for step in self._folder.glob("*") if step.name.isdecimal()), default=0)
 
     def save(self, record: dict[str, Any], arrays: list[Any]) -> None:
-        """Orbax syncs nothing. So it writes beside the last save, which goes only once the new one is on the drive."""
-        staging, step = self._folder / "tmp", self.latest() + 1
-        record = record | {CHECKSUMS: {"record": _record_checksum(record), "arrays": list(map(checksum, arrays))}}
+        """It is written beside the last save, which goes only once the new one is on the drive."""
+        staging = self._folder / STAGING
+        record = record | {CHECKSUMS: {"record": crc32(canonical(record)), "arrays": list(map(checksum, arrays))}}
         try:
+            self._folder.mkdir(0o700 if self._private else 0o777, parents=True, exist_ok=True)
+            if self._private:
+                make_private(self._folder)
             shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir(parents=True)
-            with plain_path(staging) as folder:
-                _write(folder, step, record, arrays)
-            for path in staging.rglob("*"):
-                sync_path(path)
-            (staging / str(step)).rename(saved := self._folder / str(step))
+            self._write(staging, record, arrays)
+            saved = staging.rename(self._folder / str(self.latest() + 1))
             sync_path(self._folder)
-        except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError
-            raise K3Error(f"Cannot save in {self._folder}: {error!s:.200}") from error
-        for other in self._folder.iterdir():
-            if other != saved and (other.name.isdecimal() or "tmp" in other.name):
-                shutil.rmtree(other, ignore_errors=True)
+            for earlier in [path for path in self._folder.iterdir() if path != saved and _is_ours(path)]:
+                with contextlib.suppress(OSError):  # renamed, so that what a kill leaves of it is still known as ours
+                    shutil.rmtree(earlier.rename(staging))
+        except OSError as error:
+            kept = " The last save is kept." * bool(self.latest())
+            raise K3Error(f"Cannot save in {self._folder}: {write_failure(error)}{kept}") from error
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def _write(self, staging: Path, record: dict[str, Any], arrays: list[Any]) -> None:
+        staging.mkdir(0o700 if self._private else 0o777)
+        (staging / RECORD).parent.mkdir()
+        (staging / RECORD).write_text(json.dumps(record))
+        if arrays:
+            write_arrays(staging / "arrays", arrays)
+        for path in [*staging.rglob("*"), staging]:
+            if self._private:
+                make_private(path)
+            sync_path(path)
 
     def record(self) -> dict[str, Any] | None:
         return self._read_record()[0] if self.latest() else None
 
     def arrays(self) -> Iterator[NDArray[Any]]:
-        """One at a time, from orbax's own store.
-
-        Orbax would read them all at once, and if one failed it would close its event loop under the others.
-        """
-        import tensorstore
-
+        """One at a time."""
         _, checksums = self._read_record()
-        with self._reading(), plain_path(self._folder / str(self.latest()) / "arrays") as folder:
-            about = json.loads((folder / "_METADATA").read_bytes())
-            # The first release left only the writer's own store, and no merged one, under a path with `[` in it.
-            written = next(folder.glob("ocdbt.process_*"), folder)
-            store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{written}/"}}
-            base, driver = tensorstore.KvStore.open(store).result(), "zarr3" if about["use_zarr3"] else "zarr"
-            for number, stored in enumerate(checksums or [None] * len(about["tree_metadata"])):
-                opened = tensorstore.open({"driver": driver}, kvstore=base / f"arrays.{number}/", read=True).result()
-                array = opened.read().result()
-                if stored is not None and stored != checksum(array):
+        with self._reading():
+            arrays = read_arrays(self._folder / str(self.latest()) / "arrays")
+            if checksums is None:
+                yield from arrays
+                return
+            for array, stored in zip(arrays, checksums, strict=True):
+                if stored != checksum(array):
                     raise ValueError("an array does not match its checksum.")
                 yield array
 
     def _read_record(self) -> tuple[dict[str, Any], list[int] | None]:
         with self._reading():
-            record = dict(json.loads((self._folder / str(self.latest()) / "record" / "metadata").read_bytes()))
+            record = dict(json.loads((self._folder / str(self.latest()) / RECORD).read_bytes()))
             if record.get("version", self._version) > self._version:
                 raise K3Error(f"{self._folder} is of a later version than {self._version}. Upgrade kimi-k3-jax.")
-            if (checksums := record.pop(CHECKSUMS, None)) and checksums["record"] != _record_checksum(record):
+            if (checksums := record.pop(CHECKSUMS, None)) and checksums["record"] != crc32(canonical(record)):
                 raise ValueError("its record does not match its checksum.")
             return record, checksums and list(checksums["arrays"])
 
@@ -94,15 +101,14 @@ class Saves:
             raise Damaged(f"{self._folder} is damaged: {error!s:.200}") from error
 
 
-@contextlib.contextmanager
-def plain_path(folder: Path) -> Iterator[Path]:
-    """The folder, by a link if need be. Orbax takes its path for a pattern, and tensorstore for an address."""
-    if re.fullmatch(r"[\w/.-]+", str(folder), re.ASCII) and "/." not in str(folder):
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        (link := Path(scratch, "folder")).symlink_to(folder.absolute())
-        yield link
+def _is_ours(path: Path) -> bool:
+    """A save; or what a kill left when orbax wrote them, which it did in `tmp` or under a name of its own."""
+    if path.is_symlink() or not path.is_dir():
+        return False
+    if path.name == "tmp":
+        return all(map(_is_ours, path.iterdir()))
+    step, _, suffix = path.name.partition(".")
+    return step.isdecimal() and (suffix.startswith("orbax-checkpoint-tmp") or (not suffix and (path / RECORD).exists()))
 
 
 def checksum(array: Any) -> int:
@@ -110,17 +116,6 @@ def checksum(array: Any) -> int:
     return crc32(array.reshape(-1).view(np.uint8).data, crc32(f"{array.dtype}{array.shape}".encode()))
 
 
-def _record_checksum(record: dict[str, Any]) -> int:
-    return crc32(json.dumps(json.loads(json.dumps(record)), sort_keys=True).encode())
-
-
-def _write(folder: Path, step: int, record: dict[str, Any], arrays: list[Any]) -> None:
-    import orbax.checkpoint as orbax  # slow to import
-
-    options: dict[str, Any] = {"enable_async_checkpointing": False, "create": False}
-    if jax.process_count() > 1:  # keep orbax from waiting for the others; this works only on process 0
-        own = jax.process_index()
-        options["multiprocessing_options"] = orbax.options.MultiprocessingOptions(own, {own}, str(own))
-    items = {"arrays": orbax.args.StandardSave({"arrays": arrays})} if arrays else {}
-    with orbax.CheckpointManager(folder, options=orbax.CheckpointManagerOptions(**options)) as manager:
-        manager.save(step, args=orbax.args.Composite(record=orbax.args.JsonSave(record), **items))
+def canonical(record: dict[str, Any]) -> bytes:
+    """The same before a record is saved and after it is read."""
+    return json.dumps(json.loads(json.dumps(record)), sort_keys=True).encode()

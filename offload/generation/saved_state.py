@@ -1,6 +1,7 @@
 """The prefix cache on the disk, to be loaded by another process that runs the same model and variant."""
 
 import contextlib
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -16,9 +17,11 @@ from kimi_k3 import kda
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.disk.locks import exclusive, owning
-from kimi_k3.offload.disk.saves import Saves
+from kimi_k3.offload.disk.saves import Damaged, Saves, canonical
 from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.disk.writing import make_private, require_empty, write_failure
 from kimi_k3.offload.generation.prefix_cache import Prefix, Span, arrays_of
+from kimi_k3.offload.generation.shown_images import image_digests, require_same_images
 from kimi_k3.offload.runner.spec import RunSpec, Variant
 
 FORMAT, VERSION = "kimi-k3-state", 2
@@ -31,12 +34,13 @@ _owned: set[Path] = set()
 def claim(folder: Path) -> None:
     """Make the folder, or refuse it now rather than after the work that was to be saved in it."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / LOCK).exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
-            raise K3Error(f"{folder} is not empty, and holds no saved state. Choose another folder.")
-        (folder / LOCK).open("a").close()
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not (folder / LOCK).exists():
+            require_empty(folder, "saved state")
+        for lock in (LOCK, OWNER):
+            os.close(os.open(folder / lock, os.O_WRONLY | os.O_CREAT, 0o600))
     except OSError as error:
-        raise K3Error(f"Cannot write to the folder {folder}: {error.strerror}.") from error
+        raise K3Error(f"Cannot write to the folder {folder}: {write_failure(error)}") from error
 
 
 @contextlib.contextmanager
@@ -58,7 +62,14 @@ def holds_state(folder: Path) -> bool:
     return bool(Saves(folder / STEPS, VERSION).latest())
 
 
-def save(folder: Path, model: Checkpoint, variant: Variant, prefixes: list[Prefix], messages: Any) -> None:
+def save(
+    folder: Path, model: Checkpoint, variant: Variant, prefixes: list[Prefix], messages: Any, known: set[str]
+) -> None:
+    """`known` has the digests of the saves that this model has loaded or written. No other is replaced."""
+    try:
+        json.dumps(messages)
+    except (TypeError, ValueError) as error:
+        raise K3Error(f"The messages cannot be saved as JSON: {error}. Give images by their paths.") from error
     arrays = {key: array for key, array in arrays_of(prefixes).items() if array.size}
     numbers = {key: number for number, key in enumerate(arrays)}
 
@@ -75,26 +86,57 @@ def save(folder: Path, model: Checkpoint, variant: Variant, prefixes: list[Prefi
         "crc32": [crc32(array.data) for array in raw],
         "prefixes": [[listed(part) for part in (p.key, p.logits, *p.layers)] for p in prefixes],
         "layouts": [prefix.layout for prefix in prefixes],
-        "messages": messages,
     }
-    try:
-        json.dumps(messages)
-    except (TypeError, ValueError) as error:
-        raise K3Error(f"The messages cannot be saved as JSON: {error}. Give images by their paths.") from error
     with owning_folder(folder), exclusive(folder / LOCK, f"using {folder}"):
-        Saves(folder / STEPS, VERSION).save(record, raw)
+        saves = Saves(folder / STEPS, VERSION, private=True)
+        earlier = _replaceable_record(folder, saves, known)
+        if messages is None or messages == earlier.get("messages"):
+            record |= {"messages": earlier.get("messages"), "images": earlier.get("images", {})}
+        else:
+            record |= {"messages": messages, "images": image_digests(messages)}
+        _keep_others_out(folder)
+        known.add(_digest(record))
+        saves.save(record, raw)
+
+
+def _replaceable_record(folder: Path, saves: Saves, known: set[str]) -> dict[str, Any]:
+    try:
+        record = saves.record()
+    except Damaged as error:
+        raise K3Error(f"{error} It is left as it is. Choose another folder.") from error
+    if record is not None and _digest(record) not in known:
+        raise K3Error(
+            f"{folder} holds saved state that this model has not loaded, and saving would erase it. "
+            "Go on from it with load_state, or choose another folder."
+        )
+    return record or {}
+
+
+def _digest(record: dict[str, Any]) -> str:
+    return hashlib.sha256(canonical(record)).hexdigest()
+
+
+def _keep_others_out(folder: Path) -> None:
+    """An earlier release left all of it open. A folder in which the user has files too keeps its permissions."""
+    for lock in (LOCK, OWNER):
+        make_private(folder / lock)
+    if {entry.name for entry in folder.iterdir()} <= {LOCK, OWNER, STEPS}:
+        make_private(folder)
 
 
 def load(
-    folder: Path, model: Checkpoint, spec: RunSpec, variant: Variant, limit_bytes: int
+    folder: Path, model: Checkpoint, spec: RunSpec, variant: Variant, limit_bytes: int, known: set[str]
 ) -> tuple[list[Prefix], Any]:
     with exclusive(folder / LOCK, f"using {folder}") if os.access(folder / LOCK, os.W_OK) else contextlib.nullcontext():
-        return _load(folder, model, spec, variant, limit_bytes)
+        prefixes, record = _load(folder, model, spec, variant, limit_bytes)
+    require_same_images(record["messages"], record.get("images", {}))
+    known.add(_digest(record))
+    return prefixes, record["messages"]
 
 
 def _load(
     folder: Path, model: Checkpoint, spec: RunSpec, variant: Variant, limit_bytes: int
-) -> tuple[list[Prefix], Any]:
+) -> tuple[list[Prefix], dict[str, Any]]:
     saves = Saves(folder / STEPS, VERSION)
     if not (record := saves.record()) or record.get("format") != FORMAT:
         raise K3Error(f"{folder} holds no saved state.")
@@ -130,4 +172,4 @@ def _load(
         spans = record["layouts"][number] if "layouts" in record else [(len(arrays[key]), False)]
         layout, states = tuple(Span(*span) for span in spans), [layer(*item) for item in enumerate(layers)]
         prefixes.append(Prefix(arrays[key], spec, layout, states, arrays[logits[0]] if logits else None))
-    return prefixes, record["messages"]
+    return prefixes, record

@@ -9,6 +9,7 @@ from tiny import all_tensors, close, quiet
 
 from kimi_k3 import Config, K3Error, forward
 from kimi_k3.experiments.nano.conversations import conversation
+from kimi_k3.experiments.nano.corpus import build_corpus
 from kimi_k3.experiments.nano.recipe import Recipe
 from kimi_k3.experiments.nano.train import TOKENS_FILE, train
 from kimi_k3.experiments.nano.vocabulary import write_tokenizer
@@ -59,3 +60,16 @@ def test_the_exported_files_are_the_model_that_was_trained(corpus, tmp_path):
     export(raw, parameters, tmp_path)
     trained = jax.jit(lambda parameters: forward(config, as_weights(config, parameters), ids).logits)(parameters)
     close(quiet(tmp_path).logits(ids).logits, trained, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["k3-nano/config.json", "tiktoken.model", "manifest.json", "run.json"])
+def test_neither_a_corpus_nor_a_run_is_written_over_a_users_files(corpus, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("kimi_k3.experiments.nano.corpus.unpack", None)
+    monkeypatch.setattr("kimi_k3.experiments.nano.train.initialize", None)
+    (mine := tmp_path / "out" / name).parent.mkdir(parents=True)
+    mine.write_text("mine")
+    with pytest.raises(K3Error, match="is not empty"):
+        train(corpus, tmp_path / "out", SHORT)
+    with pytest.raises(K3Error, match="is not empty"):
+        build_corpus(tmp_path / "out", tmp_path / "downloads")
+    assert [path for path in (tmp_path / "out").rglob("*") if path.is_file()] == [mine]
