@@ -43,6 +43,14 @@ def require_same_files(files: list[Listed], folders: list[Path], terminal: Termi
     return {file.name: File(path).stamp() for file, path in found.items() if not _is_small(file)}
 
 
+def require_no_other_shards(install: Install, folders: list[Path], terminal: Terminal) -> None:
+    """Check folders before they join an install, where a file with a shard's name would be taken for that shard."""
+    shards = [entry for entry in install.ledger.entries().values() if not _is_small(entry)]
+    for folder in folders:
+        found = (entry for entry in shards if (folder / entry.name).is_file())
+        require_same_files([e for e in found if File(folder / e.name).stamp() != e.stamp], [folder], terminal)
+
+
 def _is_small(file: Listed) -> bool:
     name = file.name
     return "/" not in name and name.isprintable() and name.endswith(SMALL_FILES) and file.size <= MAX_FILE_BYTES
@@ -68,7 +76,7 @@ def fetch_small_files(install: Install) -> list[Entry]:
                 kept = shutil.copyfile(path, install.folder / PRIVATE / f"{name}.{time.strftime('%Y%m%d-%H%M%S')}")
                 logging.warning("%s differs from the hub's, and is replaced. It is kept as %s.", path, kept)
             fetched.replace(path)
-        install.ledger.update(name, role="small")
+        install.ledger.update(name, role="small", stamp=File(path).stamp())
     shutil.rmtree(staging, ignore_errors=True)
     if "config.json" not in entries:
         raise K3Error(f"{install.repository.id} has no config.json, so it is not a checkpoint.")
@@ -83,6 +91,7 @@ def take_stock(install: Install, shards: list[Entry], terminal: Terminal) -> Non
     unchecked = {}
     for entry in shards:
         if partial := install.partial(entry.name):
+            require_free_name(install, entry, partial)
             if partial.stat().st_size != entry.size:
                 _reopen(install, entry, partial)
         elif path := install.whole(entry.name) or install.repository.cached(entry):
@@ -102,13 +111,23 @@ def take_stock(install: Install, shards: list[Entry], terminal: Terminal) -> Non
             install.ledger.update(entry.name, role="shard")
 
 
+def require_free_name(install: Install, entry: Entry, partial: Path) -> None:
+    """A file that has the name which a partial shard will take is the user's, and must not be lost."""
+    if (whole := partial.parents[1] / entry.name).exists() and not integrity.matches(entry, whole):
+        raise _not_the_hubs(install, whole)
+
+
+def _not_the_hubs(install: Install, path: Path) -> K3Error:
+    return K3Error(
+        f"{path} is not the file that {install.repository.id} has at {install.repository.commit:.12}. "
+        "Move it away to have it fetched, or give another --dir or --revision."
+    )
+
+
 def _require_ours(install: Install, entry: Entry, path: Path) -> None:
-    """A file that the user brought is never overwritten."""
-    if entry.role is None:
-        raise K3Error(
-            f"{path} is not the file that {install.repository.id} has at {install.repository.commit:.12}. "
-            "Move it away to have it fetched, or give another --dir or --revision."
-        )
+    """A file that the user brought is never overwritten. Ours is one whose hash has matched before."""
+    if entry.role is None or (entry.stamp is None and not entry.repairs):
+        raise _not_the_hubs(install, path)
     logging.warning("%s is damaged, and will be repaired.", path)
 
 
@@ -118,7 +137,8 @@ def _demote(install: Install, entry: Entry, path: Path) -> None:
     if not path.is_symlink():
         folder = path.parents[len(Path(entry.name).parts) - 1]
         _reopen(install, entry, path.replace(install.partial_path(folder, entry.name)))
-    (install.folder / entry.name).unlink(missing_ok=True)
+    if (link := install.folder / entry.name).is_symlink():
+        link.unlink()
 
 
 def _reopen(install: Install, entry: Entry, partial: Path) -> None:

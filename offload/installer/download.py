@@ -74,6 +74,8 @@ def download(
             open_checkpoint(model)
             return survey(model)
         with exclusive(install.folder / PRIVATE / "download.lock", f"downloading into {install.folder}"):
+            known = [folder.resolve() for folder in install.folders]
+            adoption.require_no_other_shards(install, [folder for folder in given if folder not in known], terminal)
             _configure(install, given, connections, retry_seconds)
             _Download(install, stream or bool(share), UNBOUNDED if share else limit, share, terminal).run()
     return survey(install.folder)
@@ -253,6 +255,7 @@ class _Download:
             return
         for last_try in (False, False, True):
             if integrity.matches(entry, partial := install.path(entry.name)):
+                adoption.require_free_name(install, entry, partial)
                 install.promote(entry, partial)
                 return
             integrity.condemn(install, entry, wrong := integrity.damaged_parts(install, entry.name) or parts)

@@ -116,13 +116,25 @@ def open_shard(install: Install, name: str) -> File:
         if entry.stamp == DAMAGED:
             raise K3Error(f"{install.path(name)} is damaged. {install.cure()}")
         if not (shard := WholeShard(install, entry)).is_untouched() and not ledger.overlapping(name, 0, 1):
-            message = "%s has been touched since its hash was checked, and is used as it is. %s"
-            logging.log_first_n(logging.WARNING, message, 3, shard.path, install.cure())
+            _require_hash(install, entry, shard)
         return shard
     lacking = ledger.parts("file = ? AND state != ? AND expert IS NULL LIMIT 1", name, State.PRESENT)
     if lacking or not ledger.setting("stream") or not ledger.overlapping(name, 0, 1):
         raise K3Error(f"The download of {name} is unfinished, or needs repair. {install.cure()}")
     return PartialShard(install, entry)
+
+
+def _require_hash(install: Install, entry: Entry, shard: WholeShard) -> None:
+    """A shard that we did not fetch has no checksums of its parts, so after each change all of it is checked."""
+    setting = f"checked {entry.name}"
+    stamp = shard.stamp()
+    if install.ledger.setting(setting) == stamp:
+        return
+    logging.log_first_n(logging.WARNING, "%s has been touched, so its hash is checked again.", 3, shard.path)
+    if not integrity.matches(entry, shard.path):
+        raise K3Error(f"{shard.path} differs from the hub's. {install.cure()}")
+    with contextlib.suppress(K3Error):  # a read-only install is checked each time
+        install.ledger.configure(**{setting: stamp})
 
 
 def warn_of_fetches(install: Install, hosts: Hosts, choices: list[int]) -> None:

@@ -59,8 +59,12 @@ def test_a_partial_shard_that_is_made_again(hub):
         model.logits(ids("prompt5"))
 
 
-def test_an_adopted_shard_that_was_touched_is_named(hub, folder, caplog):
+def test_an_adopted_shard_that_was_touched_is_checked_once_and_refused_if_it_differs(hub, folder, caplog):
     install(dir=folder)
+    shard(folder, 2).touch()
+    for _ in "12":
+        open_checkpoint(ID)
+    assert caplog.text.count(f"{shard(folder, 2)} has been touched") == 1
     flip(shard(folder, 2), 60_000)
-    open_checkpoint(ID)
-    assert f"{shard(folder, 2)} has been touched" in caplog.text
+    with pytest.raises(K3Error, match=f"{shard(folder, 2)} differs from the hub's"):
+        open_checkpoint(ID)

@@ -5,9 +5,11 @@ import pytest
 from command import kimi
 from hub import ID
 from installs import EXPERT_BYTES, SHARDS, assert_release, assert_same_bits, install, routed, streaming, zero
-from tiny import K3, ids, quiet
+from tiny import K3, flip, ids, quiet
 
 from kimi_k3 import K3Error
+from kimi_k3.offload.disk.files import File
+from kimi_k3.offload.installer.install import Install
 from kimi_k3.offload.installer.streaming import WholeShard
 
 
@@ -75,3 +77,33 @@ def test_shards_in_several_folders_of_the_users_own(folder, tmp_path):
     assert doctor(model=f"{other}:{folder}")["whole_shards"] == 12
     assert_same_bits(f"{other}:{folder}")
     assert "no hashes to check against" in kimi("doctor", "--model", K3, "--deep").err
+
+
+@pytest.mark.parametrize("place", ["a folder that is added", "a partial shard's name", "an unfetched shard's name"])
+def test_a_users_file_with_a_shards_name_is_not_repaired(hub, tmp_path, place):
+    first, added = tmp_path / "first", tmp_path / "added"
+    install(dir=first, stream=place != "a folder that is added")
+    if place == "an unfetched shard's name":
+        Install.find(first).partial(SHARDS[2]).unlink()
+    added.mkdir()
+    mine = (added if place == "a folder that is added" else first) / SHARDS[2]
+    mine.write_text("another model's")
+    with pytest.raises(K3Error, match=r"Move (it|them) away"):
+        install(dir=[first, added])
+    assert mine.read_text() == "another model's"
+    if place == "a folder that is added":
+        assert_same_bits(first)
+    mine.unlink()
+    install(dir=[first, added])
+    assert_release(first)
+
+
+def test_a_config_that_changed_without_a_write_is_refused_as_damaged(hub, home, monkeypatch):
+    install()
+    path = home / "models" / ID / "config.json"
+    before = File(path).stamp()
+    flip(path, path.read_bytes().index(b"1e-05") + 4)
+    with monkeypatch.context() as patch:
+        patch.setattr(File, "stamp", lambda *_: before)  # decay leaves a file's times alone
+        with pytest.raises(K3Error, match=r"config\.json is damaged. Run `kimi-k3 download"):
+            quiet(ID)
