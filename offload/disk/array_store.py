@@ -33,7 +33,7 @@ def write_arrays(folder: Path, arrays: Sequence[Any]) -> None:
         for number, array in enumerate(map(np.asarray, arrays)):
             stored = tensorstore.open(
                 {"driver": "zarr", "metadata": {"compressor": COMPRESSOR}, "store_data_equal_to_fill_value": True},
-                kvstore=store / f"arrays.{number}/",
+                kvstore=_place(store, number),
                 dtype=array.dtype,
                 shape=array.shape,
                 create=True,
@@ -59,7 +59,7 @@ def read_arrays(folder: Path) -> Iterator[NDArray[Any]]:
         store = tensorstore.KvStore.open(_store(next(path.glob("ocdbt.process_*"), path))).result()
         spec = {"driver": "zarr3" if about["use_zarr3"] else "zarr"}
         for number in range(len(about["tree_metadata"])):
-            yield tensorstore.open(spec, kvstore=store / f"arrays.{number}/", read=True).result().read().result()
+            yield tensorstore.open(spec, kvstore=_place(store, number), read=True).result().read().result()
 
 
 @contextmanager
@@ -75,6 +75,11 @@ def plain_path(folder: Path) -> Iterator[Path]:
 
 def _store(folder: Path) -> dict[str, Any]:
     return {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}
+
+
+def _place(store: Any, number: int) -> Any:
+    """As a spec, since `open` of an older tensorstore takes no open store."""
+    return (store / f"arrays.{number}/").spec(retain_context=True)
 
 
 def _leaf(number: int) -> dict[str, Any]:
