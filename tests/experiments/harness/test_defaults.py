@@ -61,6 +61,16 @@ def test_the_commands_seed(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_our_flags_keep_the_model_args_of_a_config_file(tmp_path, monkeypatch):
+    (config := tmp_path / "run.yaml").write_text("tasks: [sampled.yaml]\nmodel_args: {top_k: 2}")
+    monkeypatch.chdir("seed")
+    run = kimi("eval", "--config", config, "--model", "k3-nano", "--seed", 1, "--output_path", tmp_path)
+    assert run.status == 0, run.err
+    [results] = tmp_path.rglob("results*.json")
+    assert json.loads(results.read_text())["config"]["variant"]["top_k"] == 2
+
+
+@pytest.mark.slow
 def test_a_long_prompt_is_scored_whole(caplog):
     river, candle = answers(task("long"))
     assert river != candle and "cuts" not in caplog.text
