@@ -1,6 +1,5 @@
 """Every stored format, under names that some library takes for a pattern, an address or bad text."""
 
-import contextlib
 import os
 import shutil
 
@@ -70,11 +69,13 @@ def test_a_resumed_sweep_and_logits(place, tmp_path, monkeypatch):
     assert not verify(K3, against=place / "new" / "logits", out=place / "verify", max_kl=1e-6).summary["failures"]
 
 
-def test_a_save_that_the_first_release_made_under_a_bracket_is_read(tmp_path, monkeypatch):
+def test_a_save_that_the_first_release_made_under_a_bracket_is_read(tmp_path):
     """It gave orbax the path as it was."""
-    with monkeypatch.context() as patch:
-        patch.setattr(saves, "plain_path", contextlib.nullcontext)
-        saves.Saves(tmp_path / "a[1]", 1).save({}, [ids()])
+    import orbax.checkpoint as orbax
+
+    items = {"record": orbax.args.JsonSave({}), "arrays": orbax.args.StandardSave({"arrays": [ids()]})}
+    with orbax.CheckpointManager(tmp_path / "a[1]") as manager:
+        manager.save(1, args=orbax.args.Composite(**items))
     assert [array.tolist() for array in saves.Saves(tmp_path / "a[1]", 1).arrays()] == [ids().tolist()]
 
 

@@ -24,7 +24,7 @@ from kimi_k3.offload.memory.planner import Planner, Workload
 from kimi_k3.offload.runner.selection import edit_bytes
 from kimi_k3.offload.runner.spec import RunSpec
 
-LIBRARY_BYTES = 350_000_000  # orbax, pyarrow and matplotlib at work
+LIBRARY_BYTES = 350_000_000  # tensorstore, pyarrow and matplotlib at work
 RESULT_BYTES = 200  # of a token, while an arm's figures are made
 
 Pending = NDArray[np.bool_]  # [arms, documents]

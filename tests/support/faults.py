@@ -1,7 +1,7 @@
 """Kill a job, or fail one of its writes, at a chosen step; then run it again, and compare with an undisturbed run.
 
 A step is any call from Python that changes a file or a folder, a sync, or a statement that changes the ledger.
-What tensorstore writes for orbax lies between two steps. As a benchmark: `python -P tests/support/faults.py 1000`.
+What tensorstore writes lies between two steps. As a benchmark: `python -P tests/support/faults.py 1000`.
 """
 
 import contextlib
@@ -155,7 +155,7 @@ def trial(job, folder, mode, at):
 
     if mode == "kill":
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["kimi_k3.app.main", "orbax.checkpoint", "tensorstore"])
+        context.set_forkserver_preload(["kimi_k3.app.main", "tensorstore"])
         (child := context.Process(target=run, args=(job, folder, mode, at))).start()
         child.join()
         assert child.exitcode in (0, -signal.SIGKILL)
