@@ -132,7 +132,7 @@ class ResumableRun:
         deliver(tables, self._hosts, self._store, layer, wave.documents.start, wave.arms[0])
         if self._hosts.tell(time.monotonic() - self._saved_at >= SAVE_SECONDS)[0]:
             place = {"first": wave.documents.start, "stop": wave.documents.stop, "layer": layer + 1, "arms": wave.arms}
-            self._save(place, streams.arrays_of(captured, on_host=self._hosts.count > 1))
+            self._save(place, streams.arrays_of(captured))
 
     def _has_streams(self) -> bool:
         index, same = self._hosts.index, self.progress.get("shares", [1, 1]) == self._ranks

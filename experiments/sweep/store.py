@@ -183,7 +183,7 @@ class Store:
         return Saves(self._work / "state", VERSION)
 
     def streams_file(self, process: int, save: str | None) -> Path:
-        """Where a process other than the first saves its streams. Orbax would need a folder that all hosts share."""
+        """Where a process other than the first saves its streams. The hosts need not share a folder."""
         return self._work / f"process{process}-{save}.safetensors"
 
     def save_streams(self, process: int, save: str, arrays: list[Any]) -> None:

@@ -15,10 +15,9 @@ def saved_sites(sites: frozenset[str]) -> list[str]:
     return ["block_sum", "block_bank", *["mlp_in"] * ("lookahead_ids" in sites)]
 
 
-def arrays_of(captured: dict[Chunk, Captures], on_host: bool) -> list[Any]:
-    """With several processes they go `on_host`, since orbax would take each one's JAX arrays for parts of a whole."""
+def arrays_of(captured: dict[Chunk, Captures]) -> list[Any]:
     arrays = (values[site] for chunk, values in captured.items() for site in saved_sites(chunk.capture))
-    return [np.asarray(array) if on_host else array for array in arrays if array.size]
+    return [array for array in arrays if array.size]
 
 
 def next_of(saved: Iterator[Any], config: Config, chunk: Chunk) -> Captures:
