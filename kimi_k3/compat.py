@@ -2,12 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import jax
 import jax.experimental
+import jax.extend
+import numpy as np
+from numpy.typing import NDArray
+
+CALLS = "jit pjit closed_call core_call remat2 checkpoint custom_jvp_call custom_vjp_call custom_vjp_call_jaxpr"
 
 
 def allow_float64(allowed: bool) -> AbstractContextManager[Any]:
@@ -33,6 +39,47 @@ def put_like(values: Any, like: jax.Array) -> jax.Array:
 
 def run_jaxpr(jaxpr: Any, constants: Any, *arguments: Any) -> list[Any]:
     return jax.core.eval_jaxpr(jaxpr, list(constants), *arguments)
+
+
+def is_literal(variable: Any) -> bool:
+    return isinstance(variable, jax.extend.core.Literal)
+
+
+def inner_jaxpr(primitive: str, params: dict[str, Any]) -> Any:
+    """What a primitive calls with its operands, or None if it is not a plain call."""
+    keys = ("jaxpr", "call_jaxpr", "fun_jaxpr") if primitive in CALLS.split() else ()
+    return next((params[key] for key in keys if key in params), None)
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def as_numpy(array: Any) -> NDArray[Any]:
+    """Random keys become their integers."""
+    is_key = isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(array) if is_key else array)
+
+
+@contextmanager
+def quiet_callbacks() -> Iterator[None]:
+    """JAX logs a callback's failure with its traceback, as well as raising it."""
+    logger = logging.getLogger("jax._src.callback")
+    was_disabled = logger.disabled
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def count_programs() -> int:
+    """The compiled programs that the process holds on the default back end."""
+    return len(jax.extend.backend.get_backend().live_executables())
 
 
 def shard_map(function: Callable[..., Any], **placement: Any) -> Callable[..., Any]:

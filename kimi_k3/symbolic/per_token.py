@@ -1,0 +1,135 @@
+"""Whether a function treats each token by itself, as it must where its rows are a padded chunk or one decoded token.
+
+It does if the rows of its result move along with those of its arguments, and the first is what that row gives alone.
+On symbols, which differ in every element, that is a proof. Numbers decide only what symbols cannot follow.
+"""
+
+import contextlib
+import functools
+import hashlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kimi_k3.errors import K3Error
+from kimi_k3.symbolic.interpreter import Interpreter, TooMuchWork
+from kimi_k3.symbolic.staged import Staged, are_equal, differ
+from kimi_k3.symbolic.values import Hashes, moved
+
+MOST_ELEMENTS = 1 << 22  # of a symbolic array; a wider value gets fewer rows
+WIDEST = 1 << 27  # elements for a token. A chunk of more would take 64 GB, so the function cannot run
+LONG_ROWS = 1031  # more than a chunk has, for what begins only at a later row, as `value.at[600:]` does
+MOST_WORK_FOR_LONG = 500
+PROBED_ROWS = 8  # that are also run alone
+
+_passed: deque[str] = deque(maxlen=4096)
+
+
+def require_per_token(
+    stage: Callable[[int], Staged], rows: int, digest: str, experts: int, layers: Sequence[int], name: str, cure: str
+) -> None:
+    """`stage` traces the function for a number of rows. `digest` is of its program for `rows`, with the arrays."""
+    stage = functools.cache(stage)
+    if stage(1).widest > WIDEST:
+        return
+    check = _Check(stage, rows, experts, layers)
+    if (key := check.key(digest)) in _passed:
+        return
+    if not check.passes():
+        raise K3Error(
+            f"{name} does not treat each token by itself: its result for a token depends on the other rows, on the "
+            "index of its row, or on how many rows there are. The paged model gives it a padded chunk of the prompt, "
+            f"or one decoded token, so the result would be wrong. {cure} `forward`, for a model that fits in memory, "
+            "takes any function."
+        )
+    _passed.append(key)
+
+
+class _Check:
+    def __init__(self, stage: Callable[[int], Staged], rows: int, experts: int, layers: Sequence[int]) -> None:
+        self._stage = stage
+        self._experts = experts
+        self._layers = layers
+        most_rows = max(4, MOST_ELEMENTS // stage(1).widest)
+        self._rows = min(rows, most_rows)
+        self._long_rows = min(LONG_ROWS, most_rows)
+        self._integers: set[int] = set()
+        self._arithmetic: dict[int, set[Any]] = {}  # by rows
+        self._is_complete = True
+        self._work = 0
+
+    def key(self, digest: str) -> str:
+        """Of all that `passes` looks at."""
+        key = hashlib.sha256(f"{digest} {self._experts} {self._long_rows}".encode())
+        with contextlib.suppress(TooMuchWork):
+            key.update(b"".join(hashes.tobytes() for hashes in self._hashes(1)))
+        if self._can_trace(self._long_rows):
+            key.update(str(self._stage(self._long_rows).jaxpr).encode())
+        return key.hexdigest()
+
+    def passes(self) -> bool:
+        try:
+            first = self._first_of_like_rows(self._rows)
+            if first is None:
+                return False
+            is_long = self._long_rows > self._rows and self._work < MOST_WORK_FOR_LONG
+            if is_long and self._can_trace(self._long_rows) and self._first_of_like_rows(self._long_rows) is None:
+                return False
+            if are_equal(first, self._hashes(1)):
+                return self._is_complete or self._passes_on_numbers()
+            # One row may get the same arithmetic in another order, as from `einsum`. Nearly as many rows do not.
+            if self._arithmetic[1] != self._arithmetic[self._rows]:
+                return False
+            nearby = filter(self._can_trace, (self._rows - 1, self._rows + 1))
+            if not any(are_equal(first, [hashes[:1] for hashes in self._hashes(rows)]) for rows in nearby):
+                return False
+        except TooMuchWork:
+            pass
+        return self._passes_on_numbers()
+
+    def _can_trace(self, rows: int) -> bool:
+        with contextlib.suppress(Exception):
+            return bool(self._stage(rows))
+        return False
+
+    def _hashes(self, rows: int, shift: int = 0) -> list[Hashes]:
+        """Of the result, for arguments whose rows are rolled by `shift`."""
+        interpreter = Interpreter()
+        staged = self._stage(rows)
+        symbols = [moved(functools.partial(_rolled, shift), value) for value in staged.symbols(self._experts)]
+        hashes = staged.hashes(interpreter, symbols)
+        self._integers |= interpreter.integers
+        self._arithmetic[rows] = interpreter.arithmetic
+        self._is_complete &= interpreter.is_complete
+        self._work = interpreter.work
+        return hashes
+
+    def _first_of_like_rows(self, rows: int) -> list[Hashes] | None:
+        """The result's first row, if each of the others is the same function of the rows at and around it."""
+        result = self._hashes(rows)
+        are_alike = are_equal([_rolled(1, hashes) for hashes in result], self._hashes(rows, shift=1))
+        return [hashes[:1].copy() for hashes in result] if are_alike else None
+
+    def _passes_on_numbers(self) -> bool:
+        staged = self._stage(self._rows)
+        together = staged.compiled()
+        alone = self._stage(1).compiled()
+        for arguments in staged.probes(self._experts, self._layers, self._integers):
+            if (result := together(arguments)) is None:
+                continue
+            if differ([_rolled(1, part) for part in result], together([_rolled(1, part) for part in arguments])):
+                return False
+            for row in np.linspace(0, self._rows - 1, PROBED_ROWS, dtype=int):
+                if differ(_row(row, result), alone(_row(row, arguments))):
+                    return False
+        return True
+
+
+def _row(row: int, arrays: Sequence[Any]) -> list[Any]:
+    return [array[[row]] if array.shape else array for array in arrays]
+
+
+def _rolled(shift: int, array: Any) -> Any:
+    return np.roll(array, shift, axis=0) if shift and array.shape else array
