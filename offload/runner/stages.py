@@ -5,8 +5,9 @@ One that is `hooked` also takes captures and edits, as `sites=`, and compiles ag
 """
 
 import sys
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jaxtyping import Array, Float, Int
 from kimi_k3 import attnres, kda, model, moe, router, vision
 from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
+from kimi_k3.kernels import backend
 from kimi_k3.ops import widen
 from kimi_k3.sites import NO_SITES, At, Sites, hooked
 
@@ -25,9 +27,35 @@ OPTIONS = {
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,
 }
-stage = partial(jax.jit, compiler_options=OPTIONS if sys.platform == "linux" else None)
 
 Place = Int[Array, "2"]  # a chunk's first row in its group, and its number of tokens
+
+
+class _ByBackEnd:
+    """A stage on a Mac, where the CPU takes XLA's options and the GPU's plugins do not."""
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        update_wrapper(self, function, updated=())
+        self._on_xla = jax.jit(function, compiler_options=OPTIONS, **options)
+        self._on_plugin = jax.jit(function, **options)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._chosen()(*arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._chosen(), name)
+
+    def lower(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._chosen().lower(*arguments, **keywords)
+
+    def trace(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._chosen().trace(*arguments, **keywords)
+
+    def _chosen(self) -> Any:
+        return self._on_xla if backend.platform() in backend.FULL else self._on_plugin
+
+
+stage: Any = partial(jax.jit, compiler_options=OPTIONS) if sys.platform == "linux" else _ByBackEnd
 
 begin = stage(attnres.begin, static_argnames=("config", "kernels"))
 bank_sum = stage(attnres.bank_sum, static_argnames="config", donate_argnames="stream")

@@ -1,6 +1,8 @@
 """What Apple's two back ends would be asked to compile. They have no float64, sub-byte types or custom calls."""
 
 import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -89,3 +91,22 @@ def test_the_portable_path_is_right_and_uses_only_allowed_operations(recorders):
     operations = set(re.findall(r"(?<![#\w])(?:stablehlo|chlo|mhlo)\.\w+\b(?! =)", text))
     assert operations - {f"stablehlo.{name}" for name in ALLOWED.split()} == set()
     assert set(re.findall(r"tensor<(?:\d+x)*(\w+)>", text)) - TYPES == set()
+
+
+ON_A_MAC = """
+import importlib
+from unittest import mock
+from kimi_k3.kernels import backend
+from kimi_k3.offload.runner import stages
+def noting(function, compiler_options=None, **options):
+    return lambda *given: print(compiler_options and compiler_options["xla_allow_excess_precision"])
+with mock.patch("sys.platform", "darwin"), mock.patch("jax.jit", noting):
+    importlib.reload(stages)
+stages.add(1, 2)
+backend.platform = lambda: "METAL"
+stages.add(1, 2)
+"""
+
+
+def test_on_a_mac_the_cpu_keeps_xlas_options_and_the_gpu_gets_none():
+    assert subprocess.check_output([sys.executable, "-P", "-c", ON_A_MAC], text=True).split() == ["False", "None"]
