@@ -1,6 +1,6 @@
 """Captures: which sites' values a run is to return, at which positions, and reduced how."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -63,8 +63,9 @@ def check_positions(positions: Any) -> list[int]:
     """The positions as a list; for a slice, its two ends."""
     ends = [positions] if isinstance(positions, Integral) else positions
     if isinstance(positions, slice):
-        ends = [positions.start or 0, positions.stop or 0] if (positions.step or 1) > 0 else None
-    if not isinstance(ends, Iterable) or not all(isinstance(end, Integral) and abs(int(end)) < 2**31 for end in ends):
+        step = 1 if positions.step is None else positions.step
+        ends = [positions.start or 0, positions.stop or 0] if _is_position(step) and step > 0 else None
+    if not isinstance(ends, Collection) or getattr(ends, "ndim", 1) != 1 or not all(map(_is_position, ends)):
         raise K3Error(f"positions must be an integer, a list of them or a rising slice, not {positions!r:.60}.")
     return [int(end) for end in ends]
 
@@ -85,5 +86,11 @@ def resolve(config: Config, captures: CaptureLike) -> list[Wanted]:
     return list(wanted.values())
 
 
+def _is_position(value: Any) -> bool:
+    """A list of flags would be taken for positions 0 and 1."""
+    return isinstance(value, Integral) and not isinstance(value, bool) and abs(int(value)) < 2**31
+
+
 def _manner(capture: Capture) -> tuple[str, Any]:
-    return repr(capture.positions), capture.reduce
+    positions = capture.positions
+    return repr(positions.tolist() if isinstance(positions, np.ndarray) else positions), capture.reduce

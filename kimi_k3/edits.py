@@ -1,9 +1,8 @@
 """Edits: functions that change the value at a site."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from numbers import Integral
+from itertools import groupby, product
 from typing import Any
 
 import jax
@@ -11,21 +10,28 @@ import jax.numpy as jnp
 import numpy as np
 from absl import logging
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
-from kimi_k3.captures import Positions, check_positions
+from kimi_k3.captures import Positions
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
-from kimi_k3.sites import INTEGER, READ_ONLY, At, by_row, key_of, parse_site, shape_of
-from kimi_k3.traced import Function, Traced, trace_layers
+from kimi_k3.placing import Placement
+from kimi_k3.sites import INTEGER, READ_ONLY, At, Lengths, by_row, key_of, parse_site, shape_of
+from kimi_k3.traced import Function, SiteFunction, Traced
 
 Values = ArrayLike | Mapping[str, ArrayLike]  # one array, or one for each layer as a run's `captured` has them
 ByLayer = dict[int, dict[str, tuple[Traced, ...]]]  # and then by site
 
+CURE = (
+    "Choose tokens by `at.positions` or `at.tokens`, or give a ready edit `positions`, as in "
+    "`Edit.add(site, vector, positions=-1)` for the prompt's last token. Take a mean over tokens from a capture "
+    "beforehand, and draw noise with a key for each token, `jax.random.fold_in(key, position)`."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """`function(value, at)` gives a site's new value. Its rows are any run of tokens, so treat each by itself.
+    """`function(value, at)` gives a site's new value. On the paged model it must treat each token by itself.
 
     Edit("mlp_out@40", lambda value, at: value + 4 * direction)
     """
@@ -57,23 +63,26 @@ class Edit:
     @staticmethod
     def replace(site: str, values: Values, *, positions: Positions = None) -> "Edit":
         """Put in another run's values: one row for each of the `positions`, or else a row for each position from 0."""
-        if isinstance(positions, slice) and min(check_positions(positions)) >= 0 and positions.stop is not None:
-            positions = range(positions.stop)[positions]
+        counts = {np.shape(array)[:1] for array in _of_site(values, site)} - {()}
+        count = counts.pop()[0] if len(counts) == 1 else None
+        placement = None if positions is None else Placement.of(positions)
+        if placement and isinstance(chosen := placement.chosen, slice) and not placement.from_end:
+            if chosen.stop is not None:
+                placement = Placement(tuple(range(chosen.stop)[chosen]))
+            elif chosen.start or (chosen.step or 1) > 1:
+                return _replace_by_length(site, values, placement, count)
+        if placement and placement.from_end:
+            return _replace_by_length(site, values, placement, count)
 
         def function(value: Array, at: At) -> Array:
-            rows = _of_layer(values, site, at)
-            if rows.shape[1:] != value.shape[1:]:
-                wanted = ", ".join(map(str, value.shape[1:]))
-                raise K3Error(f"The values for {site} must be [tokens, {wanted}], not {list(rows.shape)}.")
-            if isinstance(positions, Iterable | Integral) and len(rows) == np.size(positions):
-                return rows[jnp.argmax(at.positions[:, None] == np.ravel(positions), axis=1)]
-            if len(rows) <= (last := _last(positions)):
+            rows = _rows_for(value, values, site, at)
+            if placement and isinstance(placement.chosen, tuple) and len(rows) == len(placement.chosen):
+                return rows[placement.rank(at.positions, None)]
+            if len(rows) <= (last := placement.last if placement else 0):
                 raise K3Error(f"The values for {site} have {len(rows)} rows, and none for position {last}.")
-            return jnp.where(by_row(at.positions < len(rows), value), rows.at[at.positions].get(mode="clip"), value)
+            return _taken(rows, at.positions, value)
 
-        if positions is None and len(counts := {np.shape(own)[:1] for own in _of_site(values, site)} - {()}) == 1:
-            return _Placed(site, function, rows=counts.pop()[0])
-        return _at(site, positions, function)
+        return _at(site, placement.chosen, function) if placement else _Ready(site, function, rows=count)
 
     @staticmethod
     def project_out(site: str, direction: Values, *, positions: Positions = None) -> "Edit":
@@ -89,46 +98,112 @@ class Edit:
 
 
 @dataclass(frozen=True, eq=False)
-class _Placed(Edit):
-    """A ready edit that says where it acts, so that `require_reach` can check it."""
+class _Ready(Edit):
+    """A ready edit. It treats each token by itself, and says where it acts."""
 
-    last: int = 0  # the position that a sequence must reach
-    rows: int | None = None  # of values that stand for a whole sequence
+    function: Callable[..., Any]
+    placement: Placement | None = None
+    rows: int | None = None  # of values whose number of rows must suit the sequence
+    takes_lengths: bool = False  # whether `function` has the sequence's `Lengths` as a third argument
 
 
 Edits = Edit | Sequence[Edit]
 
 
-def require_reach(edits: Sequence[Edit], lengths: list[tuple[int, int]]) -> None:
-    """Refuse a ready edit that suits none of a call's sequences. `lengths` are each one's prompt and most tokens."""
+def require_reach(edits: Sequence[Edit], lengths: Sequence[Lengths]) -> None:
+    """Refuse a ready edit that acts on none of these sequences."""
     prompt, total = max(lengths)
-    for edit in (edit for edit in edits if isinstance(edit, _Placed)):
-        if all(total <= edit.last for _, total in lengths):
-            raise K3Error(f"The edit of {edit.site} is for position {edit.last}, and there are {total} tokens.")
-        if edit.rows is not None and not any(prompt <= edit.rows <= total for prompt, total in lengths):
+    for edit in _ready(edits):
+        if (placement := edit.placement) is None or any(map(placement.is_reached, lengths)):
+            continue
+        if not placement.from_end or placement.last >= total:
+            raise K3Error(f"The edit of {edit.site} is for position {placement.last}, and there are {total} tokens.")
+        where = placement.chosen if isinstance(placement.chosen, slice) else f"position {-placement.from_end}"
+        raise K3Error(f"The edit of {edit.site} is for {where}, and the prompt has {prompt} tokens.")
+
+
+def require_whole_values(edits: Sequence[Edit], lengths: Sequence[Lengths]) -> None:
+    """Refuse values without `positions` whose rows are those of none of these sequences."""
+    for edit in _ready(edits):
+        if edit.placement is None and edit.rows is not None and not any(p <= edit.rows <= t for p, t in lengths):
             raise K3Error(
-                f"The values for {edit.site} have {edit.rows} rows, and the prompt has {prompt} tokens. "
+                f"The values for {edit.site} have {edit.rows} rows, and the prompt has {max(lengths).prompt} tokens. "
                 "Say where they go with `positions`."
             )
 
 
+def require_clear_rows(edits: Sequence[Edit], sequences: Sequence[Lengths]) -> None:
+    """Refuse values of which it cannot be told, for one of these sequences, where each row goes."""
+    for edit, lengths in product(_ready(edits), sequences):
+        if edit.placement and edit.rows is not None and edit.placement.is_reached(lengths):
+            counts = [edit.placement.count(lengths.prompt, stop) for stop in lengths]
+            if edit.rows not in (*counts, *lengths):
+                raise K3Error(
+                    f"The values for {edit.site} have {edit.rows} rows, and their positions are {counts[0]} of the "
+                    f"prompt's {lengths.prompt} tokens. Give a row for each of the positions, as a capture with the "
+                    "same `positions` does, or list the positions."
+                )
+
+
+def needs_lengths(edits: Sequence[Edit]) -> bool:
+    return any(edit.takes_lengths for edit in _ready(edits))
+
+
+def length_marks(edits: Sequence[Edit], lengths: Lengths) -> dict[int, int]:
+    """The positions from which the edits depend on the sequence's lengths, each with a number that tells those."""
+    marks: dict[int, int] = {}
+    for edit in _ready(edits):
+        if edit.placement and edit.takes_lengths:
+            from_end = max(0, lengths.prompt - edit.placement.from_end)
+            first = from_end if edit.rows is None else edit.placement.first(lengths.prompt)
+            mark = lengths.prompt + (edit.rows is not None) * (lengths.total << 32)
+            marks[first] = max(marks.get(first, 0), mark)
+    return marks
+
+
+def _ready(edits: Sequence[Edit]) -> list[_Ready]:
+    return [edit for edit in edits if isinstance(edit, _Ready)]
+
+
 def _at(site: str, positions: Positions, function: Function) -> Edit:
     if positions is None:
-        return Edit(site, function)
-    if min(check_positions(positions), default=0) < 0:
-        raise K3Error("An edit's positions count from 0, since it does not know where its sequence will end.")
+        return _Ready(site, function)
+    placement = Placement.of(positions)
 
-    def there(value: Array, at: At) -> Array:
-        return jnp.where(by_row(_among(at, positions), value), function(value, at), value)
+    def there(value: Array, at: At, lengths: Lengths | None = None) -> Array:
+        is_chosen = placement.has(at.positions, lengths and lengths.prompt)
+        return jnp.where(by_row(is_chosen, value), function(value, at), value)
 
-    return _Placed(site, there, last=_last(positions))
+    return _Ready(site, there, placement, takes_lengths=bool(placement.from_end))
 
 
-def _last(positions: Positions) -> int:
-    """The last that must exist: a slice may run past the end."""
-    if positions is None or isinstance(positions, slice):
-        return (positions and positions.start) or 0
-    return max(check_positions(positions), default=0)
+def _replace_by_length(site: str, values: Values, placement: Placement, count: int | None) -> Edit:
+    """Only the sequence's length tells whether the values are for these positions or for all."""
+    if count is None and _of_site(values, site):
+        raise K3Error(f"The values for {site} must have a row for each token, and as many in every layer.")
+
+    def function(value: Array, at: At, lengths: Lengths) -> Array:
+        rows = _rows_for(value, values, site, at)
+        is_whole = (len(rows) == lengths.prompt) | (len(rows) == lengths.total)
+        is_whole &= len(rows) != placement.count(*lengths)
+        places = jnp.where(is_whole, at.positions, placement.rank(at.positions, lengths.prompt))
+        is_chosen = placement.has(at.positions, lengths.prompt)
+        return jnp.where(by_row(is_chosen, value), _taken(rows, places, value), value)
+
+    return _Ready(site, function, placement, count, takes_lengths=True)
+
+
+def _rows_for(value: Array, values: Values, site: str, at: At) -> Array:
+    rows = _of_layer(values, site, at)
+    if rows.shape[1:] != value.shape[1:]:
+        wanted = ", ".join(map(str, value.shape[1:]))
+        raise K3Error(f"The values for {site} must be [tokens, {wanted}], not {list(rows.shape)}.")
+    return rows
+
+
+def _taken(rows: Array, places: Array, value: Array) -> Array:
+    """A token whose place is past the rows keeps its value."""
+    return jnp.where(by_row(places < len(rows), value), rows.at[places].get(mode="clip"), value)
 
 
 def _of_site(values: Values, site: str) -> list[ArrayLike]:
@@ -139,13 +214,6 @@ def _of_site(values: Values, site: str) -> list[ArrayLike]:
 
 def _name(site: str) -> str:
     return str(site).partition("@")[0].strip().lower()
-
-
-def _among(at: At, positions: Any) -> Bool[Array, "rows"]:
-    if not isinstance(positions, slice):
-        return (at.positions[:, None] == np.ravel(positions).astype(np.int32)).any(axis=1)
-    start, stop, step = jnp.asarray(np.array(positions.indices(2**31 - 1), np.int32))
-    return (start <= at.positions) & (at.positions < stop) & ((at.positions - start) % step == 0)
 
 
 def _of_layer(values: Values, site: str, at: At, shape: tuple[int, ...] | None = None) -> Array:
@@ -172,11 +240,14 @@ def listed(edits: Edits) -> list[Edit]:
     return given
 
 
-def trace_edits(config: Config, edits: Edits, rows: int, k: int, dtype: DTypeLike) -> ByLayer:
-    """Check the edits for so many rows. Those of one site are applied in their order."""
-    by_layer: ByLayer = {}
+def trace_edits(
+    config: Config, edits: Edits, row_counts: Sequence[int], k: int, dtype: DTypeLike, per_token: bool = False
+) -> dict[int, ByLayer]:
+    """Check the edits for each number of rows, the most first. Those of one site are applied in their order."""
+    by_rows: dict[int, ByLayer] = {rows: {} for rows in row_counts}
     for edit in listed(edits):
-        (name, layers), title = parse_site(config, edit.site), f"The edit of {edit.site}"
+        name, layers = parse_site(config, edit.site)
+        title = f"The edit of {edit.site}"
         if name == READ_ONLY:
             raise K3Error(f"{name} can be captured, and not edited. Edit attn_heads.")
         if name == "lens":
@@ -184,14 +255,23 @@ def trace_edits(config: Config, edits: Edits, rows: int, k: int, dtype: DTypeLik
                 logging.WARNING, "Nothing reads the lens, so an edit of it changes only its capture.", 1
             )
         kind = np.dtype(np.int32) if name == INTEGER else jnp.promote_types(dtype, jnp.float32)
-        shapes = {layer: (rows, *shape_of(config, name, layer, k)) for layer in layers}
+        shapes = {layer: shape_of(config, name, layer, k) for layer in layers}
         for shape, run in groupby(sorted(layers, key=shapes.__getitem__), shapes.__getitem__):
-            alike, value = list(run), jax.ShapeDtypeStruct(shape, kind)
-            for layer, traced in zip(alike, trace_layers(edit.function, value, alike, title), strict=True):
-                result, own = traced.program.result, by_layer.setdefault(layer, {})
-                if result.shape != shape:
-                    raise K3Error(f"{title} turned the shape {list(shape)} into {list(result.shape)}. It must keep it.")
-                if name == INTEGER and not jnp.issubdtype(result.dtype, jnp.integer):
-                    raise K3Error(f"{title} must return integers, not {result.dtype}.")
-                own[name] = (*own.get(name, ()), traced)
-    return by_layer
+            alike = list(run)
+            token = jax.ShapeDtypeStruct(shape, kind)
+            function = SiteFunction(edit.function, token, alike, config.moe.experts, title, needs_lengths([edit]))
+            for rows, by_layer in by_rows.items():
+                for layer, traced in zip(alike, function.traced(rows), strict=True):
+                    _require_like(traced.program.result, [rows, *shape], name, title)
+                    by_site = by_layer.setdefault(layer, {})
+                    by_site[name] = (*by_site.get(name, ()), traced)
+            if per_token and not isinstance(edit, _Ready):
+                function.require_per_token(row_counts[0], CURE)
+    return by_rows
+
+
+def _require_like(result: jax.ShapeDtypeStruct, shape: list[int], name: str, title: str) -> None:
+    if list(result.shape) != shape:
+        raise K3Error(f"{title} turned the shape {shape} into {list(result.shape)}. It must keep it.")
+    if name == INTEGER and not jnp.issubdtype(result.dtype, jnp.integer):
+        raise K3Error(f"{title} must return integers, not {result.dtype}.")

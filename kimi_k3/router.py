@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
@@ -103,7 +104,8 @@ def choose(
 ) -> Routing:
     affinity = sites("router_affinity", jax.nn.softmax(logits) if config.moe.softmax else jax.nn.sigmoid(logits))
     selection = _keep_best_groups(config, affinity + bias)
-    scores = Scores(affinity, selection, jnp.asarray(at.layer, jnp.int32), at.tokens, at.positions)
+    layer: Any = np.int32(at.layer) if isinstance(at.layer, int) else jnp.asarray(at.layer, jnp.int32)
+    scores = Scores(affinity, selection, layer, at.tokens, at.positions)
     ids, weights = policy(config, scores)
     return Routing(sites("expert_ids", ids), sites("expert_weights", weights), scores)
 

@@ -29,6 +29,13 @@ class At(NamedTuple):
     tokens: Any  # likewise, their ids
 
 
+class Lengths(NamedTuple):
+    """Of a sequence. They may be traced."""
+
+    prompt: Any
+    total: Any  # the most tokens that it will have
+
+
 class Site(NamedTuple):
     layers: Sequence[int]  # that have it
     shape: tuple[int, ...]  # of one token's value
@@ -117,10 +124,11 @@ class Hooks:
     """What a stage is to do at its sites. It is an argument of the compiled stage."""
 
     capture: frozenset[str] = field(default=frozenset(), metadata=STATIC)
-    edits: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # pytrees, called with a value and an `At`
+    edits: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # pytrees, called with a value, `at` and `lengths`
     at: At | None = None
     count: Any = None  # rows from this one on are padding
     queries: Any = None  # the rows that `mla_pattern` has
+    lengths: Lengths | None = None  # for edits that count from the prompt's end
     probes: dict[str, Array] = field(default_factory=dict)  # zeros that are added, so their gradient is the site's
 
 
@@ -164,7 +172,8 @@ class Sites:
         real = jnp.minimum(rows, count - 1)
         given = edited = _wide(value)[real]
         for edit in self.hooks.edits[name]:
-            edited = edit(edited, At(at.layer, at.positions[real], at.tokens[real])).astype(given.dtype)
+            real_at = At(at.layer, at.positions[real], at.tokens[real])
+            edited = edit(edited, real_at, self.hooks.lengths).astype(given.dtype)
         self.seen.sound[name] = jnp.isfinite(edited).all() | ~jnp.isfinite(given).all()
         self.seen.changed[name] = (edited != given).any()
         return jnp.where(by_row(rows < count, value), edited.astype(value.dtype), value)

@@ -6,9 +6,11 @@ an old one reads. Here the arrays are arguments, and functions that do the same 
 
 import contextlib
 import hashlib
+import re
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,12 +19,17 @@ import numpy as np
 from jax.tree_util import register_dataclass
 from jaxtyping import Array
 
-from kimi_k3.compat import embedding_constants, run_jaxpr
+from kimi_k3.compat import as_numpy, embedding_constants, run_jaxpr
 from kimi_k3.errors import K3Error, in_brief
 from kimi_k3.kernels.formats import STATIC
-from kimi_k3.sites import At
+from kimi_k3.sites import At, Lengths
+from kimi_k3.symbolic.layers import are_one_expression, at_of, staged_without_layer
+from kimi_k3.symbolic.per_token import require_per_token
+from kimi_k3.symbolic.staged import Staged, stage
 
 Function = Callable[[Any, At], Any]
+
+TRACED = object()  # in place of a layer: the program takes it as an argument
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Program:
     digest: str
     jaxpr: Any = field(compare=False, repr=False)
     result: jax.ShapeDtypeStruct = field(compare=False)
+    calls_back: bool = field(compare=False)
 
 
 @register_dataclass
@@ -38,56 +46,154 @@ class Traced:
     arrays: tuple[Array, ...]
     program: Program = field(metadata=STATIC)
 
-    def __call__(self, value: Array, at: At) -> Array:
-        return run_jaxpr(self.program.jaxpr, self.arrays, value, *(jnp.asarray(part, jnp.int32) for part in at))[0]
+    def __call__(self, value: Array, at: At, lengths: Lengths | None = None) -> Array:
+        integers = [*at, *lengths] if lengths and takes_lengths([self]) else at
+        return run_jaxpr(self.program.jaxpr, self.arrays, value, *(jnp.asarray(part, jnp.int32) for part in integers))[
+            0
+        ]
 
 
-def trace_layers(function: Function, value: jax.ShapeDtypeStruct, layers: Sequence[int], name: str) -> list[Traced]:
-    """One for each layer. They are all one program, unless the function needs its layer as a Python number."""
-    if layers[1:]:
-        with contextlib.suppress(Exception):
-            return [_trace(function, value, None, name)] * len(layers)
-    try:
-        return [_trace(function, value, layer, name) for layer in layers]
-    except K3Error:
-        raise
-    except Exception as error:
-        raise K3Error(
-            f"{name} failed on a value of shape {list(value.shape)}: {in_brief(error)}. It must be a JAX function of "
-            "`value` and `at`. The rows are any run of tokens, so find a token's own data with "
-            "`jnp.asarray(data)[at.positions]`."
-        ) from error
+class SiteFunction:
+    """A function in some layers whose values have one shape. With `takes_lengths` it has `Lengths` after `at`."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        token: jax.ShapeDtypeStruct,
+        layers: Sequence[int],
+        experts: int,
+        name: str,
+        takes_lengths: bool = False,
+    ) -> None:
+        self._function = function
+        self._token = token
+        self._layers = layers
+        self._experts = experts
+        self._name = name
+        self._takes_lengths = takes_lengths
+        self._staged: dict[tuple[int, Any], Staged] = {}
+        self._traced: dict[int, list[Traced]] = {}
+        self._given_layers: list[Any] = []
+
+    def traced(self, rows: int) -> list[Traced]:
+        """One for each layer. They are all one program, if that does what the layer's Python number would."""
+        if rows not in self._traced:
+            self._given_layers = self._given_layers or self._choose_layers(rows)
+            each = [_lowered(self._stage(rows, layer)) for layer in self._given_layers]
+            self._traced[rows] = each * len(self._layers) if len(each) == 1 else each
+        return self._traced[rows]
+
+    def require_per_token(self, rows: int, cure: str) -> None:
+        for traced, given, layer in zip(self.traced(rows), self._given_layers, self._layers, strict=False):
+            layers = self._layers if given is TRACED else [layer]
+            for_rows = partial(self._stage, layer=given)
+            require_per_token(for_rows, rows, digest_of_all(traced), self._experts, layers, self._name, cure)
+
+    def _choose_layers(self, rows: int) -> list[Any]:
+        """What the function is to get as `at.layer`: one for all layers, or one for each.
+
+        NumPy's integers come before Python's, because stored studies know a function by the program that those give.
+        """
+        if staged := staged_without_layer(partial(self._trace, rows)):
+            self._staged[rows, TRACED] = staged
+            return [TRACED]
+        as_arrays = list(map(np.int32, self._layers))
+        if not self._can_trace(rows, self._layers[0]) and self._can_trace(rows, as_arrays[0]):
+            truths: Sequence[Any] = as_arrays  # it uses an array's methods
+        else:
+            truths = self._layers
+        if self._layers[1:] and self._agree([TRACED] * len(truths), truths):
+            return [TRACED]
+        return as_arrays if self._agree(as_arrays, truths) else list(truths)
+
+    def _agree(self, given: Sequence[Any], truths: Sequence[Any]) -> bool:
+        return all(
+            self._can_trace(1, one)
+            and self._can_trace(1, truth)
+            and are_one_expression(self._stage(1, one), self._stage(1, truth), self._experts, int(truth))
+            for one, truth in zip(given, truths, strict=True)
+        )
+
+    def _can_trace(self, rows: int, layer: Any) -> bool:
+        with contextlib.suppress(K3Error):
+            return bool(self._stage(rows, layer))
+        return False
+
+    def _stage(self, rows: int, layer: Any) -> Staged:
+        key = rows, layer if layer is TRACED else (type(layer), layer)
+        try:
+            if key not in self._staged:
+                self._staged[key] = self._trace(rows, layer)
+        except K3Error:
+            raise
+        except Exception as error:
+            raise K3Error(
+                f"{self._name} failed on a value of shape {[rows, *self._token.shape]}: {in_brief(error)}. It must be "
+                "a JAX function of `value` and `at`. The rows are any run of tokens, so find a token's own data with "
+                "`jnp.asarray(data)[at.positions]`."
+            ) from error
+        return self._staged[key]
+
+    def _trace(self, rows: int, layer: Any) -> Staged:
+        def call(value: Array, traced_layer: Array, positions: Array, tokens: Array, *lengths: Array) -> Array:
+            at = at_of(traced_layer if layer is TRACED else layer, positions, tokens)
+            result = self._function(value, at, Lengths(*lengths)) if lengths else self._function(value, at)
+            if not isinstance(result, jax.Array | np.ndarray):
+                raise K3Error(f"{self._name} must return an array, not {result!r:.60}.")
+            return jnp.asarray(result)
+
+        value = jax.ShapeDtypeStruct((rows, *self._token.shape), self._token.dtype)
+        scalar = jax.ShapeDtypeStruct((), np.int32)
+        vector = jax.ShapeDtypeStruct((rows,), np.int32)
+        return stage(call, value, scalar, vector, vector, *[scalar, scalar] * self._takes_lengths)
+
+
+def takes_lengths(functions: Sequence[Traced]) -> bool:
+    return any(len(traced.program.jaxpr.invars) > 1 + len(At._fields) for traced in functions)
+
+
+def calls_back(text: str) -> bool:
+    """Whether a program calls into Python. Its text does not show what happens there."""
+    return bool(re.search(r"custom_call @\w*callback", text))
 
 
 def digest_of(text: str) -> str:
-    """A program does not show what a callback into Python does, so one that has any equals no other."""
-    return uuid.uuid4().hex if "callback" in text else hashlib.sha256(text.encode()).hexdigest()
+    """A program that calls back equals no other."""
+    return uuid.uuid4().hex if calls_back(text) else hashlib.sha256(text.encode()).hexdigest()
 
 
 def digest_of_all(tree: Any) -> str:
     """Of a tree of `Traced`: their places in it, their programs and their arrays."""
     arrays = jax.tree.leaves(tree)
-    contents = {key: hashlib.sha256(np.asarray(array).tobytes()).hexdigest() for key, array in distinct(tree).items()}
-    programs = jax.tree.map(lambda traced: traced.program.digest, tree, is_leaf=lambda node: isinstance(node, Traced))
+    contents = {key: hashlib.sha256(as_numpy(array).tobytes()).hexdigest() for key, array in distinct(tree).items()}
+    programs = jax.tree.map(lambda traced: traced.program.digest, tree, is_leaf=_is_traced)
     return hashlib.sha256(repr([programs, [contents[id(array)] for array in arrays]]).encode()).hexdigest()
+
+
+def programs_in(tree: Any) -> set[Program]:
+    return {traced.program for traced in jax.tree.leaves(tree, _is_traced)}
 
 
 def distinct(tree: Any) -> dict[int, Array]:
     return {id(array): array for array in jax.tree.leaves(tree)}
 
 
-def _trace(function: Function, value: jax.ShapeDtypeStruct, layer: int | None, name: str) -> Traced:
-    def call(value: Array, traced_layer: Array, *rows: Array) -> Array:
-        result = function(value, At(traced_layer if layer is None else np.int32(layer), *rows))
-        if not isinstance(result, jax.Array | np.ndarray):
-            raise K3Error(f"{name} must return an array, not {result!r:.60}.")
-        return jnp.asarray(result)
+def held(staged: Staged) -> Staged:
+    """With copies of NumPy's arrays, which a user may change."""
+    arrays = tuple(array if isinstance(array, jax.Array) else jnp.array(array) for array in staged.constants)
+    return Staged(staged.jaxpr, arrays)
 
-    rows = jax.ShapeDtypeStruct(value.shape[:1], np.int32)
-    outline = value, jax.ShapeDtypeStruct((), np.int32), rows, rows
-    closed, result = jax.make_jaxpr(call, return_shape=True)(*outline)
-    arrays = tuple(array if isinstance(array, jax.Array) else jnp.array(array) for array in closed.consts)
+
+def _is_traced(node: Any) -> bool:
+    return isinstance(node, Traced)
+
+
+def _lowered(staged: Staged) -> Traced:
+    jaxpr, arrays = held(staged)
     shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+    outlines = [jax.ShapeDtypeStruct(argument.shape, argument.dtype) for argument in staged.arguments]
     with embedding_constants():
-        lowered = jax.jit(lambda *given: run_jaxpr(closed.jaxpr, *given), keep_unused=True).lower(shapes, *outline)
-    return Traced(arrays, Program(digest_of(lowered.as_text()), closed.jaxpr, result))
+        lowered = jax.jit(lambda *given: run_jaxpr(jaxpr, *given), keep_unused=True).lower(shapes, *outlines)
+    text = lowered.as_text()
+    result = jax.ShapeDtypeStruct(jaxpr.outvars[0].aval.shape, jaxpr.outvars[0].aval.dtype)
+    return Traced(tuple(arrays), Program(digest_of(text), jaxpr, result, calls_back(text)))

@@ -13,9 +13,10 @@ from jaxtyping import Array
 
 from kimi_k3.captures import CaptureLike, resolve
 from kimi_k3.config import Config
-from kimi_k3.edits import Edits, listed, trace_edits
+from kimi_k3.edits import Edits, listed, needs_lengths, require_clear_rows, trace_edits
 from kimi_k3.router import Policy, Scores
-from kimi_k3.sites import READ_ONLY, At, Hooks, hooked, require_sound
+from kimi_k3.sites import READ_ONLY, At, Hooks, Lengths, hooked, require_sound
+from kimi_k3.symbolic.layers import at_of
 
 
 class Visits:
@@ -32,7 +33,11 @@ class Visits:
         """`keys` is how many of them `mla_pattern` has. With None it has as many as the state has room for."""
         self._at, self._keys, count = at, keys, len(at.tokens)
         self._wanted = [(own, own.capture.rows(count, count)) for own in resolve(config, capture)]
-        self._edits = trace_edits(config, edits, count, _count_k(config, policy, at), dtype) if listed(edits) else {}
+        k = _count_k(config, policy, at) if (given := listed(edits)) else 0
+        self._edits = trace_edits(config, given, [count], k, dtype)[count]
+        self._lengths = Lengths(at.positions[-1] + 1, at.positions[-1] + 1) if needs_lengths(given) else None
+        if keys is not None:
+            require_clear_rows(given, [Lengths(count, count)])
         asked = [rows for own, rows in self._wanted if own.site == READ_ONLY]
         self._queries: Any = np.unique(np.concatenate(asked)) if asked else None
         self._values: dict[tuple[str, int], Array] = {}
@@ -47,7 +52,8 @@ class Visits:
         if not (capture or edits):
             return call(*arguments)
         at = self._at._replace(layer=layer)
-        result, seen = call(*arguments, sites=Hooks(capture, edits, at, jnp.int32(len(at.tokens)), self._queries))
+        hooks = Hooks(capture, edits, at, jnp.int32(len(at.tokens)), self._queries, self._lengths)
+        result, seen = call(*arguments, sites=hooks)
         require_sound(seen.sound, layer)
         self._values |= {(site, layer): value for site, value in seen.values.items()}
         return result
@@ -58,7 +64,7 @@ class Visits:
             value = self._values[own.site, own.layer]
             is_pattern = own.site == READ_ONLY and self._queries is not None
             value = value[np.searchsorted(self._queries, rows), :, : self._keys] if is_pattern else value[rows]
-            at = At(np.int32(own.layer), self._at.positions[rows], self._at.tokens[rows])
+            at = at_of(own.layer, self._at.positions[rows], self._at.tokens[rows])
             captured[own.key] = own.capture.reduce(value, at) if own.capture.reduce else value
         return captured
 
@@ -75,5 +81,6 @@ def _count_k(config: Config, policy: Policy, at: At) -> int:
     if not config.moe_layers:
         return 0
     scores = jnp.zeros((len(at.tokens), config.moe.experts))
-    outline = Scores(scores, scores, jnp.int32(config.moe_layers[0]), at.tokens, at.positions)
+    layer: Any = np.int32(config.moe_layers[0])
+    outline = Scores(scores, scores, layer, at.tokens, at.positions)
     return jax.eval_shape(lambda: policy(config, outline))[0].shape[1]

@@ -25,7 +25,7 @@ GROUPS = {"experts": ("expert",), "heads": ("head",), "layers": UPDATES, "tokens
 def arm_for(study: Study, spec: RunSpec, found: Estimates, claim: Key, by_token: bool) -> Arm:
     (kind, layer, index), config = claim, study.config
     if kind == "expert":
-        return Arm(str(claim), spec.with_policy(config, partial(_without, spec.policy, layer, index)))
+        return Arm(str(claim), spec.with_policy(config, partial(_without, spec.policy, layer, index), is_ours=True))
     if kind == "head":
         edit = Edit.zero(f"attn_heads@{layer}", index=index)
     elif kind in UPDATES:

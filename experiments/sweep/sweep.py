@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from kimi_k3.edits import require_clear_rows, require_reach
+from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus.documents import Document
 from kimi_k3.experiments.sweep import streams
 from kimi_k3.experiments.sweep.arms import Arm
@@ -19,6 +21,7 @@ from kimi_k3.offload.runner import batch
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.states import ScratchStates
+from kimi_k3.sites import Lengths
 
 # Given a layer, its tables, and the captures of the chunks that go on from it.
 AfterLayer = Callable[[int, Tables, dict[batch.Chunk, Captures]], None]
@@ -29,6 +32,7 @@ class Sweep:
 
     def __init__(self, runner: Runner, documents: list[Document], arms: list[Arm], collectors: list[Collector]) -> None:
         self.runner, self.documents, self.arms, self.collectors = runner, documents, arms, collectors
+        _require_placed(arms, documents)
         sites = frozenset[str]().union(*(collector.sites for collector in collectors))
         self._sites = sites.union(streams.saved_sites(sites))
         self._rows, self._parallel = runner.settings.chunk_rows, runner.settings.parallel
@@ -77,7 +81,8 @@ class Sweep:
             images, targets = {p.start: p.vectors(vectors) for p in document.images if with_images}, document.targets
             for index in wave.running:
                 arm = self.arms[index]
-                sequence, rows = batch.Sequence(arm.spec, device), 1 if arm.decoding else self._rows
+                sequence = batch.Sequence(arm.spec, device, _lengths(document))
+                rows = 1 if arm.decoding else self._rows
                 first = min(own.first_logit(len(document.ids)) for own in self.collectors)
                 cut = batch.cut(sequence, document.ids, 0, rows, first, capture=self._sites, images=images)
                 chunks += ((chunk, index) for chunk in cut)
@@ -87,3 +92,19 @@ class Sweep:
                 chunk = replace(chunk, routes_from=baseline) if self.arms[index].replays else chunk
                 places[chunk] = Place(chunk, number, index, targets, baseline, is_repeat=index not in wave.arms)
         return places
+
+
+def _lengths(document: Document) -> Lengths:
+    """To an edit, a document is a prompt."""
+    return Lengths(len(document.ids), len(document.ids))
+
+
+def _require_placed(arms: list[Arm], documents: list[Document]) -> None:
+    lengths = list(set(map(_lengths, documents)))
+    for arm in arms:
+        try:
+            if edits := arm.spec.edits.given:
+                require_reach(edits, lengths)
+                require_clear_rows(edits, lengths)
+        except K3Error as error:
+            raise K3Error(f"The arm {arm.name!r} does not suit the documents. {error}") from error

@@ -23,10 +23,11 @@ from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.memory.planner import Workload
 from kimi_k3.offload.runner import batch
+from kimi_k3.offload.runner.programs import counting_programs
 from kimi_k3.offload.runner.reverse.reverse_pass import Found, ReversePass
 from kimi_k3.offload.runner.selection import Selection, edit_bytes
 from kimi_k3.offload.runner.spec import RunSpec
-from kimi_k3.sites import INTEGER
+from kimi_k3.sites import INTEGER, Lengths
 
 Metric = Callable[[Any], Any]  # from a prompt's logits [tokens, vocabulary] to a scalar, in JAX
 
@@ -60,7 +61,8 @@ class Reversal:
 
         Returns each item's value; and as the pass down is iterated: a layer, an item's number, a chunk and its sites.
         """
-        runner, items = self._runtime.runner, {batch.Sequence(self._spec): number for number in wave}
+        runner = self._runtime.runner
+        items = {batch.Sequence(self._spec, lengths=_lengths(self._items[number].prompt)): number for number in wave}
         vectors = runner.encode_images([placed for number in wave for placed in self._items[number].prompt.images])
         chunks: list[batch.Chunk] = []
         for sequence, number in items.items():
@@ -70,7 +72,7 @@ class Reversal:
         reverse, values = ReversePass(runner, chunks), []
         logits = reverse.up()
         for sequence, number in items.items():
-            with runner.working():
+            with runner.working(), counting_programs():
                 value, gradient = jax.value_and_grad(self._items[number].metric)(jnp.asarray(logits[sequence]))
             values.append(float(value))
             logits[sequence] = np.asarray(gradient)
@@ -126,7 +128,7 @@ def differentiate(
         raise K3Error(f"{INTEGER} are integers, and have no gradient. Ask for expert_weights.")
     if any(own.capture.reduce for own in wanted):
         raise K3Error("A site in wrt may have `positions`, but no `reduce`.")
-    runtime.require_reach(spec, [(len(prompt.ids), len(prompt.ids)) for prompt in prompts])
+    runtime.require_reach(spec, list(map(_lengths, prompts)))
     values, gradients = [], []
     for prompt, metric in zip(prompts, metrics, strict=True):
         _check_metric(metric, length := len(prompt.ids), config.vocabulary)
@@ -155,6 +157,10 @@ def differentiate(
         Gradients(p.ids, value, back.results(len(p.ids)), forth.results(len(p.ids)), variant, stats)
         for p, value, back, forth in zip(prompts, results, gradients, values, strict=True)
     ]
+
+
+def _lengths(prompt: Prompt) -> Lengths:
+    return Lengths(len(prompt.ids), len(prompt.ids))
 
 
 def _check_metric(metric: Metric, tokens: int, vocabulary: int) -> None:

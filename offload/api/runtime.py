@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from kimi_k3.edits import Edits, require_reach
+from kimi_k3.edits import Edits, require_clear_rows, require_reach, require_whole_values
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.folder import Checkpoint
+from kimi_k3.offload.checkpoint.identity import require_made_for
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.rounded import RoundedCopy, can_round
 from kimi_k3.offload.generation.draft_model import DraftModel
@@ -26,6 +27,7 @@ from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.spec import RunSpec, Variant
 from kimi_k3.router import Policy
+from kimi_k3.sites import Lengths
 
 MAX_TOKENS = 64
 FORECAST_STEPS = 4096  # by then a streaming install may have fetched nearly every expert
@@ -57,11 +59,15 @@ class Runtime:
     ) -> RunSpec:
         """For one call. Its routing takes the place of the model's, and its edits follow the model's."""
         spec = self.spec.changed(self.config, numerics).with_routing(self.config, top_k, policy, files)
+        require_made_for(self.checkpoint, spec.masks)
         return spec.with_edits(self.config, edits, self.settings.chunk_rows)
 
-    def require_reach(self, spec: RunSpec, lengths: list[tuple[int, int]]) -> None:
-        """Of a call's own edits. The model's may be meant for other calls."""
-        require_reach(spec.edits.given[len(self.spec.edits.given) :], lengths)
+    def require_reach(self, spec: RunSpec, lengths: list[Lengths]) -> None:
+        """The model's edits may be meant for other calls, so only a call's own must reach a sequence."""
+        added = spec.edits.given[len(self.spec.edits.given) :]
+        require_reach(added, lengths)
+        require_whole_values(added, lengths)
+        require_clear_rows(spec.edits.given, lengths)
 
     def outlook(self) -> tuple[Plan, Plan]:
         """The plans for reading a short prompt and for continuing it."""
@@ -101,7 +107,8 @@ class Runtime:
             if error := next((request.error for request in requests if request.error), None):
                 raise error
 
-        self.require_reach(requests[0].spec, [(len(r.prompt.ids), r.most_positions) for r in requests])
+        sequences = [Lengths(len(request.prompt.ids), request.most_positions) for request in requests]
+        self.require_reach(requests[0].spec, sequences)
         reserved_bytes = sum(request.recorder.nbytes for request in requests if request.recorder)
         with self.turn(reserved_bytes + requests[0].spec.edits.nbytes):
             options = [

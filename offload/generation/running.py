@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from kimi_k3.edits import length_marks
 from kimi_k3.errors import K3Error
 from kimi_k3.images import PlacedImage
 from kimi_k3.mla import MLAState
@@ -32,6 +33,8 @@ from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.batch import Chunk, Sequence, cut, edges
 from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.states import SequenceState, StateStore
+from kimi_k3.sites import Lengths
+from kimi_k3.traced import digest_of
 
 
 class Piece(NamedTuple):
@@ -49,7 +52,7 @@ class RunningRequest(Sequence):
     store: StateStore  # for the next pass: `state`, perhaps in a wrapper
 
     def __init__(self, request: Request, runner: Runner, prefixes: PrefixCache) -> None:
-        super().__init__(request.spec)
+        super().__init__(request.spec, lengths=Lengths(len(request.prompt.ids), request.most_positions))
         self.request, self._runner, self._prefixes = request, runner, prefixes
         self.recorder = request.recorder or Recorder()
         self.begun, self.capacity = False, 0
@@ -59,7 +62,7 @@ class RunningRequest(Sequence):
         self._drafted: list[int] = []
         self._reached = 0  # the end of a pass, at which it cached a prefix only in case it is cancelled
 
-        key = request.prompt.key(request.token_ids)
+        key = self._key()
         found = prefixes.find(key, request.spec, request.layout) if request.reuse and not request.recorder else None
         self._found, self._parent = found, found and weakref.ref(found)
         self.position = len(found.key) if found else 0
@@ -174,9 +177,18 @@ class RunningRequest(Sequence):
                 layers.append(kda_state(layer) if kda_state else jax.tree.map(np.array, own))
             state[layer] = own if kda_state else None
         logits = np.array(self._logits[0]) if length == self.position and not self.pending else None
-        key = self.request.prompt.key(self.request.token_ids)[:length]
+        key = self._key()[:length]
         self._prefixes.add(prefix := Prefix(key, self.spec, first_tokens(self._layout, length), layers, logits))
         self._parent = weakref.ref(prefix)
+
+    def _key(self) -> NDArray[np.int64]:
+        """For the prefix cache. From where an edit counts from the prompt's end, a state serves no other length."""
+        assert self.lengths
+        key = self.request.prompt.key(self.request.token_ids)
+        for position, mark in length_marks(self.spec.edits.given, self.lengths).items():
+            if position < len(key):
+                key[position] = -1 - int(digest_of(f"{key[position]} {mark}")[:14], 16)
+        return key
 
     def _cut(self, ids: NDArray[np.int32], position: int, rows: int) -> list[Chunk]:
         logits_from = 0 if self.recorder.wants_all_logits else self.request.length - 1

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.runner.spec import RunSpec
-from kimi_k3.sites import At
+from kimi_k3.sites import At, Lengths
 
 
 @dataclass(eq=False)
@@ -20,6 +20,7 @@ class Sequence:
 
     spec: RunSpec
     device: Any = None  # where it attends, if that is not the first device
+    lengths: Lengths | None = None  # which edits that count from the prompt's end need
 
     @property
     def dropped(self) -> bool:

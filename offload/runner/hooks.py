@@ -14,6 +14,7 @@ from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.captures import HELD
 from kimi_k3.offload.runner.groups import Group, Member
 from kimi_k3.sites import READ_ONLY, Hooks, Seen, require_sound
+from kimi_k3.traced import takes_lengths
 
 STAGE_SITES = {
     "embedded": ("embedding",),
@@ -54,7 +55,8 @@ def hooks_for(stage: str, layer: int, group: Group, member: Member | None, skipp
         queries = np.arange(member.rows) if chunk.queries is None else chunk.queries
     if not edits:
         return Hooks(capture, queries=queries)
-    return Hooks(capture, edits, chunk.at(np.int32(layer)), np.int32(len(chunk.ids)), queries)
+    lengths = chunk.sequence.lengths if any(map(takes_lengths, edits.values())) else None
+    return Hooks(capture, edits, chunk.at(np.int32(layer)), np.int32(len(chunk.ids)), queries, lengths)
 
 
 def note(seen: Seen, layer: int, owner: Group | Member) -> None:

@@ -73,7 +73,7 @@ class Runner:
         `again` promises another pass, or `weights.stop`. Every process gives the same chunks, unless the pass is
         `data_parallel`: then each gives its own, perhaps none. `resume` is a layer and what enters it of each chunk.
         """
-        self._programs.make_room()
+        self._programs.make_room(key for owner in {chunk.sequence for chunk in chunks} for key in owner.spec.programs)
         with self.working(), self.terminal.task(task, self.config.layers) as report:
             first_layer = resume[0] if resume else 0
             groups, activations = list(grouped(chunks)), self._activations()

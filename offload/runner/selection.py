@@ -12,14 +12,19 @@ from numpy.typing import NDArray
 from kimi_k3.captures import Wanted
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
+from kimi_k3.fingerprint import fingerprint
 from kimi_k3.offload.memory.footprint import FLOAT, capacity_for
 from kimi_k3.offload.runner.batch import Chunk
+from kimi_k3.offload.runner.programs import note_program
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.runner.stages import stage
 from kimi_k3.sites import INTEGER, READ_ONLY, At, shape_of
-from kimi_k3.traced import Traced, digest_of_all, trace_layers
+from kimi_k3.traced import Program, SiteFunction, Traced, digest_of_all, programs_in
 
 COPIES = {READ_ONLY: 0, "expert_out": 7}  # that are held of a value; each place of a route has an input and a sum
+CURE = (
+    "Reduce within a token's row, and over tokens afterwards. `at.positions` and `at.tokens` say which token a row is."
+)
 
 
 class Selection:
@@ -31,7 +36,9 @@ class Selection:
         for own in wanted:
             self.by_layer.setdefault(own.layer, []).append(own)
         self._shapes = {own.key: shape_of(config, own.site, own.layer, spec.top_k, keys) for own in wanted}
-        self._traced: dict[tuple[str, int], Traced] = {}
+        self._functions: dict[str, tuple[SiteFunction, int]] = {}  # each key's reduction, and its place in the layers
+        self._checked: dict[tuple[str, int], Traced] = {}  # by key and rows
+        self._applied: set[Program] = set()
         self.forms = {own.key: self._form(own, chunk_rows) for own in wanted}  # each one's type, and a token's shape
 
     def token_bytes(self, own: Wanted) -> int:
@@ -51,8 +58,10 @@ class Selection:
         return is_wanted * 3 * FLOAT * self._config.mla.heads * capacity_for(self._keys)
 
     def digest(self) -> str:
-        """Of what the reductions do. Ask before any is applied."""
-        return digest_of_all(self._traced)
+        """Of what the reductions do, and the same in another process."""
+        if any(program.calls_back for program in programs_in(self._checked)):
+            return fingerprint([(wanted.key, wanted.capture.reduce) for wanted in self.wanted])
+        return digest_of_all(self._checked)
 
     def take(self, own: Wanted, chunk: Chunk, value: Any, rows: NDArray[np.intp]) -> NDArray[Any]:
         """Those rows of a chunk's captured value, none of them twice."""
@@ -66,34 +75,44 @@ class Selection:
         padded = np.minimum(np.arange(size), len(rows) - 1)
         tokens, positions = (part[rows[padded]] for part in chunk.tokens_and_positions)
         at = At(np.int32(own.layer), positions, tokens)
-        return np.asarray(_reduce(self._reduction(own, size), value, places[padded], at))[: len(rows)]
+        reduction = self._reduction(own, size)
+        if reduction.program not in self._applied:
+            self._applied.add(reduction.program)
+            note_program(reduction.program)
+        return np.asarray(_reduce(reduction, value, places[padded], at))[: len(rows)]
 
-    def _form(self, own: Wanted, rows: int) -> tuple[np.dtype[Any], tuple[int, ...]]:
-        if not own.capture.reduce:
-            return self._dtype(own), self._shapes[own.key]
-        many, one = (self._reduction(own, count).program.result for count in (rows, 1))
+    def _form(self, wanted: Wanted, rows: int) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        if not wanted.capture.reduce:
+            return self._dtype(wanted), self._shapes[wanted.key]
+        is_new = wanted.key not in self._functions
+        self._checked |= {(wanted.key, count): self._reduction(wanted, count) for count in (rows, 1)}
+        many, one = (self._checked[wanted.key, count].program.result for count in (rows, 1))
         if (many.shape[:1], one.shape) != ((rows,), (1, *many.shape[1:])):
             raise K3Error(
-                f"The reduction of {own.key} turned {rows} rows into the shape {list(many.shape)}. It gets any run of "
-                "tokens, and must keep a row for each. Reduce over tokens afterwards."
+                f"The reduction of {wanted.key} turned {rows} rows into the shape {list(many.shape)}. It gets any run "
+                "of tokens, and must keep a row for each. Reduce over tokens afterwards."
             )
+        if is_new:
+            self._functions[wanted.key][0].require_per_token(rows, CURE)
         return np.dtype(many.dtype), many.shape[1:]
 
     def _dtype(self, own: Wanted) -> np.dtype[Any]:
         return np.dtype(np.int32 if own.site == INTEGER else jnp.promote_types(self._spec.dtype, np.float32))
 
-    def _reduction(self, own: Wanted, rows: int) -> Traced:
-        if (own.key, rows) not in self._traced:
-            assert own.capture.reduce
-            shape = self._shapes[own.key]
-            alike = [w for w in self.wanted if w.capture is own.capture and self._shapes[w.key] == shape]
-            value, title = (
-                jax.ShapeDtypeStruct((rows, *shape), self._dtype(own)),
-                f"The reduction of {own.capture.site}",
-            )
-            traced = trace_layers(own.capture.reduce, value, [w.layer for w in alike], title)
-            self._traced |= {(w.key, rows): one for w, one in zip(alike, traced, strict=True)}
-        return self._traced[own.key, rows]
+    def _reduction(self, wanted: Wanted, rows: int) -> Traced:
+        if wanted.key not in self._functions:
+            assert wanted.capture.reduce
+            shape = self._shapes[wanted.key]
+            alike = [
+                other for other in self.wanted if other.capture is wanted.capture and self._shapes[other.key] == shape
+            ]
+            token = jax.ShapeDtypeStruct(shape, self._dtype(wanted))
+            layers = [other.layer for other in alike]
+            title = f"The reduction of {wanted.capture.site}"
+            function = SiteFunction(wanted.capture.reduce, token, layers, self._config.moe.experts, title)
+            self._functions |= {other.key: (function, place) for place, other in enumerate(alike)}
+        function, place = self._functions[wanted.key]
+        return function.traced(rows)[place]
 
 
 def edit_bytes(config: Config, spec: RunSpec) -> int:

@@ -1,29 +1,30 @@
 """`RunSpec`: every choice that changes a result. The same object goes from a flag or an arm down to the stages."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property
 from typing import Any
 
-import jax
 import ml_dtypes
 import numpy as np
 from absl import logging
 
-from kimi_k3.compat import embedding_constants
+from kimi_k3.compat import run_jaxpr
 from kimi_k3.config import Config
 from kimi_k3.edits import ByLayer, Edit, Edits, listed, trace_edits
-from kimi_k3.errors import K3Error, in_brief
+from kimi_k3.errors import K3Error
+from kimi_k3.fingerprint import fingerprint
 from kimi_k3.kernels import PLAIN, is_native
 from kimi_k3.kernels.quantize import ROUNDINGS
 from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
-from kimi_k3.offload.machine.settings import CHUNK_ROWS
 from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Rounded, Simulated
-from kimi_k3.policies import Ablation
+from kimi_k3.offload.runner.policy_checks import checked_for_decoding, lower_policy
+from kimi_k3.policies import Ablation, MaskModel
 from kimi_k3.router import Policy, Scores, TopK
 from kimi_k3.sites import layer_ranges
+from kimi_k3.symbolic.staged import Staged
 from kimi_k3.terms import parse_policy
-from kimi_k3.traced import digest_of, digest_of_all, distinct
+from kimi_k3.traced import digest_of, digest_of_all, distinct, held, programs_in
 
 ARITHMETIC = 4  # raised by each release that changes the bits of some result
 NUMERICS: dict[str, np.dtype[Any]] = {"exact": np.dtype(np.float32), "approx": np.dtype(ml_dtypes.bfloat16)}
@@ -74,9 +75,14 @@ class FrozenPolicy:
     digest: str
     function: Policy = field(compare=False)
     name: str = field(compare=False)
+    decoding: Staged | None = field(default=None, compare=False, repr=False)  # its program for one token
 
     def __call__(self, config: Config, scores: Scores) -> Any:
-        return self.function(config, scores)
+        """Decoding is compiled late in a call, when a callback may have changed what the function reads."""
+        if self.decoding is None or len(scores.affinity) > 1 or scores.affinity.dtype != np.float32:
+            return self.function(config, scores)
+        arguments = scores.affinity, scores.selection, scores.layer, scores.tokens, scores.positions
+        return tuple(run_jaxpr(*self.decoding, *arguments))
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,19 @@ class FrozenEdits:
     def sites(self) -> list[str]:
         """A site is listed once for each layer in which it is edited."""
         return [site for own in self.by_rows.get(1, {}).values() for site in own]
+
+    @cached_property
+    def programs(self) -> set[Hashable]:
+        """A key for each stage that they have compiled."""
+        by_site = (by_site for by_layer in self.by_rows.values() for by_site in by_layer.values())
+        return {(site, *(one.program for one in traced)) for edits in by_site for site, traced in edits.items()}
+
+    @property
+    def stored_digest(self) -> str:
+        """The same in another process. A program does not show what its callbacks do, so their Python is taken."""
+        if not any(program.calls_back for program in programs_in(self.by_rows)):
+            return self.digest
+        return fingerprint(self.given)
 
 
 @dataclass(frozen=True)
@@ -122,6 +141,18 @@ class RunSpec:
         each = function.each_layer(config)
         frozen = (p if isinstance(p, TopK) else FrozenPolicy(p.k or 0, digest_of(repr(p)), p, "") for p in each)
         return replace(self, by_layer=tuple(frozen))
+
+    @property
+    def masks(self) -> tuple[MaskModel, ...]:
+        """The models that its policy's mask files were made for."""
+        function = self.policy.function if isinstance(self.policy, FrozenPolicy) else None
+        return function.made_for if isinstance(function, Ablation) else ()
+
+    @cached_property
+    def programs(self) -> set[Hashable]:
+        """A key for each stage that its policies and edits have compiled."""
+        policies = self.by_layer or [self.policy]
+        return self.edits.programs | {policy.digest for policy in policies if isinstance(policy, FrozenPolicy)}
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -176,8 +207,13 @@ class RunSpec:
             raise K3Error("The number of experts is given twice: by the policy, and beside it. Leave one out.")
         return self.with_policy(config, chosen, terms=policy if isinstance(policy, str) else "")
 
-    def with_policy(self, config: Config, policy: Policy, name: str = "The policy", terms: str = "") -> "RunSpec":
-        """Call this for each run, since what a policy reads may have changed since the last."""
+    def with_policy(
+        self, config: Config, policy: Policy, name: str = "The policy", terms: str = "", is_ours: bool = False
+    ) -> "RunSpec":
+        """Call this for each run, since what a policy reads may have changed since the last.
+
+        One that `is_ours` is known to treat each token by itself.
+        """
         if type(policy) is TopK:
             return self.changed(config, top_k=policy.count(config))
         if isinstance(policy, FrozenPolicy):
@@ -190,13 +226,15 @@ class RunSpec:
             logging.warning("%s has a term that touches no layer: there are no routed experts in %s.", name, layers)
         digest = digest_of(repr(policy) if type(policy) is Ablation else program)
         shown = terms or getattr(policy, "__name__", type(policy).__name__)
-        return replace(self, policy=FrozenPolicy(k, digest, policy, shown))
+        is_ours |= type(policy) is Ablation
+        decoding = None if is_ours else held(checked_for_decoding(config, policy, digest, name))
+        return replace(self, policy=FrozenPolicy(k, digest, policy, shown, decoding))
 
     def with_edits(self, config: Config, edits: Edits, chunk_rows: int) -> "RunSpec":
         """With these after its own. Call this for each run too, and last, since shapes follow the policy."""
         if not (given := (*self.edits.given, *listed(edits))):
             return self
-        by_rows = {rows: trace_edits(config, given, rows, self.top_k, self.dtype) for rows in (chunk_rows, 1)}
+        by_rows = trace_edits(config, given, (chunk_rows, 1), self.top_k, self.dtype, per_token=True)
         nbytes = sum(array.nbytes for array in distinct(by_rows).values())
         return replace(self, edits=FrozenEdits(digest_of_all(by_rows), given, by_rows, nbytes))
 
@@ -213,29 +251,6 @@ class RunSpec:
 
 def released_spec(config: Config, kernels: str) -> RunSpec:
     return RunSpec("exact", BACKBONES["original"], kernels, TopK(config.moe.top_k))
-
-
-def lower_policy(config: Config, policy: Policy, name: str = "The policy") -> tuple[int, str]:
-    """How many experts a policy gives each token, and its program as text, with all its constants."""
-    scores = jax.ShapeDtypeStruct((CHUNK_ROWS, config.moe.experts), np.float32)
-    rows = jax.ShapeDtypeStruct((CHUNK_ROWS,), np.int32)
-    outline: Any = (scores, scores, jax.ShapeDtypeStruct((), np.int32), rows, rows)
-    function = policy.function if isinstance(policy, FrozenPolicy) else policy
-    if isinstance(function, type):
-        raise K3Error(f"{name} is a class. Give an instance, such as {function.__name__}().")
-    try:
-        with embedding_constants():
-            lowered = jax.jit(partial(function, config)).lower(Scores(*outline))
-    except (TypeError, IndexError) as error:  # which JAX's errors of tracing are
-        raise K3Error(
-            f"{name} raised {in_brief(error)}. It must be a JAX function of `config` and `scores`. All of `scores` "
-            "is traced, the layer too, so use `jnp.where` for `if`, and `jnp` for NumPy."
-        ) from error
-    arrays = jax.tree.leaves(lowered.out_info)
-    kinds = [(len(array.shape), array.shape[:1], np.dtype(array.dtype).kind) for array in arrays]
-    if kinds != [(2, (CHUNK_ROWS,), "i"), (2, (CHUNK_ROWS,), "f")] or arrays[0].shape != arrays[1].shape:
-        raise K3Error(f"{name} must return integer ids and float weights, both [tokens, k].")
-    return arrays[0].shape[1], lowered.as_text()
 
 
 def require_choice(name: str, value: str, choices: Any) -> str:

@@ -1,10 +1,11 @@
-"""Compiled programs do not pile up until XLA crashes."""
+"""Compiled programs do not pile up past the memory plan, or until XLA crashes."""
 
 import jax
 import numpy as np
 import pytest
 from tiny import ids, quiet
 
+from kimi_k3 import Capture, Edit
 from kimi_k3.offload.runner import programs
 
 pytestmark = pytest.mark.skipif(not programs.MOST_MAPS.exists(), reason="the limit is Linux's")
@@ -36,3 +37,32 @@ def test_maps_that_are_not_programs_cause_one_drop_and_no_more(limit, monkeypatc
     for maps["programs"] in (10, 20, 140, 160):
         kept.make_room()
     assert dropped_at == [10, 160]
+
+
+def test_idle_programs_are_dropped_and_those_of_one_pass_are_not(monkeypatch):
+    drops, kept = [], programs.Programs()
+    monkeypatch.setattr(programs, "_compiled", set())
+    monkeypatch.setattr(jax, "clear_caches", lambda: drops.append(1))
+    for _ in range(3):
+        kept.make_room(range(1000))
+    assert not drops
+    for number in range(100):
+        kept.make_room([f"edit {number}"])
+    assert len(drops) == 1 + 99 // (programs.MOST_IDLE + 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["edits", "reductions", "metrics"])
+def test_the_programs_of_old_functions_do_not_pile_up(kind, monkeypatch):
+    monkeypatch.setattr(programs, "MOST_IDLE", 4, raising=False)
+    model, counts = quiet(), []
+    jax.clear_caches()
+    for n in range(2, 14):
+        if kind == "metrics":
+            model.gradients([1, 2], metric=lambda logits, n=n: logits[-1, :n].sum(), wrt="final")
+        elif kind == "edits":
+            model.logits([1, 2], edits=Edit("final", lambda value, at, n=n: n * value))
+        else:
+            model.logits([1, 2], capture=Capture("final", reduce=lambda value, at, n=n: n * value))
+        counts.append(len(jax.devices()[0].client.live_executables()))
+    assert max(counts) <= counts[0] + 8
