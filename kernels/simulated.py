@@ -42,14 +42,34 @@ def format_named(name: str) -> Format | None:
     return known.get(name) or _OWN.get(name)
 
 
-def register(function: Round, bits: float | None) -> str:
-    """Name a user's function by what it makes of two matrices, so that a changed one is not taken for the same."""
-    rng, digest, own = np.random.default_rng(0), hashlib.sha256(), Format(function, bits, by_rows=False)
-    for shape in (64, 128), (256, 1024):
-        digest.update(_rounded(own, 0.02 * rng.standard_normal(shape, np.float32)).tobytes())
-    name = f"{getattr(function, '__name__', type(function).__name__)}#{digest.hexdigest()[:12]}"
-    _OWN[name] = own
+def register(function: Round, bits: float | None, fingerprint: str) -> str:
+    """Name a user's function by a digest of its Python, and by what it makes of two matrices.
+
+    Those show what the digest cannot: a file that it reads, or a library that has changed.
+    """
+    form = Format(function, bits, by_rows=False)
+    digest = hashlib.sha256(f"{fingerprint} {bits}".encode())
+    for matrix in _test_matrices():
+        digest.update(_rounded(form, matrix).tobytes())
+    name = f"{getattr(function, '__name__', type(function).__name__)}#{digest.hexdigest()[:16]}"
+    _OWN[name] = form
     return name
+
+
+def rounds_slices_alike(function: Round) -> bool:
+    """Whether it rounds the halves of a matrix as it rounds the whole. One that draws at random cannot be told."""
+    form = Format(function, None)
+    matrix = _test_matrices()[-1]
+    matrix[len(matrix) // 2 :] *= 4
+    whole, again = (_rounded(form, matrix.copy()) for _ in range(2))
+    halves = np.concatenate([_rounded(form, half) for half in np.split(matrix, 2)])
+    return not np.array_equal(whole, again) or np.allclose(whole, halves, rtol=1e-4, atol=1e-7)
+
+
+def _test_matrices() -> list[Weights]:
+    """They have outliers, as weights do."""
+    rng = np.random.default_rng(0)
+    return [0.02 * rng.standard_t(2, shape).astype(np.float32) for shape in ((64, 128), (256, 1024))]
 
 
 def simulate(matrix: Matrix, name: str) -> Weights:

@@ -1,8 +1,10 @@
 """The grammar of arms: from terms such as `k=4,numerics=approx,quantize=experts:int3g32@10-20` to a `RunSpec`."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from numbers import Integral
 from typing import Any
 
 from absl import logging
@@ -12,9 +14,12 @@ from kimi_k3.config import Config
 from kimi_k3.edits import Edit
 from kimi_k3.errors import K3Error, in_brief
 from kimi_k3.experiments.sweep.arms import Arm
+from kimi_k3.fingerprint import fingerprint
 from kimi_k3.kernels import PLAIN, choose_kernels, simulated
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import KERNELS
+from kimi_k3.offload.checkpoint.identity import require_made_for
+from kimi_k3.offload.checkpoint.index import HEAD_ROWS
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Simulated, classes_in
 from kimi_k3.offload.runner.spec import BACKBONES, RunSpec, require_choice
@@ -84,15 +89,18 @@ def make_arm(name: str, parts: Sequence[Part], base: RunSpec, runtime: Runtime) 
     text = ",".join(part for part in parts if isinstance(part, str))
     terms, spec = split_terms(text) if text or "" in parts else [], base
     edits = [part for part in parts if isinstance(part, Edit)]
+    roundings: list[tuple[Simulated, bool]] = []  # each with whether it names its layers
     for term in terms:
         if term.key in WHOLE and not (term.key == "backbone" and term.layers):
             spec = _with_whole(spec, term, config, settings)
         elif term.key in WHOLE + BY_LAYER:
             rounded, zeroed = _by_layer(term, config)
-            spec, edits = replace(spec, simulated=spec.simulated + rounded), edits + zeroed
+            roundings += [(rounding, bool(term.layers)) for rounding in rounded]
+            edits += zeroed
         if term.key in (*WHOLE, *BY_LAYER, *routing.MASKS) and not touches(term, config):
             logging.warning("In the arm %s, %s touches no layer.", name, term.text)
-    own = tuple(_custom_rounding(part, config) for part in parts if isinstance(part, Quantize))
+    customs = (part for part in parts if isinstance(part, Quantize))
+    roundings += [(_custom_rounding(custom, config), custom.layers is not None) for custom in customs]
     policies: list[Any] = [part for part in parts if callable(part)]
     if routed := [term for term in terms if term.key not in WHOLE + BY_LAYER]:
         policies.append(policy_of(routed, grammar=GRAMMAR))
@@ -104,9 +112,9 @@ def make_arm(name: str, parts: Sequence[Part], base: RunSpec, runtime: Runtime) 
         policies[0] = replace(policies[0], k=runtime.spec.top_k)
     if policies:
         spec = spec.with_policy(config, policies[0], f"The policy of {name!r}", ",".join(t.text for t in routed))
-    return Arm(
-        name, replace(spec, simulated=spec.simulated + own).with_edits(config, edits, settings.chunk_rows), terms=text
-    )
+        require_made_for(runtime.checkpoint, spec.masks)
+    spec = replace(spec, simulated=spec.simulated + _with_ranges_winning(roundings))
+    return Arm(name, spec.with_edits(config, edits, settings.chunk_rows), terms=text)
 
 
 def touches(term: Term, config: Config) -> bool:
@@ -118,6 +126,19 @@ def touches(term: Term, config: Config) -> bool:
     if term.key in routing.MASKS:
         return policy_of([term], grammar=GRAMMAR) != policy_of([])
     return any(map(term.covers, config.moe_layers))
+
+
+def _with_ranges_winning(roundings: list[tuple[Simulated, bool]]) -> tuple[Simulated, ...]:
+    """A later rounding wins. So one that names no layers gives up those that an earlier one of its class names."""
+    named: dict[str, set[int]] = defaultdict(set)
+    result = []
+    for rounding, names_layers in roundings:
+        if names_layers:
+            named[rounding.kind] |= rounding.layers
+            result.append(rounding)
+        else:
+            result.append(rounding._replace(layers=rounding.layers - named[rounding.kind]))
+    return tuple(result)
 
 
 def _with_whole(spec: RunSpec, term: Term, config: Config, settings: Settings) -> RunSpec:
@@ -135,6 +156,8 @@ def _by_layer(term: Term, config: Config) -> tuple[tuple[Simulated, ...], list[E
     if term.layers and not term.layers[0] <= term.layers[1] < config.layers:
         raise K3Error(f"In {term.text!r:.60}, @ takes a layer or a range FIRST-LAST, within 0-{config.layers - 1}.")
     if term.key == "zero":
+        if "@" in term.value:
+            raise K3Error(f"{term.text!r:.60} gives its layers twice. Write zero=SITE@FIRST-LAST.")
         site, layers = parse_site(config, term.value)
         if term.layers and (site in UNLAYERED or not any(map(term.covers, layers))):
             return (), []
@@ -166,11 +189,23 @@ def _simulated(kind: str, covers: Callable[[int], bool], name: str, config: Conf
 def _custom_rounding(given: Quantize, config: Config) -> Simulated:
     if given.tensors not in CLASSES:
         raise K3Error(f"{given.tensors!r:.40} is not a class of tensors. They are {', '.join(CLASSES)}.")
+    layers: Any = range(config.layers + 1) if given.layers is None else given.layers
+    if not isinstance(layers, Collection) or not all(
+        isinstance(layer, Integral) and int(layer) >= 0 for layer in layers
+    ):
+        raise K3Error(f"A rounding's layers are a list or a range of numbers from 0, not {layers!r:.60}.")
     try:
-        name = simulated.register(given.function, given.bits)
+        name = simulated.register(given.function, given.bits, fingerprint(given.function))
+        is_sliced = given.tensors == "head" and config.vocabulary > HEAD_ROWS
+        is_sound = not is_sliced or simulated.rounds_slices_alike(given.function)
     except Exception as error:
         raise K3Error(f"A rounding function takes a NumPy matrix, and returns its shape. {in_brief(error)}.") from error
-    own = _simulated(given.tensors, lambda n: given.layers is None or n in given.layers, name, config)
-    if not own.layers:
+    if not is_sound:
+        raise K3Error(
+            f"The head is read in slices of {HEAD_ROWS:,} rows, and this rounding gives a slice other values than it "
+            "gives the whole. Scale by rows or by blocks, or give the function the whole head's scale as a number."
+        )
+    rounding = _simulated(given.tensors, lambda layer: layer in layers, name, config)
+    if not rounding.layers:
         logging.warning("The rounding of %s touches no layer.", given.tensors)
-    return own
+    return rounding

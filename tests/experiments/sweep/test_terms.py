@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -15,6 +16,7 @@ from kimi_k3.experiments.sweep.terms import make_arm
 from kimi_k3.kernels import Dense
 from kimi_k3.kernels.quantize import quantize_mxfp4_numpy
 from kimi_k3.kernels.simulated import simulate
+from kimi_k3.offload.paging.forms import formats_in
 from kimi_k3.terms import parse_policy
 
 
@@ -73,6 +75,53 @@ def test_one_arm_crosses_precision_with_routing(runtime):
     )
 
 
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ["quantize=kda:int2@0-2,quantize=kda:int8"],
+        ["quantize=kda:int8,quantize=kda:int2@0-2"],
+        ["quantize=kda:int2@0-2", "quantize=backbone:int8"],
+        ["quantize=kda:int4@0-1,quantize=kda:int2@0-2", Quantize("kda", np.sign)],
+    ],
+)
+def test_a_range_wins_over_a_rounding_without_one(runtime, parts):
+    formats = [formats_in(spec_of(runtime, *parts).simulated, layer)["kda"] for layer in (0, 1, 2, 4)]
+    assert formats[:3] == ["int2"] * 3 and formats[3].startswith(("int8", "sign"))
+
+
+def test_roundings_that_differ_only_on_large_weights_or_in_their_bits_are_told_apart(runtime):
+    def name(outlier, bits=None):
+        rounding = Quantize("kda", lambda weights: np.where(abs(weights) > outlier, weights, 0), bits=bits)
+        return spec_of(runtime, rounding).simulated[0].format
+
+    assert name(0.2) == name(0.2) and len({name(0.2), name(0.5), name(0.2, bits=2)}) == 3
+
+
+def test_a_head_in_slices_takes_no_scale_of_the_whole_matrix(runtime, monkeypatch):
+    by_matrix = Quantize("head", lambda weights: np.sign(weights) * abs(weights).mean())
+    spec_of(runtime, by_matrix)
+    monkeypatch.setattr("kimi_k3.experiments.sweep.terms.HEAD_ROWS", 128, raising=False)
+    spec_of(runtime, Quantize("head", int3g32))
+    with pytest.raises(K3Error, match="slices of 128 rows"):
+        spec_of(runtime, by_matrix)
+
+
+def test_a_study_knows_a_callback_by_its_python(runtime):
+    def described(scale):
+        def scaled(value):
+            return jax.pure_callback(lambda x: x * scale, jax.ShapeDtypeStruct(value.shape, value.dtype), value)
+
+        def policy(config, scores):
+            chosen, weights = TopK()(config, scores)
+            return chosen, scaled(weights)
+
+        parts = [policy, Edit("final", lambda value, at: scaled(value))]
+        return make_arm("mine", parts, runtime.spec, runtime).describe(runtime.config)
+
+    first, again, other = map(described, (2, 2, 3))
+    assert first == again and all(first[key] != other[key] for key in ("policy_sha256", "edits_sha256"))
+
+
 @pytest.mark.parametrize("term", ["k@0=4", "share@0=0.5", "quantize=dense:int4@3", "zero=shared_out@0", "mask@3=2:1"])
 def test_a_term_that_touches_no_layer_gets_a_warning(runtime, caplog, term):
     spec_of(runtime, "k@0-1=3,quantize=dense:int4@0-3")
@@ -91,6 +140,9 @@ def test_a_term_that_touches_no_layer_gets_a_warning(runtime, caplog, term):
         ("numerics@3=approx", "whole model"),
         ("numerics=half", "exact or approx"),
         ("zero=resid", "not a site"),
+        ("zero@1-5=mlp_out@3", "layers twice"),
+        (Quantize("kda", np.sign, layers=[0, -1]), "numbers from 0"),
+        (Quantize("kda", np.sign, layers=iter([0, 1])), "a list or a range"),
         ("bits=4", "quantize=CLASS:FORMAT"),
         (Quantize("kda", lambda weights: weights[:1]), "returns its shape"),
     ],
