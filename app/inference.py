@@ -14,9 +14,9 @@ from kimi_k3.arguments import user_path
 from kimi_k3.captures import Capture
 from kimi_k3.errors import K3Error
 from kimi_k3.offload import Stats, load, load_tokenizer
+from kimi_k3.offload.api.results import require_place_for_logits
 from kimi_k3.offload.api.runtime import MAX_TOKENS
 from kimi_k3.offload.disk.sizes import format_size
-from kimi_k3.offload.disk.writing import require_writable
 from kimi_k3.offload.generation.conversation import conversation_ids
 
 
@@ -73,7 +73,7 @@ def generate(args: Namespace) -> None:
 
 def logits(args: Namespace) -> None:
     """Write the logits and the routes at every position of a prompt."""
-    require_writable(user_path(args.out))
+    require_place_for_logits(user_path(args.out))
     if args.positions is not None and not args.capture:
         raise K3Error("--positions chooses the tokens of --capture. Give that too.")
     capture = [Capture(site, positions=args.positions) for sites in args.capture for site in sites.split(",")]

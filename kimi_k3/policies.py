@@ -1,7 +1,7 @@
 """The routing policy of the built-in ablations."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,35 @@ from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.ops import top_k
 from kimi_k3.router import Scores, TopK, weigh
+
+
+class Origin(NamedTuple):
+    """Digests of samples of a checkpoint's weights, which a copy shares. None where the weights were not at hand."""
+
+    backbone: str | None = None
+    experts: str | None = None
+
+
+class MaskModel(NamedTuple):
+    """The model that a mask file says it was made for."""
+
+    path: str
+    layers: tuple[int, ...]  # that have routed experts
+    experts: int
+    origin: Origin
+
+    def require_shape(self, config: Config) -> None:
+        if (self.layers, self.experts) != (tuple(config.moe_layers), config.moe.experts):
+            raise self.refusal(
+                f"with {self.experts} experts in each of {len(self.layers)} layers, where this one has "
+                f"{config.moe.experts} in each of {len(config.moe_layers)}"
+            )
+
+    def refusal(self, difference: str) -> K3Error:
+        return K3Error(
+            f"The mask {self.path} was made for another model, {difference}. Its numbers would name other experts "
+            "here. Make a mask for this model with `kimi-k3 routing`."
+        )
 
 
 @dataclass(frozen=True)
@@ -26,6 +55,7 @@ class Ablation:
     random_seed: int | None = None  # choose at random, and weigh by the router's own scores
     kept: tuple[tuple[int, tuple[int, ...]], ...] = ()  # a layer, and the only experts that it may choose
     by_layers: tuple[tuple[int, int, str, Any], ...] = ()  # first layer, last layer, a field above and its value there
+    made_for: tuple[MaskModel, ...] = field(default=(), compare=False, repr=False)  # stored digests are of the repr
 
     def __call__(self, config: Config, scores: Scores) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
         if self.by_layers:
@@ -77,6 +107,8 @@ class Ablation:
 
     def tables(self, config: Config) -> tuple[np.ndarray, np.ndarray]:
         """Each layer's k, and its masked experts."""
+        for model in self.made_for:
+            model.require_shape(config)
         ks = np.full(config.layers, TopK(self.k).count(config), np.int32)
         for first, last, k in self.k_by_layers:
             ks[_layers(config, first, last)] = TopK(k).count(config)

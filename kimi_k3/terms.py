@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from kimi_k3.arguments import user_path
 from kimi_k3.errors import K3Error
-from kimi_k3.policies import Ablation
+from kimi_k3.policies import Ablation, MaskModel, Origin
 from kimi_k3.router import TopK
 
-MASK_FORMAT, MASK_VERSION = "kimi-k3-mask", 1
+MASK_FORMAT, MASK_VERSION = "kimi-k3-mask", 2
 GRAMMAR = "k=8, k@0-45=4, share=0.7, renormalize=off, mask=FILE, mask=3:17+5:2, keep=3:0+3:1, random or random=SEED"
 MASKS = ("mask", "keep")
 
@@ -64,8 +64,9 @@ def read_mask(path: Path) -> Ablation:
     """The file says itself whether it lists the experts that are `masked` or those that are `kept`."""
     try:
         mask = json.loads(path.read_bytes())
-        if (mask["format"], mask["version"]) != (MASK_FORMAT, MASK_VERSION):
-            raise K3Error(f"{path} is not version {MASK_VERSION} of {MASK_FORMAT}. Upgrade kimi-k3-jax.")
+        if mask["format"] != MASK_FORMAT or mask["version"] not in range(1, MASK_VERSION + 1):
+            raise K3Error(f"{path} is not version 1 to {MASK_VERSION} of {MASK_FORMAT}. Upgrade kimi-k3-jax.")
+        made_for = (_model_of(path, mask["model"]),) if "model" in mask else ()
         masked, kept = (
             {int(layer): tuple(int(str(expert)) for expert in _list(experts)) for layer, experts in listed.items()}
             for listed in (mask.get("masked", {}) if "kept" in mask else mask["masked"], mask.get("kept", {}))
@@ -78,7 +79,12 @@ def read_mask(path: Path) -> Ablation:
             f"{path} is not a mask ({type(error).__name__}: {error!s:.60}). A mask is like {example}."
         ) from error
     pairs = tuple((layer, expert) for layer, experts in masked.items() for expert in experts)
-    return Ablation(masked=pairs, kept=tuple(sorted(kept.items())))
+    return Ablation(masked=pairs, kept=tuple(sorted(kept.items())), made_for=made_for)
+
+
+def _model_of(path: Path, model: dict[str, Any]) -> MaskModel:
+    origin = Origin(**model.get("origin") or {})
+    return MaskModel(str(path), tuple(map(int, model["layers"])), int(model["experts"]), origin)
 
 
 def _list(experts: Any) -> list[Any]:
@@ -123,4 +129,5 @@ def _with_mask(policy: Ablation, term: Term, files: bool) -> Ablation:
         policy,
         masked=policy.masked + tuple(pair for pair in mask.masked if term.covers(pair[0])),
         kept=policy.kept + tuple(own for own in mask.kept if term.covers(own[0])),
+        made_for=policy.made_for + mask.made_for,
     )

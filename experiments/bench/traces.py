@@ -36,4 +36,4 @@ def write_random_trace(path: str | os.PathLike[str], tokens: int) -> None:
                 yield table.set_column(SCHEMA.names.index("layer"), "layer", [np.full(len(table), layer, np.int32)])
 
     variant = Variant("exact", "original", k, "synthetic", "none", as_released=False)
-    write_trace(Path(path), layers(), WeightIndex(K3, Pool(K3, "original").source), variant)
+    write_trace(Path(path), layers(), WeightIndex(K3, Pool(K3, "original").source), variant, has_weights=False)

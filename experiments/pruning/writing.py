@@ -1,5 +1,6 @@
 """Writing a pruned checkpoint in the release's format. Bytes are copied as they are, and experts are renumbered."""
 
+import glob
 import itertools
 import json
 import os
@@ -16,6 +17,7 @@ from kimi_k3.arguments import checked, user_path
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.pruning.choosing import Copy, copies_by_shard, kept_experts
 from kimi_k3.offload.checkpoint.folder import INDEX, SINGLE_FILE, Checkpoint
+from kimi_k3.offload.checkpoint.identity import require_made_for
 from kimi_k3.offload.checkpoint.places import ModelName
 from kimi_k3.offload.checkpoint.shards import Shard, Tensor
 from kimi_k3.offload.disk.ahead import map_ahead
@@ -46,26 +48,33 @@ def prune(
 ) -> Pruned:
     """Write the model without the masked experts. The same call resumes, and fetches only what it keeps."""
     source, folder, terminal = open_checkpoint(model), user_path(out), Terminal(quiet=not progress)
-    kept = kept_experts(source.config, read_mask(user_path(mask)))
+    masked = read_mask(user_path(mask))
+    require_made_for(source, masked.made_for)
+    kept = kept_experts(source.config, masked)
     copies = copies_by_shard(source, kept)
     shards = {
         name: Shard(folder / name, {c.name: c.form for c in own}, {"format": "pt"}) for name, own in copies.items()
     }
     record = {"format": FORMAT, "version": VERSION, "source": source.fingerprint(), "kept": kept}
+    count = len(next(iter(kept.values())))
+    small_files = _small_files(source, shards, count)
     _require_ours(folder, record)
     with owning(folder / ".lock", f"Another process is using {folder}."):
-        for leftover in folder.glob(".*.partial"):
-            leftover.unlink()
         left = [name for name, shard in shards.items() if not shard.is_written()]
+        _require_unchanged(folder, left, small_files)
+        for name in (RECORD, *shards, *small_files):
+            for leftover in folder.glob(f".{glob.escape(name[:48])}.*.partial"):
+                leftover.unlink()
         size = sum(shards[name].size for name in left)
         require_space(folder, size, "the pruned model", "Choose another --out.")
-        _write_json(folder / RECORD, record)
+        _write(folder / RECORD, _json(record))
         terminal.say(f"Writing {format_size(size)}, in {len(left)} of {len(shards)} shards.")
         with terminal.task("Pruning", len(left)) as report:
             for done, name in enumerate(left):
                 report(done)
                 shards[name].write(_pieces(copies[name]))
-        _write_small_files(source, folder, shards, count := len(next(iter(kept.values()))))
+        for name, contents in small_files.items():
+            _write(folder / name, contents)
     return Pruned(folder, count, *(sum(t.nbytes for t in own) for own in (_tensors(shards), source.tensors.values())))
 
 
@@ -80,6 +89,14 @@ def _require_ours(folder: Path, record: dict[str, Any]) -> None:
             raise K3Error(f"{folder} holds the pruning of another model, or by another mask. Choose another --out.")
     elif any(not entry.name.startswith(".") for entry in folder.iterdir()):
         raise K3Error(f"{folder} is not empty, and holds no pruned model. Choose another --out.")
+
+
+def _require_unchanged(folder: Path, unwritten_shards: list[str], small_files: dict[str, bytes]) -> None:
+    """Files are written whole or not at all. So one that is there and is not ours has been put there since."""
+    for name in (*unwritten_shards, *small_files):
+        path = folder / name
+        if path.exists() and not (name in small_files and path.is_file() and path.read_bytes() == small_files[name]):
+            raise K3Error(f"{path} is not what `prune` wrote, so it is left alone. Delete it, or choose another --out.")
 
 
 def _pieces(copies: list[Copy]) -> Iterator[NDArray[Any]]:
@@ -110,26 +127,26 @@ def _reads(copies: list[Copy]) -> Iterator[Copy]:
                 yield own[0]._replace(source=raw)
 
 
-def _write_small_files(source: Checkpoint, folder: Path, shards: dict[str, Shard], experts: int) -> None:
+def _small_files(source: Checkpoint, shards: dict[str, Shard], experts: int) -> dict[str, bytes]:
     """`config.json` comes last, so an unfinished folder does not load."""
+    files = {}
     for path in source.folder.iterdir():
         is_small = path.is_file() and path.suffix in SMALL_FILES and not path.name.startswith(".")
         if is_small and path.name not in (INDEX, RECORD, "config.json"):
-            with write_atomically(folder / path.name) as file:
-                file.write(path.read_bytes())
+            files[path.name] = path.read_bytes()
     if list(shards) != [SINGLE_FILE]:
         weight_map = {tensor: name for name, shard in shards.items() for tensor in shard.tensors}
         total = sum(tensor.nbytes for tensor in _tensors(shards))
-        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+        files[INDEX] = _json({"metadata": {"total_size": total}, "weight_map": weight_map})
     config = json.loads(source.config_bytes)
     config.get("text_config", config)["num_experts"] = experts
-    _write_json(folder / "config.json", config)
+    return files | {"config.json": _json(config)}
 
 
 def _json(value: Any) -> bytes:
     return json.dumps(value, indent=1).encode()
 
 
-def _write_json(path: Path, value: Any) -> None:
+def _write(path: Path, contents: bytes) -> None:
     with write_atomically(path) as file:
-        file.write(_json(value))
+        file.write(contents)

@@ -44,6 +44,7 @@ def sort_keys(document: NDArray[np.int32], position: NDArray[np.int32]) -> NDArr
 class Trace:
     def __init__(self, path: Path, about: dict[str, Any]) -> None:
         self.path, self.variant = path, about.get("variant")
+        self.origin = about.get("origin")  # of its model's weights
         self.layers: list[int] = list(about["layers"])
         self.experts, self.top_k, self.expert_bytes = (about[key] for key in ("experts", "top_k", "expert_bytes"))
         self.domains: list[str] = []  # as they are met

@@ -11,7 +11,7 @@ from kimi_k3.offload.api.model import Model
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import READ_AHEAD, join_first, make_settings
 from kimi_k3.offload.checkpoint.folder import Checkpoint
-from kimi_k3.offload.checkpoint.identity import require_one_model
+from kimi_k3.offload.checkpoint.identity import require_made_for, require_one_model
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.generation.draft_model import DraftModel
@@ -70,5 +70,6 @@ def load(
     spec = released_spec(checkpoint.config, settings.kernels).changed(checkpoint.config, numerics, backbone)
     spec = replace(spec, cpu=settings.cpu_share)
     spec = spec.with_routing(checkpoint.config, top_k, policy).with_edits(checkpoint.config, edits, settings.chunk_rows)
+    require_made_for(checkpoint, spec.masks)
     drafter = None if draft is None else Ngrams if draft == NGRAM else DraftModel(draft, checkpoint, settings)
     return Model(Runtime(checkpoint, settings, spec, Terminal(quiet=not progress), drafter, draft_tokens, prefix_limit))

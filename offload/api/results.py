@@ -4,18 +4,21 @@ import json
 import os
 import uuid
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.arguments import checked, user_path
-from kimi_k3.offload.checkpoint.shards import save_arrays
+from kimi_k3.errors import K3Error
+from kimi_k3.offload.checkpoint.shards import read_metadata, save_arrays
+from kimi_k3.offload.disk.replacing import require_replaceable
 from kimi_k3.offload.generation.stats import Stats
 from kimi_k3.offload.runner.spec import Variant
 from kimi_k3.text.reply import Reader, ToolCall
 
-LOGITS_FORMAT, LOGITS_VERSION = "kimi-k3-logits", 1
+LOGITS_FORMAT, LOGITS_VERSION = "kimi-k3-logits", 2
 
 Captured = dict[str, NDArray[Any]]  # by `NAME@LAYER`, with a row for each position that was asked for
 
@@ -40,7 +43,7 @@ class Reply(Generation):
 class Logits:
     input_ids: NDArray[np.int32]
     logits: NDArray[np.float32]  # [tokens, vocabulary]
-    expert_ids: NDArray[np.int32]  # [MoE layers, tokens, k], ascending within a token
+    expert_ids: NDArray[np.int32]  # [MoE layers, tokens, k], the best first
     expert_weights: NDArray[np.float32]  # likewise
     variant: Variant
     stats: Stats
@@ -50,10 +53,12 @@ class Logits:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the arrays as safetensors, with the variant in the metadata."""
         arrays = {name: getattr(self, name) for name in ("logits", "expert_ids", "expert_weights", "input_ids")}
-        arrays |= {key: array for key, array in self.captured.items() if key not in arrays}
+        if taken := arrays.keys() & self.captured.keys():
+            raise K3Error(f"The file has a tensor {min(taken)} of its own. Give that capture another `name`.")
+        require_place_for_logits(user_path(path))
         variant = json.dumps(asdict(self.variant))
         about = {"format": LOGITS_FORMAT, "version": str(LOGITS_VERSION), "variant": variant}
-        save_arrays(user_path(path), arrays, about)
+        save_arrays(user_path(path), arrays | self.captured, about)
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,10 @@ class Gradients:
     captured: Captured  # the same sites' values
     variant: Variant
     stats: Stats
+
+
+def require_place_for_logits(path: Path) -> None:
+    require_replaceable(path, LOGITS_FORMAT, lambda: read_metadata(path)["format"])
 
 
 def tool_call(call: ToolCall) -> dict[str, Any]:

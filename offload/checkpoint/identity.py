@@ -1,32 +1,54 @@
-"""Whether the hosts of a run have the same model, though each has its own copy and perhaps only a share of it."""
+"""Whether two checkpoints are one model, though each is its own copy and perhaps only a share of it.
+
+Samples are compared, since hashing 1.56 TB would take too long.
+"""
 
 import hashlib
+import weakref
 from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from kimi_k3.offload.checkpoint.folder import Checkpoint
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.shards import Tensor
 from kimi_k3.offload.machine.hosts import Hosts
+from kimi_k3.policies import MaskModel, Origin
 
 SAMPLE_BYTES = 1 << 16  # that are read of each tensor
 EXPERT_TENSORS = 4096  # the most experts' tensors that are sampled
 
+_origins: weakref.WeakKeyDictionary[WeightIndex, Origin] = weakref.WeakKeyDictionary()
+
+
+def origin_of(index: WeightIndex) -> Origin:
+    """A checkpoint that lacks some experts samples none."""
+    if index not in _origins:
+        source = index.source
+        backbone = [source[name] for spec in index.schema.without_experts() for name in index.stored_names(spec)]
+        names = sorted(name for name in source if ".experts." in name)
+        experts = [source[name] for name in names[:: 1 + len(names) // EXPERT_TENSORS]]
+        is_partial = any(tensor.file.connections for tensor in experts)
+        _origins[index] = Origin(_sample(backbone), None if is_partial else _sample(experts))
+    return _origins[index]
+
 
 def require_one_model(hosts: Hosts, checkpoint: Checkpoint) -> None:
-    """Compare samples, since hashing 1.56 TB would take too long. A host that lacks some experts samples none."""
     if hosts.count == 1 or checkpoint.synthetic:
         return
-    index = checkpoint.index
-    source, specs = index.source, index.schema.without_experts()
-    backbone = [source[name] for spec in specs for name in index.stored_names(spec)]
-    names = sorted(name for name in source if ".experts." in name)
-    experts = [source[name] for name in names[:: 1 + len(names) // EXPERT_TENSORS]]
-    is_partial = any(tensor.file.connections for tensor in experts)
-    facts = {"config": repr(checkpoint.config), "revision": checkpoint.revision, "backbone": _sample(backbone)}
-    facts["experts"] = None if is_partial else _sample(experts)
+    facts = {"config": repr(checkpoint.config), "revision": checkpoint.revision}
+    facts |= origin_of(checkpoint.index)._asdict()
     hosts.agree({f"the model's {name}": value for name, value in facts.items()})
+
+
+def require_made_for(checkpoint: Checkpoint, masks: Iterable[MaskModel]) -> None:
+    for mask in masks:
+        mask.require_shape(checkpoint.config)
+        if any(mask.origin) and not checkpoint.synthetic:
+            pairs = zip(mask.origin, origin_of(checkpoint.index), strict=True)
+            if any(theirs and ours and theirs != ours for theirs, ours in pairs):
+                raise mask.refusal(f"which has the shape of {checkpoint.folder} and other weights")
 
 
 def _sample(tensors: Iterable[Tensor]) -> str:

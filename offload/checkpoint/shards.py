@@ -84,6 +84,12 @@ def read_header(file: File) -> dict[str, Tensor]:
     return parse_header(text, file, size)
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    with path.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        return json.loads(stream.read(length if length <= MAX_HEADER_BYTES else 0)).get("__metadata__", {})
+
+
 def parse_header(text: bytes, file: File, size: int) -> dict[str, Tensor]:
     path = file.path
     try:

@@ -54,10 +54,8 @@ class LogitsRecorder(Recorder):
         return np.empty(logits, np.float32), np.empty(routes, np.int32), np.empty(routes, np.float32)
 
     def add_layer(self, layer: int, chunk: Chunk, captured: Captures) -> None:
-        ids, weights = chunk.unpadded(captured["expert_ids"]), chunk.unpadded(captured["expert_weights"])
-        place, order = (self._layers.index(layer), slice(chunk.position, chunk.stop)), ids.argsort(axis=-1)
-        for kept, values in zip(self.arrays[1:], (ids, weights), strict=True):
-            kept[place] = np.take_along_axis(values, order, axis=-1)
+        for kept, site in zip(self.arrays[1:], ("expert_ids", "expert_weights"), strict=True):
+            kept[self._layers.index(layer), chunk.position : chunk.stop] = chunk.unpadded(captured[site])
 
     def add_logits(self, chunk: Chunk, first_token: int, logits: NDArray[np.float32]) -> None:
         self.arrays[0][chunk.position : chunk.stop, first_token : first_token + logits.shape[1]] = logits

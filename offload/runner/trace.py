@@ -4,13 +4,16 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from kimi_k3.offload.checkpoint.identity import origin_of
 from kimi_k3.offload.checkpoint.index import WeightIndex
-from kimi_k3.offload.disk.tables import write_table
+from kimi_k3.offload.disk.replacing import require_replaceable
+from kimi_k3.offload.disk.tables import open_table, write_table
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.spec import Variant
@@ -61,8 +64,15 @@ def trace_rows(layer: int, chunk: Chunk, captured: Captures, document: int, doma
     return pa.table(columns).cast(SCHEMA)
 
 
-def write_trace(path: Path, tables: Iterable[pa.Table], index: WeightIndex, variant: Variant) -> None:
+def require_place_for_trace(path: Path) -> None:
+    require_replaceable(path, FORMAT, lambda: open_table(path).schema_arrow.metadata[b"format"].decode())
+
+
+def write_trace(
+    path: Path, tables: Iterable[pa.Table], index: WeightIndex, variant: Variant, has_weights: bool = True
+) -> None:
     config = index.config
-    about = {"layers": config.moe_layers, "experts": config.moe.experts, "top_k": variant.top_k}
+    about: dict[str, Any] = {"layers": config.moe_layers, "experts": config.moe.experts, "top_k": variant.top_k}
     about |= {"expert_bytes": index.expert_bytes, "variant": asdict(variant)}
+    about["origin"] = origin_of(index)._asdict() if has_weights else None
     write_table(path, tables, SCHEMA, {"format": FORMAT, "version": str(VERSION), "model": json.dumps(about)})

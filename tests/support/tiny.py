@@ -42,6 +42,12 @@ def close(actual, desired, tolerance):
     np.testing.assert_allclose(actual, desired, rtol=0, atol=tolerance, equal_nan=False)
 
 
+def by_number(expert_ids, expert_weights):
+    """Each token's experts in ascending order, as the oracle has them, and their weights."""
+    order = np.argsort(expert_ids, axis=-1)
+    return np.take_along_axis(expert_ids, order, axis=-1), np.take_along_axis(expert_weights, order, axis=-1)
+
+
 @jax.jit
 def _slow_copy(values):
     delay = jax.lax.fori_loop(0, 20_000, lambda _, x: jnp.sin(x), 1.0)

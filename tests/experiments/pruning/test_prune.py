@@ -71,3 +71,14 @@ def test_refusals(tmp_path, folder):
     edit_json(folder / "config.json", lambda config: config["text_config"].update(moe_router_activation_func="softmax"))
     with pytest.raises(K3Error, match="softmax"):
         prune(folder, tmp_path / "mask.json", out=tmp_path / "other", progress=False)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model-00003-of-000012.safetensors"])
+def test_a_file_that_was_put_in_the_folder_since_is_left_alone(tmp_path, name):
+    out = prune(K3, path := mask(tmp_path, kept=KEPT), out=tmp_path / "out", progress=False).out
+    (out / ".notes.partial").write_text("mine")
+    prune(K3, path, out=out, progress=False)
+    (out / name).write_text("mine")
+    with pytest.raises(K3Error, match="left alone"):
+        prune(K3, path, out=out, progress=False)
+    assert (out / name).read_text() == (out / ".notes.partial").read_text() == "mine"

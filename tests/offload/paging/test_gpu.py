@@ -34,7 +34,7 @@ def test_the_oracle_through_both_tiers(monkeypatch, gpu, kernels):
     result = model.logits(ids("prompt150"))
     assert result.variant.kernels == kernels
     close(result.logits, truth["prompt150.logits"], 1e-3)
-    np.testing.assert_array_equal(result.expert_ids, truth["prompt150.router_ids"])
+    np.testing.assert_array_equal(np.sort(result.expert_ids), truth["prompt150.router_ids"])
     assert model.generate(ids(), max_tokens=16, ignore_eos=True).token_ids == truth["prompt37.greedy_ids"].tolist()
 
 

@@ -82,7 +82,7 @@ def test_the_head_in_slices(monkeypatch):
 
 def test_every_expert_at_once():
     result = squeezed(0).logits(ids("prompt5"), top_k=32)
-    assert (result.expert_ids == np.arange(32)).all()
+    assert (np.sort(result.expert_ids) == np.arange(32)).all()
     close(result.expert_weights.sum(-1), 1, 1e-5)
 
 

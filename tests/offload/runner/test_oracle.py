@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from decoding import answered, forced, forced_logits
-from tiny import DATA, NAMES, PROMPTS, close, expected, ids, on_instruction_set, squeezed
+from tiny import DATA, NAMES, PROMPTS, by_number, close, expected, ids, on_instruction_set, squeezed
 
 from kimi_k3.kernels import library
 from kimi_k3.offload.generation.recorders import Recorder
@@ -32,8 +32,9 @@ def test_logits_routes_and_greedy_decoding(case, prompt):
     name, model, truth = case
     result = model.logits(ids(prompt, name))
     close(result.logits, truth[f"{prompt}.logits"], 1e-3)
-    np.testing.assert_array_equal(result.expert_ids, truth[f"{prompt}.router_ids"])
-    close(result.expert_weights, truth[f"{prompt}.router_weights"], 2e-5)
+    chosen, weights = by_number(result.expert_ids, result.expert_weights)
+    np.testing.assert_array_equal(chosen, truth[f"{prompt}.router_ids"])
+    close(weights, truth[f"{prompt}.router_weights"], 2e-5)
 
     greedy = truth[f"{prompt}.greedy_ids"].tolist()
     assert model.generate(ids(prompt, name), max_tokens=16, ignore_eos=True).token_ids == greedy
