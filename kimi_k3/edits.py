@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, product
 from typing import Any
 
@@ -17,7 +18,7 @@ from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.placing import Placement
 from kimi_k3.sites import INTEGER, READ_ONLY, At, Lengths, by_row, key_of, parse_site, shape_of
-from kimi_k3.traced import Function, SiteFunction, Traced
+from kimi_k3.traced import Function, SiteFunction, Traced, programs_in
 
 Values = ArrayLike | Mapping[str, ArrayLike]  # one array, or one for each layer as a run's `captured` has them
 ByLayer = dict[int, dict[str, tuple[Traced, ...]]]  # and then by site
@@ -268,6 +269,21 @@ def trace_edits(
             if per_token and not isinstance(edit, _Ready):
                 function.require_per_token(row_counts[0], CURE)
     return by_rows
+
+
+def require_per_token_gradients(config: Config, edits: Edits, rows: int, k: int, dtype: DTypeLike) -> None:
+    """A `custom_vjp` may mix rows where its function does not, as by clipping the norm of the whole gradient."""
+
+    def pulled_back(function: Function, value: Array, at: At) -> Array:
+        result, pull = jax.vjp(lambda given: function(given, at), value)
+        return pull(jnp.sin(value).astype(result.dtype))[0]  # any gradient that has a row for each token
+
+    for edit in listed(edits):
+        if not isinstance(edit, _Ready) and _name(edit.site) != INTEGER:
+            programs = programs_in(trace_edits(config, edit, [1], k, dtype))
+            if any("custom_vjp" in str(program.jaxpr) for program in programs):
+                backward = Edit(edit.site, partial(pulled_back, edit.function))
+                trace_edits(config, backward, (rows, 1), k, dtype, per_token=True)
 
 
 def _require_like(result: jax.ShapeDtypeStruct, shape: list[int], name: str, title: str) -> None:

@@ -19,7 +19,7 @@ from kimi_k3.symbolic.staged import Staged, are_equal, differ
 from kimi_k3.symbolic.values import Hashes, moved
 
 MOST_ELEMENTS = 1 << 22  # of a symbolic array; a wider value gets fewer rows
-WIDEST = 1 << 27  # elements for a token. A chunk of more would take 64 GB, so the function cannot run
+WIDEST = 1 << 30  # bytes of a token's result. A chunk of wider ones takes over 128 GB, and is left to the memory plan
 LONG_ROWS = 1031  # more than a chunk has, for what begins only at a later row, as `value.at[600:]` does
 MOST_WORK_FOR_LONG = 500
 PROBED_ROWS = 8  # that are also run alone
@@ -32,7 +32,7 @@ def require_per_token(
 ) -> None:
     """`stage` traces the function for a number of rows. `digest` is of its program for `rows`, with the arrays."""
     stage = functools.cache(stage)
-    if stage(1).widest > WIDEST:
+    if any(variable.aval.size * variable.aval.dtype.itemsize > WIDEST for variable in stage(1).jaxpr.outvars):
         return
     check = _Check(stage, rows, experts, layers)
     if (key := check.key(digest)) in _passed:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kimi_k3.captures import CaptureLike, resolve
+from kimi_k3.edits import require_per_token_gradients
 from kimi_k3.errors import K3Error, in_brief
 from kimi_k3.kernels import is_native
 from kimi_k3.offload.api.results import Gradients
@@ -129,6 +130,7 @@ def differentiate(
     if any(own.capture.reduce for own in wanted):
         raise K3Error("A site in wrt may have `positions`, but no `reduce`.")
     runtime.require_reach(spec, list(map(_lengths, prompts)))
+    require_per_token_gradients(config, spec.edits.given, runtime.settings.chunk_rows, spec.top_k, spec.dtype)
     values, gradients = [], []
     for prompt, metric in zip(prompts, metrics, strict=True):
         _check_metric(metric, length := len(prompt.ids), config.vocabulary)

@@ -139,6 +139,7 @@ class Runtime:
         """Say what will happen, and build the rounded copy. Call this once nothing is left to refuse."""
         for file in self.checkpoint.files:
             file.require_unchanged()
+        self.runner.programs.make_room(spec.programs)  # now, or the first pass would drop what the call has compiled
         if not self._announced:
             self.terminal.say(f"Variant: {self.variant(spec)}\n{later if steps else first}")
         self._announced = True

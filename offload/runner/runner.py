@@ -39,7 +39,7 @@ class Runner:
         self.traffic = self.weights.traffic
         self._compiled: set[np.dtype[Any]] = set()
         self._compiler = ThreadPoolExecutor(1, "kimi-k3-compile")
-        self._programs = Programs()
+        self.programs = Programs()
         self._stream_room: int | None = None
 
     @contextlib.contextmanager
@@ -73,7 +73,7 @@ class Runner:
         `again` promises another pass, or `weights.stop`. Every process gives the same chunks, unless the pass is
         `data_parallel`: then each gives its own, perhaps none. `resume` is a layer and what enters it of each chunk.
         """
-        self._programs.make_room(key for owner in {chunk.sequence for chunk in chunks} for key in owner.spec.programs)
+        self.programs.make_room(key for owner in {chunk.sequence for chunk in chunks} for key in owner.spec.programs)
         with self.working(), self.terminal.task(task, self.config.layers) as report:
             first_layer = resume[0] if resume else 0
             groups, activations = list(grouped(chunks)), self._activations()

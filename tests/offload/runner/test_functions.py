@@ -8,6 +8,7 @@ from sited import in_memory
 from tiny import close, ids, quiet
 
 from kimi_k3 import Capture, Edit, K3Error, Scores, TopK, forward, weigh
+from kimi_k3.edits import require_per_token_gradients
 from kimi_k3.policies import Ablation
 
 
@@ -54,6 +55,17 @@ def test_loading_and_gradients_refuse_it_too():
         quiet(policy=capacity)
     with pytest.raises(K3Error, match="each token by itself"):
         quiet().gradients(ids(), metric=lambda logits: logits[-1, 0], wrt="embedding", edits=LAST_ROW)
+
+
+def test_a_gradient_of_ones_own_must_treat_each_token_by_itself_too():
+    def normalising(axis):
+        identity = jax.custom_vjp(lambda value: value)
+        identity.defvjp(lambda v: (v, None), lambda _, g: (g / jnp.linalg.norm(g, axis=axis, keepdims=True),))
+        return Edit("mlp_out@3", lambda value, at: identity(value))
+
+    require_per_token_gradients(in_memory()[0], normalising(axis=1), 128, 4, np.float32)
+    with pytest.raises(K3Error, match="each token by itself"):
+        quiet().gradients(ids(), metric=lambda logits: logits[-1, 0], wrt="embedding", edits=normalising(axis=None))
 
 
 @pytest.mark.parametrize(
