@@ -9,7 +9,7 @@ import pytest
 from installs import assert_same_bits
 from safetensors import safe_open
 from safetensors.numpy import load_file
-from tiny import DATA, K3, close, expected, ids, quiet
+from tiny import DATA, K3, by_number, close, expected, ids, quiet
 
 from kimi_k3.experiments import ablate, rank_experts
 from kimi_k3.experiments.nano.recipe import Recipe
@@ -90,6 +90,7 @@ def test_logits_a_trace_and_a_mask(stored):
     model, truth = quiet(), expected()
     model.logits(ids("prompt5")).save(stored / "new")
     old, new = (load_file(stored / name) for name in ("logits.safetensors", "new"))
+    new["expert_ids"], new["expert_weights"] = by_number(new["expert_ids"], new["expert_weights"])  # as in version 1
     for name, values in old.items():
         close(new[name], values, 1e-3)
     assert (

@@ -1,9 +1,9 @@
 """Token sequences as a tree, so that what they begin with in common is computed once."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,11 +35,16 @@ class Branch:
             branch = branch.parent
 
 
-def grow(pairs: Sequence[Pair]) -> list[Branch]:
-    """The tree's branches, depth first. A pair's last token is only predicted, so it is on no branch."""
+def grow(pairs: Sequence[Pair], kind: Callable[[Pair], Any] = lambda pair: 0) -> list[Branch]:
+    """The tree's branches, depth first. A pair's last token is only predicted, so it is on no branch.
+
+    Only pairs of one `kind` share a branch.
+    """
     inputs = [pair.tokens[:-1] for pair in pairs]
     branches: list[Branch] = []
-    work: list[tuple[list[int], Branch | None]] = [(sorted(range(len(pairs)), key=lambda n: inputs[n].tolist()), None)]
+    order = sorted(range(len(pairs)), key=lambda n: (kind(pairs[n]), inputs[n].tolist()))
+    roots = itertools.groupby(order, lambda n: kind(pairs[n]))
+    work: list[tuple[list[int], Branch | None]] = [(list(members), None) for _, members in roots]
     while work:
         members, parent = work.pop()
         start, first, last = parent.stop if parent else 0, inputs[members[0]], inputs[members[-1]]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kimi_k3.config import Config
+from kimi_k3.edits import needs_lengths, require_clear_rows
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.harness.branches import Branch, Pair, grow
 from kimi_k3.experiments.harness.cuts import SHORTEN
@@ -30,6 +31,7 @@ from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.selection import edit_bytes
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.runner.states import ScratchStates
+from kimi_k3.sites import Lengths
 
 SHORT = 4  # a short branch's chunk has this many times fewer rows; the plan counts chunks of that size
 
@@ -72,7 +74,9 @@ class Likelihoods:
 
     def run(self, after_wave: Callable[[list[int], list[int]], None] = lambda arms, pairs: None) -> None:
         """As many arms run together as the longest path fits under."""
-        runtime, branches = self._runtime, grow(self._pairs)
+        runtime = self._runtime
+        by_length = any(needs_lengths(spec.edits.given) for spec in self._specs)
+        branches = grow(self._pairs, lambda pair: by_length and pair.context)
         require_positions(runtime.config, max(branch.stop for branch in branches))
         with runtime.turn(reserved_bytes=runtime.engine.prefixes.nbytes):
             runtime.agree(self._specs[0], [Prompt(pair.tokens) for pair in self._pairs])
@@ -132,8 +136,14 @@ class Likelihoods:
                 ending += own
         yield list(wave), ending
 
+    def _sequence(self, arm: int, branch: Branch) -> batch.Sequence:
+        """To an edit, the context is the prompt."""
+        context = self._pairs[branch.members[0]].context
+        require_clear_rows(self._specs[arm].edits.given, [lengths := Lengths(context, context)])
+        return batch.Sequence(self._specs[arm], lengths=lengths)
+
     def _run_wave(self, wave: list[Branch], arms: list[int], ending: list[int]) -> None:
-        owners = {batch.Sequence(self._specs[arm]): (arm, branch) for arm in arms for branch in wave}
+        owners = {self._sequence(arm, branch): (arm, branch) for arm in arms for branch in wave}
         chunks, scorers, sites = {}, {}, frozenset(saved_sites(frozenset()) if arms[1:] else ())
         wanted_pairs = frozenset(ending)
         for sequence, (arm, branch) in owners.items():

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus import stored
+from kimi_k3.experiments.sweep.arms import why_changed
 from kimi_k3.offload.checkpoint.shards import read_header, save_arrays
 from kimi_k3.offload.disk import seals
 from kimi_k3.offload.disk.files import File
@@ -73,13 +74,14 @@ class Store:
             lost = [
                 arm["name"] for place, arm in enumerate(earlier.get("arms", ())) if [arm] != arms[place : place + 1]
             ]
+            reason = "".join(why_changed(arm, arms) for arm in earlier.get("arms", ()) if [arm["name"]] == lost[:1])
             changed = [key for key in keys if (lost if key == "arms" else earlier.get(key) != settings.get(key))]
         except (ValueError, TypeError, AttributeError, KeyError) as error:
             raise K3Error(f"{path} is damaged. Choose another --out.") from error
         if changed == ["arms"]:
             raise K3Error(
                 f"{self.out} holds a run that differs in: arms. Its arm {lost[0]!r:.80} is left out or changed. "
-                "To add arms, give all the earlier ones as they were. Or choose another --out."
+                f"{reason}To add arms, give all the earlier ones as they were. Or choose another --out."
             )
         if changed:
             hint = " (its files, or the flags that read, cut and draw them)" * (changed == ["corpus"])

@@ -37,6 +37,7 @@ from kimi_k3.offload import Model, load
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import MACHINE_OPTIONS, join_first
 from kimi_k3.offload.checkpoint.folder import Checkpoint
+from kimi_k3.offload.checkpoint.identity import require_made_for
 from kimi_k3.offload.checkpoint.outline import outline_checkpoint
 from kimi_k3.offload.checkpoint.places import SAMPLE, ModelName, find_folders
 from kimi_k3.offload.disk.sizes import parse_size
@@ -209,6 +210,7 @@ class Study:
         self, numerics: str, backbone: str, top_k: int | None, policy: Policy | str | None, edits: Edits = ()
     ) -> RunSpec:
         spec = self.runtime.spec.changed(self.config, numerics, backbone).with_routing(self.config, top_k, policy)
+        require_made_for(self.checkpoint, spec.masks)
         return spec.with_edits(self.config, edits, self.runtime.settings.chunk_rows)
 
     def conclude(self, write: Callable[[], Result]) -> Result:

@@ -17,7 +17,6 @@ from kimi_k3.offload.api.gradients import Metric, differentiate
 from kimi_k3.offload.api.results import Captured, Generation, Gradients, Logits, Reply, message
 from kimi_k3.offload.api.runtime import CLOSED, MAX_TOKENS, Runtime
 from kimi_k3.offload.disk.saves import LIBRARY_BYTES
-from kimi_k3.offload.disk.writing import require_writable
 from kimi_k3.offload.generation import saved_state
 from kimi_k3.offload.generation.budget import require_positions
 from kimi_k3.offload.generation.conversation import NEAREST_EFFORTS, Conversation, chat_stop_ids, check
@@ -27,7 +26,7 @@ from kimi_k3.offload.generation.recorders import CaptureRecorder, LogitsRecorder
 from kimi_k3.offload.generation.request import Request, Sampling
 from kimi_k3.offload.memory.planner import Workload
 from kimi_k3.offload.runner.selection import Selection
-from kimi_k3.offload.runner.trace import write_trace
+from kimi_k3.offload.runner.trace import require_place_for_trace, write_trace
 from kimi_k3.router import Policy
 from kimi_k3.text.reply import Delta, plain_reader
 
@@ -97,7 +96,7 @@ class Model:
         """Continue several prompts in shared passes. Each gets the tokens that it would get alone."""
         _require_tokens(max_tokens)
         if trace:
-            require_writable(user_path(trace))
+            require_place_for_trace(user_path(trace))
         runtime, sampling = self.runtime, Sampling(temperature, top_p, seed)
         spec = runtime.spec_for(numerics, top_k, policy, edits)
         stop_ids = frozenset() if ignore_eos else runtime.checkpoint.stop_ids

@@ -9,7 +9,7 @@ import pytest
 from command import EXECUTABLE, kimi
 from safetensors import safe_open
 from safetensors.numpy import load_file
-from tiny import K3, add_tokenizer, close, expected, ids
+from tiny import K3, add_tokenizer, by_number, close, expected, ids
 
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.disk.sizes import parse_size
@@ -41,10 +41,11 @@ def test_logits(tmp_path):
     assert kimi("logits", "--model", K3, "--ids", IDS, "--out", tmp_path / "out").status == 0
     saved = load_file(tmp_path / "out")
     close(saved["logits"], expected()["prompt5.logits"], 1e-3)
-    close(saved["expert_weights"], expected()["prompt5.router_weights"], 2e-5)
-    np.testing.assert_array_equal(saved["expert_ids"], expected()["prompt5.router_ids"])
+    chosen, weights = by_number(saved["expert_ids"], saved["expert_weights"])
+    close(weights, expected()["prompt5.router_weights"], 2e-5)
+    np.testing.assert_array_equal(chosen, expected()["prompt5.router_ids"])
     with safe_open(tmp_path / "out", "numpy") as file:
-        assert (file.metadata()["version"], json.loads(file.metadata()["variant"])["backbone"]) == ("1", "original")
+        assert (file.metadata()["version"], json.loads(file.metadata()["variant"])["backbone"]) == ("2", "original")
 
 
 def test_tokenize_needs_only_the_tokenizer(tmp_path):

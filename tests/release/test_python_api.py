@@ -27,7 +27,7 @@ from command import kimi
 from hub import COMMIT, ID
 from safetensors.numpy import load_file
 from studies import corpus, positions
-from tiny import DATA, K3, add_tokenizer, close, expected, ids, nvidia, standing_in
+from tiny import DATA, K3, add_tokenizer, by_number, close, expected, ids, nvidia, standing_in
 
 from kimi_k3 import (
     Capture,
@@ -208,9 +208,10 @@ def test_logits(model, tmp_path):
     assert (variant.numerics, variant.backbone, variant.top_k) == ("exact", "original", 4)
     assert (variant.kernels, variant.device, variant.as_released) == ("jax", "cpu", True)
     assert result.input_ids.tolist() == PROMPT and result.stats.passes == 1
-    assert result.expert_ids.tolist() == expected()["prompt5.router_ids"].tolist()
+    chosen, weights = by_number(result.expert_ids, result.expert_weights)
+    assert chosen.tolist() == expected()["prompt5.router_ids"].tolist()
     close(result.logits, LOGITS, 1e-3)
-    close(result.expert_weights, expected()["prompt5.router_weights"], 2e-5)
+    close(weights, expected()["prompt5.router_weights"], 2e-5)
     result.save(tmp_path / "logits")
     assert load_file(tmp_path / "logits")["logits"].tobytes() == result.logits.tobytes()
 
