@@ -1,8 +1,10 @@
 """Record which experts each token chooses, and study the record."""
 
+import contextlib
 import hashlib
+import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import pyarrow as pa
@@ -132,8 +134,22 @@ def _conclude(
 ) -> Result:
     tokens, found = analyse(trace, disk_rate, tokenizer)
     if not found["experts"]["saliency"].null_count:
-        store.write_json("mask.json", choice.mask(trace, found))
+        _write_mask(store, trace, found, choice)
     about = {"path": str(trace.path), "tokens": tokens, "experts": trace.experts, "top_k": trace.top_k}
     summary["trace"] = summary.get("trace", {}) | about | {"variant": trace.variant}
     summary |= asdict(choice) | {"disk_rate": disk_rate, "figures": overall(found)}
     return publish(store, "routing", summary, tables | found, draw)
+
+
+def _write_mask(store: Store, trace: Trace, found: dict[str, pa.Table], choice: MaskChoice) -> None:
+    """A user may edit the file. It is replaced only if it masks what this run's flags do, or the last run's."""
+    path = store.out / "mask.json"
+    last = {field.name: value for field in fields(choice) if (value := store.earlier_result(field.name)) is not None}
+    is_ours = not path.exists()
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        masked = json.loads(path.read_bytes())["masked"]
+        earlier = MaskChoice(**{"mask_by": CRITERIA[0], "mask_domain": None} | last) if last else choice
+        is_ours = any(masked == json.loads(json.dumps(c.mask(trace, found)["masked"])) for c in (choice, earlier))
+    if not is_ours:
+        raise K3Error(f"{path} has been edited, and would be replaced. Move it away, and run the same command again.")
+    store.write_json(path.name, choice.mask(trace, found))

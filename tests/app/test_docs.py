@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from command import kimi
+from command import EXECUTABLE, kimi
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -27,8 +27,11 @@ def test_the_studies(tmp_path, monkeypatch):
     ]
     assert {"ablate", "verify", "routing", "capture", "attribute"} <= {command[1] for command in commands}
     for command in commands:
-        run = kimi(*command[1:])
-        assert run.status == 0, run.err
+        if "--memory" in command:  # what this process already holds would count against it
+            subprocess.run([EXECUTABLE, *command[1:]], check=True)
+        else:
+            run = kimi(*command[1:])
+            assert run.status == 0, run.err
     [example] = blocks("docs/studies.md", "python")
     exec(example, names := {})
     assert names["result"].summary["arms"][1]["kl_mean"] > 0

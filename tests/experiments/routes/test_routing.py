@@ -154,3 +154,16 @@ def test_a_damaged_trace(study, tmp_path, damage, message):
     damage(pq.read_table(study.out / "trace.parquet"), path := Path(tmp_path / "trace"))
     with pytest.raises(K3Error, match=message):
         routing(trace=path, out=tmp_path / "out")
+
+
+def test_an_edited_mask_is_not_replaced(tmp_path, monkeypatch):
+    undrawn(monkeypatch)
+    quiet().generate(ids(), max_tokens=1, trace=tmp_path / "trace.parquet")
+    for share in (0.25, 0.5):
+        routing(trace=tmp_path / "trace.parquet", out=tmp_path / "out", mask_share=share)
+    mask = json.loads((path := tmp_path / "out/mask.json").read_text())
+    assert len(mask["masked"]["1"]) == 16
+    path.write_text(edited := json.dumps(mask | {"masked": {"1": [3]}}))
+    with pytest.raises(K3Error, match=r"mask\.json has been edited"):
+        routing(trace=tmp_path / "trace.parquet", out=tmp_path / "out")
+    assert path.read_text() == edited
