@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from studies import corpus
+from studies import corpus, undrawn
 from tiny import K3, close, expected, ids, quiet, replanned
 
 from kimi_k3 import K3Error
