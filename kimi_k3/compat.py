@@ -77,11 +77,6 @@ def quiet_callbacks() -> Iterator[None]:
         logger.disabled = was_disabled
 
 
-def count_programs() -> int:
-    """The compiled programs that the process holds on the default back end."""
-    return len(jax.extend.backend.get_backend().live_executables())
-
-
 def shard_map(function: Callable[..., Any], **placement: Any) -> Callable[..., Any]:
     if hasattr(jax, "shard_map"):
         return jax.shard_map(function, **placement)

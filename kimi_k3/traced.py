@@ -148,6 +148,11 @@ class SiteFunction:
         return stage(call, value, scalar, vector, vector, *[scalar, scalar] * self._takes_lengths)
 
 
+def trace(function: Callable[..., Any], *outlines: jax.ShapeDtypeStruct) -> Traced:
+    """Any function of arrays, as it is now. `run_jaxpr` runs its program on its arrays."""
+    return _lowered(stage(function, *outlines))
+
+
 def takes_lengths(functions: Sequence[Traced]) -> bool:
     return any(len(traced.program.jaxpr.invars) > 1 + len(At._fields) for traced in functions)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kimi_k3.captures import CaptureLike, resolve
+from kimi_k3.compat import run_jaxpr
 from kimi_k3.edits import require_per_token_gradients
 from kimi_k3.errors import K3Error, in_brief
 from kimi_k3.kernels import is_native
@@ -24,11 +25,13 @@ from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.memory.planner import Workload
 from kimi_k3.offload.runner import batch
-from kimi_k3.offload.runner.programs import counting_programs
+from kimi_k3.offload.runner.programs import note_program
 from kimi_k3.offload.runner.reverse.reverse_pass import Found, ReversePass
 from kimi_k3.offload.runner.selection import Selection, edit_bytes
 from kimi_k3.offload.runner.spec import RunSpec
+from kimi_k3.offload.runner.stages import stage
 from kimi_k3.sites import INTEGER, Lengths
+from kimi_k3.traced import Traced, trace
 
 Metric = Callable[[Any], Any]  # from a prompt's logits [tokens, vocabulary] to a scalar, in JAX
 
@@ -73,8 +76,8 @@ class Reversal:
         reverse, values = ReversePass(runner, chunks), []
         logits = reverse.up()
         for sequence, number in items.items():
-            with runner.working(), counting_programs():
-                value, gradient = jax.value_and_grad(self._items[number].metric)(jnp.asarray(logits[sequence]))
+            with runner.working():
+                value, gradient = _value_and_grad(self._items[number].metric, logits[sequence])
             values.append(float(value))
             logits[sequence] = np.asarray(gradient)
             if not (np.isfinite(value) and np.isfinite(logits[sequence]).all()):
@@ -163,6 +166,18 @@ def differentiate(
 
 def _lengths(prompt: Prompt) -> Lengths:
     return Lengths(len(prompt.ids), len(prompt.ids))
+
+
+def _value_and_grad(metric: Metric, logits: Any) -> list[Any]:
+    """As one program. Run eagerly, a metric would leave one for each of its operations, for each length of prompt."""
+    traced = trace(jax.value_and_grad(metric), jax.ShapeDtypeStruct(logits.shape, logits.dtype))
+    note_program(traced.program)
+    return _run(traced, logits)
+
+
+@stage
+def _run(traced: Traced, logits: Any) -> list[Any]:
+    return run_jaxpr(traced.program.jaxpr, traced.arrays, logits)
 
 
 def _check_metric(metric: Metric, tokens: int, vocabulary: int) -> None:

@@ -4,14 +4,12 @@ JAX keeps every program. Each new policy, kind of edit or metric adds up to 2 MB
 limit on maps XLA crashes.
 """
 
-import contextlib
 import time
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 
 import jax
 
-from kimi_k3.compat import count_programs
 from kimi_k3.offload.disk.buffers import trim_heap
 
 MAPS, MOST_MAPS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
@@ -46,16 +44,6 @@ class Programs:
 def note_program(key: Hashable) -> None:
     """Of a user's function that is not part of a pass."""
     _compiled.add(key)
-
-
-@contextlib.contextmanager
-def counting_programs() -> Iterator[None]:
-    """Note all that are compiled meanwhile. A metric runs eagerly, so each of its operations may be one."""
-    before = count_programs()
-    try:
-        yield
-    finally:
-        _compiled.update(object() for _ in range(count_programs() - before))
 
 
 def count_maps() -> int:

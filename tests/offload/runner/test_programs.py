@@ -66,3 +66,16 @@ def test_the_programs_of_old_functions_do_not_pile_up(kind, monkeypatch):
             model.logits([1, 2], capture=Capture("final", reduce=lambda value, at, n=n: n * value))
         counts.append(len(jax.devices()[0].client.live_executables()))
     assert max(counts) <= counts[0] + 8
+
+
+def test_a_metric_of_many_operations_drops_nothing_and_follows_its_arrays(monkeypatch):
+    drops, model, weights = [], quiet(), np.ones(3, np.float32)
+    monkeypatch.setattr(programs, "_compiled", set())
+    monkeypatch.setattr(programs, "_drop_all", lambda: drops.append(1))
+
+    def metric(logits):
+        return sum((logits[-1, :n] ** n).sum() for n in range(2, 14)) * 0 + logits[-1, :3] @ weights
+
+    first = model.gradients([1, 2], metric=metric, wrt="final").value
+    weights *= 2
+    assert model.gradients([1, 2], metric=metric, wrt="final").value == 2 * first and not drops
