@@ -14,7 +14,7 @@ from kimi_k3.experiments.corpus.turns import Part, Tools, Turn
 from kimi_k3.offload.generation.conversation import NEAREST_EFFORTS
 
 YES_OR_NO = re.compile(r"\s*(true|false|yes|no|on|off|[01](\.0)?)\s*", re.IGNORECASE)
-SPELLED_TURNS = re.compile(r"""\s*\[?\s*"?\{\s*\\?["'](role|from|content|value)\\?["']\s*:""", re.IGNORECASE)
+
 
 Turns = Annotated[list[Turn], OrJSON, Field(description="a list of turns, each with a `role` and a `content`")]
 
@@ -135,7 +135,7 @@ def _turns_of(role: str) -> BeforeValidator:
 
     def listed(value: Any) -> Any:
         if isinstance(value, str):
-            return from_json(value) if spells_turns(value) else [{"role": role, "content": value}]
+            return [{"role": role, "content": value}]
         return [value] if isinstance(value, dict) else value
 
     return BeforeValidator(listed)
@@ -146,7 +146,7 @@ Answer = Annotated[list[Turn], _turns_of("assistant"), Field(description="a text
 
 
 class CompletedChat(ChatShape):
-    """Only the answer is scored. One that has a question of its own is a whole conversation."""
+    """Only the answer is scored. It may repeat the end of the prompt, or be the whole conversation."""
 
     prompt: Question
     content: Answer
@@ -155,12 +155,17 @@ class CompletedChat(ChatShape):
         return list(map(_unscored, super().earlier_turns()))
 
     def turns(self) -> list[Turn]:
-        prompt, answer = self.prompt, self.content
-        if answer[: len(prompt)] == prompt:
-            answer = answer[len(prompt) :]
-        elif answer and answer[0].role in ("system", "developer", "user") and prompt[-1].role == "user":
-            return list(answer)
-        return [*map(_unscored, prompt), *answer]
+        asked = list(map(_gist, self.prompt))
+        answered = list(map(_gist, self.content))
+        repeated = next((n for n in range(len(asked), 0, -1) if asked[-n:] == answered[:n]), 0)
+        has_question = bool(answered) and answered[0][0] in ("system", "developer", "user")
+        if not repeated and has_question and asked[-1][0] == "user":
+            if not set(asked) <= set(answered):
+                raise K3Error(
+                    "the answer has a question of its own, which is not the prompt. --ignore the prompt's column."
+                )
+            return list(self.content)
+        return [*map(_unscored, self.prompt), *self.content[repeated:]]
 
 
 class AlpacaRow(ChatShape):
@@ -174,9 +179,8 @@ class AlpacaRow(ChatShape):
         return [_said("user", question), *self.content]
 
 
-def spells_turns(text: str) -> bool:
-    """Whether it is turns that were saved as a text, as in CSV."""
-    return bool(SPELLED_TURNS.match(text))
+def _gist(turn: Turn) -> tuple[str, str]:
+    return turn.role, "".join(part.text or "" for part in turn.content or ()).strip()
 
 
 def _said(role: str, text: str) -> Turn:

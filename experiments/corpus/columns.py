@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments.corpus.chat_shapes import AlpacaRow, ChatRow, CompletedChat, spells_turns
+from kimi_k3.experiments.corpus.chat_shapes import AlpacaRow, ChatRow, CompletedChat
 from kimi_k3.experiments.corpus.options import Options, key_of
 from kimi_k3.experiments.corpus.shapes import (
     IGNORED_LABEL,
@@ -20,7 +20,8 @@ from kimi_k3.experiments.corpus.shapes import (
     Shape,
     TextRow,
 )
-from kimi_k3.experiments.corpus.strict import is_empty, plain, refusal
+from kimi_k3.experiments.corpus.strict import from_json, is_empty, plain, refusal
+from kimi_k3.experiments.corpus.turns import ROLES
 
 IDS, TURNS = ("ids", "input_ids"), ("messages", "conversations", "conversation")
 COLUMNS = ("ids", "text", "input_ids", *TURNS, "instruction", "completion")  # the first that a row has is read
@@ -32,6 +33,9 @@ PROMPTS = {  # for a column of answers, those that may hold what it answers
 }
 BARE = "row"  # the column of a row that is only a text or a list
 SPELLED_IDS = re.compile(r"\s*\[\s*\d+\s*(,\s*\d+\s*)+\]\s*")
+OPENS_TURN = re.compile(r"""\s*\[?\s*"?\{\s*\\?["'](role|from|content|value)\b""", re.IGNORECASE)
+NAMES_ROLE = re.compile(rf"""["'](role|from)\\?["']\s*:\s*\\?["']({"|".join(ROLES)})\\?["']""", re.IGNORECASE)
+CONVERSING = ("system", "system_prompt", "history")  # columns that make two texts a conversation, even when empty
 # Beside ids, columns that say which tokens belong together or are scored.
 ABOUT_TOKENS = re.compile(r"(?<!special_tokens_)mask|label|weight|segment|position|doc.*_ids|seq.*_(ids|len)|seqlens")
 PROMPT_LENGTH = re.compile(r"(prompt|prefix|source)_(len|length)")
@@ -56,6 +60,7 @@ class Record:
             self._take_namesakes(named)
         self.filled = {key: item for key, item in self.given.items() if not is_empty(item)}
         self.used: set[str] = set()
+        self.pairing = ""  # how a text and its answer were put together
         self.column = self._choose_column()
 
     def take(self, names: Iterable[str]) -> Any:
@@ -69,7 +74,7 @@ class Record:
         has_only_input = self.column == "instruction" and {"input", "output"} <= self.filled.keys()
         if self.column not in self.filled and not has_only_input:
             self.used.add(self.column)
-            return [Content("")] if self.given.get(self.column) == "" else []
+            return [Content("")] if self.column and self.given[self.column] in ("", None) else []
         shape, renamed = self._choose_shape()
         columns = {field: renamed.get(field, field) for field in shape.model_fields}
         columns = {
@@ -78,6 +83,8 @@ class Record:
         values = {field: self.filled[column] for field, column in columns.items() if column in self.filled}
         if self.given.get(columns["content"]) == "":
             values["content"] = ""
+        if shape is CompletedChat:
+            values |= {field: self._turns(columns[field], columns["prompt"]) for field in ("prompt", "content")}
         if "labels" in values and not self._is_list("labels"):  # a class, as beside a text
             del values["labels"]
         self.used.update(columns[field] for field in values)
@@ -149,19 +156,29 @@ class Record:
         return self._first([key_of(asked)])
 
     def _completed(self, prompt: str, renamed: dict[str, str]) -> Choice:
-        kinds = {self._kind(prompt), self._kind(self.column)}
+        kinds = {self._kind(prompt), self._kind(self.column, prompt)}
         if prompt == "instruction" and kinds == {"text"}:
             return AlpacaRow, renamed
         renamed = renamed | {"prompt": prompt}
         if "ids" in kinds:
             return CompletedIds, renamed
         is_preference = self.column in PREFERENCES
-        if "turns" in kinds or renamed["system"] or "history" in self.filled or (is_preference and prompt != "prompt"):
+        is_chat = any(self.given.get(name) is not None for name in CONVERSING) or (is_preference and prompt != "prompt")
+        if kinds == {"text"}:
+            self.pairing = "a conversation" if is_chat else "one text"
+        if is_chat or "turns" in kinds:
             return CompletedChat, renamed
         return RepeatedPrompt if is_preference else CompletedText, renamed
 
-    def _kind(self, column: str) -> str:
-        """By its name, or else by its value."""
+    def _turns(self, column: str, prompt: str) -> Any:
+        value = self.filled[column]
+        try:
+            return from_json(value) if self._kind(column, prompt) == "turns" else value
+        except ValueError as error:
+            raise K3Error(f"`{column}` {error}.") from error
+
+    def _kind(self, column: str, prompt: str = "") -> str:
+        """By its name, or else by its value. The answer to a text is a text, even if it was asked to write a chat."""
         value = self.filled[column]
         if column in IDS or column in TURNS:
             return "ids" if column in IDS else "turns"
@@ -169,7 +186,9 @@ class Record:
             return "text"
         if isinstance(value, str):
             is_ids = column.endswith(("ids", "tokens")) and SPELLED_IDS.fullmatch(value)
-            return "ids" if is_ids else "turns" if spells_turns(value) and not self._is_bare else "text"
+            answers_text = prompt not in ("", column) and column not in PREFERENCES and self._kind(prompt) == "text"
+            is_turns = not (self._is_bare or answers_text) and _spells_turns(value)
+            return "ids" if is_ids else "turns" if is_turns else "text"
         return "ids" if isinstance(value, list) and not isinstance(value[0], dict | str) else "turns"
 
     def _require_nothing_lost(self, shape: type[Shape]) -> None:
@@ -189,3 +208,8 @@ class Record:
                     f"`{name}` seems to say which tokens are scored or belong together, and is not read. Rename it to "
                     f"`loss_mask`, `labels`, `position_ids` or `seq_lengths`, or give --ignore {name}."
                 )
+
+
+def _spells_turns(text: str) -> bool:
+    """Whether it is turns that were saved as a text, as in CSV."""
+    return bool(OPENS_TURN.match(text) and NAMES_ROLE.search(text))

@@ -13,6 +13,7 @@ from absl import logging
 from kimi_k3.errors import K3Error
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+PARQUET_CODECS = (".gzip", ".snappy", ".brotli")  # as in `a.parquet.gzip`, which is compressed inside
 TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".pq", ".arrow", ".feather")
 IMAGES = (".png", ".jpg", ".jpeg", ".webp")
 CARDS = re.compile(r"readme(\.md)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
@@ -45,7 +46,8 @@ class DataFile(NamedTuple):
     @property
     def kind(self) -> str:
         """Its suffix, without that of the compression."""
-        return (Path(self.path.stem) if self.compression else self.path).suffix.lower()
+        has_codec = self.compression or self.path.suffix.lower() in PARQUET_CODECS
+        return (Path(self.path.stem) if has_codec else self.path).suffix.lower()
 
 
 def require_data(file: DataFile) -> None:

@@ -64,6 +64,7 @@ class RowMaker:
     model: Checkpoint
     options: Options
     account: Account
+    _pairing: str = ""  # of the first row that paired two texts
 
     def rows(self, value: Any, source: str) -> list[Row]:
         try:
@@ -80,6 +81,7 @@ class RowMaker:
         sources = _listed(record.take(IMAGES))
         domain = printable(_name("domain", record.take(["domain"])) or self.domain)
         contents = record.contents() or [Content("")] * bool(sources)
+        self._require_one_pairing(record)
         group = self._group(record) if record.filled else None
         if contents[1:]:
             self.account.note("Packed rows are divided into their sequences", source)
@@ -97,12 +99,21 @@ class RowMaker:
             place = f"{source}, sequence {number}" if contents[1:] else source
             yield Row(value, domain, place, self._open(sources), scored, prompt, group)
 
+    def _require_one_pairing(self, record: Record) -> None:
+        self._pairing = self._pairing or record.pairing
+        if record.pairing not in ("", self._pairing):
+            raise K3Error(
+                f"its question and answer make {record.pairing}, and those of earlier rows make {self._pairing}, "
+                'since only some rows have a `system` or a `history`. Give every row one, such as `"system": ""`, '
+                "or --ignore that column."
+            )
+
     def _group(self, record: Record) -> str | None:
         if (column := self.options.group_by) is None:
             return None
         group = _name(column, record.take([key_of(column)]))
         if not group and record.column in record.filled:
-            raise K3Error(f"it has no {column!r:.60} to group by. Its columns are {record.listed()}.")
+            raise K3Error(f"it has no value of {column!r:.60} to group by. Its columns are {record.listed()}.")
         return printable(group) or None
 
     def _require_ids(self, ids: NDArray[np.int32], scored: NDArray[np.bool_] | None) -> None:

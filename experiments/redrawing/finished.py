@@ -23,7 +23,7 @@ class Finished:
     figures: Figures | None  # of `ablate` and `verify`
 
     def absorb(self, other: "Finished") -> bool:
-        """Take another ablation's arms, if it has the same model, documents and baseline."""
+        """Take another ablation's arms, if it has the same model, documents, units and baseline."""
         if not (self.figures and other.figures and self._pairing_key() and self._pairing_key() == other._pairing_key()):
             return False
         ours, names = {arm["name"]: arm for arm in self.summary["arms"]}, {}
@@ -39,9 +39,10 @@ class Finished:
     def _pairing_key(self) -> Any:
         """What ablations must share to be merged. None for one with generations or a schedule: it keeps its section."""
         summary = self.summary
-        if summary["study"] != "ablate" or "schedule" in summary or "generations" in self.tables:
+        if not self.figures or summary["study"] != "ablate" or "schedule" in summary or "generations" in self.tables:
             return None
-        return summary["model"]["fingerprint"], summary["corpus"]["sha256"], _identity(summary["arms"][0])
+        units = [units.of_document.tolist() for units in self.figures.units.values()]
+        return summary["model"]["fingerprint"], summary["corpus"]["sha256"], units, _identity(summary["arms"][0])
 
 
 def open_finished(folder: Path, name: str, studies: Any) -> Finished:

@@ -45,6 +45,11 @@ def write_report(
     reports, pairs = {study.name: _draw(study) for study in found}, []
     for arm, other in compare:
         having = [s for s in found if {arm, other} <= {own["name"] for own in s.summary.get("arms", [])}]
+        if not having and {arm, other} <= {row["name"] for s in found for row in s.summary.get("arms", [])}:
+            raise K3Error(
+                f"No study has both {arm!r:.60} and {other!r:.60}. Ablations are paired only if they have the same "
+                "model, documents, --group_by and baseline."
+            )
         for study in having or found[:1]:
             pairs += _compare(study, reports[study.name], arm, other)
     sections = [(reports[study.name], study.summary) for study in found]
@@ -90,7 +95,7 @@ def _compare(study: Finished, report: Report, arm: str, other: str) -> list[dict
 
 def _together(studies: list[Finished]) -> Report:
     report = Report(
-        "The ablations together", "They differ in their model, documents or baseline, so they are not paired."
+        "The ablations together", "They differ in their model, documents, groups or baseline, so they are not paired."
     )
     unit, scale = ablation.size_unit(studies[0].summary["arms"])
     panels = {"perplexity": "perplexity", "kl_mean": "mean KL from its own baseline, nats"}

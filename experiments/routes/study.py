@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import pyarrow as pa
@@ -148,7 +148,7 @@ def _write_mask(store: Store, trace: Trace, found: dict[str, pa.Table], choice: 
     is_ours = not path.exists()
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         masked = json.loads(path.read_bytes())["masked"]
-        earlier = MaskChoice(**{"mask_by": CRITERIA[0], "mask_domain": None} | last) if last else choice
+        earlier = replace(MaskChoice(choice.mask_share, CRITERIA[0], None), **last)
         is_ours = any(masked == json.loads(json.dumps(c.mask(trace, found)["masked"])) for c in (choice, earlier))
     if not is_ours:
         raise K3Error(f"{path} has been edited, and would be replaced. Move it away, and run the same command again.")

@@ -85,6 +85,7 @@ class Store:
             )
         if changed:
             hint = " (its files, or the flags that read, cut and draw them)" * (changed == ["corpus"])
+            hint += " (which is known by its files' sizes and modification times)" * (changed == ["model"])
             raise K3Error(f"{self.out} holds a run that differs in: {', '.join(changed)}{hint}. Choose another --out.")
         return earlier
 

@@ -200,3 +200,25 @@ def test_nor_is_a_completion_or_a_masked_row():
     assert [len(document.ids) for document in read(beside, max_tokens=100)][1] == 50
     with pytest.raises(K3Error, match="not cut away from its question"):
         read([{"ids": [5] * (count := MODEL.config.max_positions + 1), "loss_mask": [0, 0] + [1] * (count - 2)}])
+
+
+def test_all_of_a_files_questions_are_put_in_one_way():
+    pair, options = {"question": "Why?", "response": "So."}, {"prompt_column": "question", "column": "response"}
+    rows = [pair | {"system_prompt": "Be brief."}, pair | {"system_prompt": ""}]
+    assert scored(rows, **options) == [f"So.{ENDING}"] * 2
+    with pytest.raises(K3Error, match="row 2: its question and answer make one text, and those of earlier rows"):
+        read([rows[0], pair], **options)
+
+
+@pytest.mark.parametrize("answer", [json.dumps(PERU), '[{"role": "CEO"}]', '[{"from": "Paris", "to": "Rome"}]'])
+def test_an_answer_that_is_json_stays_text(answer):
+    assert scored([{"instruction": "Write JSON.", "output": answer}]) == [answer + ENDING]
+    assert scored([{"q": "Write JSON.\n", "a": answer}], prompt_column="q", column="a") == [answer]
+
+
+def test_no_part_of_a_prompt_is_lost_beside_a_whole_conversation():
+    system = {"role": "system", "content": "Be brief."}
+    assert tokens([{"prompt": [system, PERU[0]], "chosen": PERU}], column="chosen") == tokens([[system, *PERU]])
+    assert tokens([{"prompt": PERU[:1], "chosen": [system, *PERU]}], column="chosen") == tokens([[system, *PERU]])
+    with pytest.raises(K3Error, match="a question of its own"):
+        read([{"prompt": "Another?", "chosen": PERU}], column="chosen")

@@ -3,6 +3,8 @@
 import csv
 from collections import Counter
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from corpora import CORPORA, MODEL, read, save_lines, texts, tokens
 
@@ -117,3 +119,8 @@ def test_packed_rows_with_padding_and_labels():
 def test_ids_that_would_be_misread(columns, message):
     with pytest.raises(K3Error, match=f"row 1: .*{message}"):
         read([{"ids": [1, 2, 3, 4]} | columns])
+
+
+def test_what_pandas_writes_and_reads(tmp_path):
+    pq.write_table(pa.table({"text": ["One.", None, "Two."]}), tmp_path / "a.parquet.gzip", compression="gzip")
+    assert texts(tmp_path, join=True) == ["One.\n\n\n\nTwo."]

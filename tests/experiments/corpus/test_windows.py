@@ -90,7 +90,7 @@ def test_a_sample_has_whole_windows():
         ({"stride": 8}, "--stride and --context are for plain texts"),
         ({"stride": 513}, "stride must be from 1"),
         ({"context": 512}, "context must be from 0"),
-        ({"group_by": "page"}, "no 'page' to group by"),
+        ({"group_by": "page"}, "no value of 'page' to group by"),
     ],
 )
 def test_flags_that_do_not_fit(options, message):

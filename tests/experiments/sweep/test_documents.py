@@ -128,3 +128,6 @@ def test_a_report_has_the_first_document_the_ratio_and_the_groups(tmp_path):
     for out in (result.out, write_report(result.out, out=tmp_path / "again").out):
         page = (out / "report.html").read_text()
         assert f"<mark>{ROWS[0]['ids'][1]} " in page and "over 3 groups" in page
+    other = ablate(K3, ROWS, out=tmp_path / "ungrouped", top_k=1, progress=False)
+    with pytest.raises(K3Error, match="same model, documents, --group_by"):
+        write_report([result.out, other.out], out=tmp_path / "both", compare=[("k=2", "k=1")])
