@@ -65,7 +65,7 @@ def test_ablations_of_the_same_documents_are_merged_and_any_two_arms_are_paired(
 
     apart = write_report([one.out, other.out], out=tmp_path / "apart")
     assert {"one-arms.tex", "other-arms.tex", "together-quality.pdf"} <= set(apart.summary["files"])
-    with pytest.raises(K3Error, match="no arm 'k=1'"):
+    with pytest.raises(K3Error, match="No study has both 'k=1' and 'k=3'"):
         write_report([one.out, other.out], out=tmp_path / "apart", compare=[("k=1", "k=3")])
     assert "holds a study" in kimi("report", one.out, "--out", two.out).err
     assert "no finished study" in kimi("report", tmp_path, "--out", tmp_path / "apart").err
