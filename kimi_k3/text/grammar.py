@@ -7,8 +7,9 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from kimi_k3.text import chat
@@ -20,9 +21,13 @@ ANY_OBJECT: Schema = {"type": "object"}
 TYPES = ["string", "number", "boolean", "null", "object", "array"]
 DEFINITIONS = ("$defs", "definitions")
 NOTES = {"$comment", "$schema", "default", "deprecated", "description", "examples", "title", *DEFINITIONS}
+# The keywords that hold a schema for each name, and those that hold plain values. A `$ref` may point into any other.
+NAMING = ("patternProperties", "properties", *DEFINITIONS)
+VALUES = ("const", "default", "enum", "example", "examples")
 OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 MAX_UNORDERED = 5  # arguments that may come in any order, which takes a rule for each subset
 MAX_CHOICES = 32  # of one argument; nested choices multiply
+MAX_SHORT_FRACTIONS = 4  # of one bound; a longer one can still be written, with a 0 after it
 MAX_DEPTH = 4  # of `$ref` and `anyOf`, which may be circular
 # A space may follow a separator. Free whitespace would let a model write nothing else until it ran out of tokens.
 STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -87,7 +92,42 @@ def reply_grammar(tokenizer: Tokenizer, rules: Rules) -> str:
 
 def json_rule(schema: Schema, lenient: bool = True) -> str:
     """A lenient rule passes over the keywords that llguidance lacks. A strict schema has been found to have none."""
+    schema = rewritten(schema, _with_short_fractions)
     return "%json " + json.dumps({**schema, "x-guidance": STYLE | {"lenient": lenient}})
+
+
+def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """A copy, with the change made to the schema and to each one within it."""
+    if isinstance(schema, list | tuple):
+        return [rewritten(inner, change) for inner in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    copied = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in NAMING and isinstance(value, Mapping):
+            copied[keyword] = {name: rewritten(inner, change) for name, inner in value.items()}
+        elif keyword not in VALUES:
+            copied[keyword] = rewritten(value, change)
+    return change(copied)
+
+
+def _with_short_fractions(schema: Schema) -> Schema:
+    """llguidance's ranges lack the fractions with which a bound begins, such as 0.9 and 0.99 for a maximum of 0.999.
+
+    So ranges that end at them are offered too. The schema's own bounds still apply, so no invalid number is added.
+    """
+    typed = {"type": schema["type"]} if "type" in schema else {}  # without it, each range is compiled for every type
+    ranges = []
+    for keyword, sign in (("minimum", -1), ("maximum", 1)):
+        if isinstance(bound := schema.get(keyword), float) and sign * bound > 0:
+            whole, _, places = f"{Decimal(str(bound)):f}".partition(".")
+            ends = [float(f"{whole}.{places[:count]}") for count, digit in enumerate(places[:-1], 1) if digit != "0"]
+            if ends:
+                ranges += [typed | {keyword: end} for end in [*ends[:MAX_SHORT_FRACTIONS], bound]]
+    others = schema.get("allOf", [])
+    if not ranges or schema.get("type") == "integer" or not isinstance(others, list):
+        return schema
+    return {**schema, "allOf": [*others, {"anyOf": ranges}]}
 
 
 def _properties(schema: Schema) -> Mapping[str, Any]:

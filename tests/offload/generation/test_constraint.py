@@ -31,6 +31,7 @@ NATIVE = {
     "enums": closed({"unit": {"enum": ["°C", 'a"b', "", 3, None]}, "both": {"anyOf": [SHORT, {"type": "null"}]}}),
     "nullable": closed({"unit": {"type": ["string", "null"], "enum": ["C", "F"]}}),
     "const": closed({"unit": {"enum": ["C", "F", 1], "const": "F"}, "n": {"enum": [1, 2], "const": 2}, "day": SMALL}),
+    "bounds": closed({"rate": {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}}),
     "wide": closed({key: {"type": "boolean"} for key in "gfedcba"}, ["c", "f"]),
     "nested": closed(
         {"at": {"$ref": "#/$defs/Place"}, "all": {"type": "array", "items": {"$ref": "#/$defs/Place"}, "maxItems": 2}},
