@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from itertools import combinations
 from numbers import Integral
 from typing import Any
 
@@ -99,8 +100,9 @@ def make_arm(name: str, parts: Sequence[Part], base: RunSpec, runtime: Runtime) 
             edits += zeroed
         if term.key in (*WHOLE, *BY_LAYER, *routing.MASKS) and not touches(term, config):
             logging.warning("In the arm %s, %s touches no layer.", name, term.text)
-    customs = (part for part in parts if isinstance(part, Quantize))
+    customs = [part for part in parts if isinstance(part, Quantize)]
     roundings += [(_custom_rounding(custom, config), custom.layers is not None) for custom in customs]
+    _require_none_dropped(name, roundings, len(roundings) - len(customs))
     policies: list[Any] = [part for part in parts if callable(part)]
     if routed := [term for term in terms if term.key not in WHOLE + BY_LAYER]:
         policies.append(policy_of(routed, grammar=GRAMMAR))
@@ -126,6 +128,21 @@ def touches(term: Term, config: Config) -> bool:
     if term.key in routing.MASKS:
         return policy_of([term], grammar=GRAMMAR) != policy_of([])
     return any(map(term.covers, config.moe_layers))
+
+
+def _require_none_dropped(name: str, roundings: list[tuple[Simulated, bool]], terms: int) -> None:
+    """The first are of that many `terms`. A function shares layers with another only where a range wins."""
+    for (_, (first, first_names)), (place, (second, second_names)) in combinations(enumerate(roundings), 2):
+        shared = first.layers & second.layers
+        if place < terms or first.kind != second.kind or not shared:
+            continue
+        without_range = second if first_names else first
+        if first_names == second_names or without_range.layers == shared:
+            raise K3Error(
+                f"The arm {name!r} rounds {first.kind} twice, and only one rounding would be applied. Give one "
+                "function that does both, as in `Quantize(tensors, lambda weights: second(first(weights)))`, or give "
+                "each rounding its own classes or layers."
+            )
 
 
 def _with_ranges_winning(roundings: list[tuple[Simulated, bool]]) -> tuple[Simulated, ...]:

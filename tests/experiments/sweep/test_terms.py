@@ -89,6 +89,25 @@ def test_a_range_wins_over_a_rounding_without_one(runtime, parts):
     assert formats[:3] == ["int2"] * 3 and formats[3].startswith(("int8", "sign"))
 
 
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [Quantize("head", np.sign), Quantize("head", np.round)],
+        ["quantize=head:int3", Quantize("head", np.round)],
+        ["quantize=kda:int3@0-2", Quantize("kda", np.round, layers=[2, 4])],
+        [Quantize("dense", np.sign), "quantize=dense:int3@0"],
+    ],
+)
+def test_a_rounding_function_neither_drops_another_rounding_nor_is_dropped(runtime, parts):
+    with pytest.raises(K3Error, match=r"twice.*one function that does both"):
+        spec_of(runtime, *parts)
+
+
+def test_rounding_functions_of_other_layers_or_classes_go_together(runtime):
+    parts = Quantize("kda", np.sign, layers=[0]), Quantize("kda", np.round, layers=[1]), Quantize("mla", np.sign)
+    assert len(spec_of(runtime, *parts, "quantize=head:int3,quantize=head:int4").simulated) == 5
+
+
 def test_roundings_that_differ_only_on_large_weights_or_in_their_bits_are_told_apart(runtime):
     def name(outlier, bits=None):
         rounding = Quantize("kda", lambda weights: np.where(abs(weights) > outlier, weights, 0), bits=bits)
