@@ -9,6 +9,7 @@ import numpy as np
 
 from kimi_k3.compat import inner_jaxpr, is_literal, scan_counts
 from kimi_k3.symbolic import elementwise
+from kimi_k3.symbolic.rounding import Roundings
 from kimi_k3.symbolic.rules import RULES
 from kimi_k3.symbolic.values import Value, combine, constant, is_integer, known, moved, one_of, unknown
 
@@ -30,6 +31,7 @@ class Interpreter:
         self.floats: list[Any] = []
         self.integers: set[int] = set()  # that the program spells out
         self.arithmetic: set[tuple[Any, ...]] = set()  # each kind of operation on floats, with its known scalars
+        self.roundings = Roundings()  # followed only with `floats_apart`
         self._floats_apart = floats_apart
         self.work = 0
 
@@ -68,7 +70,10 @@ class Interpreter:
         if self.work > MOST_WORK:
             raise TooMuchWork
         if name in elementwise.NAMES:
-            return [elementwise.without_hashing(equation, operands) or self._hashed(equation, operands)]
+            result = elementwise.without_hashing(equation, operands) or self._hashed(equation, operands)
+            if self._floats_apart:
+                self.roundings.follow(name, operands, result, outlines[0].dtype)
+            return [result]
         if name in RULES:
             results = RULES[name](*operands, **{**params, "name": name, "outline": outlines[0], "outlines": outlines})
             if results is not None:

@@ -56,12 +56,14 @@ def staged_without_layer(stage: Callable[[Any], Staged]) -> Staged | None:
 
 
 def are_one_expression(first: Staged, second: Staged, experts: int, layer: int) -> bool:
-    """Whether symbols prove them the same in that layer, but for the rounding of their constants."""
+    """Whether symbols prove them the same in that layer, but for a rounding of their constants that decides nothing."""
     interpreters = Interpreter(floats_apart=True), Interpreter(floats_apart=True)
     symbols = first.symbols(experts, layer)
     try:
         is_equal = are_equal(first.hashes(interpreters[0], symbols), second.hashes(interpreters[1], symbols))
     except TooMuchWork:
+        return False
+    if interpreters[0].roundings.decide_a_step:
         return False
     ours, theirs = (interpreter.floats for interpreter in interpreters)
     if not (is_equal and len(ours) == len(theirs) and all(interpreter.is_complete for interpreter in interpreters)):
