@@ -45,6 +45,11 @@ def is_literal(variable: Any) -> bool:
     return isinstance(variable, jax.extend.core.Literal)
 
 
+def trace_of(array: Any) -> Any:
+    """The trace that a tracer belongs to, or None. JAX has no public way to ask."""
+    return array._trace if isinstance(array, jax.core.Tracer) else None
+
+
 def inner_jaxpr(primitive: str, params: dict[str, Any]) -> Any:
     """What a primitive calls with its operands, or None if it is not a plain call."""
     keys = ("jaxpr", "call_jaxpr", "fun_jaxpr") if primitive in CALLS.split() else ()

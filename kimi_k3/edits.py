@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -241,14 +241,26 @@ def listed(edits: Edits) -> list[Edit]:
     return given
 
 
+class SiteEdit(NamedTuple):
+    """An edit in those of its layers whose values have one shape."""
+
+    edit: Edit
+    name: str
+    layers: list[int]
+    shape: tuple[int, ...]
+    function: SiteFunction
+
+
 def trace_edits(
     config: Config, edits: Edits, row_counts: Sequence[int], k: int, dtype: DTypeLike, per_token: bool = False
 ) -> dict[int, ByLayer]:
-    """Check the edits for each number of rows, the most first. Those of one site are applied in their order."""
-    by_rows: dict[int, ByLayer] = {rows: {} for rows in row_counts}
+    return trace_site_edits(site_edits(config, edits, k, dtype), row_counts, per_token)
+
+
+def site_edits(config: Config, edits: Edits, k: int, dtype: DTypeLike) -> list[SiteEdit]:
+    found = []
     for edit in listed(edits):
         name, layers = parse_site(config, edit.site)
-        title = f"The edit of {edit.site}"
         if name == READ_ONLY:
             raise K3Error(f"{name} can be captured, and not edited. Edit attn_heads.")
         if name == "lens":
@@ -260,15 +272,36 @@ def trace_edits(
         for shape, run in groupby(sorted(layers, key=shapes.__getitem__), shapes.__getitem__):
             alike = list(run)
             token = jax.ShapeDtypeStruct(shape, kind)
-            function = SiteFunction(edit.function, token, alike, config.moe.experts, title, needs_lengths([edit]))
-            for rows, by_layer in by_rows.items():
-                for layer, traced in zip(alike, function.traced(rows), strict=True):
-                    _require_like(traced.program.result, [rows, *shape], name, title)
-                    by_site = by_layer.setdefault(layer, {})
-                    by_site[name] = (*by_site.get(name, ()), traced)
-            if per_token and not isinstance(edit, _Ready):
-                function.require_per_token(row_counts[0], CURE)
+            function = SiteFunction(
+                edit.function, token, alike, config.moe.experts, _title(edit), needs_lengths([edit])
+            )
+            found.append(SiteEdit(edit, name, alike, shape, function))
+    return found
+
+
+def trace_site_edits(edits: Sequence[SiteEdit], row_counts: Sequence[int], per_token: bool) -> dict[int, ByLayer]:
+    """Check the edits for each number of rows, the most first. Those of one site are applied in their order.
+
+    All are traced for one number before any is for the next, so that a value that one keeps for another has the shape
+    that the other expects, and is refused for what it is.
+    """
+    by_rows: dict[int, ByLayer] = {rows: {} for rows in row_counts}
+    for (rows, by_layer), (edit, name, layers, shape, function) in product(by_rows.items(), edits):
+        for layer, traced in zip(layers, function.traced(rows), strict=True):
+            _require_like(traced.program.result, [rows, *shape], name, _title(edit))
+            by_site = by_layer.setdefault(layer, {})
+            by_site[name] = (*by_site.get(name, ()), traced)
+    for function in users_functions(edits) if per_token else ():
+        function.require_per_token(row_counts[0], CURE)
     return by_rows
+
+
+def users_functions(edits: Sequence[SiteEdit]) -> list[SiteFunction]:
+    return [placed.function for placed in edits if not isinstance(placed.edit, _Ready)]
+
+
+def _title(edit: Edit) -> str:
+    return f"The edit of {edit.site}"
 
 
 def require_per_token_gradients(config: Config, edits: Edits, rows: int, k: int, dtype: DTypeLike) -> None:

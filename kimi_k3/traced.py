@@ -23,8 +23,9 @@ from kimi_k3.compat import as_numpy, embedding_constants, run_jaxpr
 from kimi_k3.errors import K3Error, in_brief
 from kimi_k3.kernels.formats import STATIC
 from kimi_k3.sites import At, Lengths
+from kimi_k3.symbolic.inputs import Inputs, treats_each_token
 from kimi_k3.symbolic.layers import are_one_expression, at_of, staged_without_layer
-from kimi_k3.symbolic.per_token import require_per_token
+from kimi_k3.symbolic.per_token import refusal, require_per_token
 from kimi_k3.symbolic.staged import Staged, stage
 
 Function = Callable[[Any, At], Any]
@@ -89,6 +90,15 @@ class SiteFunction:
             for_rows = partial(self._stage, layer=given)
             require_per_token(for_rows, rows, digest_of_all(traced), self._experts, layers, self._name, cure)
 
+    def require_per_token_on(self, inputs: Inputs, rows: int, cure: str) -> None:
+        """Once it has passed for `rows`. These traces are not kept, since each call has other lengths."""
+        for given, layer in zip(self._given_layers, self._layers, strict=False):
+            layers = self._layers if given is TRACED else [layer]
+            for_rows = partial(self._trace, layer=given)
+            programs = len(self._given_layers)
+            if not treats_each_token(self._function, for_rows, rows, self._experts, layers, inputs, programs):
+                raise refusal(self._name, cure)
+
     def _choose_layers(self, rows: int) -> list[Any]:
         """What the function is to get as `at.layer`: one for all layers, or one for each.
 
@@ -98,13 +108,19 @@ class SiteFunction:
             self._staged[rows, TRACED] = staged
             return [TRACED]
         as_arrays = list(map(np.int32, self._layers))
-        if not self._can_trace(rows, self._layers[0]) and self._can_trace(rows, as_arrays[0]):
-            truths: Sequence[Any] = as_arrays  # it uses an array's methods
-        else:
-            truths = self._layers
+        uses_methods = self._needs_an_array(rows) and self._can_trace(rows, as_arrays[0])
+        truths: Sequence[Any] = as_arrays if uses_methods else self._layers
         if self._layers[1:] and self._agree([TRACED] * len(truths), truths):
             return [TRACED]
         return as_arrays if self._agree(as_arrays, truths) else list(truths)
+
+    def _needs_an_array(self, rows: int) -> bool:
+        """Whether it fails on a Python number. An overflow does not count, since an array would only hide it."""
+        try:
+            self._stage(rows, self._layers[0])
+        except K3Error as error:
+            return not isinstance(error.__cause__, ArithmeticError)
+        return False
 
     def _agree(self, given: Sequence[Any], truths: Sequence[Any]) -> bool:
         return all(
@@ -126,11 +142,13 @@ class SiteFunction:
                 self._staged[key] = self._trace(rows, layer)
         except K3Error:
             raise
+        except jax.errors.UnexpectedTracerError as error:
+            raise kept_value(self._name) from error
         except Exception as error:
             raise K3Error(
                 f"{self._name} failed on a value of shape {[rows, *self._token.shape]}: {in_brief(error)}. It must be "
                 "a JAX function of `value` and `at`. The rows are any run of tokens, so find a token's own data with "
-                "`jnp.asarray(data)[at.positions]`."
+                "`jnp.asarray(data)[at.positions]`. It cannot read a value that another function kept in Python."
             ) from error
         return self._staged[key]
 
@@ -145,7 +163,19 @@ class SiteFunction:
         value = jax.ShapeDtypeStruct((rows, *self._token.shape), self._token.dtype)
         scalar = jax.ShapeDtypeStruct((), np.int32)
         vector = jax.ShapeDtypeStruct((rows,), np.int32)
-        return stage(call, value, scalar, vector, vector, *[scalar, scalar] * self._takes_lengths)
+        with np.errstate(all="ignore") if isinstance(layer, np.integer) else contextlib.nullcontext():  # only a trial
+            staged = stage(call, value, scalar, vector, vector, *[scalar, scalar] * self._takes_lengths)
+        if staged.reads_kept_value:
+            raise kept_value(self._name)
+        return staged
+
+
+def kept_value(name: str) -> K3Error:
+    return K3Error(
+        f"{name} reads a value that was kept in Python by another function, or by an earlier call of its own. Each is "
+        "traced by itself, so what was kept is a placeholder without numbers. Capture that site in a first run, and "
+        "take a token's row with `jnp.asarray(captured)[at.positions]`."
+    )
 
 
 def trace(function: Callable[..., Any], *outlines: jax.ShapeDtypeStruct) -> Traced:

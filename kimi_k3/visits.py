@@ -17,6 +17,7 @@ from kimi_k3.edits import Edits, listed, needs_lengths, require_clear_rows, trac
 from kimi_k3.router import Policy, Scores
 from kimi_k3.sites import READ_ONLY, At, Hooks, Lengths, hooked, require_sound
 from kimi_k3.symbolic.layers import at_of
+from kimi_k3.traced import kept_value
 
 
 class Visits:
@@ -65,7 +66,10 @@ class Visits:
             is_pattern = own.site == READ_ONLY and self._queries is not None
             value = value[np.searchsorted(self._queries, rows), :, : self._keys] if is_pattern else value[rows]
             at = at_of(own.layer, self._at.positions[rows], self._at.tokens[rows])
-            captured[own.key] = own.capture.reduce(value, at) if own.capture.reduce else value
+            try:
+                captured[own.key] = own.capture.reduce(value, at) if own.capture.reduce else value
+            except jax.errors.UnexpectedTracerError as error:
+                raise kept_value(f"The reduction of {own.capture.site}") from error
         return captured
 
     def _captured_in(self, layer: int) -> frozenset[str]:

@@ -30,6 +30,7 @@ from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.selection import Selection
 from kimi_k3.router import Policy
+from kimi_k3.symbolic.inputs import Inputs
 
 HOST_COPIES = 4  # of a layer's values, on their way through tables into a shard
 
@@ -87,6 +88,7 @@ def capture(
         spec, settings = study.spec(numerics, backbone, top_k, policy, edits), study.runtime.settings
         longest = max(len(document.ids) for document in study.documents)
         selection, arms = Selection(study.config, spec, wanted, longest, settings.chunk_rows), [Arm("capture", spec)]
+        selection.require_per_token(Inputs([document.ids for document in study.documents], set(counts.tolist())))
         store.lay_out(selection.forms, counts)
         size = (
             f"{counted(len(wanted), 'tensor')} for {counted(int(counts.sum()), 'token')}: {format_size(store.nbytes)}"

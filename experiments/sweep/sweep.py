@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from kimi_k3.config import Config
 from kimi_k3.edits import require_clear_rows, require_reach
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus.documents import Document
@@ -22,6 +23,7 @@ from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.states import ScratchStates
 from kimi_k3.sites import Lengths
+from kimi_k3.symbolic.inputs import Inputs
 
 # Given a layer, its tables, and the captures of the chunks that go on from it.
 AfterLayer = Callable[[int, Tables, dict[batch.Chunk, Captures]], None]
@@ -32,7 +34,7 @@ class Sweep:
 
     def __init__(self, runner: Runner, documents: list[Document], arms: list[Arm], collectors: list[Collector]) -> None:
         self.runner, self.documents, self.arms, self.collectors = runner, documents, arms, collectors
-        _require_placed(arms, documents)
+        _require_suited(runner.config, arms, documents)
         sites = frozenset[str]().union(*(collector.sites for collector in collectors))
         self._sites = sites.union(streams.saved_sites(sites))
         self._rows, self._parallel = runner.settings.chunk_rows, runner.settings.parallel
@@ -99,12 +101,14 @@ def _lengths(document: Document) -> Lengths:
     return Lengths(len(document.ids), len(document.ids))
 
 
-def _require_placed(arms: list[Arm], documents: list[Document]) -> None:
+def _require_suited(config: Config, arms: list[Arm], documents: list[Document]) -> None:
     lengths = list(set(map(_lengths, documents)))
+    inputs = Inputs([document.ids for document in documents])
     for arm in arms:
         try:
             if edits := arm.spec.edits.given:
                 require_reach(edits, lengths)
                 require_clear_rows(edits, lengths)
+            arm.spec.require_per_token(config, inputs)
         except K3Error as error:
             raise K3Error(f"The arm {arm.name!r} does not suit the documents. {error}") from error

@@ -32,29 +32,55 @@ def require_per_token(
 ) -> None:
     """`stage` traces the function for a number of rows. `digest` is of its program for `rows`, with the arrays."""
     stage = functools.cache(stage)
-    if any(variable.aval.size * variable.aval.dtype.itemsize > WIDEST for variable in stage(1).jaxpr.outvars):
+    if is_too_wide(stage(1)):
         return
     check = _Check(stage, rows, experts, layers)
     if (key := check.key(digest)) in _passed:
         return
     if not check.passes():
-        raise K3Error(
-            f"{name} does not treat each token by itself: its result for a token depends on the other rows, on the "
-            "index of its row, or on how many rows there are. The paged model gives it a padded chunk of the prompt, "
-            f"or one decoded token, so the result would be wrong. {cure} `forward`, for a model that fits in memory, "
-            "takes any function."
-        )
+        raise refusal(name, cure)
     _passed.append(key)
 
 
+def passes_at(
+    stage: Callable[[int], Staged], rows: int, digest: str | None, experts: int, layers: Sequence[int]
+) -> bool:
+    """For just that number of rows. Without a `digest` of the programs, the verdict is not kept."""
+    if (key := f"{digest} {experts}") in _passed:
+        return True
+    passes = _Check(functools.cache(stage), rows, experts, layers, long_rows=0).passes()
+    if passes and digest:
+        _passed.append(key)
+    return passes
+
+
+def refusal(name: str, cure: str) -> K3Error:
+    return K3Error(
+        f"{name} does not treat each token by itself: its result for a token depends on the other rows, on the "
+        "index of its row, or on how many rows there are. The paged model gives it a padded chunk of the prompt, "
+        f"or one decoded token, so the result would be wrong. {cure} `forward`, for a model that fits in memory, "
+        "gives a function all the rows at once."
+    )
+
+
+def is_too_wide(one_row: Staged) -> bool:
+    return any(variable.aval.size * variable.aval.dtype.itemsize > WIDEST for variable in one_row.jaxpr.outvars)
+
+
+def most_rows(one_row: Staged) -> int:
+    """That can be followed on symbols."""
+    return max(4, MOST_ELEMENTS // one_row.widest)
+
+
 class _Check:
-    def __init__(self, stage: Callable[[int], Staged], rows: int, experts: int, layers: Sequence[int]) -> None:
+    def __init__(
+        self, stage: Callable[[int], Staged], rows: int, experts: int, layers: Sequence[int], long_rows: int = LONG_ROWS
+    ) -> None:
         self._stage = stage
         self._experts = experts
         self._layers = layers
-        most_rows = max(4, MOST_ELEMENTS // stage(1).widest)
-        self._rows = min(rows, most_rows)
-        self._long_rows = min(LONG_ROWS, most_rows)
+        self._rows = min(rows, most_rows(stage(1)))
+        self._long_rows = min(long_rows, most_rows(stage(1)))
         self._integers: set[int] = set()
         self._arithmetic: dict[int, set[Any]] = {}  # by rows
         self._is_complete = True
@@ -122,13 +148,13 @@ class _Check:
             if differ([_rolled(1, part) for part in result], together([_rolled(1, part) for part in arguments])):
                 return False
             for row in np.linspace(0, self._rows - 1, PROBED_ROWS, dtype=int):
-                if differ(_row(row, result), alone(_row(row, arguments))):
+                if differ(rows_of([row], result), alone(rows_of([row], arguments))):
                     return False
         return True
 
 
-def _row(row: int, arrays: Sequence[Any]) -> list[Any]:
-    return [array[[row]] if array.shape else array for array in arrays]
+def rows_of(rows: Any, arrays: Sequence[Any]) -> list[Any]:
+    return [array[rows] if array.shape else array for array in arrays]
 
 
 def _rolled(shift: int, array: Any) -> Any:

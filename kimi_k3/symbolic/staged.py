@@ -2,21 +2,25 @@
 
 Its arguments are told apart by their types. An integer scalar is the layer, integer vectors are positions and tokens,
 an integer matrix has experts' ids, and floats are the model's values. All but the layer have a row for each token.
+The positions and the tokens come last, in that order.
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from kimi_k3.compat import quiet_callbacks, run_jaxpr
+from kimi_k3.compat import quiet_callbacks, run_jaxpr, trace_of
 from kimi_k3.symbolic.interpreter import Interpreter
 from kimi_k3.symbolic.values import Hashes, Value, bounded, combine, is_integer, known, places
 
 MOST_POSITIONS = 2**30  # and tokens' ids
 TOLERANCE = 1e-3  # of a result's largest magnitude; products of other shapes round otherwise
+
+_ended: weakref.WeakSet[Any] = weakref.WeakSet()  # the traces of `stage`
 
 
 class Staged(NamedTuple):
@@ -32,6 +36,11 @@ class Staged(NamedTuple):
         """Of a program for one token: the most elements that an array with that one row has."""
         made = (variable.aval for equation in self.jaxpr.eqns for variable in equation.outvars)
         return max(outline.size for outline in (*self.arguments, *made) if 1 in outline.shape)
+
+    @property
+    def reads_kept_value(self) -> bool:
+        """Whether it took a tracer that an earlier `stage` left in a user's variable."""
+        return any(trace_of(array) in _ended for array in self.constants)
 
     def symbols(self, experts: int, layer: int | None = None) -> list[Value]:
         """Another for each element. The first rows are the same however many there are."""
@@ -79,7 +88,12 @@ class Staged(NamedTuple):
 
 
 def stage(function: Any, *outlines: Any) -> Staged:
-    closed = jax.make_jaxpr(lambda *arguments: function(*arguments))(*outlines)  # JAX would remember `function`
+    def call(*arguments: Any) -> Any:
+        result = function(*arguments)
+        _ended.add(trace_of(arguments[0]))
+        return result
+
+    closed = jax.make_jaxpr(call)(*outlines)  # a new function, since JAX would remember `function`
     return Staged(closed.jaxpr, closed.consts)
 
 

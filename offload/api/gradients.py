@@ -31,6 +31,7 @@ from kimi_k3.offload.runner.selection import Selection, edit_bytes
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.runner.stages import stage
 from kimi_k3.sites import INTEGER, Lengths
+from kimi_k3.symbolic.inputs import Inputs
 from kimi_k3.traced import Traced, trace
 
 Metric = Callable[[Any], Any]  # from a prompt's logits [tokens, vocabulary] to a scalar, in JAX
@@ -133,6 +134,7 @@ def differentiate(
     if any(own.capture.reduce for own in wanted):
         raise K3Error("A site in wrt may have `positions`, but no `reduce`.")
     runtime.require_reach(spec, list(map(_lengths, prompts)))
+    spec.require_per_token(config, Inputs([prompt.ids for prompt in prompts]))
     require_per_token_gradients(config, spec.edits.given, runtime.settings.chunk_rows, spec.top_k, spec.dtype)
     values, gradients = [], []
     for prompt, metric in zip(prompts, metrics, strict=True):

@@ -28,6 +28,7 @@ from kimi_k3.offload.memory.planner import Workload
 from kimi_k3.offload.runner.selection import Selection
 from kimi_k3.offload.runner.trace import require_place_for_trace, write_trace
 from kimi_k3.router import Policy
+from kimi_k3.symbolic.inputs import Inputs
 from kimi_k3.text.reply import Delta, plain_reader
 
 CHAT_TEMPERATURE, CHAT_TOP_P = 1.0, 0.95  # as in Moonshot's reported results
@@ -299,9 +300,12 @@ class Model:
             return None
         total, rows = request.most_positions, self.runtime.settings.chunk_rows
         require_positions(self.config, total)
-        return CaptureRecorder(
-            Selection(self.config, request.spec, wanted, total, rows), len(request.prompt.ids), total
-        )
+        selection = Selection(self.config, request.spec, wanted, total, rows)
+        prompt = len(request.prompt.ids)
+        reduced = {id(one.capture): one.capture for one in wanted if one.capture.reduce}.values()
+        counts = {len(capture.rows(prompt, total)) for capture in reduced}  # the rows that `forward` would give
+        selection.require_per_token(Inputs([request.prompt.ids], {total, *counts}))
+        return CaptureRecorder(selection, prompt, total)
 
     def _prompt(self, prompt: PromptLike, images: Images | None) -> Prompt:
         return make_prompt(self.runtime.checkpoint, prompt, open_images(self.runtime.checkpoint, images))

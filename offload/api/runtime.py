@@ -28,6 +28,7 @@ from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.spec import RunSpec, Variant
 from kimi_k3.router import Policy
 from kimi_k3.sites import Lengths
+from kimi_k3.symbolic.inputs import Inputs
 
 MAX_TOKENS = 64
 FORECAST_STEPS = 4096  # by then a streaming install may have fetched nearly every expert
@@ -109,6 +110,9 @@ class Runtime:
 
         sequences = [Lengths(len(request.prompt.ids), request.most_positions) for request in requests]
         self.require_reach(requests[0].spec, sequences)
+        inputs = Inputs([request.prompt.ids for request in requests], {lengths.total for lengths in sequences})
+        for spec in {id(request.spec): request.spec for request in requests}.values():
+            spec.require_per_token(self.config, inputs)
         reserved_bytes = sum(request.recorder.nbytes for request in requests if request.recorder)
         with self.turn(reserved_bytes + requests[0].spec.edits.nbytes):
             options = [

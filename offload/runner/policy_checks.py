@@ -12,10 +12,11 @@ from kimi_k3.config import Config
 from kimi_k3.errors import K3Error, in_brief
 from kimi_k3.offload.machine.settings import CHUNK_ROWS
 from kimi_k3.router import Policy, Scores
+from kimi_k3.symbolic.inputs import Inputs, treats_each_token
 from kimi_k3.symbolic.layers import are_one_expression, differ_on_numbers, staged_without_layer
-from kimi_k3.symbolic.per_token import require_per_token
+from kimi_k3.symbolic.per_token import refusal, require_per_token
 from kimi_k3.symbolic.staged import Staged, stage
-from kimi_k3.traced import TRACED
+from kimi_k3.traced import TRACED, kept_value
 
 CURE = (
     "Choose a token's experts from its own row of `scores`, which has `tokens` and `positions` too. A limit on an "
@@ -30,6 +31,8 @@ def lower_policy(config: Config, policy: Policy, name: str = "The policy") -> tu
     try:
         with embedding_constants():
             lowered = jax.jit(partial(policy, config)).lower(Scores(*_outlines(config, CHUNK_ROWS)))
+    except jax.errors.UnexpectedTracerError as error:
+        raise kept_value(name) from error
     except (TypeError, IndexError, KeyError) as error:  # of tracing, or of a key that was made of the layer
         raise K3Error(
             f"{name} raised {in_brief(error)}. It must be a JAX function of `config` and `scores`. All of `scores` "
@@ -66,6 +69,13 @@ def checked_for_decoding(config: Config, policy: Policy, digest: str, name: str)
     return decoding
 
 
+def require_per_token_on(config: Config, policy: Policy, inputs: Inputs) -> None:
+    """For one that `checked_for_decoding` has passed."""
+    for_rows = partial(_stage, config, policy)
+    if not treats_each_token(policy, for_rows, CHUNK_ROWS, config.moe.experts, config.moe_layers or [0], inputs):
+        raise refusal("The policy", CURE)
+
+
 def _mistakes_its_layer(config: Config, policy: Policy, decoding: Staged, layer: int) -> bool:
     with contextlib.suppress(AttributeError, TypeError, IndexError):  # it takes the layer for the array that it is
         if not are_one_expression(decoding, _stage(config, policy, 1, layer), config.moe.experts, layer):
@@ -75,7 +85,7 @@ def _mistakes_its_layer(config: Config, policy: Policy, decoding: Staged, layer:
 
 
 def _stage(config: Config, policy: Policy, rows: int, layer: Any = TRACED) -> Staged:
-    def call(affinity: Any, selection: Any, traced_layer: Any, tokens: Any, positions: Any) -> Any:
+    def call(affinity: Any, selection: Any, traced_layer: Any, positions: Any, tokens: Any) -> Any:
         return policy(
             config, Scores(affinity, selection, traced_layer if layer is TRACED else layer, tokens, positions)
         )

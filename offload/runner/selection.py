@@ -19,6 +19,7 @@ from kimi_k3.offload.runner.programs import note_program
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.runner.stages import stage
 from kimi_k3.sites import INTEGER, READ_ONLY, At, shape_of
+from kimi_k3.symbolic.inputs import Inputs
 from kimi_k3.traced import Program, SiteFunction, Traced, digest_of_all, programs_in
 
 COPIES = {READ_ONLY: 0, "expert_out": 7}  # that are held of a value; each place of a route has an input and a sum
@@ -32,6 +33,7 @@ class Selection:
 
     def __init__(self, config: Config, spec: RunSpec, wanted: list[Wanted], keys: int, chunk_rows: int) -> None:
         self.wanted, self._config, self._spec, self._keys = wanted, config, spec, keys
+        self._chunk_rows = chunk_rows
         self.by_layer: dict[int, list[Wanted]] = {}
         for own in wanted:
             self.by_layer.setdefault(own.layer, []).append(own)
@@ -40,6 +42,12 @@ class Selection:
         self._checked: dict[tuple[str, int], Traced] = {}  # by key and rows
         self._applied: set[Program] = set()
         self.forms = {own.key: self._form(own, chunk_rows) for own in wanted}  # each one's type, and a token's shape
+
+    def require_per_token(self, inputs: Inputs) -> None:
+        """Refuse a reduction that mixes rows only at these sequences' lengths, positions or tokens."""
+        for function, place in self._functions.values():
+            if place == 0:
+                function.require_per_token_on(inputs, self._chunk_rows, CURE)
 
     def token_bytes(self, own: Wanted) -> int:
         dtype, shape = self.forms[own.key]

@@ -11,20 +11,21 @@ from absl import logging
 
 from kimi_k3.compat import run_jaxpr
 from kimi_k3.config import Config
-from kimi_k3.edits import ByLayer, Edit, Edits, listed, trace_edits
+from kimi_k3.edits import CURE, ByLayer, Edit, Edits, listed, site_edits, trace_site_edits, users_functions
 from kimi_k3.errors import K3Error
 from kimi_k3.fingerprint import fingerprint
 from kimi_k3.kernels import PLAIN, is_native
 from kimi_k3.kernels.quantize import ROUNDINGS
 from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
 from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Rounded, Simulated
-from kimi_k3.offload.runner.policy_checks import checked_for_decoding, lower_policy
+from kimi_k3.offload.runner.policy_checks import checked_for_decoding, lower_policy, require_per_token_on
 from kimi_k3.policies import Ablation, MaskModel
 from kimi_k3.router import Policy, Scores, TopK
 from kimi_k3.sites import layer_ranges
+from kimi_k3.symbolic.inputs import Inputs
 from kimi_k3.symbolic.staged import Staged
 from kimi_k3.terms import parse_policy
-from kimi_k3.traced import digest_of, digest_of_all, distinct, held, programs_in
+from kimi_k3.traced import SiteFunction, digest_of, digest_of_all, distinct, held, programs_in
 
 ARITHMETIC = 4  # raised by each release that changes the bits of some result
 NUMERICS: dict[str, np.dtype[Any]] = {"exact": np.dtype(np.float32), "approx": np.dtype(ml_dtypes.bfloat16)}
@@ -81,7 +82,7 @@ class FrozenPolicy:
         """Decoding is compiled late in a call, when a callback may have changed what the function reads."""
         if self.decoding is None or len(scores.affinity) > 1 or scores.affinity.dtype != np.float32:
             return self.function(config, scores)
-        arguments = scores.affinity, scores.selection, scores.layer, scores.tokens, scores.positions
+        arguments = scores.affinity, scores.selection, scores.layer, scores.positions, scores.tokens
         return tuple(run_jaxpr(*self.decoding, *arguments))
 
 
@@ -93,6 +94,7 @@ class FrozenEdits:
     given: tuple[Edit, ...] = field(default=(), compare=False)
     by_rows: Mapping[int, ByLayer] = field(default_factory=dict, compare=False, repr=False)
     nbytes: int = field(default=0, compare=False)  # of their arrays
+    functions: tuple[SiteFunction, ...] = field(default=(), compare=False, repr=False)  # of those that are not ready
 
     def __bool__(self) -> bool:
         return bool(self.given)
@@ -234,9 +236,18 @@ class RunSpec:
         """With these after its own. Call this for each run too, and last, since shapes follow the policy."""
         if not (given := (*self.edits.given, *listed(edits))):
             return self
-        by_rows = trace_edits(config, given, (chunk_rows, 1), self.top_k, self.dtype, per_token=True)
+        placed = site_edits(config, given, self.top_k, self.dtype)
+        by_rows = trace_site_edits(placed, (chunk_rows, 1), per_token=True)
         nbytes = sum(array.nbytes for array in distinct(by_rows).values())
-        return replace(self, edits=FrozenEdits(digest_of_all(by_rows), given, by_rows, nbytes))
+        functions = tuple(users_functions(placed))
+        return replace(self, edits=FrozenEdits(digest_of_all(by_rows), given, by_rows, nbytes, functions))
+
+    def require_per_token(self, config: Config, inputs: Inputs) -> None:
+        """Refuse a user's policy or edit that mixes rows only at these sequences' lengths, positions or tokens."""
+        if isinstance(self.policy, FrozenPolicy) and self.policy.decoding:
+            require_per_token_on(config, self.policy.function, inputs)
+        for function in self.edits.functions:
+            function.require_per_token_on(inputs, max(self.edits.by_rows), CURE)
 
     def variant(self, config: Config, platform: str) -> Variant:
         plain = self.policy == TopK(config.moe.top_k) and not self.edits

@@ -11,9 +11,10 @@ import pytest
 from jax import lax
 
 from kimi_k3 import Config, Edit, K3Error
-from kimi_k3.edits import trace_edits
+from kimi_k3.edits import site_edits, trace_edits
 from kimi_k3.sites import At
 from kimi_k3.symbolic import per_token
+from kimi_k3.symbolic.inputs import Inputs
 
 CONFIG = Config.from_dict(json.loads((Path(__file__).parents[1] / "data/k3-tiny/config.json").read_text()))
 WIDTH = CONFIG.width
@@ -156,6 +157,15 @@ def test_numbers_pass_what_symbols_cannot_follow(name):
     traced(PROBED[name])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PROVEN | PROBED)
+def test_they_pass_at_a_calls_own_lengths_too(name):
+    [placed] = site_edits(CONFIG, Edit("mlp_out@2", (PROVEN | PROBED)[name]), 4, np.float32)
+    placed.function.require_per_token(128, "")
+    sequences = [np.arange(length, dtype=np.int32) % 5 for length in (2, 7, WIDTH, 150, 96_000)]
+    placed.function.require_per_token_on(Inputs(sequences), 128, "")
+
+
 @pytest.mark.parametrize("name", MIXING)
 def test_a_function_that_mixes_rows_is_refused_however_seldom_it_does(name):
     traced(lambda v, at: v)  # which some of them are, for a chunk
@@ -231,3 +241,21 @@ def test_the_layer_is_a_python_number(amount, site):
 )
 def test_arithmetic_on_the_layer_is_one_program_for_all_layers(function):
     assert len({by_site["mlp_out"][0].program for by_site in traced(function, "mlp_out")[128].values()}) == 1
+
+
+@pytest.mark.parametrize(
+    "amount",
+    [
+        lambda layer: layer * 0.1 == 0.6,
+        lambda layer: layer * 0.1 > 0.3,
+        lambda layer: layer / 10 == 0.7,
+        lambda layer: layer * 0.1 - 0.6 == 0,
+        lambda layer: layer * 0.7 // 2.1,
+        lambda layer: 1000**layer * 1000 % 7,
+    ],
+)
+def test_arithmetic_on_the_layer_gives_what_python_gives(amount, recwarn):
+    for layer, by_site in traced(lambda v, at: v + amount(at.layer), "mlp_out")[1].items():
+        result = jax.jit(by_site["mlp_out"][0])(jnp.zeros((1, WIDTH)), At(layer, np.array([0]), np.array([0])))
+        assert result[0, 0] == amount(layer)
+    assert not [warning for warning in recwarn if warning.category is RuntimeWarning]

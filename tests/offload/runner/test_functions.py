@@ -82,7 +82,7 @@ def test_a_policy_that_treats_each_token_by_itself_is_taken(policy):
 
 
 @pytest.mark.slow
-def test_forward_takes_any_function():
+def test_forward_takes_a_function_that_mixes_rows():
     config, weights = in_memory()
     mixed = forward(config, weights, ids("prompt5"), edits=LAST_ROW, policy=capacity).logits
     ready = Edit.add("mlp_out@3", 5.0, positions=-1)
