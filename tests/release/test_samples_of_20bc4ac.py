@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from samples import MACHINE, STUDIES, assert_holds, follow_jax, refill, run_study, run_tasks, stamps, tables, unpack
 from tiny import K3, add_tokenizer, close, expected, ids
 
-from kimi_k3 import Capture
+from kimi_k3 import Capture, K3Error
 from kimi_k3.experiments import prune, rank_experts, routing, verify, write_report
 from kimi_k3.experiments.nano.recipe import Recipe
 from kimi_k3.experiments.nano.train import train
@@ -54,7 +54,7 @@ def measured(name, out):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.parametrize("name", [name for name in STUDIES if name != "functions"])
 def test_a_study_that_stopped_in_its_second_wave_and_one_that_finished(stored, install, name):
     wanted = measured(name, stored / "finished" / name)
     fresh = run_study(name, "fresh")
@@ -67,6 +67,19 @@ def test_a_study_that_stopped_in_its_second_wave_and_one_that_finished(stored, i
         assert stamps(before) == before  # a layer that is computed again is written again
         assert result.summary["waves"] == (2 if out.parent.name == "unfinished" else 1)
         assert_holds(measured(name, out), wanted, 2e-3, out.parent.name)
+
+
+@pytest.mark.slow
+def test_a_study_with_a_rounding_function_is_left_alone(stored, install):
+    """That commit knew the function by two matrices, so a changed one could pass for it."""
+    fresh = run_study("functions", "fresh")
+    assert_holds(measured("functions", fresh.out), measured("functions", stored / "finished/functions"), 2e-3, "fresh")
+    for out in stored.glob("*finished/functions"):
+        follow_jax(out, fresh.out)
+        before = stamps(out.rglob("[!.]*.*"))
+        with pytest.raises(K3Error, match=r"'rounded'.*knew a rounding function too little"):
+            run_study("functions", out)
+        assert stamps(out.rglob("[!.]*.*")) == before
 
 
 @pytest.mark.slow

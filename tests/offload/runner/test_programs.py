@@ -16,6 +16,7 @@ def limit(monkeypatch, tmp_path):
     (file := tmp_path / "max_map_count").write_text("1000000\n")
     monkeypatch.setattr(programs, "MOST_MAPS", file)
     monkeypatch.setattr(programs, "SECONDS_BETWEEN_COUNTS", 0)
+    monkeypatch.setattr(programs, "_compiled", set())  # earlier tests' idle programs would cause a drop of their own
     return file
 
 
