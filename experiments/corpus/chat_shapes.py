@@ -31,6 +31,9 @@ class TemplateArguments(Keyed):
     response_format: dict[str, JsonValue] | None = None
 
 
+NO_ARGUMENTS = TemplateArguments()
+
+
 def _thinking(value: Any) -> Any:
     """A column of that name says whether thinking is on, or holds the reasoning itself."""
     if isinstance(value, str) and (found := YES_OR_NO.fullmatch(value)):
@@ -60,7 +63,7 @@ class ChatShape(Shape):
 
     system: Text = ""
     history: Annotated[list[Turn], BeforeValidator(_history)] = Field(
-        default=[], description="a list of pairs of texts"
+        default_factory=list, description="a list of pairs of texts"
     )
     tools: Annotated[Tools | None, Field(description="a list of objects")] = None
     functions: Annotated[Tools | None, Field(description="a list of objects")] = None
@@ -70,7 +73,7 @@ class ChatShape(Shape):
     reasoning_effort: Annotated[str | None, Field(description="a string")] = None
     tool_choice: Annotated[JsonValue, BeforeValidator(_choice)] = None
     response_format: Annotated[dict[str, JsonValue] | None, OrJSON, Field(description="an object")] = None
-    chat_template_kwargs: Annotated[TemplateArguments, Field(description="an object")] = TemplateArguments()
+    chat_template_kwargs: TemplateArguments = Field(default_factory=lambda: NO_ARGUMENTS, description="an object")
 
     @model_validator(mode="after")
     def _thinking_is_understood(self) -> Self:

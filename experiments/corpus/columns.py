@@ -1,5 +1,6 @@
 """Which shape a record has, and which of its columns fill that shape."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -76,7 +77,7 @@ class Record:
             self.used.add(self.column)
             return [Content("")] if self.column and self.given[self.column] in ("", None) else []
         shape, renamed = self._choose_shape()
-        columns = {field: renamed.get(field, field) for field in shape.model_fields}
+        columns = {field: renamed.get(field, field) for field in _fields_of(shape)}
         columns = {
             field: column for field, column in columns.items() if field in renamed or column not in renamed.values()
         }
@@ -107,7 +108,7 @@ class Record:
                 self.given[key] = values[0]
 
     def _first(self, names: Iterable[str]) -> str:
-        return next((name for name in names if name in self.filled), "")
+        return next(filter(self.filled.__contains__, names), "")
 
     def _is_list(self, name: str) -> bool:
         value = self.filled.get(name)
@@ -208,6 +209,11 @@ class Record:
                     f"`{name}` seems to say which tokens are scored or belong together, and is not read. Rename it to "
                     f"`loss_mask`, `labels`, `position_ids` or `seq_lengths`, or give --ignore {name}."
                 )
+
+
+@functools.cache
+def _fields_of(shape: type[Shape]) -> tuple[str, ...]:
+    return tuple(shape.model_fields)
 
 
 def _spells_turns(text: str) -> bool:

@@ -111,8 +111,9 @@ class Reading:
         self._require_small(sum(file.path.stat().st_size for file in files if file.path.exists()), most_bytes)
         shown = set[str]()  # an image's file is a row by itself, unless another row has shown that image
         for file in files:
+            is_image = file.kind in IMAGES
             for row in self._of_file(file):
-                if file.kind not in IMAGES or row.images[0].digest not in shown:
+                if not is_image or row.images[0].digest not in shown:
                     shown.update(image.digest for image in row.images)
                     yield row
 

@@ -116,9 +116,9 @@ class Turn(Keyed):
     name: str | None = None
     reasoning: str = Field(default="", validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking"))
     calls: Annotated[list[Call], BeforeValidator(_listed)] = Field(
-        default=[], validation_alias=AliasChoices("tool_calls", "function_call")
+        default_factory=list, validation_alias=AliasChoices("tool_calls", "function_call")
     )
-    tools: Tools = Field(default=[])
+    tools: Tools = Field(default_factory=list)
     tool_call_id: str | None = None
     id: str | int | None = None
     tool: str | None = None
@@ -173,6 +173,8 @@ class Turn(Keyed):
 
 def _require_no_spelled_call(text: str, role: str, ignored: frozenset[str]) -> None:
     """K3 has its own format for calls, and would be scored on another model's. A user may explain that format."""
+    if "<" not in text and "[" not in text:  # as in most turns, and far quicker to see
+        return
     found = SPELLED_CALL.search(text) if role == "assistant" else SPELLED_CALL.match(text)
     if found and key_of(marker := found[1] or found[2]) not in ignored:
         raise ValueError(
