@@ -73,7 +73,7 @@ def read_mask(path: Path) -> Ablation:
         )
     except OSError as error:
         raise K3Error(f"The mask {path} could not be read: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         example = json.dumps({"format": MASK_FORMAT, "version": MASK_VERSION, "masked": {3: [17, 40]}})
         raise K3Error(
             f"{path} is not a mask ({type(error).__name__}: {error!s:.60}). A mask is like {example}."

@@ -25,7 +25,7 @@ from kimi_k3.kernels.formats import STATIC
 from kimi_k3.sites import At, Lengths
 from kimi_k3.symbolic.inputs import Inputs, treats_each_token
 from kimi_k3.symbolic.layers import are_one_expression, at_of, staged_without_layer
-from kimi_k3.symbolic.per_token import refusal, require_per_token
+from kimi_k3.symbolic.per_token import is_too_wide, refusal, require_per_token
 from kimi_k3.symbolic.staged import Staged, stage
 
 Function = Callable[[Any, At], Any]
@@ -126,6 +126,7 @@ class SiteFunction:
         return all(
             self._can_trace(1, one)
             and self._can_trace(1, truth)
+            and not is_too_wide(self._stage(1, one))  # its symbols would not fit in memory
             and are_one_expression(self._stage(1, one), self._stage(1, truth), self._experts, int(truth))
             for one, truth in zip(given, truths, strict=True)
         )
