@@ -85,8 +85,8 @@ def attribute(
         stride=stride,
         context=context,
     )
-    if prompt is not None and (corpus is not None or options != Options()):
-        raise K3Error("A prompt takes no --corpus, and none of its flags, such as --max_tokens.")
+    if prompt is not None and (corpus is not None or max_tokens is not None or options.reshapes_rows):
+        raise K3Error("A prompt takes no --corpus, --max_tokens, --prompt_column, --join, --stride or --context.")
     study, other, is_corpus = Study("attribute", model, out, progress, machine, plan), None, prompt is None
     question: dict[str, Any] = {"target": _token(study.checkpoint, target), "versus": _token(study.checkpoint, versus)}
     if target is not None and question["target"] == question["versus"]:

@@ -39,6 +39,11 @@ class Options:
     def __post_init__(self) -> None:
         object.__setattr__(self, "ignore", (self.ignore,) if isinstance(self.ignore, str) else tuple(self.ignore))
 
+    @property
+    def reshapes_rows(self) -> bool:
+        """Whether it pairs, joins, overlaps or groups them, which has no meaning without a corpus."""
+        return bool(self.prompt_column or self.join or self.stride or self.context or self.group_by)
+
     @cached_property
     def columns(self) -> list[str]:
         """Those that `column` may name. A name may itself have a comma."""

@@ -82,9 +82,9 @@ def verify(
         group_by=group_by,
     )
     if outside and corpus is None:
-        if options != Options():
+        if options.reshapes_rows:
             raise K3Error(
-                f"The sequences of {outside.path} are taken as they are. The flags for a corpus need --corpus."
+                f"The sequences of {outside.path} are taken as they are. To pair, join, cut or group rows, give --corpus."
             )
         study.documents = outside.as_corpus()
     elif outside:

@@ -381,7 +381,9 @@ def test_a_study_of_tasks(monkeypatch):
     task = {"task": "own", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "asked.jsonl"}}}
     task |= {"test_split": "test", "output_type": "multiple_choice", "doc_to_text": "text", "doc_to_target": "label"}
     Path("tasks/own.yaml").write_text(json.dumps(task | {"doc_to_choice": "choices"}))
-    given = "--tasks own --include_path tasks --limit 2 --num_fewshot 0 --max_length 99 --system_instruction Hi"
+    given = (
+        "--tasks own --include_path tasks --limit 2 --num_fewshot 0 --max_length 99 --system_instruction Hi --seed 1"
+    )
     found = run(f"eval {PLAIN} {given} --apply_chat_template --top_k 2 --arm k=1 --policy k=3 --threads 2 --out scores")
     assert [(row["arm"], row["documents"]) for row in found["scores"][:3]] == [("k=3", 2), ("k=2", 2), ("k=1", 2)]
     for flags in f"{FAST} --arm bits=2", "--backbone mxfp4 --device gpu", "--device cpu --device_memory 8GB":

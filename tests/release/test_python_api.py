@@ -529,7 +529,7 @@ def test_task_scores(tiny, model):
     generated = ours.generate_until(asked("generate_until", "abc", {"until": ["never"], "max_gen_toks": 3}))
     assert generated == [model.generate("abc", max_tokens=3).text]
 
-    ours = HarnessModel(tiny, prefix_token_id=7, trust_remote_code=True, progress=False, **PLAIN)
+    ours = HarnessModel(tiny, prefix_token_id=7, seed=1, trust_remote_code=True, progress=False, **PLAIN)
     close(ours.loglikelihood_rolling(asked("loglikelihood_rolling", "abc")), [direct([7, *b"abc"], 3)], 1e-3)
 
     for policy in "k=2", two_best:
@@ -696,7 +696,7 @@ def test_a_study_of_tasks(folder, tmp_path, monkeypatch):
     }
     form = {"apply_chat_template": False, "system_instruction": None, "num_fewshot": 0, "limit": 2, "max_length": 9}
     found = score_tasks(
-        add_tokenizer(folder), tasks=[task], out=tmp_path / "out", include_path=None, **given, **form, **PLAIN
+        add_tokenizer(folder), tasks=[task], out=tmp_path / "out", include_path=None, seed=1, **given, **form, **PLAIN
     )
     assert [(row["arm"], bool(row["difference"])) for row in found.summary["scores"][:3]] == [
         ("k=3", False),
