@@ -83,9 +83,7 @@ def verify(
     )
     if outside and corpus is None:
         if options.reshapes_rows:
-            raise K3Error(
-                f"The sequences of {outside.path} are taken as they are. To pair, join, cut or group rows, give --corpus."
-            )
+            raise K3Error(f"The sequences of {outside.path} are taken as they are. Those flags need a --corpus.")
         study.documents = outside.as_corpus()
     elif outside:
         study.read(corpus, outside.reading_options(options))
