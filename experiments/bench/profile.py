@@ -26,7 +26,8 @@ def compiled_stages() -> list[tuple[ModuleType, str, Any]]:
     """Each with its module and its name there."""
     modules = stages, fused_stages, gpu_stages, on_cpu, in_plain_jax
     every = ((module, name, value) for module in modules for name, value in vars(module).items())
-    return [own for own in every if isinstance(own[2], jax.stages.Wrapped)]
+    # A stage's class has the methods of the protocol too.
+    return [found for found in every if isinstance(found[2], jax.stages.Wrapped) and not isinstance(found[2], type)]
 
 
 @contextlib.contextmanager
