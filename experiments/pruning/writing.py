@@ -23,7 +23,7 @@ from kimi_k3.offload.checkpoint.shards import Shard, Tensor
 from kimi_k3.offload.disk.ahead import map_ahead
 from kimi_k3.offload.disk.locks import owning
 from kimi_k3.offload.disk.sizes import format_size
-from kimi_k3.offload.disk.writing import require_space, require_writable, write_atomically
+from kimi_k3.offload.disk.writing import require_space, require_writable, write_file
 from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.installer.parts import REQUEST_BYTES
 from kimi_k3.offload.machine.progress import Terminal
@@ -67,14 +67,14 @@ def prune(
                 leftover.unlink()
         size = sum(shards[name].size for name in left)
         require_space(folder, size, "the pruned model", "Choose another --out.")
-        _write(folder / RECORD, _json(record))
+        write_file(folder / RECORD, _json(record))
         terminal.say(f"Writing {format_size(size)}, in {len(left)} of {len(shards)} shards.")
         with terminal.task("Pruning", len(left)) as report:
             for done, name in enumerate(left):
                 report(done)
                 shards[name].write(_pieces(copies[name]))
         for name, contents in small_files.items():
-            _write(folder / name, contents)
+            write_file(folder / name, contents)
     return Pruned(folder, count, *(sum(t.nbytes for t in own) for own in (_tensors(shards), source.tensors.values())))
 
 
@@ -145,8 +145,3 @@ def _small_files(source: Checkpoint, shards: dict[str, Shard], experts: int) -> 
 
 def _json(value: Any) -> bytes:
     return json.dumps(value, indent=1).encode()
-
-
-def _write(path: Path, contents: bytes) -> None:
-    with write_atomically(path) as file:
-        file.write(contents)

@@ -10,7 +10,7 @@ from pathlib import Path
 from absl import logging
 
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.disk.writing import write_atomically
+from kimi_k3.offload.disk.writing import write_file
 
 PAGE = "report.html"
 MANIFEST = ".kimi-k3-report.json"
@@ -40,7 +40,7 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
     # With both digests, a run that is killed halfway leaves every file known.
     _write_manifest(folder, known | {name: [new[name], present.get(name, new[name])] for name in files})
     for name, contents in files.items():
-        _write(folder / name, contents)
+        write_file(folder / name, contents)
     _write_manifest(folder, known | {name: [digest] for name, digest in new.items()})
 
 
@@ -59,7 +59,7 @@ def _keep_copies(folder: Path, names: list[str]) -> None:
     candidates = (folder / f"earlier-report-{number}" for number in itertools.count(1))
     kept = next(candidate for candidate in candidates if not os.path.lexists(candidate))
     for name in names:
-        _write(kept / name, _contents(folder / name))
+        write_file(kept / name, _contents(folder / name))
     logging.warning("The files that an earlier release's report left are replaced. They are kept in %s.", kept)
 
 
@@ -76,12 +76,9 @@ def _read_manifest(folder: Path) -> Digests:
 
 
 def _write_manifest(folder: Path, digests: Digests) -> None:
-    _write(folder / MANIFEST, json.dumps({"format": FORMAT, "version": VERSION, "files": digests}, indent=1).encode())
-
-
-def _write(path: Path, contents: bytes) -> None:
-    with write_atomically(path) as file:
-        file.write(contents)
+    write_file(
+        folder / MANIFEST, json.dumps({"format": FORMAT, "version": VERSION, "files": digests}, indent=1).encode()
+    )
 
 
 def _contents(path: Path) -> bytes:

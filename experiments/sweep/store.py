@@ -19,7 +19,7 @@ from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.disk.locks import owning
 from kimi_k3.offload.disk.saves import Damaged, Saves
 from kimi_k3.offload.disk.tables import open_table, write_table
-from kimi_k3.offload.disk.writing import write_atomically
+from kimi_k3.offload.disk.writing import write_file
 
 VERSION = 1
 LATER_STAGES = ("generate",)  # settings that the first release stored, though they do not change the sweep
@@ -131,8 +131,7 @@ class Store:
         self.write_bytes(name, json.dumps(value, indent=1, allow_nan=False).encode())
 
     def write_bytes(self, name: str, contents: bytes) -> None:
-        with write_atomically(self.out / name) as file:
-            file.write(contents)
+        write_file(self.out / name, contents)
 
     def write_table(self, name: str, table: pa.Table) -> None:
         metadata = {"format": f"kimi-k3-{name}", "version": str(VERSION)}

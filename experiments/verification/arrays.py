@@ -9,11 +9,10 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.results import LOGITS_FORMAT
-from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor, read_header
+from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor, read_header, read_metadata
 from kimi_k3.offload.disk.files import File, home
 from kimi_k3.offload.disk.writing import make_folder, require_space
 
@@ -40,8 +39,8 @@ def open_arrays(path: Path, names: tuple[str, ...]) -> dict[str, Tensor]:
 
 def is_ours(path: Path) -> bool:
     """Whether `Logits.save` wrote it."""
-    with contextlib.suppress(SafetensorError, OSError, ValueError), safe_open(path, "np") as file:
-        return (file.metadata() or {}).get("format") == LOGITS_FORMAT
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # NumPy's files, or null for the metadata
+        return read_metadata(path).get("format") == LOGITS_FORMAT
     return False
 
 

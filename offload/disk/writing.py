@@ -54,6 +54,11 @@ def write_atomically(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
+def write_file(path: Path, contents: bytes) -> None:
+    with write_atomically(path) as file:
+        file.write(contents)
+
+
 def write_failure(error: OSError) -> str:
     """Its cause, and its cure if that is known."""
     is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

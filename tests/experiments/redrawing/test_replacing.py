@@ -28,14 +28,14 @@ def test_its_own_files_are_replaced_until_the_user_edits_one(tmp_path):
 
 
 def test_a_run_that_was_stopped_halfway_leaves_its_files_known(tmp_path, monkeypatch):
-    def write(path, data, real=replacing._write):
+    def write(path, data, real=replacing.write_file):
         if path.name == "b":
             raise KeyboardInterrupt
         real(path, data)
 
     write_files(tmp_path, {"a": b"1", "b": b"1"})
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(replacing, "_write", write)
+        patch.setattr(replacing, "write_file", write)
         write_files(tmp_path, {"a": b"2", "b": b"2"})
     write_files(tmp_path, {"a": b"3", "b": b"3"})
 
