@@ -63,7 +63,7 @@ class Config:
     max_positions: int
     eps: float
     block_size: int | None  # layers in an AttnRes block; None is the plain residual stack
-    kda_layers: tuple[int, ...]
+    mixers: tuple[str, ...]  # each layer's kind of attention, by its name in `kimi_k3.mixers`
     moe_layers: tuple[int, ...]
     dense_inner_size: int
     situ_caps: tuple[float, float | None] | None  # None is SiLU
@@ -71,6 +71,13 @@ class Config:
     mla: MLAConfig
     moe: MoEConfig
     eos_ids: tuple[int, ...]
+
+    @property
+    def kda_layers(self) -> tuple[int, ...]:
+        return self.layers_of("kda")
+
+    def layers_of(self, mixer: str) -> tuple[int, ...]:
+        return tuple(layer for layer, name in enumerate(self.mixers) if name == mixer)
 
     @property
     def bank_size(self) -> int:
@@ -100,7 +107,7 @@ class Config:
             max_positions=text.count("max_position_embeddings") or text.size("model_max_length", 1 << 20),
             eps=text.number("rms_norm_eps", 1e-6),
             block_size=text.count("attn_res_block_size") or None,
-            kda_layers=tuple(i for i in range(layers) if i + 1 in listed),
+            mixers=tuple("kda" if layer + 1 in listed else "mla" for layer in range(layers)),
             moe_layers=tuple(i for i in range(first_moe, layers) if i % moe_period == 0),
             dense_inner_size=text.size("intermediate_size"),
             situ_caps=caps if text.choice("hidden_act", "silu", "situ") == "situ" else None,

@@ -44,13 +44,13 @@ def bench_context(positions: int, prompt_tokens: int, *, backbone: str = "int8",
     if not (positions > STEPS + 1 and prompt_tokens >= 1 and max(positions, prompt_tokens) <= K3.max_positions):
         raise K3Error(f"A context has {STEPS + 2} to {K3.max_positions:,} positions, and a prompt 1 to as many tokens.")
     layers = {}
-    for name, kda_layers in ("KDA", (0,)), ("MLA", ()):
-        config = replace(K3, layers=1, kda_layers=kda_layers, moe_layers=(), dense_inner_size=SMALL, vocabulary=SMALL)
+    for mixer in dict.fromkeys(K3.mixers):
+        config = replace(K3, layers=1, mixers=(mixer,), moe_layers=(), dense_inner_size=SMALL, vocabulary=SMALL)
         pool = Pool(config, backbone)
         with load(pool.checkpoint, backbone=backbone, progress=False, **options) as model, pool.filled(home()):
             figures = _time_prompt(model.runtime, prompt_tokens), *_time_step(model.runtime, positions)
             settings = model.runtime.settings
-        layers[name] = LayerFigures(*figures, *settings.peak_bytes())
+        layers[mixer.upper()] = LayerFigures(*figures, *settings.peak_bytes())
     return ContextBenchmark(hardware(settings.device), positions, prompt_tokens, layers)
 
 

@@ -68,8 +68,8 @@ def bench_sweep(documents: int, length: int, *, layers: int | None = None, **opt
     return SweepBenchmark(hardware(settings.device), model.variant.numerics, texts.size, config.layers, *figures)
 
 
-def _kind(config: Config, layer: int) -> tuple[bool, bool]:
-    return layer in config.kda_layers, layer in config.moe_layers
+def _kind(config: Config, layer: int) -> tuple[str, bool]:
+    return config.mixers[layer], layer in config.moe_layers
 
 
 def _keep_on_host(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None) -> Plan:

@@ -34,7 +34,7 @@ K3 = Config(
     max_positions=1_048_576,
     eps=1e-5,
     block_size=12,
-    kda_layers=tuple(layer for layer in range(92) if layer % 4 != 3),
+    mixers=("kda", "kda", "kda", "mla") * 23 + ("mla",),
     moe_layers=tuple(range(1, 93)),
     dense_inner_size=33_792,
     situ_caps=(4.0, 25.0),
@@ -73,8 +73,8 @@ def first_layers(config: Config, layers: int | None) -> Config:
         return config
     if not 1 <= layers <= config.layers:
         raise K3Error(f"layers must be from 1 to {config.layers}, not {layers}.")
-    kda, moe = (tuple(layer for layer in kind if layer < layers) for kind in (config.kda_layers, config.moe_layers))
-    return replace(config, layers=layers, kda_layers=kda, moe_layers=moe)
+    moe_layers = tuple(layer for layer in config.moe_layers if layer < layers)
+    return replace(config, layers=layers, mixers=config.mixers[:layers], moe_layers=moe_layers)
 
 
 # The first five layers at full width, with few enough experts and tokens to fit in 11 GB.
