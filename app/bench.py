@@ -15,8 +15,7 @@ from kimi_k3.experiments.bench.passes import WORKS, PassTime, bench_passes
 from kimi_k3.experiments.bench.sharing import bench_sharing
 from kimi_k3.experiments.bench.sweep import bench_sweep
 from kimi_k3.experiments.bench.ways import describe_ways
-from kimi_k3.kernels import PLAIN, choose_kernels, is_native, library
-from kimi_k3.kernels.names import for_decoding
+from kimi_k3.offload.backends import PLAIN_JAX, choose_backend
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.hardware import describe, hardware
@@ -175,11 +174,10 @@ def _gradients(args: Namespace) -> Shown:
 
 def _matmul(args: Namespace) -> Shown:
     """The best kernels, and then any other instruction set that this CPU could decode on."""
-    kernels = PLAIN if args.kernels == "jax" else choose_kernels("cpu")
-    sets = library.instruction_sets() if is_native(kernels) else ()
-    others = {*map(for_decoding, sets)} - {for_decoding(kernels)}
+    best = PLAIN_JAX if args.kernels == "jax" else choose_backend("cpu")
+    kernels = best.name
     threads = limits.limit_threads(args.threads)
-    results = {name: bench_matmul(name) for name in (kernels, *sorted(others))}
+    results = {backend.name: bench_matmul(backend) for backend in (best, *best.alternatives())}
     rows = {"Kernels": f"{' and '.join(results)}, on random weights; {threads} threads"}
     for name, formats in results.items():
         for result in formats:

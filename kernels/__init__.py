@@ -1,8 +1,7 @@
 """Weight formats as pytrees, their products, and each device's other kernels. Nothing here knows the model."""
 
-from kimi_k3.kernels.choice import choose_kernels, find_kernel
 from kimi_k3.kernels.formats import MXFP4, Dense, Int8, Matrix, Window
-from kimi_k3.kernels.names import PLAIN, is_native
+from kimi_k3.kernels.kernel_set import PLAIN, Kernels
 from kimi_k3.kernels.product import matmul, matmul_by_head, matmuls, with_kernels
 
 __all__ = [
@@ -10,11 +9,9 @@ __all__ = [
     "PLAIN",
     "Dense",
     "Int8",
+    "Kernels",
     "Matrix",
     "Window",
-    "choose_kernels",
-    "find_kernel",
-    "is_native",
     "matmul",
     "matmul_by_head",
     "matmuls",

@@ -1,7 +1,7 @@
 """The stored forms of a weight matrix, and what each one means.
 
-A matrix is `[rows, columns]` with a row for each output. Its `kernels` field names the code that
-multiplies by it; see `names.py`.
+A matrix is `[rows, columns]` with a row for each output. Its `kernels` field is the code that
+multiplies by it; see `kernel_set.py`.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, Int, UInt8
 
-from kimi_k3.kernels.names import PLAIN
+from kimi_k3.kernels.kernel_set import PLAIN, Kernels
 
 GROUP = 32  # MXFP4 weights that share a scale
 STATIC = {"static": True}
@@ -56,7 +56,7 @@ class Dense:
     """BF16 or float32 weights, as they are."""
 
     values: Stored
-    kernels: str = field(default=PLAIN, metadata=STATIC)
+    kernels: Kernels = field(default=PLAIN, metadata=STATIC)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,7 +73,7 @@ class Int8:
 
     codes: Stored
     scales: Stored
-    kernels: str = field(default=PLAIN, metadata=STATIC)
+    kernels: Kernels = field(default=PLAIN, metadata=STATIC)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -90,7 +90,7 @@ class MXFP4:
 
     codes: Stored
     scales: Stored
-    kernels: str = field(default=PLAIN, metadata=STATIC)
+    kernels: Kernels = field(default=PLAIN, metadata=STATIC)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -61,11 +61,17 @@ def set_threads(count: int) -> None:
     ctypes.CDLL(library_path()).k3_set_threads(count)
 
 
-def kernel(name: str, kernels: str, results: Any, in_place: int = 0) -> Callable[..., Any]:
+def kernel(name: str, instruction_set: str, results: Any, in_place: int = 0) -> Callable[..., Any]:
     """One of KERNELS, on an instruction set. Its first `in_place` results overwrite its first arguments."""
     aliases = {number: number for number in range(in_place)}
     call = jax.ffi.ffi_call(f"k3_{name}", results, vmap_method="sequential", input_output_aliases=aliases)
-    return functools.partial(call, instruction_set=np.int64(instruction_sets().index(kernels)))
+    return functools.partial(call, instruction_set=np.int64(instruction_sets().index(instruction_set)))
+
+
+def sum_squares(values: jax.Array) -> jax.Array:
+    """Read `values` as fast as memory delivers them: the yardstick for the one-row products."""
+    instruction_sets()
+    return jax.ffi.ffi_call("k3_sum_squares", floats())(values)
 
 
 def floats(*shape: int) -> jax.ShapeDtypeStruct:

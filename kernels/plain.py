@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from kimi_k3.kernels import backend
+from kimi_k3.kernels import target
 from kimi_k3.kernels.formats import Index, Matrix, dequantize
 
 BAND_WEIGHTS = 1 << 21
@@ -57,4 +57,4 @@ def multiply_by_head(
 
 def _either(matrix: Matrix, whole: Callable[[], Array], in_bands: Callable[[], Array]) -> Array:
     """XLA's CPU back end writes a decoded matrix out before it multiplies; bands keep that in the cache."""
-    return in_bands() if matrix.shape[0] * matrix.shape[1] > BAND_WEIGHTS and backend.platform() == "cpu" else whole()
+    return in_bands() if matrix.shape[0] * matrix.shape[1] > BAND_WEIGHTS and target.platform() == "cpu" else whole()

@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from kimi_k3.kernels import cpu, plain
-from kimi_k3.kernels.cuda import products as gpu
+from kimi_k3.kernels import plain
 from kimi_k3.kernels.formats import MXFP4, Dense, Int8, Matrix, Window
-from kimi_k3.kernels.names import PLAIN, is_native
+from kimi_k3.kernels.kernel_set import PLAIN, Kernels
 
 TUNED = Dense | Int8 | MXFP4  # the formats that the CPU's and the GPU's kernels know; plain JAX multiplies any other
 
@@ -29,10 +28,13 @@ def matmuls(x: Float[Array, "tokens columns"], *matrices: Matrix | None) -> list
     for matrix in present:
         if x.shape[-1] != matrix.shape[-1]:
             raise ValueError(f"cannot multiply activations {x.shape} by a matrix {matrix.shape}")
-    if len(kinds := set(map(_kernels_of, present))) == 1 and PLAIN not in kinds:
-        products = iter(_tuned_products(x, present))
+    sets = set(map(_kernels_of, present))
+    if len(sets) > 1:
+        products = (matmul(x, matrix) for matrix in present)
+    elif any(kernels.multiply for kernels in sets):
+        products = (product for product in _tuned_products(x, present))
     else:
-        products = (plain.multiply(x, m) if _kernels_of(m) == PLAIN else matmul(x, m) for m in present)
+        products = (plain.multiply(x, matrix) for matrix in present)
     return [None if matrix is None else next(products).astype(x.dtype) for matrix in matrices]
 
 
@@ -40,42 +42,48 @@ def matmul_by_head(
     x: Float[Array, "tokens heads inputs"], matrix: Matrix, part: range, transposed: bool = False
 ) -> Float[Array, "tokens heads outputs"]:
     """Each head owns an equal run of the matrix's rows. Multiply its `x` by `part` of them, or by their transpose."""
-    multiply = _tuned_by_head if is_native(_kernels_of(matrix)) else plain.multiply_by_head
+    multiply = _tuned_by_head if _kernels_of(matrix).multiply_by_head else plain.multiply_by_head
     return multiply(x, matrix, part, transposed)
 
 
-def _kernels_of(matrix: Matrix) -> str:
+def _kernels_of(matrix: Matrix) -> Any:
     return matrix.kernels if isinstance(matrix, TUNED) else PLAIN
 
 
 @jax.custom_vjp
 def _tuned_products(x: Float[Array, "tokens columns"], matrices: list[Matrix]) -> list[Float[Array, "tokens rows"]]:
     """Its gradient is a transposed product. That of the GPU's split into bf16 would have only bf16's precision."""
-    if is_native(matrices[0].kernels):
-        return cpu.multiply(x, matrices)
-    return [gpu.multiply(x, matrix) for matrix in matrices]
+    return _kernels_of(matrices[0]).multiply(x, matrices)
 
 
 def _products_gradient(given: tuple[Array, list[Matrix]], gradients: list[Array]) -> tuple[Array, list[Any]]:
     x, matrices = given
-    back_end = cpu if is_native(matrices[0].kernels) else gpu
-    first, *others = map(back_end.multiply_transposed, gradients, matrices)
+    first, *others = map(_kernels_of(matrices[0]).multiply_transposed, gradients, matrices)
     of_weights = [
-        _weights_gradient(matrix, lambda own=own: jnp.dot(own.T, x.astype(own.dtype), precision="highest"))
-        for matrix, own in zip(matrices, gradients, strict=True)
+        _weights_gradient(matrix, partial(_outer_product, gradient, x))
+        for matrix, gradient in zip(matrices, gradients, strict=True)
     ]
     return sum(others, first).astype(x.dtype), of_weights
 
 
+def _outer_product(gradient: Float[Array, "tokens rows"], x: Float[Array, "tokens columns"]) -> Array:
+    return jnp.dot(gradient.T, x.astype(gradient.dtype), precision="highest")
+
+
 _tuned_products.defvjp(lambda *given: (_tuned_products(*given), given), _products_gradient)
-_tuned_by_head = jax.custom_vjp(cpu.multiply_by_head, nondiff_argnums=(2, 3))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _tuned_by_head(x: Array, matrix: Matrix, part: range, transposed: bool) -> Array:
+    return _kernels_of(matrix).multiply_by_head(x, matrix, part, transposed)
 
 
 def _by_head_gradient(part: range, transposed: bool, given: tuple[Array, Matrix], gradient: Array) -> tuple[Array, Any]:
     x, matrix = given
     definition = partial(plain.multiply_by_head, x, part=part, transposed=transposed)
     of_weights = _weights_gradient(matrix, lambda: jax.vjp(definition, matrix)[1](gradient)[0].values)
-    return cpu.multiply_by_head(gradient, matrix, part, not transposed).astype(x.dtype), of_weights
+    of_input = _kernels_of(matrix).multiply_by_head(gradient, matrix, part, not transposed)
+    return of_input.astype(x.dtype), of_weights
 
 
 _tuned_by_head.defvjp(lambda x, matrix, *rest: (_tuned_by_head(x, matrix, *rest), (x, matrix)), _by_head_gradient)
@@ -88,7 +96,7 @@ def _weights_gradient(matrix: Matrix, compute: Any) -> Any:
     return dataclasses.replace(matrix, values=compute().astype(matrix.values.dtype))
 
 
-def with_kernels(weights: Tree, kernels: str) -> Tree:
+def with_kernels(weights: Tree, kernels: Kernels) -> Tree:
     """The same weights, with every matrix multiplied by `kernels`."""
     return jax.tree.map(
         lambda node: dataclasses.replace(node, kernels=kernels) if isinstance(node, Matrix) else node,

@@ -1,7 +1,7 @@
 """Attention residuals: each token attends over its own earlier blocks in place of summing them all."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,11 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
 from kimi_k3.config import Config
-from kimi_k3.kernels import PLAIN, find_kernel
+from kimi_k3.kernels import PLAIN, Kernels
 from kimi_k3.kernels.formats import STATIC
 from kimi_k3.ops import rms_norm, tuned, widen
 from kimi_k3.sites import NO_SITES, Sites, redone
+from kimi_k3.stages import stage
 
 
 @register_dataclass
@@ -20,6 +21,15 @@ from kimi_k3.sites import NO_SITES, Sites, redone
 class MixWeights:
     norm: Float[Array, "width"]
     query: Float[Array, "1 width"]
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class TapWeights:
+    """How a sublayer reads the stream: an AttnRes mix, then a norm."""
+
+    mix: MixWeights | None
+    norm: Float[Array, "width"]
 
 
 @register_dataclass
@@ -34,15 +44,26 @@ class Stream:
     total: Float[Array, "tokens width"]  # the running sum of the current block
     bank: Float[Array, "depth tokens width"]  # the embedding, then the sums of the finished blocks
     layer: Int[Array, ""]  # attention layers entered so far
-    kernels: str = field(metadata=STATIC)  # that mix and normalise it
+    kernels: Kernels = field(metadata=STATIC)  # that mix and normalise it
 
     def add(self, update: Float[Array, "tokens width"]) -> Self:
         return replace(self, total=self.total + update)
 
+    def without_bank(self) -> Self:
+        """For a layer's second half, which would only hand the bank back."""
+        return replace(self, bank=cast(Array, None))
 
-def begin(config: Config, embeddings: Float[Array, "tokens width"], kernels: str = PLAIN) -> Stream:
+
+@stage()
+def begin(config: Config, embeddings: Float[Array, "tokens width"], kernels: Kernels = PLAIN) -> Stream:
     bank = jnp.zeros((config.bank_size, *embeddings.shape), embeddings.dtype)
     return Stream(embeddings, bank, jnp.int32(0), kernels)
+
+
+def tap(
+    config: Config, weights: TapWeights, stream: Stream, sites: Sites = NO_SITES, site: str = ""
+) -> Float[Array, "tokens width"]:
+    return rms_norm(mix(config, weights.mix, stream, sites, site), weights.norm, config.eps, stream.kernels)
 
 
 @jax.named_scope("mix")
@@ -58,7 +79,7 @@ def mix(
         return _blend(_shares(config, bank, banked, total, gain, query), bank, total)
 
     arguments = stream.bank, banked, stream.total, weights.norm, weights.query
-    mixed = tuned(find_kernel(stream.kernels, "blend", eps=config.eps), definition, *arguments)
+    mixed = tuned(stream.kernels.blend, definition, *arguments, eps=config.eps)
     if not sites.wants(site):
         return mixed
     shares, filled = _shares(config, *arguments).T, _filled(config, banked)
@@ -94,6 +115,7 @@ def starts_block(config: Config, layer: int) -> bool:
     return config.block_size is not None and layer % config.block_size == 0
 
 
+@stage(overwrites=["stream"])
 def bank_sum(config: Config, stream: Stream) -> Stream:
     """Before a layer that starts a block. `mix` sees the new entry only once that layer has been entered.
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
-from kimi_k3.sites import key_of, parse_site
+from kimi_k3.site_table import parse_site
+from kimi_k3.sites import key_of
 from kimi_k3.traced import Function
 
 Positions = int | Sequence[int] | slice | None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,9 @@ from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
 from kimi_k3.kernels import Matrix, matmul, matmuls
 from kimi_k3.ops import MLPWeights, activate, mlp, rms_norm, widen
-from kimi_k3.router import RouterWeights, Routing
+from kimi_k3.router import RouterWeights, Routes
 from kimi_k3.sites import NO_SITES, Sites, redone
+from kimi_k3.stages import Call, stage
 
 
 @register_dataclass
@@ -28,6 +30,14 @@ class MoEWeights:
     shared: MLPWeights | None
 
 
+class ExpertOutputs(NamedTuple):
+    """Of the routed experts."""
+
+    sums: list[Float[Array, "tokens latent"]]  # weighted: one for each engine that applied some of them
+    each: Float[Array, "tokens k latent"] | None = None  # before their weights; needed only for the site `expert_out`
+
+
+@stage(sites=["latent_in", "shared_out"])
 @jax.named_scope("prepare")
 def prepare(
     config: Config, weights: MoEWeights, x: Float[Array, "tokens width"], sites: Sites = NO_SITES
@@ -44,6 +54,17 @@ def expert(config: Config, weights: MLPWeights, z: Float[Array, "tokens latent"]
     return widen(mlp(config, weights, z))
 
 
+@stage(sites=["expert_out"])
+def add_experts(routes: Routes, outputs: ExpertOutputs, sites: Sites = NO_SITES) -> Float[Array, "tokens latent"]:
+    """The routed experts' weighted sum. It is made again for the rows in which an edit changed an expert's output."""
+    total = sum(outputs.sums[1:], outputs.sums[0])
+    if outputs.each is None:
+        return total
+    edited = sites("expert_out", outputs.each)
+    return redone(total, outputs.each, edited, lambda each: jnp.sum(routes.weights[..., None] * each, axis=1))
+
+
+@stage(sites=["latent_out", "mlp_out", "block_sum"], overwrites=["stream"])
 @jax.named_scope("combine")
 def combine(
     config: Config,
@@ -61,34 +82,43 @@ def combine(
     return end_layer(stream, (y if weights.up is None else matmul(y, weights.up)) + shared, sites)
 
 
+@stage(sites=["mlp_out", "block_sum"], overwrites=["stream"])
+@jax.named_scope("dense")
+def dense(
+    config: Config, weights: MLPWeights, stream: Stream, x: Float[Array, "tokens width"], sites: Sites = NO_SITES
+) -> Stream:
+    """The second half of a layer that has no experts."""
+    return end_layer(stream, mlp(config, weights, x), sites)
+
+
 def end_layer(stream: Stream, update: Float[Array, "tokens width"], sites: Sites) -> Stream:
     return replace(stream, total=sites("block_sum", stream.total + sites("mlp_out", update)))
 
 
-def visit_experts(
-    y: Float[Array, "tokens latent"],
-    outputs: Float[Array, "tokens k latent"],
-    weights: Float[Array, "tokens k"],
-    sites: Sites = NO_SITES,
-) -> Float[Array, "tokens latent"]:
-    """`y` is the weighted sum of these outputs, which a plain run never holds apart. Returns it after their site."""
-    return redone(y, outputs, sites("expert_out", outputs), lambda new: jnp.sum(weights[..., None] * new, axis=1))
+@register_dataclass
+@dataclass(frozen=True)
+class InMemory:
+    """A layer's routed experts, stacked along a leading axis."""
+
+    weights: MLPWeights | None
+
+    def __call__(self, call: Call, config: Config, routes: Routes, z: Float[Array, "tokens latent"]) -> ExpertOutputs:
+        return call(apply_in_memory, config, self.weights, routes, z)
 
 
-def weighted_sum(
-    config: Config, experts: MLPWeights, routing: Routing, z: Float[Array, "tokens latent"], sites: Sites = NO_SITES
-) -> Float[Array, "tokens latent"]:
-    """The routed experts' sum when all are in memory, stacked along a leading axis.
+@stage()
+def apply_in_memory(
+    config: Config, experts: MLPWeights, routes: Routes, z: Float[Array, "tokens latent"]
+) -> ExpertOutputs:
+    """A few tokens gather the experts that they chose.
 
-    A few tokens gather the experts that they chose. Many tokens go through every expert, with a weight
-    of zero where it was not chosen, which keeps shapes static.
+    Many tokens go through every expert, with a weight of zero where it was not chosen, which keeps shapes static.
     """
-    if routing.ids.size < config.moe.experts:
-        chosen = jax.tree.map(lambda stacked: stacked[routing.ids], experts)
-        outputs = jax.vmap(jax.vmap(partial(expert, config), (0, None)))(chosen, z[:, None])[:, :, 0]
-        return visit_experts(jnp.sum(routing.weights[..., None] * outputs, axis=1), outputs, routing.weights, sites)
-    chose = routing.ids == jnp.arange(config.moe.experts)[:, None, None]
-    shares = jnp.sum(chose * routing.weights, axis=-1, keepdims=True)
+    if routes.ids.size < config.moe.experts:
+        chosen = jax.tree.map(lambda stacked: stacked[routes.ids], experts)
+        each = jax.vmap(jax.vmap(partial(expert, config), (0, None)))(chosen, z[:, None])[:, :, 0]
+        return ExpertOutputs([jnp.sum(routes.weights[..., None] * each, axis=1)], each)
+    chose = routes.ids == jnp.arange(config.moe.experts)[:, None, None]
+    shares = jnp.sum(chose * routes.weights, axis=-1, keepdims=True)
     every = jax.vmap(partial(expert, config), (0, None))(experts, z)
-    outputs = every[routing.ids, jnp.arange(len(z))[:, None]]
-    return visit_experts(jnp.sum(shares * every, axis=0), outputs, routing.weights, sites)
+    return ExpertOutputs([jnp.sum(shares * every, axis=0)], every[routes.ids, jnp.arange(len(z))[:, None]])

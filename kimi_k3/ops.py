@@ -15,7 +15,7 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import Config
-from kimi_k3.kernels import PLAIN, Matrix, backend, find_kernel, matmul, matmuls
+from kimi_k3.kernels import PLAIN, Kernels, Matrix, matmul, matmuls, target
 
 
 def widen(x: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -30,28 +30,31 @@ def einsum(*operands_and_pattern: Any) -> Array:
 
 def top_k(values: Float[Array, "*rows count"], k: int) -> Int[Array, "*rows k"]:
     """The places of the k largest, the best first. `lax.top_k` is a custom call, which not every back end has."""
-    if backend.platform() in backend.FULL:
+    if target.platform() in target.FULL:
         return jax.lax.top_k(values, k)[1]
     return jnp.argsort(-values, axis=-1, stable=True)[..., :k].astype(jnp.int32)
 
 
-def tuned(kernel: Callable[..., Any] | None, definition: Callable[..., Any], *arguments: Any) -> Any:
-    """`definition(*arguments)`, by the kernel if there is one. Its gradient is the definition's."""
+def tuned(kernel: Callable[..., Any] | None, definition: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """`definition(*arguments)`, by the kernel if there is one, which takes `options` too.
+
+    Its gradient is the definition's.
+    """
     if kernel is None:
         return definition(*arguments)
-    call = jax.custom_vjp(lambda *given: kernel(*given))
+    call = jax.custom_vjp(lambda *given: kernel(*given, **options))
     call.defvjp(lambda *given: (call(*given), given), lambda given, grad: jax.vjp(definition, *given)[1](grad))
     return call(*arguments)
 
 
 def rms_norm(
-    x: Float[Array, "*rows width"], gain: Float[Array, "width"], eps: float, kernels: str = PLAIN
+    x: Float[Array, "*rows width"], gain: Float[Array, "width"], eps: float, kernels: Kernels = PLAIN
 ) -> Float[Array, "*rows width"]:
     def definition(x: Array, gain: Array) -> Array:
         wide = widen(x)
         return (gain * wide * jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + eps)).astype(x.dtype)
 
-    return tuned(find_kernel(kernels, "rms_norm", eps=eps), definition, x, gain)
+    return tuned(kernels.rms_norm, definition, x, gain, eps=eps)
 
 
 def activate(config: Config, gate: Float[Array, "..."], up: Float[Array, "..."]) -> Float[Array, "..."]:

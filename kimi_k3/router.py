@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from kimi_k3.errors import K3Error
 from kimi_k3.kernels import Matrix, matmul
 from kimi_k3.ops import top_k, widen
 from kimi_k3.sites import NO_SITES, At, Sites
+from kimi_k3.stages import Call, stage
+
+ROUTER_SITES = ("router_affinity", "expert_ids", "expert_weights")
 
 
 @register_dataclass
@@ -38,9 +41,30 @@ class Scores:
 @register_dataclass
 @dataclass(frozen=True)
 class Routing:
+    """What a policy made of one sequence's scores."""
+
     ids: Int[Array, "tokens k"]  # the best first
     weights: Float[Array, "tokens k"]
     scores: Scores
+
+
+class Routes(NamedTuple):
+    """The experts of some rows, on a device or on the host. A place that a row does not use has a weight of 0."""
+
+    ids: Any  # [rows, k]
+    weights: Any  # likewise
+    logits: Any = None  # [rows, experts], the router's
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Chosen:
+    """For a layer whose routes are known already."""
+
+    routes: Routes
+
+    def __call__(self, call: Call, config: Config, weights: RouterWeights, x: Array) -> Routes:
+        return self.routes
 
 
 # From the scores to each token's experts and their weights. An expert with a weight of 0 is not read.
@@ -88,11 +112,13 @@ def route(
     return choose(config, policy, weights.bias, router_logits(weights, x), At(*at))
 
 
+@stage()
 @jax.named_scope("route")
 def router_logits(weights: RouterWeights, x: Float[Array, "tokens width"]) -> Float[Array, "tokens experts"]:
     return matmul(widen(x), weights.gate)
 
 
+@stage(sites=ROUTER_SITES, static=["policy"])
 @jax.named_scope("route")
 def choose(
     config: Config,

@@ -3,10 +3,7 @@
 A stage passes each of its values through `sites(name, value)`. With nothing to do there, that is the value itself.
 """
 
-import difflib
-import functools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,8 +12,6 @@ import jax.numpy as jnp
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool
 
-from kimi_k3.config import Config
-from kimi_k3.errors import K3Error
 from kimi_k3.kernels.formats import STATIC
 from kimi_k3.ops import widen
 
@@ -36,79 +31,12 @@ class Lengths(NamedTuple):
     total: Any  # the most tokens that it will have
 
 
-class Site(NamedTuple):
-    layers: Sequence[int]  # that have it
-    shape: tuple[int, ...]  # of one token's value
-
-
 UNLAYERED = ("embedding", "final")  # they go with the first layer and the last, and are named without one
 INTEGER, READ_ONLY = "expert_ids", "mla_pattern"
 
 
-def site_table(config: Config, k: int = 0, keys: int = 0) -> dict[str, Site]:
-    """Every site, in the order of a pass, for k experts a token and a sequence of so many keys."""
-    every, kda, routed = range(config.layers), sorted(config.kda_layers), config.moe_layers
-    mla, mixed = [layer for layer in every if layer not in kda], every if config.block_size else ()
-    width, latent, depth = (config.width,), (config.expert_width,), (config.bank_size + 1,)
-    return {
-        "embedding": Site(every[:1], width),
-        "attn_mix": Site(mixed, depth),
-        "attn_in": Site(every, width),
-        "kda_decay": Site(kda, (config.kda.heads, config.kda.head_size)),
-        "kda_beta": Site(kda, (config.kda.heads,)),
-        "mla_pattern": Site(mla, (config.mla.heads, keys)),
-        "attn_heads": Site(every, ()),  # see `shape_of`
-        "attn_out": Site(every, width),
-        "mlp_mix": Site(mixed, depth),
-        "mlp_in": Site(every, width),
-        "router_affinity": Site(routed, (config.moe.experts,)),
-        "expert_ids": Site(routed, (k,)),
-        "expert_weights": Site(routed, (k,)),
-        "latent_in": Site(routed, latent),
-        "shared_out": Site(routed if config.moe.shared_experts else (), width),
-        "expert_out": Site(routed, (k, *latent)),
-        "latent_out": Site(routed, latent),
-        "mlp_out": Site(every, width),
-        "block_sum": Site(every, width),
-        "lens": Site(every, width),
-        "final": Site(every[-1:], width),
-    }
-
-
-def shape_of(config: Config, name: str, layer: int, k: int, keys: int = 0) -> tuple[int, ...]:
-    if name != "attn_heads":
-        return site_table(config, k, keys)[name].shape
-    kda, mla = config.kda, config.mla
-    return (kda.heads, kda.head_size) if layer in config.kda_layers else (mla.heads, mla.value_size)
-
-
 def key_of(name: str, layer: int) -> str:
     return name if name in UNLAYERED else f"{name}@{layer}"
-
-
-def parse_site(config: Config, text: str) -> tuple[str, list[int]]:
-    """`NAME@12`, `NAME@0-45` or `NAME` as the name and its layers. A range takes those in it that have the site."""
-    if not isinstance(text, str):
-        raise K3Error(f"A site is a text such as 'mlp_out@3', not {text!r:.60}.")
-    (name, at, given), table = (part.strip() for part in text.lower().partition("@")), site_table(config)
-    if name not in table:
-        guess = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, table, 1, 0.7))
-        guess += " A comma parts sites, so name the site again or give a range, as in mlp_out@3-4." * name.isdigit()
-        guess += " K3 has no residual stream: see mlp_out, block_sum and lens." * ("resid" in name)
-        present = ", ".join(name for name, site in table.items() if site.layers)
-        raise K3Error(f"{name!r:.60} is not a site.{guess} This model's sites are {present}.")
-    if not (layers := list(table[name].layers)):
-        raise K3Error(f"No layer of this model has {name}.")
-    if not at:
-        return name, layers
-    if name in UNLAYERED:
-        raise K3Error(f"{name} belongs to no layer. Leave out @{given:.20}.")
-    ends = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", given)
-    if not ends or not int(ends[1]) <= int(ends[2] or ends[1]) < config.layers:
-        raise K3Error(f"In {text!r:.60}, @ takes a layer or a range FIRST-LAST, within 0-{config.layers - 1}.")
-    if not (chosen := [layer for layer in layers if int(ends[1]) <= layer <= int(ends[2] or ends[1])]):
-        raise K3Error(f"There is no {name} in layer {given}. It is in layers {layer_ranges(layers)}.")
-    return name, chosen
 
 
 def layer_ranges(layers: list[int], between: str = ", ") -> str:
@@ -136,20 +64,14 @@ class Seen(NamedTuple):
     values: dict[str, Array]  # floats are float32 or wider
     sound: dict[str, Bool[Array, ""]]  # for each edited site, whether what was finite has stayed so
     changed: dict[str, Bool[Array, ""]]  # and whether any value is another
-
-
-def require_sound(sound: dict[str, Any], layer: int) -> None:
-    """Under `jit` these flags of `Seen` are not known, and pass."""
-    for site, flag in sound.items():
-        if not isinstance(flag, jax.core.Tracer) and not flag:
-            raise K3Error(f"The edit of {key_of(site, layer)} returned NaN or infinity.")
+    gradients: dict[str, Array]  # at the captured sites, if the stage ran under `vjp`
 
 
 class Sites:
     """Carries out some `Hooks` while a stage is traced."""
 
     def __init__(self, hooks: Hooks) -> None:
-        self.hooks, self.seen = hooks, Seen({}, {}, {})
+        self.hooks, self.seen = hooks, Seen({}, {}, {}, {})
 
     def wants(self, name: str) -> bool:
         """Ask this before computing a value that a plain run has no need of."""
@@ -180,19 +102,6 @@ class Sites:
 
 
 NO_SITES = Sites(Hooks())
-
-
-@functools.cache
-def hooked(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A stage as a pure function: given `Hooks` as its `sites`, it returns its result and what was `Seen`."""
-
-    @functools.wraps(function)
-    def call(*arguments: Any, sites: Hooks | None = None) -> Any:
-        if sites is None:
-            return function(*arguments)
-        return function(*arguments, sites=(visit := Sites(sites))), visit.seen
-
-    return call
 
 
 def by_row(flags: Bool[Array, "rows"], like: Array) -> Array:

@@ -1,7 +1,6 @@
-"""The captures and edits of one call of `forward`: giving each stage its hooks, and collecting what it saw."""
+"""The captures and edits of one call of `forward`: a `Visit` for each layer, and what the user asked for of them."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +13,10 @@ from jaxtyping import Array
 from kimi_k3.captures import CaptureLike, resolve
 from kimi_k3.config import Config
 from kimi_k3.edits import Edits, listed, needs_lengths, require_clear_rows, trace_edits
+from kimi_k3.hooks import Visit
 from kimi_k3.router import Policy, Scores
-from kimi_k3.sites import READ_ONLY, At, Hooks, Lengths, hooked, require_sound
+from kimi_k3.sites import READ_ONLY, At, Hooks, Lengths
+from kimi_k3.stages import TRAITS, Stage, traceable
 from kimi_k3.symbolic.layers import at_of
 from kimi_k3.traced import kept_value
 
@@ -32,53 +33,55 @@ class Visits:
         keys: int | None,
     ) -> None:
         """`keys` is how many of them `mla_pattern` has. With None it has as many as the state has room for."""
-        self._at, self._keys, count = at, keys, len(at.tokens)
-        self._wanted = [(own, own.capture.rows(count, count)) for own in resolve(config, capture)]
-        k = _count_k(config, policy, at) if (given := listed(edits)) else 0
-        self._edits = trace_edits(config, given, [count], k, dtype)[count]
-        self._lengths = Lengths(at.positions[-1] + 1, at.positions[-1] + 1) if needs_lengths(given) else None
+        count = len(at.tokens)
+        self._at = at
+        self._keys = keys
+        self._wanted = [(wanted, wanted.capture.rows(count, count)) for wanted in resolve(config, capture)]
+        given = listed(edits)
+        k = _count_k(config, policy, at) if given else 0
+        edits_by_layer = trace_edits(config, given, [count], k, dtype)[count]
+        lengths = Lengths(at.positions[-1] + 1, at.positions[-1] + 1) if needs_lengths(given) else None
         if keys is not None:
             require_clear_rows(given, [Lengths(count, count)])
-        asked = [rows for own, rows in self._wanted if own.site == READ_ONLY]
+        asked = [rows for wanted, rows in self._wanted if wanted.site == READ_ONLY]
         self._queries: Any = np.unique(np.concatenate(asked)) if asked else None
-        self._values: dict[tuple[str, int], Array] = {}
+        self._visits = []
+        for layer in range(config.layers):
+            layer_edits = edits_by_layer.get(layer, {})
+            where = at._replace(layer=layer)
+            hooks = Hooks(self._captured_in(layer), layer_edits, where, np.int32(count), self._queries, lengths)
+            self._visits.append(Visit(layer, hooks))
 
     def wants(self, layer: int, site: str) -> bool:
         return site in self._captured_in(layer)
 
-    def __call__(self, layer: int, stage: Callable[..., Any], *arguments: Any, compiled: bool = True) -> Any:
-        """Run a stage of a layer. Layers of one kind that have the same hooks are traced once."""
-        call = _compiled(stage) if compiled else hooked(stage)
-        capture, edits = self._captured_in(layer), self._edits.get(layer, {})
-        if not (capture or edits):
-            return call(*arguments)
-        at = self._at._replace(layer=layer)
-        hooks = Hooks(capture, edits, at, jnp.int32(len(at.tokens)), self._queries, self._lengths)
-        result, seen = call(*arguments, sites=hooks)
-        require_sound(seen.sound, layer)
-        self._values |= {(site, layer): value for site, value in seen.values.items()}
-        return result
+    def compiled(self, layer: int, stage: Stage, *arguments: Any) -> Any:
+        """Run a stage or a part as one program. Layers of one kind that have the same hooks are traced once."""
+        return self._visits[layer].run(stage, _compiled(stage), *arguments)
+
+    def eager(self, layer: int, stage: Stage, *arguments: Any) -> Any:
+        return self._visits[layer].run(stage, traceable(stage), *arguments)
 
     def captured(self) -> dict[str, Array]:
         captured = {}
-        for own, rows in self._wanted:
-            value = self._values[own.site, own.layer]
-            is_pattern = own.site == READ_ONLY and self._queries is not None
+        for wanted, rows in self._wanted:
+            value = self._visits[wanted.layer].values[wanted.site]
+            is_pattern = wanted.site == READ_ONLY and self._queries is not None
             value = value[np.searchsorted(self._queries, rows), :, : self._keys] if is_pattern else value[rows]
-            at = at_of(own.layer, self._at.positions[rows], self._at.tokens[rows])
+            at = at_of(wanted.layer, self._at.positions[rows], self._at.tokens[rows])
             try:
-                captured[own.key] = own.capture.reduce(value, at) if own.capture.reduce else value
+                captured[wanted.key] = wanted.capture.reduce(value, at) if wanted.capture.reduce else value
             except jax.errors.UnexpectedTracerError as error:
-                raise kept_value(f"The reduction of {own.capture.site}") from error
+                raise kept_value(f"The reduction of {wanted.capture.site}") from error
         return captured
 
     def _captured_in(self, layer: int) -> frozenset[str]:
-        return frozenset(own.site for own, _ in self._wanted if own.layer == layer)
+        return frozenset(wanted.site for wanted, _ in self._wanted if wanted.layer == layer)
 
 
 @functools.cache
-def _compiled(stage: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.jit(hooked(stage), static_argnames={"config"} & inspect.signature(stage).parameters.keys())
+def _compiled(stage: Stage) -> Callable[..., Any]:
+    return jax.jit(traceable(stage), static_argnums=TRAITS[stage].static)
 
 
 def _count_k(config: Config, policy: Policy, at: At) -> int:

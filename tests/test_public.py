@@ -24,6 +24,7 @@ METHODS = {
     "Config": "from_dict",
     "Tokenizer": "encode decode",
 }
+PROPERTIES = {"Config": ["kda_layers"]}
 
 
 def arguments(name, function):
@@ -46,6 +47,7 @@ def python_api():
                 yield from arguments(full, value)
             elif dataclasses.is_dataclass(value):
                 yield from (f"{full}.{field.name}" for field in dataclasses.fields(value))
+            yield from (f"{full}.{attribute}" for attribute in PROPERTIES.get(name, ()) if hasattr(value, attribute))
             for method in METHODS.get(name, "").split():
                 yield from arguments(f"{full}.{method}", getattr(value, method))
 

@@ -22,7 +22,7 @@ from kimi_k3.experiments.sweep.waves import LIBRARY_BYTES
 from kimi_k3.offload.api.gradients import Item, Reversal
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.recorders import Recorder
-from kimi_k3.offload.memory.footprint import FLOAT
+from kimi_k3.offload.memory.footprint import FLOAT, head_channels
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.reverse.reverse_pass import Found
 from kimi_k3.offload.runner.spec import RunSpec
@@ -73,7 +73,7 @@ class Estimator:
     def __init__(self, study: Study, spec: RunSpec, terms: list[Terms], other: Document | None, by_token: bool) -> None:
         self._study, self._spec, self._other, self._by_token = study, spec, other, by_token
         config, recorder = study.config, _Sites()
-        recorder.row_bytes = FLOAT * (4 * config.width + config.kda.heads * config.kda.head_size)
+        recorder.row_bytes = FLOAT * (4 * config.width + head_channels(config))
         pairs = [*zip(study.documents, terms, strict=True), *([(other, terms[0].only(slice(0)))] if other else [])]
         self._items = [Item(Prompt(document.ids, document.images), own.metric, recorder) for document, own in pairs]
         self._lens = Lens(config, terms, whole=not by_token)

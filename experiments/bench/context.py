@@ -10,7 +10,7 @@ import numpy as np
 
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench.synthetic import K3, Pool
-from kimi_k3.mla import MLAState
+from kimi_k3.mixers.mla import MLAState
 from kimi_k3.offload import load
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.disk.files import home

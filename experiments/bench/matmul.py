@@ -14,9 +14,9 @@ from jaxtyping import Array
 
 from kimi_k3.experiments.bench import noise
 from kimi_k3.experiments.bench.rates import memory_reader
-from kimi_k3.kernels import MXFP4, Dense, Int8, Matrix, Window, matmul
-from kimi_k3.kernels.names import for_decoding
+from kimi_k3.kernels import MXFP4, Dense, Int8, Kernels, Matrix, Window, matmul
 from kimi_k3.offload.disk.buffers import allocate, share
+from kimi_k3.offload.machine.backend import Backend
 
 COLUMNS = 7168
 STREAMED_BYTES = 1 << 30  # far more than any CPU's cache
@@ -37,13 +37,13 @@ class MatmulResult:
     many_rows_approx_flops: float
 
 
-def bench_matmul(kernels: str) -> list[MatmulResult]:
+def bench_matmul(backend: Backend) -> list[MatmulResult]:
     """Time each format on random weights, turn about with its yardstick so that both meet the same noise."""
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        return _time_formats(kernels)
+        return _time_formats(backend)
 
 
-def _time_formats(kernels: str) -> list[MatmulResult]:
+def _time_formats(backend: Backend) -> list[MatmulResult]:
     product = jax.jit(matmul)
     xla = jax.jit(lambda x, weights: jnp.dot(x, weights, precision="highest"))
     rng = np.random.default_rng(0)
@@ -53,9 +53,9 @@ def _time_formats(kernels: str) -> list[MatmulResult]:
     results, inputs = [], (x, x.astype(jnp.bfloat16))
     for name, row_bytes in {"int8": COLUMNS + 4, "bf16": 2 * COLUMNS, "mxfp4": COLUMNS * 17 // 32}.items():
         rows = STREAMED_BYTES // row_bytes
-        matrix = _matrix(name, rows, for_decoding(kernels))
+        matrix = _matrix(name, rows, backend.decoding_kernels)
         one, one_approx, memory = _race(*(partial(product, own[:1], matrix) for own in inputs), read_memory)
-        matrix = _matrix(name, BLOCKED_ROWS, kernels)
+        matrix = _matrix(name, BLOCKED_ROWS, backend.kernels)
         many, many_approx, dot = _race(*(partial(product, own, matrix) for own in inputs), partial(xla, x, floats))
         flops = 2 * MANY * COLUMNS * BLOCKED_ROWS
         exact = rows * row_bytes / one, memory / one, flops / many, dot / many
@@ -63,18 +63,18 @@ def _time_formats(kernels: str) -> list[MatmulResult]:
     return results
 
 
-def product_rate(kernels: str, dtype: np.dtype[Any], rows: int) -> float:
+def product_rate(backend: Backend, dtype: np.dtype[Any], rows: int) -> float:
     """The operations a second of one large int8 product, on the CPU."""
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         x = jnp.asarray(np.random.default_rng(0).standard_normal((rows, COLUMNS), np.float32), dtype)
-        [seconds] = _race(partial(jax.jit(matmul), x, _matrix("int8", 2 * BLOCKED_ROWS, kernels)))
+        [seconds] = _race(partial(jax.jit(matmul), x, _matrix("int8", 2 * BLOCKED_ROWS, backend.kernels)))
     return 2 * rows * COLUMNS * 2 * BLOCKED_ROWS / seconds
 
 
-def expert_rate(kernels: str) -> float:
+def expert_rate(backend: Backend) -> float:
     """The bytes a second of MXFP4 that the CPU multiplies by one row."""
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        matrix = _matrix("mxfp4", STREAMED_BYTES // (COLUMNS * 17 // 32), for_decoding(kernels))
+        matrix = _matrix("mxfp4", STREAMED_BYTES // (COLUMNS * 17 // 32), backend.decoding_kernels)
         [seconds] = _race(partial(jax.jit(matmul), jnp.ones((1, COLUMNS)), matrix))
     return STREAMED_BYTES / seconds
 
@@ -91,7 +91,7 @@ def _race(*runs: Callable[[], Array]) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 
-def _matrix(name: str, rows: int, kernels: str) -> Matrix:
+def _matrix(name: str, rows: int, kernels: Kernels) -> Matrix:
     def window(kind: noise.Kind, *shape: int) -> Window:
         sample = noise.sample(kind)
         size = int(np.prod(shape)) * sample.itemsize

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from kimi_k3.kernels import backend, cpu_rows, library
+from kimi_k3.kernels import library, target
 from kimi_k3.offload.disk.buffers import PAGE, Buffer, allocate
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.machine.cuda import Driver
@@ -52,7 +52,7 @@ def disk_rate(files: Iterable[File]) -> float:
 
 def memory_reader(size: int) -> Callable[[], Array]:
     """A function that reads `size` bytes of the current device's memory once."""
-    if backend.platform() != "cpu":
+    if target.platform() != "cpu":
         return partial(jax.jit(jnp.sum), jnp.ones(size // 4))
     values = allocate(size).view(np.float32)
     values[:] = 1
@@ -61,7 +61,7 @@ def memory_reader(size: int) -> Callable[[], Array]:
     except library.UnavailableError:
         read = jax.jit(jnp.sum)
     else:
-        read = jax.jit(cpu_rows.sum_squares)
+        read = jax.jit(library.sum_squares)
     return partial(read, jax.device_put(values))
 
 

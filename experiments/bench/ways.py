@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench import matmul, rates
-from kimi_k3.kernels import PLAIN, choose_kernels
+from kimi_k3.offload.backends import choose_backend
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.machine.cpu_share import CPUShare
 from kimi_k3.offload.machine.settings import Settings
@@ -21,11 +21,11 @@ class Way:
 
 def measure_ways(index: WeightIndex, settings: Settings, top_k: int) -> list[Way]:
     """The fastest first. There are none unless one NVIDIA GPU and the CPU both have their kernels."""
-    if not (settings.gpu and settings.gpu.driver) or settings.parallel.count > 1 or settings.kernels == PLAIN:
+    if not (settings.gpu and settings.gpu.driver) or settings.parallel.count > 1 or not settings.backend.is_tuned:
         return []
-    if (kernels := choose_kernels("cpu")) == PLAIN:
+    if not (on_cpu := choose_backend("cpu")).is_tuned:
         return []
-    return compare_ways(index, settings, top_k, rates.link_rate(settings.gpu.driver), matmul.expert_rate(kernels))
+    return compare_ways(index, settings, top_k, rates.link_rate(settings.gpu.driver), matmul.expert_rate(on_cpu))
 
 
 def compare_ways(index: WeightIndex, settings: Settings, top_k: int, link_rate: float, cpu_rate: float) -> list[Way]:

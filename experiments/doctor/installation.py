@@ -11,8 +11,8 @@ import psutil
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench.synthetic import K3, Pool
 from kimi_k3.experiments.bench.ways import Way, measure_ways
-from kimi_k3.kernels import PLAIN
 from kimi_k3.offload.api.settings import make_settings
+from kimi_k3.offload.backends import PLAIN_JAX
 from kimi_k3.offload.disk.buffers import PAGE, allocate
 from kimi_k3.offload.disk.files import File, home
 from kimi_k3.offload.disk.writing import make_folder
@@ -38,7 +38,7 @@ def inspect_installation(device: str = "auto", device_memory: int | None = None)
     return Installation(
         hardware=hardware(settings.device),
         backend=settings.device.platform,
-        kernels=list(dict.fromkeys([settings.kernels, PLAIN])),
+        kernels=list(dict.fromkeys([settings.backend.name, PLAIN_JAX.name])),
         available_bytes=psutil.virtual_memory().available,
         budget_bytes=settings.budget_bytes,
         device_budget_bytes=settings.gpu.budget_bytes if settings.gpu else None,

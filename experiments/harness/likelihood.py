@@ -16,8 +16,7 @@ from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.sharing import Sharing, course_of, find_owners
 from kimi_k3.experiments.sweep.streams import saved_sites
 from kimi_k3.experiments.sweep.waves import rounding_bytes
-from kimi_k3.kernels import is_native
-from kimi_k3.model import LayerState
+from kimi_k3.mixers import State
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
 from kimi_k3.offload.generation.budget import require_positions
@@ -26,8 +25,9 @@ from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.plan import Plan, plan_one_use
 from kimi_k3.offload.memory.planner import Workload
-from kimi_k3.offload.runner import batch, stages
+from kimi_k3.offload.runner import batch
 from kimi_k3.offload.runner.batch import Chunk
+from kimi_k3.offload.runner.compiling import copied
 from kimi_k3.offload.runner.selection import edit_bytes
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.runner.states import ScratchStates
@@ -47,14 +47,14 @@ class TreeStates:
         }
         self._scratch = ScratchStates(config, {sequence: reach[branch] for sequence, (_, branch) in owners.items()})
 
-    def take(self, chunk: Chunk, layer: int) -> LayerState:
+    def take(self, chunk: Chunk, layer: int) -> State:
         (arm, branch), held = self._owners[chunk.sequence], self._scratch.unfinished
         if branch.parent is None or chunk.position > branch.start:
             return self._scratch.take(chunk, layer)
         parent = self._sequences[arm, branch.parent]
-        return held.pop(parent) if self._last_child[branch.parent] is branch else stages.copy(held[parent])
+        return held.pop(parent) if self._last_child[branch.parent] is branch else copied(held[parent])
 
-    def put(self, chunk: Chunk, layer: int, state: LayerState) -> None:
+    def put(self, chunk: Chunk, layer: int, state: State) -> None:
         if chunk.stop < (branch := self._owners[chunk.sequence][1]).stop or branch in self._last_child:
             self._scratch.put(chunk, layer, state)
 
@@ -106,14 +106,14 @@ class Likelihoods:
     def _plan(self, specs: list[RunSpec], branches: list[Branch]) -> Plan:
         planner, config = self._runtime.planner, self._runtime.config
         paths = [list(map(self._size, leaf.lineage())) for leaf in branches if not leaf.children]
-        state = max(footprint.layer_state_bytes(config, footprint.capacity_for(max(b.stop for b in branches))))
+        state = footprint.layer_state_bytes(config, footprint.capacity_for(max(b.stop for b in branches)))
         reducing = 4 * 8 * max(self._rows, *(len(b.members) for b in branches)) * min(HEAD_ROWS, config.vocabulary)
         held, chunks = (1 + max(map(len, paths))) * state, sum(map(self._size, branches))
         row_bytes = max(edit_bytes(config, spec) for spec in specs)
         needs = planner.needs(
             Workload((), chunks, self._rows, max(s.top_k for s in specs), reducing, held, 1, row_bytes)
         )
-        padded = 4 / 3 if is_native(self._runtime.settings.kernels) else 1  # where chunks of both sizes are stacked
+        padded = 4 / 3 if self._runtime.settings.backend.prompt_stacks else 1  # where chunks of both sizes are stacked
         short = SHORT if not any(spec.edits for spec in specs) else 1  # an edit is traced for whole chunks
         chunk_bytes = len(specs) * (int(padded * needs.chunk_bytes / short) + footprint.CHUNK_OVERHEAD_BYTES)
         rounding = rounding_bytes(planner, [spec for spec in specs if spec.simulated or not self._runtime.spec.rounded])

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from kimi_k3.compat import allow_float64
 from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
-from kimi_k3.kernels import backend
+from kimi_k3.kernels import target
+from kimi_k3.offload.machine.compiled import compiled
 from kimi_k3.offload.machine.devices import with_float64
 from kimi_k3.offload.runner.batch import Chunk
-from kimi_k3.offload.runner.stages import stage
 
 PENDING = 64  # slices whose summaries stay on a GPU, so that it need not wait for the host after each
 
@@ -33,7 +33,7 @@ class Slice(NamedTuple):
     target: Any  # NaN if the next token lies in another slice
 
 
-@stage
+@compiled()
 def _summarise(logits: Float[Array, "rows tokens"], targets: Int[Array, "rows"]) -> Slice:
     wide = logits.astype(jnp.float64)
     peak = wide.max(axis=1)
@@ -43,7 +43,7 @@ def _summarise(logits: Float[Array, "rows tokens"], targets: Int[Array, "rows"])
     return Slice(peak, mass, logits.argmax(axis=1), jnp.where(here, target, jnp.nan))
 
 
-@stage
+@compiled()
 def _compare(
     base: Float[Array, "all tokens"], first_row: int, logits: Float[Array, "rows tokens"]
 ) -> tuple[Array, ...]:
@@ -135,7 +135,7 @@ class Divergence(Collector):
             self._bases[chunk] = logits, own
         if not place.is_repeat:
             self._pending.append((place, arm, first_token, (own, self._bases[place.baseline][1], differences)))
-        if len(self._pending) >= (PENDING if backend.platform() == "gpu" else 1):
+        if len(self._pending) >= (PENDING if target.platform() == "gpu" else 1):
             self._take_in()
 
     def _take_in(self) -> None:

@@ -11,11 +11,11 @@ from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.sharing import layers_run
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import Wave
-from kimi_k3.kernels import Dense, matmul
+from kimi_k3.kernels import Dense, Kernels, matmul
 from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor
 from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.machine.compiled import Program
 from kimi_k3.offload.paging.forms import formats_in
-from kimi_k3.offload.runner.stages import stage
 
 PROBE_WIDTH, GPU_PROBE_WIDTH = 1024, 8192
 PROBE_SHARE = 0.005  # of the bytes to be read, and at most PROBE_BYTES
@@ -118,12 +118,12 @@ def duration(seconds: float) -> str:
     return f"{seconds / size:,.{int(seconds < 10 * size)}f} {unit}"
 
 
-def _kind(arm: Arm) -> tuple[str, str]:
-    return arm.spec.kernels, "bfloat16" if arm.spec.numerics == "approx" else "float32"
+def _kind(arm: Arm) -> tuple[Kernels, str]:
+    return arm.spec.backend.kernels, "bfloat16" if arm.spec.numerics == "approx" else "float32"
 
 
-def _flops(kernels: str, dtype: str, rows: int, width: int) -> float:
-    x, product = jax.device_put(np.ones((rows, width), dtype)), stage(matmul)
+def _flops(kernels: Kernels, dtype: str, rows: int, width: int) -> float:
+    x, product = jax.device_put(np.ones((rows, width), dtype)), Program(matmul)
     matrix = Dense(jax.device_put(np.ones((width, width), DTYPES["BF16"])), kernels)
     seconds = []
     for _ in range(6):

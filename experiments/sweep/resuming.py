@@ -120,7 +120,7 @@ class ResumableRun:
 
     def _note_arithmetic(self, document: int, layer: int, arm: int) -> None:
         """Record what computes from here on, unless it gives the same bits as what came before."""
-        now, place = {"version": ARITHMETIC, "kernels": self._runner.settings.kernels}, (arm, document, layer)
+        now, place = {"version": ARITHMETIC, "kernels": self._runner.settings.backend.name}, (arm, document, layer)
         before = [
             own for own in self.progress["arithmetic"] if (own.get("arm", 0), own["document"], own["layer"]) < place
         ]

@@ -32,10 +32,10 @@ from kimi_k3.experiments.sweep.resuming import DRIVE_FIGURES, ResumableRun
 from kimi_k3.experiments.sweep.store import Store
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import Wave
-from kimi_k3.kernels import is_native
 from kimi_k3.offload import Model, load
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import MACHINE_OPTIONS, join_first
+from kimi_k3.offload.backends import are_alike
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.identity import require_made_for
 from kimi_k3.offload.checkpoint.outline import outline_checkpoint
@@ -197,7 +197,7 @@ class Study:
     def _as_begun(self, fixed: dict[str, Any]) -> dict[str, Any]:
         """Any instruction set may go on from another, under the name that the study began with."""
         for described, begun in zip(fixed["arms"], self.store.of_arms("kernels"), strict=False):
-            if is_native(described["kernels"]) and is_native(begun):
+            if are_alike(described["kernels"], begun):
                 described["kernels"] = begun
         return fixed
 

@@ -16,16 +16,18 @@ from kimi_k3.edits import Edit
 from kimi_k3.errors import K3Error, in_brief
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.fingerprint import fingerprint
-from kimi_k3.kernels import PLAIN, choose_kernels, simulated
+from kimi_k3.kernels import simulated
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import KERNELS
+from kimi_k3.offload.backends import PLAIN_JAX, choose_backend
 from kimi_k3.offload.checkpoint.identity import require_made_for
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Simulated, classes_in
 from kimi_k3.offload.runner.spec import BACKBONES, RunSpec, require_choice
 from kimi_k3.router import Policy
-from kimi_k3.sites import UNLAYERED, parse_site
+from kimi_k3.site_table import parse_site
+from kimi_k3.sites import UNLAYERED
 from kimi_k3.terms import Term, policy_of, split_terms
 
 GRAMMAR = f"{routing.GRAMMAR}; numerics=approx, backbone=int8, kernels=jax, quantize=CLASS:FORMAT or zero=SITE"
@@ -165,8 +167,8 @@ def _with_whole(spec: RunSpec, term: Term, config: Config, settings: Settings) -
         choice: dict[str, Any] = {term.key: term.value.lower()}
         return spec.changed(config, **choice)
     is_plain = require_choice("kernels", term.value.lower(), KERNELS) == "jax"
-    tuned = choose_kernels(settings.device.platform) if settings.kernels == PLAIN else settings.kernels
-    return replace(spec, kernels=PLAIN if is_plain else tuned)
+    tuned = settings.backend if settings.backend.is_tuned else choose_backend(settings.device.platform)
+    return replace(spec, backend=PLAIN_JAX if is_plain else tuned)
 
 
 def _by_layer(term: Term, config: Config) -> tuple[tuple[Simulated, ...], list[Edit]]:

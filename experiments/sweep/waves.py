@@ -17,6 +17,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus.documents import Document
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector
+from kimi_k3.mixers import MIXERS
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.plan import Needs, Plan, plan_one_use
@@ -65,7 +66,7 @@ def rounding_bytes(planner: Planner, specs: Sequence[RunSpec]) -> int:
     for number, block in enumerate(index.backbone if simulated else ()):
         layer = index.layer_of(number)
         is_attention = number % 2 == 0 and layer < index.config.layers
-        here = [own for own in simulated if layer in own.layers and (own.kind in ("kda", "mla")) == is_attention]
+        here = [own for own in simulated if layer in own.layers and (own.kind in MIXERS) == is_attention]
         count = len({own.format for own in here if own.kind != "experts"})
         held = (count + 1.5) * block.count_weights() if count else 0
         held += 4 * index.expert(layer, 0).count_weights() if any(own.kind == "experts" for own in here) else 0
@@ -170,7 +171,7 @@ class Waves:
         each = _scale(spec) * footprint.chunk_bytes(config, rows // chunks, top_k, self._parallel.count, itemsize)
         row_bytes = edit_bytes(config, spec) + sum(own.row_bytes for own in self._collectors)
         row_bytes += traced * footprint.FLOAT * config.width + RESULT_BYTES
-        state_bytes = max(footprint.layer_state_bytes(config, footprint.capacity_for(self._longest * rows)))
+        state_bytes = footprint.layer_state_bytes(config, footprint.capacity_for(self._longest * rows))
         return chunks * (each + footprint.CHUNK_OVERHEAD_BYTES) + rows * row_bytes, _scale(spec) * state_bytes
 
     def _itemsize(self, spec: RunSpec) -> int:

@@ -20,10 +20,10 @@ from kimi_k3.experiments.sweep.usage import Usage, add_bytes
 from kimi_k3.experiments.verification.drift import Drift, drift_tables
 from kimi_k3.experiments.verification.outside import OutsideLogits
 from kimi_k3.experiments.verification.report import REPLAYED, draw
-from kimi_k3.kernels import PLAIN
-from kimi_k3.kernels.backend import FULL
 from kimi_k3.kernels.quantize import ROUNDINGS
+from kimi_k3.kernels.target import FULL
 from kimi_k3.offload.api.runtime import Runtime
+from kimi_k3.offload.backends import PLAIN_JAX
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.paging.forms import TENSOR_CLASSES
 from kimi_k3.offload.runner.spec import BACKBONES
@@ -92,7 +92,7 @@ def verify(
         study.read(corpus, replace(options, max_tokens=SAMPLE_TOKENS) if is_sampled else options)
     digest = outside and outside.match(study.documents, options)
     with study.open():
-        reference = Arm("reference", replace(study.spec("exact", "original", top_k, policy), kernels=PLAIN))
+        reference = Arm("reference", replace(study.spec("exact", "original", top_k, policy), backend=PLAIN_JAX))
         given = _default_arms(study, outside is not None) if arms is None else arms
         chosen = [
             reference,
@@ -146,7 +146,7 @@ def _default_arms(study: Study, against: bool) -> list[str]:
 def _choose_arms(given: Arms, reference: Arm, runtime: Runtime) -> list[Arm]:
     """The fast paths use the kernels that users run. The two noise floors differ from the reference in one thing."""
     settings = runtime.settings
-    tuned = replace(reference.spec, kernels=settings.kernels)
+    tuned = replace(reference.spec, backend=settings.backend)
     each = {
         f"{name}:each": {f"{name}:{kind}": replace(tuned, rounded=frozenset([(kind, name)])) for kind in TENSOR_CLASSES}
         for name in ROUNDINGS

@@ -17,7 +17,7 @@ from kimi_k3.kernels.cuda import terms, tiled_product
 from kimi_k3.kernels.cuda.tiled_product import Tiling
 from kimi_k3.kernels.cuda.tiles import Schedule
 from kimi_k3.kernels.formats import Dense, Int8, Matrix, in_arrays, unscaled
-from kimi_k3.kernels.names import CUDA_DECODING
+from kimi_k3.kernels.kernel_set import Kernels
 
 # All fit the 99 kB of shared memory that the smallest GPUs give a program.
 DECODING = Tiling(8, 64, 256, Schedule(4, 3))
@@ -25,9 +25,21 @@ PROMPT = {"bfloat16": Tiling(128, 128, 64, Schedule(4, 3)), "float32": Tiling(12
 LEAST_PROGRAMS = 384  # for one matrix in decoding, or too few reads would be under way
 
 
-def multiply(x: Float[Array, "tokens columns"], matrix: Matrix) -> Float[Array, "tokens rows"]:
-    if matrix.kernels == CUDA_DECODING:
-        return multiply_tiles(x, jax.tree.map(lambda part: part[None], in_arrays(matrix)), None)
+def multiply_packed(x: Float[Array, "tokens columns"], matrices: list[Matrix]) -> list[Float[Array, "tokens rows"]]:
+    """For decoding."""
+    return [multiply_tiles(x, jax.tree.map(lambda part: part[None], in_arrays(matrix)), None) for matrix in matrices]
+
+
+def multiply_widened(x: Float[Array, "tokens columns"], matrices: list[Matrix]) -> list[Float[Array, "tokens rows"]]:
+    """For a prompt."""
+    return [_multiply_widened(x, matrix) for matrix in matrices]
+
+
+def _reads_packed(kernels: Kernels) -> bool:
+    return kernels.multiply is multiply_packed
+
+
+def _multiply_widened(x: Float[Array, "tokens columns"], matrix: Matrix) -> Float[Array, "tokens rows"]:
     weights, scales = unscaled(matrix)
     if weights.dtype != jnp.bfloat16:
         return plain.multiply(x, matrix)
@@ -43,12 +55,12 @@ def multiply_transposed(x: Float[Array, "tokens rows"], matrix: Matrix) -> Float
 
 def stack(matrices: list[Matrix]) -> Matrix:
     """Along a new first axis, in the form that their kernels multiply."""
-    each = [in_arrays(own) if own.kernels == CUDA_DECODING else _widened(own) for own in matrices]
+    each = [in_arrays(matrix) if _reads_packed(matrix.kernels) else _widened(matrix) for matrix in matrices]
     return jax.tree.map(lambda *parts: jnp.stack(parts), *each)
 
 
-def tile_rows(kernels: str, dtype: Any) -> int:
-    return DECODING.rows // terms.count(dtype) if kernels == CUDA_DECODING else PROMPT[jnp.dtype(dtype).name].rows
+def tile_rows(kernels: Kernels, dtype: Any) -> int:
+    return DECODING.rows // terms.count(dtype) if _reads_packed(kernels) else PROMPT[jnp.dtype(dtype).name].rows
 
 
 def multiply_tiles(
@@ -59,7 +71,7 @@ def multiply_tiles(
     Without `owners`, all rows meet the first matrix.
     """
     count, tiles = terms.count(x.dtype), 1 if owners is None else len(owners)
-    if stacked.kernels != CUDA_DECODING:
+    if not _reads_packed(stacked.kernels):
         dtype = jnp.float32 if isinstance(stacked, Int8) else x.dtype
         [[sums]] = tiled_product.multiply(
             terms.split(x), stacked, count, owners, PROMPT[x.dtype.name], lambda s: [s.astype(dtype)]

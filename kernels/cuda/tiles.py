@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from kimi_k3.kernels import backend
+from kimi_k3.kernels import target
 
 TRITON = "jax.experimental.pallas.triton"  # which JAX 0.12 no longer has
 triton: Any = importlib.import_module(TRITON) if importlib.util.find_spec(TRITON) else None
@@ -37,12 +37,12 @@ def launch(
 
 
 def is_interpreted() -> bool:
-    return backend.platform() != "gpu"
+    return target.platform() != "gpu"
 
 
 def is_hopper() -> bool:
     """Its programs have 227 kB of shared memory. Every other GPU is given tiles that fit in 99 kB."""
-    return backend.capability() == (9, 0)
+    return target.capability() == (9, 0)
 
 
 def assemble(program: str, constraints: str, dtype: Any, *arguments: Array, pack: int = 1) -> Array:

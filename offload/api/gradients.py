@@ -12,7 +12,6 @@ from kimi_k3.captures import CaptureLike, resolve
 from kimi_k3.compat import run_jaxpr
 from kimi_k3.edits import require_per_token_gradients
 from kimi_k3.errors import K3Error, in_brief
-from kimi_k3.kernels import is_native
 from kimi_k3.offload.api.results import Gradients
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.disk.sizes import format_size
@@ -20,7 +19,7 @@ from kimi_k3.offload.generation.budget import require_positions
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.recorders import CaptureRecorder, Recorder
 from kimi_k3.offload.generation.stats import Timing
-from kimi_k3.offload.machine.settings import PROMPT_STACKS
+from kimi_k3.offload.machine.compiled import compiled
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.memory.planner import Workload
@@ -29,7 +28,6 @@ from kimi_k3.offload.runner.programs import note_program
 from kimi_k3.offload.runner.reverse.reverse_pass import Found, ReversePass
 from kimi_k3.offload.runner.selection import Selection, edit_bytes
 from kimi_k3.offload.runner.spec import RunSpec
-from kimi_k3.offload.runner.stages import stage
 from kimi_k3.sites import INTEGER, Lengths
 from kimi_k3.symbolic.inputs import Inputs
 from kimi_k3.traced import Traced, trace
@@ -88,22 +86,22 @@ class Reversal:
 
     def _plan(self, wave: range) -> Plan:
         config, settings, spec = self._runtime.config, self._runtime.settings, self._spec
-        items, rows, native = self._items[wave.start : wave.stop], settings.chunk_rows, is_native(spec.kernels)
+        items, rows, stacks = self._items[wave.start : wave.stop], settings.chunk_rows, spec.backend.prompt_stacks
         lengths = [len(item.prompt.ids) for item in items]
         chunks, capacity = sum(-(-length // rows) for length in lengths), footprint.capacity_for(max(lengths))
         kept = (
             footprint.kept_bytes(config, spec.top_k)
             + self._apart_layers * footprint.FLOAT * spec.top_k * config.expert_width
         )
-        held = (len(items) + 3) * footprint.layer_state_bytes(config, capacity)[1]
+        held = (len(items) + 3) * footprint.growing_bytes(config, capacity)
         held += footprint.tower_bytes(config, [placed for item in items for placed in item.prompt.images])
         held += 3 * sum(item.recorder.held_bytes for item in items)
         row_bytes = 2 * max(item.recorder.row_bytes for item in items) + edit_bytes(config, spec)
         needs = self._runtime.planner.needs(
             Workload((), chunks, rows, spec.top_k, chunks * rows * kept, held, 1, row_bytes)
         )
-        group_rows = min(PROMPT_STACKS[-1], chunks * rows) if native else rows
-        workspace = footprint.reverse_workspace_bytes(config, rows, group_rows, capacity, native)
+        group_rows = min(stacks[-1], chunks * rows) if stacks else rows
+        workspace = footprint.reverse_workspace_bytes(config, rows, group_rows, capacity, spec.backend.kernels)
         rounding = (spec.rounded != self._runtime.spec.rounded) * max(needs.block_bytes) // 2
         needs = replace(
             needs,
@@ -177,7 +175,7 @@ def _value_and_grad(metric: Metric, logits: Any) -> list[Any]:
     return _run(traced, logits)
 
 
-@stage
+@compiled()
 def _run(traced: Traced, logits: Any) -> list[Any]:
     return run_jaxpr(traced.program.jaxpr, traced.arrays, logits)
 

@@ -9,9 +9,10 @@ import numpy as np
 from kimi_k3.arguments import checked
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
-from kimi_k3.kernels import Matrix, choose_kernels, with_kernels
+from kimi_k3.kernels import Matrix, with_kernels
 from kimi_k3.model import LayerWeights, Weights
 from kimi_k3.offload.api.settings import KERNELS
+from kimi_k3.offload.backends import choose_backend
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.checkpoint.schema import tower_schema
 from kimi_k3.offload.disk.sizes import format_size
@@ -51,7 +52,7 @@ def load_weights(model: ModelName = NANO, *, kernels: str = "jax", vision: bool 
         patches, *blocks, projector = map(read, tower_schema(checkpoint.vision, config.width))
         tower = TowerWeights(patches, tuple(blocks), projector, checkpoint.vision)
     weights = Weights(jnp.array(index.embedding.read()), layers, read(schema.final), read(schema.head), tower)
-    return config, weights if kernels == "jax" else with_kernels(weights, choose_kernels(jax.default_backend()))
+    return config, weights if kernels == "jax" else with_kernels(weights, choose_backend(jax.default_backend()).kernels)
 
 
 @checked

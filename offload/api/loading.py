@@ -67,7 +67,7 @@ def load(
     settings = make_settings(**machine).in_common(fetch_bytes)
     require_one_model(settings.hosts, checkpoint)
     settings.hosts.agree({"draft": [draft and Path(draft).name, draft_tokens], "prefix_cache": [prefix_limit]})
-    spec = released_spec(checkpoint.config, settings.kernels).changed(checkpoint.config, numerics, backbone)
+    spec = released_spec(checkpoint.config, settings.backend).changed(checkpoint.config, numerics, backbone)
     spec = replace(spec, cpu=settings.cpu_share)
     spec = spec.with_routing(checkpoint.config, top_k, policy).with_edits(checkpoint.config, edits, settings.chunk_rows)
     require_made_for(checkpoint, spec.masks)

@@ -12,8 +12,8 @@ from absl import logging
 
 from kimi_k3.arguments import checked
 from kimi_k3.errors import K3Error
-from kimi_k3.kernels import PLAIN, choose_kernels, library
-from kimi_k3.kernels.names import for_decoding
+from kimi_k3.kernels import Kernels, library
+from kimi_k3.offload.backends import PLAIN_JAX, choose_backend, cpu
 from kimi_k3.offload.disk.buffers import trim_heap
 from kimi_k3.offload.disk.sizes import format_size, parse_size
 from kimi_k3.offload.machine import collective, limits
@@ -72,7 +72,7 @@ def make_settings(
     trim_heap()
     settings = Settings(
         devices=tuple(found),
-        kernels=PLAIN if kernels == "jax" else choose_kernels(chosen.platform),
+        backend=PLAIN_JAX if kernels == "jax" else choose_backend(chosen.platform),
         budget_bytes=budget_bytes,
         process_bytes=process_bytes + limits.resident_bytes(),
         cache_limit_bytes=cache_bytes,
@@ -86,24 +86,24 @@ def make_settings(
         settings = replace(settings, cpu_share=CPUShare(cpu_experts, cpu_shared_experts, _beside_a_gpu(settings)))
     if settings.hosts.count > 1:
         facts = {package: metadata.version(package) for package in ("kimi-k3-jax", "jax")}
-        facts |= {"device": chosen.device_kind, "kernels": settings.kernels}
+        facts |= {"device": chosen.device_kind, "kernels": settings.backend.name}
         with connecting():  # connect now, while all are ready: a first collective has a short timeout
             settings.hosts.agree(facts | {"devices": devices, "expert_cache": [cache_bytes]})
             settings.parallel.run_collective(collective.gather, [np.zeros(1, np.int32)] * devices)
     return settings
 
 
-def _beside_a_gpu(settings: Settings) -> str:
+def _beside_a_gpu(settings: Settings) -> Kernels:
     """The kernels for the CPU's share."""
     options = "--cpu_experts and --cpu_shared_experts give the CPU a share of an NVIDIA GPU's work"
     if not settings.runs_ahead:
         raise K3Error(f"{options}, and none is in use. Leave them out.")
     if settings.parallel.count > 1:
         raise K3Error(f"{options}, and only with one device in one process. Leave them out.")
-    if settings.kernels == PLAIN:
+    if not settings.backend.is_tuned:
         raise K3Error(f"{options}, and not in plain JAX. Leave them out, or --kernels jax.")
     try:
-        return for_decoding(library.instruction_sets()[0])
+        return cpu.backend_on(library.instruction_sets()[0]).decoding_kernels
     except library.UnavailableError as reason:
         raise K3Error(f"{options}, and the CPU's kernels cannot run, because {reason}.") from reason
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int, UInt8
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
-from kimi_k3.kernels import Matrix, Window, with_kernels
+from kimi_k3.kernels import Kernels, Matrix, Window, with_kernels
 from kimi_k3.kernels.formats import STATIC, in_arrays, take_rows
 from kimi_k3.offload.checkpoint.shards import Tensor
 from kimi_k3.offload.disk.buffers import PAGE, Buffer, integers, page_ceil, share
@@ -42,7 +42,7 @@ class Packed:
     buffer: UInt8[Array, "bytes"]
     offsets: Int[Array, "tensors"]
     layout: Any = field(metadata=STATIC)  # the structure of the tree, and each tensor's shape and type
-    kernels: str = field(metadata=STATIC)
+    kernels: Kernels = field(metadata=STATIC)
 
     def unpack(self) -> Any:
         structure, forms = self.layout
@@ -88,7 +88,7 @@ class Block:
     def on_disk(self) -> bool:
         return all(extent.file.has(extent.start, extent.stop) for extent in self.extents)
 
-    def bind(self, buffer: Buffer, kernels: str) -> Any:
+    def bind(self, buffer: Buffer, kernels: Kernels) -> Any:
         """The weights in a filled buffer. Matrices stay where they are; the small vectors are copied out."""
         windows = self._windows(share(buffer[: self.capacity]), integers)
         return self._weights(windows, lambda tensor: jax.device_put(self._vector(buffer, tensor)), kernels)
@@ -101,16 +101,16 @@ class Block:
         """The parts of a filled buffer that hold its tensors. A few large copies take the host less time than many."""
         return [buffer[start:stop] for start, stop in self._runs[0]]
 
-    def from_runs(self, runs: list[UInt8[Array, "bytes"]], kernels: str) -> Any:
+    def from_runs(self, runs: list[UInt8[Array, "bytes"]], kernels: Kernels) -> Any:
         """The weights on a GPU, each tensor an array of its own."""
         return _cut_out(runs, self._runs[1], kernels)
 
-    def pack(self, whole: UInt8[Array, "bytes"], kernels: str) -> Packed:
+    def pack(self, whole: UInt8[Array, "bytes"], kernels: Kernels) -> Packed:
         """An expert as a `Packed`, given its filled buffer on the device."""
         offsets, layout = self._packing
         return Packed(whole, integers(offsets), layout, kernels)
 
-    def outline(self, kernels: str, copied: bool = False) -> Any:
+    def outline(self, kernels: Kernels, copied: bool = False) -> Any:
         """The shapes of what `bind` or `from_runs` returns, which are enough to compile for."""
         shaped = jax.ShapeDtypeStruct
         windows = self._windows(shaped((self.capacity,), np.uint8), lambda _: shaped((), np.int32))
@@ -142,15 +142,15 @@ class Block:
     def _windows(self, whole: Any, offset: Callable[[int], Any]) -> Callable[[Tensor], Any]:
         return lambda tensor: Window(whole, offset(self._positions[tensor]), tensor.shape, tensor.dtype)
 
-    def _weights(self, stored: Callable[[Any], Any], vector: Any, kernels: str) -> Any:
+    def _weights(self, stored: Callable[[Any], Any], vector: Any, kernels: Kernels) -> Any:
         def convert(node: Any) -> Any:
             return replace(jax.tree.map(stored, node), kernels=kernels) if isinstance(node, Matrix) else vector(node)
 
         return jax.tree.map(convert, self.tree, is_leaf=lambda node: isinstance(node, Matrix))
 
 
-@partial(jax.jit, static_argnames=("layout", "kernels"))
-def _cut_out(runs: list[UInt8[Array, "bytes"]], layout: Any, kernels: str) -> Any:
+@partial(jax.jit, static_argnames="layout")
+def _cut_out(runs: list[UInt8[Array, "bytes"]], layout: Any, kernels: Kernels) -> Any:
     structure, places = layout
     windows = [Window(runs[run], start, shape, dtype) for run, start, shape, dtype in places]
 

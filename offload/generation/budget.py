@@ -94,7 +94,7 @@ class Budget:
 
     def _workload(self, capacities: Sequence[int], chunks: int, top_k: int, images: Sequence[PlacedImage]) -> Workload:
         config, settings = self._config, self._planner.settings
-        growing = footprint.layer_state_bytes(config, max(capacities, default=0))[1]
+        growing = footprint.growing_bytes(config, max(capacities, default=0))
         tower = footprint.tower_bytes(config, images)
         results = len(capacities) * footprint.FLOAT * config.vocabulary + TOKEN_BYTES * sum(capacities)
         drafting = sum(map(self._draft_model.state_bytes, capacities)) if self._draft_model else 0

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from kimi_k3.errors import K3Error
-from kimi_k3.kernels import PLAIN, choose_kernels
+from kimi_k3.offload.backends import PLAIN_JAX, choose_backend
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.places import ModelName
 from kimi_k3.offload.generation.drafts import NGRAM
@@ -35,8 +35,8 @@ class DraftModel:
         config, ours, theirs = checkpoint.config, checkpoint.tokenizer, target.tokenizer
         if config.vocabulary != target.config.vocabulary or (ours and theirs and not ours.same_ranks(theirs)):
             raise K3Error(f"The draft model {checkpoint.folder} has another vocabulary than {target.folder}.")
-        self.spec = released_spec(config, PLAIN if settings.kernels == PLAIN else choose_kernels("cpu"))
-        own = Settings((open_device("cpu", None)[0],), self.spec.kernels, 0, 0, None, settings.read_ahead)
+        self.spec = released_spec(config, choose_backend("cpu") if settings.backend.is_tuned else PLAIN_JAX)
+        own = Settings((open_device("cpu", None)[0],), self.spec.backend, 0, 0, None, settings.read_ahead)
         own, work = own.in_common(checkpoint.index.fetch_bytes), Workload((), 1, own.chunk_rows, self.spec.top_k)
         least = Planner(checkpoint.index, own).needs(work).minimum_bytes
         share = int(BUDGET_SHARE * (settings.budget_bytes - settings.process_bytes))
@@ -80,7 +80,7 @@ class ModelProposer:
         with self._runner.working():
             self._state.grow(footprint.capacity_for(len(tokens) + count))
         self._start, ids = len(tokens), tokens[self._position :]
-        self._rollback: Rollback = Rollback(self._state, self._start, self._sequence.spec.kernels)
+        self._rollback: Rollback = Rollback(self._state, self._start, self._sequence.spec.backend)
         for _ in range(count):
             ids = [self._next_token(ids)]
             self._proposed += ids

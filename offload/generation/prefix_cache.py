@@ -5,13 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from kimi_k3.kda import KDAState
-from kimi_k3.mla import MLAState
-from kimi_k3.model import LayerState
+from kimi_k3.mixers.interface import State, Stored
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.runner.states import StateStore
@@ -41,22 +38,12 @@ class Prefix:
     key: NDArray[np.int64]
     spec: RunSpec
     layout: Layout
-    # For each layer, KDA's state or a tuple of runs of MLA's entries. All runs but the last are shared with a parent.
-    layers: list[Any]
+    layers: list[Stored]  # which may share arrays with a parent's
     logits: NDArray[np.float32] | None  # for the token after it
 
 
-def keep_entries(state: MLAState, length: int, earlier: tuple[NDArray[Any], ...]) -> tuple[NDArray[Any], ...]:
-    return (*earlier, np.asarray(state.cache)[sum(map(len, earlier)) : length].copy())
-
-
-def restore(kept: Any, capacity: int) -> LayerState:
-    """A copy of one of a prefix's layers, on the current device."""
-    if not isinstance(kept, tuple):
-        return jax.tree.map(jnp.array, kept)
-    cache, length = np.zeros((capacity, kept[0].shape[1]), kept[0].dtype), sum(map(len, kept))
-    np.concatenate(kept, out=cache[:length])
-    return MLAState(jnp.array(cache), jnp.int32(length))
+def snapshot_on_host(state: State) -> Any:
+    return jax.tree.map(np.array, state.snapshot())
 
 
 def arrays_of(prefixes: Iterable[Prefix]) -> dict[int, NDArray[Any]]:
@@ -65,18 +52,18 @@ def arrays_of(prefixes: Iterable[Prefix]) -> dict[int, NDArray[Any]]:
 
 
 class Snapshots:
-    """Wraps a store, and copies KDA's state to the host after some positions. MLA's cache can be cut short later."""
+    """Wraps a store, and copies each layer's snapshot to the host after some positions."""
 
     def __init__(self, inner: StateStore, positions: list[int]) -> None:
         self._inner = inner
-        self.states: dict[int, dict[int, KDAState]] = {position: {} for position in sorted(positions)}
+        self.taken: dict[int, dict[int, Any]] = {position: {} for position in sorted(positions)}
 
-    def take(self, chunk: Chunk, layer: int) -> LayerState:
+    def take(self, chunk: Chunk, layer: int) -> State:
         return self._inner.take(chunk, layer)
 
-    def put(self, chunk: Chunk, layer: int, state: LayerState) -> None:
-        if chunk.stop in self.states and isinstance(state, KDAState):
-            self.states[chunk.stop][layer] = jax.tree.map(np.array, state)
+    def put(self, chunk: Chunk, layer: int, state: State) -> None:
+        if chunk.stop in self.taken:
+            self.taken[chunk.stop][layer] = snapshot_on_host(state)
         self._inner.put(chunk, layer, state)
 
 

@@ -5,14 +5,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.edits import length_marks
 from kimi_k3.errors import K3Error
 from kimi_k3.images import PlacedImage
-from kimi_k3.mla import MLAState
+from kimi_k3.offload.backends.pools import get_rows
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.generation.drafts import MAX_DRAFT_TOKENS, Draft
 from kimi_k3.offload.generation.logits import Logits, Row, Table
@@ -22,17 +21,15 @@ from kimi_k3.offload.generation.prefix_cache import (
     Snapshots,
     Span,
     first_tokens,
-    keep_entries,
-    restore,
+    snapshot_on_host,
 )
 from kimi_k3.offload.generation.recorders import Recorder
 from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.generation.rollback import Rollback
 from kimi_k3.offload.memory import footprint
-from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.batch import Chunk, Sequence, cut, edges
 from kimi_k3.offload.runner.runner import Runner
-from kimi_k3.offload.runner.states import SequenceState, StateStore
+from kimi_k3.offload.runner.states import SequenceState, StateStore, outline_of_state
 from kimi_k3.sites import Lengths
 from kimi_k3.traced import digest_of
 
@@ -101,7 +98,8 @@ class RunningRequest(Sequence):
             return
         layers, self._logits = list(found.layers), {} if found.logits is None else {0: found.logits}
         self._found = found = None
-        self.store = self.state = SequenceState([restore(layers.pop(0), self.capacity) for _ in range(config.layers)])
+        outlines = (outline_of_state(config, layer, self.capacity, self.spec.dtype) for layer in range(config.layers))
+        self.store = self.state = SequenceState([outline.restored(layers.pop(0)) for outline in outlines])
 
     def pending_chunks(self, pieces: int, marks: list[int]) -> list[Chunk]:
         """Of so many of the pending pieces. The state at those `marks` that they reach goes to the prefix cache."""
@@ -117,7 +115,7 @@ class RunningRequest(Sequence):
         if self.draft and not self._drafted:
             self._drafted = self.draft.propose(request.tokens, min(most, most_drafted), cost)
         self.state.grow(self.capacity)
-        self.store = Rollback(self.state, self.position + 1, self.spec.kernels) if self._drafted else self.state
+        self.store = Rollback(self.state, self.position + 1, self.spec.backend) if self._drafted else self.state
         return self._cut(np.array([request.token_ids[-1], *self._drafted], np.int32), self.position, 1)
 
     def add_logits(self, chunk: Chunk, first_token: int, table: Table, start: int) -> None:
@@ -133,15 +131,15 @@ class RunningRequest(Sequence):
         if not first_token:  # a prompt's table is large, so only its last row is kept
             self._last = Table(settings)
             self._logits[place] = Row(self._last, 0)
-        self._last.slices.append(stages.get_rows(table.slices[-1], integers(rows.stop - 1), 1))
+        self._last.slices.append(get_rows(table.slices[-1], integers(rows.stop - 1), 1))
 
     def after_pass(self, position: int) -> None:
         self.position, self.pending = position, [piece for piece in self.pending if piece.stop > position]
         self.image_vectors = {placed.start: self.image_vectors[placed.start] for placed in self.images}
         if isinstance(self.store, Snapshots):
-            for at, states in self.store.states.items():
+            for at, snapshots in self.store.taken.items():
                 earlier = self.parent
-                self.keep(at, states.__getitem__)
+                self.keep(at, snapshots)
                 if earlier and len(earlier.key) == self._reached:
                     self._prefixes.discard(earlier)
                 self._reached = 0 if at in self.marks else at
@@ -165,17 +163,17 @@ class RunningRequest(Sequence):
         self._make_headroom()
         return reason
 
-    def keep(self, length: int, kda_state: Callable[[int], Any] | None = None) -> None:
-        """Add a prefix to the cache. Without `kda_state` it is the whole state, which is let go of layer by layer."""
-        parent, state, layers = self.parent, self.state.layers, []
+    def keep(self, length: int, snapshots: dict[int, Any] | None = None) -> None:
+        """Add a prefix to the cache. Without `snapshots` it is the whole state, which is let go of layer by layer."""
+        parent = self.parent
         if parent and len(parent.key) == length and parent.logits is not None:
             return
-        for layer, own in enumerate(state):
-            if isinstance(own, MLAState):
-                layers.append(keep_entries(own, length, parent.layers[layer] if parent else ()))
-            else:
-                layers.append(kda_state(layer) if kda_state else jax.tree.map(np.array, own))
-            state[layer] = own if kda_state else None
+        layers = []
+        for layer, state in enumerate(self.state.layers):
+            snapshot = snapshots[layer] if snapshots else snapshot_on_host(state)
+            layers.append(state.stored(length, snapshot, parent.layers[layer] if parent else ()))
+            if not snapshots:
+                self.state.layers[layer] = None
         logits = np.array(self._logits[0]) if length == self.position and not self.pending else None
         key = self._key()[:length]
         self._prefixes.add(prefix := Prefix(key, self.spec, first_tokens(self._layout, length), layers, logits))

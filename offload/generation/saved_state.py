@@ -13,7 +13,6 @@ import jax
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from kimi_k3 import kda
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.disk.locks import exclusive, owning
@@ -155,17 +154,14 @@ def _load(
     if [crc32(array.data) for array in raw] != record["crc32"]:
         raise K3Error(f"{folder} is damaged: an array does not match its checksum.")
     arrays = [array.view(dtype).reshape(shape) for array, (dtype, shape) in zip(raw, forms, strict=True)]
-    empty = jax.eval_shape(lambda: kda.init_state(model.config, np.dtype(np.float32)))
 
     def layer(number: int, listed: list[int]) -> Any:
-        own = iter([arrays[n] for n in listed])
-        if number not in model.config.kda_layers:
-            return tuple(own)
-        if record.get("version", 1) == 1:
-            memory, *history = own
+        stored = [arrays[n] for n in listed]
+        if record.get("version", 1) == 1 and number in model.config.kda_layers:
+            memory, *history = stored
             history, terms = history[:-5], history[-5:]  # a convolution of one tap has no history
-            own = iter([memory, *([np.stack(history)] if history else []), np.concatenate(terms, axis=-1)])
-        return jax.tree.map(lambda leaf: next(own) if leaf.size else np.empty(leaf.shape, leaf.dtype), empty)
+            stored = [memory, *([np.stack(history)] if history else []), np.concatenate(terms, axis=-1)]
+        return tuple(stored)
 
     prefixes = []
     for number, ([key], logits, *layers) in enumerate(record["prefixes"]):

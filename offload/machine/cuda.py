@@ -1,14 +1,13 @@
 """What JAX does not offer of NVIDIA's driver: facts about a GPU, pinning memory that we own, and quick copies."""
 
 import contextlib
-import ctypes
 import functools
+import importlib
 import re
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from importlib import metadata
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -19,8 +18,6 @@ from numpy.typing import NDArray
 from kimi_k3.compat import put_like
 from kimi_k3.offload.disk.buffers import Buffer, integers
 
-PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE
-INTEGRATED, MAJOR, MINOR, NUMA_CONFIG = 18, 75, 76, 130  # CU_DEVICE_ATTRIBUTE_
 JAX_VERSIONS = ">=0.10,!=0.11.0,!=0.11.1,<=0.11.2"  # those of the `cuda` extra
 LEAST_CAPABILITY = {13: (7, 5)}  # for each major version of CUDA that has dropped GPUs which JAX still supports
 
@@ -33,26 +30,29 @@ class Driver:
     """One of the visible GPUs, through its primary context, which JAX uses too."""
 
     def __init__(self, ordinal: int) -> None:
-        self._library, self._pinned = ctypes.CDLL("libcuda.so.1"), set[int]()
-        self._call("cuInit", 0)
-        self.count, self._device = self._ask("cuDeviceGetCount"), self._ask("cuDeviceGet", ordinal)
+        self._cuda = importlib.import_module("cuda.bindings.driver")  # only Linux has it, and only a GPU needs it
+        self._pinned = set[int]()
+        _checked(self._cuda.cuInit, 0)
+        self.count: int = _checked(self._cuda.cuDeviceGetCount)
+        self._device = _checked(self._cuda.cuDeviceGet, ordinal)
 
     @property
     def is_integrated(self) -> bool:
         """Whether the GPU and the host have one memory between them, as on GB10 and Jetson."""
-        return bool(self._attribute(INTEGRATED))
+        return bool(self._attribute("INTEGRATED"))
 
     @property
     def is_numa_node(self) -> bool:
         """Whether the GPU has memory of its own that the system counts with the host's, as on GH200."""
-        return bool(self._attribute(NUMA_CONFIG))
+        return bool(self._attribute("NUMA_CONFIG"))
 
     def problem(self) -> str | None:
         """Why JAX's plugin cannot run on this GPU, if it cannot."""
-        cuda, capability = max(_plugin_versions()), (self._attribute(MAJOR), self._attribute(MINOR))
+        cuda = max(_plugin_versions())
+        capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         if capability < (least := LEAST_CAPABILITY.get(cuda, (0, 0))):
             found = "CUDA {} needs compute capability {}.{}, and this GPU has {}.{}.".format(cuda, *least, *capability)
-        elif (newest := self._ask("cuDriverGetVersion") // 1000) < cuda:
+        elif (newest := _checked(self._cuda.cuDriverGetVersion) // 1000) < cuda:
             found = f"JAX is installed for CUDA {cuda}, and this NVIDIA driver supports up to CUDA {newest}."
         else:
             return None
@@ -61,45 +61,26 @@ class Driver:
 
     def memory_bytes(self) -> tuple[int, int]:
         """The GPU's free memory, and its total."""
-        free, total = ctypes.c_size_t(), ctypes.c_size_t()
         with self._current():
-            self._call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
-        return free.value, total.value
+            return _checked(self._cuda.cuMemGetInfo)
 
     def pin(self, buffer: Buffer) -> None:
         """Page-lock a buffer for as long as it lives, so that the GPU can copy from it directly."""
         if id(buffer) in self._pinned:
             return
         self._pinned.add(id(buffer))
-        address = ctypes.c_void_p(buffer.ctypes.data)
+        address = buffer.ctypes.data
         try:
             with self._current():
-                self._call("cuMemHostRegister_v2", address, ctypes.c_size_t(buffer.nbytes), PORTABLE)
+                _checked(self._cuda.cuMemHostRegister, address, buffer.nbytes, self._cuda.CU_MEMHOSTREGISTER_PORTABLE)
         except DriverError as error:
             logging.log_first_n(logging.WARNING, "Memory is not pinned, so copies to the GPU are slower: %s.", 1, error)
         weakref.finalize(buffer, self._unpin, id(buffer), address).atexit = False
 
     def put(self, tree: Any) -> Any:
-        """From a pinned buffer JAX copies directly, at the link's full rate, and some time after it is asked to."""
+        """Copy its NumPy arrays. From a pinned buffer JAX does that at the link's rate, some time after it is asked."""
         like = integers(0)
         return jax.tree.map(lambda values: put_like(values, like) if isinstance(values, np.ndarray) else values, tree)
-
-    def fill(self, target: Any, rows: Sequence[NDArray[Any]]) -> jax.Array:
-        """Start copying into the first rows of an idle array. Returns a view of it, which is ready once they are in.
-
-        This is DLPack's way to hand over an array that is still being written: on the stream that JAX names.
-        """
-
-        def export(stream: int) -> Any:
-            start, step = target.unsafe_buffer_pointer(), target.nbytes // len(target)
-            with self._current():
-                for number, row in enumerate(rows):
-                    ends = ctypes.c_uint64(start + number * step), ctypes.c_void_p(row.ctypes.data)
-                    self._call("cuMemcpyHtoDAsync_v2", *ends, ctypes.c_size_t(row.nbytes), ctypes.c_void_p(stream))
-            return target.__dlpack__()
-
-        producer = SimpleNamespace(__dlpack__=export, __dlpack_device__=target.__dlpack_device__)
-        return put_like(jax.dlpack.from_dlpack(producer), target)
 
     def get(self, arrays: list[Any]) -> list[Any]:
         """Copy small arrays to the host. `jax.device_get` takes half a millisecond longer, to wake its threads."""
@@ -119,47 +100,49 @@ class Driver:
         self.pin(buffer)
         with self._current():
             start = time.perf_counter()
-            source = ctypes.c_void_p(buffer.ctypes.data)
-            self._call("cuMemcpyHtoD_v2", ctypes.c_uint64(target), source, ctypes.c_size_t(buffer.nbytes))
-            self._call("cuCtxSynchronize")
+            _checked(self._cuda.cuMemcpyHtoD, target, buffer.ctypes.data, buffer.nbytes)
+            _checked(self._cuda.cuCtxSynchronize)
             return time.perf_counter() - start
 
     def _read(self, array: Any, target: NDArray[Any]) -> None:
-        source = ctypes.c_uint64(array.block_until_ready().unsafe_buffer_pointer())
-        self._call("cuMemcpyDtoH_v2", ctypes.c_void_p(target.ctypes.data), source, ctypes.c_size_t(target.nbytes))
+        source = array.block_until_ready().unsafe_buffer_pointer()
+        _checked(self._cuda.cuMemcpyDtoH, target.ctypes.data, source, target.nbytes)
 
-    def _unpin(self, key: int, address: ctypes.c_void_p) -> None:
+    def _unpin(self, key: int, address: int) -> None:
         self._pinned.remove(key)
         with contextlib.suppress(DriverError), self._current():
-            self._call("cuMemHostUnregister", address)
+            _checked(self._cuda.cuMemHostUnregister, address)
 
     @functools.cached_property
-    def _context(self) -> ctypes.c_void_p:
+    def _context(self) -> Any:
         """Made on first use, since it takes memory on the GPU."""
-        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context := ctypes.c_void_p()), self._device)
-        return context
+        return _checked(self._cuda.cuDevicePrimaryCtxRetain, self._device)
 
-    def _attribute(self, number: int) -> int:
+    def _attribute(self, name: str) -> int:
         """An attribute that an older driver does not know counts as 0."""
+        attribute = getattr(self._cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         with contextlib.suppress(DriverError):
-            return self._ask("cuDeviceGetAttribute", number, self._device)
+            return _checked(self._cuda.cuDeviceGetAttribute, attribute, self._device)
         return 0
-
-    def _ask(self, name: str, *arguments: Any) -> int:
-        self._call(name, ctypes.byref(answer := ctypes.c_int()), *arguments)
-        return answer.value
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
-        self._call("cuCtxPushCurrent_v2", self._context)
+        _checked(self._cuda.cuCtxPushCurrent, self._context)
         try:
             yield
         finally:
-            self._call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+            _checked(self._cuda.cuCtxPopCurrent)
 
-    def _call(self, name: str, *arguments: Any) -> None:
-        if status := getattr(self._library, name)(*arguments):
-            raise DriverError(f"{name} gave error {status}")
+
+def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Each of the driver's functions returns a status, and then its results."""
+    try:
+        status, *results = function(*arguments)
+    except RuntimeError as error:  # there is no driver, or it lacks the function
+        raise DriverError(str(error)) from error
+    if status:
+        raise DriverError(f"{function.__name__} gave {status.name}")
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 @functools.cache
@@ -167,7 +150,7 @@ def find_driver(ordinal: int) -> Driver | None:
     """NVIDIA's driver for one GPU, or None if there is no such GPU or JAX has no plugin for it."""
     try:
         return Driver(ordinal) if _plugin_versions() else None
-    except (OSError, DriverError):
+    except DriverError:
         return None
 
 

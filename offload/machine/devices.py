@@ -11,7 +11,7 @@ import jax
 from absl import logging
 
 from kimi_k3.errors import K3Error
-from kimi_k3.kernels.backend import FULL
+from kimi_k3.kernels.target import FULL
 from kimi_k3.offload.machine.cuda import Driver, find_driver
 
 DEVICES = ("auto", "cpu", "gpu")

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from kimi_k3.offload.machine.backend import Backend
 from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
 from kimi_k3.offload.machine.devices import GPU, open_device
 from kimi_k3.offload.machine.expert_parallel import ExpertParallel
@@ -14,19 +15,14 @@ from kimi_k3.offload.machine.limits import peak_resident_bytes
 
 CHUNK_ROWS = 128
 GPU_CHUNK_ROWS = 512  # fewer rows would leave the tensor cores waiting for weights
-# The rows that chunks are stacked to. There are few sizes, so that few programs compile.
-DECODING_STACKS = (1, 8, 32)
-PROMPT_STACKS = (8, 32, 128, 256, 384, 512)
-# On the GPU's kernels: the experts that a stack may have, and the most tiles of their rows in a call.
-DECODING_EXPERTS, PROMPT_EXPERTS, WINDOW_TILES = (4, 8, 16), 8, 32
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Of these, only the kind of device, the number of devices, the kernels and the CPU's share change a result."""
+    """Of these, only the kind of device, the number of devices, the back end and the CPU's share change a result."""
 
     devices: tuple[Any, ...]  # of this process
-    kernels: str
+    backend: Backend
     budget_bytes: int
     process_bytes: int  # what the process needs before it holds any weight
     cache_limit_bytes: int | None

@@ -5,22 +5,11 @@ from collections.abc import Sequence
 
 from kimi_k3.config import Config
 from kimi_k3.images import PlacedImage
-from kimi_k3.kda import SCAN_CHUNK
-from kimi_k3.kernels.cuda.attention import EXPANDED_KEYS
-from kimi_k3.kernels.cuda.products import DECODING, PROMPT
-from kimi_k3.kernels.cuda.tiles import side
+from kimi_k3.kernels import PLAIN, Kernels
 from kimi_k3.kernels.plain import BAND_WEIGHTS
-from kimi_k3.mla import GPU_KEY_BLOCK, KEY_BLOCK
+from kimi_k3.mixers import mixers_in
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
-from kimi_k3.offload.machine.settings import (
-    CHUNK_ROWS,
-    DECODING_EXPERTS,
-    DECODING_STACKS,
-    PROMPT_EXPERTS,
-    PROMPT_STACKS,
-    WINDOW_TILES,
-)
-from kimi_k3.offload.memory.plan import COPIES_AHEAD
+from kimi_k3.offload.machine.settings import CHUNK_ROWS
 from kimi_k3.vision import BAND
 
 FLOAT = 4  # `approx` is planned as `exact` is, but for the activations of a sweep on a GPU
@@ -47,7 +36,7 @@ def pool_rows(rows: int) -> int:
 
 
 def capacity_for(length: int) -> int:
-    """The capacity of MLA's cache, from a short list so that few programs compile. A long one wastes up to 25%."""
+    """The capacity of a state, from a short list so that few programs compile. A long one wastes up to 25%."""
     return pool_rows(max(4 * CHUNK_ROWS, length))
 
 
@@ -56,23 +45,25 @@ def padded_patches(count: int) -> int:
     return round_up(count, BAND)
 
 
-def layer_state_bytes(config: Config, capacity: int) -> tuple[int, int]:
-    """The size of a KDA layer's state, and of an MLA layer's."""
-    kda, mla = config.kda, config.mla
-    memory = kda.heads * kda.head_size * (kda.head_size + 3 * (kda.taps - 1) + 5)
-    return FLOAT * memory, FLOAT * capacity * (mla.latent_size + mla.shared_key_size)
-
-
 def state_bytes(config: Config, capacity: int) -> int:
-    kda, mla = layer_state_bytes(config, capacity)
-    return len(config.kda_layers) * kda + (config.layers - len(config.kda_layers)) * mla
+    """Of a sequence, in all layers."""
+    return FLOAT * sum(layers * mixer.state_floats(config, capacity) for mixer, layers in mixers_in(config).items())
+
+
+def layer_state_bytes(config: Config, capacity: int) -> int:
+    """In the layer where it is largest."""
+    return FLOAT * max(mixer.state_floats(config, capacity) for mixer in mixers_in(config))
+
+
+def growing_bytes(config: Config, capacity: int) -> int:
+    """The most of a layer's state that follows its capacity."""
+    return FLOAT * max(m.state_floats(config, capacity) - m.state_floats(config, 0) for m in mixers_in(config))
 
 
 def rollback_bytes(config: Config, rows: int) -> int:
     """The memory that it takes to be able to take back `rows` draft tokens."""
-    kda = config.kda
-    step = FLOAT * kda.heads * kda.head_size * (3 * (kda.taps - 1) + 5)
-    return state_bytes(config, 0) + rows * len(config.kda_layers) * step
+    step = FLOAT * sum(layers * mixer.step_floats(config) for mixer, layers in mixers_in(config).items())
+    return state_bytes(config, 0) + rows * step
 
 
 def tower_bytes(config: Config, images: Sequence[PlacedImage]) -> int:
@@ -106,48 +97,18 @@ def chunk_bytes(config: Config, rows: int, top_k: int, ranks: int = 1, itemsize:
     return stream_bytes(config, rows, itemsize) + rows * (pooled + routes)
 
 
-def cuda_workspace_bytes(config: Config, chunk_rows: int, top_k: int, expert_bytes: int) -> int:
-    """What the GPU's kernels need beyond XLA's: a stack of experts with a window of rows, or a block of MLA's keys."""
-    mla, per_row = config.mla, FLOAT * 5 * (config.expert_width + config.moe.inner_size)
-    if chunk_rows == 1:
-        rows = DECODING_STACKS[-1]
-        stack = (DECODING_EXPERTS[-1] + COPIES_AHEAD) * expert_bytes  # with the staging area
-        return stack + rows * (
-            DECODING.rows * top_k * per_row + chunk_bytes(config, 1, top_k) + 16 * FLOAT * _inner_size(config)
-        )
-    stack = PROMPT_EXPERTS * max(3 * 2 * config.expert_width * config.moe.inner_size, 2 * expert_bytes)
-    keys = FLOAT * (EXPANDED_KEYS + 4 * chunk_rows) * mla.heads * 2 * side(max(mla.key_size, mla.value_size))
-    return max(stack + WINDOW_TILES * PROMPT["float32"].rows * per_row, keys)
-
-
 def decoded_bytes(config: Config) -> int:
     """Off the CPU, a stage's matrices are decoded whole, and a product's three terms are kept apart."""
-    channels = _channels(config)
+    channels = head_channels(config)
     return FLOAT * config.width * max(config.dense_inner_size, 3 * channels, min(HEAD_ROWS, config.vocabulary))
 
 
 def workspace_bytes(config: Config, rows: int) -> int:
     """What XLA needs inside the largest stage. A test holds this above the compiler's own figures."""
-    kda, mla, moe = config.kda, config.mla, config.moe
-    channels, entry = kda.heads * kda.head_size, mla.latent_size + mla.shared_key_size
     mixing = 3 * (config.bank_size + 2) * rows * config.width
-    delta_rule = channels * (14 * rows + 3 * kda.head_size + (3 * SCAN_CHUNK**2 if rows > 1 else 0))
-    attention = rows * mla.heads * (5 * entry + 3 * (GPU_KEY_BLOCK if rows > CHUNK_ROWS else KEY_BLOCK))
-    inner = max(_inner_size(config), moe.inner_size)
-    return FLOAT * (mixing + max(delta_rule, attention, 5 * rows * inner) + 8 * BAND_WEIGHTS)
-
-
-def stacked_workspace_bytes(config: Config, chunk_rows: int, top_k: int) -> int:
-    """Likewise for the largest group on the CPU's kernels, with their own memory and a decoding group's padding."""
-    mla, moe = config.mla, config.moe
-    rows, entry = (DECODING_STACKS if chunk_rows == 1 else PROMPT_STACKS)[-1], mla.latent_size + mla.shared_key_size
-    channels = _channels(config)
-    projected = max(6 * channels, 2 * channels + mla.heads * (mla.key_size + mla.shared_key_size))
-    softmaxes = 32 * (256 + mla.heads + 32) * (mla.latent_size + 2)  # as in kernels/native/rows.cc
-    attending = rows * projected + chunk_rows * max(10 * channels, 3 * mla.heads * entry) + softmaxes
-    experts = min(1024, rows * top_k) * 3 * (config.expert_width + moe.inner_size)  # as in kernels/native/products.cc
-    largest = max(attending, rows * 4 * _inner_size(config), experts) + 3 * rows * config.width
-    return FLOAT * largest + DECODING_STACKS[-1] * chunk_bytes(config, 1, top_k)
+    attending = max(mixer.workspace(config, PLAIN, rows, 0).attending for mixer in mixers_in(config))
+    inner = max(inner_size(config), config.moe.inner_size)
+    return FLOAT * (mixing + max(attending, 5 * rows * inner) + 8 * BAND_WEIGHTS)
 
 
 def kept_bytes(config: Config, top_k: int) -> int:
@@ -157,26 +118,23 @@ def kept_bytes(config: Config, top_k: int) -> int:
 
 
 def reverse_chunk_bytes(config: Config, rows: int) -> int:
-    """Beside `chunk_bytes`: the stream's gradient, attention's inputs and outputs, the experts' pools, KDA's state."""
-    widths = (config.bank_size + 5) * config.width + 7 * _channels(config) + 10 * config.expert_width
-    return FLOAT * rows * widths + 2 * layer_state_bytes(config, 0)[0]
+    """Beside `chunk_bytes`: the stream's gradient, attention's inputs and outputs, the experts' pools, a state."""
+    widths = (config.bank_size + 5) * config.width + 7 * head_channels(config) + 10 * config.expert_width
+    return FLOAT * rows * widths + 2 * layer_state_bytes(config, 0)
 
 
-def reverse_workspace_bytes(config: Config, chunk_rows: int, group_rows: int, capacity: int, native: bool) -> int:
+def reverse_workspace_bytes(config: Config, chunk_rows: int, group_rows: int, capacity: int, kernels: Kernels) -> int:
     """What XLA needs inside the largest stage of the reverse pass. A test holds this above its own figures too."""
-    mla, channels = config.mla, _channels(config)
-    keys, entry = GPU_KEY_BLOCK if chunk_rows > CHUNK_ROWS else KEY_BLOCK, mla.latent_size + mla.shared_key_size
-    attention = chunk_rows * mla.heads * (-(-capacity // keys) * (2 * entry + 3 * keys) + 6 * entry)
-    delta_rule = chunk_rows * channels * (32 if native else 32 + 4 * SCAN_CHUNK + config.kda.head_size // 4)
-    rowwise = group_rows * max(8 * _inner_size(config), 7 * (config.bank_size + 2) * config.width)
-    return FLOAT * (max(max(attention, delta_rule) + 16 * group_rows * channels, rowwise) + 8 * BAND_WEIGHTS)
+    attending = max(mixer.workspace(config, kernels, chunk_rows, capacity).reversing for mixer in mixers_in(config))
+    rowwise = group_rows * max(8 * inner_size(config), 7 * (config.bank_size + 2) * config.width)
+    return FLOAT * (max(attending + 16 * group_rows * head_channels(config), rowwise) + 8 * BAND_WEIGHTS)
 
 
-def _inner_size(config: Config) -> int:
+def inner_size(config: Config) -> int:
     """The widest product of the dense layer, the shared experts or a slice of the head."""
     shared = config.moe.inner_size * config.moe.shared_experts
     return max(config.dense_inner_size, shared, min(HEAD_ROWS, config.vocabulary))
 
 
-def _channels(config: Config) -> int:
-    return max(config.kda.heads * config.kda.head_size, config.mla.heads * config.mla.value_size)
+def head_channels(config: Config) -> int:
+    return max(math.prod(mixer.head_shape(config)) for mixer in mixers_in(config))

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kimi_k3.errors import K3Error
-from kimi_k3.kernels import PLAIN, is_native
-from kimi_k3.kernels.names import CUDA
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.machine.limits import HEADROOM
@@ -38,15 +36,9 @@ class Planner:
 
     def needs(self, work: Workload) -> Needs:
         config, settings = self.index.config, self.settings
-        fused = work.chunk_rows == 1 and settings.kernels != PLAIN
-        decoded = footprint.decoded_bytes(config) if settings.gpu and not fused else 0
-        workspace = footprint.workspace_bytes(config, work.chunk_rows)  # some arm of a study may be plain JAX's
-        if is_native(settings.kernels):
-            workspace = max(workspace, footprint.stacked_workspace_bytes(config, work.chunk_rows, work.top_k))
-        if settings.kernels == CUDA:
-            decoded = max(
-                decoded, footprint.cuda_workspace_bytes(config, work.chunk_rows, work.top_k, self.index.expert_capacity)
-            )
+        workspace = settings.backend.workspace_bytes(
+            config, work.chunk_rows, work.top_k, self.index.expert_capacity, bool(settings.gpu)
+        )
         is_movable = settings.runs_ahead and len(settings.devices) == 1 and work.chunk_rows > 1
         stream_bytes = footprint.stream_bytes(config, work.chunk_rows) * is_movable
         for_cpu = config.moe_layers if settings.cpu_share.shared and config.moe.shared_experts else ()
@@ -54,7 +46,7 @@ class Planner:
             process_bytes=settings.process_bytes + sum(self.reserved.values()),
             state_bytes=sum(footprint.state_bytes(config, capacity) for capacity in work.capacities) + work.held_bytes,
             result_bytes=work.result_bytes,
-            workspace_bytes=workspace + decoded,
+            workspace_bytes=workspace,
             chunk_bytes=footprint.chunk_bytes(config, work.chunk_rows, work.top_k, settings.parallel.count)
             + work.chunk_rows * work.row_bytes,
             chunks=work.chunks,
@@ -111,12 +103,14 @@ class Planner:
 def stacks_experts(plan: Plan, index: WeightIndex, settings: Settings) -> bool:
     """If one GPU has room for every expert, they are all loaded at once, unless they would have to be fetched."""
     config, gpu = index.config, plan.gpu
+    if not settings.backend.apply_stack:
+        return False
     if not (gpu and config.moe_layers and gpu.cache_slots == config.moe.experts) or index.fetch_bytes:
         return False
     # There must be room for a prompt too, or they would be dropped and loaded again for each request.
     prompt = Planner(index, settings).needs(Workload((), 1, settings.chunk_rows, config.moe.top_k))
     extra = prompt.workspace_bytes + prompt.chunk_bytes - gpu.needs.workspace_bytes - gpu.needs.chunk_bytes
-    return gpu.total_bytes + extra <= gpu.budget_bytes and settings.parallel.count == 1 and settings.kernels == CUDA
+    return gpu.total_bytes + extra <= gpu.budget_bytes and settings.parallel.count == 1
 
 
 def plan_tiers(needs: Needs, settings: Settings, spend: Spend = plan_memory) -> Plan:

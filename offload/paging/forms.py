@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kimi_k3.attention import AttentionWeights
 from kimi_k3.config import Config
-from kimi_k3.kda import KDAWeights
-from kimi_k3.kernels import Dense, Matrix, Window, with_kernels
+from kimi_k3.kernels import Dense, Kernels, Matrix, Window, with_kernels
 from kimi_k3.kernels.quantize import Rounding, rounding_for
 from kimi_k3.kernels.simulated import simulate
-from kimi_k3.model import AttentionWeights
+from kimi_k3.mixers import MIXERS
 from kimi_k3.moe import MoEWeights
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.disk.buffers import allocate, integers
 from kimi_k3.ops import MLPWeights
 
-TENSOR_CLASSES = ("kda", "mla", "dense", "shared", "latent", "head")
+TENSOR_CLASSES = (*MIXERS, "dense", "shared", "latent", "head")
 PIECE_WEIGHTS = 1 << 19
 
 Rounded = frozenset[tuple[str, str]]  # classes of tensors, each with the format that it is rounded to
@@ -37,7 +37,7 @@ def classes_in(config: Config, layer: int) -> list[str]:
     if layer == config.layers:
         return ["head"]
     routed = ["experts", *["shared"] * bool(config.moe.shared_experts), *["latent"] * bool(config.moe.latent_size)]
-    return ["kda" if layer in config.kda_layers else "mla", *(routed if layer in config.moe_layers else ["dense"])]
+    return [config.mixers[layer], *(routed if layer in config.moe_layers else ["dense"])]
 
 
 def formats_in(simulated: tuple[Simulated, ...], layer: int) -> dict[str, str]:
@@ -57,13 +57,15 @@ def simulated_expert(expert: Packed, name: str) -> Packed:
 class LeasedBlock:
     """A matrix is rounded when a run first needs that, to the bits that the stored copy has."""
 
-    def __init__(self, weights: Any, kernels: str, rounded: Rounded, layer: int) -> None:
+    def __init__(self, weights: Any, kernels: Kernels, rounded: Rounded, layer: int) -> None:
         """`kernels` and `rounded` describe `weights` as they were read."""
         self._weights, self._layer = weights, layer
         self._forms: dict[tuple[Any, ...], Any] = {(kernels, rounded, None): weights}
         self._matrices: dict[tuple[int, str], Matrix] = {}
 
-    def weights(self, kernels: str, rounded: Rounded, device: Any = None, simulated: tuple[Simulated, ...] = ()) -> Any:
+    def weights(
+        self, kernels: Kernels, rounded: Rounded, device: Any = None, simulated: tuple[Simulated, ...] = ()
+    ) -> Any:
         """For those kernels, with each class of tensors in its format, on `device` or the default one."""
         formats, imitated = dict(rounded), formats_in(simulated, self._layer)
 
@@ -94,7 +96,7 @@ def class_of(weights: Any, path: Any) -> str:
     """Of the matrix at that path in a block."""
     match weights:
         case AttentionWeights(mixer=mixer):
-            return "kda" if isinstance(mixer, KDAWeights) else "mla"
+            return mixer.name
         case MoEWeights():
             return path[0].name if path[0].name in ("router", "shared") else "latent"
         case MLPWeights():

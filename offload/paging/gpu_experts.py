@@ -60,16 +60,12 @@ class GPUExperts:
         assert stack
         self.stacks[layer] = stack
 
-    def count_hits(self, count: int) -> None:
-        self._traffic.expert_hits += count
-        self._traffic.expert_card_hits += count
-
     def send_early(self, layer: int, experts: Sequence[int]) -> None:
         """In decoding, start copying the experts that are in host memory even before `request`: the link is idle."""
         missed = (expert for expert in sorted(set(experts)) if expert not in self._cache[layer])
         held = ((expert, staged) for expert in missed if (staged := self.host.cached(layer, expert)))
         if layer not in self.stacks:
-            self._send(dict(islice(held, COPIES_AHEAD)), urgent=True)
+            self._send(dict(islice(held, COPIES_AHEAD)))
 
     def request(self, layer: int, wanted: Sequence[int], any_order: bool) -> None:
         cached = self._cache[layer]
@@ -77,7 +73,8 @@ class GPUExperts:
         self._recency = [] if layer in self.stacks else retain(list(cached), wanted, self._slots)
         for expert in cached.keys() - self._recency:
             del cached[expert]
-        self.count_hits(len(wanted) - len(missed))
+        self._traffic.expert_hits += len(wanted) - len(missed)
+        self._traffic.expert_card_hits += len(wanted) - len(missed)
         self._left, self._any_order, self._unsent = sorted(wanted), any_order, set(missed) - self._sent.keys()
         self._for_cpu_unread = {expert for expert in self._for_cpu if not self.host.cached(layer, expert)}
         self.host.request(layer, list(dict.fromkeys([*self._for_cpu, *missed])), any_order)
@@ -127,7 +124,6 @@ class GPUExperts:
 
     def stop(self) -> None:
         self._forget()
-        self._link.release()
         self.host.stop()
 
     def _forget(self) -> None:
@@ -147,7 +143,7 @@ class GPUExperts:
                 multiply(read)
         return bool(arrived)
 
-    def _send(self, experts: dict[int, Staged], urgent: bool = False) -> None:
+    def _send(self, experts: dict[int, Staged]) -> None:
         if experts:
-            self._sent.update(zip(experts, self._link.send_experts(list(experts.values()), urgent), strict=True))
+            self._sent.update(zip(experts, self._link.send_experts(list(experts.values())), strict=True))
             self._unsent -= experts.keys()

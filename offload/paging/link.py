@@ -8,12 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from kimi_k3.kernels.direct import HostExpert
+from kimi_k3.kernels import Kernels
+from kimi_k3.offload.backends.cpu import HostExpert
 from kimi_k3.offload.checkpoint.blocks import Block, Packed
 from kimi_k3.offload.disk.buffers import Buffer
 from kimi_k3.offload.machine.cuda import Driver
-from kimi_k3.offload.memory.plan import COPIES_AHEAD
-from kimi_k3.offload.paging.staging import StagingArea
 from kimi_k3.offload.paging.traffic import Traffic
 
 
@@ -32,12 +31,9 @@ class Staged:
 
 
 class Link:
-    def __init__(self, driver: Driver | None, traffic: Traffic, kernels: str, staged_bytes: int) -> None:
-        """`staged_bytes` is an expert's size if they may go through a staging area, and otherwise 0."""
-        self._staged_bytes = staged_bytes
-        self._staging: StagingArea | None = None
+    def __init__(self, driver: Driver | None, traffic: Traffic, kernels: Kernels) -> None:
         self._driver, self._traffic, self._kernels = driver, traffic, kernels
-        self._put = driver.put if driver else _put_private
+        self.put = driver.put if driver else _put_private
 
     def send(self, staged: Staged, reused: bool) -> Callable[[], Any]:
         """Start the copy of a block. If the buffer is about to be `reused`, finish it too.
@@ -46,25 +42,15 @@ class Link:
         returned function has given the weights waits for the copy, so call that late.
         """
         self._prepare(staged)
-        runs = self._put(staged.block.runs(staged.buffer))
+        runs = self.put(staged.block.runs(staged.buffer))
         return functools.partial(staged.block.from_runs, jax.block_until_ready(runs) if reused else runs, self._kernels)
 
-    def send_experts(self, experts: Sequence[Staged], urgent: bool = False) -> list[Packed]:
-        """Start the copies of several experts. Up to COPIES_AHEAD may be `urgent`: the GPU is waiting for them."""
+    def send_experts(self, experts: Sequence[Staged]) -> list[Packed]:
+        """Start the copies of several experts."""
         for staged in experts:
             self._prepare(staged)
-        put: Any = self._put
-        if urgent and self._driver and self._staged_bytes:
-            self._staging = self._staging or StagingArea(self._driver, COPIES_AHEAD, self._staged_bytes)
-            put = self._staging.copy
-        copies = put([staged.buffer[: staged.block.capacity] for staged in experts])
+        copies = self.put([staged.buffer[: staged.block.capacity] for staged in experts])
         return [staged.block.pack(copy, self._kernels) for staged, copy in zip(experts, copies, strict=True)]
-
-    def release(self) -> None:
-        """Give back the staging area."""
-        staging, self._staging = self._staging, None
-        if staging:
-            staging.wait()
 
     def _prepare(self, staged: Staged) -> None:
         if self._driver:

@@ -68,6 +68,9 @@ class Chunk:
     def wants(self, site: str, layer: int) -> bool:
         return site in self.capture or f"{site}@{layer}" in self.capture
 
+    def captured_in(self, layer: int) -> frozenset[str]:
+        return _sites_in(self.capture, layer)
+
     def unpadded(self, values: Any) -> NDArray[Any]:
         """A copy of its tokens' rows, on the host."""
         return np.asarray(values)[: len(self.ids)].copy()
@@ -75,6 +78,12 @@ class Chunk:
     def rows_within(self, other: "Chunk", values: Any) -> NDArray[Any]:
         """Its tokens' rows of `values`, which belong to another chunk that covers the same positions."""
         return np.asarray(values)[self.position - other.position :][: len(self.ids)]
+
+
+@functools.lru_cache(1024)
+def _sites_in(capture: frozenset[str], layer: int) -> frozenset[str]:
+    names = (name.partition("@") for name in capture)
+    return frozenset(site for site, _, where in names if where in ("", str(layer)))
 
 
 def edges(start: int, stop: int, step: int) -> list[int]:

@@ -1,44 +1,40 @@
-"""The values of a layer that a pass can return, by the names of their sites. Rows past a chunk's tokens are padding."""
+"""The values of a layer that a pass can return, by the names of their sites. Rows past a chunk's tokens are padding.
 
-from collections.abc import Callable
+Beside the model's sites there are some for our own studies:
+
+- `block_bank`: the embedding, and then the sums of the finished blocks.
+- `router_selection`: what the experts were ranked by.
+- `expert_norms`: of each chosen expert's weighted output.
+- `lookahead_ids`: this layer's choice for the previous layer's `mlp_in`.
+"""
+
 from typing import Any
 
 import numpy as np
 
-from kimi_k3.offload.runner.groups import Group, Member
+from kimi_k3.layer import Carry
+from kimi_k3.offload.runner.calls import GroupCall
+from kimi_k3.offload.runner.groups import Member
 
 Captures = dict[str, Any]
 
-# These are at hand when a layer ends, so capturing them changes no stage. Some are for our own studies alone.
-HELD: dict[str, Callable[[Group, Member], Any]] = {
-    "block_sum": lambda group, own: group.rows_of(own, group.stream.total),  # the running sum of this AttnRes block
-    "block_bank": lambda group, own: group.rows_of(own, group.stream.bank),  # the embedding, then the finished blocks
-    "mlp_in": lambda group, own: group.rows_of(own, group.mlp_in),
-    "router_selection": lambda _, own: own.routing and own.routing.scores.selection,
-    "expert_ids": lambda _, own: own.routing and own.routing.ids,
-    "expert_weights": lambda _, own: own.routing and own.routing.weights,
-    # Of each chosen expert's weighted output.
-    "expert_norms": lambda group, own: (
-        own.routing and group.rows_of(own, group.expert_norms)[:, : own.routing.ids.shape[1]]
-    ),
-    "lookahead_ids": lambda _, own: own.routing and own.lookahead_ids,  # this router's choice for the previous `mlp_in`
-}
 
-
-def capture(layer: int, group: Group, own: Member) -> Captures:
+def capture(call: GroupCall, member: Member, carry: Carry) -> Captures:
     """What a chunk asked for, without the sites that this layer lacks."""
-    if not own.chunk.capture:
+    if not member.chunk.capture:
         return {}
-    held = {site: get(group, own) for site, get in HELD.items() if own.chunk.wants(site, layer)}
-    seen = own_rows(layer, group, own, group.seen, own.seen)
-    return {site: value for site, value in held.items() if value is not None} | seen
+    held = {"block_sum": carry.stream.total, "block_bank": carry.stream.bank, "mlp_in": carry.mlp_in}
+    return members_part(call, member, held | call.visit().values, call.visit(member).values)
 
 
-def own_rows(layer: int, group: Group, own: Member, of_group: Captures, of_member: Captures) -> Captures:
-    """A member's part of what the stages gave for its whole group, and what they gave for it alone."""
-    wanted = {site: value for site, value in of_group.items() if own.chunk.wants(site, layer)}
-    if group.members[1:]:
-        wanted = {site: np.asarray(value)[own.start :][: own.rows] for site, value in wanted.items()}
-    if "expert_out" in wanted and own.routing:  # another member may have a larger k
-        wanted["expert_out"] = np.asarray(wanted["expert_out"])[:, : own.routing.ids.shape[1]]
-    return wanted | of_member
+def members_part(call: GroupCall, member: Member, of_group: Captures, of_member: Captures) -> Captures:
+    """What it asked for, of the values for its whole group and of those for it alone."""
+    part = {}
+    for site in member.chunk.captured_in(call.layer):
+        if site in of_member:
+            part[site] = of_member[site]
+        elif site in of_group:
+            part[site] = call.group.rows_of(member, of_group[site], axis=int(site == "block_bank"))
+            if site in ("expert_out", "expert_norms"):  # another member may have a larger k
+                part[site] = np.asarray(part[site])[:, : member.k_in(call.layer)]
+    return part

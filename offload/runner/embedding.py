@@ -8,19 +8,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 from numpy.typing import NDArray
 
-from kimi_k3.attnres import Stream
+from kimi_k3 import vision
+from kimi_k3.attnres import Stream, begin
 from kimi_k3.images import PlacedImage
+from kimi_k3.layer import Carry
 from kimi_k3.offload.checkpoint.blocks import Block
+from kimi_k3.offload.machine.compiled import Program, compiled
 from kimi_k3.offload.memory.footprint import padded_patches, pool_rows
 from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.source import LayerSource
-from kimi_k3.offload.runner import stages
+from kimi_k3.offload.runner.activations import Activations
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
+from kimi_k3.offload.runner.compiling import alone
 from kimi_k3.offload.runner.groups import Group
-from kimi_k3.offload.runner.offloading import STREAM, Activations
+
+embed_patches = Program(vision.embed)
+vision_block = Program(vision.block, static_argnames="config", donate_argnames="x")
+project = Program(vision.project, static_argnames="config")
 
 
 def embed(weights: LayerSource, groups: list[Group], activations: Activations) -> None:
@@ -39,7 +47,7 @@ def embed(weights: LayerSource, groups: list[Group], activations: Activations) -
                 embeddings[first - chunk.position : stop - chunk.position] = vectors[first - start : stop - start]
         return embeddings
 
-    for group in activations.visit(groups, writes=STREAM):
+    for group in activations.visit(groups):
         if table is None or any(member.chunk.images for member in group.members):
             embeddings: Any = group.stack(vectors_of(member.chunk) for member in group.members)
             embeddings = jax.device_put(embeddings, group.device) if group.device else embeddings
@@ -47,20 +55,25 @@ def embed(weights: LayerSource, groups: list[Group], activations: Activations) -
             places = np.full(group.rows, len(table), np.int32)
             for member in group.members:
                 places[member.tokens] = np.searchsorted(tokens, member.chunk.ids)
-            embeddings = stages.look_up(table, places, group.spec.dtype)
-        group.stream = stages.begin(config, embeddings, group.kernels)
+            embeddings = look_up(table, places, group.spec.dtype)
+        activations.put(group, Carry(alone(begin, config, embeddings, group.kernels)))
+
+
+@compiled(static_argnames="dtype")
+def look_up(table: Float[Array, "tokens width"], places: Int[Array, "rows"], dtype: Any) -> Float[Array, "rows width"]:
+    """A place past the end gives zeros."""
+    return table.at[places].get(mode="fill", fill_value=0).astype(dtype)
 
 
 def restore(groups: list[Group], activations: Activations, layer: int, saved: Callable[[Chunk], Captures]) -> None:
     """Go on from what the layer before captured of each chunk: `block_sum`, `block_bank` and perhaps `mlp_in`."""
-    with_input = bool(groups) and groups[0].captures("lookahead_ids")
-    for group in activations.visit(groups, writes=(*STREAM, *["mlp_in"] * with_input)):
-        values = [saved(member.chunk) for member in group.members]
+    for group in activations.visit(groups):
+        by_member = [saved(member.chunk) for member in group.members]
         with jax.default_device(group.device) if group.device else contextlib.nullcontext():
             # Each is copied, so that it can be donated and is placed as a fresh one is.
-            arrays = {site: jnp.array(_stacked(group, [own[site] for own in values])) for site in values[0]}
-            group.stream = Stream(arrays["block_sum"], arrays["block_bank"], jnp.int32(layer), group.kernels)
-        group.mlp_in = arrays.get("mlp_in")
+            arrays = {site: jnp.array(_stacked(group, [values[site] for values in by_member])) for site in by_member[0]}
+            stream = Stream(arrays["block_sum"], arrays["block_bank"], jnp.int32(layer), group.kernels)
+        activations.put(group, Carry(stream, arrays.get("mlp_in")))
 
 
 def _stacked(group: Group, arrays: list[Any]) -> Any:
@@ -74,26 +87,26 @@ def encode_images(
 ) -> dict[str, NDArray[np.float32]]:
     """Each distinct image's vectors, by its digest, from one read of the tower. It runs in float32."""
     distinct = {placed.image.digest: placed for placed in images}
-    vision = next(iter(distinct.values())).vision
-    blocks, grids = source.index.tower(vision), {key: placed.image.grid(vision) for key, placed in distinct.items()}
-    bind = partial(Block.bind, kernels=source.settings.kernels)
+    sizes = next(iter(distinct.values())).vision
+    blocks, grids = source.index.tower(sizes), {key: placed.image.grid(sizes) for key, placed in distinct.items()}
+    bind = partial(Block.bind, kernels=source.settings.backend.kernels)
     tower = Backbone(blocks, source.reader, source.traffic, bind, max(block.capacity for block in blocks))
     tower.begin_pass(range(len(blocks)), again=False)
     x: dict[str, jax.Array] = {}
     try:
         for number in range(len(blocks)):
-            report(max(0, min(number - 1, vision.layers - 1)))
+            report(max(0, min(number - 1, sizes.layers - 1)))
             with tower.take(number) as weights:
                 for key, placed in distinct.items():
                     grid = np.array(grids[key], np.int32)
                     if number == 0:
-                        pixels = placed.image.patches(vision)
+                        pixels = placed.image.patches(sizes)
                         padding = padded_patches(len(pixels)) - len(pixels)
-                        x[key] = stages.embed_patches(weights, np.pad(pixels, ((0, padding), (0, 0))), grid)
+                        x[key] = embed_patches(weights, np.pad(pixels, ((0, padding), (0, 0))), grid)
                     else:
-                        stage = stages.vision_block if number <= vision.layers else stages.project
-                        x[key] = stage(vision, weights, x[key], grid)
+                        stage = vision_block if number <= sizes.layers else project
+                        x[key] = stage(sizes, weights, x[key], grid)
                     x[key].block_until_ready()
     finally:
         tower.stop()
-    return {key: np.asarray(x.pop(key))[: placed.image.tokens(vision)].copy() for key, placed in distinct.items()}
+    return {key: np.asarray(x.pop(key))[: placed.image.tokens(sizes)].copy() for key, placed in distinct.items()}

@@ -1,135 +1,184 @@
 """Choosing each token's experts on the device, and reading the choices back to the host."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jax.tree_util import register_dataclass
+from jaxtyping import Array, Float, Int
 
+from kimi_k3 import router
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
-from kimi_k3.kernels import PLAIN
+from kimi_k3.kernels.formats import STATIC
 from kimi_k3.offload.disk.buffers import integers
-from kimi_k3.offload.paging.forms import LeasedBlock, formats_in
-from kimi_k3.offload.paging.source import LayerSource
-from kimi_k3.offload.runner import stages
+from kimi_k3.offload.machine.compiled import compiled
 from kimi_k3.offload.runner.batch import Chunk
-from kimi_k3.offload.runner.experts.routes import Route
-from kimi_k3.offload.runner.groups import Group, Member
-from kimi_k3.offload.runner.hooks import STAGE_SITES, at_sites
+from kimi_k3.offload.runner.calls import GroupCall
+from kimi_k3.offload.runner.compiling import alone
+from kimi_k3.offload.runner.groups import Member
 from kimi_k3.offload.runner.spec import FrozenPolicy
-from kimi_k3.router import RouterWeights, Routing, TopK
+from kimi_k3.router import ROUTER_SITES, Policy, RouterWeights, Routes, Routing, TopK, router_logits, weigh
+from kimi_k3.sites import NO_SITES, At, Sites
+from kimi_k3.stages import Call, stage
 
-PREFETCHED_SHARE = 3 / 8  # of a token's experts; the next router's later choices are more often wrong than right
-MEMBERS_SITES = (*STAGE_SITES["choose"], "router_selection", "expert_norms", "lookahead_ids", "expert_out")
+# A chunk that captures or edits one of these is routed by itself, and its routes come to the host.
+MEMBERS_SITES = (*ROUTER_SITES, "router_selection", "expert_norms", "lookahead_ids", "expert_out")
+
+Fetch = Callable[[list[Any]], list[Any]]
 
 
-def route(config: Config, layer: int, block: LeasedBlock, groups: Iterable[Group]) -> None:
-    """Give each group a `choice`, or else each of its members a `routing`."""
-    chosen: dict[Chunk, Routing] = {}
-    for group in groups:
-        router = group.weights(block).router
-        group.forget_routes()
-        if policy := common_policy(config, layer, group):
-            arguments = group.mlp_in, group.live_rows, group.rows if group.is_decoding else 1
-            group.router_logits, group.choice = stages.route(config, policy, router, *arguments)
-            continue
-        group.router_logits = stages.router_logits(router, group.mlp_in)
-        earlier = None if group.previous_mlp_in is None else stages.router_logits(router, group.previous_mlp_in)
-        for member in group.live:
-            chunk, stage = member.chunk, at_sites(stages.choose, layer, group, member)
-            member.routing = stage(config, *choice_arguments(layer, router, group.router_logits, member))
+@register_dataclass
+@dataclass(frozen=True)
+class WholeGroup:
+    """The router of a group whose chunks have one top-k, which treats each row by itself."""
+
+    live: Int[Array, "rows"]  # the other rows get weights of 0
+    policy: TopK = field(metadata=STATIC)
+    chunks: int = field(metadata=STATIC)  # which are equally long
+
+    def __call__(self, call: Call, config: Config, weights: RouterWeights, x: Array) -> Routes:
+        return call(route, config, self, weights, x)
+
+
+@stage()
+def route(config: Config, group: WholeGroup, weights: RouterWeights, x: Float[Array, "rows width"]) -> Routes:
+    """Each chunk is weighed by itself, since XLA's sums follow an array's shape."""
+    apart = jax.lax.optimization_barrier
+    logits = apart(router_logits(weights, x))
+    routing = router.choose(config, group.policy, weights.bias, logits, At(0, group.live, group.live))
+    affinities, ids = (jnp.split(array, group.chunks) for array in apart((routing.scores.affinity, routing.ids)))
+    weighed = [
+        apart(weigh(config, replace(routing.scores, affinity=affinity), chosen))
+        for affinity, chosen in zip(affinities, ids, strict=True)
+    ]
+    return Routes(routing.ids, jnp.where(group.live[:, None], jnp.concatenate(weighed), 0), logits)
+
+
+def whole_group(config: Config, call: GroupCall) -> WholeGroup | None:
+    """None if the members must be routed one by one. A softmax's sum would follow the group's shape."""
+    group = call.group
+    policy, *others = {member.chunk.sequence.spec.policy_in(call.layer) for member in call.live}
+    if others or not isinstance(policy, TopK) or config.moe.softmax or not group.backend.is_tuned:
+        return None
+    is_one_whole_chunk = len(group.members) == 1 and group.rows == group.members[0].chunk.rows
+    if not (group.is_decoding or is_one_whole_chunk) or any(map(call.touches, MEMBERS_SITES)):
+        return None
+    return WholeGroup(group.flags_of(call.live), policy, group.rows if group.is_decoding else 1)
+
+
+class Unread(NamedTuple):
+    """What each member's policy has chosen. `read_routes` makes it the group's `Routes`, on the host."""
+
+    routings: list[Routing]
+    logits: Float[Array, "rows experts"]
+
+
+class EachMember(NamedTuple):
+    """The router of any group. It notes the values of MEMBERS_SITES."""
+
+    previous_mlp_in: Any  # for `lookahead_ids`
+    lent: dict[Chunk, Routing | None]  # the layer's choices for the chunks whose experts some other chunk takes
+
+    def __call__(self, call: Any, config: Config, weights: RouterWeights, x: Array) -> Any:
+        logits = call(router_logits, weights, x)
+        earlier = None if self.previous_mlp_in is None else call(router_logits, weights, self.previous_mlp_in)
+        routings = []
+        for member in call.live:
+            chunk = member.chunk
+            routing = call.run(choose, config, *choice_arguments(call.layer, weights, logits, member), member=member)
             if chunk.routes_from:
-                member.routing = _replay(config, chunk, member.routing, chosen[chunk.routes_from])
+                routing = _replay(config, chunk, routing, self.lent[chunk.routes_from])
+            if chunk in self.lent:
+                self.lent[chunk] = routing
+            routings.append(routing)
+            noted = call.visit(member).values
+            noted.update(
+                router_selection=routing.scores.selection, expert_ids=routing.ids, expert_weights=routing.weights
+            )
             if earlier is not None:
-                member.lookahead_ids = _choose(config, layer, router, earlier, member).ids
-            chosen[chunk] = member.routing
+                noted["lookahead_ids"] = guess(config, call.layer, weights, earlier, member)
+        return Unread(routings, logits)
 
 
-def count_choices(layer: int, groups: list[Group]) -> int:
-    """How many choices top-k will make among all the experts. Another policy may keep to a few of them.
-
-    With a share for the CPU this is 0, since where an expert goes then depends on the routes.
-    """
-    if any(group.cpu for group in groups):
-        return 0
-    chunks = (member.chunk for group in groups for member in group.live)
-    return sum(len(c.ids) * (own.k or 0) for c in chunks if isinstance(own := c.sequence.spec.policy_in(layer), TopK))
-
-
-def prefetch(weights: LayerSource, layer: int, groups: list[Group]) -> None:
-    """In decoding, ask a layer's router about the previous layer's input, and start reading its best choices."""
-    if not all(group.is_decoding for group in groups) or not (router := weights.router_for_prefetch(layer)):
-        return
-    likely: list[Array] = []
-    for group in groups:
-        logits = stages.router_logits(router, group.mlp_in)
-        likely += (_choose(weights.config, layer, router, logits, member).ids for member in group.live)
-    best = (ids[0, : max(1, round(PREFETCHED_SHARE * ids.size))].tolist() for ids in jax.device_get(likely))
-    weights.prefetch(layer, list(dict.fromkeys(expert for experts in best for expert in experts)))
+@stage(sites=ROUTER_SITES, static=["policy", "rows"])
+def choose(
+    config: Config,
+    policy: Policy,
+    rows: int,
+    bias: Float[Array, "experts"],
+    place: Int[Array, "2"],
+    at: At,
+    logits: Float[Array, "all experts"],
+    sites: Sites = NO_SITES,
+) -> Routing:
+    """A policy sees one chunk, with all its padding, wherever in its group the chunk's `place` is."""
+    start, tokens = place
+    order = jnp.arange(rows)
+    of_chunk = logits.at[jnp.where(order < tokens, start + order, len(logits))].get(mode="fill", fill_value=0)
+    routing = router.choose(config, policy, bias, of_chunk, at, sites)
+    return replace(routing, scores=replace(routing.scores, tokens=None, positions=None))  # so that none need be sent
 
 
-def read_routes(config: Config, layer: int, group: Group, fetch: Callable[[list[Any]], list[Any]]) -> list[Route]:
-    """The group's route. For `expert_out`, each of its k places then goes again by itself, with a weight of 1."""
-    ids, weights = (own[: group.members[-1].tokens.stop] for own in _read(config, group, fetch))
-    kind = group.spec.dtype.name, group.kernels, group.is_decoding, group.captures("expert_norms")
-    route = Route(
-        ids, weights, group.rows, *kind, formats_in(group.spec.simulated, layer).get("experts", ""), group.choice
-    )
-    if not group.touches("expert_out", layer):
-        return [route]
-    ones = np.zeros_like(weights)
-    for member in group.live:
-        ones[member.tokens, : group.k_of(member)] = member.chunk.wants("expert_out", layer) or bool(group.spec.edits)
-    alone = route._replace(with_norms=False, on_device=None)
-    return [route, *(alone._replace(ids=ids[:, [n]], weights=ones[:, [n]]) for n in range(ones.shape[1]))]
+def choice_arguments(layer: int, weights: RouterWeights, logits: Any, member: Member) -> tuple[Any, ...]:
+    """Those of `choose`, after the config."""
+    chunk = member.chunk
+    place = integers((member.start, len(chunk.ids)))
+    return chunk.sequence.spec.policy_in(layer), chunk.rows, weights.bias, place, chunk.at(integers(layer)), logits
 
 
-def choice_arguments(layer: int, router: RouterWeights, logits: Any, member: Member) -> tuple[Any, ...]:
-    chunk, policy = member.chunk, member.chunk.sequence.spec.policy_in(layer)
-    return policy, router.bias, logits, member.place, chunk.rows, chunk.at(integers(layer))
+def guess(config: Config, layer: int, weights: RouterWeights, logits: Array, member: Member) -> Int[Array, "rows k"]:
+    """The experts that a member would choose for these logits. No edit sees them."""
+    return alone(choose, config, *choice_arguments(layer, weights, logits, member)).ids
 
 
-def common_policy(config: Config, layer: int, group: Group) -> TopK | None:
-    """Top-k treats each row by itself, so one call can serve a whole group. A softmax's sum would follow its shape."""
-    policy, *others = {member.chunk.sequence.spec.policy_in(layer) for member in group.live}
-    if others or group.lends_routes or group.kernels == PLAIN or config.moe.softmax or not isinstance(policy, TopK):
-        return None
-    if not group.is_decoding and (group.members[1:] or group.rows != group.members[0].chunk.rows):
-        return None
-    return None if group.has_hooks and any(group.touches(site, layer) for site in MEMBERS_SITES) else policy
-
-
-def _read(config: Config, group: Group, fetch: Callable[[list[Any]], list[Any]]) -> list[Any]:
-    """Ids and weights. Padding, and places past a member's own k, have a weight of 0."""
-    if group.choice:
-        return fetch(list(group.choice))
-    routings = [member.routing for member in group.live if member.routing]
-    values = fetch([array for routing in routings for array in (routing.ids, routing.weights)])
-    shape = group.rows, max(map(group.k_of, group.live))
-    ids, weights = np.zeros(shape, np.int32), np.zeros(shape, np.result_type(np.float32, group.spec.dtype))
-    for member, routing, *own in zip(group.live, routings, values[::2], values[1::2], strict=True):
-        own_ids, own_weights = (array[: len(member.chunk.ids)] for array in own)
-        if not 0 <= own_ids.min() <= own_ids.max() < config.moe.experts:
+def read_routes(config: Config, call: GroupCall, routes: Routes | Unread, fetch: Fetch) -> Routes:
+    """With the ids and weights on the host. Padding, and places past a member's own k, have a weight of 0."""
+    if isinstance(routes, Routes):
+        ids, weights = fetch([routes.ids, routes.weights])
+        return Routes(ids, weights, routes.logits)
+    fetched = iter(fetch([array for routing in routes.routings for array in (routing.ids, routing.weights)]))
+    shape = call.group.rows, max(routing.ids.shape[1] for routing in routes.routings)
+    ids = np.zeros(shape, np.int32)
+    weights = np.zeros(shape, np.result_type(np.float32, call.group.spec.dtype))
+    for member, routing in zip(call.live, routes.routings, strict=True):
+        chosen = next(fetched)[: len(member.chunk.ids)]
+        weighed = next(fetched)[: len(member.chunk.ids)]
+        if not 0 <= chosen.min() <= chosen.max() < config.moe.experts:
             raise K3Error(f"A routing policy or an edit chose an expert outside 0 to {config.moe.experts - 1}.")
-        if not np.isfinite(own_weights).all() and np.isfinite(routing.scores.affinity).all():
+        if not np.isfinite(weighed).all() and np.isfinite(routing.scores.affinity).all():
             raise K3Error("A routing policy gave a weight that is NaN or infinite.")
-        place = member.tokens, slice(own_ids.shape[1])
-        ids[place], weights[place] = own_ids, own_weights
-    return [ids, weights]
+        ids[member.tokens, : chosen.shape[1]] = chosen
+        weights[member.tokens, : chosen.shape[1]] = weighed
+    return Routes(ids, weights, routes.logits)
 
 
-def _choose(config: Config, layer: int, router: RouterWeights, logits: Array, member: Member) -> Routing:
-    return stages.choose(config, *choice_arguments(layer, router, logits, member))
-
-
-def _replay(config: Config, chunk: Chunk, own: Routing, other: Routing) -> Routing:
+def _replay(config: Config, chunk: Chunk, routing: Routing, lent: Routing | None) -> Routing:
     def theirs(values: Array) -> np.ndarray:
         assert chunk.routes_from
         return np.pad(chunk.rows_within(chunk.routes_from, values), ((0, chunk.rows - len(chunk.ids)), (0, 0)))
 
-    replayed = stages.replay(config, own, theirs(other.ids))
+    assert lent, "a chunk comes after the one whose experts it takes"
+    replayed = replay(config, routing, theirs(lent.ids))
     if not isinstance(chunk.sequence.spec.policy, FrozenPolicy):
         return replayed
-    return stages.reweigh(config, replayed, theirs(other.weights), theirs(other.scores.affinity))
+    return reweigh(config, replayed, theirs(lent.weights), theirs(lent.scores.affinity))
+
+
+@compiled(static_argnames="config")
+def replay(config: Config, routing: Routing, ids: Int[Array, "rows k"]) -> Routing:
+    """Another sequence's choice of experts, weighted by this one's scores."""
+    return Routing(ids, weigh(config, routing.scores, ids), routing.scores)
+
+
+@compiled(static_argnames="config")
+def reweigh(
+    config: Config, routing: Routing, weights: Float[Array, "rows k"], affinity: Float[Array, "rows experts"]
+) -> Routing:
+    """After `replay`, for a policy with weights of its own: the other sequence's, changed as the scores have."""
+    theirs = replace(routing.scores, affinity=affinity)
+    new, old = (weigh(config, scores, routing.ids, weights != 0) for scores in (routing.scores, theirs))
+    return replace(routing, weights=jnp.where(old != 0, weights * (new / old), 0).astype(routing.weights.dtype))

@@ -11,22 +11,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.images import PlacedImage
-from kimi_k3.kernels.names import CUDA, for_decoding
+from kimi_k3.model import unembed
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.memory.planner import Planner
 from kimi_k3.offload.paging.forms import Rounded
+from kimi_k3.offload.paging.gpu_source import GPUSource
+from kimi_k3.offload.paging.host_source import HostSource
 from kimi_k3.offload.paging.source import LayerSource
-from kimi_k3.offload.runner import embedding, stages
+from kimi_k3.offload.runner import embedding
+from kimi_k3.offload.runner.activations import Activations, OffloadedActivations
+from kimi_k3.offload.runner.attention import compile_ahead
 from kimi_k3.offload.runner.batch import Chunk
+from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.captures import Captures
+from kimi_k3.offload.runner.compiling import alone
+from kimi_k3.offload.runner.context import Context, MakeCall
 from kimi_k3.offload.runner.finite_check import FiniteCheck
 from kimi_k3.offload.runner.groups import grouped
-from kimi_k3.offload.runner.layer import Context, runs_ahead
+from kimi_k3.offload.runner.layer import runs_ahead
 from kimi_k3.offload.runner.loop import Pass
-from kimi_k3.offload.runner.offloading import Activations, OffloadedActivations
 from kimi_k3.offload.runner.programs import Programs
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.runner.states import SequenceState, StateStore
@@ -34,8 +40,11 @@ from kimi_k3.offload.runner.states import SequenceState, StateStore
 
 class Runner:
     def __init__(self, index: WeightIndex, settings: Settings, rounded: Rounded, terminal: Terminal) -> None:
-        self.config, self.settings, self.terminal = index.config, settings, terminal
-        self.planner, self.weights = Planner(index, settings), LayerSource(index, settings, rounded)
+        self.config = index.config
+        self.settings = settings
+        self.terminal = terminal
+        self.planner = Planner(index, settings)
+        self.weights: LayerSource = (GPUSource if settings.gpu else HostSource)(index, settings, rounded)
         self.traffic = self.weights.traffic
         self._compiled: set[np.dtype[Any]] = set()
         self._compiler = ThreadPoolExecutor(1, "kimi-k3-compile")
@@ -67,6 +76,7 @@ class Runner:
         again: bool = False,
         data_parallel: bool = False,
         resume: tuple[int, Callable[[Chunk], Captures]] | None = None,
+        make_call: MakeCall = GroupCall,
     ) -> Iterator[Pass]:
         """One pass over the chunks, in their order. The caller iterates its `logits` to their end.
 
@@ -76,9 +86,11 @@ class Runner:
         self.programs.make_room(key for owner in {chunk.sequence for chunk in chunks} for key in owner.spec.programs)
         with self.working(), self.terminal.task(task, self.config.layers) as report:
             first_layer = resume[0] if resume else 0
-            groups, activations = list(grouped(chunks)), self._activations()
+            groups = list(grouped(chunks))
+            with_head = any(chunk.logit_rows for chunk in chunks)
             with_shared = data_parallel or not all(group.cpu.shared for group in groups)
-            self.weights.begin_pass(first_layer, any(chunk.logit_rows for chunk in chunks), again, with_shared)
+            self.weights.begin_pass(first_layer, with_head, again, with_shared)
+            activations = self._activations()
             if resume:
                 embedding.restore(groups, activations, *resume)
             else:
@@ -86,14 +98,15 @@ class Runner:
             # In decoding, waiting after each layer would leave the cores, or the link to a GPU, idle.
             deferred = runs_ahead(self.weights, groups) and all(group.is_decoding for group in groups)
             check = FiniteCheck(self.config.layers, deferred, self.settings.fetch)
-            yield Pass(Context(self.weights, states, activations, check, data_parallel), groups, first_layer, report)
+            context = Context(self.weights, states, activations, check, make_call, data_parallel, stack_hits=[])
+            yield Pass(context, groups, first_layer, report)
             check.settle()
-            self.weights.end_pass()
+            self.weights.count_stack_hits(context.stack_hits)
         if not data_parallel and self.settings.hosts.count > 1:  # or they could go on from different tokens
-            digests = [zlib.crc32(np.asarray(group.stream.total).tobytes()) for group in groups]
+            digests = [zlib.crc32(np.asarray(activations[group].stream.total).tobytes()) for group in groups]
             self.settings.hosts.agree({"their arithmetic, so their processors are not alike": digests})
         self.traffic.passes += 1
-        groups.clear()
+        activations.clear()
 
     def unembed(self, vectors: NDArray[np.float32], spec: RunSpec) -> Iterator[tuple[int, int, NDArray[np.float32]]]:
         """The head's logits for any vectors, in pieces: each with its first row and its first token."""
@@ -103,9 +116,10 @@ class Runner:
             for number, first_token in enumerate(self.weights.index.head_starts):
                 with self.weights.head(number) as block:
                     for top in range(0, len(vectors), rows):
-                        own, head = vectors[top : top + rows], block.weights(spec.kernels, spec.rounded)
-                        padded = np.pad(own, ((0, rows - len(own)), (0, 0)))
-                        yield top, first_token, np.asarray(stages.unembed(head, padded))[: len(own)]
+                        piece = vectors[top : top + rows]
+                        padded = np.pad(piece, ((0, rows - len(piece)), (0, 0)))
+                        logits = alone(unembed, block.weights(spec.backend.kernels, spec.rounded), padded)
+                        yield top, first_token, np.asarray(logits)[: len(piece)]
 
     def encode_images(self, images: list[PlacedImage]) -> dict[str, NDArray[np.float32]]:
         """Each image's vectors, by its digest."""
@@ -116,24 +130,14 @@ class Runner:
 
     def compile_decoding(self, state: SequenceState, dtype: np.dtype[Any]) -> None:
         """Compile attention for one row, which takes the longest, on another thread while the prompt is read."""
-        if dtype in self._compiled or self.settings.kernels == CUDA:  # which has other stages
+        if dtype in self._compiled or self.settings.backend.joins_stages:  # whose programs follow the batch
             return
         self._compiled.add(dtype)
-        config, settings, kernels = self.config, self.settings, for_decoding(self.settings.kernels)
-
-        def compile_one(weights: Any, outline: Any) -> None:
-            with jax.default_device(settings.device):
-                stream = stages.begin.eval_shape(config, jax.ShapeDtypeStruct((1, config.width), dtype), kernels)
-                _, projected, heads = stages.before_attention.eval_shape(config, weights, stream)
-                place = jax.ShapeDtypeStruct((2,), np.int32)
-                stages.before_attention.lower(config, weights, stream).compile()
-                stages.attend.lower(config, weights.mixer, projected, place, 1, heads, outline).compile()
-                stages.after_attention.lower(config, weights, stream, heads).compile()
-
-        for layer in {type(own): layer for layer, own in enumerate(state.layers)}.values():
+        kernels = self.settings.backend.decoding_kernels
+        for layer in {mixer: layer for layer, mixer in enumerate(self.config.mixers)}.values():
             outline = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), state.layers[layer])
-            weights = self.weights.index.backbone[2 * layer].outline(kernels, bool(settings.gpu))
-            self._compiler.submit(compile_one, weights, outline)
+            weights = self.weights.index.backbone[2 * layer].outline(kernels, bool(self.settings.gpu))
+            self._compiler.submit(compile_ahead, self.config, weights, outline, dtype, self.settings.device)
 
     def close(self) -> None:
         self.weights.close()

@@ -13,12 +13,13 @@ from kimi_k3.captures import Wanted
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.fingerprint import fingerprint
+from kimi_k3.offload.machine.compiled import compiled
 from kimi_k3.offload.memory.footprint import FLOAT, capacity_for
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.programs import note_program
 from kimi_k3.offload.runner.spec import RunSpec
-from kimi_k3.offload.runner.stages import stage
-from kimi_k3.sites import INTEGER, READ_ONLY, At, shape_of
+from kimi_k3.site_table import shape_of
+from kimi_k3.sites import INTEGER, READ_ONLY, At
 from kimi_k3.symbolic.inputs import Inputs
 from kimi_k3.traced import Program, SiteFunction, Traced, digest_of_all, programs_in
 
@@ -128,7 +129,7 @@ def edit_bytes(config: Config, spec: RunSpec) -> int:
     return FLOAT * COPIES["expert_out"] * spec.top_k * config.expert_width if "expert_out" in spec.edits.sites else 0
 
 
-@stage
+@compiled()
 def _reduce(function: Traced, value: Array, rows: Int[Array, "rows"], at: At) -> Array:
     taken = value[rows]
     return function(taken.astype(jnp.float32) if taken.dtype == jnp.bfloat16 else taken, at)

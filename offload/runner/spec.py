@@ -14,8 +14,9 @@ from kimi_k3.config import Config
 from kimi_k3.edits import CURE, ByLayer, Edit, Edits, listed, site_edits, trace_site_edits, users_functions
 from kimi_k3.errors import K3Error
 from kimi_k3.fingerprint import fingerprint
-from kimi_k3.kernels import PLAIN, is_native
 from kimi_k3.kernels.quantize import ROUNDINGS
+from kimi_k3.offload.backends import are_alike
+from kimi_k3.offload.machine.backend import Backend
 from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
 from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Rounded, Simulated
 from kimi_k3.offload.runner.policy_checks import checked_for_decoding, lower_policy, require_per_token_on
@@ -60,8 +61,7 @@ class Variant:
 
     def continues(self, earlier: "Variant") -> bool:
         """Whether it may go on from what another saved. The CPU's instruction sets may stand for each other."""
-        alike = is_native(self.kernels) and is_native(earlier.kernels)
-        kernels = self.kernels if alike else earlier.kernels
+        kernels = self.kernels if are_alike(self.kernels, earlier.kernels) else earlier.kernels
         return self == replace(earlier, kernels=kernels, policy=self.policy, edits=self.edits)
 
 
@@ -122,7 +122,7 @@ class FrozenEdits:
 class RunSpec:
     numerics: str  # one of NUMERICS, or "float64"
     rounded: Rounded
-    kernels: str
+    backend: Backend
     policy: TopK | FrozenPolicy
     edits: FrozenEdits = FrozenEdits()
     simulated: tuple[Simulated, ...] = ()
@@ -164,7 +164,7 @@ class RunSpec:
     @property
     def cpu_in_decoding(self) -> CPUShare:
         """Plain JAX and simulated formats stay on the GPU."""
-        return NO_SHARE if self.kernels == PLAIN or self.simulated else self.cpu
+        return self.cpu if self.backend.is_tuned and not self.simulated else NO_SHARE
 
     @property
     def formats(self) -> list[str]:
@@ -189,7 +189,7 @@ class RunSpec:
         return RunSpec(
             self.numerics if numerics is None else require_choice("numerics", numerics, NUMERICS),
             self.rounded if backbone is None else BACKBONES[require_choice("backbone", backbone, BACKBONES)],
-            self.kernels,
+            self.backend,
             self.policy if top_k is None else TopK(TopK(top_k).count(config)),
             self.edits,
             self.simulated,
@@ -255,13 +255,13 @@ class RunSpec:
         name, digest = (self.policy.name, self.policy.digest) if isinstance(self.policy, FrozenPolicy) else ("", "")
         sites = ", ".join(dict.fromkeys(edit.site for edit in self.edits.given))
         both = digest_of(digest + self.edits.digest) if name or sites else ""
-        form = self.numerics, self.backbone, self.top_k, self.kernels, platform, released
+        form = self.numerics, self.backbone, self.top_k, self.backend.name, platform, released
         quantized = (f"{own.kind}:{own.format}@{layer_ranges(sorted(own.layers), '+')}" for own in self.simulated)
         return Variant(*form, name, sites, both, ", ".join(quantized), str(self.cpu_in_decoding))
 
 
-def released_spec(config: Config, kernels: str) -> RunSpec:
-    return RunSpec("exact", BACKBONES["original"], kernels, TopK(config.moe.top_k))
+def released_spec(config: Config, backend: Backend) -> RunSpec:
+    return RunSpec("exact", BACKBONES["original"], backend, TopK(config.moe.top_k))
 
 
 def require_choice(name: str, value: str, choices: Any) -> str:

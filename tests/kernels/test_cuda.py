@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from matrices import FORMATS, assert_same_product, random_matrix, random_rows
 
-from kimi_k3 import attnres, kda, mla
+from kimi_k3 import attnres
 from kimi_k3.experiments.bench.synthetic import K3
-from kimi_k3.kernels import MXFP4, Dense, backend, choose_kernels, matmul, with_kernels
+from kimi_k3.kernels import MXFP4, Dense, choose_kernels, matmul, with_kernels
 from kimi_k3.kernels.cuda import attention, products, rows, sorting, tiles
 from kimi_k3.kernels.formats import dequantize
 from kimi_k3.kernels.names import CUDA, CUDA_DECODING
+from kimi_k3.mixers import kda, mla
 from kimi_k3.ops import rms_norm
 
 pytest.importorskip(tiles.TRITON)

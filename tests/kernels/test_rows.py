@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from matrices import assert_same_product, random_matrix
 
-from kimi_k3 import attnres, kda, mla, moe
+from kimi_k3 import attnres, moe
 from kimi_k3.experiments.bench.synthetic import K3
 from kimi_k3.kernels import Window, cpu, library
+from kimi_k3.mixers import kda, mla
 from kimi_k3.ops import MLPWeights, rms_norm
 
 KERNELS = library.instruction_sets()[0]

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from tiny import close
 
-from kimi_k3.kda import Terms, chunked, delta_rule, recurrent, with_length
 from kimi_k3.kernels import library
+from kimi_k3.mixers.kda import Terms, chunked, delta_rule, recurrent, with_length
 
 
 def unit(x):

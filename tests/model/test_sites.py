@@ -8,7 +8,7 @@ from tiny import K3, close, expected, ids
 from kimi_k3 import Capture, Edit, K3Error, TopK, forward, init_state, route
 from kimi_k3.kernels import matmul
 from kimi_k3.offload import load_prompt, load_weights
-from kimi_k3.sites import parse_site, shape_of
+from kimi_k3.site_table import parse_site, shape_of
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 CONFIG, WEIGHTS = in_memory()

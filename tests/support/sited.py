@@ -9,7 +9,7 @@ from tiny import DATA
 
 from kimi_k3 import Edit, forward
 from kimi_k3.offload import load_weights
-from kimi_k3.sites import site_table
+from kimi_k3.site_table import site_table
 
 
 @functools.cache

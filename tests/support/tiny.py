@@ -18,6 +18,7 @@ from safetensors.numpy import load_file, save_file
 from kimi_k3.kernels.cuda import tiles
 from kimi_k3.offload import load
 from kimi_k3.offload.api import settings
+from kimi_k3.offload.backends import cpu, cuda
 from kimi_k3.offload.machine.devices import GPU
 from kimi_k3.offload.memory.plan import plan_memory
 from kimi_k3.offload.memory.planner import plan_tiers
@@ -67,14 +68,13 @@ class Driver:
     def read(self, array, target):
         target[...] = array
 
-    def fill(self, target, rows):
-        return jnp.stack([jnp.pad(row, (0, target.shape[1] - len(row))) for row in self.put(list(rows))])
-
     def put(self, tree):
-        return jax.tree.map(
-            lambda values: _slow_copy(jax.device_put(values)) if values.dtype == np.uint8 else jnp.array(values.copy()),
-            tree,
-        )
+        def copy(values):
+            if not isinstance(values, np.ndarray):
+                return values
+            return _slow_copy(jax.device_put(values)) if values.dtype == np.uint8 else jnp.array(values.copy())
+
+        return jax.tree.map(copy, tree)
 
 
 def nvidia():
@@ -100,7 +100,7 @@ def quiet(folder=K3, gpu=None, **options):
 def on_instruction_set(name, monkeypatch):
     if name == "cuda":
         pytest.importorskip(tiles.TRITON)
-    monkeypatch.setattr(settings, "choose_kernels", lambda _: name)
+    monkeypatch.setattr(settings, "choose_backend", lambda _: cuda.CUDA if name == "cuda" else cpu.backend_on(name))
 
 
 def squeezed(spare_bytes, folder=K3, gpu_spare_bytes=None, **options):

@@ -1,1 +1,1 @@
-"""Applying a layer's routed experts. `routed` leads, and each set of kernels has its own way to batch them."""
+"""Applying a layer's routed experts. `routed` leads, and each back end has its own way to batch them."""

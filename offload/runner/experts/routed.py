@@ -1,100 +1,122 @@
 """A layer's routed experts: from the groups' routes, through each device's cache and reads, to the weighted sums."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from numpy.typing import NDArray
 
-from kimi_k3.offload.paging.source import LayerSource
-from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.experts.batches import ExpertBatches
+from kimi_k3.moe import ExpertOutputs
+from kimi_k3.offload.machine.backend import ExpertWork, Sum
+from kimi_k3.offload.machine.compiled import compiled
+from kimi_k3.offload.paging.forms import formats_in
+from kimi_k3.offload.paging.gpu_source import GPUSource
+from kimi_k3.offload.runner.calls import GroupCall
+from kimi_k3.offload.runner.context import Context
 from kimi_k3.offload.runner.experts.cpu_engine import CPUEngine
-from kimi_k3.offload.runner.experts.exchange import ExpertExchange
-from kimi_k3.offload.runner.experts.routes import Route, Sum
-from kimi_k3.offload.runner.groups import Group
-from kimi_k3.offload.runner.routing import read_routes
+from kimi_k3.offload.runner.experts.exchange import spread
+from kimi_k3.offload.runner.routing import Unread, read_routes
+from kimi_k3.router import Routes
 
 
-class Outputs(NamedTuple):
-    sums: list[Float[Array, "rows latent"]]  # the device's, and the CPU's if it had a share
-    norms: NDArray[np.float32] | None
-    route: Route
-    each: Float[Array, "rows k latent"] | None  # before their weights; only for the site `expert_out`
-    shared_out: Any = None  # if the shared experts were the CPU's
+class Applied(NamedTuple):
+    """A group's part."""
+
+    routes: Routes  # with the ids and weights on the host
+    outputs: ExpertOutputs
+    shared_from_cpu: Any  # the shared experts' output, if they were the CPU's
+
+
+class _Request(NamedTuple):
+    call: GroupCall
+    routes: Routes
+    works: list[ExpertWork]  # the weighted sum, and then any for `expert_out`
+    engine: CPUEngine | None
 
 
 class RoutedExperts:
-    """Making one starts the reads. Then call `put_inputs`, and then `sums`."""
+    """Making one starts the reads. It empties the lists that it is given, so that each array goes once it is used."""
 
-    def __init__(self, weights: LayerSource, layer: int, groups: list[Group], data_parallel: bool) -> None:
-        self._weights, self._layer, self._groups = weights, layer, groups
-        config, settings, parallel = weights.config, weights.settings, weights.settings.parallel
-        self._routes = [read_routes(config, layer, group, settings.fetch) for group in weights.sending(groups)]
-        self._whole, self._engines = [own[0] for own in self._routes], dict[Group, CPUEngine]()
-        for group, own in zip(groups, self._routes, strict=True):
-            if group.cpu:
-                self._engines[group] = engine = CPUEngine(weights, layer, group, own[0])
-                weights.gpu_experts.share(engine.wanted, engine.apply)
-                own[0] = engine.for_gpu
-        routes = [route for own in self._routes for route in own]
-        if settings.gpu and not data_parallel and all(group.is_decoding for group in groups):
-            chosen = [expert for route in routes for expert in route.ids[route.weights != 0].tolist()]
-            for number, cache in weights.on_each_device(weights.experts):
-                cache.send_early(layer, parallel.owned_by(number, chosen))
+    def __init__(
+        self, layer: int, calls: list[GroupCall], routes: list[Routes | Unread], latents: list[Array], context: Context
+    ) -> None:
+        self._layer = layer
+        self._latents = latents
+        self._source = source = context.weights
+        arriving = zip(source.between(calls), latents, strict=True)
+        self._requests = [self._request(call, routes.pop(0), latent_in, context) for call, latent_in in arriving]
+        works = [work for request in self._requests for work in request.works]
+        if not context.data_parallel and all(work.is_decoding for work in works):
+            source.note_chosen(layer, (expert for work in works for expert in work.ids[work.weights != 0].tolist()))
+        devices = [request.call.group.device for request in self._requests for _ in request.works]
+        homes = devices if context.data_parallel else None
+        self._devices = spread(source.config, source.settings.parallel, works, homes, source.settings.piece_rows)
+        for number, batches in source.on_each_device(self._devices.batches):
+            source.request_experts(layer, number, batches.wanted, batches.any_order)
 
-        self._exchange = None
-        if parallel.count == 1:
-            self._batches = [ExpertBatches(config, routes, settings.piece_rows)]
-        else:
-            devices = (group.device for group, own in zip(groups, self._routes, strict=True) for _ in own)
-            homes = list(map(parallel.placements.index, devices)) if data_parallel else None
-            self._exchange = ExpertExchange(config, parallel, routes, homes, settings.piece_rows)
-            self._batches = self._exchange.batches
-        for number, cache in weights.on_each_device(weights.experts) if weights.expected != layer else ():
-            cache.request(layer, self._batches[number].wanted, self._batches[number].any_order)
-
-    def put_inputs(self, inputs: Iterable[Float[Array, "rows latent"]]) -> None:
-        each = (z for z, own in zip(self._weights.sending(inputs), self._routes, strict=True) for _ in own)
-        if self._exchange:
-            self._exchange.put_inputs(each)
-        else:
-            for place, z in enumerate(each):
-                self._batches[0].put_input(place, z)
-
-    def sums(self) -> Iterator[Outputs]:
+    def apply(self) -> Iterator[Applied]:
         """Apply the experts as they arrive. The devices are given theirs in turn, and compute at the same time."""
-        weights = self._weights
+        source = self._source
+        self._devices.put_inputs(self._inputs())
         turns = [
             map(batches.apply, cache.take(self._layer))
-            for batches, cache in zip(self._batches, weights.experts, strict=True)
+            for batches, cache in zip(self._devices.batches, source.experts, strict=True)
         ]
-        while results := [result for _, turn in weights.on_each_device(turns) if (result := next(turn, None))]:
-            if not weights.settings.runs_ahead and any(cache.is_reading for cache in weights.experts):
+        while results := [result for _, turn in source.on_each_device(turns) if (result := next(turn, None))]:
+            if not source.settings.runs_ahead and any(cache.is_reading for cache in source.experts):
                 jax.block_until_ready(results)
-        return self._by_group((self._exchange or self._batches[0]).sums())
+        return self._by_group(self._devices.sums())
 
-    def _by_group(self, sums: Iterator[Sum]) -> Iterator[Outputs]:
-        for group, routes, whole in zip(self._groups, self._routes, self._whole, strict=True):
-            total, *slots = islice(sums, len(routes))
-            each = stages.stack_slots([slot.total for slot in slots]) if slots else None
-            outputs = Outputs([total.total], total.norms, whole, each)
-            yield self._with_share(outputs, group) if group in self._engines else outputs
+    def _request(self, call: GroupCall, chosen: Routes | Unread, latent_in: Array, context: Context) -> _Request:
+        group, source = call.group, self._source
+        routes = read_routes(source.config, call, chosen, source.settings.fetch)
+        tokens = group.members[-1].tokens.stop
+        work = ExpertWork(
+            Routes(routes.ids[:tokens], routes.weights[:tokens]),
+            group.backend,
+            group.rows,
+            group.spec.dtype.name,
+            group.is_decoding,
+            with_norms=call.touches("expert_norms"),
+            simulated=formats_in(group.spec.simulated, self._layer).get("experts", ""),
+            on_device=chosen if isinstance(chosen, Routes) else None,
+        )
+        each_place = _each_place(call, work) if call.touches("expert_out") else []
+        if not group.cpu:
+            return _Request(call, routes, [work, *each_place], None)
+        assert isinstance(source, GPUSource), "the CPU has a share only beside a GPU"
+        engine = CPUEngine(source, call, work, latent_in, context.activations[group].mlp_in)
+        return _Request(call, routes, [engine.for_gpu, *each_place], engine)
 
-    def _with_share(self, outputs: Outputs, group: Group) -> Outputs:
-        engine, gpu = self._engines[group], self._weights.settings.gpu
-        if engine.wanted:
-            own, on_gpu = engine.sum(), outputs.sums if engine.for_gpu.weights.any() else []
-            norms = None if outputs.norms is None or own.norms is None else outputs.norms + own.norms
-            outputs = outputs._replace(sums=[*on_gpu, own.total], norms=norms)
-        if (shared_out := engine.shared_out()) is None:
-            return outputs
-        # Copies go in turn, and each waits for what was computed before it. In this order the link need not wait.
-        assert gpu and gpu.driver
-        sums, shared_out = gpu.driver.put((outputs.sums, shared_out))
-        if group is self._groups[-1]:
-            self._weights.send_through(self._layer + 2)
-        return outputs._replace(sums=sums, shared_out=shared_out)
+    def _inputs(self) -> Iterator[Float[Array, "rows latent"]]:
+        for request in self._source.between(self._requests):
+            yield from [self._latents.pop(0)] * len(request.works)
+
+    def _by_group(self, sums: Iterator[Sum]) -> Iterator[Applied]:
+        for request in self._requests:
+            weighted, *places = islice(sums, len(request.works))
+            totals, norms, shared_out = [weighted.total], weighted.norms, None
+            if request.engine:
+                totals, norms, shared_out = request.engine.finish(weighted, is_last=request is self._requests[-1])
+            if norms is not None:
+                request.call.visit().values["expert_norms"] = norms
+            each = stack_places([place.total for place in places]) if places else None
+            yield Applied(request.routes, ExpertOutputs(totals, each), shared_out)
+
+
+def _each_place(call: GroupCall, work: ExpertWork) -> list[ExpertWork]:
+    """For `expert_out`, each of a route's k places goes again by itself, with a weight of 1."""
+    ones = np.zeros_like(work.weights)
+    for member in call.live:
+        is_wanted = member.chunk.wants("expert_out", call.layer) or bool(call.group.spec.edits)
+        ones[member.tokens, : member.k_in(call.layer)] = is_wanted
+    unmeasured = work._replace(with_norms=False)
+    return [unmeasured.rerouted(work.ids[:, [place]], ones[:, [place]]) for place in range(ones.shape[1])]
+
+
+@compiled()
+def stack_places(outputs: list[Float[Array, "rows latent"]]) -> Float[Array, "rows k latent"]:
+    return jnp.stack(outputs, axis=1)

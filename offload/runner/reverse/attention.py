@@ -1,84 +1,111 @@
 """Taking gradients back through the first half of a layer, where they pass between a sequence's chunks."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from kimi_k3.attnres import starts_block
+from kimi_k3.attention import AttentionWeights, Segments, add_attention, after_attention, attend, before_attention
+from kimi_k3.attnres import bank_sum, starts_block
 from kimi_k3.config import Config
-from kimi_k3.mla import MLAState
-from kimi_k3.model import AttentionWeights, LayerState
+from kimi_k3.mixers import Mixer, State
+from kimi_k3.mixers.interface import SITE_NAMES
 from kimi_k3.offload.paging.forms import LeasedBlock
-from kimi_k3.offload.runner import stages
+from kimi_k3.offload.runner.attention import InTurns, Turn
 from kimi_k3.offload.runner.batch import Chunk, Sequence
-from kimi_k3.offload.runner.hooks import at_sites
-from kimi_k3.offload.runner.layer import attend_each
+from kimi_k3.offload.runner.compiling import alone, copied
+from kimi_k3.offload.runner.groups import segments_of
 from kimi_k3.offload.runner.reverse import pullbacks
 from kimi_k3.offload.runner.reverse.tape import Tape
 from kimi_k3.offload.runner.states import ScratchStates
-from kimi_k3.sites import NO_SITES
+from kimi_k3.sites import NO_SITES, Sites
+from kimi_k3.stages import Stage, stage
 
 
 def pull_attention(
     config: Config, layer: int, block: LeasedBlock, tapes: list[Tape], lengths: Mapping[Sequence, int]
 ) -> None:
-    """Go forward for the state before each chunk. Then its gradient passes from the last chunk to the first."""
+    """Go forward for the state before each chunk. Then its gradient passes from the last chunk to the first.
+
+    The gradient of `mlp_in` has been taken back already, with the layer's second half.
+    """
     states = _EarlierStates(ScratchStates(config, lengths))
-    inside = [_attend_again(config, layer, tape.group.weights(block), tape, states) for tape in tapes]
+    inside = [_UpToHeads(tape).compute(config, layer, tape.group.weights(block), states) for tape in tapes]
     of_states: dict[Sequence, Any] = {}
     for tape in reversed(tapes):
-        (projected, heads), weights = inside.pop(), tape.group.weights(block)
-        before = tape.stream(tape.layers[layer]["before"], layer)
-        entered = tape.stream(tape.layers[layer]["middle"], layer + 1)  # the sum is linear, so any value will do
-        arguments: Any = (), (weights.mixer,), (entered, heads), tape.gradient
-        of_stream, of_heads = tape.pull(pullbacks.add_attention, layer, *arguments).inputs
+        projected, heads = inside.pop()
+        weights = tape.group.weights(block)
+        entered = tape.stream(tape.kept.middle, layer + 1)  # the sum is linear, so any value will do
+        of_stream, of_heads = tape.pull(add_attention, (), (weights.mixer,), (entered, heads), tape.gradient).gradients
+
         of_projected = None
         for member in reversed(tape.group.members):
-            sequence, state = member.chunk.sequence, states.before(member.chunk)
-            of_state = of_states.pop(sequence, None) or pullbacks.zeros_like(state)
-            arguments = (
-                (config, member.rows),
-                (weights.mixer, member.place),
-                (projected, state),
-                (of_heads, of_state),
-            )
-            own, of_state = tape.pull(pullbacks.attend, layer, *arguments, member=member).inputs
-            of_projected = jax.block_until_ready(own if of_projected is None else stages.add(of_projected, own))
-            of_states |= {sequence: of_state} if member.chunk.position else {}
-        arguments = (config,), (weights,), (before,), (of_stream, of_projected)
-        [tape.gradient] = jax.block_until_ready(tape.pull(pullbacks.before_attention, layer, *arguments).inputs)
+            chunk = member.chunk
+            state = states.before(chunk, weights.mixer)
+            of_state = of_states.pop(chunk.sequence, None) or pullbacks.zeros_like([state])
+            constants = weights.mixer, segments_of([member])
+            pulled = tape.pull(attend_to, (config,), constants, (projected, [state]), (of_heads, of_state), member)
+            of_rows, of_state = pulled.gradients
+            of_projected = of_rows if of_projected is None else pullbacks.add(of_projected, of_rows)
+            jax.block_until_ready(of_projected)
+            if chunk.position:
+                of_states[chunk.sequence] = of_state
+
+        before = tape.stream(tape.kept.before, layer)
+        pulled = tape.pull(before_attention, (config,), (weights,), (before,), (of_stream, of_projected))
+        [tape.gradient] = jax.block_until_ready(pulled.gradients)
         if starts_block(config, layer):
-            [tape.gradient] = pullbacks.bank_sum((config,), (), (before,), tape.gradient, NO_SITES.hooks).inputs
+            [tape.gradient] = tape.pull(bank_sum, (config,), (), (before,), tape.gradient).gradients
 
 
-def _attend_again(config: Config, layer: int, weights: AttentionWeights, tape: Tape, states: "_EarlierStates") -> Any:
-    group = tape.group
-    stream = stages.copy(tape.stream(tape.layers[layer]["before"], layer))
-    _, projected, heads = at_sites(stages.before_attention, layer, group)(config, weights, stream)
-    heads = attend_each(config, layer, weights.mixer, group, projected, heads, states)
-    return jax.block_until_ready((projected, heads))
+@stage(sites=SITE_NAMES)
+def attend_to(
+    config: Config, mixer: Mixer, segments: Segments, projected: Any, states: list[State], sites: Sites = NO_SITES
+) -> Any:
+    """`attend`, with its inputs last."""
+    return attend(config, mixer, projected, segments, states, sites=sites)
+
+
+class _UpToHeads(InTurns):
+    """The `call` that computes the half again for what passes between its stages. It leaves out the last one."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__(tape.again)
+        self._tape = tape
+
+    def compute(self, config: Config, layer: int, weights: AttentionWeights, states: "_EarlierStates") -> Any:
+        """The projections and the heads."""
+        stream = copied(self._tape.stream(self._tape.kept.before, layer))
+        turns = (Turn([member], [states.take(member.chunk, layer)]) for member in self._tape.group.members)
+        self.run(config, weights, stream, turns, states)
+        return jax.block_until_ready((self._projected, self._filled))
+
+    def __call__(self, function: Stage, *arguments: Any) -> Any:
+        if function is after_attention:
+            _, _, stream, self._filled = arguments
+            return stream, None
+        if function is attend:
+            self._projected = arguments[2]
+        return super().__call__(function, *arguments)
 
 
 class _EarlierStates:
-    """Wraps a store, and keeps the state before each chunk. MLA's is its sequence's last, cut short."""
+    """Wraps a store, and can give the state before each chunk once its whole sequence has passed."""
 
     def __init__(self, inner: ScratchStates) -> None:
         self._inner = inner
-        self._kept: dict[Chunk | Sequence, LayerState] = {}
+        self._snapshots: dict[Chunk, Any] = {}
+        self._last: dict[Sequence, State] = {}
 
-    def take(self, chunk: Chunk, layer: int) -> LayerState:
-        if not isinstance(state := self._inner.take(chunk, layer), MLAState):
-            self._kept[chunk] = stages.copy(state)
+    def take(self, chunk: Chunk, layer: int) -> State:
+        state = self._inner.take(chunk, layer)
+        self._snapshots[chunk] = copied(state.snapshot())
         return state
 
-    def put(self, chunk: Chunk, layer: int, state: LayerState) -> None:
+    def put(self, chunk: Chunk, layer: int, state: State) -> None:
         self._inner.put(chunk, layer, state)
-        if isinstance(state, MLAState):
-            self._kept[chunk.sequence] = state
+        self._last[chunk.sequence] = state
 
-    def before(self, chunk: Chunk) -> LayerState:
-        state = self._kept.pop(chunk, None) or self._kept[chunk.sequence]
-        return replace(state, length=jnp.int32(chunk.position)) if isinstance(state, MLAState) else state
+    def before(self, chunk: Chunk, mixer: Mixer) -> State:
+        snapshot = self._snapshots.pop(chunk)
+        return self._last[chunk.sequence].rewound(chunk.position, snapshot, [], alone, mixer.output.kernels)

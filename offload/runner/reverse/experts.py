@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from kimi_k3.offload.machine import collective
 from kimi_k3.offload.memory.footprint import power_of_two
 from kimi_k3.offload.paging.source import LayerSource
-from kimi_k3.offload.runner.experts.routes import Route
 from kimi_k3.offload.runner.reverse import pullbacks
+from kimi_k3.router import Routes
 
 PIECE_ROWS = (8, 32, 128, 512)  # an expert's rows are padded to one of these, so that few programs compile
 
 
 class Choices(NamedTuple):
-    """A group's route, and which of its choices need their expert."""
+    """A group's routes, and which of its choices need their expert."""
 
-    route: Route
+    routes: Routes
     live: NDArray[np.bool_]
     apart: bool  # whether each choice's output has a gradient of its own, in which its weight is already
 
@@ -29,18 +29,20 @@ class ReverseExperts:
     """Making one starts the reads. Groups' rows are laid end to end in a pool."""
 
     def __init__(self, weights: LayerSource, layer: int, groups: list[Choices]) -> None:
-        self._weights, self._layer, self._k = weights, layer, groups[0].route.ids.shape[1]
-        self._starts = np.cumsum([0, *(own.route.rows for own in groups)])
-        outputs = np.cumsum([0, *(own.route.rows * (self._k if own.apart else 1) for own in groups)])
+        self._weights = weights
+        self._layer = layer
+        self._k = groups[0].routes.ids.shape[1]
+        self._starts = np.cumsum([0, *(len(group.live) for group in groups)])
+        outputs = np.cumsum([0, *(len(group.live) * (self._k if group.apart else 1) for group in groups)])
         parts = []
-        for (route, live, apart), start, output in zip(groups, self._starts, outputs, strict=False):
+        for (routes, live, apart), start, output in zip(groups, self._starts, outputs, strict=False):
             rows, slots = np.nonzero(live)
             places = (
                 start + rows,
                 (start + rows) * self._k + slots,
                 output + (rows * self._k + slots if apart else rows),
             )
-            parts.append((route.ids[live], *places, np.where(apart, 1, route.weights[live])))
+            parts.append((routes.ids[live], *places, np.where(apart, 1, routes.weights[live])))
         self._experts, *self._columns = map(np.concatenate, zip(*parts, strict=True))
         for number, cache in weights.on_each_device(weights.experts):
             cache.request(layer, weights.settings.parallel.owned_by(number, np.unique(self._experts).tolist()), False)
@@ -58,18 +60,18 @@ class ReverseExperts:
             for arrived in cache.take(self._layer):
                 for expert, packed in arrived.items():
                     for piece in self._pieces(expert):
-                        sums = pullbacks.expert(weights.config, packed, *given, piece, sums)
+                        sums = pullbacks.pull_expert(weights.config, packed, *given, piece, sums)
                 jax.block_until_ready(sums)
             totals.append(np.hstack([sums[0], np.asarray(sums[1]).reshape(rows, -1)]))
         total = np.asarray(parallel.run_collective(collective.total, totals)[0]) if parallel.count > 1 else totals[0]
         parts = np.split(total, self._starts[1:])
-        return [(own[:, :latent].astype(z.dtype), own[:, latent:]) for own, z in zip(parts, inputs, strict=False)]
+        return [(part[:, :latent].astype(z.dtype), part[:, latent:]) for part, z in zip(parts, inputs, strict=False)]
 
     def _pieces(self, expert: int) -> list[pullbacks.Piece]:
         chosen, pieces = np.flatnonzero(self._experts == expert), []
-        for own in np.split(chosen, range(PIECE_ROWS[-1], len(chosen), PIECE_ROWS[-1])):
-            padding = 0, next(size for size in PIECE_ROWS if size >= len(own)) - len(own)
-            *places, weights = (column[own] for column in self._columns)
+        for piece in np.split(chosen, range(PIECE_ROWS[-1], len(chosen), PIECE_ROWS[-1])):
+            padding = 0, next(size for size in PIECE_ROWS if size >= len(piece)) - len(piece)
+            *places, weights = (column[piece] for column in self._columns)
             padded: Any = (np.pad(place.astype(np.int32), padding, constant_values=2**31 - 1) for place in places)
             pieces.append(pullbacks.Piece._make([*padded, np.pad(weights.astype(np.float32), padding)]))
         return pieces

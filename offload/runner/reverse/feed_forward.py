@@ -7,87 +7,87 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from kimi_k3.attnres import Stream
+from kimi_k3.attention import mlp_input
 from kimi_k3.config import Config
+from kimi_k3.layer import Carry
+from kimi_k3.moe import dense
 from kimi_k3.offload.paging.forms import LeasedBlock
 from kimi_k3.offload.paging.source import LayerSource
-from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.hooks import at_sites
 from kimi_k3.offload.runner.reverse import pullbacks
 from kimi_k3.offload.runner.reverse.experts import Choices, ReverseExperts
 from kimi_k3.offload.runner.reverse.tape import Tape
-from kimi_k3.offload.runner.routing import choice_arguments
+from kimi_k3.offload.runner.routing import choice_arguments, choose
+from kimi_k3.router import RouterWeights, Routing
 
 
 def pull_feed_forward(layer: int, source: LayerSource, block: LeasedBlock, tapes: list[Tape]) -> None:
-    config, is_routed = source.config, layer in source.config.moe_layers
-    experts = ReverseExperts(source, layer, [_choices(layer, t) for t in tapes]) if is_routed else None
-    streams, inputs = [tape.stream(tape.layers[layer]["middle"], layer + 1) for tape in tapes], []
-    for tape, stream in zip(tapes, streams, strict=True):
-        stage = at_sites(pullbacks.compute_mlp_input, layer, tape.group)
-        inputs.append(stage(config, tape.layers[layer]["after_weights"], stream))
+    config = source.config
+    experts = ReverseExperts(source, layer, list(map(_choices, tapes))) if layer in config.moe_layers else None
+    carries = []
+    for tape in tapes:
+        stream = tape.stream(tape.kept.middle, layer + 1)
+        carries.append(Carry(stream, tape.again(mlp_input, config, tape.kept.after_weights, stream)))
     if experts:
-        gradients = _mixture(config, layer, block, experts, tapes, streams, inputs)
+        of_inputs = _mixture(config, layer, block, experts, tapes, carries)
     else:
-        gradients = []
-        for tape, *own in zip(tapes, streams, inputs, strict=True):
-            arguments = (config,), (tape.group.weights(block),), tuple(own), tape.gradient
-            tape.gradient, of_input = tape.pull(pullbacks.dense, layer, *arguments).inputs
-            gradients.append(of_input)
-    for tape, stream, gradient in zip(tapes, streams, gradients, strict=True):
-        arguments = (config,), (tape.layers[layer]["after_weights"],), (stream,), gradient
-        tape.gradient = stages.add(tape.gradient, *tape.pull(pullbacks.mlp_input, layer, *arguments).inputs)
+        of_inputs = [_dense(config, block, tape, carry) for tape, carry in zip(tapes, carries, strict=True)]
+    for tape, carry, of_input in zip(tapes, carries, of_inputs, strict=True):
+        [of_stream] = tape.pull(mlp_input, (config,), (tape.kept.after_weights,), (carry.stream,), of_input).gradients
+        tape.gradient = pullbacks.add(tape.gradient, of_stream)
+
+
+def _dense(config: Config, block: LeasedBlock, tape: Tape, carry: Carry) -> Any:
+    """Returns the gradient of `mlp_in`."""
+    pulled = tape.pull(dense, (config,), (tape.group.weights(block),), (carry.stream, carry.mlp_in), tape.gradient)
+    tape.gradient, of_input = pulled.gradients
+    return of_input
 
 
 def _mixture(
-    config: Config,
-    layer: int,
-    block: LeasedBlock,
-    experts: ReverseExperts,
-    tapes: list[Tape],
-    streams: list[Stream],
-    inputs: list[Any],
+    config: Config, layer: int, block: LeasedBlock, experts: ReverseExperts, tapes: list[Tape], carries: list[Carry]
 ) -> list[Any]:
-    """Returns the gradients of the `inputs`."""
-    latents, of_outputs, partial = [], [], []
-    for tape, stream, x in zip(tapes, streams, inputs, strict=True):
-        group, kept = tape.group, tape.layers[layer]
-        y, apart = kept["experts_sum"], (kept["each_expert"], kept["route"].padded_weights())
-        edited = y if apart[0] is None else at_sites(stages.visit_experts, layer, group)(y, *apart)
-        arguments = (config,), (group.weights(block),), (stream, x, edited), tape.gradient
-        (tape.gradient, of_x, of_y), _, _, z = tape.pull(pullbacks.around_experts, layer, *arguments)
-        of_weights = None
-        if apart[0] is not None:
-            of_y, of_weights = tape.pull(pullbacks.visit_experts, layer, (), (y,), apart, of_y).inputs
-        latents.append(z)
-        of_outputs.append(jax.block_until_ready(of_y))
-        partial.append((of_x, of_weights))
-    gradients = []
-    for tape, x, (of_x, known), (of_z, of_weights) in zip(
-        tapes, inputs, partial, experts.pull(latents, of_outputs), strict=True
-    ):
+    """Returns the gradient of each `mlp_in`. Every group comes down to the experts before any is read."""
+    latents, of_outputs, of_inputs, of_weights = [], [], [], []
+    for tape, carry in zip(tapes, carries, strict=True):
+        is_apart = tape.kept.outputs.each is not None
+        routes = tape.kept.routes._replace(ids=None, logits=None)
+        inputs = carry, routes if is_apart else None, tape.kept.outputs
+        pulled = tape.pull(pullbacks.around_experts, (config,), (tape.group.weights(block),), inputs, tape.gradient)
+        of_carry, of_routes, of_experts = jax.block_until_ready(pulled.gradients)
+        tape.gradient = of_carry.stream
+        latents.append(pulled.kept)
+        of_inputs.append(of_carry.mlp_in)
+        of_outputs.append(of_experts.each if is_apart else of_experts.sums[0])
+        of_weights.append(np.asarray(of_routes.weights) if is_apart else None)
+
+    for number, (of_latent, of_scales) in enumerate(experts.pull(latents, of_outputs)):
+        tape = tapes[number]
         weights = tape.group.weights(block)
-        of_logits = _choice(config, layer, tape, weights.router, of_weights if known is None else np.asarray(known))
-        pulled = tape.pull(pullbacks.latent_input, layer, (config,), (weights,), (x,), (of_z, of_logits))
-        gradients.append(stages.add(of_x, *pulled.inputs))
-    return gradients
+        known = of_weights[number]
+        of_logits = _choice(config, layer, tape, weights.router, of_scales if known is None else known)
+        mlp_in = carries[number].mlp_in
+        pulled = tape.pull(pullbacks.to_experts, (config,), (weights,), (mlp_in,), (of_latent, of_logits))
+        of_inputs[number] = pullbacks.add(of_inputs[number], *pulled.gradients)
+    return of_inputs
 
 
-def _choice(config: Config, layer: int, tape: Tape, router: Any, of_weights: NDArray[np.float32]) -> Any:
+def _choice(config: Config, layer: int, tape: Tape, router: RouterWeights, of_weights: NDArray[np.float32]) -> Any:
     """The gradient of the router's logits. They were kept, so the policy makes the very same choice again."""
-    logits = jnp.asarray(tape.layers[layer]["router_logits"])
+    logits = jnp.asarray(tape.kept.routes.logits)
     total = pullbacks.zeros_like(logits)
     for member in tape.group.members:
-        policy, bias, _, place, rows, at = choice_arguments(layer, router, logits, member)
-        own = np.pad(of_weights[member.tokens], ((0, rows - len(member.chunk.ids)), (0, 0)))
-        arguments = (config, policy, rows), (bias, place, at), (logits,), own
-        total = stages.add(total, *tape.pull(pullbacks.choose, layer, *arguments, member=member).inputs)
+        policy, rows, *constants, _ = choice_arguments(layer, router, logits, member)
+        padded = np.pad(of_weights[member.tokens], ((0, rows - len(member.chunk.ids)), (0, 0)))
+        of_routing = Routing(None, padded, None)  # type: ignore[arg-type]
+        pulled = tape.pull(choose, (config, policy, rows), tuple(constants), (logits,), of_routing, member)
+        total = pullbacks.add(total, *pulled.gradients)
     return total
 
 
-def _choices(layer: int, tape: Tape) -> Choices:
+def _choices(tape: Tape) -> Choices:
     """An expert with a weight of 0 is read only if the gradient of that weight matters."""
-    group, route, live = tape.group, tape.layers[layer]["route"], np.zeros(tape.layers[layer]["route"].ids.shape, bool)
-    for member in group.members:
-        live[member.tokens] = group.touches("expert_weights", layer) | (route.weights[member.tokens] != 0)
-    return Choices(route, live, tape.layers[layer]["each_expert"] is not None)
+    routes = tape.kept.routes
+    live = np.zeros(routes.ids.shape, bool)
+    for member in tape.group.members:
+        live[member.tokens] = tape.pulling.touches("expert_weights") | (routes.weights[member.tokens] != 0)
+    return Choices(routes, live, apart=tape.kept.outputs.each is not None)

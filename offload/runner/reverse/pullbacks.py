@@ -1,34 +1,32 @@
-"""The stages of the reverse pass. Each takes a gradient back through a function of the model, which it computes again.
+"""The programs of the reverse pass. Each takes a gradient back through a piece of a layer, which it computes again.
 
 XLA drops what the gradient does not need of that, such as a last product.
 """
 
-import inspect
-from collections.abc import Callable
+import functools
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kimi_k3 import attnres, model, moe, router
 from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
 from kimi_k3.kernels import matmul
+from kimi_k3.layer import Carry, before_experts, mixture_half
+from kimi_k3.moe import ExpertOutputs, MoEWeights
 from kimi_k3.offload.checkpoint.blocks import Packed
-from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.stages import stage
+from kimi_k3.offload.machine.compiled import Program, compiled
 from kimi_k3.ops import gated, widen
-from kimi_k3.sites import NO_SITES, Hooks, Sites, hooked
+from kimi_k3.router import Chosen, RouterWeights, Routes, router_logits
+from kimi_k3.sites import NO_SITES, Hooks, Sites
+from kimi_k3.stages import Call, Inline, Stage, part, stage
 
 
 class Pulled(NamedTuple):
-    inputs: tuple[Any, ...]  # the gradient of each input
-    values: dict[str, Array]  # at the captured sites
-    gradients: dict[str, Array]  # likewise
-    extra: Any  # what the function gave beside its result
+    gradients: tuple[Any, ...]  # of each of the inputs
+    kept: Any  # if the result was `Kept`
 
 
 def floats_of(tree: Any) -> Any:
@@ -36,81 +34,84 @@ def floats_of(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf if jnp.issubdtype(leaf.dtype, jnp.floating) else None, tree)
 
 
-def pullback(function: Callable[..., Any]) -> Any:
-    """The stage for `function(*statics, *constants, *inputs, sites)`, which returns its result and something extra."""
+@functools.cache
+def pullback_of(function: Stage) -> Program:
+    """The program that runs a stage or a part under `vjp`, with `hooks` as `stages.traceable` takes them.
 
-    def pull(statics: tuple[Any, ...], constants: Any, inputs: Any, gradient: Any, hooks: Hooks) -> Pulled:
+    The stage's arguments come in three runs: static ones, constants, and the inputs whose gradients are wanted.
+    `gradient` is that of the result, with None in the place of any part that has none.
+    """
+
+    def pull(statics: tuple[Any, ...], constants: Any, inputs: Any, gradient: Any, hooks: Hooks | None = None) -> Any:
         def run(floats: Any, probes: dict[str, Array]) -> Any:
-            own = jax.tree.map(lambda given, varied: given if varied is None else varied, inputs, floats)
-            sites = Sites(replace(hooks, probes=probes))
-            result, extra = function(*statics, *constants, *own, sites)
-            return floats_of(result), (sites.seen.values, extra)
+            varied = jax.tree.map(lambda given, new: given if new is None else new, inputs, floats)
+            sites = Sites(replace(hooks or NO_SITES.hooks, probes=probes))
+            result = Inline(sites)(function, *statics, *constants, *varied)
+            result, kept = result if isinstance(result, Kept) else (result, None)
+            differentiated = jax.tree.map(_if_given, gradient, result, is_leaf=lambda node: node is None)
+            return differentiated, (sites.seen, kept)
 
         _, (outline, _) = jax.eval_shape(run, floats_of(inputs), {})
-        probes = {site: jnp.zeros(own.shape, own.dtype) for site, own in floats_of(outline).items() if own}
-        _, back, (values, extra) = jax.vjp(run, floats_of(inputs), probes, has_aux=True)
+        probes = {site: jnp.zeros(like.shape, like.dtype) for site, like in floats_of(outline.values).items() if like}
+        _, back, (seen, kept) = jax.vjp(run, floats_of(inputs), probes, has_aux=True)
         of_inputs, of_probes = back(gradient)
-        return Pulled(of_inputs, values, of_probes, extra)
+        pulled = Pulled(of_inputs, kept)
+        return pulled if hooks is None else (pulled, seen._replace(sound={}, changed={}, gradients=of_probes))
 
-    pull.__name__ = function.__name__
-    return stage(pull, static_argnums=0)
-
-
-def _plain(function: Callable[..., Any]) -> Any:
-    def call(*arguments: Any) -> Any:
-        return function(*arguments), None
-
-    call.__name__ = function.__name__
-    return pullback(call)
+    pull.__name__ = f"pull_{function.__name__}"
+    return Program(pull, static_argnums=0)
 
 
-before_attention = _plain(model.before_attention)
-add_attention = _plain(model.add_attention)
-mlp_input = _plain(model.mlp_input)
-dense = _plain(model.dense)
-visit_experts = _plain(moe.visit_experts)
-final = _plain(model.final)
-_attend, _choose = inspect.unwrap(stages.attend), inspect.unwrap(stages.choose)
-compute_mlp_input = stage(hooked(model.mlp_input), static_argnames="config")
-zeros_like = stage(lambda tree: jax.tree.map(jnp.zeros_like, floats_of(tree)))
+def _if_given(gradient: Any, value: Any) -> Any:
+    return None if gradient is None else value
 
 
-@_plain
-def bank_sum(config: Config, stream: Stream, sites: Sites) -> Stream:
-    return attnres.bank_sum(config, stream)
+class Kept(NamedTuple):
+    """A result, and a value beside it that the pullback returns."""
+
+    result: Any
+    beside: Any
 
 
-@_plain
-def unembed(head: Any, hidden: Float[Array, "rows width"], sites: Sites) -> Array:
-    return model.unembed(head, hidden)
+@part(mixture_half)
+def around_experts(
+    call: Call,
+    config: Config,
+    weights: MoEWeights,
+    carry: Carry,
+    routes: Routes,
+    outputs: ExpertOutputs,
+) -> Kept:
+    """The mixture, given what its routed experts gave. Their input is kept."""
+    latents = []
+
+    def given(call: Call, config: Config, routes: Routes, latent_in: Array) -> ExpertOutputs:
+        latents.append(latent_in)
+        return outputs
+
+    stream: Stream = mixture_half(call, config, weights, carry, Chosen(routes), given)[0]
+    return Kept(stream, latents[0])
 
 
-@_plain
-def attend(
-    config: Config, rows: int, weights: model.Mixer, place: stages.Place, projected: Any, state: Any, sites: Sites
-) -> Any:
-    heads = jnp.zeros((len(jax.tree.leaves(projected)[0]), weights.output.shape[1]), jnp.float32)
-    return _attend(config, weights, projected, place, rows, heads, state, sites)
-
-
-@_plain
-def choose(
-    config: Config, policy: Any, rows: int, bias: Array, place: Any, at: Any, logits: Array, sites: Sites
-) -> Array:
-    return _choose(config, policy, bias, logits, place, rows, at, sites).weights
-
-
-@pullback
-def around_experts(config: Config, weights: moe.MoEWeights, stream: Stream, x: Array, y: Array, sites: Sites) -> Any:
-    """The mixture's output, given the routed experts' sum. Their input is the extra."""
-    z, shared = moe.prepare(config, weights, x, sites)
-    return moe.combine(config, weights, stream, y, shared, sites), z
-
-
-@_plain
-def latent_input(config: Config, weights: moe.MoEWeights, x: Array, sites: Sites = NO_SITES) -> tuple[Array, Array]:
+@stage(sites=["latent_in"])
+def to_experts(config: Config, weights: MoEWeights, mlp_in: Array, sites: Sites = NO_SITES) -> tuple[Array, Array]:
     """What the routed experts are given: their input, and the router's logits."""
-    return moe.prepare(config, replace(weights, shared=None), x, sites)[0], router.router_logits(weights.router, x)
+
+    def only_logits(call: Call, config: Config, router: RouterWeights, x: Array) -> Routes:
+        return Routes(None, None, call(router_logits, router, x))
+
+    routes, latent_in, _ = before_experts(Inline(sites), config, replace(weights, shared=None), mlp_in, only_logits)
+    return latent_in, routes.logits
+
+
+@compiled()
+def zeros_like(tree: Any) -> Any:
+    return jax.tree.map(jnp.zeros_like, floats_of(tree))
+
+
+@compiled()
+def add(first: Any, second: Any) -> Any:
+    return jax.tree.map(jnp.add, first, second)
 
 
 class Piece(NamedTuple):
@@ -122,8 +123,8 @@ class Piece(NamedTuple):
     weights: Float[Array, "piece"]
 
 
-@partial(stage, static_argnames="config", donate_argnames="sums")
-def expert(
+@compiled(static_argnames="config", donate_argnames="sums")
+def pull_expert(
     config: Config,
     packed: Packed,
     inputs: Float[Array, "pool latent"],
@@ -137,8 +138,7 @@ def expert(
     def weighted(z: Array, scale: Array) -> Array:
         return matmul(scale[:, None] * widen(gated(config, weights, z)), weights.down)
 
-    z, gradient = (
-        own.at[rows].get(mode="fill", fill_value=0) for own, rows in ((inputs, piece.rows), (gradients, piece.outputs))
-    )
+    z = inputs.at[piece.rows].get(mode="fill", fill_value=0)
+    gradient = gradients.at[piece.outputs].get(mode="fill", fill_value=0)
     of_z, of_weights = jax.vjp(weighted, z, piece.weights)[1](gradient)
     return sums[0].at[piece.rows].add(widen(of_z), mode="drop"), sums[1].at[piece.cells].add(of_weights, mode="drop")

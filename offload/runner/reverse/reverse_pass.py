@@ -4,27 +4,26 @@ The pass up keeps a few vectors for each token and layer. The pass down reads ea
 again from those, and takes the gradient back through each stage in turn. The choice of experts is a constant.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from kimi_k3.offload.runner import stages
+from kimi_k3 import model
 from kimi_k3.offload.runner.batch import Chunk, Sequence
-from kimi_k3.offload.runner.captures import Captures, own_rows
+from kimi_k3.offload.runner.captures import Captures, members_part
 from kimi_k3.offload.runner.groups import Group, grouped
-from kimi_k3.offload.runner.hooks import at_sites
 from kimi_k3.offload.runner.reverse import pullbacks
 from kimi_k3.offload.runner.reverse.attention import pull_attention
 from kimi_k3.offload.runner.reverse.feed_forward import pull_feed_forward
-from kimi_k3.offload.runner.reverse.tape import Tape
+from kimi_k3.offload.runner.reverse.tape import KeepingCall, KeptLayer, Tape
 from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.states import ScratchStates
-from kimi_k3.sites import NO_SITES
 
 Logits = dict[Sequence, NDArray[np.float32]]  # [tokens, vocabulary] for each
 
@@ -40,28 +39,33 @@ class ReversePass:
     """Call `up`, and then iterate `down`. The chunks' captures are the sites to differentiate."""
 
     def __init__(self, runner: Runner, chunks: list[Chunk]) -> None:
-        self._runner, self._weights, self._config, self._chunks = runner, runner.weights, runner.config, chunks
+        self._runner = runner
+        self._weights = runner.weights
+        self._config = runner.config
+        self._chunks = chunks
         self._lengths = {chunk.sequence: chunk.stop for chunk in chunks}
         self._tapes: list[Tape] = []
 
     def up(self) -> Logits:
-        config, runner = self._config, self._runner
-        logits = {own: np.empty((length, config.vocabulary), np.float32) for own, length in self._lengths.items()}
+        config = self._config
+        logits = {seq: np.empty((length, config.vocabulary), np.float32) for seq, length in self._lengths.items()}
         # Only each expert's own output has to be captured on the way up, and so kept.
         chunks = [
-            replace(c, capture=frozenset(s for s in c.capture if s.startswith("expert_out"))) for c in self._chunks
+            replace(chunk, capture=frozenset(site for site in chunk.capture if site.startswith("expert_out")))
+            for chunk in self._chunks
         ]
-        with runner.run("The pass up", chunks, ScratchStates(config, self._lengths)) as run:
-            kept: dict[Group, list[Any]] = {group: [] for group in run.groups}
-            for group in run.groups:
-                group.kept = {}
-            for _ in run.layers():
-                for group in run.groups:
-                    kept[group].append(group.kept)
-                    group.kept = {}
-            for chunk, first, own in run.logits():
-                logits[chunk.sequence][chunk.position : chunk.stop, first : first + own.shape[1]] = chunk.unpadded(own)
-            self._tapes = [Tape(own, up, kept[up]) for own, up in zip(grouped(self._chunks), run.groups, strict=True)]
+        kept: dict[Group, list[KeptLayer]] = defaultdict(list)
+
+        def keeping(layer: int, group: Group) -> KeepingCall:
+            kept[group].append(KeptLayer())
+            return KeepingCall(layer, group, kept[group][-1])
+
+        with self._runner.run("The pass up", chunks, ScratchStates(config, self._lengths), make_call=keeping) as run:
+            for chunk, first, values in run.logits():
+                tokens = slice(first, first + values.shape[1])
+                logits[chunk.sequence][chunk.position : chunk.stop, tokens] = chunk.unpadded(values)
+            for group, going_up in zip(grouped(self._chunks), run.groups, strict=True):
+                self._tapes.append(Tape(config, group, kept[going_up], run.carry_of(going_up).stream))
         return logits
 
     def down(self, gradients: Logits, last_layer: int = 0) -> Iterator[tuple[int, dict[Chunk, Found]]]:
@@ -82,38 +86,41 @@ class ReversePass:
         runner.traffic.passes += 1
 
     def _wait(self) -> None:
-        jax.block_until_ready([(t.gradient, t.group.seen, list(t.found.values())) for t in self._tapes])
+        """The stream's gradient depends on every program so far."""
+        jax.block_until_ready([tape.gradient for tape in self._tapes])
 
     def _head(self, gradients: Mapping[Sequence, NDArray[np.float32]]) -> None:
         config, weights = self._config, self._weights
         sums = [jnp.zeros((tape.group.rows, config.width), jnp.float32) for tape in self._tapes]
         for number, first in enumerate(weights.index.head_starts):
             with weights.head(number) as block:
-                for n, group in enumerate(tape.group for tape in self._tapes):
-                    head = group.weights(block)
-                    own = np.zeros((group.rows, head.shape[0]), np.float32)
-                    for member in group.members:
-                        chunk, tokens = member.chunk, slice(first, first + own.shape[1])
-                        own[member.tokens] = gradients[chunk.sequence][chunk.position : chunk.stop, tokens]
-                    [part] = pullbacks.unembed((), (head,), (sums[n],), own, NO_SITES.hooks).inputs
-                    sums[n] = stages.add(sums[n], part).block_until_ready()
+                for n, tape in enumerate(self._tapes):
+                    head = tape.group.weights(block)
+                    tokens = slice(first, first + head.shape[0])
+                    of_logits = np.zeros((tape.group.rows, head.shape[0]), np.float32)
+                    for member in tape.group.members:
+                        chunk = member.chunk
+                        of_logits[member.tokens] = gradients[chunk.sequence][chunk.position : chunk.stop, tokens]
+                    [part] = tape.pull(model.unembed, (), (head,), (sums[n],), of_logits).gradients
+                    sums[n] = pullbacks.add(sums[n], part).block_until_ready()
         for tape, total in zip(self._tapes, sums, strict=True):
-            stream, gradient = tape.stream(tape.output, config.layers), total.astype(tape.group.spec.dtype)
-            arguments = (config,), (weights.final_weights,), (stream,), gradient
-            [tape.gradient] = tape.pull(pullbacks.final, config.layers - 1, *arguments).inputs
+            stream = tape.stream(tape.output, config.layers)
+            gradient = total.astype(tape.group.spec.dtype)
+            [tape.gradient] = tape.pull(model.final, (config,), (weights.final_weights,), (stream,), gradient).gradients
 
     def _end_layer(self, layer: int, tape: Tape) -> Iterator[tuple[Chunk, Found]]:
-        group, kept = tape.group, tape.layers.pop()
-        if group.touches("lens", layer):  # which nothing reads
-            stream = tape.stream(tape.output, layer + 1)
-            lens = at_sites(stages.lens, layer, group)(self._config, self._weights.final_weights, stream)
-            tape.found.setdefault(group, {})["lens"] = np.zeros(lens.shape, np.float32)
+        call = tape.pulling
+        whole = call.visit()
+        if call.touches("lens"):  # which nothing reads
+            lens = call(model.lens, self._config, self._weights.final_weights, tape.stream(tape.output, layer + 1))
+            whole.gradients["lens"] = jnp.zeros(lens.shape, jnp.float32)
         if layer == 0:
-            group.seen["embedding"] = kept["before"].astype(np.float32)
-            tape.found.setdefault(group, {})["embedding"] = tape.gradient.total.astype(jnp.float32)
-        for member in group.members:
-            values = own_rows(layer, group, member, group.seen, member.seen)
-            gradients = own_rows(layer, group, member, tape.found.get(group, {}), tape.found.get(member, {}))
+            whole.values["embedding"] = jnp.asarray(tape.kept.before, jnp.float32)
+            whole.gradients["embedding"] = tape.gradient.total.astype(jnp.float32)
+        for member in tape.group.members:
+            values = members_part(call, member, whole.values, call.visit(member).values)
+            gradients = members_part(call, member, whole.gradients, call.visit(member).gradients)
             yield member.chunk, Found(values, gradients)
-        group.forget_seen()
-        tape.output, tape.found = kept["before"], {}
+        tape.output = tape.kept.before
+        if layer:
+            tape.enter(layer - 1)

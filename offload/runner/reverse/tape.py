@@ -1,34 +1,94 @@
-"""What the reverse pass holds of a group: what the pass up kept, and the gradients so far."""
+"""What the pass up keeps of a group, and what the pass down holds of it."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
 
-from kimi_k3.attnres import Stream
-from kimi_k3.offload.runner.captures import Captures
+from kimi_k3.attention import after_attention
+from kimi_k3.attnres import Stream, TapWeights
+from kimi_k3.config import Config
+from kimi_k3.moe import ExpertOutputs, add_experts
+from kimi_k3.offload.runner.attention import before_attention
+from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.groups import Group, Member
-from kimi_k3.offload.runner.hooks import hooks_for
-from kimi_k3.offload.runner.reverse import pullbacks
-from kimi_k3.sites import NO_SITES
+from kimi_k3.offload.runner.reverse.pullbacks import Pulled, pullback_of
+from kimi_k3.router import Routes
+from kimi_k3.site_table import site_table
+from kimi_k3.stages import Stage
+
+
+@dataclass(init=False)
+class KeptLayer:
+    """In host memory. A layer without experts has no `routes` or `outputs`."""
+
+    before: NDArray[Any]  # the running sum, before attention
+    middle: NDArray[Any]  # and after it
+    after_weights: TapWeights  # so that the layer's two halves need not be in memory together
+    routes: Routes
+    outputs: ExpertOutputs
+
+
+class KeepingCall(GroupCall):
+    """The `call` of the pass up. It copies what passes between stages, which the next one may overwrite."""
+
+    def __init__(self, layer: int, group: Group, kept: KeptLayer) -> None:
+        super().__init__(layer, group)
+        self._kept = kept
+
+    def joins(self, stage: Stage) -> bool:
+        return False
+
+    def __call__(self, stage: Stage, *arguments: Any) -> Any:
+        kept = self._kept
+        if stage is before_attention:
+            _, weights, stream = arguments
+            kept.before, kept.after_weights = _on_host((stream.total, weights.after))
+        if stage is add_experts:
+            kept.routes, kept.outputs = _on_host(arguments)
+        result = super().__call__(stage, *arguments)
+        if stage is after_attention:
+            kept.middle = _on_host(result[0].total)
+        return result
+
+
+def _on_host(tree: Any) -> Any:
+    return jax.tree.map(np.array, tree)
 
 
 class Tape:
-    """For each layer, `layers` has the values that `Group.keep` was given there."""
+    gradient: Stream  # of the stream, at the point that the pass down has reached
 
-    gradient: Stream  # of the stream, at the point that the pass has reached
+    def __init__(self, config: Config, group: Group, layers: list[KeptLayer], last: Stream) -> None:
+        """`last` is the stream after the top layer. Its bank serves every layer, since later entries are masked."""
+        self.group = group
+        self.output: Any = last.total  # of the current layer
+        self._layers = layers
+        self._bank = last.bank
+        self._sites = site_table(config).keys()
+        self.enter(config.layers - 1)
 
-    def __init__(self, group: Group, up: Group, layers: list[dict[str, Any]]) -> None:
-        self.group, self.layers, self._bank = group, layers, up.stream.bank  # entries of later blocks are masked
-        self.output: Any = up.stream.total  # of the current layer
-        self.found: dict[Group | Member, Captures] = {}  # the gradients at the sites whose values they have `seen`
+    def enter(self, layer: int) -> None:
+        """From the top layer down."""
+        del self._layers[layer + 1 :]
+        self.kept = self._layers[layer]
+        self.again = GroupCall(layer, self.group, not_captured=self._sites)  # for computing values once more
+        self.pulling = GroupCall(layer, self.group, not_captured=())  # whose visits have the values and the gradients
 
     def stream(self, total: Any, entered: int) -> Stream:
         return Stream(jnp.asarray(total), self._bank, jnp.int32(entered), self.group.kernels)
 
-    def pull(self, stage: Any, layer: int, *arguments: Any, member: Member | None = None) -> pullbacks.Pulled:
-        """`arguments` are the stage's statics, its constants, its inputs, and its result's gradient."""
-        owner, hooks = member or self.group, hooks_for(stage.__name__, layer, self.group, member)
-        pulled = stage(*arguments, hooks or NO_SITES.hooks)
-        owner.seen |= pulled.values
-        self.found.setdefault(owner, {}).update(pulled.gradients)
-        return pulled
+    def pull(
+        self,
+        stage: Stage,
+        statics: tuple[Any, ...],
+        constants: tuple[Any, ...],
+        inputs: tuple[Any, ...],
+        gradient: Any,
+        member: Member | None = None,
+    ) -> Pulled:
+        """Take the gradient of a stage's result back to its inputs, and to its sites."""
+        return self.pulling.visit(member).run(stage, pullback_of(stage), statics, constants, inputs, gradient)

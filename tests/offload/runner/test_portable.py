@@ -12,7 +12,6 @@ from sited import sites
 from tiny import DATA, K3, close, expected, ids, quiet
 
 from kimi_k3.experiments.bench.profile import compiled_stages
-from kimi_k3.kernels import backend
 from kimi_k3.offload.generation.prompts import make_prompt, open_image
 from kimi_k3.offload.generation.recorders import TraceRecorder
 from kimi_k3.offload.runner import stages
@@ -96,7 +95,7 @@ def test_the_portable_path_is_right_and_uses_only_allowed_operations(recorders):
 ON_A_MAC = """
 import importlib
 from unittest import mock
-from kimi_k3.kernels import backend
+from kimi_k3.kernels import target
 from kimi_k3.offload.runner import stages
 def noting(function, compiler_options=None, **options):
     return lambda *given: print(compiler_options and compiler_options["xla_allow_excess_precision"])

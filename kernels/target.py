@@ -1,4 +1,4 @@
-"""Which back end a function is being traced for."""
+"""Which platform a function is being traced for."""
 
 import re
 

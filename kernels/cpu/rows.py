@@ -10,17 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from kimi_k3.kernels.library import floats, instruction_sets, kernel
+from kimi_k3.kernels.library import floats, kernel
 
 
 def rms_norm(
-    kernels: str, x: Float[Array, "*rows width"], gain: Float[Array, "width"], eps: float
+    instruction_set: str, x: Float[Array, "*rows width"], gain: Float[Array, "width"], eps: float
 ) -> Float[Array, "*rows width"]:
-    return kernel("rms_norm", kernels, floats(*x.shape))(_wide(x), _wide(gain), eps=np.float32(eps)).astype(x.dtype)
+    return kernel("rms_norm", instruction_set, floats(*x.shape))(_wide(x), _wide(gain), eps=np.float32(eps)).astype(
+        x.dtype
+    )
 
 
 def blend(
-    kernels: str,
+    instruction_set: str,
     bank: Float[Array, "depth tokens width"],
     filled: Int[Array, ""],
     last: Float[Array, "tokens width"],
@@ -29,23 +31,23 @@ def blend(
     eps: float,
 ) -> Float[Array, "tokens width"]:
     """A softmax blend of the first `filled` entries and `last`. A score is the query times the normed entry."""
-    call = kernel("blend", kernels, floats(*last.shape))
+    call = kernel("blend", instruction_set, floats(*last.shape))
     return call(bank, filled.astype(jnp.int32), last, _wide(gain * query), eps=np.float32(eps)).astype(last.dtype)
 
 
 def convolve(
-    kernels: str,
+    instruction_set: str,
     taps: Float[Array, "channels 1 taps"],
     history: Float[Array, "taps-1 channels"],
     inputs: Float[Array, "tokens channels"],
 ) -> Float[Array, "tokens channels"]:
     """The SiLU of a causal convolution of each channel."""
-    return kernel("convolve", kernels, floats(*inputs.shape))(_wide(taps), history, inputs)
+    return kernel("convolve", instruction_set, floats(*inputs.shape))(_wide(taps), history, inputs)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def delta_rule(
-    kernels: str,
+    instruction_set: str,
     memory: Float[Array, "heads key value"],
     query: Float[Array, "tokens heads key"],
     key: Float[Array, "tokens heads key"],
@@ -54,19 +56,23 @@ def delta_rule(
     strength: Float[Array, "tokens heads 1"],
 ) -> tuple[Float[Array, "heads key value"], Float[Array, "tokens heads value"]]:
     """The new memory and what each token reads, from one walk over the memory."""
-    call = kernel("delta_rule", kernels, (floats(*memory.shape), floats(*value.shape)), in_place=1)
+    call = kernel("delta_rule", instruction_set, (floats(*memory.shape), floats(*value.shape)), in_place=1)
     return call(memory, query, key, value, log_decay, strength)
 
 
-def _delta_rule_gradient(kernels: str, given: tuple[Array, ...], gradients: tuple[Array, Array]) -> tuple[Array, ...]:
-    return kernel("delta_rule_gradient", kernels, tuple(floats(*array.shape) for array in given))(*given, *gradients)
+def _delta_rule_gradient(
+    instruction_set: str, given: tuple[Array, ...], gradients: tuple[Array, Array]
+) -> tuple[Array, ...]:
+    return kernel("delta_rule_gradient", instruction_set, tuple(floats(*array.shape) for array in given))(
+        *given, *gradients
+    )
 
 
-delta_rule.defvjp(lambda kernels, *given: (delta_rule(kernels, *given), given), _delta_rule_gradient)
+delta_rule.defvjp(lambda instruction_set, *given: (delta_rule(instruction_set, *given), given), _delta_rule_gradient)
 
 
 def attend(
-    kernels: str,
+    instruction_set: str,
     query: Float[Array, "tokens heads entry"],
     cache: Float[Array, "capacity entry"],
     position: Int[Array, ""],
@@ -74,13 +80,7 @@ def attend(
     value_size: int,
 ) -> Float[Array, "tokens heads value"]:
     """Causal attention for tokens from `position` on. The values are the start of the cache's `length` entries."""
-    return kernel("attend", kernels, floats(*query.shape[:2], value_size))(query, cache, position, length)
-
-
-def sum_squares(values: Float[Array, "count"]) -> Float[Array, ""]:
-    """Read `values` as fast as memory delivers them: the yardstick for the one-row products."""
-    instruction_sets()
-    return jax.ffi.ffi_call("k3_sum_squares", floats())(values)
+    return kernel("attend", instruction_set, floats(*query.shape[:2], value_size))(query, cache, position, length)
 
 
 def _wide(values: Array) -> Array:

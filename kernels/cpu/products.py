@@ -16,13 +16,13 @@ F32, BF16, INT8, MXFP4 = range(4)  # as in native/kernels.h
 def multiply(x: Float[Array, "tokens columns"], matrices: Sequence[Matrix]) -> list[Float[Array, "tokens rows"]]:
     """One call for matrices that share an input. Rows of zeros cost nothing."""
     operands, described = _operands(matrices)
-    call = kernel("multiply", matrices[0].kernels, [floats(len(x), matrix.shape[0]) for matrix in matrices])
+    call = kernel("multiply", matrices[0].kernels.name, [floats(len(x), matrix.shape[0]) for matrix in matrices])
     return call(x.astype(jnp.float32), *operands, matrices=described, rounded=np.bool_(x.dtype == jnp.bfloat16))
 
 
 def multiply_transposed(x: Float[Array, "tokens rows"], matrix: Matrix) -> Float[Array, "tokens columns"]:
     operands, described = _operands([matrix])
-    call = kernel("multiply_transposed", matrix.kernels, floats(len(x), matrix.shape[1]))
+    call = kernel("multiply_transposed", matrix.kernels.name, floats(len(x), matrix.shape[1]))
     return call(x.astype(jnp.float32), *operands, matrices=described)
 
 
@@ -31,7 +31,7 @@ def multiply_by_head(
 ) -> Float[Array, "tokens heads outputs"]:
     operands, described = _operands([matrix])
     call = kernel(
-        "multiply_by_head", matrix.kernels, floats(*x.shape[:2], matrix.shape[1] if transposed else len(part))
+        "multiply_by_head", matrix.kernels.name, floats(*x.shape[:2], matrix.shape[1] if transposed else len(part))
     )
     rows = {"first": np.int64(part.start), "count": np.int64(len(part))}
     return call(x.astype(jnp.float32), *operands, matrices=described, transposed=np.bool_(transposed), **rows)
@@ -71,7 +71,9 @@ def apply_experts(
     described = [
         (format_of(m), *m.shape, number, number) for number in range(len(experts.buffers)) for m in experts.layout
     ]
-    call = kernel("apply_experts", experts.layout[0].kernels, (floats(*totals.shape), floats(*norms.shape)), in_place=2)
+    call = kernel(
+        "apply_experts", experts.layout[0].kernels.name, (floats(*totals.shape), floats(*norms.shape)), in_place=2
+    )
     tables = *choices, experts.spans, experts.offsets[:, np.array(columns)]
     options = {"gate_cap": np.float32(caps[0] or 0), "up_cap": np.float32(caps[1] or 0), "rounded": np.bool_(rounded)}
     return call(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -12,14 +12,15 @@ from jaxtyping import Array, Float, Int
 from numpy.typing import NDArray
 
 from kimi_k3.config import Config
-from kimi_k3.kernels import cpu
-from kimi_k3.kernels.cpu import Choices
+from kimi_k3.kernels import Kernels
+from kimi_k3.kernels.cpu import products
+from kimi_k3.kernels.cpu.products import Choices
+from kimi_k3.offload.backends import pools
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.disk.buffers import integers
+from kimi_k3.offload.machine.backend import ExpertWork, Sum
+from kimi_k3.offload.machine.compiled import compiled
 from kimi_k3.offload.memory.footprint import power_of_two
-from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.experts.routes import Route, Sum, sorted_choices
-from kimi_k3.offload.runner.stages import stage
 
 CALL_SIZES = (16, 128)  # the experts of a call are padded to one of these, so that few programs compile
 
@@ -41,56 +42,65 @@ class GroupedExperts:
     order: each of its terms has a row of its own, and they are added at the end, in the order of its route.
     """
 
-    def __init__(self, config: Config, routes: list[Route]) -> None:
-        self._config, self._routes, self._k = config, routes, max(route.ids.shape[1] for route in routes)
-        *self._starts, rows = np.cumsum([0, *(route.rows for route in routes)]).tolist()
-        self._rows = power_of_two(rows) if routes[1:] else rows
-        order, self._counts = sorted_choices(routes, config.moe.experts)
+    def __init__(self, config: Config, works: list[ExpertWork]) -> None:
+        self._config = config
+        self._works = works
+        self._k = max(work.ids.shape[1] for work in works)
+        self.any_order = works[0].is_decoding
+        *self._starts, rows = np.cumsum([0, *(work.rows for work in works)]).tolist()
+        self._rows = power_of_two(rows) if works[1:] else rows
+        order, self._counts = pools.sorted_choices(works, config.moe.experts)
         cells = np.arange(self._rows * self._k, dtype=np.int32).reshape(self._rows, self._k)
-        own = (cells[start:][: len(r.ids), : r.ids.shape[1]] for start, r in zip(self._starts, routes, strict=True))
-        self._cells = np.concatenate([part.ravel() for part in own])[order]  # of each choice, in [rows, k]
+        by_group = (cells[start:][: len(r.ids), : r.ids.shape[1]] for start, r in zip(self._starts, works, strict=True))
+        self._cells = np.concatenate([part.ravel() for part in by_group])[order]  # of each choice, in [rows, k]
 
         table = Choices(*(np.zeros(cells.size, dtype) for dtype in (np.int32, np.int32, np.float32)))
         table.sources[: len(order)] = self._cells // self._k
-        table.targets[: len(order)] = self._cells if routes[0].is_decoding else self._cells // self._k
-        table.weights[: len(order)] = np.concatenate([route.weights.ravel() for route in routes])[order]
-        self._choices = jax.device_put(table) if routes[1:] else table
-        targets = cells.size if routes[0].is_decoding else self._rows
-        self._totals, self._norms = empty_sums(targets, config.expert_width, cells.size)
+        table.targets[: len(order)] = self._cells if works[0].is_decoding else self._cells // self._k
+        table.weights[: len(order)] = np.concatenate([work.weights.ravel() for work in works])[order]
+        self._choices = jax.device_put(table) if works[1:] else table
+
+    @cached_property
+    def _sums(self) -> tuple[Float[Array, "targets latent"], Float[Array, "choices"]]:
+        """The totals and the norms. They are made on first use, when the groups' inputs have been let go of."""
+        choices = self._rows * self._k
+        return empty_sums(choices if self._works[0].is_decoding else self._rows, self._config.expert_width, choices)
 
     def put_input(self, place: int, z: Float[Array, "rows latent"]) -> None:
-        if not self._routes[1:]:
+        if not self._works[1:]:
             self._inputs = z
             return
         if place == 0:
             self._inputs = jnp.zeros((self._rows, z.shape[1]), jnp.float32)
-        self._inputs = stages.put_columns(self._inputs, [z], integers(self._starts[place]))
+        self._inputs = pools.put_columns(self._inputs, [z], integers(self._starts[place]))
 
     def apply(self, arrived: dict[int, Packed]) -> Any:
-        route, chosen = self._routes[0], {expert: own for expert, own in arrived.items() if self._counts[expert]}
+        work = self._works[0]
+        chosen = {expert: packed for expert, packed in arrived.items() if self._counts[expert]}
         for group, spans in _in_calls(chosen, self._counts):
-            arrays = spans, self._inputs, self._choices, self._totals, self._norms
-            self._totals, self._norms = apply_experts(self._config, group, *arrays, route.kernels, route.dtype)
-        return self._norms
+            arrays = spans, self._inputs, self._choices, *self._sums
+            self._sums = apply_experts(self._config, group, *arrays, work.kernels, work.dtype)
+        return self._sums
 
     def get_sum(self, place: int) -> Sum:
-        route, start = self._routes[place], self._starts[place]
-        if route.is_decoding:
-            total = add_terms(self._totals, integers(start), route.rows, self._k)
+        work, start = self._works[place], self._starts[place]
+        totals, _ = self._sums
+        if work.is_decoding:
+            total = add_terms(totals, integers(start), work.rows, self._k)
         else:
-            total = stages.get_rows(self._totals, integers(start), route.rows) if self._routes[1:] else self._totals
+            total = pools.get_rows(totals, integers(start), work.rows) if self._works[1:] else totals
         return Sum(
-            total, self._norms_by_token[start:][: len(route.ids), : route.ids.shape[1]] if route.with_norms else None
+            total, self._norms_by_token[start:][: len(work.ids), : work.ids.shape[1]] if work.with_norms else None
         )
 
     @cached_property
     def _norms_by_token(self) -> NDArray[np.float32]:
         norms = np.zeros((self._rows, self._k), np.float32)
-        norms.reshape(-1)[self._cells] = np.asarray(self._norms)[: len(self._cells)]
+        norms.reshape(-1)[self._cells] = np.asarray(self._sums[1])[: len(self._cells)]
         return norms
 
 
-@partial(stage, static_argnames=("config", "kernels", "dtype"), donate_argnames=("totals", "norms"))
+@compiled(static_argnames=("config", "dtype"), donate_argnames=("totals", "norms"))
 def apply_experts(
     config: Config,
     group: list[Packed],
@@ -99,28 +109,29 @@ def apply_experts(
     choices: Choices,
     totals: Float[Array, "targets latent"],
     norms: Float[Array, "choices"],
-    kernels: str,
+    kernels: Kernels,
     dtype: str,
 ) -> tuple[Float[Array, "targets latent"], Float[Array, "choices"]]:
     """`moe.expert` for each expert on the rows that chose it, weighted and added, in one call of the CPU's kernels."""
     columns: Any = range(len(group[0].offsets))
     layout = replace(group[0], offsets=columns, kernels=kernels).unpack()
     buffers, offsets = [packed.buffer for packed in group], jnp.stack([packed.offsets for packed in group])
-    experts = cpu.ExpertGroup((layout.gate, layout.up, layout.down), buffers, offsets, spans)
-    return cpu.apply_experts(totals, norms, z, choices, experts, config.situ_caps or (None, None), dtype == "bfloat16")
+    experts = products.ExpertGroup((layout.gate, layout.up, layout.down), buffers, offsets, spans)
+    caps = config.situ_caps or (None, None)
+    return products.apply_experts(totals, norms, z, choices, experts, caps, dtype == "bfloat16")
 
 
-@partial(stage, static_argnums=(0, 1, 2))
+@compiled(static_argnums=(0, 1, 2))
 def empty_sums(
     targets: int, latent: int, choices: int
 ) -> tuple[Float[Array, "targets latent"], Float[Array, "choices"]]:
     return jnp.zeros((targets, latent), jnp.float32), jnp.zeros(choices, jnp.float32)
 
 
-@partial(stage, static_argnames=("rows", "k"))
+@compiled(static_argnames=("rows", "k"))
 def add_terms(
     terms: Float[Array, "pool*k latent"], start: Int[Array, ""], rows: int, k: int
 ) -> Float[Array, "rows latent"]:
     """Each token's k terms, one by one, so that further terms of zero change no bit."""
-    own = jax.lax.dynamic_slice_in_dim(terms, start * k, rows * k).reshape(rows, k, -1)
-    return sum((own[:, n] for n in range(1, k)), own[:, 0])
+    by_token = jax.lax.dynamic_slice_in_dim(terms, start * k, rows * k).reshape(rows, k, -1)
+    return sum((by_token[:, n] for n in range(1, k)), by_token[:, 0])

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.kernels import library
-from kimi_k3.kernels.cpu import format_of, parts_of
+from kimi_k3.kernels.cpu.products import format_of, parts_of
 from kimi_k3.kernels.formats import Matrix
 
 
@@ -28,14 +28,16 @@ class WeightedSum:
 
     def __init__(
         self,
-        kernels: str,
+        instruction_set: str,
         x: NDArray[Any],
         ids: NDArray[np.int32],
         weights: NDArray[np.floating],
         caps: tuple[float | None, float | None],
     ) -> None:
         """`ids` and `weights` are [tokens, k], for the first rows of `x`. A choice with a weight of 0 is left out."""
-        self._set, self._caps, self._rounded = library.instruction_sets().index(kernels), caps, x.itemsize == 2
+        self._set = library.instruction_sets().index(instruction_set)
+        self._caps = caps
+        self._rounded = x.itemsize == 2
         self._x, self._weights = (np.ascontiguousarray(own, np.float32) for own in (x, weights))
         self._ids = np.ascontiguousarray(ids, np.int32)
         self._terms = np.zeros((len(x), ids.shape[1], x.shape[1]), np.float32)

@@ -10,15 +10,18 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import Config
-from kimi_k3.kernels import Matrix, with_kernels
+from kimi_k3.kernels import Kernels, Matrix, with_kernels
 from kimi_k3.kernels.cuda import products, sorting
 from kimi_k3.kernels.cuda.rows import lengths
+from kimi_k3.kernels.cuda.sets import FOR_DECODING
 from kimi_k3.kernels.cuda.sorting import Sorted, Window
 from kimi_k3.kernels.formats import STATIC
-from kimi_k3.kernels.names import CUDA_DECODING
+from kimi_k3.moe import ExpertOutputs
 from kimi_k3.offload.checkpoint.blocks import Packed
-from kimi_k3.offload.runner.stages import stage
+from kimi_k3.offload.machine.compiled import Program, compiled
 from kimi_k3.ops import MLPWeights, activate
+from kimi_k3.router import Routes
+from kimi_k3.stages import stage
 
 
 @register_dataclass
@@ -39,34 +42,36 @@ class Sums(NamedTuple):
     norms: Float[Array, "rows*k"] | None  # of each term, for a trace
 
 
-@partial(stage, static_argnums=(0, 1, 2, 3))
+@compiled(static_argnums=(0, 1, 2, 3))
 def empty_pool(rows: int, k: int, latent: int, dtype: Any) -> Inputs:
     return Inputs(jnp.zeros((rows, latent), dtype), jnp.zeros((rows, k), jnp.int32), jnp.zeros((rows, k), jnp.float32))
 
 
-@partial(stage, donate_argnames="pool")
-def put_inputs(pool: Inputs, own: Inputs, start: Int[Array, ""]) -> Inputs:
-    parts = Inputs(own.z, own.ids, own.live_weights())
+@compiled(donate_argnames="pool")
+def put_inputs(pool: Inputs, inputs: Inputs, start: Int[Array, ""]) -> Inputs:
+    parts = Inputs(inputs.z, inputs.ids, inputs.live_weights())
     return jax.tree.map(lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0), pool, parts)
 
 
-def _sort(config: Config, inputs: Inputs, tile_rows: int, with_norms: bool) -> tuple[Sorted, Sums]:
+def sort_choices(config: Config, inputs: Inputs, tile_rows: int, with_norms: bool) -> tuple[Sorted, Sums]:
     """The choices by expert, and empty sums."""
     norms = jnp.zeros(inputs.ids.size, jnp.float32) if with_norms else None
     table = sorting.sort(inputs.ids, inputs.live_weights(), config.moe.experts, tile_rows)
     return table, Sums(jnp.zeros(inputs.z.shape, jnp.float32), norms)
 
 
-def _stack(group: list[Packed], kernels: str) -> MLPWeights:
+def stack_experts(group: list[Packed], kernels: Kernels) -> MLPWeights:
     experts = [with_kernels(packed.unpack(), kernels) for packed in group]
-    return jax.tree.map(lambda *own: products.stack(list(own)), *experts, is_leaf=lambda node: isinstance(node, Matrix))
+    return jax.tree.map(
+        lambda *each: products.stack(list(each)), *experts, is_leaf=lambda node: isinstance(node, Matrix)
+    )
 
 
-sort = stage(_sort, static_argnames=("config", "tile_rows", "with_norms"))
-stack = stage(_stack, static_argnames="kernels")
+sort = Program(sort_choices, static_argnames=("config", "tile_rows", "with_norms"))
+stack = Program(stack_experts)
 
 
-@partial(stage, static_argnames=("config", "tiles"), donate_argnames="sums")
+@compiled(static_argnames=("config", "tiles"), donate_argnames="sums")
 def apply_window(
     config: Config,
     experts: MLPWeights,
@@ -81,22 +86,21 @@ def apply_window(
     return _apply(config, experts, z, table, window, sums)
 
 
-@partial(stage, static_argnames=("config", "with_norms"))
+@compiled(static_argnames=("config", "with_norms"))
 def apply_all(config: Config, group: list[Packed], inputs: Inputs, with_norms: bool) -> Sums:
     """In one call, for decoded rows that chose only these experts."""
-    table, sums = _sort(config, inputs, products.tile_rows(CUDA_DECODING, inputs.z.dtype), with_norms)
+    table, sums = sort_choices(config, inputs, products.tile_rows(FOR_DECODING, inputs.z.dtype), with_norms)
     window = sorting.window(table, table.ranks, len(group), 0, len(table.ranks))
-    return _apply(config, _stack(group, CUDA_DECODING), inputs.z, table, window, sums)
+    return _apply(config, stack_experts(group, FOR_DECODING), inputs.z, table, window, sums)
 
 
-def apply_whole_stack(
-    config: Config, experts: MLPWeights, inputs: Inputs
-) -> tuple[Float[Array, "rows latent"], Int[Array, ""]]:
-    """The weighted sums, from a stack of all the layer's experts; and how many of them were used."""
-    table, sums = _sort(config, inputs, products.tile_rows(experts.gate.kernels, inputs.z.dtype), False)
+@stage()
+def apply_stack(config: Config, experts: MLPWeights, routes: Routes, z: Float[Array, "rows latent"]) -> ExpertOutputs:
+    """From a stack of all the layer's experts, so that the host need not know the routes."""
+    inputs = Inputs(z, routes.ids, routes.weights)
+    table, sums = sort_choices(config, inputs, products.tile_rows(experts.gate.kernels, z.dtype), False)
     window = sorting.window(table, table.experts, config.moe.experts, 0, len(table.experts))
-    used = jnp.max(table.ranks + 1, where=table.ranks < sorting.NOWHERE, initial=0)
-    return _apply(config, experts, inputs.z, table, window, sums).totals, used
+    return ExpertOutputs([_apply(config, experts, z, table, window, sums).totals])
 
 
 def _apply(config: Config, experts: MLPWeights, z: Array, table: Sorted, window: Window, sums: Sums) -> Sums:

@@ -1,0 +1,21 @@
+"""The GPU's two sets of kernels."""
+
+from kimi_k3.kernels.cuda import attention, delta_rule, products, rows
+from kimi_k3.kernels.kernel_set import Kernels
+
+FOR_PROMPTS = Kernels(
+    "cuda",
+    multiply=products.multiply_widened,
+    multiply_transposed=products.multiply_transposed,
+    rms_norm=rows.rms_norm,
+    blend=rows.blend,
+    delta_rule=delta_rule.delta_rule,
+    flash_attention=attention.attend,
+)
+FOR_DECODING = Kernels(
+    "cuda decoding",
+    multiply=products.multiply_packed,
+    multiply_transposed=products.multiply_transposed,
+    rms_norm=rows.rms_norm,
+    blend=rows.blend,
+)

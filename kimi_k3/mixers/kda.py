@@ -1,0 +1,293 @@
+"""Kimi Delta Attention: a linear attention whose memory decays by channel and is corrected by the delta rule."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange
+from jax.tree_util import register_dataclass
+from jaxtyping import Array, Bool, Float
+
+from kimi_k3.config import Config
+from kimi_k3.kernels import PLAIN, Kernels, Matrix, matmul, matmuls
+from kimi_k3.mixers.interface import Mixer, State, Workspace
+from kimi_k3.ops import einsum, rms_norm, tuned, widen
+from kimi_k3.sites import Sites
+from kimi_k3.stages import stage
+from kimi_k3.tensor_specs import Scope
+
+SCAN_CHUNK = 16
+L2_EPS = 1e-6  # added to the sum of squares, not to their mean
+
+Memory = Float[Array, "heads key value"]
+
+
+class Terms(NamedTuple):
+    """What each token brings to the recurrence."""
+
+    query: Float[Array, "*tokens heads key"]
+    key: Float[Array, "*tokens heads key"]
+    value: Float[Array, "*tokens heads value"]
+    log_decay: Float[Array, "*tokens heads key"]
+    strength: Float[Array, "*tokens heads 1"]
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class KDAState(State):
+    """In few arrays, since each adds to the time of a call."""
+
+    memory: Memory
+    history: Float[Array, "3 taps-1 channels"]  # the last inputs of the three convolutions
+    latest: Float[Array, "1 heads terms"]  # the last row's `Terms` side by side, for `repeat_step`
+
+    def last_step(self) -> tuple[Array, Array]:
+        """A tenth of the state. The memory cannot be rewound, but from these it can be moved on without weights."""
+        return self.history, self.latest
+
+    def rewound(
+        self, length: int, snapshot: Any, steps: Sequence[Any], call: Callable[..., Any], kernels: Kernels
+    ) -> Self:
+        state = snapshot
+        for history, latest in steps:
+            state = KDAState(call(repeat_step, state.memory, latest, kernels), history, latest)
+        return state
+
+
+class Projected(NamedTuple):
+    inputs: tuple[Float[Array, "tokens channels"], ...]  # of the three convolutions
+    decay: Float[Array, "tokens channels"]
+    strength: Float[Array, "tokens heads"]
+    gate: Float[Array, "tokens channels"]
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class KDAWeights(Mixer):
+    name = "kda"
+    site_names = ("kda_decay", "kda_beta")
+
+    projections: tuple[Matrix, ...]  # query, key, value
+    convolutions: tuple[Float[Array, "channels 1 taps"], ...]  # likewise
+    decay: tuple[Matrix, ...]  # factors, applied in order
+    decay_bias: Float[Array, "channels"]
+    log_rate: Float[Array, "heads"]  # A_log: one for each head, not for each channel
+    strength: Matrix
+    gate: tuple[Matrix, ...]  # one matrix, or two factors
+    norm: Float[Array, "value"]
+    output: Matrix
+
+    @jax.named_scope("kda")
+    def project(self, config: Config, x: Float[Array, "tokens width"]) -> Projected:
+        *inputs, decay, strength, gate = matmuls(x, *self.projections, self.decay[0], self.strength, self.gate[0])
+        decay = reduce(matmul, self.decay[1:], decay)
+        gate = reduce(matmul, self.gate[1:], gate)
+        return Projected(tuple(inputs), decay, strength, gate)
+
+    @jax.named_scope("kda")
+    def attend(
+        self,
+        config: Config,
+        projected: Projected,
+        valid: Bool[Array, "tokens"],
+        state: KDAState,
+        sites: Sites,
+    ) -> tuple[Float[Array, "tokens channels"], KDAState]:
+        kernels = self.output.kernels
+        live = valid[:, None, None]
+
+        def by_head(values: Float[Array, "tokens channels"]) -> Float[Array, "tokens heads size"]:
+            return rearrange(widen(values), "tokens (heads size) -> tokens heads size", heads=config.kda.heads)
+
+        convolved = [
+            convolve(taps, widen(inputs), valid, past, kernels)
+            for inputs, taps, past in zip(projected.inputs, self.convolutions, state.history, strict=True)
+        ]
+        query, key, value = (by_head(values) for values, _ in convolved)
+        query = with_length(query, config.kda.head_size**-0.5, kernels)
+        key = with_length(key, 1, kernels)
+        decay = sites("kda_decay", log_decay(config, self.log_rate, by_head(projected.decay + self.decay_bias)))
+        strength = sites("kda_beta", jax.nn.sigmoid(widen(projected.strength)))
+        terms = Terms(query, key, value, live * decay, live * strength[..., None])
+
+        memory, read = delta_rule(state.memory, terms, kernels)
+
+        gated = rms_norm(read, self.norm, config.eps, kernels) * jax.nn.sigmoid(by_head(projected.gate))
+        history = jnp.stack([past for _, past in convolved])
+        latest = jnp.concatenate([term[-1:] for term in terms], axis=-1)
+        return sites("attn_heads", live * gated).reshape(len(valid), -1), KDAState(memory, history, latest)
+
+    @classmethod
+    def specs(cls, config: Config, scope: Scope) -> Self:
+        kda, width = config.kda, config.width
+        channels = kda.heads * kda.head_size
+
+        def factors(name: str) -> tuple[Any, Any]:
+            rank = kda.head_size
+            return scope.matrix(f"{name}_a_proj", rank, width), scope.matrix(f"{name}_b_proj", channels, rank)
+
+        return cls(
+            projections=tuple(scope.matrix(f"{name}_proj", channels, width) for name in "qkv"),
+            convolutions=tuple(scope.float32(f"{name}_conv1d.weight", channels, 1, kda.taps) for name in "qkv"),
+            decay=factors("f"),
+            decay_bias=scope.float32("dt_bias", channels),
+            log_rate=scope.float32("A_log", kda.heads, role="log_rate"),
+            strength=scope.matrix("b_proj", kda.heads, width),
+            gate=(scope.matrix("g_proj", channels, width),) if kda.full_rank_gate else factors("g"),
+            norm=scope.gain("o_norm", kda.head_size, float32=True),
+            output=scope.matrix("o_proj", width, channels),
+        )
+
+    @staticmethod
+    def init_state(config: Config, capacity: int, dtype: np.dtype[Any]) -> KDAState:
+        kda = config.kda
+        wide = jnp.promote_types(dtype, jnp.float32)
+        return KDAState(
+            memory=jnp.zeros((kda.heads, kda.head_size, kda.head_size), wide),
+            history=jnp.zeros((3, kda.taps - 1, kda.heads * kda.head_size), wide),
+            latest=jnp.zeros((1, kda.heads, 4 * kda.head_size + 1), wide),
+        )
+
+    @staticmethod
+    def head_shape(config: Config) -> tuple[int, int]:
+        return config.kda.heads, config.kda.head_size
+
+    @staticmethod
+    def site_shapes(config: Config, keys: int) -> tuple[tuple[int, ...], ...]:
+        return (config.kda.heads, config.kda.head_size), (config.kda.heads,)
+
+    @staticmethod
+    def state_floats(config: Config, capacity: int) -> int:
+        return config.kda.heads * config.kda.head_size**2 + KDAWeights.step_floats(config)
+
+    @classmethod
+    def step_floats(cls, config: Config) -> int:
+        return config.kda.heads * config.kda.head_size * (3 * (config.kda.taps - 1) + 5)
+
+    @staticmethod
+    def workspace(config: Config, kernels: Kernels, rows: int, capacity: int) -> Workspace:
+        size = config.kda.head_size
+        channels = config.kda.heads * size
+        if kernels.differentiable_delta_rule:
+            return Workspace(6 * channels, 10 * rows * channels, 32 * rows * channels)
+        attending = channels * (14 * rows + 3 * size + (3 * SCAN_CHUNK**2 if rows > 1 else 0))
+        return Workspace(6 * channels, attending, rows * channels * (32 + 4 * SCAN_CHUNK + size // 4))
+
+
+@stage(overwrites=["memory"])
+def repeat_step(memory: Memory, latest: Float[Array, "1 heads terms"], kernels: Kernels) -> Memory:
+    """From the memory before a token to the one after it, without the weights."""
+    edges = [count * memory.shape[-1] for count in range(1, 5)]
+    return delta_rule(memory, Terms(*jnp.split(latest, edges, axis=-1)), kernels)[0]
+
+
+def convolve(
+    taps: Float[Array, "channels 1 taps"],
+    inputs: Float[Array, "tokens channels"],
+    valid: Bool[Array, "tokens"],
+    history: Float[Array, "taps-1 channels"],
+    kernels: Kernels,
+) -> tuple[Float[Array, "tokens channels"], Float[Array, "taps-1 channels"]]:
+    """A causal convolution of each channel, whose last tap meets the current token; and the new history."""
+
+    def definition(taps: Array, history: Array, inputs: Array) -> Array:
+        window = jnp.concatenate([history, inputs])
+        return jax.nn.silu(sum(taps[:, 0, tap] * window[tap : tap + len(inputs)] for tap in range(taps.shape[-1])))
+
+    latest = jax.lax.dynamic_slice_in_dim(jnp.concatenate([history, inputs]), valid.sum(), len(history))
+    return tuned(kernels.convolve, definition, taps, history, inputs), latest
+
+
+def with_length(x: Float[Array, "*rows size"], length: float, kernels: Kernels = PLAIN) -> Float[Array, "*rows size"]:
+    """`length * x / sqrt(sum(x^2) + L2_EPS)`."""
+    size = x.shape[-1]
+    return rms_norm(x, jnp.full(size, length * size**-0.5, x.dtype), L2_EPS / size, kernels)
+
+
+def log_decay(
+    config: Config, log_rate: Float[Array, "heads"], z: Float[Array, "tokens heads key"]
+) -> Float[Array, "tokens heads key"]:
+    rate = jnp.exp(log_rate.astype(z.dtype))[:, None]
+    if config.kda.decay_floor is None:
+        return -rate * jax.nn.softplus(z)
+    return config.kda.decay_floor * jax.nn.sigmoid(rate * z)
+
+
+def delta_rule(memory: Memory, terms: Terms, kernels: Kernels) -> tuple[Memory, Float[Array, "tokens heads value"]]:
+    """The new memory, and what each token reads from it."""
+    if kernels.differentiable_delta_rule:
+        return kernels.differentiable_delta_rule(memory, *terms)
+    if len(terms.key) == 1:
+        return recurrent(memory, terms)
+    return tuned(kernels.delta_rule, lambda memory, *parts: chunked(memory, Terms(*parts)), memory, *terms)
+
+
+def recurrent(memory: Memory, terms: Terms) -> tuple[Memory, Float[Array, "tokens heads value"]]:
+    """The definition, a token at a time: decay, correct what the key recalls toward the value, read."""
+
+    def step(memory: Memory, token: Terms) -> tuple[Memory, Float[Array, "heads value"]]:
+        memory = jnp.exp(token.log_decay)[..., None] * memory
+        recalled = einsum(token.key, memory, "heads key, heads key value -> heads value")
+        # Not factored: XLA would fuse the value's last product into the difference, and a repeated step could not.
+        memory += token.key[..., None] * (token.strength * token.value - token.strength * recalled)[:, None]
+        return memory, einsum(token.query, memory, "heads key, heads key value -> heads value")
+
+    return jax.lax.scan(step, memory, terms)
+
+
+def chunked(memory: Memory, terms: Terms) -> tuple[Memory, Float[Array, "tokens heads value"]]:
+    """The same result as `recurrent`, with the memory touched once for each SCAN_CHUNK tokens."""
+    tokens = len(terms.key)
+
+    def cut(term: Float[Array, "tokens heads size"]) -> Float[Array, "chunks heads t size"]:
+        padded = jnp.pad(term, ((0, -tokens % SCAN_CHUNK), (0, 0), (0, 0)))
+        return rearrange(padded, "(chunks t) heads size -> chunks heads t size", t=SCAN_CHUNK)
+
+    chunks = jax.vmap(jax.vmap(_within_chunk))(jax.tree.map(cut, terms))
+    memory, read = jax.lax.scan(jax.vmap(_across_chunk), memory, chunks)
+    return memory, rearrange(read, "chunks heads t value -> (chunks t) heads value")[:tokens]
+
+
+class ScanChunk(NamedTuple):
+    """What one head's chunk does, whatever memory it meets. Token `t` sees the correction of each `s` up to itself."""
+
+    terms: Terms
+    since_start: Float[Array, "t key"]  # the summed log-decay
+    solver: Float[Array, "t s"]  # from each token's error against the incoming memory to its correction
+    query_overlap: Float[Array, "t s"]
+
+
+def _within_chunk(terms: Terms) -> ScanChunk:
+    order = jnp.arange(SCAN_CHUNK)
+    since_start = jnp.cumsum(terms.log_decay, axis=0)
+    # Differences are masked before exp: exp(G[t]) * exp(-G[s]) would overflow within a chunk.
+    between = jnp.where((order[:, None] >= order)[..., None], since_start[:, None] - since_start, -jnp.inf)
+    faded_keys = terms.key * jnp.exp(between)  # [t, s, key]: key s as it stands at time t
+    key_overlap, query_overlap = (jnp.sum(x[:, None] * faded_keys, axis=-1) for x in (terms.key, terms.query))
+    return ScanChunk(terms, since_start, _invert_unit_lower(terms.strength * jnp.tril(key_overlap, -1)), query_overlap)
+
+
+def _across_chunk(
+    memory: Float[Array, "key value"], chunk: ScanChunk
+) -> tuple[Float[Array, "key value"], Float[Array, "t value"]]:
+    (query, key, value, _, strength), since_start = chunk.terms, chunk.since_start
+    fade = jnp.exp(since_start)
+    errors = strength * (value - einsum(key * fade, memory, "t key, key value -> t value"))
+    corrections = einsum(chunk.solver, errors, "t s, s value -> t value")
+    read = einsum(query * fade, memory, "t key, key value -> t value")
+    read += einsum(chunk.query_overlap, corrections, "t s, s value -> t value")
+    written = einsum(key * jnp.exp(since_start[-1] - since_start), corrections, "s key, s value -> key value")
+    return fade[-1][:, None] * memory + written, read
+
+
+def _invert_unit_lower(lower: Float[Array, "t t"]) -> Float[Array, "t t"]:
+    """`(I + lower)^-1` by forward substitution. Repeated squaring loses all accuracy on nearly parallel keys."""
+
+    def eliminate(s: Array, inverse: Float[Array, "t t"]) -> Float[Array, "t t"]:
+        return inverse - lower[:, s, None] * inverse[s]
+
+    return jax.lax.fori_loop(0, len(lower) - 1, eliminate, jnp.eye(len(lower), dtype=lower.dtype))

@@ -1,0 +1,125 @@
+"""What a back end provides. `offload/backends/` has one for plain JAX, one for the CPU's kernels and one for CUDA."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Array, Float
+from numpy.typing import NDArray
+
+from kimi_k3.config import Config
+from kimi_k3.kernels import Kernels
+from kimi_k3.router import Routes
+
+DECODING_STACKS = (1, 8, 32)  # few sizes, so that few programs compile
+
+_BY_NAME: dict[str, "Backend"] = {}
+
+
+class Backend(ABC):
+    """Back ends are compared by identity, so make each one once."""
+
+    # The rows that a group of chunks may have. That takes kernels which give a row the same bits among any others.
+    # With none, each chunk is a group by itself.
+    prompt_stacks: ClassVar[tuple[int, ...]] = ()
+    decoding_stacks: ClassVar[tuple[int, ...]] = ()
+    joins_stages: ClassVar[bool] = False  # whether a call costs so much that a part should be one program
+    hooks_keep_bits: ClassVar[bool] = False  # whether a stage rounds alike with and without captures
+    # The stage `(config, weights, routes, z) -> ExpertOutputs` for a stack of all of a layer's experts, if it has one.
+    apply_stack: ClassVar[Callable[..., Any] | None] = None
+
+    def __init__(self, kernels: Kernels, decoding_kernels: Kernels) -> None:
+        self.name = kernels.name  # as users are shown it, and as files store it
+        self.kernels = kernels
+        self.decoding_kernels = decoding_kernels
+        _BY_NAME[self.name] = self
+
+    def __repr__(self) -> str:
+        return f"Backend({self.name!r})"
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether it has products of its own, or leaves them to XLA."""
+        return self.kernels.multiply is not None
+
+    def kernels_for(self, is_decoding: bool) -> Kernels:
+        return self.decoding_kernels if is_decoding else self.kernels
+
+    def stacks_for(self, is_decoding: bool) -> tuple[int, ...]:
+        return self.decoding_stacks if is_decoding else self.prompt_stacks
+
+    def alternatives(self) -> list["Backend"]:
+        """Those that this device could decode on in its place."""
+        return []
+
+    def pool_of(self, work: "ExpertWork", place: int) -> Hashable:
+        """Groups with equal results share a `batch`. `place` is the group's number in the pass."""
+        return work.dtype, work.is_decoding, work.simulated
+
+    @abstractmethod
+    def batch(self, config: Config, works: list["ExpertWork"], piece_rows: int) -> "ExpertBatch":
+        """For the groups of one pool."""
+
+    @abstractmethod
+    def workspace_bytes(self, config: Config, chunk_rows: int, top_k: int, expert_bytes: int, on_gpu: bool) -> int:
+        """The most that a stage needs beside its arguments."""
+
+
+def backend_named(name: str) -> Backend:
+    """One that this process has made."""
+    return _BY_NAME[name]
+
+
+class ExpertWork(NamedTuple):
+    """What a group asks of a layer's routed experts."""
+
+    routes: Routes  # on the host, up to the group's last token
+    backend: Backend
+    rows: int  # with the padding
+    dtype: str
+    is_decoding: bool
+    with_norms: bool  # whether the norm of each expert's weighted output is wanted
+    simulated: str = ""  # the format that the experts are rounded to
+    on_device: Routes | None = None  # the same with their padding, if they are there already
+    places: int | None = None  # of those, only so many of each row count
+
+    @property
+    def ids(self) -> NDArray[np.int32]:
+        return self.routes.ids
+
+    @property
+    def weights(self) -> NDArray[np.floating]:
+        return self.routes.weights
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.backend.kernels_for(self.is_decoding)
+
+    @property
+    def options(self) -> tuple[int, str, bool, bool, str]:
+        """The fields after `backend`, as JSON can hold them."""
+        return self.rows, self.dtype, self.is_decoding, self.with_norms, self.simulated
+
+    def rerouted(self, ids: NDArray[np.int32], weights: NDArray[np.floating]) -> "ExpertWork":
+        return self._replace(routes=Routes(ids, weights), on_device=None)
+
+
+class Sum(NamedTuple):
+    total: Float[Array, "rows latent"]
+    norms: NDArray[np.float32] | None  # [tokens, k], of each term, if they are wanted
+
+
+class ExpertBatch(Protocol):
+    """Brings each expert the rows that chose it, from several groups. A group is known by its place among them."""
+
+    any_order: bool  # if not, the experts must come in ascending order
+
+    def put_input(self, place: int, z: Float[Array, "rows latent"]) -> None:
+        """Each group's in turn, before any expert is applied."""
+
+    def apply(self, arrived: dict[int, Any]) -> Any:
+        """Apply packed experts, given by number. Returns what must be ready before their buffers are reused."""
+
+    def get_sum(self, place: int) -> Sum:
+        """Once every expert has been applied."""

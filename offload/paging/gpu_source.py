@@ -1,0 +1,112 @@
+"""The weights for a GPU: caches on it, in front of the host's, and a link that is kept busy."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from kimi_k3.moe import MoEWeights
+from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload.machine.settings import Settings
+from kimi_k3.offload.memory.claims import Bytes
+from kimi_k3.offload.memory.plan import Plan
+from kimi_k3.offload.memory.planner import stacks_experts
+from kimi_k3.offload.paging.backbone import Backbone
+from kimi_k3.offload.paging.experts import Experts
+from kimi_k3.offload.paging.forms import LeasedBlock, Rounded
+from kimi_k3.offload.paging.gpu_backbone import GPUBackbone
+from kimi_k3.offload.paging.gpu_experts import GPUExperts
+from kimi_k3.offload.paging.link import Link, Staged
+from kimi_k3.offload.paging.source import Item, LayerSource
+from kimi_k3.ops import MLPWeights
+
+CHOICES_FOR_ALL = 64  # for each expert, on average. With so many, hardly an expert is left out
+
+
+class GPUSource(LayerSource):
+    """It does not prefetch experts from the disk: guessing them costs the host more time than it saves."""
+
+    _backbone: GPUBackbone
+    experts: list[GPUExperts]
+
+    def __init__(self, index: WeightIndex, settings: Settings, rounded: Rounded) -> None:
+        super().__init__(index, settings, rounded)
+        assert settings.gpu
+        self.link = Link(settings.gpu.driver, self.traffic, self._kernels)
+        self._backbone = GPUBackbone(Backbone(index.backbone, self.reader, self.traffic, Staged), self.link)
+        self.cache_experts_in(Experts)
+        self._expected: int | None = None  # the layer whose experts have all been asked for ahead of its routes
+        self._shared_on_cpu: dict[int, MoEWeights] = {}
+        self.cpu_thread = ThreadPoolExecutor(1, "kimi-k3-cpu")  # which leads the CPU's share
+
+    def cache_experts_in(self, host_cache: type[Experts]) -> None:
+        hosts = [host_cache(self.index, self.reader, self.traffic, Staged) for _ in self.settings.devices]
+        self.experts = [GPUExperts(host, self.link, self.traffic, self.config.moe_layers) for host in hosts]
+
+    @property
+    def held_bytes(self) -> Bytes:
+        host = self._host_bytes(self._backbone.host)
+        gpu = self._block_bytes(self._backbone.resident) + sum(cache.held_bytes.gpu for cache in self.experts)
+        return Bytes(host, gpu) if self.settings.runs_ahead else Bytes(host + gpu)
+
+    def allows_queuing(self, is_one_small_group: bool) -> bool:
+        return self.settings.runs_ahead
+
+    def close(self) -> None:
+        self.cpu_thread.shutdown()
+        super().close()
+
+    def begin_pass(self, first_layer: int, with_head: bool, again: bool, with_shared: bool = True) -> None:
+        super().begin_pass(first_layer, with_head, again)
+        self._expected = None
+        self._backbone.with_shared = with_shared
+
+    def expect_experts(self, layer: int, choices: int) -> None:
+        """If nearly all will be chosen, all start to cross the link while the layer attends."""
+        experts = self.config.moe.experts
+        is_single = self.settings.runs_ahead and self.settings.parallel.count == 1
+        is_wanted = layer in self.config.moe_layers and choices >= CHOICES_FOR_ALL * experts
+        self._expected = None
+        if is_single and is_wanted and self.settings.read_ahead and not self.index.fetch_bytes:
+            self._expected = layer
+            self.experts[0].request(layer, range(experts), any_order=False)
+
+    def between(self, work: Iterable[Item]) -> Iterator[Item]:
+        for item in work:
+            yield item
+            if self._expected is not None:
+                self.experts[0].send_ready(self._expected, self.experts[0].most_ahead)
+
+    def note_chosen(self, layer: int, experts: Iterable[int]) -> None:
+        chosen = list(experts)
+        for number, cache in self.on_each_device(self.experts):
+            cache.send_early(layer, self.settings.parallel.owned_by(number, chosen))
+
+    def request_experts(self, layer: int, device: int, wanted: list[int], any_order: bool) -> None:
+        if layer != self._expected:
+            super().request_experts(layer, device, wanted, any_order)
+
+    def stack_of(self, layer: int) -> MLPWeights | None:
+        stack = self.experts[0].stacks.get(layer)
+        return stack.weights if stack else None
+
+    def shared_on_cpu(self, layer: int) -> LeasedBlock:
+        """A mixture that has only its shared experts, in host memory. Ask while the CPU is the default device."""
+        kernels = self.settings.cpu_share.kernels
+        if layer not in self._shared_on_cpu:
+            staged = self._backbone.host.resident[2 * layer + 1]
+            shared = staged.block.part(router=None, down=None, norm=None, up=None)
+            self._shared_on_cpu[layer] = shared.bind(staged.buffer, kernels)
+        return LeasedBlock(self._shared_on_cpu[layer], kernels, self._rounded, layer)
+
+    def send_through(self, layer: int) -> None:
+        """Start copying the backbone as far as that layer, if there is room."""
+        self._backbone.send_through(2 * layer + 1)
+
+    def _preload(self, plan: Plan) -> Iterator[int]:
+        for layer in self.config.moe_layers if stacks_experts(plan, self.index, self.settings) else ():
+            yield layer
+            self.experts[0].load_stack(layer, self.config.moe.experts)
+        yield from super()._preload(plan)
+
+    def _fit(self, plan: Plan) -> None:
+        self._shared_on_cpu = {}
+        super()._fit(plan)
