@@ -10,11 +10,12 @@ from matrices import FORMATS, assert_same_product, random_matrix, random_rows
 
 from kimi_k3 import attnres
 from kimi_k3.experiments.bench.synthetic import K3
-from kimi_k3.kernels import MXFP4, Dense, choose_kernels, matmul, with_kernels
+from kimi_k3.kernels import MXFP4, PLAIN, Dense, matmul, target, with_kernels
 from kimi_k3.kernels.cuda import attention, products, rows, sorting, tiles
+from kimi_k3.kernels.cuda.sets import FOR_DECODING, FOR_PROMPTS
 from kimi_k3.kernels.formats import dequantize
-from kimi_k3.kernels.names import CUDA, CUDA_DECODING
 from kimi_k3.mixers import kda, mla
+from kimi_k3.offload.backends import choose_backend
 from kimi_k3.ops import rms_norm
 
 pytest.importorskip(tiles.TRITON)
@@ -31,13 +32,13 @@ def true_product(x, matrix):
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_a_decoded_row_is_accurate_and_has_the_same_bits_among_any_others(form):
-    matrix = with_kernels(random_matrix(form, 70, 992), CUDA_DECODING)
+    matrix = with_kernels(random_matrix(form, 70, 992), FOR_DECODING)
     whole = product(x := random_rows(8, matrix), matrix)
     assert_same_product(whole, true_product(x, matrix))
     np.testing.assert_array_equal(product(x[5:6], matrix), whole[5:6])
 
 
-@pytest.mark.parametrize("kernels", [CUDA, CUDA_DECODING])
+@pytest.mark.parametrize("kernels", [FOR_PROMPTS, FOR_DECODING])
 def test_no_bit_of_a_float32_activation_is_lost(kernels):
     np.testing.assert_array_equal(product(x := normal(8, 64), Dense(jnp.eye(64, dtype=jnp.bfloat16), kernels)), x)
 
@@ -45,13 +46,13 @@ def test_no_bit_of_a_float32_activation_is_lost(kernels):
 def test_every_byte_and_scale_of_mxfp4_is_decoded():
     scales = np.array([3, 100, 127, 130, 250, 255], np.uint8)
     codes = np.tile(np.arange(256, dtype=np.uint8), (len(scales), 1))
-    matrix = MXFP4(codes, np.repeat(scales[:, None], 16, axis=1), CUDA_DECODING)
+    matrix = MXFP4(codes, np.repeat(scales[:, None], 16, axis=1), FOR_DECODING)
     np.testing.assert_array_equal(
         product(jnp.eye(512, dtype=jnp.bfloat16), matrix).astype(np.float32).T, dequantize(matrix)
     )
 
 
-@pytest.mark.parametrize("kernels", [CUDA, CUDA_DECODING])
+@pytest.mark.parametrize("kernels", [FOR_PROMPTS, FOR_DECODING])
 @pytest.mark.parametrize("form", FORMATS)
 def test_each_tile_meets_its_own_matrix_of_a_stack(form, kernels):
     matrices = [with_kernels(random_matrix(form, 40, 96, seed), kernels) for seed in range(3)]
@@ -97,7 +98,7 @@ def test_a_norm_and_attention_over_depth(layer):
         mixed = attnres.mix(K3, weights, attnres.Stream(total, bank, jnp.int32(layer), kernels))
         return rms_norm(mixed, normal(333, seed=1), 0.1, kernels)
 
-    ours, theirs = (jax.jit(partial(tap, kernels=k))(normal(5, 333), normal(8, 5, 333)) for k in (CUDA_DECODING, "jax"))
+    ours, theirs = (jax.jit(partial(tap, kernels=k))(normal(5, 333), normal(8, 5, 333)) for k in (FOR_DECODING, PLAIN))
     assert_same_product(np.asarray(ours), np.asarray(theirs))
 
 
@@ -110,13 +111,13 @@ def test_the_delta_rule_at_every_decay_and_with_nearly_parallel_keys(size):
     terms = kda.Terms(
         normal(70, 5, size, seed=1), key, normal(70, 5, size, seed=2), np.hstack([decays, mixed]), strength
     )
-    found = jax.jit(kda.delta_rule, static_argnums=2)(memory := normal(5, size, size), terms, CUDA)
+    found = jax.jit(kda.delta_rule, static_argnums=2)(memory := normal(5, size, size), terms, FOR_PROMPTS)
     for ours, theirs in zip(found, jax.jit(kda.recurrent)(memory, terms), strict=True):
         assert_same_product(np.asarray(ours), np.asarray(theirs))
 
 
 def attended(function, form, capacity, position, tokens, scale=1.0, dtype=np.float32):
-    expand, gain = with_kernels(random_matrix(form, 3 * 20, 32), "jax"), np.full(32, scale, np.float32)
+    expand, gain = random_matrix(form, 3 * 20, 32), np.full(32, scale, np.float32)
     cache = np.hstack([rms_norm(normal(640, 32), gain, 0), normal(640, 4)])[:capacity].astype(dtype)
     own, shared = (normal(640, 3, size)[position:][:tokens] for size in (8, 4))
     state, positions = mla.MLAState(cache, np.int32(position + tokens)), position + np.arange(tokens, dtype=np.int32)
@@ -126,24 +127,24 @@ def attended(function, form, capacity, position, tokens, scale=1.0, dtype=np.flo
 @pytest.mark.parametrize(("form", "scale"), [("bf16", 1e-6), ("int8", 1), ("f32", 1e6), ("mxfp4", 1)])
 def test_flash_attention_has_float32_accuracy_at_any_scale(monkeypatch, form, scale):
     monkeypatch.setattr(attention, "EXPANDED_KEYS", 128)
-    ours, theirs = (attended(way, form, 384, 230, 40, scale) for way in (mla._flash(CUDA), mla._through_latents))
+    ours, theirs = (attended(way, form, 384, 230, 40, scale) for way in (mla._flash(FOR_PROMPTS), mla._through_latents))
     assert_same_product(ours, theirs)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_flash_attention_gives_a_token_the_same_bits_in_any_chunk_and_cache(monkeypatch, dtype):
     monkeypatch.setattr(attention, "EXPANDED_KEYS", 256)
-    whole = attended(mla._flash(CUDA), "bf16", 640, 100, 200, dtype=dtype)
-    np.testing.assert_array_equal(attended(mla._flash(CUDA), "bf16", 128, 103, 20, dtype=dtype), whole[3:23])
+    whole = attended(mla._flash(FOR_PROMPTS), "bf16", 640, 100, 200, dtype=dtype)
+    np.testing.assert_array_equal(attended(mla._flash(FOR_PROMPTS), "bf16", 128, 103, 20, dtype=dtype), whole[3:23])
     np.testing.assert_allclose(
         whole, attended(mla._through_latents, "bf16", 640, 100, 200), atol=0.02 * abs(whole).max()
     )
 
 
 def test_a_gpu_without_bf16_or_a_jax_without_triton_gets_plain_jax(monkeypatch, caplog):
-    monkeypatch.setattr(backend, "capability", lambda: (8, 6))
-    assert choose_kernels("gpu") == CUDA
+    monkeypatch.setattr(target, "capability", lambda: (8, 6))
+    assert choose_backend("gpu").name == "cuda"
     monkeypatch.setattr(tiles, "triton", None)
-    assert (choose_kernels("gpu"), "`cuda` extra" in caplog.text) == ("jax", True)
-    monkeypatch.setattr(backend, "capability", lambda: (7, 5))
-    assert (choose_kernels("gpu"), "Ampere" in caplog.text) == ("jax", True)
+    assert (choose_backend("gpu").name, "`cuda` extra" in caplog.text) == ("jax", True)
+    monkeypatch.setattr(target, "capability", lambda: (7, 5))
+    assert (choose_backend("gpu").name, "Ampere" in caplog.text) == ("jax", True)

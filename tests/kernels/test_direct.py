@@ -12,8 +12,8 @@ from matrices import random_matrix
 from kimi_k3 import moe
 from kimi_k3.experiments.bench.synthetic import K3
 from kimi_k3.kernels import library
-from kimi_k3.kernels.direct import HostExpert, WeightedSum
-from kimi_k3.kernels.names import for_decoding
+from kimi_k3.kernels.cpu.direct import HostExpert, WeightedSum
+from kimi_k3.offload.backends.cpu import DECODES_ON
 from kimi_k3.ops import MLPWeights
 
 SHAPES = {"mxfp4": (96, 64), "int8": (96, 64), "bf16": (64, 96)}
@@ -28,7 +28,7 @@ def test_the_sum_is_the_models_in_whatever_order_the_experts_come(caps, dtype, t
     x = np.random.default_rng(0).standard_normal((3, 64)).astype(dtype)  # the last row is padding
 
     def summed(*arrivals):
-        own = WeightedSum(for_decoding(library.instruction_sets()[0]), x, IDS, WEIGHTS, caps or (None, None))
+        own = WeightedSum(DECODES_ON[library.instruction_sets()[0]], x, IDS, WEIGHTS, caps or (None, None))
         with ThreadPoolExecutor(1) as thread:
             for experts in arrivals:
                 own.start({expert: HostExpert(*matrices[expert]) for expert in experts}, thread).result()

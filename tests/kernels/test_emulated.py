@@ -14,9 +14,10 @@ import numpy as np
 import pytest
 from matrices import FORMATS, assert_same_product, random_matrix, random_rows
 
-from kimi_k3.kernels import cpu, library, matmul, with_kernels
+from kimi_k3.kernels import library, matmul, with_kernels
+from kimi_k3.kernels.cpu import kernels_on, products
 from kimi_k3.kernels.formats import dequantize
-from kimi_k3.kernels.names import for_decoding
+from kimi_k3.offload.backends.cpu import DECODES_ON
 
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[1] / "kernels/native"
@@ -57,7 +58,7 @@ def multiplied(command, form, matrix, x, counts):
 
 
 def on(kernels, x, matrix):
-    return np.asarray(jax.jit(cpu.multiply)(x, [with_kernels(matrix, kernels)])[0])
+    return np.asarray(jax.jit(products.multiply)(x, [with_kernels(matrix, kernels_on(kernels))])[0])
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +107,7 @@ def test_amx_on_emulated_tiles_has_float32_accuracy(sanitized, dtype):
 def test_neon_has_the_bits_of_this_cpu(sanitized, tmp_path):
     require("aarch64-linux-gnu-g++", "qemu-aarch64")
     command = "qemu-aarch64", build(tmp_path, "aarch64-linux-gnu-g++", ["-O3", "-static"], {"neon": []}), "neon"
-    sets = {for_decoding(kernels) for kernels in library.instruction_sets()}
+    sets = {DECODES_ON[kernels] for kernels in library.instruction_sets()}
     for form, shape in itertools.product(FORMATS, [(3, 20), (37, 1100)]):
         x = random_rows(140, matrix := random_matrix(form, *shape))
         result = multiplied(command, form, matrix, x, (1, 2, 3, 4, 5, 6, 7, 23))

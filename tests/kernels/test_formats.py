@@ -6,32 +6,33 @@ import numpy as np
 import pytest
 from tiny import decode_mxfp4
 
-from kimi_k3.kernels import MXFP4, Int8, library, matmul, with_kernels
+from kimi_k3.kernels import MXFP4, PLAIN, Int8, library, matmul, with_kernels
+from kimi_k3.kernels.cpu import kernels_on
 from kimi_k3.kernels.formats import dequantize
 from kimi_k3.kernels.quantize import quantize_int8, quantize_mxfp4, quantize_mxfp4_numpy
 
-KERNELS = ["jax", *library.instruction_sets()]
+KERNELS = [PLAIN, *map(kernels_on, library.instruction_sets())]
 
 
 def decoded(matrix, kernels):
     return np.asarray(jax.jit(matmul)(np.eye(matrix.shape[1], dtype=np.float32), with_kernels(matrix, kernels))).T
 
 
-@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("kernels", KERNELS, ids=repr)
 def test_every_code_under_every_exact_scale(kernels):
     scales = np.repeat(np.arange(2, 253, dtype=np.uint8)[:, None], 16, axis=1)
     codes = np.tile(np.arange(256, dtype=np.uint8), (len(scales), 1))
     np.testing.assert_array_equal(decoded(MXFP4(codes, scales), kernels), decode_mxfp4(codes, scales))
 
 
-@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("kernels", KERNELS, ids=repr)
 def test_the_extreme_scales(kernels):
     values = decoded(MXFP4(np.full((2, 16), 0x77, np.uint8), np.array([[0], [255]], np.uint8)), kernels)
     assert (values[0] == np.float32(6 * 2.0**-127)).all()
     assert np.isnan(values[1]).all()
 
 
-@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("kernels", KERNELS, ids=repr)
 def test_real_expert_bytes_decode_exactly(reference, kernels):
     sample = json.loads((reference / "real/mxfp4.json").read_text())
     codes, scales, values = (

@@ -9,9 +9,6 @@ from matrices import FORMATS, assert_same_product, in_windows, random_matrix, ra
 from kimi_k3.kernels import (
     Dense,
     Window,
-    choose_kernels,
-    cpu,
-    cpu_rows,
     library,
     matmul,
     matmul_by_head,
@@ -19,12 +16,14 @@ from kimi_k3.kernels import (
     plain,
     with_kernels,
 )
+from kimi_k3.kernels.cpu import kernels_on, products
 from kimi_k3.kernels.cuda import terms
+from kimi_k3.kernels.cuda.sets import FOR_PROMPTS
 from kimi_k3.kernels.formats import dequantize
-from kimi_k3.kernels.names import CUDA
+from kimi_k3.offload.backends import choose_backend
 
 product = jax.jit(matmul)
-SETS = library.instruction_sets()
+SETS = [kernels_on(name) for name in library.instruction_sets()]
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -33,7 +32,7 @@ def test_a_row_has_one_result_for_any_neighbours_offset_and_instruction_set(form
     matrix = random_matrix(form, *shape)
     x = random_rows(140, matrix)
     for kernels in SETS:
-        whole = np.asarray(product(x, with_kernels(matrix, kernels if kernels == "amx" else SETS[-1])))
+        whole = np.asarray(product(x, with_kernels(matrix, kernels if kernels.name == "amx" else SETS[-1])))
         assert_same_product(whole, product(x, matrix))
         shifted = with_kernels(in_windows(matrix, offset=3), kernels)
         for count in (1, 2, 3, 4, 5, 6, 7, 23, 40, 139):
@@ -64,14 +63,14 @@ def test_a_window_outside_its_buffer_is_refused():
 
 
 def test_the_memory_probe_reads_every_value():
-    assert cpu_rows.sum_squares(jnp.full(1_500_001, 2.0)) == 4 * 1_500_001
+    assert library.sum_squares(jnp.full(1_500_001, 2.0)) == 4 * 1_500_001
 
 
 def test_a_library_newer_than_jaxlib_is_not_registered_and_the_fallback_is_loud(monkeypatch, caplog):
     monkeypatch.setattr(library, "instruction_sets", library.instruction_sets.__wrapped__)
     monkeypatch.setattr(library, "_jaxlib_ffi_version", lambda: (0, 0))
     monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: pytest.fail("registered"))
-    assert choose_kernels("cpu") == "jax"
+    assert choose_backend("cpu").name == "jax"
     assert "plain JAX" in caplog.text
     assert "FFI" in caplog.text
 
@@ -82,7 +81,7 @@ def test_the_product_for_tensor_cores_has_float32_accuracy(form, rows):
     matrix = random_matrix(form, 50, 640)
     x, weights = random_rows(rows, matrix), np.asarray(dequantize(matrix), np.float64)
     for stored in (matrix, in_windows(matrix, offset=3)):
-        assert_same_product(product(x, with_kernels(stored, CUDA)), x @ weights.T)
+        assert_same_product(product(x, with_kernels(stored, FOR_PROMPTS)), x @ weights.T)
 
 
 def test_three_bf16_add_up_to_a_float32():
@@ -90,21 +89,21 @@ def test_three_bf16_add_up_to_a_float32():
     np.testing.assert_array_equal(sum(np.asarray(term, np.float64) for term in jax.jit(terms.split)(x)), x)
 
 
-@pytest.mark.parametrize("kernels", [SETS[0], CUDA])
+@pytest.mark.parametrize("kernels", [SETS[0], FOR_PROMPTS])
 def test_a_new_format_is_multiplied_by_plain_jax(kernels):
     values = np.random.default_rng(0).standard_normal((4, 64), np.float32)
     matrix = SimpleNamespace(shape=(4, 64), kernels=kernels, rows=lambda start, count: jnp.array(values))
     np.testing.assert_allclose(matmul(jnp.eye(64), matrix), values.T, rtol=1e-6)
 
 
-@pytest.mark.parametrize("kernels", SETS)
+@pytest.mark.parametrize("kernels", SETS, ids=repr)
 @pytest.mark.parametrize("form", FORMATS)
 def test_bf16_rows_have_one_result_among_any_neighbours_and_padding(form, kernels):
     matrix = random_matrix(form, 70, 1100)
-    x, multiply = random_rows(140, matrix).astype(jnp.bfloat16), jax.jit(cpu.multiply)
+    x, multiply = random_rows(140, matrix).astype(jnp.bfloat16), jax.jit(products.multiply)
     [whole] = multiply(x, [matrix := with_kernels(matrix, kernels)])
     weights, values = np.asarray(dequantize(matrix), np.float64), x.astype(np.float64)
-    if (form, kernels) == ("mxfp4", "avx2"):
+    if (form, kernels.name) == ("mxfp4", "avx2"):
         groups = x.astype(np.float32).reshape(len(x), -1, 32)
         peaks = np.abs(groups).max(axis=-1, keepdims=True)
         values = (np.rint(groups * (np.float32(127) / peaks)) * peaks.astype(np.float64) / 127).reshape(x.shape)
@@ -114,7 +113,7 @@ def test_bf16_rows_have_one_result_among_any_neighbours_and_padding(form, kernel
         np.testing.assert_array_equal(multiply(x * kept, [matrix])[0], whole * kept)
 
 
-@pytest.mark.parametrize("kernels", SETS)
+@pytest.mark.parametrize("kernels", SETS, ids=repr)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_non_finite_input_or_scale_is_not_lost(kernels, bad):
     matrix = with_kernels(random_matrix("mxfp4", 4, 96), kernels)
@@ -151,7 +150,7 @@ def test_the_gradient_is_a_transposed_product_with_float32_accuracy(form):
     matrix, rng = random_matrix(form, 301, 600), np.random.default_rng(0)
     gradient = rng.standard_normal((270, 301), np.float32) * (np.arange(270) % 50 > 0)[:, None]
     true = gradient @ np.asarray(dequantize(matrix), np.float64)
-    for kernels in (*SETS, CUDA):
-        own = with_kernels(matrix if kernels == CUDA else in_windows(matrix, offset=3), kernels)
+    for kernels in (*SETS, FOR_PROMPTS):
+        own = with_kernels(matrix if kernels == FOR_PROMPTS else in_windows(matrix, offset=3), kernels)
         back = jax.jit(lambda x, own, gradient: jax.vjp(lambda x: matmul(x, own), x)[1](gradient)[0])
         assert_same_product(back(random_rows(270, matrix), own, gradient), true)

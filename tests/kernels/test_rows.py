@@ -11,11 +11,12 @@ from matrices import assert_same_product, random_matrix
 
 from kimi_k3 import attnres, moe
 from kimi_k3.experiments.bench.synthetic import K3
-from kimi_k3.kernels import Window, cpu, library
+from kimi_k3.kernels import PLAIN, Window, library
+from kimi_k3.kernels.cpu import kernels_on, products
 from kimi_k3.mixers import kda, mla
 from kimi_k3.ops import MLPWeights, rms_norm
 
-KERNELS = library.instruction_sets()[0]
+KERNELS = kernels_on(library.instruction_sets()[0])
 
 
 def normal(*shape, seed=0):
@@ -23,7 +24,7 @@ def normal(*shape, seed=0):
 
 
 def assert_agree(function, *arguments, rows=slice(None)):
-    fast, plain = (jax.tree.leaves(jax.jit(partial(function, kernels=k))(*arguments)) for k in (KERNELS, "jax"))
+    fast, plain = (jax.tree.leaves(jax.jit(partial(function, kernels=k))(*arguments)) for k in (KERNELS, PLAIN))
     for ours, theirs in zip(fast, plain, strict=True):
         assert_same_product(np.asarray(ours)[rows], np.asarray(theirs)[rows])
 
@@ -61,9 +62,11 @@ def applied(config, weights, x, choices, spans, rounded=False):
     windows = [Window(None, column, array.shape, array.dtype) for column, array in enumerate(arrays[0])]
     layout = jax.tree.structure(weights[0]).unflatten(windows)
     layout = [replace(matrix, kernels=KERNELS) for matrix in (layout.gate, layout.up, layout.down)]
-    experts = cpu.ExpertGroup(layout, buffers, np.tile(starts, (len(weights), 1)), np.array(spans, np.int32))
+    experts = products.ExpertGroup(layout, buffers, np.tile(starts, (len(weights), 1)), np.array(spans, np.int32))
     empty = jnp.zeros_like(x), jnp.zeros(len(choices.weights))
-    return jax.device_get(cpu.apply_experts(*empty, x, choices, experts, config.situ_caps or (None, None), rounded))
+    return jax.device_get(
+        products.apply_experts(*empty, x, choices, experts, config.situ_caps or (None, None), rounded)
+    )
 
 
 @pytest.mark.parametrize("caps", [None, (4.0, 25.0)])
@@ -73,7 +76,7 @@ def test_grouped_experts_equal_the_experts_one_by_one(caps, scale):
     shapes = {"mxfp4": (96, 64), "int8": (96, 64), "bf16": (64, 96)}
     weights = [MLPWeights(*(random_matrix(form, *shape, seed) for form, shape in shapes.items())) for seed in range(4)]
     x, rows = scale * normal(50, 64), np.random.default_rng(0).integers(50, size=(2, 1301), dtype=np.int32)
-    totals, norms = applied(config, weights, x, choices := cpu.Choices(*rows, normal(1301)), spans)
+    totals, norms = applied(config, weights, x, choices := products.Choices(*rows, normal(1301)), spans)
 
     outputs = np.stack([moe.expert(config, own, x) for own in weights])
     terms = choices.weights[:, None] * outputs[np.repeat(range(4), [count for _, count in spans]), choices.sources]
@@ -85,7 +88,7 @@ def test_grouped_experts_equal_the_experts_one_by_one(caps, scale):
 def test_grouped_experts_round_where_approx_does():
     weights = MLPWeights(*(random_matrix("bf16", 64, 64, seed) for seed in range(3)))
     x, rows = jnp.asarray(0.2 * normal(50, 64), jnp.bfloat16), np.arange(50, dtype=np.int32)
-    choices = cpu.Choices(rows, rows, np.ones(50, np.float32))
+    choices = products.Choices(rows, rows, np.ones(50, np.float32))
     totals, _ = applied(K3, [weights], x.astype(jnp.float32), choices, [(0, 50)], rounded=True)
     assert np.mean(totals == moe.expert(K3, weights, x)) > 0.98
 
@@ -94,7 +97,7 @@ def test_a_choice_outside_the_arrays_is_refused():
     weights, rows = MLPWeights(*(random_matrix("f32", 4, 4),) * 3), np.array([0, 2], np.int32)
     for sources, targets, count in (rows, 0 * rows, 2), (0 * rows, rows, 2), (0 * rows, 0 * rows, 3):
         with pytest.raises(Exception, match=r"does not exist|outside the table"):
-            applied(K3, [weights], normal(2, 4), cpu.Choices(sources, targets, normal(2)), [(0, count)])
+            applied(K3, [weights], normal(2, 4), products.Choices(sources, targets, normal(2)), [(0, count)])
 
 
 def test_the_gradient_of_the_delta_rule():

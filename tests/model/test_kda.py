@@ -6,6 +6,7 @@ import pytest
 from tiny import close
 
 from kimi_k3.kernels import library
+from kimi_k3.kernels.cpu import kernels_on
 from kimi_k3.mixers.kda import Terms, chunked, delta_rule, recurrent, with_length
 
 
@@ -30,6 +31,6 @@ def test_each_form_equals_the_recurrence_with_nearly_parallel_keys(decays, sprea
     parts = unit(rng.standard_normal(shape)), key, rng.standard_normal(shape), rng.uniform(*decays, shape)
     terms = Terms(*(np.asarray(part, np.float32) for part in (*parts, rng.uniform(0.9, 1, (150, 3, 1)))))
     memory = rng.standard_normal((3, 32, 32), np.float32)
-    for form in (recurrent, chunked, partial(delta_rule, kernels=library.instruction_sets()[0])):
+    for form in (recurrent, chunked, partial(delta_rule, kernels=kernels_on(library.instruction_sets()[0]))):
         for actual, desired in zip(jax.jit(form)(memory, terms), definition(memory, terms), strict=True):
             close(actual, desired, 5e-5)

@@ -18,7 +18,7 @@ from safetensors.numpy import load_file, save_file
 from kimi_k3.kernels.cuda import tiles
 from kimi_k3.offload import load
 from kimi_k3.offload.api import settings
-from kimi_k3.offload.backends import cpu, cuda
+from kimi_k3.offload.backends import PLAIN_JAX, cpu, cuda
 from kimi_k3.offload.machine.devices import GPU
 from kimi_k3.offload.memory.plan import plan_memory
 from kimi_k3.offload.memory.planner import plan_tiers
@@ -100,7 +100,8 @@ def quiet(folder=K3, gpu=None, **options):
 def on_instruction_set(name, monkeypatch):
     if name == "cuda":
         pytest.importorskip(tiles.TRITON)
-    monkeypatch.setattr(settings, "choose_backend", lambda _: cuda.CUDA if name == "cuda" else cpu.backend_on(name))
+    backend = {"cuda": cuda.CUDA, "jax": PLAIN_JAX}.get(name) or cpu.backend_on(name)
+    monkeypatch.setattr(settings, "choose_backend", lambda _: backend)
 
 
 def squeezed(spare_bytes, folder=K3, gpu_spare_bytes=None, **options):

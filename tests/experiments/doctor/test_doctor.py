@@ -4,14 +4,13 @@ import shutil
 import numpy as np
 import pytest
 from command import kimi
+from programs import altering
 from tiny import K3, all_tensors, edit_json, single_file
 
 from kimi_k3 import forward
 from kimi_k3.experiments.doctor import selfcheck
 from kimi_k3.kernels import library
 from kimi_k3.offload import load_weights
-from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.experts import on_cpu
 
 
 @pytest.mark.slow
@@ -29,23 +28,21 @@ def one_backbone(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_hidden_bf16_pass_fails_exact_and_a_lost_expert_fails_approx(monkeypatch, one_backbone):
-    unembed, add = stages.unembed, on_cpu.add_terms
-    with monkeypatch.context() as patch:
-        patch.setattr(stages, "unembed", lambda head, x: unembed(head, x.astype("bfloat16").astype(x.dtype)))
+def test_a_hidden_bf16_pass_fails_exact_and_a_lost_expert_fails_approx(one_backbone):
+    with altering("unembed", lambda unembed, head, x: unembed(head, x.astype("bfloat16").astype(x.dtype))):
         assert [check.passed for check in selfcheck.check_paths("cpu", ["tuned"])] == [False, True]
-    monkeypatch.setattr(on_cpu, "add_terms", lambda terms, *rest: add(terms.at[0].set(0), *rest))
-    _, approx = selfcheck.check_paths("cpu", ["tuned"])
+    with altering("add_terms", lambda add, terms, *rest: add(terms.at[0].set(0), *rest)):
+        _, approx = selfcheck.check_paths("cpu", ["tuned"])
     assert approx.prompt_error < approx.limit < approx.decoding_error
     assert not approx.passed
 
 
-def test_a_path_that_does_not_compile_is_reported_with_its_cause(monkeypatch):
+def test_a_path_that_does_not_compile_is_reported_with_its_cause():
     def refuse(*_):
         raise RuntimeError("failed to legalize operation")
 
-    monkeypatch.setattr(stages, "begin", refuse)
-    run = kimi("doctor", "--device", "cpu")
+    with altering("begin", refuse):
+        run = kimi("doctor", "--device", "cpu")
     assert run.status == 1
     assert run.out.count("failed to legalize operation") == run.out.count("FAILED") == 12
 

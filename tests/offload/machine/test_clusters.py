@@ -1,7 +1,7 @@
-"""Schedulers, containers and GPUs that cannot be had here. NVIDIA's driver is faked as `cuda.h` describes it."""
+"""Schedulers, containers and GPUs that cannot be had here. The bindings of NVIDIA's driver are faked."""
 
-import ctypes
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -19,16 +19,16 @@ GB = 10**9
 
 
 class Machine:
-    """Answers for libcuda, for JAX's devices and for the system's count of memory."""
+    """Answers for NVIDIA's driver, for JAX's devices and for the system's count of memory."""
 
     def __init__(self, monkeypatch, count=1, visible="all", version=13_000, gpu_bytes=80 * GB, **attributes):
         self.count, self.version, self.gpu_bytes, self.asked = count, version, gpu_bytes, set()
-        self.attributes = {getattr(cuda, name): value for name, value in ({"MAJOR": 9} | attributes).items()}
+        self.attributes = {"MAJOR": 9} | attributes
         self.config = {"jax_platforms": None, "jax_num_cpu_devices": 8, devices.VISIBLE: visible}
         config = SimpleNamespace(values=self.config, update=self.config.__setitem__)
         memory = psutil.virtual_memory()._replace(available=500 * GB, total=512 * GB)
         monkeypatch.setattr(devices, "jax", SimpleNamespace(config=config, local_devices=self.local_devices))
-        monkeypatch.setattr(cuda, "ctypes", SimpleNamespace(**vars(ctypes) | {"CDLL": lambda _: self}))
+        self.fake_driver(monkeypatch)
         monkeypatch.setattr(cuda.metadata, "entry_points", lambda group: [SimpleNamespace(name="xla_cuda13")])
         monkeypatch.setattr(devices, "find_driver", cuda.find_driver.__wrapped__)
         monkeypatch.setattr(devices, "_local_rank", devices._local_rank.__wrapped__)
@@ -46,29 +46,27 @@ class Machine:
         ids = range(self.count) if visible == "all" else map(int, visible.split(","))
         return [SimpleNamespace(platform="gpu", local_hardware_id=n, memory_stats=lambda: stats) for n in ids]
 
-    def __getattr__(self, name):
-        def call(*arguments):
-            answers = []
-            match name, arguments:
-                case "cuDeviceGetCount", _:
-                    answers = [self.count]
-                case "cuDeviceGet", (_, ordinal):
-                    if ordinal >= self.count:
-                        return 101
-                    answers = [ordinal]
-                case "cuDriverGetVersion", _:
-                    answers = [self.version]
-                case "cuDeviceGetAttribute", (_, number, _):
-                    answers = [self.attributes.get(number, 0)]
-                case "cuDevicePrimaryCtxRetain", (_, device):
-                    self.asked.add(device)
-                case "cuMemGetInfo_v2", _:
-                    answers = [self.gpu_bytes] * 2
-            for reference, answer in zip(arguments, answers, strict=False):
-                reference._obj.value = answer
-            return 0
+    def fake_driver(self, monkeypatch):
+        driver = pytest.importorskip("cuda.bindings.driver")
+        done, no_such_gpu = driver.CUresult.CUDA_SUCCESS, driver.CUresult.CUDA_ERROR_INVALID_DEVICE
 
-        return call
+        def attribute(which, device):
+            name = which.name.removeprefix("CU_DEVICE_ATTRIBUTE_").removeprefix("COMPUTE_CAPABILITY_")
+            return done, self.attributes.get(name, 0)
+
+        answers = {
+            "cuInit": lambda flags: (done,),
+            "cuDeviceGetCount": lambda: (done, self.count),
+            "cuDeviceGet": lambda ordinal: (done, ordinal) if ordinal < self.count else (no_such_gpu, None),
+            "cuDriverGetVersion": lambda: (done, self.version),
+            "cuDeviceGetAttribute": attribute,
+            "cuDevicePrimaryCtxRetain": lambda device: (done, self.asked.add(device)),
+            "cuCtxPushCurrent": lambda context: (done,),
+            "cuCtxPopCurrent": lambda: (done, None),
+            "cuMemGetInfo": lambda: (done, self.gpu_bytes, self.gpu_bytes),
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(driver, name, answer)
 
 
 @pytest.mark.parametrize(
@@ -175,3 +173,11 @@ def test_collectives_listen_where_the_other_hosts_can_reach(monkeypatch, route, 
     monkeypatch.setattr(socket.socket, "getsockname", lambda _: (route, 1))
     state = SimpleNamespace(coordinator_address="127.0.1.1:7000", client=client, process_id=0, num_processes=2)
     assert hosts.own_address(state) == address
+
+
+def test_the_plugin_on_a_machine_without_a_driver_finds_no_gpu(monkeypatch):
+    pytest.importorskip("cuda.bindings.driver")
+    if shutil.which("nvidia-smi"):
+        pytest.skip("there is a driver")
+    monkeypatch.setattr(cuda.metadata, "entry_points", lambda group: [SimpleNamespace(name="xla_cuda13")])
+    assert cuda.find_driver.__wrapped__(0) is None

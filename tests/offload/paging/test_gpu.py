@@ -14,8 +14,8 @@ from tiny import Driver, close, edit_tensor, expected, ids, on_instruction_set, 
 
 from kimi_k3 import K3Error
 from kimi_k3.compat import put_like
-from kimi_k3.kernels.names import CUDA
 from kimi_k3.offload import load
+from kimi_k3.offload.backends import PLAIN_JAX
 from kimi_k3.offload.machine import devices
 from kimi_k3.offload.machine.devices import GPU
 from kimi_k3.offload.machine.settings import Settings
@@ -27,7 +27,7 @@ ROOMY = 10**8
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("gpu", "kernels"), [("nvidia", CUDA), ("apple", "jax")])
+@pytest.mark.parametrize(("gpu", "kernels"), [("nvidia", "cuda"), ("apple", "jax")])
 def test_the_oracle_through_both_tiers(monkeypatch, gpu, kernels):
     on_instruction_set(kernels, monkeypatch)
     model, truth = squeezed(0, gpu=gpu), expected()
@@ -82,7 +82,7 @@ size = st.integers(1, 1000)
 def test_both_budgets_hold_and_no_block_is_kept_twice(blocks, host_bytes, gpu_bytes, saved):
     needs = Needs(100, 200, 300, 400, 5, tuple(blocks), 10, 20, 3, result_bytes=50, saved=saved)
     try:
-        plan = plan_tiers(needs, Settings((None,), "jax", host_bytes, 100, None, True, GPU(gpu_bytes, 70)))
+        plan = plan_tiers(needs, Settings((None,), PLAIN_JAX, host_bytes, 100, None, True, GPU(gpu_bytes, 70)))
     except K3Error as refusal:
         assert ("--device_memory" in str(refusal)) <= (gpu_bytes is not None)
         return

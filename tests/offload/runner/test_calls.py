@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 from decoding import ask
+from programs import watching
 from tiny import ids, quiet, replanned
 
-from kimi_k3.experiments.bench.profile import compiled_stages
-from kimi_k3.kernels import is_native
+from kimi_k3.offload.backends.cpu import CPUBackend
 from kimi_k3.offload.runner import loop
 
 KDA, MLA = 2, 3  # layers with experts
@@ -18,19 +18,15 @@ KDA, MLA = 2, 3  # layers with experts
 
 def counts(model, requests, passes, monkeypatch):
     """For each layer of the last of so many passes: the stages called, the kernels that they call, and the waits."""
-    if not is_native(model.runtime.spec.kernels):
+    if not isinstance(model.runtime.spec.backend, CPUBackend):
         pytest.skip("counts the calls of the CPU's kernels")
     by_layer, run_layer, seen = {}, loop.run_layer, Counter()
 
-    def counted(name, function):
-        def call(*arguments):
-            seen[name] += 1
-            if name != "waits":
-                seen["stages"] += 1
-                seen.update(re.findall(r"@(k3_\w+)", function.lower(*arguments).as_text()))
-            return function(*arguments)
+    def count(program, *arguments):
+        seen.update([program.name, "stages", *re.findall(r"@(k3_\w+)", program.jitted.lower(*arguments).as_text())])
 
-        return call
+    def counting_waits(wait):
+        return lambda *arguments: seen.update(["waits"]) or wait(*arguments)
 
     def counted_layer(layer, *arguments):
         seen.clear()
@@ -40,12 +36,11 @@ def counts(model, requests, passes, monkeypatch):
     with model.runtime.submitted(requests) as step:
         for _ in range(passes - 1):
             step()
-        for module, name, stage in compiled_stages():
-            monkeypatch.setattr(module, name, counted(name, stage))
         for name in ("block_until_ready", "device_get"):
-            monkeypatch.setattr(jax, name, counted("waits", getattr(jax, name)))
+            monkeypatch.setattr(jax, name, counting_waits(getattr(jax, name)))
         monkeypatch.setattr(loop, "run_layer", counted_layer)
-        step()
+        with watching(count):
+            step()
     return by_layer
 
 

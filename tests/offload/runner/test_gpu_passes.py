@@ -5,22 +5,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from decoding import ask, forced, forced_logits
+from programs import altering, names_of_programs
 from studies import corpus
 from tiny import K3, close, expected, ids, nvidia, on_instruction_set, quiet, squeezed, standing_in
 
 from kimi_k3 import Edit, K3Error
 from kimi_k3.experiments import ablate, routing, verify
-from kimi_k3.kernels.names import CUDA
-from kimi_k3.offload.disk.buffers import allocate
+from kimi_k3.offload.backends.cpu import WeightedSum
+from kimi_k3.offload.backends.cuda import CUDABackend
 from kimi_k3.offload.generation.request import Sampling
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.planner import Planner
-from kimi_k3.offload.paging import source
+from kimi_k3.offload.paging import gpu_source
 from kimi_k3.offload.paging.link import Link
-from kimi_k3.offload.paging.staging import StagingArea
-from kimi_k3.offload.runner import fusing, layer, offloading
-from kimi_k3.offload.runner import routing as routes
-from kimi_k3.offload.runner.experts import routed
+from kimi_k3.offload.runner import layer, mixture
 
 EXPERT_BYTES, ROOMY = 3 * 64 * 32 * 17 // 32, 10**8
 STEPS = expected()["prompt5.greedy_ids"][:4].tolist()
@@ -34,25 +32,29 @@ def decoded(model, others=0, **options):
 
 @pytest.mark.slow
 def test_resident_experts_need_no_routes_on_the_host_and_give_the_bits_of_paged_ones(monkeypatch):
-    on_instruction_set(CUDA, monkeypatch)
+    on_instruction_set("cuda", monkeypatch)
     paged, _ = decoded(squeezed(0, gpu=nvidia()))
     close(paged, expected()["prompt5.greedy_logits"][: len(paged)], 1e-3)
-    read, decoding = routed.read_routes, []
-    monkeypatch.setattr(routed, "read_routes", lambda *a: decoding.append(a[2].is_decoding) or read(*a))
+    fetch, fetched = Settings.fetch, set()
+    monkeypatch.setattr(
+        Settings, "fetch", lambda self, arrays: fetched.update(a.shape for a in arrays) or fetch(self, arrays)
+    )
     model = quiet(gpu=nvidia())
     for others in 0, 10:
         logits, stats = decoded(model, others)
         np.testing.assert_array_equal(logits, paged)
-    assert decoding and not any(decoding)
+    assert [rows for rows, *k in filter(None, fetched) if k == [4]] == [
+        model.runtime.settings.chunk_rows
+    ]  # a prompt's routes
     assert stats.link_bytes == stats.embedding_bytes == 0
     assert model.generate([1], max_tokens=3, ignore_eos=True).stats.expert_card_hits == 3 * 8 * 4
     np.testing.assert_array_equal(decoded(squeezed(0, gpu=nvidia(), cpu_experts=0.01), 2)[0], paged)
 
 
-@pytest.mark.parametrize("kernels", ["auto", pytest.param(CUDA, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("cuda", marks=pytest.mark.slow)])
 def test_the_cpus_share_follows_no_cache_and_no_batch(monkeypatch, kernels):
-    if kernels == CUDA:
-        on_instruction_set(CUDA, monkeypatch)
+    if kernels == "cuda":
+        on_instruction_set("cuda", monkeypatch)
     options = {"gpu": nvidia(), "cpu_experts": 0.5, "cpu_shared_experts": True}
     logits, _ = decoded(roomy := quiet(**options))
     close(logits, expected()["prompt5.greedy_logits"][: len(logits)], 1e-3)
@@ -78,25 +80,13 @@ def test_the_backbone_is_asked_for_before_the_cpus_results_are_used(monkeypatch)
     model = squeezed(ROOMY, gpu_spare_bytes=0, gpu=nvidia(), cpu_experts=1, cpu_shared_experts=True)
     with model.runtime.submitted([ask(model, [1], 3)]) as step:
         step()
-        events, send, combine = [], Link.send, layer.combine
+        events, send, layers = [], Link.send, iter(range(1, 9))
         monkeypatch.setattr(Link, "send", lambda *a, **k: events.append(a[1].block.name) or send(*a, **k))
-        monkeypatch.setattr(layer, "combine", lambda *a: events.append(a[1]) or combine(*a))
-        step()
+        last = "checked_after_experts" if model.runtime.spec.backend.joins_stages else "combine"
+        with altering(last, lambda program, *a: events.append(next(layers)) or program(*a)):
+            step()
     assert all(f"layer {n + 2}" in events[: events.index(n)] for n in range(1, 7))
     assert not any(f"layer {n + 3}" in events[: events.index(n)] for n in range(1, 6))
-
-
-def test_copies_through_the_staging_area_outlast_its_next_use():
-    driver, rng = quiet(gpu=nvidia()).runtime.settings.gpu.driver, np.random.default_rng(0)
-    buffers = [allocate(size) for size in [1 << 22, 3 << 20, 1 << 22] * 4]
-    for buffer in buffers:
-        buffer[:] = rng.integers(256, size=len(buffer), dtype=np.uint8)
-        driver.pin(buffer)
-    area = StagingArea(driver, 4, 1 << 22)
-    copies = [copy for start in range(0, len(buffers), 3) for copy in area.copy(buffers[start : start + 3])]
-    for copy, buffer in zip(copies, buffers, strict=True):
-        np.testing.assert_array_equal(copy, buffer)
-    assert not any(copy.committed for copy in copies)  # or every later stage would compile again
 
 
 def test_sites_reach_the_cpus_share():
@@ -138,8 +128,9 @@ def test_tokens_are_drawn_without_fetching_the_logits(monkeypatch):
 
 
 def with_room_for_streams(monkeypatch, count):
-    """A GPU that holds every chunk's other activations, but only so many streams. Returns the groups that left it."""
-    spend, allocate, left = Planner.spend, offloading.OffloadedActivations._allocate, []
+    """A GPU that holds every chunk's other activations, but only so many streams. Lists the arrays that leave it."""
+    driver = type(quiet(gpu=nvidia()).runtime.settings.gpu.driver)
+    spend, read, left = Planner.spend, driver.read, []
 
     def tight(self, needs, *how):
         roomy = spend(self, needs, *how).gpu.needs
@@ -149,7 +140,7 @@ def with_room_for_streams(monkeypatch, count):
         return spend(Planner(self.index, replace(self.settings, gpu=gpu)), needs, *how)
 
     monkeypatch.setattr(Planner, "spend", tight)
-    monkeypatch.setattr(offloading.OffloadedActivations, "_allocate", lambda *a: left.append(a[1]) or allocate(*a))
+    monkeypatch.setattr(driver, "read", lambda *a: left.append(a[1].nbytes) or read(*a))
     return left
 
 
@@ -161,7 +152,7 @@ def test_a_long_prompt_is_read_in_one_pass_with_its_streams_in_host_memory(monke
     for ours, theirs in zip(quiet(gpu=nvidia()).logits_batch(prompts, capture=["lens@4"]), roomy, strict=True):
         np.testing.assert_array_equal(ours.logits, theirs.logits)
         np.testing.assert_array_equal(ours.captured["lens@4"], theirs.captured["lens@4"])
-    assert len(left) > 2
+    assert len(left) > 2 * 3 * 9  # three arrays in each layer
     assert ours.stats.passes == 1
 
 
@@ -181,12 +172,12 @@ def test_a_sweep_that_offloads_is_one_wave_with_the_same_results(tmp_path, monke
 
 
 def test_a_large_sweep_sends_its_experts_while_it_attends(tmp_path, monkeypatch):
-    events, send, attend = [], Link.send_experts, layer.attend
+    events, send, attend = [], Link.send_experts, layer.run_attention
     monkeypatch.setattr(Link, "send_experts", lambda *a: events.extend(["copy"] * len(a[1])) or send(*a))
-    monkeypatch.setattr(layer, "attend", lambda *a: events.append(a[1]) or attend(*a))
+    monkeypatch.setattr(layer, "run_attention", lambda *a: events.append(a[0].layer) or attend(*a))
     path, results = corpus(tmp_path, [np.roll(ids("prompt150"), n) for n in range(8)]), []
-    for name, choices in ("early", source.CHOICES_FOR_ALL), ("late", 10**9):
-        monkeypatch.setattr(source, "CHOICES_FOR_ALL", choices)
+    for name, choices in ("early", gpu_source.CHOICES_FOR_ALL), ("late", 10**9):
+        monkeypatch.setattr(gpu_source, "CHOICES_FOR_ALL", choices)
         events.clear()
         with standing_in(nvidia()):
             study = ablate(K3, path, out=tmp_path / name, top_k=[2], progress=False)
@@ -198,35 +189,40 @@ def test_a_large_sweep_sends_its_experts_while_it_attends(tmp_path, monkeypatch)
 @pytest.mark.slow
 @pytest.mark.parametrize("numerics", ["exact"] if nvidia() else ["exact", "approx"])
 def test_stages_in_one_call_have_the_bits_of_separate_ones(monkeypatch, numerics):
-    on_instruction_set(CUDA, monkeypatch)
+    on_instruction_set("cuda", monkeypatch)
     folder = K3 if nvidia() else "k3-nano"  # which has K3's k, and is slow to interpret
     models = [quiet(folder, nvidia(), numerics=numerics, expert_cache=size) for size in (None, 0)]
-    fused = [decoded(model, others)[0] for model in models for others in (0, 2)]
-    monkeypatch.setattr(fusing, "allows", lambda *_: False)
-    monkeypatch.setattr(routes, "common_policy", lambda *_: None)
-    separate, _ = decoded(models[0])
+    with names_of_programs(names := []):
+        fused = [decoded(model, others)[0] for model in models for others in (0, 2)]
+    parts = {"attention_half", "before_experts", "checked_after_experts", "mixture_on_stack"}
+    assert parts <= set(names)
+    monkeypatch.setattr(CUDABackend, "joins_stages", False)
+    monkeypatch.setattr(mixture, "whole_group", lambda *_: None)
+    with names_of_programs(names := []):
+        separate, _ = decoded(models[0])
+    assert not parts & set(names)
     for logits in fused:
         np.testing.assert_array_equal(logits, separate)
 
 
 def test_the_cpus_share_is_applied_in_a_sweep_of_any_size(tmp_path, monkeypatch):
-    engine, layers = routed.CPUEngine, set()
-    monkeypatch.setattr(source, "CHOICES_FOR_ALL", 1)
-    monkeypatch.setattr(routed, "CPUEngine", lambda *a: layers.add(a[1]) or engine(*a))
+    start, started = WeightedSum.start, set()
+    monkeypatch.setattr(gpu_source, "CHOICES_FOR_ALL", 1)
+    monkeypatch.setattr(WeightedSum, "start", lambda *a: started.add(a[0]) or start(*a))
     with standing_in(nvidia()):
         path, options = corpus(tmp_path, [ids("prompt37")[:12]]), {"cpu_experts": 0.5, "progress": False}
         study = verify(K3, path, out=tmp_path / "out", arms=["int8", "decoding", "decoding+int8"], **options)
     arms = {arm["name"]: arm for arm in study.summary["arms"]}
-    assert layers == set(range(1, 9))
+    assert started and len(started) % 8 == 0  # as many in each layer
     assert arms["decoding+int8"]["kl_mean"] == pytest.approx(arms["int8"]["kl_mean"], rel=0.01)
     assert ["on_cpu" in arms[name] for name in ("int8", "decoding", "decoding+int8")] == [False, False, True]
 
 
 @pytest.mark.slow
 def test_the_kernels_run_beside_a_float64_arm(tmp_path, monkeypatch):
-    on_instruction_set(CUDA, monkeypatch)
+    on_instruction_set("cuda", monkeypatch)
     with standing_in(nvidia()):
         path = corpus(tmp_path, [ids("prompt5")])
         study = verify(K3, path, out=tmp_path / "out", arms=["kernels", "decoding", "float64"], progress=False)
-    assert {CUDA, "jax"} == {arm["kernels"] for arm in study.summary["arms"]}
+    assert {"cuda", "jax"} == {arm["kernels"] for arm in study.summary["arms"]}
     assert max(arm["logit_error_max"] for arm in study.summary["arms"][1:]) < 1e-3

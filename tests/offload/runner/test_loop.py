@@ -5,14 +5,13 @@ import jax
 import numpy as np
 import pytest
 from decoding import ask
+from programs import altering, compilations
 from tiny import close, edit_tensor, expected, ids, quiet, replanned, shard, squeezed
 
 from kimi_k3 import K3Error
 from kimi_k3.offload.checkpoint import index as index
 from kimi_k3.offload.checkpoint.shards import Tensor
 from kimi_k3.offload.disk.files import File
-from kimi_k3.offload.runner import stages
-from kimi_k3.offload.runner.experts import on_cpu
 
 EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 
@@ -62,9 +61,9 @@ def test_the_counters_add_up_to_what_was_read(monkeypatch, read_ahead, cache):
 
 def test_compilation_grows_with_neither_depth_nor_tokens():
     model, compiled = quiet(), []
-    stages.attend.clear_cache()  # or what earlier tests compiled would hide a program for each layer
-    model.generate([1, 2], max_tokens=3, ignore_eos=True)
-    assert stages.attend._cache_size() == 4  # KDA and MLA, for a prompt and for decoding
+    with compilations(programs := set()):
+        model.generate([1, 2], max_tokens=3, ignore_eos=True)
+    assert sum(name == "attend" for name, _ in programs) == 4  # KDA and MLA, for a prompt and for decoding
 
     model.generate(ids(), max_tokens=1)  # a prompt of another size
     jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))
@@ -115,17 +114,16 @@ def test_a_non_finite_value_names_the_layer(folder, backbone, name):
         quiet(folder, backbone=backbone).generate(ids())
 
 
-def test_the_model_is_sound_after_an_interrupt(monkeypatch):
-    model, calls, expert = squeezed(0), iter(range(10**6)), on_cpu.apply_experts
+def test_the_model_is_sound_after_an_interrupt():
+    model, calls = squeezed(0), iter(range(10**6))
     bits = model.logits(ids()).logits
 
-    def interrupted(*args):
+    def interrupted(expert, *args):
         if next(calls) == 10:
             raise KeyboardInterrupt
         return expert(*args)
 
-    monkeypatch.setattr(on_cpu, "apply_experts", interrupted)
-    with pytest.raises(KeyboardInterrupt):
+    with altering("apply_experts", interrupted), pytest.raises(KeyboardInterrupt):
         model.generate(ids())
     np.testing.assert_array_equal(model.logits(ids()).logits, bits)
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 from decoding import answered, forced, forced_logits
+from programs import altering
 from tiny import DATA, NAMES, PROMPTS, by_number, close, expected, ids, on_instruction_set, squeezed
 
 from kimi_k3.kernels import library
 from kimi_k3.offload.generation.recorders import Recorder
-from kimi_k3.offload.runner import stages
 from kimi_k3.offload.runner.trace import margins
 
 OTHER_SETS = library.instruction_sets()[1:]
@@ -53,9 +53,8 @@ def test_hidden_states_and_margins(case, monkeypatch):
             hidden.append(chunk.unpadded(captured["block_sum"]))
             found.extend([margins(chunk, captured)] if "expert_ids" in captured else [])
 
-    unembed = stages.unembed
-    monkeypatch.setattr(stages, "unembed", lambda head, x: final.append(np.array(x)[:37]) or unembed(head, x))
-    answered(model, ids(name=name), 1, recorder=Watcher())
+    with altering("unembed", lambda unembed, head, x: final.append(np.array(x)[:37]) or unembed(head, x)):
+        answered(model, ids(name=name), 1, recorder=Watcher())
     close(np.stack(hidden), truth["prompt37.hidden"], 2e-5)
     close(np.stack(found), truth["prompt37.router_margin"], 2e-5)
     close(final[0], truth["prompt37.final_hidden"], 3e-4)

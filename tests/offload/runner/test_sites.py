@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 from cluster import free_address
 from command import kimi
+from programs import compilations
 from safetensors.numpy import load_file
 from sited import assert_agree, every_edit, in_memory, nudge, sites
 from tiny import DATA, K3, close, expected, ids, quiet, squeezed
 
 from kimi_k3 import Capture, Edit, K3Error, TopK, forward
-from kimi_k3.offload.runner import stages
 
 slow = pytest.mark.slow
 CONFIG = in_memory()[0]
@@ -119,13 +119,15 @@ def test_positions_and_reductions():
 
 def test_an_edit_compiles_one_stage_whatever_its_layer_and_its_arrays():
     model, vector = quiet(), np.ones(56, np.float32)
-    compiled = [stage for stage in vars(stages).values() if hasattr(stage, "_cache_size")]
-    model.logits(np.resize(ids(), 128))
-    before, results = sum(stage._cache_size() for stage in compiled), []
+    with compilations(plain := set()):
+        model.logits(np.resize(ids(), 128))
+    edited, results = set(), []
     for site in ("mlp_out@2", "mlp_out@2", "mlp_out@5", "mlp_out@1-8"):
         vector[:] *= 0.5
-        results.append(model.logits(np.resize(ids(), 128), edits=Edit(site, lambda v, at: v - 3 * jnp.sin(v) * vector)))
-    assert sum(stage._cache_size() for stage in compiled) == before + 1
+        edit = Edit(site, lambda v, at: v - 3 * jnp.sin(v) * vector)
+        with compilations(edited):
+            results.append(model.logits(np.resize(ids(), 128), edits=edit))
+    assert [name for name, _ in edited - plain] == ["combine"]
     assert len({run.logits.tobytes() for run in results}) == len({run.variant.digest for run in results}) == 4
 
 
@@ -244,6 +246,7 @@ def test_the_command(tmp_path):
 PROCESS = """
 import sys
 from kimi_k3.offload import load
+from programs import compilations
 from safetensors.numpy import save_file
 from sited import every_edit, sites
 from tiny import K3, ids

@@ -1,0 +1,84 @@
+"""The estimates of the workspace, held above what XLA itself asks for at full width."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from kimi_k3 import attnres, init_state
+from kimi_k3.attention import Segments, after_attention, attend, before_attention, empty_heads
+from kimi_k3.experiments.bench.synthetic import K3, Pool
+from kimi_k3.kernels import PLAIN, library
+from kimi_k3.moe import dense, prepare
+from kimi_k3.offload.backends.cpu import backend_on
+from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload.machine.settings import CHUNK_ROWS
+from kimi_k3.offload.memory import footprint
+from kimi_k3.offload.runner.compiling import program_of
+from kimi_k3.offload.runner.reverse.attention import attend_to
+from kimi_k3.offload.runner.reverse.pullbacks import floats_of, pullback_of
+
+CPU = backend_on(library.instruction_sets()[0])
+
+
+def outlines(backbone, kernels, rows, chunk_rows, capacity, dtype):
+    """The first layers' blocks, some rows and their stream; and the arguments of `attend` for each mixer."""
+    short = replace(K3, layers=4, moe_layers=(1,), moe=replace(K3.moe, experts=16))
+    blocks = [block.outline(kernels) for block in WeightIndex(short, Pool(short, backbone).source).backbone]
+    x = jax.ShapeDtypeStruct((rows, K3.width), dtype)
+    stream, states = jax.eval_shape(lambda x: (attnres.begin(K3, x, kernels), init_state(K3, capacity, dtype)), x)
+    segments = Segments(jax.ShapeDtypeStruct((1, 2), jnp.int32), chunk_rows)
+    mixers = []
+    for layer in 0, 3:
+        weights = blocks[2 * layer]
+        _, projected = program_of(before_attention).jitted.eval_shape(K3, weights, stream)
+        heads = jax.eval_shape(empty_heads, weights.mixer, projected)
+        mixers.append((weights, projected, segments, [states[layer]], heads))
+    return blocks, x, stream, mixers
+
+
+def stage_bytes(backbone, kernels, rows, chunk_rows, dtype=jnp.float32):
+    """What XLA holds in each stage, beside the stream and the state."""
+    blocks, x, stream, mixers = outlines(backbone, kernels, rows, chunk_rows, 4096, dtype)
+
+    def temporary(stage, *arguments):
+        return program_of(stage).jitted.lower(K3, *arguments).compile().memory_analysis().temp_size_in_bytes
+
+    for weights, projected, segments, states, heads in mixers:
+        held = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves((projected, heads)))
+        yield held + temporary(before_attention, weights, stream)
+        yield held + temporary(attend, weights.mixer, projected, segments, states, heads)
+        yield held + temporary(after_attention, weights, stream, heads)
+    yield temporary(dense, blocks[1], stream, x)
+    yield temporary(prepare, blocks[3], x)
+
+
+@pytest.mark.parametrize("rows", [1, CHUNK_ROWS])
+def test_the_workspace_covers_plain_jax(rows):
+    assert max(stage_bytes("original", PLAIN, rows, rows)) < footprint.workspace_bytes(K3, rows)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(("rows", "chunk_rows"), [(CPU.decoding_stacks[-1], 1), (CPU.prompt_stacks[-1], CHUNK_ROWS)])
+def test_the_workspace_covers_the_largest_group(rows, chunk_rows, dtype):
+    asked = max(stage_bytes("int8", CPU.kernels, rows, chunk_rows, dtype))
+    packed = 6 * rows * K3.dense_inner_size  # three bf16 for each input of the widest product
+    assert asked + packed < CPU.stacked_workspace_bytes(K3, chunk_rows, K3.moe.top_k)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kernels", "rows"), [(PLAIN, CHUNK_ROWS), (CPU.kernels, CPU.prompt_stacks[-1])], ids=repr)
+def test_the_workspace_covers_the_reverse_pass(kernels, rows):
+    blocks, x, stream, mixers = outlines("int8", kernels, rows, CHUNK_ROWS, 2048, jnp.float32)
+    of_stream, asked = floats_of(stream), []
+
+    def measure(stage, *arguments):
+        found = pullback_of(stage).jitted.lower((K3,), *arguments).compile().memory_analysis()
+        asked.append(found.temp_size_in_bytes + found.output_size_in_bytes)
+
+    for weights, projected, segments, states, heads in mixers:
+        measure(attend_to, (weights.mixer, segments), (projected, states), (heads, floats_of(states)))
+        measure(before_attention, (weights,), (stream,), (of_stream, projected))
+    measure(dense, (blocks[1],), (stream, x), of_stream)
+    assert max(asked) < footprint.reverse_workspace_bytes(K3, CHUNK_ROWS, rows, 2048, kernels)
