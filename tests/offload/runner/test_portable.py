@@ -12,6 +12,7 @@ from studies import corpus
 from tiny import DATA, K3, close, expected, ids, quiet, standing_in
 
 from kimi_k3.experiments import verify
+from kimi_k3.kernels import target
 from kimi_k3.offload.generation.prompts import make_prompt, open_image
 from kimi_k3.offload.generation.recorders import TraceRecorder
 from kimi_k3.offload.machine.compiled import Program
