@@ -15,6 +15,7 @@ from kimi_k3.experiments import rank_experts
 from kimi_k3.offload import Model, load
 from kimi_k3.offload.generation import saved_state
 from kimi_k3.offload.generation.drafts import DRAFT_TOKENS, NGRAM
+from kimi_k3.offload.memory.demand import Demand
 
 
 def add_sampling(parser: Parser, max_tokens: int | None, temperature: float, top_p: float) -> None:
@@ -60,11 +61,11 @@ class Talk:
 
 
 @contextlib.contextmanager
-def open_talk(args: Namespace, reserved_bytes: int = 0) -> Iterator[Talk]:
+def open_talk(args: Namespace, command_bytes: int = 0) -> Iterator[Talk]:
     """Load the model and any saved state. With `--save_state`, it is saved at the end, however that comes."""
     options = {name: getattr(args, name) for name in ("draft", "draft_tokens", "prefix_cache")}
     model = load(args.model, **options, **load_options(args))
-    model.runtime.planner.reserved["the command"] = reserved_bytes
+    model.runtime.make_room_for(Demand(host_bytes=command_bytes))
     if args.preload:
         model.preload(rank_experts(args.preload, model.config))
     folder = args.save_state and user_path(args.save_state)

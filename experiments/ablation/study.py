@@ -148,7 +148,7 @@ def _later_costs(
     if budget and measured.get("budget_bytes") != budget.nbytes:
         named = name_arms([], [*budget.uniform, f"{budget.uniform[-1]},random"], first)
         tried = make_arms(named, arms[0].spec, study.runtime)
-        held_out = Sweep(sweep.runner, study.documents[1::2], tried, _collectors(tried))
+        held_out = Sweep(study.runtime, study.documents[1::2], tried, _collectors(tried))
         pending = np.ones((len(tried), len(held_out.documents)), bool)
         costs["budget"] = Costs(held_out).of(held_out.waves.cover(pending))
     if generate and (cost := decoding_cost(study, sweep, arms, generate)):

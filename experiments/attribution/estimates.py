@@ -77,17 +77,13 @@ class Estimator:
         pairs = [*zip(study.documents, terms, strict=True), *([(other, terms[0].only(slice(0)))] if other else [])]
         self._items = [Item(Prompt(document.ids, document.images), own.metric, recorder) for document, own in pairs]
         self._lens = Lens(config, terms, whole=not by_token)
-        study.runtime.planner.reserved["the estimates"] = LIBRARY_BYTES + self._lens.nbytes
-        try:
-            self._reversal = Reversal(study.runtime, spec, self._items)
-        finally:
-            del study.runtime.planner.reserved["the estimates"]
+        self._reversal = Reversal(study.runtime, spec, self._items, LIBRARY_BYTES + self._lens.nbytes)
         if other and self._reversal.waves[1:]:
             raise K3Error("The two prompts do not fit in one pass. Raise --memory.")
 
     @property
     def waves(self) -> list[range]:
-        return [wave[: len(self._study.documents)] for wave, _ in self._reversal.waves]
+        return [wave.items[: len(self._study.documents)] for wave in self._reversal.waves]
 
     def run(self, patches: int) -> Estimates:
         """Go on from the last wave that was saved. The values of so many of the largest patches are kept."""

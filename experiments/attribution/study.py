@@ -105,17 +105,17 @@ def attribute(
             )
     with study.open():
         base = Arm("baseline", spec := study.spec(numerics, backbone, top_k, policy))
-        runner, values = study.runtime.runner, Values(terms, last_only=not is_corpus)
+        values = Values(terms, last_only=not is_corpus)
         estimator = Estimator(study, spec, terms, other, by_token=is_corpus)
         if plan:
             return _plan(study, base, estimator.waves, values, checks * (len(GROUPS) - (not other)), disk_rate)
-        Sweep(runner, study.documents, [base, base], [values])  # which refuses now what would not fit later
+        Sweep(study.runtime, study.documents, [base, base], [values])  # which refuses now what would not fit later
         with study.claim([base], **question, against=other and corpus_hash([other]), checks=checks):
             found = estimator.run(patches=checks)
             claims = [claim for kinds in GROUPS.values() for claim in found.largest(checks, *kinds)]
             if claims:
                 arms = [base, *(arm_for(study, spec, found, claim, is_corpus) for claim in claims)]
-                study.run(Sweep(runner, study.documents, arms, [values]))
+                study.run(Sweep(study.runtime, study.documents, arms, [values]))
             for key in ("disk_bytes", "seconds"):
                 study.summary[key] = study.summary.get(key, 0) + getattr(found, key)
 
@@ -142,7 +142,7 @@ def _plan(study: Study, base: Arm, waves: list[range], values: Values, claims: i
         for n, own in enumerate(layers)
     ]
     planned = study.plan([base, *arms], [values], disk_rate)
-    up = Costs(Sweep(study.runtime.runner, study.documents, [base], [values])).of(Wave(own, (0,), []) for own in waves)
+    up = Costs(Sweep(study.runtime, study.documents, [base], [values])).of(Wave(own, (0,), []) for own in waves)
     both = up._replace(disk_bytes=2 * up.disk_bytes, compute_seconds=GRADIENT_PASSES * up.compute_seconds)
     seconds = both.seconds(parse_size(disk_rate))
     planned.summary["plan"]["gradients"] = {"waves": both.waves, "disk_bytes": both.disk_bytes, "seconds": seconds}

@@ -30,6 +30,7 @@ from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request, TeacherForcing
 from kimi_k3.offload.machine.hardware import hardware
+from kimi_k3.offload.memory.fit import require_fit
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.runner.spec import RunSpec, Variant
 
@@ -151,9 +152,10 @@ def _rounds(runtime: Runtime, spec: RunSpec, work: Work) -> Rounds:
 def _sweep_seconds(runtime: Runtime, spec: RunSpec, documents: list[Document]) -> float:
     ks = (math.ceil(spec.top_k * share / 16) for share in ARM_SIXTEENTHS)
     arms = [Arm(str(k), spec.changed(runtime.config, top_k=k)) for k in ks]
-    sweep = Sweep(runtime.runner, documents, arms, [Divergence(len(arms))])
+    sweep = Sweep(runtime, documents, arms, [Divergence(len(arms))])
     wave = sweep.waves.whole()
-    _require_in_memory(plan := runtime.planner.spend(sweep.waves.needs(wave.arms, whole=True)))
+    plan = require_fit(sweep.waves.demand(wave.arms, wave.documents), runtime.machine)
+    _require_in_memory(plan)
     runtime.runner.arrange(plan)
     start = time.perf_counter()
     sweep.run_wave(wave, lambda *_: None)

@@ -5,6 +5,7 @@ import itertools
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.disk.buffers import allocate
 from kimi_k3.offload.memory.claims import Bytes
+from kimi_k3.offload.memory.demand import Demand
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.paging.experts import Experts, Loaded
 from kimi_k3.offload.paging.reader import Urgency
@@ -13,7 +14,7 @@ HELD_BYTES = 2_000_000_000  # far more than any processor's cache
 
 
 def serve_from_memory(runtime: Runtime) -> None:
-    runtime.planner.reserved["pooled experts"] = HELD_BYTES
+    runtime.make_room_for(Demand(host_bytes=HELD_BYTES))
     runtime.runner.weights.cache_experts_in(PooledExperts)
 
 

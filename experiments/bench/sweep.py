@@ -19,6 +19,7 @@ from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.offload import load
 from kimi_k3.offload.disk.files import home
 from kimi_k3.offload.machine.hardware import hardware
+from kimi_k3.offload.memory.fit import require_fit
 from kimi_k3.offload.memory.plan import Needs, Plan, plan_memory, plan_one_use
 
 LAYERS = 8
@@ -51,13 +52,14 @@ def bench_sweep(documents: int, length: int, *, layers: int | None = None, **opt
         runtime, settings = model.runtime, model.runtime.settings
         settings.hosts.agree({"the benchmark": [documents, length, config.layers, str(model.variant)]})
         pooled.serve_from_memory(runtime)
-        sweep = Sweep(runtime.runner, [Document(i, "", "") for i in texts], [Arm("", runtime.spec)], [Divergence(1)])
-        plan = runtime.planner.spend(sweep.waves.needs([0], whole=True), _keep_on_host)
+        sweep = Sweep(runtime, [Document(i, "", "") for i in texts], [Arm("", runtime.spec)], [Divergence(1)])
+        wave = sweep.waves.whole()
+        plan = require_fit(sweep.waves.demand(wave.arms, wave.documents), runtime.machine, _keep_on_host)
         with pool.filled(home()):
             runtime.runner.arrange(plan)
             for _ in ("compiling", "timed"):
                 marks[:] = [time.perf_counter()]
-                sweep.run_wave(sweep.waves.whole(), lambda *_: marks.append(time.perf_counter()))
+                sweep.run_wave(wave, lambda *_: marks.append(time.perf_counter()))
                 *layer_seconds, head_seconds = np.diff([*marks, time.perf_counter()]).tolist()
 
     by_kind = defaultdict(list)
@@ -72,6 +74,6 @@ def _kind(config: Config, layer: int) -> tuple[str, bool]:
     return config.mixers[layer], layer in config.moe_layers
 
 
-def _keep_on_host(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None) -> Plan:
+def _keep_on_host(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None) -> Plan | None:
     """A plan in which the GPU keeps no weights, as in a real sweep, and the host keeps the backbone."""
     return (plan_one_use if needs.on_gpu else plan_memory)(needs, budget_bytes, 0)

@@ -1,16 +1,17 @@
 """Which way of dividing a token between a GPU and the CPU is fastest here, from the rates of the link and the cores."""
 
-import contextlib
 from dataclasses import dataclass, replace
 
-from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench import matmul, rates
 from kimi_k3.offload.backends import choose_backend
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.machine.cpu_share import CPUShare
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory import footprint
-from kimi_k3.offload.memory.planner import Planner, Workload
+from kimi_k3.offload.memory.demand import Demand, pass_demand, weights_demand
+from kimi_k3.offload.memory.fit import fit
+from kimi_k3.offload.memory.machine import Machine
+from kimi_k3.offload.memory.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,17 @@ def measure_ways(index: WeightIndex, settings: Settings, top_k: int) -> list[Way
         return []
     if not (on_cpu := choose_backend("cpu")).is_tuned:
         return []
-    return compare_ways(index, settings, top_k, rates.link_rate(settings.gpu.driver), matmul.expert_rate(on_cpu))
+    link_rate = rates.link_rate(settings.gpu.driver)
+    return compare_ways(index, Machine.of(settings), top_k, link_rate, matmul.expert_rate(on_cpu))
 
 
-def compare_ways(index: WeightIndex, settings: Settings, top_k: int, link_rate: float, cpu_rate: float) -> list[Way]:
+def compare_ways(index: WeightIndex, machine: Machine, top_k: int, link_rate: float, cpu_rate: float) -> list[Way]:
     """The link and the cores work at the same time, so the slower sets the floor. A way must fit the budgets."""
     config, sizes = index.config, [block.nbytes for block in index.backbone]
     routed = top_k * len(config.moe_layers) * index.expert_bytes
     shared = shared_bytes(index)
 
-    def floors(with_shared: bool) -> list[Way]:
-        planner = Planner(index, replace(settings, cpu_share=CPUShare(shared=with_shared)))
-        plan = planner.plan(Workload((footprint.capacity_for(1),), 1, 1, top_k)).gpu
-        assert plan
+    def floors(plan: Plan, with_shared: bool) -> list[Way]:
         paged = sum(size for block, size in enumerate(sizes) if block not in plan.resident) - shared * with_shared
         missed, ways = routed * (1 - plan.cache_slots / config.moe.experts), []
         for share in (count / top_k for count in range(top_k + 1)):
@@ -48,10 +47,16 @@ def compare_ways(index: WeightIndex, settings: Settings, top_k: int, link_rate: 
 
     ways = [Way("--device cpu", (sum(sizes) + routed) / cpu_rate)]
     for with_shared in {False, bool(shared)}:
-        with contextlib.suppress(K3Error):
-            each = floors(with_shared)
+        plan = _fit_a_token(index, replace(machine, cpu_share=CPUShare(shared=with_shared)), top_k)
+        if plan and plan.gpu:
+            each = floors(plan.gpu, with_shared)
             ways += [min(each, key=lambda way: way.floor_seconds), *each[: not with_shared]]
     return sorted(set(ways), key=lambda way: (way.floor_seconds, len(way.flags)))
+
+
+def _fit_a_token(index: WeightIndex, machine: Machine, top_k: int) -> Plan | None:
+    state = Demand(state_bytes=footprint.state_bytes(index.config, footprint.capacity_for(1)))
+    return fit(weights_demand(index, machine) + pass_demand(index, machine, 1, top_k) + state, machine)
 
 
 def shared_bytes(index: WeightIndex) -> int:

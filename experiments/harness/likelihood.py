@@ -1,8 +1,9 @@
 """The log-likelihoods of many continuations under several arms, with one read of the weights for each wave."""
 
+import functools
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,10 @@ from kimi_k3.offload.generation.budget import require_positions
 from kimi_k3.offload.generation.logprobs import Scorer
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.memory import footprint
-from kimi_k3.offload.memory.plan import Plan, plan_one_use
-from kimi_k3.offload.memory.planner import Workload
+from kimi_k3.offload.memory.demand import Demand, pass_demand
+from kimi_k3.offload.memory.fit import fit, require_fit
+from kimi_k3.offload.memory.plan import plan_one_use
+from kimi_k3.offload.memory.waves import waves
 from kimi_k3.offload.runner import batch
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.compiling import copied
@@ -77,15 +80,21 @@ class Likelihoods:
         runtime = self._runtime
         by_length = any(needs_lengths(spec.edits.given) for spec in self._specs)
         branches = grow(self._pairs, lambda pair: by_length and pair.context)
-        require_positions(runtime.config, max(branch.stop for branch in branches))
-        with runtime.turn(reserved_bytes=runtime.engine.prefixes.nbytes):
+        longest = max(branch.stop for branch in branches)
+        require_positions(runtime.config, longest)
+
+        def refuse(shortfall: str) -> K3Error:
+            return K3Error(f"The longest request has {longest:,} tokens. {shortfall} {SHORTEN}")
+
+        with runtime.turn():
             runtime.agree(self._specs[0], [Prompt(pair.tokens) for pair in self._pairs])
             runtime.runner.traffic.reset()
             while arms := np.flatnonzero(self.pending.any(axis=1)).tolist():
-                arms, plan = self._few_enough(arms, branches)
+                arms, demand = self._few_enough(arms, branches)
+                plan = require_fit(demand, runtime.machine, plan_one_use, refuse)
                 runtime.get_ready(self._specs[0], plan, plan, [branch.stop - branch.start for branch in branches], 0)
-                runtime.runner.arrange(plan)
-                for wave, ending in list(self._waves(branches, self.pending[arms].any(axis=0), plan.chunks_per_pass)):
+                runtime.runner.arrange(plan)  # which has room for as many chunks as fit, and so for every wave
+                for wave, ending in self._waves(branches, self.pending[arms].any(axis=0), demand):
                     self._run_wave(wave, arms, ending)
                     self.pending[np.ix_(arms, ending)] = False
                     after_wave(arms, ending)
@@ -94,47 +103,58 @@ class Likelihoods:
         length = branch.stop - branch.start
         return 1 if length <= self._rows // SHORT else SHORT * -(-length // self._rows)
 
-    def _few_enough(self, arms: list[int], branches: list[Branch]) -> tuple[list[int], Plan]:
-        try:
-            return arms, self._plan([self._specs[arm] for arm in arms], branches)
-        except K3Error as error:
-            if not arms[1:]:
-                longest = max(branch.stop for branch in branches)
-                raise K3Error(f"The longest request has {longest:,} tokens. {error} {SHORTEN}") from error
+    def _few_enough(self, arms: list[int], branches: list[Branch]) -> tuple[list[int], Demand]:
+        """The arms are halved until they fit, or one is left."""
+        demand = self._demand([self._specs[arm] for arm in arms], branches)
+        if len(arms) == 1 or fit(demand, self._runtime.machine, plan_one_use):
+            return arms, demand
         return self._few_enough(arms[: (len(arms) + 1) // 2], branches)
 
-    def _plan(self, specs: list[RunSpec], branches: list[Branch]) -> Plan:
-        planner, config = self._runtime.planner, self._runtime.config
+    def _demand(self, specs: list[RunSpec], branches: list[Branch]) -> Demand:
+        """Of the whole tree, with at least its longest path in a pass."""
+        runtime = self._runtime
+        config, machine = runtime.config, runtime.machine
         paths = [list(map(self._size, leaf.lineage())) for leaf in branches if not leaf.children]
-        state = footprint.layer_state_bytes(config, footprint.capacity_for(max(b.stop for b in branches)))
-        reducing = 4 * 8 * max(self._rows, *(len(b.members) for b in branches)) * min(HEAD_ROWS, config.vocabulary)
-        held, chunks = (1 + max(map(len, paths))) * state, sum(map(self._size, branches))
-        row_bytes = max(edit_bytes(config, spec) for spec in specs)
-        needs = planner.needs(
-            Workload((), chunks, self._rows, max(s.top_k for s in specs), reducing, held, 1, row_bytes)
-        )
-        padded = 4 / 3 if self._runtime.settings.backend.prompt_stacks else 1  # where chunks of both sizes are stacked
+        state_bytes = footprint.layer_state_bytes(config, footprint.capacity_for(max(b.stop for b in branches)))
+        scored_rows = max(self._rows, *(len(branch.members) for branch in branches))
+        stages = pass_demand(runtime.index, machine, self._rows, max(spec.top_k for spec in specs))
+        whole_bytes = stages.chunk_bytes + self._rows * max(edit_bytes(config, spec) for spec in specs)
+        padded = 4 / 3 if machine.backend.prompt_stacks else 1  # where chunks of both sizes are stacked
         short = SHORT if not any(spec.edits for spec in specs) else 1  # an edit is traced for whole chunks
-        chunk_bytes = len(specs) * (int(padded * needs.chunk_bytes / short) + footprint.CHUNK_OVERHEAD_BYTES)
-        rounding = rounding_bytes(planner, [spec for spec in specs if spec.simulated or not self._runtime.spec.rounded])
-        needs = replace(
-            needs, chunk_bytes=chunk_bytes, stream_bytes=0, workspace_bytes=needs.workspace_bytes + rounding
+        rounded = [spec for spec in specs if spec.simulated or not runtime.spec.rounded]
+        return runtime.standing + Demand(
+            host_bytes=runtime.engine.prefixes.nbytes,
+            result_bytes=4 * 8 * scored_rows * min(HEAD_ROWS, config.vocabulary),
+            state_bytes=(1 + max(map(len, paths))) * state_bytes,
+            workspace_bytes=stages.workspace_bytes + rounding_bytes(runtime.index, rounded),
+            chunk_bytes=len(specs) * (int(padded * whole_bytes / short) + footprint.CHUNK_OVERHEAD_BYTES),
+            chunks=sum(map(self._size, branches)),
+            least_chunks=max(map(sum, paths)),
         )
-        return planner.spend(replace(needs, least_chunks=max(map(sum, paths))), plan_one_use)
 
-    def _waves(self, branches: list[Branch], pending: Any, most: int) -> Iterator[tuple[list[Branch], list[int]]]:
+    def _waves(self, branches: list[Branch], pending: Any, demand: Demand) -> Iterator[tuple[list[Branch], list[int]]]:
         """Each with the pairs that end in it. It has whole paths, so a branch may be computed in two waves."""
-        wave, ending, size = dict[Branch, None](), list[int](), 0
+        paths: list[list[Branch]] = []  # from the root to each branch in which a pending pair ends
+        endings: list[list[int]] = []
         for last in branches:
-            if own := [n for n in last.members if pending[n] and len(self._pairs[n].tokens) - 1 == last.stop]:
-                path = list(last.lineage())[::-1]
-                if size + sum(self._size(branch) for branch in path if branch not in wave) > most:
-                    yield list(wave), ending
-                    wave, ending, size = {}, [], 0
-                size += sum(self._size(branch) for branch in path if branch not in wave)
-                wave |= dict.fromkeys(path)
-                ending += own
-        yield list(wave), ending
+            if ending := [n for n in last.members if pending[n] and len(self._pairs[n].tokens) - 1 == last.stop]:
+                paths.append(list(last.lineage())[::-1])
+                endings.append(ending)
+        # The paths come depth first, so what one shares with any earlier path, it shares with the one before it.
+        added = (sum(self._size(b) for b in path if b not in before) for before, path in itertools.pairwise(paths))
+        added_up_to = [0, *itertools.accumulate(added)]
+
+        @functools.cache
+        def demand_of_chunks(chunks: int) -> Demand:
+            return demand + Demand(least_chunks=chunks)
+
+        def demand_of(numbers: range) -> Demand:
+            first, last = numbers[0], numbers[-1]
+            return demand_of_chunks(sum(map(self._size, paths[first])) + added_up_to[last] - added_up_to[first])
+
+        for wave in waves(range(len(paths)), demand_of, self._runtime.machine, plan_one_use):
+            computed = dict.fromkeys(branch for number in wave.items for branch in paths[number])
+            yield list(computed), [pair for number in wave.items for pair in endings[number]]
 
     def _sequence(self, arm: int, branch: Branch) -> batch.Sequence:
         """To an edit, the context is the prompt."""

@@ -24,6 +24,7 @@ from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.generation.prompts import make_prompt, require_tokenizer
 from kimi_k3.offload.generation.request import Request, Sampling
 from kimi_k3.offload.machine.devices import VISIBLE
+from kimi_k3.offload.memory.demand import NO_DEMAND, Demand
 from kimi_k3.offload.runner.spec import RunSpec, Variant
 from kimi_k3.text import chat
 from kimi_k3.text.reply import TextReader
@@ -213,9 +214,9 @@ class HarnessModel(TemplateLM):
         spec = self._spec()
         return self._run([self._request(spec, one) for one in asked])
 
-    def _run(self, requests: list[Request]) -> list[str]:
+    def _run(self, requests: list[Request], beside: Demand = NO_DEMAND) -> list[str]:
         try:
-            self.model.runtime.run(requests)
+            self.model.runtime.run(requests, beside)
         except TooLong as error:
             raise TooLong(f"{error} {SHORTEN}") from error
         return [request.reader.text for request in requests]

@@ -8,9 +8,9 @@ from kimi_k3.experiments.report.cells import counted
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep.estimate import Cost, Costs, duration
 from kimi_k3.experiments.sweep.sweep import Sweep
-from kimi_k3.experiments.sweep.waves import Pending, Waves
+from kimi_k3.experiments.sweep.waves import Pending
 from kimi_k3.offload.disk.sizes import format_size
-from kimi_k3.offload.memory.planner import Planner
+from kimi_k3.offload.memory.claims import NOTHING
 
 DOUBLINGS = 6
 
@@ -28,14 +28,14 @@ def plan_sweep(sweep: Sweep, pending: Pending, disk_rate: int, later: dict[str, 
         }
         for name, cost in later.items()
     }
-    costs, planner, rows = Costs(sweep), sweep.runner.planner, list[dict[str, Any]]()
-    for scale in (2**doublings for doublings in range(DOUBLINGS + 1)):
-        gpu = planner.settings.gpu
-        gpu = replace(gpu, budget_bytes=scale * gpu.budget_bytes) if gpu and gpu.budget_bytes else gpu
-        settings = replace(planner.settings, budget_bytes=scale * planner.settings.budget_bytes, gpu=gpu)
-        (larger := Planner(planner.index, settings)).reserved = planner.reserved
-        cost = costs.of(Waves(larger, sweep.documents, sweep.arms, sweep.collectors).cover(pending))
-        memory = {"memory_bytes": settings.budget_bytes, "device_memory_bytes": gpu and gpu.budget_bytes}
+    costs = Costs(sweep)
+    by_itself = replace(sweep.waves.machine, other_models=NOTHING)  # the plan is for a run that is yet to be started
+    rows: list[dict[str, Any]] = []
+    for doublings in range(DOUBLINGS + 1):
+        machine = by_itself.scaled(2**doublings)
+        cost = costs.of(sweep.waves.on(machine).cover(pending))
+        gpu_bytes = machine.gpu.budget_bytes if machine.gpu else None
+        memory = {"memory_bytes": machine.budget_bytes, "device_memory_bytes": gpu_bytes}
         rows.append(memory | cost._asdict() | {"seconds": cost.seconds(disk_rate)})
         for stage in stages.values():
             rows[-1] |= {key: rows[-1][key] + amount for key, amount in stage.items()}

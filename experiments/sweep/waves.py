@@ -4,24 +4,28 @@ A wave is as many whole documents as the budget holds. Activations never spill: 
 than a full wave's arithmetic. A document that does not fit under all the arms runs under a few at a time.
 """
 
-import functools
+import copy
+import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus.documents import Document
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector
 from kimi_k3.mixers import MIXERS
-from kimi_k3.offload.checkpoint.index import HEAD_ROWS
+from kimi_k3.offload.checkpoint.index import HEAD_ROWS, WeightIndex
 from kimi_k3.offload.memory import footprint
-from kimi_k3.offload.memory.plan import Needs, Plan, plan_one_use
-from kimi_k3.offload.memory.planner import Planner, Workload
+from kimi_k3.offload.memory.demand import Demand, pass_demand, transit_bytes
+from kimi_k3.offload.memory.fit import fit, require_fit
+from kimi_k3.offload.memory.machine import Machine
+from kimi_k3.offload.memory.plan import Plan, plan_one_use
+from kimi_k3.offload.memory.waves import waves
 from kimi_k3.offload.runner.selection import edit_bytes
 from kimi_k3.offload.runner.spec import RunSpec
 
@@ -46,136 +50,192 @@ def with_baseline(arms: Sequence[int]) -> tuple[int, ...]:
     return tuple(dict.fromkeys((0, *arms)))
 
 
-def find_homes(sizes: Sequence[int], documents: range, ranks: int, most: int) -> list[int]:
-    """For as many of `documents`, from the first, as fit. Each goes to the device that has the fewest chunks so far."""
-    loads, homes = [0] * ranks, list[int]()
-    for document in documents:
+def find_homes(sizes: Sequence[int], ranks: int) -> list[int]:
+    """For documents of so many chunks. Each goes to the device that has the fewest chunks so far."""
+    loads = [0] * ranks
+    homes = []
+    for size in sizes:
         home = loads.index(min(loads))
-        loads[home] += sizes[document]
-        if loads[home] > most:
-            break
+        loads[home] += size
         homes.append(home)
     return homes
 
 
-def rounding_bytes(planner: Planner, specs: Sequence[RunSpec]) -> int:
+def largest_load(sizes: Sequence[int], ranks: int) -> int:
+    """The chunks of the device to which `find_homes` gives the most."""
+    loads = [0] * ranks
+    for size in sizes:
+        heapq.heapreplace(loads, loads[0] + size)
+    return max(loads)
+
+
+def rounding_bytes(index: WeightIndex, specs: Sequence[RunSpec]) -> int:
     """The copies of a block that are rounded in memory. A simulated one is float32, and made from two more."""
-    index, formats = planner.index, {name for spec in specs for name in spec.formats}
-    largest = max(block.capacity for block in index.backbone)
-    simulated, most = {own for spec in specs for own in spec.simulated}, 0
+    formats = {name for spec in specs for name in spec.formats}
+    simulated = {rounding for spec in specs for rounding in spec.simulated}
+    most_bytes = 0
     for number, block in enumerate(index.backbone if simulated else ()):
         layer = index.layer_of(number)
         is_attention = number % 2 == 0 and layer < index.config.layers
-        here = [own for own in simulated if layer in own.layers and (own.kind in MIXERS) == is_attention]
-        count = len({own.format for own in here if own.kind != "experts"})
+        here = [part for part in simulated if layer in part.layers and (part.kind in MIXERS) == is_attention]
+        count = len({part.format for part in here if part.kind != "experts"})
         held = (count + 1.5) * block.count_weights() if count else 0
-        held += 4 * index.expert(layer, 0).count_weights() if any(own.kind == "experts" for own in here) else 0
-        most = max(most, int(footprint.FLOAT * held))
-    return len(formats) * (largest // 2) + most  # any format may fall back on int8
+        held += 4 * index.expert(layer, 0).count_weights() if any(part.kind == "experts" for part in here) else 0
+        most_bytes = max(most_bytes, int(footprint.FLOAT * held))
+    largest = max(block.capacity for block in index.backbone)
+    return len(formats) * (largest // 2) + most_bytes  # any format may fall back on int8
 
 
 class Waves:
     """Making one refuses a corpus whose longest document does not fit under the baseline and one other arm."""
 
     def __init__(
-        self, planner: Planner, documents: list[Document], arms: list[Arm], collectors: list[Collector]
+        self,
+        index: WeightIndex,
+        machine: Machine,
+        standing: Demand,
+        documents: list[Document],
+        arms: list[Arm],
+        collectors: list[Collector],
     ) -> None:
-        self._planner, self._arms, self._collectors, self._config = planner, arms, collectors, planner.index.config
-        self._rows, self._parallel = planner.settings.chunk_rows, planner.settings.parallel
-        self._sizes = [math.ceil(len(document.ids) / self._rows) for document in documents]
-        self._longest, self._tokens = max(self._sizes), sum(len(document.ids) for document in documents)
-        images = {placed.image: placed for document in documents for placed in document.images}
-        largest = sorted(images.values(), key=lambda placed: placed.image.tokens(placed.vision))
-        cut_through = 2 * len({document.domain for document in documents})  # images that reach past a wave
-        self._tower_bytes = footprint.tower_bytes(self._config, largest[-cut_through:]) if images else 0
-        self._total, self._costs = sum(self._sizes), list(map(self._arm_bytes, arms))
-        self.plan = functools.cache(self._plan)
-        kinds = {(self._costs[n], bool(arm.spec.simulated), arm.spec.rounded): n for n, arm in enumerate(arms)}
-        for number in {*kinds.values(), *(n for n, arm in enumerate(arms) if arm.spec.simulated)}:
-            self.plan(with_baseline([number]), self._longest)
-
-    def needs(self, arms: Sequence[int], longest: int = 1, whole: bool = False) -> Needs:
-        """What the plan counts as one chunk is a chunk's worth of positions under all those arms."""
-        config, rows, ranks, devices = self._config, self._rows, self._parallel.count, len(self._parallel.devices)
-        specs = [self._arms[n].spec for n in arms]
-        chunk_bytes, state_bytes = (sum(self._costs[n][kind] for n in arms) for kind in (0, 1))
-        chunks = devices * min(self._total, self._total // ranks + self._longest)
-        needs = self._planner.needs(Workload((), chunks, rows, 1))
-        logits = rows * min(HEAD_ROWS, config.vocabulary)
-        chunk_bytes += footprint.FLOAT * (logits * (len(arms) > 1) + rows * 3 * config.width * bool(self._tower_bytes))
-        workspace_bytes = max(map(_scale, specs)) * needs.workspace_bytes + 6 * 8 * logits + self._tower_bytes
-        prompts = [self._arms[n].spec for n in arms if not self._arms[n].decoding and needs.stream_bytes]
-        streams = [_scale(spec) * footprint.stream_bytes(config, rows, self._itemsize(spec)) for spec in prompts]
-        return replace(
-            needs,
-            stream_bytes=sum(streams),
-            transit_bytes=(footprint.LEAVING_GROUPS + 2) * max(streams, default=0),
-            process_bytes=needs.process_bytes + LIBRARY_BYTES + sum(arm.spec.edits.nbytes for arm in self._arms),
-            state_bytes=devices * state_bytes,
-            result_bytes=RESULT_BYTES * self._tokens,
-            workspace_bytes=workspace_bytes + rounding_bytes(self._planner, specs),
-            chunk_bytes=chunk_bytes,
-            least_chunks=chunks if whole else devices * longest,
+        """`standing` is the demand of the weights, and of whatever else the process holds."""
+        self.machine = machine
+        self._index = index
+        self._arms = arms
+        self._collectors = collectors
+        self._sizes = [math.ceil(len(document.ids) / machine.chunk_rows) for document in documents]
+        self._longest = max(self._sizes)
+        self._tower_bytes = _tower_bytes(index, documents)
+        self._arm_demands = list(map(self._arm_demand, arms))
+        total = sum(self._sizes)
+        self._standing = standing + Demand(
+            host_bytes=LIBRARY_BYTES + sum(arm.spec.edits.nbytes for arm in arms),
+            result_bytes=RESULT_BYTES * sum(len(document.ids) for document in documents),
+            chunks=machine.devices * min(total, total // machine.ranks + self._longest),
             saved=True,
         )
+        # A large corpus asks for the same few demands again and again.
+        self._by_arms: dict[tuple[int, ...], Demand] = {}
+        self._by_load: dict[tuple[tuple[int, ...], int], Demand] = {}
+        self._require_longest_fits()
+
+    def on(self, machine: Machine) -> Self:
+        """The same work on a machine that differs only in its memory."""
+        other = copy.copy(self)
+        other.machine = machine
+        return other
+
+    def demand(self, arms: tuple[int, ...], documents: range) -> Demand:
+        """Of those documents in one pass, under those arms and the baseline."""
+        load = largest_load(self._sizes[documents.start : documents.stop], self.machine.ranks)
+        return self._demand_of_load(arms, load)
 
     def whole(self) -> Wave:
         """Everything at once, for a benchmark."""
-        documents = range(len(self._sizes))
-        return Wave(
-            documents,
-            tuple(range(len(self._arms))),
-            find_homes(self._sizes, documents, self._parallel.count, self._total),
-        )
+        return self._wave(range(len(self._sizes)), tuple(range(len(self._arms))))
 
     def plan_of(self, wave: Wave) -> Plan:
-        return self.plan(wave.running, self._sizes[wave.documents.start])
+        return require_fit(self.demand(wave.arms, wave.documents), self.machine, plan_one_use)
 
     def fitting(self, documents: range, arms: tuple[int, ...]) -> Wave:
         """As many of the documents as fit under those arms: perhaps none."""
-        try:
-            plan = self.plan(with_baseline(arms), self._sizes[documents.start])
-        except K3Error:
-            return Wave(documents[:0], arms, [])
-        most = plan.chunks_per_pass // len(self._parallel.devices)
-        homes = find_homes(self._sizes, documents, self._parallel.count, most)
-        return Wave(documents[: len(homes)], arms, homes)
+        fitting = self._as_many_as_fit(documents, arms) if self._fits(arms, documents[:1]) else documents[:0]
+        return self._wave(fitting, arms)
 
     def cover(self, pending: Pending) -> Iterator[Wave]:
         pending = pending.copy()
-        for first in range(pending.shape[1]):
-            while arms := tuple(np.flatnonzero(pending[:, first]).tolist()):
-                wave = self._few_enough(range(first, pending.shape[1]), arms)
-                owed = pending[wave.arms, first : wave.documents.stop].all(axis=0)
-                count = int(np.append(owed, False).argmin())
-                pending[wave.arms, first : first + count] = False
-                yield Wave(wave.documents[:count], wave.arms, wave.homes[:count])
+        arms_left = pending.sum(axis=0)  # of each document
+        for first in range(len(arms_left)):
+            while arms_left[first]:
+                arms = self._few_enough(tuple(np.flatnonzero(pending[:, first]).tolist()), first)
+                documents = self._as_many_as_fit(range(first, len(arms_left)), arms)
+                owed = pending[arms, first : documents.stop].all(axis=0)
+                stop = documents.stop if owed.all() else first + int(owed.argmin())
+                pending[arms, first:stop] = False
+                arms_left[first:stop] -= len(arms)
+                yield self._wave(range(first, stop), arms)
 
-    def _few_enough(self, documents: range, arms: tuple[int, ...]) -> Wave:
-        """The first of as few equal sets of the arms as fit. The baseline is not one of their number."""
-        others = len(arms) - (arms[0] == 0)
-        for count in dict.fromkeys(math.ceil(others / sets) for sets in range(1, max(1, others) + 1)):
-            if (wave := self.fitting(documents, arms[: count + (arms[0] == 0)])).homes:
-                return wave
-        self.plan(with_baseline(arms[:2]), self._sizes[documents.start])
-        raise K3Error(f"Document {documents.start} does not fit. Raise --memory, or for a text lower --seq_len.")
+    def _wave(self, documents: range, arms: tuple[int, ...]) -> Wave:
+        return Wave(documents, arms, find_homes(self._sizes[documents.start : documents.stop], self.machine.ranks))
 
-    def _plan(self, arms: tuple[int, ...], longest: int) -> Plan:
-        return self._planner.spend(self.needs(arms, longest), plan_one_use)
+    def _fits(self, arms: tuple[int, ...], documents: range) -> bool:
+        return fit(self.demand(arms, documents), self.machine, plan_one_use) is not None
 
-    def _arm_bytes(self, arm: Arm) -> tuple[int, int]:
+    def _as_many_as_fit(self, documents: range, arms: tuple[int, ...]) -> range:
+        """Refuses a first document that does not fit."""
+        return next(waves(documents, partial(self.demand, arms), self.machine, plan_one_use)).items
+
+    def _few_enough(self, arms: tuple[int, ...], document: int) -> tuple[int, ...]:
+        """The first of as few equal sets of the arms as fit, or else one arm. The baseline is not counted."""
+        baselines = int(arms[0] == 0)
+        others = len(arms) - baselines
+        tried = None
+        for sets in range(1, others):
+            some = arms[: baselines + math.ceil(others / sets)]
+            if some != tried and self._fits(some, range(document, document + 1)):
+                return some
+            tried = some
+        return arms[: baselines + 1]
+
+    def _require_longest_fits(self) -> None:
+        """Of the arms that ask the same, one stands for all."""
+        kinds = {}
+        for number, arm in enumerate(self._arms):
+            kinds[self._arm_demands[number], arm.spec.simulated, arm.spec.rounded] = number
+        for number in sorted(kinds.values()):
+            require_fit(self._demand_of_load((number,), self._longest), self.machine, plan_one_use)
+
+    def _demand_of_load(self, arms: tuple[int, ...], load: int) -> Demand:
+        """`load` is the most chunks that a device has."""
+        if arms not in self._by_arms:
+            self._by_arms[arms] = self._demand_of_arms(with_baseline(arms))
+        if (arms, load) not in self._by_load:
+            self._by_load[arms, load] = replace(self._by_arms[arms], least_chunks=self.machine.devices * load)
+        return self._by_load[arms, load]
+
+    def _demand_of_arms(self, arms: tuple[int, ...]) -> Demand:
+        """What the plan counts as one chunk is a chunk's worth of positions under all those arms."""
+        config = self._index.config
+        rows = self.machine.chunk_rows
+        specs = [self._arms[number].spec for number in arms]
+        of_each_arm = [self._arm_demands[number] for number in arms]
+        logits = rows * min(HEAD_ROWS, config.vocabulary)
+        baseline_logits = logits if len(arms) > 1 else 0
+        image_vectors = rows * 3 * config.width if self._tower_bytes else 0
+        stage_bytes = max(map(_scale, specs)) * pass_demand(self._index, self.machine, rows, 1).workspace_bytes
+        shared = Demand(
+            workspace_bytes=stage_bytes + 6 * 8 * logits + self._tower_bytes + rounding_bytes(self._index, specs),
+            chunk_bytes=footprint.FLOAT * (baseline_logits + image_vectors),
+            transit_bytes=transit_bytes(max(demand.stream_bytes for demand in of_each_arm)),
+        )
+        return sum(of_each_arm, self._standing + shared)
+
+    def _arm_demand(self, arm: Arm) -> Demand:
         """For a chunk's worth of positions, and for its state."""
-        config, rows, spec = self._config, self._rows, arm.spec
-        traced, chunks = any("expert_norms" in own.sites for own in self._collectors), rows if arm.decoding else 1
-        top_k, itemsize = spec.top_k * (3 if traced else 1), self._itemsize(spec)
-        each = _scale(spec) * footprint.chunk_bytes(config, rows // chunks, top_k, self._parallel.count, itemsize)
-        row_bytes = edit_bytes(config, spec) + sum(own.row_bytes for own in self._collectors)
-        row_bytes += traced * footprint.FLOAT * config.width + RESULT_BYTES
+        config, machine, spec = self._index.config, self.machine, arm.spec
+        rows = machine.chunk_rows
+        scale = _scale(spec)
+        itemsize = min(footprint.FLOAT, spec.dtype.itemsize) if machine.runs_ahead else footprint.FLOAT
+        is_traced = any("expert_norms" in collector.sites for collector in self._collectors)
+        top_k = spec.top_k * (3 if is_traced else 1)
+        chunks = rows if arm.decoding else 1
+        each_bytes = scale * footprint.chunk_bytes(config, rows // chunks, top_k, machine.ranks, itemsize)
+        row_bytes = edit_bytes(config, spec) + sum(collector.row_bytes for collector in self._collectors)
+        row_bytes += is_traced * footprint.FLOAT * config.width + RESULT_BYTES
         state_bytes = footprint.layer_state_bytes(config, footprint.capacity_for(self._longest * rows))
-        return chunks * (each + footprint.CHUNK_OVERHEAD_BYTES) + rows * row_bytes, _scale(spec) * state_bytes
+        stream_can_wait = machine.streams_can_wait and not arm.decoding
+        return Demand(
+            chunk_bytes=chunks * (each_bytes + footprint.CHUNK_OVERHEAD_BYTES) + rows * row_bytes,
+            stream_bytes=scale * footprint.stream_bytes(config, rows, itemsize) if stream_can_wait else 0,
+            state_bytes=machine.devices * scale * state_bytes,
+        )
 
-    def _itemsize(self, spec: RunSpec) -> int:
-        return min(footprint.FLOAT, spec.dtype.itemsize) if self._planner.settings.runs_ahead else footprint.FLOAT
+
+def _tower_bytes(index: WeightIndex, documents: list[Document]) -> int:
+    images = {placed.image: placed for document in documents for placed in document.images}
+    by_size = sorted(images.values(), key=lambda placed: placed.image.tokens(placed.vision))
+    cut_through = 2 * len({document.domain for document in documents})  # images that reach past a wave
+    return footprint.tower_bytes(index.config, by_size[-cut_through:])
 
 
 def _scale(spec: RunSpec) -> int:

@@ -13,6 +13,7 @@ from kimi_k3.experiments.harness.likelihood import Likelihoods
 from kimi_k3.experiments.harness.model import Asked, HarnessModel
 from kimi_k3.experiments.sweep.study import Study
 from kimi_k3.experiments.sweep.waves import rounding_bytes
+from kimi_k3.offload.memory.demand import Demand
 from kimi_k3.offload.runner.spec import RunSpec
 
 GENERATIONS = 256  # of all arms together, between two saves
@@ -74,12 +75,12 @@ class ArmsModel(HarnessModel):
             for row in part.to_pylist()
         }
         specs = [replace(arm.spec, by_layer=()) for arm in self._study.arms]
-        runtime.planner.reserved["rounding"] = 0 if runtime.spec.rounded else rounding_bytes(runtime.planner, specs)
+        rounding = Demand(host_bytes=0 if runtime.spec.rounded else rounding_bytes(runtime.index, specs))
         left = [
             (arm, number) for number in range(len(asked)) for arm in range(len(specs)) if (arm, number) not in texts
         ]
         for places in (left[start : start + GENERATIONS] for start in range(0, len(left), GENERATIONS)):
-            generated = self._run([self._request(specs[arm], asked[number]) for arm, number in places])
+            generated = self._run([self._request(specs[arm], asked[number]) for arm, number in places], rounding)
             texts.update(zip(places, generated, strict=True))
             self._store(name, pa.Table.from_pylist([{"arm": a, "request": n, "text": texts[a, n]} for a, n in places]))
         return [texts[self._arm, number] for number in range(len(asked))]

@@ -1,7 +1,7 @@
 """Gradients of a metric of the logits: planning the memory, and running prompts up and down in waves."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,8 +21,8 @@ from kimi_k3.offload.generation.recorders import CaptureRecorder, Recorder
 from kimi_k3.offload.generation.stats import Timing
 from kimi_k3.offload.machine.compiled import compiled
 from kimi_k3.offload.memory import footprint
-from kimi_k3.offload.memory.plan import Plan
-from kimi_k3.offload.memory.planner import Workload
+from kimi_k3.offload.memory.demand import Demand, pass_demand
+from kimi_k3.offload.memory.waves import waves
 from kimi_k3.offload.runner import batch
 from kimi_k3.offload.runner.programs import note_program
 from kimi_k3.offload.runner.reverse.reverse_pass import Found, ReversePass
@@ -44,18 +44,22 @@ class Item(NamedTuple):
 class Reversal:
     """Making one plans its waves, and so refuses what cannot fit. A wave is as many prompts as the budget holds."""
 
-    def __init__(self, runtime: Runtime, spec: RunSpec, items: list[Item], apart_layers: int = 0) -> None:
-        """`apart_layers` is the number of layers whose `expert_out` is differentiated."""
-        self._runtime, self._spec, self._items = runtime, spec, items
-        self._apart_layers = apart_layers + spec.edits.sites.count("expert_out")
-        self.waves: list[tuple[range, Plan]] = []
-        for number, item in enumerate(items):
-            require_positions(runtime.config, len(item.prompt.ids))
-            try:
-                longer = range(self.waves[-1][0].start, number + 1)
-                self.waves[-1] = longer, self._plan(longer)
-            except (IndexError, K3Error):
-                self.waves.append((range(number, number + 1), self._plan(range(number, number + 1))))
+    def __init__(
+        self, runtime: Runtime, spec: RunSpec, items: list[Item], result_bytes: int, apart_layers: int = 0
+    ) -> None:
+        """The caller holds `result_bytes`. `apart_layers` is the number of layers whose `expert_out` is wanted."""
+        config = runtime.config
+        self._runtime = runtime
+        self._spec = spec
+        self._items = items
+        self._result_bytes = result_bytes
+        apart_layers += spec.edits.sites.count("expert_out")
+        apart_bytes = apart_layers * footprint.FLOAT * spec.top_k * config.expert_width
+        self._kept_bytes = footprint.kept_bytes(config, spec.top_k) + apart_bytes  # of each row
+        for item in items:
+            require_positions(config, len(item.prompt.ids))
+        numbers = range(len(items))
+        self.waves = list(waves(numbers, self._demand, runtime.machine, refuse=lambda n: partial(self._refusal, n)))
 
     def run(
         self, wave: range, last_layer: int = 0
@@ -84,41 +88,43 @@ class Reversal:
         layers = reverse.down(logits, last_layer)
         return values, ((layer, items[c.sequence], c, own) for layer, found in layers for c, own in found.items())
 
-    def _plan(self, wave: range) -> Plan:
-        config, settings, spec = self._runtime.config, self._runtime.settings, self._spec
-        items, rows, stacks = self._items[wave.start : wave.stop], settings.chunk_rows, spec.backend.prompt_stacks
+    def _demand(self, wave: range) -> Demand:
+        """No stream waits in host memory, since the pass down offloads nothing."""
+        runtime, spec = self._runtime, self._spec
+        config, machine = runtime.config, runtime.machine
+        items = self._items[wave.start : wave.stop]
+        rows = machine.chunk_rows
         lengths = [len(item.prompt.ids) for item in items]
-        chunks, capacity = sum(-(-length // rows) for length in lengths), footprint.capacity_for(max(lengths))
-        kept = (
-            footprint.kept_bytes(config, spec.top_k)
-            + self._apart_layers * footprint.FLOAT * spec.top_k * config.expert_width
-        )
-        held = (len(items) + 3) * footprint.growing_bytes(config, capacity)
-        held += footprint.tower_bytes(config, [placed for item in items for placed in item.prompt.images])
-        held += 3 * sum(item.recorder.held_bytes for item in items)
+        chunks = sum(-(-length // rows) for length in lengths)
+        capacity = footprint.capacity_for(max(lengths))
+        forward = pass_demand(runtime.index, machine, rows, spec.top_k)
+
+        state_bytes = (len(items) + 3) * footprint.growing_bytes(config, capacity)
+        state_bytes += footprint.tower_bytes(config, [placed for item in items for placed in item.prompt.images])
+        state_bytes += 3 * sum(item.recorder.held_bytes for item in items)
         row_bytes = 2 * max(item.recorder.row_bytes for item in items) + edit_bytes(config, spec)
-        needs = self._runtime.planner.needs(
-            Workload((), chunks, rows, spec.top_k, chunks * rows * kept, held, 1, row_bytes)
-        )
+
+        stacks = spec.backend.prompt_stacks
         group_rows = min(stacks[-1], chunks * rows) if stacks else rows
-        workspace = footprint.reverse_workspace_bytes(config, rows, group_rows, capacity, spec.backend.kernels)
-        rounding = (spec.rounded != self._runtime.spec.rounded) * max(needs.block_bytes) // 2
-        needs = replace(
-            needs,
-            workspace_bytes=max(needs.workspace_bytes, workspace + bool(settings.gpu) * footprint.decoded_bytes(config))
-            + rounding,
-            stream_bytes=0,  # the pass down offloads nothing
-            chunk_bytes=needs.chunk_bytes + footprint.reverse_chunk_bytes(config, rows),
+        reverse_bytes = footprint.reverse_workspace_bytes(config, rows, group_rows, capacity, spec.backend.kernels)
+        reverse_bytes += footprint.decoded_bytes(config) if machine.gpu else 0
+        rounding_bytes = max(runtime.standing.weights.block_bytes) // 2 if spec.rounded != runtime.spec.rounded else 0
+        return runtime.standing + Demand(
+            host_bytes=self._result_bytes,
+            result_bytes=chunks * rows * self._kept_bytes,
+            state_bytes=state_bytes,
+            workspace_bytes=max(forward.workspace_bytes, reverse_bytes) + rounding_bytes,
+            chunk_bytes=forward.chunk_bytes + rows * row_bytes + footprint.reverse_chunk_bytes(config, rows),
+            chunks=chunks,
             least_chunks=chunks,
         )
-        try:
-            return self._runtime.planner.spend(needs)
-        except K3Error as error:
-            results = format_size(self._runtime.planner.reserved.get("this call", 0))
-            raise K3Error(
-                f"{error} The reverse pass keeps {format_size(kept)} for each of {sum(lengths):,} tokens, and its "
-                f"results take {results}."
-            ) from error
+
+    def _refusal(self, number: int, shortfall: str) -> K3Error:
+        tokens = len(self._items[number].prompt.ids)
+        return K3Error(
+            f"{shortfall} The reverse pass keeps {format_size(self._kept_bytes)} for each of {tokens:,} tokens, and "
+            f"its results take {format_size(self._result_bytes)}."
+        )
 
 
 def differentiate(
@@ -141,10 +147,13 @@ def differentiate(
         values.append(CaptureRecorder(selection, length, length))
         gradients.append(CaptureRecorder(selection, length, length))
     items = list(map(Item._make, zip(prompts, metrics, values, strict=True)))
-    with runtime.turn(2 * sum(own.nbytes for own in values) + spec.edits.nbytes):
+    result_bytes = 2 * sum(recorder.nbytes for recorder in values) + spec.edits.nbytes
+    apart_layers = len({site.layer for site in wanted if site.site == "expert_out"})
+    with runtime.turn():
         runtime.agree(spec, prompts, wrt=[own.key for own in wanted])
-        reversal = Reversal(runtime, spec, items, len({own.layer for own in wanted if own.site == "expert_out"}))
-        runtime.get_ready(spec, plan := reversal.waves[0][1], plan, [len(prompt.ids) for prompt in prompts], 0)
+        reversal = Reversal(runtime, spec, items, result_bytes, apart_layers)
+        first_plan = reversal.waves[0].plan
+        runtime.get_ready(spec, first_plan, first_plan, [len(prompt.ids) for prompt in prompts], 0)
         runtime.runner.traffic.reset()
         results, timing = list[float](), Timing()
         for wave, plan in reversal.waves:

@@ -16,15 +16,12 @@ from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.gradients import Metric, differentiate
 from kimi_k3.offload.api.results import Captured, Generation, Gradients, Logits, Reply, message
 from kimi_k3.offload.api.runtime import CLOSED, MAX_TOKENS, Runtime
-from kimi_k3.offload.disk.saves import LIBRARY_BYTES
 from kimi_k3.offload.generation import saved_state
-from kimi_k3.offload.generation.budget import require_positions
+from kimi_k3.offload.generation.budget import Workload, require_positions
 from kimi_k3.offload.generation.conversation import NEAREST_EFFORTS, Conversation, chat_stop_ids, check
-from kimi_k3.offload.generation.promises import grammar_bytes
 from kimi_k3.offload.generation.prompts import Images, Prompt, PromptLike, make_prompt, open_images
 from kimi_k3.offload.generation.recorders import CaptureRecorder, LogitsRecorder, Recorders, TraceRecorder
 from kimi_k3.offload.generation.request import Request, Sampling
-from kimi_k3.offload.memory.planner import Workload
 from kimi_k3.offload.runner.selection import Selection
 from kimi_k3.offload.runner.trace import require_place_for_trace, write_trace
 from kimi_k3.router import Policy
@@ -158,7 +155,7 @@ class Model:
         prompt, reader = conversation.prompt(checkpoint), conversation.reader(checkpoint, stop or ())
         with runtime.turn():
             if constraint := conversation.constraint(checkpoint):
-                runtime.planner.reserved["grammars"] = grammar_bytes(self.config)
+                runtime.make_room_for_grammars()
             max_tokens = max_tokens or max(1, runtime.engine.budget.context_limit(spec.top_k) - len(prompt.ids) + 1)
         sampling = Sampling(temperature, top_p, seed)
         request = Request(prompt, spec, max_tokens, sampling, chat_stop_ids(checkpoint), reader, reuse)
@@ -244,8 +241,9 @@ class Model:
                 f"unembed takes an array of numbers [..., {self.config.width}], not {given.dtype} {list(given.shape)}."
             )
         rows = given.reshape(-1, self.config.width).astype(np.float32)
-        with runtime.turn(rows.itemsize * len(rows) * self.config.vocabulary):
-            plan = runtime.planner.plan(Workload((), 1, runtime.settings.chunk_rows, 1))
+        logits_bytes = rows.itemsize * len(rows) * self.config.vocabulary
+        with runtime.turn():
+            plan = runtime.engine.budget.require_fit(Workload((), 1, runtime.settings.chunk_rows, 1, logits_bytes))
             runtime.get_ready(runtime.spec, plan, plan, [1], 0)
             runtime.runner.arrange(plan)
             logits = np.empty((len(rows), self.config.vocabulary), np.float32)
@@ -260,7 +258,7 @@ class Model:
         It replaces only what this model has loaded or saved. Without `messages`, the folder keeps those that it has.
         """
         with (runtime := self.runtime).turn():
-            self._make_room_for_tensorstore()
+            runtime.make_room_for_tensorstore()
             if runtime.settings.hosts.index == 0:
                 prefixes = [prefix for prefix in runtime.engine.prefixes.kept if prefix.spec == runtime.spec]
                 path = user_path(folder)
@@ -270,7 +268,7 @@ class Model:
     def load_state(self, folder: str | os.PathLike[str]) -> list[dict[str, Any]] | None:
         """Replace the prefix cache with a saved one. Returns the conversation that was saved with it."""
         with (runtime := self.runtime).turn():
-            self._make_room_for_tensorstore()
+            runtime.make_room_for_tensorstore()
             limit = runtime.engine.prefix_limit
             prefixes, messages = saved_state.load(
                 user_path(folder), runtime.checkpoint, runtime.spec, self.variant, limit, self._known_saves
@@ -290,10 +288,6 @@ class Model:
             if layer not in self.config.moe_layers or not all(0 <= e < self.config.moe.experts for e in experts):
                 raise K3Error(f"The ranking names an expert of layer {layer} that this model does not have.")
         self.runtime.runner.weights.preferred = preferred
-
-    def _make_room_for_tensorstore(self) -> None:
-        self.runtime.planner.reserved["tensorstore"] = LIBRARY_BYTES
-        self.runtime.runner.weights.release()
 
     def _captures(self, request: Request, capture: CaptureLike) -> CaptureRecorder | None:
         if not (wanted := resolve(self.config, capture)):

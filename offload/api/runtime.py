@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,20 @@ from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.identity import require_made_for
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.rounded import RoundedCopy, can_round
+from kimi_k3.offload.disk.saves import LIBRARY_BYTES
+from kimi_k3.offload.generation.budget import Budget
 from kimi_k3.offload.generation.draft_model import DraftModel
+from kimi_k3.offload.generation.drafts import Drafter
 from kimi_k3.offload.generation.engine import Engine
+from kimi_k3.offload.generation.promises import grammar_bytes
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.generation.stats import Stats, Timing
 from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.machine.settings import Settings
-from kimi_k3.offload.memory.claims import Bytes, Claim, claimed
+from kimi_k3.offload.memory.claims import Bytes, Claim, claimed, largest, planned_by
+from kimi_k3.offload.memory.demand import NO_DEMAND, Demand, weights_demand
+from kimi_k3.offload.memory.machine import Machine
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.spec import RunSpec, Variant
@@ -37,20 +43,61 @@ CLOSED = "This model is closed. Load it again."
 
 class Runtime:
     def __init__(
-        self, checkpoint: Checkpoint, settings: Settings, spec: RunSpec, terminal: Terminal, *generating: Any
+        self,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        spec: RunSpec,
+        terminal: Terminal,
+        drafter: Drafter | None = None,
+        draft_tokens: int = 0,
+        prefix_limit: int | None = None,
     ) -> None:
-        """`generating` are the engine's options."""
-        self.checkpoint, self.config, self.settings, self.spec = checkpoint, checkpoint.config, settings, spec
+        self.checkpoint = checkpoint
+        self.config = checkpoint.config
+        self.settings = settings
+        self.spec = spec
+        self.terminal = terminal
         index = checkpoint.index
         needs_copy = spec.rounded and can_round(index)
         self.rounded_copy = RoundedCopy(index, checkpoint.folder, spec.backbone) if needs_copy else None  # until built
-        index = WeightIndex(self.config, self.rounded_copy.source) if self.rounded_copy else index
-        self.runner, self.terminal = Runner(index, settings, spec.rounded, terminal), terminal
-        self.planner, self.engine = self.runner.planner, Engine(self.runner, *generating)
-        self._lock, self._busy, self._closed, self._announced = threading.RLock(), False, False, False
+        self.index = WeightIndex(self.config, self.rounded_copy.source) if self.rounded_copy else index
+        self.runner = Runner(self.index, settings, spec.rounded, terminal)
+        budget = _first_budget(self.index, Machine.of(settings), drafter)
+        self.engine = Engine(self.runner, budget, drafter, draft_tokens, prefix_limit)
+        self._lock = threading.RLock()
+        self._busy = self._closed = self._announced = False
+        self._has_grammars = self._has_tensorstore = False
         self._claim = Claim()
-        with self.turn(), contextlib.suppress(K3Error):  # too small a budget is refused by a call, for its own input
-            self._claim.planned = self.planner.claim(self.outlook()[1])
+        with self.turn():
+            reading, decoding = map(self.engine.budget.fit, self.engine.workloads([self._short_request()]))
+            if reading and decoding:  # too small a budget is refused by a call, for its own input
+                self._claim.planned = planned_by(decoding, settings.process_bytes)
+
+    @property
+    def machine(self) -> Machine:
+        """With what the other open models had planned when the latest turn began."""
+        return self.engine.budget.machine
+
+    @property
+    def standing(self) -> Demand:
+        """Of the weights and all else that the model holds. Work adds its own demand to this one."""
+        return self.engine.budget.standing
+
+    def make_room_for(self, demand: Demand) -> None:
+        """In every later plan. Not while requests run: what lasts only for them is given to `run`."""
+        self.engine.budget = replace(self.engine.budget, standing=self.standing + demand)
+
+    def make_room_for_grammars(self) -> None:
+        if not self._has_grammars:
+            self.make_room_for(Demand(host_bytes=grammar_bytes(self.config)))
+        self._has_grammars = True
+
+    def make_room_for_tensorstore(self) -> None:
+        """It is about to be used, so the weights give way at once."""
+        if not self._has_tensorstore:
+            self.make_room_for(Demand(host_bytes=LIBRARY_BYTES))
+        self._has_tensorstore = True
+        self.runner.weights.release()
 
     def variant(self, spec: RunSpec) -> Variant:
         return spec.variant(self.config, self.settings.device.platform)
@@ -72,35 +119,36 @@ class Runtime:
 
     def outlook(self) -> tuple[Plan, Plan]:
         """The plans for reading a short prompt and for continuing it."""
-        return self.engine.outlook([Request(Prompt(np.zeros(1, np.int32)), self.spec, MAX_TOKENS)])
+        return self.engine.outlook([self._short_request()])
 
     @contextlib.contextmanager
-    def turn(self, reserved_bytes: int = 0) -> Iterator[None]:
-        """Have the model alone, with some memory set aside. Calls from several threads run one after another."""
+    def turn(self) -> Iterator[None]:
+        """Have the model alone. Calls from several threads run one after another."""
         with self._lock:
             self._require_idle()
             if self._closed:
                 raise K3Error(CLOSED)
             planned, _ = claimed(besides=self._claim)
-            self.planner.other_models = Bytes(*map(max, zip(*self.settings.hosts.tell(planned), strict=True)))
-            self.planner.reserved["this call"], self._busy = reserved_bytes, True
+            other_models = largest(*map(Bytes._make, self.settings.hosts.tell(planned)))
+            self.engine.budget = replace(self.engine.budget, machine=replace(self.machine, other_models=other_models))
+            self._busy = True
             try:
                 yield
             finally:
-                self.planner.reserved["this call"], self._busy = 0, False
+                self._busy = False
                 host_bytes, gpu_bytes = self.runner.weights.held_bytes
                 self._claim.held = Bytes(host_bytes + self.engine.prefixes.nbytes, gpu_bytes)
-                self._claim.planned = Bytes(*map(max, self._claim.planned, self._claim.held))
+                self._claim.planned = largest(self._claim.planned, self._claim.held)
 
-    def run(self, requests: list[Request]) -> Stats:
-        """Run requests to their end, or to the first failure, which is raised."""
-        with self.submitted(requests) as step:
+    def run(self, requests: list[Request], beside: Demand = NO_DEMAND) -> Stats:
+        """Run requests to their end, or to the first failure, which is raised. The plans leave room for `beside`."""
+        with self.submitted(requests, beside) as step:
             while self.engine.busy:
                 step()
             return self.engine.timing.stats(self.runner.traffic)
 
     @contextlib.contextmanager
-    def submitted(self, requests: list[Request]) -> Iterator[Any]:
+    def submitted(self, requests: list[Request], beside: Demand = NO_DEMAND) -> Iterator[Any]:
         """Check the requests and queue them. Yields a function that runs one pass, and raises a request's failure."""
 
         def step() -> None:
@@ -113,8 +161,9 @@ class Runtime:
         inputs = Inputs([request.prompt.ids for request in requests], {lengths.total for lengths in sequences})
         for spec in {id(request.spec): request.spec for request in requests}.values():
             spec.require_per_token(self.config, inputs)
-        reserved_bytes = sum(request.recorder.nbytes for request in requests if request.recorder)
-        with self.turn(reserved_bytes + requests[0].spec.edits.nbytes):
+        recorded_bytes = sum(request.recorder.nbytes for request in requests if request.recorder)
+        of_call = beside + Demand(host_bytes=recorded_bytes + requests[0].spec.edits.nbytes)
+        with self.turn(), self._with_room_for(of_call):
             options = [
                 (r.sampling, sorted(r.stop_ids), r.logprobs, r.reuse, r.recorder.nbytes if r.recorder else None)
                 for r in requests
@@ -147,7 +196,7 @@ class Runtime:
         if not self._announced:
             self.terminal.say(f"Variant: {self.variant(spec)}\n{later if steps else first}")
         self._announced = True
-        self._claim.planned = Bytes(*map(max, self.planner.claim(first), self.planner.claim(later)))
+        self._claim.planned = largest(*(planned_by(plan, self.settings.process_bytes) for plan in (first, later)))
         passes = math.ceil(first.needs.chunks / first.chunks_per_pass)
         reading, decoding = math.ceil(spec.top_k * sum(lengths) / passes), spec.top_k * len(lengths)
         choices = [reading] * passes + [decoding] * min(steps, FORECAST_STEPS)
@@ -170,6 +219,25 @@ class Runtime:
                 self.engine.drafter.runner.close()
             self.runner.close()
 
+    @contextlib.contextmanager
+    def _with_room_for(self, demand: Demand) -> Iterator[None]:
+        before = self.engine.budget
+        self.make_room_for(demand)
+        try:
+            yield
+        finally:
+            self.engine.budget = before
+
+    def _short_request(self) -> Request:
+        return Request(Prompt(np.zeros(1, np.int32)), self.spec, MAX_TOKENS)
+
     def _require_idle(self) -> None:
         if self._busy:
             raise K3Error("A model cannot be called or closed from one of its own callbacks.")
+
+
+def _first_budget(index: WeightIndex, machine: Machine, drafter: Drafter | None) -> Budget:
+    standing = weights_demand(index, machine)
+    if not isinstance(drafter, DraftModel):
+        return Budget(index, machine, standing, None)
+    return Budget(index, machine, standing + Demand(host_bytes=drafter.plan.total_bytes), drafter)

@@ -8,7 +8,6 @@ from collections import deque
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.model import Model
-from kimi_k3.offload.generation.promises import grammar_bytes
 from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.generation.stats import Timing
 
@@ -31,7 +30,7 @@ class Service:
             raise K3Error("max_batch must be 1 or more, and max_queue 0 or more.")
         self.model, self.capacity, self._engine = model, max_batch + max_queue, model.runtime.engine
         self._engine.max_batch = max_batch
-        model.runtime.planner.reserved["grammars"] = grammar_bytes(model.config)
+        model.runtime.make_room_for_grammars()
         plans = model.runtime.outlook()
         self.max_context = self._engine.budget.context_limit(model.variant.top_k)
         if max_context is not None and not 1 <= max_context <= self.max_context:

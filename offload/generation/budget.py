@@ -2,29 +2,71 @@
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error, TooLong
 from kimi_k3.images import PlacedImage
-from kimi_k3.offload.checkpoint.index import HEAD_ROWS
+from kimi_k3.offload.checkpoint.index import HEAD_ROWS, WeightIndex
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.generation.draft_model import DraftModel
 from kimi_k3.offload.generation.recorders import PromptScorer, Recorder
 from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.generation.running import RunningRequest
 from kimi_k3.offload.memory import footprint
+from kimi_k3.offload.memory.demand import Demand, pass_demand
+from kimi_k3.offload.memory.fit import Refuse, fit, require_fit
+from kimi_k3.offload.memory.machine import Machine
 from kimi_k3.offload.memory.plan import Plan
-from kimi_k3.offload.memory.planner import Planner, Workload
 from kimi_k3.offload.runner.selection import edit_bytes
 
 SCORED_BYTES = 200  # of a token with its log-probability, as Python objects
 TOKEN_BYTES = 150  # of a position, in lists, keys and the index of n-grams
 
 
+@dataclass(frozen=True)
+class Workload:
+    """The sizes of a batch. They are cheap to find, so each step compares them to see whether its plan still holds."""
+
+    capacities: tuple[int, ...]  # of each sequence
+    chunks: int
+    chunk_rows: int
+    top_k: int
+    result_bytes: int = 0  # in host memory
+    held_bytes: int = 0  # on the device, beside the sequences' state
+    decoding_rows: int = 1
+    row_bytes: int = 0  # that captures add to each row of a chunk
+
+
+@dataclass(frozen=True)
 class Budget:
-    def __init__(self, planner: Planner, draft_model: DraftModel | None) -> None:
-        self._planner, self._config, self._draft_model = planner, planner.index.config, draft_model
+    index: WeightIndex
+    machine: Machine
+    standing: Demand  # of the weights, and of whatever else the process holds while the requests run
+    draft_model: DraftModel | None
+
+    @property
+    def _config(self) -> Config:
+        return self.index.config
+
+    def demand(self, work: Workload) -> Demand:
+        states = sum(footprint.state_bytes(self._config, capacity) for capacity in work.capacities)
+        of_batch = Demand(
+            state_bytes=states + work.held_bytes,
+            result_bytes=work.result_bytes,
+            chunk_bytes=work.chunk_rows * work.row_bytes,
+            chunks=work.chunks,
+            wants_spare_slot=work.decoding_rows > 1,  # or the disk would idle while several rows attend
+            wants_embedding=True,
+        )
+        return self.standing + pass_demand(self.index, self.machine, work.chunk_rows, work.top_k) + of_batch
+
+    def fit(self, work: Workload) -> Plan | None:
+        return fit(self.demand(work), self.machine)
+
+    def require_fit(self, work: Workload, refuse: Refuse = K3Error) -> Plan:
+        return require_fit(self.demand(work), self.machine, refuse=refuse)
 
     def workload(self, batch: Sequence[RunningRequest], widths: Sequence[int] = ()) -> Workload:
         """`widths` are the most tokens that the first requests may draft."""
@@ -46,29 +88,27 @@ class Budget:
         )
 
     def fits(self, batch: Sequence[RunningRequest], widths: Sequence[int] = ()) -> bool:
-        return self._try_plan(self.workload(batch, widths)) is not None
+        return self.fit(self.workload(batch, widths)) is not None
 
     def check(self, request: Request) -> None:
         """Refuse a request that would not fit even alone."""
-        positions, top_k, recorder = request.most_positions, request.spec.top_k, request.recorder or Recorder()
-        require_positions(self._config, positions)
-        try:
-            for length, images in (positions, ()), (len(request.prompt.ids), request.prompt.images):
-                work = self._workload([footprint.capacity_for(length)], 1, top_k, images)
-                work = replace(work, held_bytes=work.held_bytes + recorder.held_bytes, row_bytes=recorder.row_bytes)
-                self._planner.plan(replace(work, result_bytes=work.result_bytes + self._scoring_bytes(request)))
-        except K3Error as error:
-            if recorder.row_bytes or recorder.held_bytes:
-                raise K3Error(f"{error} {too_many_captures(recorder.nbytes + recorder.held_bytes)}") from error
-            if not 0 < (limit := self.context_limit(top_k)) < positions:
-                raise
-            raise TooLong(f"{positions:,} positions are needed, and the budget holds {limit:,}. {error}") from error
+        require_positions(self._config, request.most_positions)
+        recorder = request.recorder or Recorder()
+        for length, images in (request.most_positions, ()), (len(request.prompt.ids), request.prompt.images):
+            work = self._workload([footprint.capacity_for(length)], 1, request.spec.top_k, images)
+            work = replace(
+                work,
+                held_bytes=work.held_bytes + recorder.held_bytes,
+                row_bytes=recorder.row_bytes,
+                result_bytes=work.result_bytes + self._scoring_bytes(request),
+            )
+            self.require_fit(work, partial(self._refusal, request))
 
     def context_limit(self, top_k: int) -> int:
         """The most positions that one request can have."""
 
         def is_too_long(length: int) -> bool:
-            return self._try_plan(self._workload([footprint.capacity_for(length)], 1, top_k, ())) is None
+            return self.fit(self._workload([footprint.capacity_for(length)], 1, top_k, ())) is None
 
         return bisect.bisect_left(range(1, self._config.max_positions + 1), True, key=is_too_long)
 
@@ -79,33 +119,39 @@ class Budget:
         return max(spare - (tier.needs.chunks - 1) * tier.needs.chunk_bytes, spare // 2)
 
     def default_prefix_room(self) -> int:
-        plan = self._try_plan(self._workload([], 1, self._config.moe.top_k, ()))
+        plan = self.fit(self._workload([], 1, self._config.moe.top_k, ()))
         return self.prefix_room(plan) // 2 if plan else 0
 
     def prefix_bytes(self, positions: int) -> int:
         config = self._config
         return footprint.state_bytes(config, positions) + footprint.FLOAT * config.vocabulary + 8 * positions
 
-    def _try_plan(self, work: Workload) -> Plan | None:
-        try:
-            return self._planner.plan(work)
-        except K3Error:
-            return None
+    def _refusal(self, request: Request, shortfall: str) -> K3Error:
+        """With the part of the request that is to blame, if one is."""
+        recorder = request.recorder or Recorder()
+        if recorder.row_bytes or recorder.held_bytes:
+            return K3Error(f"{shortfall} {too_many_captures(recorder.nbytes + recorder.held_bytes)}")
+        positions = request.most_positions
+        limit = self.context_limit(request.spec.top_k)
+        if 0 < limit < positions:
+            return TooLong(f"{positions:,} positions are needed, and the budget holds {limit:,}. {shortfall}")
+        return K3Error(shortfall)
 
     def _workload(self, capacities: Sequence[int], chunks: int, top_k: int, images: Sequence[PlacedImage]) -> Workload:
-        config, settings = self._config, self._planner.settings
+        config = self._config
         growing = footprint.growing_bytes(config, max(capacities, default=0))
         tower = footprint.tower_bytes(config, images)
         results = len(capacities) * footprint.FLOAT * config.vocabulary + TOKEN_BYTES * sum(capacities)
-        drafting = sum(map(self._draft_model.state_bytes, capacities)) if self._draft_model else 0
-        on_host = results + drafting + (growing + tower) * bool(settings.gpu)
+        drafting = sum(map(self.draft_model.state_bytes, capacities)) if self.draft_model else 0
+        on_host = results + drafting + (growing + tower) * bool(self.machine.gpu)
         held = len(capacities) * footprint.chunk_bytes(config, 1, top_k) + growing + tower
-        return Workload(tuple(capacities), max(1, chunks), settings.chunk_rows if chunks else 1, top_k, on_host, held)
+        chunk_rows = self.machine.chunk_rows if chunks else 1
+        return Workload(tuple(capacities), max(1, chunks), chunk_rows, top_k, on_host, held)
 
     def _scoring_bytes(self, request: Request) -> int:
         if request.logprobs is None:
             return 0
-        reducing = 4 * 8 * self._planner.settings.chunk_rows * min(HEAD_ROWS, self._config.vocabulary)
+        reducing = 4 * 8 * self.machine.chunk_rows * min(HEAD_ROWS, self._config.vocabulary)
         scores = SCORED_BYTES * (1 + request.logprobs) * footprint.capacity_for(request.length)
         return scores + reducing * isinstance(request.recorder, PromptScorer)
 

@@ -16,7 +16,9 @@ from kimi_k3.offload.machine.devices import open_device
 from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory import footprint
-from kimi_k3.offload.memory.planner import Planner, Workload
+from kimi_k3.offload.memory.demand import pass_demand, weights_demand
+from kimi_k3.offload.memory.fit import needs_of, require_fit
+from kimi_k3.offload.memory.machine import Machine
 from kimi_k3.offload.runner.batch import Sequence, cut
 from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.spec import released_spec
@@ -36,13 +38,15 @@ class DraftModel:
         if config.vocabulary != target.config.vocabulary or (ours and theirs and not ours.same_ranks(theirs)):
             raise K3Error(f"The draft model {checkpoint.folder} has another vocabulary than {target.folder}.")
         self.spec = released_spec(config, choose_backend("cpu") if settings.backend.is_tuned else PLAIN_JAX)
-        own = Settings((open_device("cpu", None)[0],), self.spec.backend, 0, 0, None, settings.read_ahead)
-        own, work = own.in_common(checkpoint.index.fetch_bytes), Workload((), 1, own.chunk_rows, self.spec.top_k)
-        least = Planner(checkpoint.index, own).needs(work).minimum_bytes
-        share = int(BUDGET_SHARE * (settings.budget_bytes - settings.process_bytes))
-        own = replace(own, budget_bytes=max(least, share))
-        self.runner = Runner(checkpoint.index, own, self.spec.rounded, Terminal(quiet=True))
-        self.plan = self.runner.planner.plan(work)
+        index = checkpoint.index
+        on_cpu = Settings((open_device("cpu", None)[0],), self.spec.backend, 0, 0, None, settings.read_ahead)
+        on_cpu = on_cpu.in_common(index.fetch_bytes)
+        machine = Machine.of(on_cpu)
+        demand = weights_demand(index, machine) + pass_demand(index, machine, machine.chunk_rows, self.spec.top_k)
+        share_bytes = int(BUDGET_SHARE * (settings.budget_bytes - settings.process_bytes))
+        budget_bytes = max(share_bytes, needs_of(demand, machine).minimum_bytes)
+        self.plan = require_fit(demand, replace(machine, budget_bytes=budget_bytes))
+        self.runner = Runner(index, replace(on_cpu, budget_bytes=budget_bytes), self.spec.rounded, Terminal(quiet=True))
 
     def __call__(self, sampling: Sampling) -> "ModelProposer":
         return ModelProposer(self, sampling)

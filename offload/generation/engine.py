@@ -9,8 +9,7 @@ import jax
 from absl import logging
 
 from kimi_k3.errors import ConstraintError, K3Error
-from kimi_k3.offload.generation.budget import Budget
-from kimi_k3.offload.generation.draft_model import DraftModel
+from kimi_k3.offload.generation.budget import Budget, Workload
 from kimi_k3.offload.generation.drafts import Draft, Drafter, pass_cost
 from kimi_k3.offload.generation.logits import Table
 from kimi_k3.offload.generation.marks import Marks, choose_marks
@@ -19,7 +18,6 @@ from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.generation.running import RunningRequest
 from kimi_k3.offload.generation.stats import Timing
 from kimi_k3.offload.memory.plan import Plan
-from kimi_k3.offload.memory.planner import Workload
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.states import BatchStates
@@ -32,12 +30,15 @@ class Engine:
     """For one thread. Add requests to `waiting`, and call `step` while it is `busy`."""
 
     def __init__(
-        self, runner: Runner, drafter: Drafter | None = None, draft_tokens: int = 0, prefix_limit: int | None = None
+        self, runner: Runner, budget: Budget, drafter: Drafter | None, draft_tokens: int, prefix_limit: int | None
     ) -> None:
-        self.runner, self.drafter, self.draft_tokens, self._prefix_limit = runner, drafter, draft_tokens, prefix_limit
-        if draft_model := drafter if isinstance(drafter, DraftModel) else None:
-            runner.planner.reserved["the draft model"] = draft_model.plan.total_bytes
-        self.budget, self.prefixes, self.timing = Budget(runner.planner, draft_model), PrefixCache(), Timing()
+        self.runner = runner
+        self.budget = budget  # it may be replaced while the engine is not busy
+        self.drafter = drafter
+        self.draft_tokens = draft_tokens
+        self._prefix_limit = prefix_limit
+        self.prefixes = PrefixCache()
+        self.timing = Timing()
         self.max_batch = sys.maxsize
         self.waiting: deque[Request] = deque()
         self.running: list[RunningRequest] = []
@@ -61,10 +62,15 @@ class Engine:
         return self._arranged[1]
 
     def outlook(self, requests: list[Request]) -> tuple[Plan, Plan]:
-        """Estimate the plans for the prompts and for decoding: of all the requests if they fit, or of the first."""
+        """Estimate the plans for the prompts and for decoding."""
+        reading, decoding = self.workloads(requests)
+        return self.budget.require_fit(reading), self.budget.require_fit(decoding)
+
+    def workloads(self, requests: list[Request]) -> tuple[Workload, Workload]:
+        """Of the prompts and of decoding: for all the requests if they fit, or for the first."""
         batch = [RunningRequest(request, self.runner, self.prefixes) for request in requests]
-        work = self.budget.workload(batch if self.budget.fits(batch) else batch[:1])
-        return self.runner.planner.plan(work), self.runner.planner.plan(replace(work, chunks=1, chunk_rows=1))
+        reading = self.budget.workload(batch if self.budget.fits(batch) else batch[:1])
+        return reading, replace(reading, chunks=1, chunk_rows=1)
 
     def step(self) -> None:
         self._drop_cancelled()
@@ -194,12 +200,12 @@ class Engine:
 
     def _arrange(self) -> tuple[list[int], Marks]:
         """Memory goes to the requests, then to their drafts, then to the prefix cache, and then to weights."""
-        budget, batch, planner = self.budget, self.running, self.runner.planner
+        budget, batch = self.budget, self.running
         if not self._is_planned():
             widths = [self._draft_width(running) for running in batch]
             while any(widths) and not budget.fits(batch, widths):
                 widths[max(place for place, width in enumerate(widths) if width)] = 0
-            room = budget.prefix_room(planner.plan(budget.workload(batch, widths)))
+            room = budget.prefix_room(budget.require_fit(budget.workload(batch, widths)))
             self._planned = (list(batch), budget.workload(batch)), widths, min(room, self.prefix_limit)
         assert self._planned
         _, widths, room = self._planned
@@ -210,7 +216,8 @@ class Engine:
         self.prefixes.trim(room - marks.reserved_bytes)
         work = replace(work, result_bytes=work.result_bytes + self.prefixes.nbytes + marks.reserved_bytes)
         if not self._arranged or self._arranged[0] != work:
-            plan, self._arranged = planner.plan(work), None
+            plan = budget.require_fit(work)
+            self._arranged = None
             with self.timing.loading():
                 self.runner.arrange(plan)
             self._arranged = work, plan
@@ -222,7 +229,7 @@ class Engine:
         while True:
             marks = choose_marks(self.running, pieces, self.prefixes, room, self.budget.prefix_bytes)
             taken = work.result_bytes + min(room, self.prefixes.nbytes + marks.reserved_bytes)
-            fitting = self.runner.planner.plan(replace(work, result_bytes=taken)).chunks_per_pass if pieces > 1 else 1
+            fitting = self.budget.require_fit(replace(work, result_bytes=taken)).chunks_per_pass if pieces > 1 else 1
             if fitting >= pieces:
                 return marks
             pieces = fitting

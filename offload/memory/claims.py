@@ -5,6 +5,8 @@ import weakref
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kimi_k3.offload.memory.plan import Plan
+
 
 class Bytes(NamedTuple):
     host: int = 0
@@ -12,6 +14,19 @@ class Bytes(NamedTuple):
 
 
 NOTHING = Bytes()
+
+
+def largest(*amounts: Bytes) -> Bytes:
+    """On the host and on the GPU, each by itself."""
+    return Bytes(max(amount.host for amount in amounts), max(amount.gpu for amount in amounts))
+
+
+def planned_by(plan: Plan, process_bytes: int) -> Bytes:
+    """What a plan takes beyond the process itself, which all models share."""
+    gpu = plan.gpu
+    if gpu and gpu.needs.on_gpu:
+        return Bytes(plan.total_bytes - process_bytes, gpu.total_bytes - gpu.needs.process_bytes)
+    return Bytes((gpu or plan).total_bytes - process_bytes)
 
 
 @dataclass(eq=False)

@@ -5,10 +5,10 @@ experts again. Then backbone blocks are resident, since each saves its size on e
 cache, which saves less, gets what is left.
 """
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
-from kimi_k3.errors import K3Error
 from kimi_k3.offload.disk.sizes import format_size
 
 BACKBONE_SLOTS = 2  # one in use, one being read
@@ -20,6 +20,8 @@ GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 @dataclass(frozen=True)
 class Needs:
+    """What one budget must hold: the host's or a GPU's."""
+
     process_bytes: int  # the interpreter, JAX, compiled programs and the index
     state_bytes: int  # of the sequences
     workspace_bytes: int  # temporaries of the largest stage
@@ -48,8 +50,9 @@ class Needs:
 
     @property
     def minimum_bytes(self) -> int:
-        return self.fixed_bytes + self.least_chunks * self.chunk_bytes + min(self.slot_costs().values())
+        return self.fixed_bytes + self.least_chunks * self.chunk_bytes + min(self.slot_costs.values())
 
+    @functools.cached_property
     def slot_costs(self) -> dict[int, int]:
         """The bytes that each size of slot takes, with the blocks that do not fit one and so have to be resident."""
         sizes = self.block_bytes
@@ -72,6 +75,7 @@ class Plan:
     early_copies: int = 0  # experts that may cross the link while the GPU attends
     stream_room: int | None = None  # bytes, if the streams that do not fit there wait in host memory
     embedding_bytes: int = 0  # if the whole table is kept
+    stacks_experts: bool = False  # whether the GPU loads every expert at once, into a stack for each layer
 
     @property
     def resident_bytes(self) -> int:
@@ -116,33 +120,40 @@ class Plan:
         return "\n".join([heading, *lines, *([str(self.gpu)] if self.gpu else [])])
 
 
-def plan_memory(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None = None) -> Plan:
-    spare = budget_bytes - needs.minimum_bytes
-    if spare < 0:
-        advice = math.ceil(needs.minimum_bytes / 1e7 + 2) / 100  # the process's own size varies a little between runs
-        place, flag = ("on the GPU ", "--device_memory") if needs.on_gpu else ("", "--memory")
-        raise K3Error(
-            f"A memory budget of {format_size(budget_bytes)} {place}is too small for this model and input: "
-            f"the minimum is {advice:.2f}GB. Raise {flag}."
-        )
-    chunks = min(needs.chunks, needs.least_chunks + spare // needs.chunk_bytes)
-    room = budget_bytes - needs.fixed_bytes - chunks * needs.chunk_bytes
-    resident = _choose_resident(needs, room)
+def plan_memory(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None = None) -> Plan | None:
+    """None if the budget is below the minimum."""
+    if budget_bytes < needs.minimum_bytes:
+        return None
+    chunks = _most_chunks(needs, budget_bytes)
+    resident = _choose_resident(needs, budget_bytes - needs.fixed_bytes - chunks * needs.chunk_bytes)
     room = budget_bytes - Plan(budget_bytes, needs, chunks, resident, 0).total_bytes
     room = room if cache_limit_bytes is None else min(room, cache_limit_bytes)
     slots = min(needs.experts, room // (needs.moe_layers * needs.expert_bytes)) if needs.moe_layers else 0
     return Plan(budget_bytes, needs, chunks, resident, slots)
 
 
-def plan_one_use(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None = None) -> Plan:
+def plan_one_use(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None = None) -> Plan | None:
     """For passes so long that keeping weights between them would save nothing: only chunks get memory.
 
     What a GPU has left takes experts early.
     """
-    extra = plan_memory(needs, budget_bytes).chunks_per_pass - needs.least_chunks
-    plan = plan_memory(needs, needs.minimum_bytes + extra * needs.chunk_bytes, 0)
+    if budget_bytes < needs.minimum_bytes:
+        return None
+    plan = plan_least(needs, _most_chunks(needs, budget_bytes))
     early = (budget_bytes - plan.total_bytes) // needs.expert_bytes if needs.on_gpu and needs.moe_layers else 0
     return replace(plan, budget_bytes=budget_bytes, early_copies=min(needs.experts, early))
+
+
+def plan_least(needs: Needs, chunks: int) -> Plan:
+    """The plan that takes the least memory with so many chunks in a pass."""
+    paging_bytes = min(needs.slot_costs.values())
+    budget_bytes = needs.fixed_bytes + chunks * needs.chunk_bytes + paging_bytes
+    return Plan(budget_bytes, needs, chunks, _choose_resident(needs, paging_bytes), 0)
+
+
+def _most_chunks(needs: Needs, budget_bytes: int) -> int:
+    spare_bytes = budget_bytes - needs.minimum_bytes
+    return min(needs.chunks, needs.least_chunks + spare_bytes // needs.chunk_bytes)
 
 
 def _choose_resident(needs: Needs, room: int) -> frozenset[int]:
@@ -158,5 +169,5 @@ def _choose_resident(needs: Needs, room: int) -> frozenset[int]:
                 left -= sizes[block]
         return frozenset(resident)
 
-    options = [fill(slot, room - cost) for slot, cost in needs.slot_costs().items() if cost <= room]
+    options = [fill(slot, room - cost) for slot, cost in needs.slot_costs.items() if cost <= room]
     return max(options, key=lambda resident: sum(sizes[block] for block in resident))

@@ -19,9 +19,10 @@ from kimi_k3.kernels.cuda import tiles
 from kimi_k3.offload import load
 from kimi_k3.offload.api import settings
 from kimi_k3.offload.backends import PLAIN_JAX, cpu, cuda
+from kimi_k3.offload.generation.budget import Budget
 from kimi_k3.offload.machine.devices import GPU
-from kimi_k3.offload.memory.plan import plan_memory
-from kimi_k3.offload.memory.planner import plan_tiers
+from kimi_k3.offload.memory.fit import fit
+from kimi_k3.offload.memory.plan import plan_memory, plan_one_use
 
 DATA = Path(__file__).parents[1] / "data"
 K3 = DATA / "k3-tiny"
@@ -104,23 +105,53 @@ def on_instruction_set(name, monkeypatch):
     monkeypatch.setattr(settings, "choose_backend", lambda _: backend)
 
 
+def fitted_by(model, plan_of):
+    """The model generates under the plans that `plan_of(budget, work)` gives. `budget` is the real one."""
+
+    class Altered(Budget):
+        def fit(self, work):
+            return plan_of(Budget(**vars(self)), work)
+
+        def require_fit(self, work, refuse=None):
+            plan = self.fit(work)
+            assert plan, f"{work} was to run, and does not fit."
+            return plan
+
+    model.runtime.engine.budget = Altered(**vars(model.runtime.engine.budget))
+    return model
+
+
 def squeezed(spare_bytes, folder=K3, gpu_spare_bytes=None, **options):
     """A model whose budgets are always so many bytes above the least that the work at hand needs."""
-    model = quiet(folder, **options)
-    planner = model.runtime.planner
 
     def spend(needs, _, cache_limit):
         spare = gpu_spare_bytes if needs.on_gpu and gpu_spare_bytes is not None else spare_bytes
         return plan_memory(needs, needs.minimum_bytes + spare, cache_limit)
 
-    planner.plan = lambda work: plan_tiers(planner.needs(work), planner.settings, spend)
-    return model
+    def plan_of(budget, work):
+        return fit(replace(budget.demand(work), wants_spare_slot=False, wants_embedding=False), budget.machine, spend)
+
+    return fitted_by(quiet(folder, **options), plan_of)
 
 
 def replanned(model, **changes):
-    plan = model.runtime.planner.plan
-    model.runtime.planner.plan = lambda work: replace(plan(work), **changes)
-    return model
+    return fitted_by(model, lambda budget, work: replace(budget.require_fit(work), **changes))
+
+
+def one_item_a_wave():
+    """While this is entered, no two documents, prompts or paths fit in a pass together."""
+    return mock.patch("kimi_k3.offload.memory.waves.fit", lambda *_: None)
+
+
+def with_room_for(chunks):
+    """In place of `plan_one_use`: a budget that holds so many chunks in a pass."""
+
+    def spend(needs, budget_bytes, cache_limit):
+        if needs.least_chunks > chunks:
+            return None
+        return plan_one_use(replace(needs, chunks=min(chunks, needs.chunks)), budget_bytes, cache_limit)
+
+    return spend
 
 
 def shard(folder, layer):

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from command import kimi
 from studies import corpus, positions
-from tiny import DATA, K3, NAMES, close, expected, ids, quiet
+from tiny import DATA, K3, NAMES, close, expected, ids, quiet, with_room_for
 
 from kimi_k3 import Edit, K3Error, Scores, TopK, weigh
 from kimi_k3.experiments import ablate
@@ -150,14 +150,13 @@ def test_other_settings_and_other_peoples_folders_are_refused(tmp_path):
 
 KILLED = """
 import os, sys
-from dataclasses import replace
 from kimi_k3.experiments.sweep import resuming
 from kimi_k3.experiments import ablate
 from kimi_k3.experiments.sweep import store
 from kimi_k3.experiments.sweep import waves
 
 resuming.SAVE_SECONDS, plan, add_part, parts = 0, waves.plan_one_use, store.Store.add_part, []
-waves.plan_one_use = lambda *args: replace(plan(*args), chunks_per_pass=2)
+waves.plan_one_use = lambda needs, *rest: plan(needs, *rest) if needs.least_chunks <= 2 else None
 
 def dying(*args):
     add_part(*args)
@@ -181,12 +180,11 @@ def test_a_killed_sweep_resumes_to_the_same_bits(tmp_path):
     assert pq.read_table(out / "positions.parquet") == pq.read_table(whole.out / "positions.parquet")
 
 
-def test_a_budget_at_the_minimum_takes_more_waves(tmp_path, monkeypatch):
-    plan = waves.plan_one_use
-    monkeypatch.setattr(waves, "plan_one_use", lambda needs, *_: plan(needs, needs.minimum_bytes))
-    assert (
-        ablate(K3, corpus(tmp_path, DOCUMENTS), out=tmp_path / "out", top_k=[4], progress=False).summary["waves"] == 4
-    )
+def test_a_small_budget_takes_more_waves(tmp_path, monkeypatch):
+    """The documents have 2, 1, 1 and 1 chunks."""
+    monkeypatch.setattr(waves, "plan_one_use", with_room_for(2))
+    result = ablate(K3, corpus(tmp_path, DOCUMENTS), out=tmp_path / "out", top_k=[4], device="cpu", progress=False)
+    assert result.summary["waves"] == 3
 
 
 def test_a_policy_whose_settings_change_between_calls_is_traced_again(tmp_path):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from command import kimi
 from studies import corpus
-from tiny import K3, add_tokenizer, close, expected, ids, quiet
+from tiny import K3, add_tokenizer, close, expected, ids, one_item_a_wave, quiet
 
-from kimi_k3 import Edit, K3Error
+from kimi_k3 import Edit
 from kimi_k3.experiments import attribute
 from kimi_k3.experiments.attribution import estimates
 from kimi_k3.offload.api.gradients import Reversal
@@ -80,12 +80,7 @@ def test_a_corpus_in_waves_that_resume(tmp_path, monkeypatch):
         loss(model.logits_batch(documents, edits=zero)) - whole.summary["value"], abs=1e-4
     )
 
-    plan, run, waves = Reversal._plan, Reversal.run, []
-
-    def one_at_a_time(self, wave):
-        if len(wave) > 1:
-            raise K3Error("too many")
-        return plan(self, wave)
+    run, waves = Reversal.run, []
 
     def interrupted(self, wave):
         waves.append(wave)
@@ -93,11 +88,11 @@ def test_a_corpus_in_waves_that_resume(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return run(self, wave)
 
-    monkeypatch.setattr(estimates.Reversal, "_plan", one_at_a_time)
     monkeypatch.setattr(estimates.Reversal, "run", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        attribute(K3, out=tmp_path / "out", **options)
-    resumed = attribute(K3, out=tmp_path / "out", **options)
+    with one_item_a_wave():
+        with pytest.raises(KeyboardInterrupt):
+            attribute(K3, out=tmp_path / "out", **options)
+        resumed = attribute(K3, out=tmp_path / "out", **options)
     assert waves == [range(1), range(1, 2), range(1, 2)]
     close(resumed.tables["experts"]["estimate"], whole.tables["experts"]["estimate"], 1e-5)
 

@@ -19,11 +19,13 @@ from kimi_k3.experiments.bench import sharing as sharing_bench
 from kimi_k3.experiments.bench import sweep as sweep_bench
 from kimi_k3.kernels import library
 from kimi_k3.offload.api import settings
+from kimi_k3.offload.backends import cuda
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.generation.drafts import Draft
 from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.machine.devices import GPU
-from kimi_k3.offload.machine.settings import Settings
+from kimi_k3.offload.machine.settings import GPU_CHUNK_ROWS
+from kimi_k3.offload.memory.machine import GPUMemory, Machine
 
 EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 
@@ -214,9 +216,7 @@ def test_passes_that_would_read_the_disk_and_unknown_ones_are_refused():
 def test_the_fastest_way_follows_the_link_and_the_gpus_memory(gpu_bytes, link_rate, fastest):
     config = replace(synthetic.K3, moe=replace(synthetic.K3.moe, experts=32))
     limit = None if gpu_bytes > 100e9 else 0
-    machine = Settings(
-        (SimpleNamespace(platform="gpu"),), "cuda", 10**11, 0, limit, True, GPU(int(gpu_bytes), 0, Driver())
-    )
+    machine = Machine(cuda.CUDA, 10**11, 0, limit, GPUMemory(int(gpu_bytes)), GPU_CHUNK_ROWS, runs_ahead=True)
     found = ways.compare_ways(synthetic.Pool(config, "int8").checkpoint.index, machine, 16, link_rate, 100e9)
     assert found[0].flags == fastest
     alone = next(way.floor_seconds for way in found if not way.flags)

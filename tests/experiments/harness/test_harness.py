@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
-from tiny import add_tokenizer, close, ids, quiet
+from tiny import add_tokenizer, close, ids, quiet, with_room_for
 
 from kimi_k3 import TopK, weigh
 from kimi_k3.experiments.harness import likelihood
@@ -44,11 +44,11 @@ def test_each_pair_lies_whole_on_one_path_and_a_context_is_there_once(drawn):
 
 @pytest.mark.parametrize("waves", ["one", "many"])
 def test_shared_contexts_in_one_sweep_or_in_waves(monkeypatch, waves):
-    model, long, plan = quiet(), ids("prompt150"), likelihood.plan_one_use
+    model, long = quiet(), ids("prompt150")
     endings = [[5], [9], [5, 6, 7], [5, 6, 8], ids().tolist()]
     pairs = [Pair(np.array([*long[:stop], *ending]), stop) for stop in (1, 40, 150) for ending in endings]
     if waves == "many":
-        monkeypatch.setattr(likelihood, "plan_one_use", lambda needs, *_: plan(needs, needs.minimum_bytes))
+        monkeypatch.setattr(likelihood, "plan_one_use", with_room_for(9))
     (sweep := Likelihoods(model.runtime, [model.runtime.spec], pairs)).run()
     assert (model.runtime.runner.traffic.passes == 1) == (waves == "one")
     assert sum(branch.stop - branch.start for branch in grow(pairs)) <= 150 + 3 * (2 + 36)

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from tiny import with_room_for
 
 from kimi_k3.experiments import score_tasks, write_report
 from kimi_k3.experiments.harness import likelihood, template
@@ -82,7 +83,7 @@ def test_arms_resume_are_added_and_score_as_they_do_alone(tasks, tmp_path, monke
     assert np.subtract(*each).tolist() == [-1, 0, 0, 0]
     assert scores["exact_match", "k=1"]["difference_interval"] == tango(0, 1 / 4, 4)
 
-    plan, run_wave, waves = likelihood.plan_one_use, likelihood.Likelihoods._run_wave, []
+    run_wave, waves = likelihood.Likelihoods._run_wave, []
 
     def interrupted(self, wave, arms, ending):
         waves.append((arms, ending))
@@ -90,7 +91,7 @@ def test_arms_resume_are_added_and_score_as_they_do_alone(tasks, tmp_path, monke
             raise KeyboardInterrupt
         run_wave(self, wave, arms, ending)
 
-    monkeypatch.setattr(likelihood, "plan_one_use", lambda needs, *_: plan(needs, needs.minimum_bytes))
+    monkeypatch.setattr(likelihood, "plan_one_use", with_room_for(6))
     monkeypatch.setattr(likelihood.Likelihoods, "_run_wave", interrupted)
     with pytest.raises(KeyboardInterrupt):
         run("resumed", ["k=1"])

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pyarrow.parquet as pq
 import pytest
 from decoding import answered, ask
-from tiny import DATA, K3, ids, quiet
+from tiny import DATA, K3, fitted_by, ids, quiet
 
 from kimi_k3 import K3Error
 from kimi_k3.offload.generation import drafts, engine
@@ -60,15 +60,12 @@ def test_wide_drafts(monkeypatch, widest, width, right):
 def test_a_draft_is_planned_for_and_gives_way_to_its_request(monkeypatch, widest):
     proposing(monkeypatch, plain().token_ids, 4)
     model, works = quiet(draft="ngram", draft_tokens=4), []
-    plan = model.runtime.planner.plan
 
-    def without_room_for_drafts(work):
+    def without_room_for_drafts(budget, work):
         works.append(work)
-        if work.decoding_rows > 1:
-            raise K3Error("Raise --memory.")
-        return plan(work)
+        return budget.fit(work) if work.decoding_rows == 1 else None
 
-    model.runtime.planner.plan = without_room_for_drafts
+    fitted_by(model, without_room_for_drafts)
     stats = model.runtime.run([request := ask(model, ids("prompt5"), LENGTH)])
     assert (stats.draft_tokens, request.scores) == (0, plain().scores)
     drafting = next(work for work in works if work.decoding_rows == 5)

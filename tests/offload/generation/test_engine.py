@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 from decoding import answered, ask, drain
 from safetensors.numpy import load_file, save_file
-from tiny import K3, close, expected, ids, quiet, shard, squeezed
+from tiny import K3, close, expected, fitted_by, ids, quiet, shard, squeezed
 
 from kimi_k3 import K3Error
 from kimi_k3.offload.api.service import Service
@@ -28,15 +28,7 @@ numerics = pytest.mark.parametrize("variant", [{}, {"numerics": "approx", "backb
 
 def limit_positions(model, most):
     """A budget that holds caches of so many positions in all, on any device."""
-    plan = model.runtime.planner.plan
-
-    def limited(work):
-        if sum(work.capacities) > most:
-            raise K3Error("Raise --memory.")
-        return plan(work)
-
-    model.runtime.planner.plan = limited
-    return model
+    return fitted_by(model, lambda budget, work: budget.fit(work) if sum(work.capacities) <= most else None)
 
 
 def fail_once(monkeypatch, error):
@@ -236,10 +228,11 @@ def test_a_restart_records_each_position_once(monkeypatch, failed_pass):
 
 def test_a_context_past_the_budget_is_refused_at_once_with_the_limit():
     model = quiet(device="cpu")
-    planner, running = model.runtime.planner, RunningRequest(ask(model, [1]), model.runtime.runner, None)
+    budget = model.runtime.engine.budget
+    running = RunningRequest(ask(model, [1]), model.runtime.runner, None)
     running.capacity = 5120
-    least = planner.needs(model.runtime.engine.budget.workload([running])).minimum_bytes
-    planner.settings = replace(planner.settings, budget_bytes=least)
+    least = budget.require_fit(budget.workload([running])).needs.minimum_bytes
+    model.runtime.engine.budget = replace(budget, machine=replace(budget.machine, budget_bytes=least))
     assert model.runtime.engine.budget.context_limit(4) == 5120
     with pytest.raises(K3Error, match=r"5,121 positions are needed, and the budget holds 5,120\..*--memory"):
         model.generate([1] * 5121, max_tokens=1)

@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +6,7 @@ from hypothesis import strategies as st
 from kimi_k3 import K3Error
 from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.machine import limits
-from kimi_k3.offload.memory.plan import Needs, plan_memory
+from kimi_k3.offload.memory.plan import Needs, plan_memory, plan_one_use
 from kimi_k3.offload.paging.cache import by_recency, retain
 
 size = st.integers(1, 1000)
@@ -37,10 +35,10 @@ def test_a_plan_fits_and_spends_in_order(needs, spare, cache_limit):
 
 
 @given(any_needs)
-def test_the_stated_minimum_is_enough(needs):
-    with pytest.raises(K3Error) as refusal:
-        plan_memory(needs, needs.minimum_bytes - 1)
-    assert parse_size(re.findall(r"minimum is (\S+B)", str(refusal.value))[0]) >= needs.minimum_bytes
+def test_the_minimum_is_the_least_that_fits(needs):
+    for spend in (plan_memory, plan_one_use):
+        assert spend(needs, needs.minimum_bytes - 1) is None
+        assert spend(needs, needs.minimum_bytes).total_bytes == needs.minimum_bytes
 
 
 def test_resident_blocks_are_spread_through_the_stack():
