@@ -8,7 +8,6 @@ from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.claims import Bytes
 from kimi_k3.offload.memory.plan import Plan
-from kimi_k3.offload.memory.planner import stacks_experts
 from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.experts import Experts
 from kimi_k3.offload.paging.forms import LeasedBlock, Rounded
@@ -102,7 +101,7 @@ class GPUSource(LayerSource):
         self._backbone.send_through(2 * layer + 1)
 
     def _preload(self, plan: Plan) -> Iterator[int]:
-        for layer in self.config.moe_layers if stacks_experts(plan, self.index, self.settings) else ():
+        for layer in self.config.moe_layers if plan.stacks_experts else ():
             yield layer
             self.experts[0].load_stack(layer, self.config.moe.experts)
         yield from super()._preload(plan)

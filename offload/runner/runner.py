@@ -16,7 +16,6 @@ from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.plan import Plan
-from kimi_k3.offload.memory.planner import Planner
 from kimi_k3.offload.paging.forms import Rounded
 from kimi_k3.offload.paging.gpu_source import GPUSource
 from kimi_k3.offload.paging.host_source import HostSource
@@ -43,7 +42,6 @@ class Runner:
         self.config = index.config
         self.settings = settings
         self.terminal = terminal
-        self.planner = Planner(index, settings)
         self.weights: LayerSource = (GPUSource if settings.gpu else HostSource)(index, settings, rounded)
         self.traffic = self.weights.traffic
         self._compiled: set[np.dtype[Any]] = set()
