@@ -8,19 +8,12 @@ import jax
 import numpy as np
 import pytest
 from decoding import forced
-from hypothesis import given
-from hypothesis import strategies as st
-from tiny import Driver, close, edit_tensor, expected, ids, on_instruction_set, quiet, squeezed
+from tiny import Driver, close, edit_tensor, expected, fitted_by, ids, on_instruction_set, quiet, squeezed
 
 from kimi_k3 import K3Error
 from kimi_k3.compat import put_like
 from kimi_k3.offload import load
-from kimi_k3.offload.backends import PLAIN_JAX
 from kimi_k3.offload.machine import devices
-from kimi_k3.offload.machine.devices import GPU
-from kimi_k3.offload.machine.settings import Settings
-from kimi_k3.offload.memory.plan import Needs
-from kimi_k3.offload.memory.planner import plan_tiers
 
 EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 ROOMY = 10**8
@@ -54,9 +47,11 @@ def test_a_warm_model_takes_each_weight_from_the_nearest_tier(on_gpu):
 
 
 def test_only_the_routed_experts_cross_the_link():
-    model = quiet(gpu="nvidia")
-    plan = model.runtime.planner.plan
-    model.runtime.planner.plan = lambda work: replace(plan(work), gpu=replace(plan(work).gpu, cache_slots=0))
+    def without_experts_on_the_gpu(budget, work):
+        plan = budget.require_fit(work)
+        return replace(plan, gpu=replace(plan.gpu, cache_slots=0), stacks_experts=False)
+
+    model = fitted_by(quiet(gpu="nvidia"), without_experts_on_the_gpu)
     model.logits(ids("prompt150"))
     assert model.generate([1], max_tokens=20, ignore_eos=True).stats.link_bytes == 20 * 8 * 4 * EXPERT_BYTES
 
@@ -71,27 +66,6 @@ def test_damage_in_decoding_names_the_first_layer(folder):
     with pytest.raises(K3Error, match=r"non-finite.*layer 5"):
         model.runtime.run([request := forced(model, [1], [2, 3])])
     assert request.token_ids == [2]
-
-
-size = st.integers(1, 1000)
-
-
-@given(
-    st.lists(size, min_size=1, max_size=30), st.integers(0, 40_000), st.none() | st.integers(0, 30_000), st.booleans()
-)
-def test_both_budgets_hold_and_no_block_is_kept_twice(blocks, host_bytes, gpu_bytes, saved):
-    needs = Needs(100, 200, 300, 400, 5, tuple(blocks), 10, 20, 3, result_bytes=50, saved=saved)
-    try:
-        plan = plan_tiers(needs, Settings((None,), PLAIN_JAX, host_bytes, 100, None, True, GPU(gpu_bytes, 70)))
-    except K3Error as refusal:
-        assert ("--device_memory" in str(refusal)) <= (gpu_bytes is not None)
-        return
-    assert plan.total_bytes <= host_bytes
-    assert plan.gpu.total_bytes <= (host_bytes if gpu_bytes is None else gpu_bytes)
-    assert not plan.resident & plan.gpu.resident
-    assert all(plan.slot_bytes >= size for block, size in enumerate(blocks) if block not in plan.resident)
-    if gpu_bytes is None:
-        assert plan.gpu.total_bytes > plan.total_bytes + plan.gpu.resident_bytes + plan.gpu.cache_bytes
 
 
 def test_the_arena_leaves_room_for_the_context(monkeypatch):

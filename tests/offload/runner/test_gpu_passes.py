@@ -15,7 +15,7 @@ from kimi_k3.offload.backends.cpu import WeightedSum
 from kimi_k3.offload.backends.cuda import CUDABackend
 from kimi_k3.offload.generation.request import Sampling
 from kimi_k3.offload.machine.settings import Settings
-from kimi_k3.offload.memory.planner import Planner
+from kimi_k3.offload.memory import fit
 from kimi_k3.offload.paging import gpu_source
 from kimi_k3.offload.paging.link import Link
 from kimi_k3.offload.runner import layer, mixture
@@ -130,16 +130,15 @@ def test_tokens_are_drawn_without_fetching_the_logits(monkeypatch):
 def with_room_for_streams(monkeypatch, count):
     """A GPU that holds every chunk's other activations, but only so many streams. Lists the arrays that leave it."""
     driver = type(quiet(gpu=nvidia()).runtime.settings.gpu.driver)
-    spend, read, left = Planner.spend, driver.read, []
+    attempt, read, left = fit._attempt, driver.read, []
 
-    def tight(self, needs, *how):
-        roomy = spend(self, needs, *how).gpu.needs
+    def tight(demand, machine, spend):
+        roomy = attempt(demand, machine, spend).gpu.needs
         least = roomy.minimum_bytes - roomy.least_chunks * roomy.chunk_bytes + roomy.transit_bytes
         budget = least + roomy.chunks * (roomy.chunk_bytes - roomy.stream_bytes) + count * roomy.stream_bytes
-        gpu = replace(self.settings.gpu, budget_bytes=budget)
-        return spend(Planner(self.index, replace(self.settings, gpu=gpu)), needs, *how)
+        return attempt(demand, replace(machine, gpu=machine.gpu._replace(budget_bytes=budget)), spend)
 
-    monkeypatch.setattr(Planner, "spend", tight)
+    monkeypatch.setattr(fit, "_attempt", tight)
     monkeypatch.setattr(driver, "read", lambda *a: left.append(a[1].nbytes) or read(*a))
     return left
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from sited import assert_agree, every_edit, in_memory, sites, true_gradients
-from tiny import DATA, K3, close, expected, ids, quiet
+from tiny import DATA, K3, close, expected, ids, one_item_a_wave, quiet
 
 from kimi_k3 import Capture, Edit, K3Error, forward
 from kimi_k3.compat import allow_float64
@@ -78,13 +78,12 @@ def test_the_pattern_and_the_lens():
 
 
 @slow
-def test_prompts_share_two_passes_or_go_in_waves(monkeypatch):
+def test_prompts_share_two_passes_or_go_in_waves():
     model, prompts, metrics = quiet(expert_cache=0), [ids(), ids("prompt5")], [metric, lambda logits: logits.sum()]
     alone = [model.gradients(p, metric=m, wrt="embedding") for p, m in zip(prompts, metrics, strict=True)]
     shared = model.gradients_batch(prompts, metric=metrics, wrt="embedding")
-    spend = model.runtime.planner.spend
-    monkeypatch.setattr(model.runtime.planner, "spend", lambda n: spend(replace(n, result_bytes=(n.chunks > 1) << 50)))
-    waves = model.gradients_batch(prompts, metric=metrics, wrt="embedding")
+    with one_item_a_wave():
+        waves = model.gradients_batch(prompts, metric=metrics, wrt="embedding")
     assert (shared[0].stats.passes, waves[0].stats.passes) == (2, 4)
     for first, *others in zip(alone, shared, waves, strict=True):
         for other in others:
@@ -93,8 +92,8 @@ def test_prompts_share_two_passes_or_go_in_waves(monkeypatch):
 
 def test_each_weight_is_read_twice_and_none_below_the_lowest_site(monkeypatch):
     model = quiet(expert_cache=0)
-    spend = model.runtime.planner.spend
-    monkeypatch.setattr(model.runtime.planner, "spend", lambda needs: replace(spend(needs), resident=frozenset()))
+    arrange = model.runtime.runner.arrange
+    monkeypatch.setattr(model.runtime.runner, "arrange", lambda plan: arrange(replace(plan, resident=frozenset())))
     once = model.logits(ids()).stats.disk_bytes
     whole, top = (
         model.gradients(ids(), metric=metric, wrt=site).stats.disk_bytes for site in ("embedding", "mlp_in@8")
