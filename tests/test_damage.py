@@ -5,14 +5,13 @@ import random
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import pyarrow.parquet as pq
 import pytest
 from hub import ID
 from installs import install, local
 from studies import corpus, undrawn
-from tiny import K3, LAYER, flip, ids, quiet
+from tiny import K3, LAYER, flip, ids, quiet, with_room_for
 
 from kimi_k3 import K3Error
 from kimi_k3.experiments import ablate, rank_experts
@@ -121,8 +120,8 @@ def test_a_trace_that_its_owner_has_rewritten_is_not_taken_for_damaged(tmp_path)
 @pytest.mark.slow
 def test_an_unfinished_sweep(tmp_path, caplog, monkeypatch):
     path, out = corpus(tmp_path, [ids("prompt5"), ids()]), tmp_path / "out"
-    plan, add_part = waves.plan_one_use, store.Store.add_part
-    monkeypatch.setattr(waves, "plan_one_use", lambda *args: replace(plan(*args), chunks_per_pass=1))
+    add_part = store.Store.add_part
+    monkeypatch.setattr(waves, "plan_one_use", with_room_for(1))
     undrawn(monkeypatch)
 
     def use():

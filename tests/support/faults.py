@@ -19,7 +19,6 @@ import sqlite3
 import sys
 import tempfile
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -92,21 +91,19 @@ def int8(folder):
 def sweep(folder):
     """Two waves, each with a save in its middle. The report is left out, since drawing it is slow."""
     import pyarrow.parquet as pq
+    from tiny import one_item_a_wave
 
     from kimi_k3.experiments import ablate
     from kimi_k3.experiments.report.page import Report
-    from kimi_k3.experiments.sweep import resuming, waves
+    from kimi_k3.experiments.sweep import resuming
 
     def after_layer(run, documents, layer, *rest, real=resuming.ResumableRun._after_layer):
         with mock.patch.object(resuming, "SAVE_SECONDS", 0 if layer == 4 else 1e9):
             real(run, documents, layer, *rest)
 
-    def plan(*arguments, real=waves.plan_one_use):
-        return replace(real(*arguments), chunks_per_pass=1)
-
     with (
         mock.patch.object(resuming.ResumableRun, "_after_layer", after_layer),
-        mock.patch.object(waves, "plan_one_use", plan),
+        one_item_a_wave(),
         mock.patch("kimi_k3.experiments.ablation.study.draw", lambda *_: Report("", "")),
     ):
         result = ablate(TINY, folder.parent / "corpus.jsonl", out=folder / "out", top_k=2, progress=False)
