@@ -70,15 +70,22 @@ def open_talk(args: Namespace, command_bytes: int = 0) -> Iterator[Talk]:
         model.preload(rank_experts(args.preload, model.config))
     folder = args.save_state and user_path(args.save_state)
     is_loaded = folder and args.load_state and folder.resolve() == user_path(args.load_state).resolve()
+    hosts = model.runtime.settings.hosts
     with contextlib.ExitStack() as stack:
-        if folder and model.runtime.settings.hosts.index == 0:
-            stack.enter_context(saved_state.owning_folder(folder))
-            if saved_state.holds_state(folder) and not is_loaded:
-                raise K3Error(f"{folder} holds saved state. Go on from it with --load_state, or choose another folder.")
+        if folder:
+            hosts.on_first(lambda: stack.enter_context(_owning(folder, is_loaded)))
         talk = Talk(model, model.load_state(args.load_state) if args.load_state else None, folder)
-        if folder and model.runtime.settings.hosts.count == 1:  # with several, one's failure is not the others'
+        if folder and hosts.can_recover:
             stack.enter_context(signals.on_ending(signals.exit_with_status))
             stack.callback(talk.save)
         yield talk
         if args.load_state and not is_loaded and not talk.has_saved:
             talk.save(always=True)
+
+
+@contextlib.contextmanager
+def _owning(folder: Path, is_loaded: bool) -> Iterator[None]:
+    with saved_state.owning_folder(folder):
+        if saved_state.holds_state(folder) and not is_loaded:
+            raise K3Error(f"{folder} holds saved state. Go on from it with --load_state, or choose another folder.")
+        yield

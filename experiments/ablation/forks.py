@@ -27,12 +27,11 @@ NGRAM = 4
 
 def continue_prompts(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     """The texts, decoded or from an earlier run. They are stored at once, so a failure in the report keeps them."""
-    name, hosts = f"generations-{tokens}", study.runtime.settings.hosts
     stored = _earlier(study, arms, tokens)
     if not study.tell(stored is not None):
-        stored = _decode(study, arms, tokens)
-        if hosts.index == 0:
-            study.store.keep(name, stored)
+        decoded = _decode(study, arms, tokens)
+        study.runtime.settings.hosts.on_first(lambda: study.store.keep(f"generations-{tokens}", decoded))
+        stored = decoded
     if stored is None:
         return pa.table({})  # only the first process writes the results
     study.summary["generation_disk_bytes"] = stored["disk_bytes"][0].as_py()
@@ -47,7 +46,7 @@ def decoding_cost(study: Study, sweep: Sweep, arms: list[Arm], tokens: int) -> C
 
 
 def _earlier(study: Study, arms: list[Arm], tokens: int) -> pa.Table | None:
-    stored = study.store.kept(f"generations-{tokens}") if study.runtime.settings.hosts.index == 0 else None
+    stored = study.runtime.settings.hosts.on_first(lambda: study.store.kept(f"generations-{tokens}"))
     has_the_arms = stored is not None and list(dict.fromkeys(stored["arm"].to_pylist())) == [arm.name for arm in arms]
     return stored if has_the_arms else None
 

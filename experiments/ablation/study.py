@@ -158,10 +158,12 @@ def _later_costs(
 
 def _assess(study: Study) -> Figures | None:
     """Only the first process has the results."""
-    if study.runtime.settings.hosts.index:
-        return None
-    add_bytes(study, study.summary["arms"])
-    return assess(study, study.summary["arms"])
+
+    def assess_arms() -> Figures:
+        add_bytes(study, study.summary["arms"])
+        return assess(study, study.summary["arms"])
+
+    return study.runtime.settings.hosts.on_first(assess_arms)
 
 
 def _try_schedule(study: Study, budget: Budget, figures: Figures | None, first: Named, base: RunSpec) -> Row:

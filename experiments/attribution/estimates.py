@@ -87,9 +87,10 @@ class Estimator:
 
     def run(self, patches: int) -> Estimates:
         """Go on from the last wave that was saved. The values of so many of the largest patches are kept."""
-        study, runner, hosts = self._study, self._study.runtime.runner, self._study.runtime.settings.hosts
-        saved = study.store.kept("estimates") if hosts.index == 0 else None
-        text = study.tell(saved and saved["json"][0].as_py())
+        study = self._study
+        runner = study.runtime.runner
+        hosts = study.runtime.settings.hosts
+        text = hosts.from_first(self._saved_json)
         found = Estimates.from_json(text) if text else Estimates()
         waves = [(wave, plan) for wave, plan in self._reversal.waves if wave.stop > found.documents]
         for number, (wave, plan) in enumerate(waves, 1):
@@ -109,11 +110,14 @@ class Estimator:
             found.documents, found.value = wave.stop, found.value + sum(values)
             found.disk_bytes += runner.traffic.total_bytes
             found.seconds += time.monotonic() - start
-            if hosts.index == 0:
-                study.store.keep("estimates", pa.table({"json": [found.to_json()]}))
+            hosts.on_first(lambda: study.store.keep("estimates", pa.table({"json": [found.to_json()]})))
         runner.traffic.reset()
         runner.weights.release()
         return found
+
+    def _saved_json(self) -> str | None:
+        saved = self._study.store.kept("estimates")
+        return saved["json"][0].as_py() if saved else None
 
     def _add(self, found: Estimates, layer: int, document: int, chunk: Chunk, sites: Found) -> None:
         values = {site: chunk.unpadded(value) for site, value in sites.values.items()}

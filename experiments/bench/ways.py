@@ -22,7 +22,7 @@ class Way:
 
 def measure_ways(index: WeightIndex, settings: Settings, top_k: int) -> list[Way]:
     """The fastest first. There are none unless one NVIDIA GPU and the CPU both have their kernels."""
-    if not (settings.gpu and settings.gpu.driver) or settings.parallel.count > 1 or not settings.backend.is_tuned:
+    if not (settings.gpu and settings.gpu.driver and settings.parallel.is_one_device and settings.backend.is_tuned):
         return []
     if not (on_cpu := choose_backend("cpu")).is_tuned:
         return []

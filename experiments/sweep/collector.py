@@ -58,17 +58,13 @@ class Collector:
 def deliver(tables: Tables, hosts: Hosts, store: Store, layer: int, first_document: int, first_arm: int) -> None:
     """Every process calls this, and the first one stores a part of each name, in the order of documents."""
     for name in sorted({name for names in hosts.tell(list(tables)) for name in names}):
-        own = tables.pop(name, [])
-        if hosts.count > 1:
-            messages = hosts.exchange(_to_bytes(own) if own else b"")
-            own = [pa.ipc.open_stream(message).read_all() for message in messages if message]
-        if own and hosts.index == 0:
-            store.add_part(
-                f"{name}+{first_arm}" if first_arm else name,
-                layer,
-                first_document,
-                pa.concat_tables(own).sort_by("document"),
-            )
+        if gathered := hosts.gather_on_first(tables.pop(name, []), _to_bytes, _from_bytes):
+            part = f"{name}+{first_arm}" if first_arm else name
+            store.add_part(part, layer, first_document, pa.concat_tables(gathered).sort_by("document"))
+
+
+def _from_bytes(message: bytes) -> list[pa.Table]:
+    return [pa.ipc.open_stream(message).read_all()]
 
 
 def _to_bytes(tables: list[pa.Table]) -> bytes:

@@ -259,10 +259,12 @@ class Model:
         """
         with (runtime := self.runtime).turn():
             runtime.make_room_for_tensorstore()
-            if runtime.settings.hosts.index == 0:
-                prefixes = [prefix for prefix in runtime.engine.prefixes.kept if prefix.spec == runtime.spec]
-                path = user_path(folder)
-                saved_state.save(path, runtime.checkpoint, self.variant, prefixes, messages, self._known_saves)
+            prefixes = [prefix for prefix in runtime.engine.prefixes.kept if prefix.spec == runtime.spec]
+            runtime.settings.hosts.on_first(
+                lambda: saved_state.save(
+                    user_path(folder), runtime.checkpoint, self.variant, prefixes, messages, self._known_saves
+                )
+            )
 
     @checked
     def load_state(self, folder: str | os.PathLike[str]) -> list[dict[str, Any]] | None:

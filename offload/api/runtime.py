@@ -184,9 +184,13 @@ class Runtime:
 
     def agree(self, spec: RunSpec, prompts: list[Prompt], **options: Any) -> None:
         """Refuse a call that the other processes did not make too."""
-        if (hosts := self.settings.hosts).count > 1:
-            keys = {"prompts": [p.key() for p in prompts], "state": [p.key for p in self.engine.prefixes.kept]}
-            hosts.agree(asdict(self.variant(spec)) | keys | options)
+
+        def facts() -> dict[str, Any]:
+            state = [prefix.key for prefix in self.engine.prefixes.kept]
+            keys = {"prompts": [prompt.key() for prompt in prompts], "state": state}
+            return asdict(self.variant(spec)) | keys | options
+
+        self.settings.hosts.agree(facts)
 
     def get_ready(self, spec: RunSpec, first: Plan, later: Plan, lengths: list[int], steps: int) -> None:
         """Say what will happen, and build the rounded copy. Call this once nothing is left to refuse."""

@@ -6,7 +6,6 @@ from importlib import metadata
 from typing import Any
 
 import jax
-import numpy as np
 import psutil
 from absl import logging
 
@@ -16,11 +15,11 @@ from kimi_k3.kernels import Kernels, library
 from kimi_k3.offload.backends import PLAIN_JAX, choose_backend, cpu
 from kimi_k3.offload.disk.buffers import trim_heap
 from kimi_k3.offload.disk.sizes import format_size, parse_size
-from kimi_k3.offload.machine import collective, limits
+from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.compilation import keep_compilations
 from kimi_k3.offload.machine.cpu_share import CPUShare
 from kimi_k3.offload.machine.devices import DEVICES, integrated_arena_bytes, open_devices
-from kimi_k3.offload.machine.hosts import ALONE, Hosts, connecting, join
+from kimi_k3.offload.machine.hosts import ALONE, Hosts, join
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.claims import claimed
 from kimi_k3.offload.memory.footprint import COMPILER_BYTES, CUDA_BYTES, THREAD_BYTES
@@ -84,13 +83,19 @@ def make_settings(
     )
     if cpu_experts or cpu_shared_experts:
         settings = replace(settings, cpu_share=CPUShare(cpu_experts, cpu_shared_experts, _beside_a_gpu(settings)))
-    if settings.hosts.count > 1:
-        facts = {package: metadata.version(package) for package in ("kimi-k3-jax", "jax")}
-        facts |= {"device": chosen.device_kind, "kernels": settings.backend.name}
-        with connecting():  # connect now, while all are ready: a first collective has a short timeout
-            settings.hosts.agree(facts | {"devices": devices, "expert_cache": [cache_bytes]})
-            settings.parallel.run_collective(collective.gather, [np.zeros(1, np.int32)] * devices)
+    settings.parallel.connect(lambda: _facts_in_common(settings))
     return settings
+
+
+def _facts_in_common(settings: Settings) -> dict[str, Any]:
+    """What all the processes of a run must share."""
+    versions = {package: metadata.version(package) for package in ("kimi-k3-jax", "jax")}
+    return versions | {
+        "device": settings.device.device_kind,
+        "kernels": settings.backend.name,
+        "devices": len(settings.devices),
+        "expert_cache": [settings.cache_limit_bytes],
+    }
 
 
 def _beside_a_gpu(settings: Settings) -> Kernels:
@@ -98,7 +103,7 @@ def _beside_a_gpu(settings: Settings) -> Kernels:
     options = "--cpu_experts and --cpu_shared_experts give the CPU a share of an NVIDIA GPU's work"
     if not settings.runs_ahead:
         raise K3Error(f"{options}, and none is in use. Leave them out.")
-    if settings.parallel.count > 1:
+    if not settings.parallel.is_one_device:
         raise K3Error(f"{options}, and only with one device in one process. Leave them out.")
     if not settings.backend.is_tuned:
         raise K3Error(f"{options}, and not in plain JAX. Leave them out, or --kernels jax.")

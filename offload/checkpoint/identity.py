@@ -35,11 +35,13 @@ def origin_of(index: WeightIndex) -> Origin:
 
 
 def require_one_model(hosts: Hosts, checkpoint: Checkpoint) -> None:
-    if hosts.count == 1 or checkpoint.synthetic:
-        return
-    facts = {"config": repr(checkpoint.config), "revision": checkpoint.revision}
-    facts |= origin_of(checkpoint.index)._asdict()
-    hosts.agree({f"the model's {name}": value for name, value in facts.items()})
+    def facts() -> dict[str, object]:
+        found = {"config": repr(checkpoint.config), "revision": checkpoint.revision}
+        found |= origin_of(checkpoint.index)._asdict()
+        return {f"the model's {name}": value for name, value in found.items()}
+
+    if not checkpoint.synthetic:
+        hosts.agree(facts)
 
 
 def require_made_for(checkpoint: Checkpoint, masks: Iterable[MaskModel]) -> None:

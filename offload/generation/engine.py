@@ -126,8 +126,7 @@ class Engine:
         try:
             reached = self._run_pass()
         except Exception as error:
-            # Other hosts know nothing of this one's failure, and would not start again.
-            if not _is_expected(error) or self.runner.settings.hosts.count > 1:
+            if not (_is_expected(error) and self.runner.settings.hosts.can_recover):
                 raise
             self.runner.weights.stop()
             if self.running[1:]:

@@ -1,14 +1,16 @@
 """Expert parallelism: which device of which process applies which experts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array
+from numpy.typing import NDArray
 
 from kimi_k3.offload.machine import collective
-from kimi_k3.offload.machine.hosts import Hosts
+from kimi_k3.offload.machine.hosts import Facts, Hosts, connecting
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class ExpertParallel:
     @property
     def count(self) -> int:
         return self.hosts.count * len(self.devices)
+
+    @property
+    def is_one_device(self) -> bool:
+        """Whether one device of one process applies every expert."""
+        return self.count == 1
 
     @property
     def ranks(self) -> range:
@@ -38,7 +45,19 @@ class ExpertParallel:
 
     def owned_by(self, device: int, experts: list[int]) -> list[int]:
         """Those of `experts` that one of this process's devices applies."""
-        return experts if self.count == 1 else [e for e in experts if self.owner(e) == self.ranks[device]]
+        return experts if self.is_one_device else [e for e in experts if self.owner(e) == self.ranks[device]]
+
+    def connect(self, facts: Callable[[], Facts]) -> None:
+        """Call this while all processes are ready, since a first collective has a short timeout. They must agree."""
+        if self.hosts.count == 1:
+            return
+        with connecting():
+            self.hosts.agree(facts)
+            self.run_collective(collective.gather, [np.zeros(1, np.int32)] * len(self.devices))
+
+    def total(self, arrays: list[NDArray[Any]]) -> NDArray[Any]:
+        """The sum over all ranks, given an array for each of this process's devices."""
+        return arrays[0] if self.is_one_device else np.asarray(self.run_collective(collective.total, arrays)[0])
 
     def run_collective(self, how: Any, arrays: list[Any]) -> list[Array]:
         platform = self.devices[0].platform

@@ -8,11 +8,11 @@ import json
 import os
 import re
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -26,21 +26,32 @@ MAX_PROCESSES = 1024
 HEARTBEAT_SECONDS, JOINING_SECONDS = 30, 300
 SHORT_BYTES = 1024  # a message within this takes one collective
 
+Value = TypeVar("Value")
+Facts = Mapping[str, Any]
+
 
 @dataclass(frozen=True)
 class Hosts:
-    """Every process must make the same calls in the same order."""
+    """Every process must make the same calls in the same order.
+
+    A process that is alone sends nothing, so callers never ask how many there are, or which one they are.
+    """
 
     index: int = 0
     count: int = 1
+
+    @property
+    def can_recover(self) -> bool:
+        """Whether work may go on after an error. Other processes would know nothing of it, and fall out of step."""
+        return self.count == 1
 
     def owner(self, expert: Any) -> Any:
         return expert % self.count
 
     def devices(self, platform: str, each: int) -> tuple[Any, ...]:
         """The first `each` devices of every process."""
-        own = (jax.local_devices(None if self.count == 1 else process, platform) for process in range(self.count))
-        return tuple(device for devices in own for device in devices[:each])
+        found = (jax.local_devices(None if self.count == 1 else process, platform) for process in range(self.count))
+        return tuple(device for devices in found for device in devices[:each])
 
     def exchange(self, message: bytes) -> list[bytes]:
         """Send a message to all processes, and return every process's message."""
@@ -57,16 +68,42 @@ class Hosts:
         """Send a value to all processes as JSON, and return every process's value."""
         return list(map(json.loads, self.exchange(json.dumps(value, default=str).encode())))
 
-    def wait(self) -> None:
+    def on_first(self, work: Callable[[], Value]) -> Value | None:
+        """Only the first process does the work, since only it has the run's folder. The others do not wait."""
+        return work() if self.index == 0 else None
+
+    def from_first(self, work: Callable[[], Any]) -> Any:
+        """The first process does the work, and every process gets the result, as JSON."""
+        return self.tell(self.on_first(work))[0]
+
+    def gather_on_first(
+        self, values: list[Value], encode: Callable[[list[Value]], bytes], decode: Callable[[bytes], list[Value]]
+    ) -> list[Value]:
+        """The first process gets every process's values, and the others get none."""
+        if self.count == 1:
+            return values
+        messages = self.exchange(encode(values) if values else b"")
+        return self.on_first(lambda: [value for message in messages if message for value in decode(message)]) or []
+
+    def others_then_first(self, on_others: Callable[[], object], on_first: Callable[[], object]) -> None:
+        """The first process begins once all the others have finished. No process returns before it has finished too."""
+        if self.index:
+            on_others()
+        self.exchange(b"")
+        self.on_first(on_first)
         self.exchange(b"")
 
-    def agree(self, facts: Mapping[str, Any]) -> None:
-        """Refuse, on every process, facts that differ between them. A process that does not know one gives None."""
+    def agree(self, facts: Facts | Callable[[], Facts]) -> None:
+        """Refuse, on every process, facts that differ between them. A process that does not know one gives None.
+
+        Give facts that are costly to find as a function, which a process that is alone does not call.
+        """
         if self.count == 1:
             return
-        told = self.tell({name: None if value is None else _brief(value) for name, value in facts.items()})
+        ours = facts() if callable(facts) else facts
+        told = self.tell({name: None if value is None else _brief(value) for name, value in ours.items()})
         for name in dict.fromkeys(name for theirs in told for name in theirs):
-            known = [(n, own.get(name, "nothing")) for n, own in enumerate(told) if own.get(name, "") is not None]
+            known = [(n, said.get(name, "nothing")) for n, said in enumerate(told) if said.get(name, "") is not None]
             for process, value in known:
                 if value != known[0][1]:
                     raise K3Error(
