@@ -61,7 +61,7 @@ class GPUSource(LayerSource):
     def expect_experts(self, layer: int, choices: int) -> None:
         """If nearly all will be chosen, all start to cross the link while the layer attends."""
         experts = self.config.moe.experts
-        is_single = self.settings.runs_ahead and self.settings.parallel.count == 1
+        is_single = self.settings.runs_ahead and self.settings.parallel.is_one_device
         is_wanted = layer in self.config.moe_layers and choices >= CHOICES_FOR_ALL * experts
         self._expected = None
         if is_single and is_wanted and self.settings.read_ahead and not self.index.fetch_bytes:

@@ -100,9 +100,9 @@ class Runner:
             yield Pass(context, groups, first_layer, report)
             check.settle()
             self.weights.count_stack_hits(context.stack_hits)
-        if not data_parallel and self.settings.hosts.count > 1:  # or they could go on from different tokens
-            digests = [zlib.crc32(np.asarray(activations[group].stream.total).tobytes()) for group in groups]
-            self.settings.hosts.agree({"their arithmetic, so their processors are not alike": digests})
+        if not data_parallel:  # or the processes could go on from different tokens
+            digests = (zlib.crc32(np.asarray(activations[group].stream.total).tobytes()) for group in groups)
+            self.settings.hosts.agree(lambda: {"their arithmetic, so their processors are not alike": list(digests)})
         self.traffic.passes += 1
         activations.clear()
 

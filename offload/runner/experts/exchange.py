@@ -25,7 +25,7 @@ def spread(
     config: Config, parallel: ExpertParallel, works: list[ExpertWork], devices: list[Any] | None, piece_rows: int
 ) -> "OneDevice | ExpertExchange":
     """Give each device its share of the work. `devices` has each group's, unless every process has all the groups."""
-    if parallel.count == 1:
+    if parallel.is_one_device:
         return OneDevice(config, works, piece_rows)
     homes = None if devices is None else list(map(parallel.placements.index, devices))
     return ExpertExchange(config, parallel, works, homes, piece_rows)

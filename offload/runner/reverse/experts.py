@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import NDArray
 
-from kimi_k3.offload.machine import collective
 from kimi_k3.offload.memory.footprint import power_of_two
 from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner.reverse import pullbacks
@@ -63,7 +62,7 @@ class ReverseExperts:
                         sums = pullbacks.pull_expert(weights.config, packed, *given, piece, sums)
                 jax.block_until_ready(sums)
             totals.append(np.hstack([sums[0], np.asarray(sums[1]).reshape(rows, -1)]))
-        total = np.asarray(parallel.run_collective(collective.total, totals)[0]) if parallel.count > 1 else totals[0]
+        total = parallel.total(totals)
         parts = np.split(total, self._starts[1:])
         return [(part[:, :latent].astype(z.dtype), part[:, latent:]) for part, z in zip(parts, inputs, strict=False)]
 
