@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -6,9 +7,10 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import pytest
 from command import kimi
-from tiny import K3, Driver, quiet
+from tiny import K3, Driver, all_tensors, ids, quiet
 
 from kimi_k3 import K3Error
 from kimi_k3.experiments.bench import context as context_bench
@@ -17,9 +19,9 @@ from kimi_k3.experiments.bench import matmul as matmul_bench
 from kimi_k3.experiments.bench import passes, rates, synthetic, ways
 from kimi_k3.experiments.bench import sharing as sharing_bench
 from kimi_k3.experiments.bench import sweep as sweep_bench
-from kimi_k3.kernels import library
+from kimi_k3.kernels import MXFP4, Dense, Int8
 from kimi_k3.offload.api import settings
-from kimi_k3.offload.backends import cuda
+from kimi_k3.offload.backends import choose_backend, cuda
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.generation.drafts import Draft
 from kimi_k3.offload.installer.opening import open_checkpoint
@@ -41,17 +43,28 @@ def small(monkeypatch):
 
 
 @pytest.mark.parametrize(("model", "backbone"), [(None, "int8"), (None, "original"), (K3, "original")])
-def test_a_token_moves_what_a_real_one_would(home, model, backbone):
+def test_a_token_moves_what_a_real_one_would(home, monkeypatch, model, backbone):
+    """Beside so fast a memory, the disk sets the floor."""
+    monkeypatch.setattr(rates, "disk_rate", lambda _: 1e12)
+    monkeypatch.setattr(rates, "memory_rate", lambda _: 1e18)
     result = bench.bench(model, layers=5, tokens=3, backbone=backbone, expert_cache=0, read_ahead=False, progress=False)
     assert (result.synthetic, result.layers) == (model is None, 5)
     assert result.necessary_disk_bytes_per_token == 4 * 4 * EXPERT_BYTES
     assert result.disk_bytes_per_token == result.necessary_disk_bytes_per_token + 56 * 2
-    assert result.floor_seconds_per_token == max(
-        result.necessary_disk_bytes_per_token / result.disk_bytes_per_second,
-        result.weight_bytes_per_token / result.memory_bytes_per_second,
-    )
-    assert 0 < result.floor_prefill_seconds * result.disk_bytes_per_second <= 4 * (4 * 4 * EXPERT_BYTES + 56 * 2) + 1
+    assert result.floor_seconds_per_token == 4 * 4 * EXPERT_BYTES / 1e12
+    assert 0 < result.floor_prefill_seconds * 1e12 <= 4 * (4 * 4 * EXPERT_BYTES + 56 * 2) + 1
     assert not [path for path in home.rglob("*") if path.is_file()]
+
+
+def test_a_slow_memory_sets_the_floor_by_every_weight_that_a_token_meets(monkeypatch):
+    monkeypatch.setattr(rates, "disk_rate", lambda _: 1e12)
+    monkeypatch.setattr(rates, "memory_rate", lambda _: 1000.0)
+    result = bench.bench(K3, tokens=2, backbone="original", progress=False)
+    tensors = {name: array for name, array in all_tensors(K3).items() if name.startswith("language_model.")}
+    backbone = sum(array.nbytes for name, array in tensors.items() if not re.search(r"\.experts\.|embed_tokens", name))
+    a_log = tensors["language_model.model.layers.0.self_attn.A_log"]
+    padding = 6 * a_log[open_checkpoint(K3).config.kda.heads :].nbytes  # which is never read
+    assert result.floor_seconds_per_token == (backbone - padding + 8 * 4 * EXPERT_BYTES) / 1000
 
 
 @pytest.mark.parametrize("backbone", ["int8", "mxfp4"])
@@ -160,12 +173,24 @@ def small_products(monkeypatch):
         monkeypatch.setattr(matmul_bench, name, value)
 
 
-def test_the_product_benchmark_covers_each_format(small_products):
-    assert [result.format for result in matmul_bench.bench_matmul(library.instruction_sets()[0])] == [
-        "int8",
-        "bf16",
-        "mxfp4",
-    ]
+def test_the_product_benchmark_gives_the_rates_of_the_products_that_it_ran(monkeypatch, small_products):
+    """With a clock by which an exact product takes 2 s, an approximate one 1 s, and the yardstick 8 s."""
+    multiplied = []
+
+    def race(exact, approximate, yardstick):
+        (x, matrix), (rounded, _) = exact.args, approximate.args
+        assert (x.dtype, rounded.dtype, exact().shape) == (jnp.float32, jnp.bfloat16, (len(x), matrix.shape[0]))
+        multiplied.append((type(matrix), len(x), *matrix.shape))
+        return [2.0, 1.0, 8.0]
+
+    monkeypatch.setattr(matmul_bench, "_race", race)
+    results = matmul_bench.bench_matmul(choose_backend("cpu"))
+    formats = [("int8", Int8, 64 + 4), ("bf16", Dense, 64 * 2), ("mxfp4", MXFP4, 32 + 2)]  # with the bytes of a row
+    for result, (name, kind, row_bytes) in zip(results, formats, strict=True):
+        one, many = multiplied.pop(0), multiplied.pop(0)
+        assert (one, many) == ((kind, 1, (1 << 16) // row_bytes, 64), (kind, 256, 32, 64))
+        flops = 2 * 256 * 32 * 64
+        assert result == matmul_bench.MatmulResult(name, one[2] * row_bytes / 2, 4.0, flops / 2, 4.0, 8.0, flops)
 
 
 @pytest.mark.slow
@@ -184,17 +209,24 @@ def test_one_command_gives_every_row_with_a_profile(monkeypatch, small_products)
 
 
 @pytest.mark.slow
-def test_gradients_read_twice_the_bytes_and_are_projected(monkeypatch):
+def test_gradients_read_the_experts_twice_and_are_projected(monkeypatch):
     config = open_checkpoint(K3).config
+    five_layers = synthetic.first_layers(config, 5)
     monkeypatch.setattr("kimi_k3.experiments.bench.gradients.K3", config)
-    monkeypatch.setattr("kimi_k3.experiments.bench.gradients.SLICE", synthetic.first_layers(config, 5))
+    monkeypatch.setattr("kimi_k3.experiments.bench.gradients.SLICE", five_layers)
+    monkeypatch.setattr(rates, "disk_rate", lambda _: 1.0)
     costs = json.loads(kimi("bench", "--gradients", 40, "--expert_cache", 0, "--json").out)["costs"]
-    assert costs["forward"]["disk_bytes"] == costs["capture"]["disk_bytes"] < costs["gradients"]["disk_bytes"]
-    assert (
-        costs["gradients"]["projected_bytes"]
-        == 2 * costs["forward"]["projected_bytes"]
-        > 2 * costs["forward"]["disk_bytes"]
-    )
+    forward, gradients = costs["forward"], costs["gradients"]
+    assert costs["capture"]["disk_bytes"] == forward["disk_bytes"]
+    # The backbone stays in memory between the two passes, and each reads the experts.
+    backbone = sum(block.nbytes for block in synthetic.Pool(five_layers, "int8").checkpoint.index.backbone)
+    experts = gradients["disk_bytes"] - forward["disk_bytes"]
+    embedding = forward["disk_bytes"] - backbone - experts
+    assert 0 < embedding <= 40 * 56 * 2
+
+    whole = quiet(backbone="int8", expert_cache=0).logits(ids("prompt150")[:40]).stats.disk_bytes
+    assert forward["projected_bytes"] == pytest.approx(whole, rel=0.1)
+    assert gradients["projected_seconds"] == 2 * forward["projected_seconds"] == 2 * forward["projected_bytes"]
 
 
 def test_passes_that_would_read_the_disk_and_unknown_ones_are_refused():
