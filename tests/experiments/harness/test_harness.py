@@ -47,9 +47,11 @@ def test_shared_contexts_in_one_sweep_or_in_waves(monkeypatch, waves):
     model, long = quiet(), ids("prompt150")
     endings = [[5], [9], [5, 6, 7], [5, 6, 8], ids().tolist()]
     pairs = [Pair(np.array([*long[:stop], *ending]), stop) for stop in (1, 40, 150) for ending in endings]
+    sweep = Likelihoods(model.runtime, [model.runtime.spec], pairs)
     if waves == "many":
-        monkeypatch.setattr(likelihood, "plan_one_use", with_room_for(9))
-    (sweep := Likelihoods(model.runtime, [model.runtime.spec], pairs)).run()
+        longest_path = max(sum(map(sweep._size, branch.lineage())) for branch in grow(pairs))
+        monkeypatch.setattr(likelihood, "plan_one_use", with_room_for(longest_path))
+    sweep.run()
     assert (model.runtime.runner.traffic.passes == 1) == (waves == "one")
     assert sum(branch.stop - branch.start for branch in grow(pairs)) <= 150 + 3 * (2 + 36)
     logprobs, greedy = zip(*(direct(model, *pair) for pair in pairs), strict=True)

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from tiny import with_room_for
+from tiny import one_item_a_wave
 
 from kimi_k3.experiments import score_tasks, write_report
 from kimi_k3.experiments.harness import likelihood, template
@@ -91,11 +91,11 @@ def test_arms_resume_are_added_and_score_as_they_do_alone(tasks, tmp_path, monke
             raise KeyboardInterrupt
         run_wave(self, wave, arms, ending)
 
-    monkeypatch.setattr(likelihood, "plan_one_use", with_room_for(6))
     monkeypatch.setattr(likelihood.Likelihoods, "_run_wave", interrupted)
-    with pytest.raises(KeyboardInterrupt):
+    with one_item_a_wave():
+        with pytest.raises(KeyboardInterrupt):
+            run("resumed", ["k=1"])
         run("resumed", ["k=1"])
-    run("resumed", ["k=1"])
     assert waves[3] == waves[2]
     resumed = run("resumed")
     assert (
