@@ -94,7 +94,14 @@ def stage(function: Any, *outlines: Any) -> Staged:
         return result
 
     closed = jax.make_jaxpr(call)(*outlines)  # a new function, since JAX would remember `function`
-    return Staged(closed.jaxpr, closed.consts)
+    if any(map(trace_of, closed.consts)) or all(isinstance(array, jax.Array) for array in closed.consts):
+        return Staged(closed.jaxpr, closed.consts)
+    # JAX converts a float64 or int64 array of NumPy's once, and reuses that for as long as any program holds it. It
+    # would miss what a user has since written into the array. So we keep a second trace, which holds only views.
+    views = [array if isinstance(array, jax.Array) else np.asarray(array)[...] for array in closed.consts]
+    jaxpr = closed.jaxpr
+    again = jax.make_jaxpr(lambda *arguments: run_jaxpr(jaxpr, views, *arguments))(*closed.in_avals)
+    return Staged(again.jaxpr, again.consts)
 
 
 def are_equal(first: Sequence[Hashes], second: Sequence[Hashes]) -> bool:
