@@ -69,7 +69,7 @@ def open_talk(args: Namespace, command_bytes: int = 0) -> Iterator[Talk]:
     if args.preload:
         model.preload(rank_experts(args.preload, model.config))
     folder = args.save_state and user_path(args.save_state)
-    is_loaded = folder and args.load_state and folder.resolve() == user_path(args.load_state).resolve()
+    is_loaded = bool(folder and args.load_state and folder.resolve() == user_path(args.load_state).resolve())
     hosts = model.runtime.settings.hosts
     with contextlib.ExitStack() as stack:
         if folder:
