@@ -97,7 +97,7 @@ def capture(
             planned = study.plan(arms, [_Values(selection, chosen)], disk_rate)
             return replace(planned, text=f"{planned.text}\nIt would write {size}.")
         study.runtime.terminal.say(f"Capturing {size}, in {counted(len(store.shards), 'shard')}.")
-        sweep = Sweep(study.runtime.runner, study.documents, arms, [_Values(selection, chosen)])
+        sweep = Sweep(study.runtime, study.documents, arms, [_Values(selection, chosen)])
         described = {key: {"dtype": dtype.name, "shape": shape} for key, (dtype, shape) in selection.forms.items()}
         digest = hashlib.sha256(np.concatenate([counts, *chosen]).astype("<i8").tobytes()).hexdigest()
         with study.claim(arms, sites=described, positions=digest, reductions=selection.digest()):

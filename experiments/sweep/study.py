@@ -45,6 +45,7 @@ from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.hardware import hardware
 from kimi_k3.offload.machine.progress import Terminal
+from kimi_k3.offload.memory.demand import Demand
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.router import Policy
 
@@ -117,7 +118,7 @@ class Study:
     @contextlib.contextmanager
     def sweep(self, arms: list[Arm], collectors: list[Collector], **options: Any) -> Iterator[None]:
         """Run the sweep or what is left of it, and hold the folder while the caller writes the results."""
-        sweep = Sweep(self.runtime.runner, self.documents, self.as_stored(arms), collectors)
+        sweep = Sweep(self.runtime, self.documents, self.as_stored(arms), collectors)
         with self.claim(sweep.arms, **options):
             for described, arm in zip(self.summary["arms"], sweep.arms, strict=True):
                 described["terms"] = arm.terms or None
@@ -133,8 +134,8 @@ class Study:
     ) -> Result:
         """What `out` has finished of the same documents and arms is not counted. `later` prices what follows."""
         rate = parse_disk_rate(disk_rate)
-        self.runtime.planner.reserved["the headers"] = self._header_bytes
-        sweep = Sweep(self.runtime.runner, self.documents, self.as_stored(arms), collectors)
+        self.runtime.make_room_for(Demand(host_bytes=self._header_bytes))
+        sweep = Sweep(self.runtime, self.documents, self.as_stored(arms), collectors)
         fixed, pending = self._as_begun(self._fixed(sweep.arms)), np.ones((len(arms), len(self.documents)), bool)
         if self._header_bytes:  # an outline has no weights to know the model by
             del fixed["model"]

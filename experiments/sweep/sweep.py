@@ -18,9 +18,9 @@ from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
 from kimi_k3.experiments.sweep.sharing import Owners, Sharing, course_of, find_owners
 from kimi_k3.experiments.sweep.waves import Wave, Waves
+from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.runner import batch
 from kimi_k3.offload.runner.captures import Captures
-from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.states import ScratchStates
 from kimi_k3.sites import Lengths
 from kimi_k3.symbolic.inputs import Inputs
@@ -32,14 +32,17 @@ AfterLayer = Callable[[int, Tables, dict[batch.Chunk, Captures]], None]
 class Sweep:
     """Making one plans its memory, and so refuses what cannot fit. The first arm is the baseline."""
 
-    def __init__(self, runner: Runner, documents: list[Document], arms: list[Arm], collectors: list[Collector]) -> None:
+    def __init__(
+        self, runtime: Runtime, documents: list[Document], arms: list[Arm], collectors: list[Collector]
+    ) -> None:
+        runner = runtime.runner
         self.runner, self.documents, self.arms, self.collectors = runner, documents, arms, collectors
         _require_suited(runner.config, arms, documents)
         sites = frozenset[str]().union(*(collector.sites for collector in collectors))
         self._sites = sites.union(streams.saved_sites(sites))
         self._rows, self._parallel = runner.settings.chunk_rows, runner.settings.parallel
         self._courses = [course_of(arm, runner.config) for arm in arms]
-        self.waves = Waves(runner.planner, documents, arms, collectors)
+        self.waves = Waves(runtime.index, runtime.machine, runtime.standing, documents, arms, collectors)
 
     @property
     def last_layer(self) -> int | None:

@@ -6,12 +6,12 @@ import pytest
 from command import kimi
 from safetensors.numpy import load_file
 from studies import corpus
-from tiny import K3, close, expected, ids, quiet
+from tiny import K3, close, expected, ids, one_item_a_wave, quiet
 
 from kimi_k3 import Capture, Edit, K3Error
 from kimi_k3.experiments import capture
 from kimi_k3.experiments.activations import shards
-from kimi_k3.experiments.sweep import resuming, waves
+from kimi_k3.experiments.sweep import resuming
 
 DOCUMENTS = [ids(), ids("prompt150"), ids("prompt5")]
 
@@ -48,15 +48,14 @@ def test_a_run_that_failed_resumes_in_other_waves_to_the_same_bytes(tmp_path, mo
     close(rows_of(whole.out, "mla_pattern@3")[0][:37], alone["mla_pattern@3"], 1e-6)
     np.testing.assert_array_equal(rows_of(whole.out, "mlp_out@4")[0][:37], alone["mlp_out@4"])
 
-    plan, add_part = waves.plan_one_use, shards.ShardStore.add_part
+    add_part = shards.ShardStore.add_part
 
     def fail(self, name, layer, first_document, table):
         if (layer, first_document) == (4, 1):
             raise KeyboardInterrupt
         add_part(self, name, layer, first_document, table)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(waves, "plan_one_use", lambda needs, *_: plan(needs, needs.minimum_bytes))
+    with monkeypatch.context() as patch, one_item_a_wave(), pytest.raises(KeyboardInterrupt):
         patch.setattr(resuming, "SAVE_SECONDS", 0)
         patch.setattr(shards.ShardStore, "add_part", fail)
         capture(K3, path, out=out, **options)

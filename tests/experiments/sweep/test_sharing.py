@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -15,6 +14,7 @@ from tiny import K3, ids
 from kimi_k3 import K3Error, TopK
 from kimi_k3.experiments import ablate
 from kimi_k3.experiments.sweep import resuming, sharing, sweep, waves
+from kimi_k3.offload.memory.demand import Demand
 from kimi_k3.offload.runner import loop
 
 ARMS = ["k@7=2", "k@3=6", "k@3=6,zero=attn_out@6", "quantize=head:int4", "quantize=kda:int4@4", "k=4,share@8=0.5"]
@@ -33,14 +33,13 @@ def results(result):
 
 def only_room_for(monkeypatch, chunks):
     """So many chunks of one arm each."""
-    plan, needs = waves.Waves._plan, waves.Waves.needs
+    demand_of_load = waves.Waves._demand_of_load
 
-    def limited(self, arms, longest):
-        if longest * len(arms) > chunks:
-            raise K3Error("too small")
-        return replace(plan(self, arms, longest), needs=needs(self, arms, longest), chunks_per_pass=chunks // len(arms))
+    def limited(self, arms, load):
+        is_too_much = load * len(waves.with_baseline(arms)) > chunks
+        return demand_of_load(self, arms, load) + Demand(state_bytes=is_too_much << 60)
 
-    monkeypatch.setattr(waves.Waves, "_plan", limited)
+    monkeypatch.setattr(waves.Waves, "_demand_of_load", limited)
 
 
 def test_owners():
