@@ -101,8 +101,7 @@ def capture(
         described = {key: {"dtype": dtype.name, "shape": shape} for key, (dtype, shape) in selection.forms.items()}
         digest = hashlib.sha256(np.concatenate([counts, *chosen]).astype("<i8").tobytes()).hexdigest()
         with study.claim(arms, sites=described, positions=digest, reductions=selection.digest()):
-            if settings.hosts.index == 0:
-                store.begin()
+            settings.hosts.on_first(store.begin)
             study.run(sweep)
             return study.conclude(lambda: _conclude(study, store, chosen))
 

@@ -38,7 +38,7 @@ class ResumableRun:
     def __init__(self, sweep: Sweep, store: Store) -> None:
         self._sweep, self._store, self._runner, self._hosts = sweep, store, sweep.runner, sweep.runner.settings.hosts
         self._ranks = [self._hosts.count, len(self._runner.settings.devices)]
-        self.progress: dict[str, Any] = self._hosts.tell(self._hosts.index == 0 and self._read_progress())[0]
+        self.progress: dict[str, Any] = self._hosts.from_first(self._read_progress)
         self.pending = np.ones((len(sweep.arms), len(sweep.documents)), bool)
         for first, stop, arms in self.progress["done"]:
             self.pending[arms, first:stop] = False
@@ -74,9 +74,12 @@ class ResumableRun:
         if waves:
             rest[waves[0].arms, first:stop] = False
         waves += sweep.waves.cover(rest)
-        if hosts.index == 0:
-            begun = [*progress["arms"][:1], first]
-            self._store.keep_parts(lambda p: self._is_done(p) or ([p.arm, p.document] == begun and p.layer < layer))
+        begun = [*progress["arms"][:1], first]
+
+        def is_kept(part: PartPlace) -> bool:
+            return self._is_done(part) or ([part.arm, part.document] == begun and part.layer < layer)
+
+        hosts.on_first(lambda: self._store.keep_parts(is_kept))
         if layer or not self.pending.all():
             say(self._resuming(layer))
         if not waves:
@@ -152,11 +155,9 @@ class ResumableRun:
             totals = progress.setdefault(key, {})
             totals |= {drive: totals.get(drive, 0) + amount for drive, amount in getattr(traffic, key).items()}
         traffic.reset()
-        if hosts.index and progress["layer"]:
-            self._store.save_streams(hosts.index, name, arrays)
-        hosts.wait()
-        if hosts.index == 0:
-            self._store.saves.save(progress, arrays)
-        hosts.wait()
+        hosts.others_then_first(
+            lambda: self._store.save_streams(hosts.index, name, arrays) if progress["layer"] else None,
+            lambda: self._store.saves.save(progress, arrays),
+        )
         self._store.drop_streams(hosts.index, but=name)
         self._saved_at = time.monotonic()

@@ -161,10 +161,11 @@ class Study:
         settings, fixed = self.runtime.settings, self._fixed(arms) | options
         facts = {name: [value] for name, value in fixed.items() if name != "model"}
         settings.hosts.agree({"the arms' names": [arm.name for arm in arms]} | facts)
-        with self.store.claim(self._as_begun(fixed)) if settings.hosts.index == 0 else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            settings.hosts.on_first(lambda: stack.enter_context(self.store.claim(self._as_begun(fixed))))
             has_them = self._origin is None and (self.store.out / stored.FILE).exists()
-            if settings.hosts.index == 0 and self.documents and not has_them:
-                stored.write_documents(self.store.out, self.documents, self._origin)
+            if self.documents and not has_them:
+                settings.hosts.on_first(lambda: stored.write_documents(self.store.out, self.documents, self._origin))
             folder = str(self.checkpoint.folder)
             self.summary = {
                 "model": {"name": self._model_name, "folder": folder, "fingerprint": fixed["model"]},
@@ -216,7 +217,7 @@ class Study:
 
     def conclude(self, write: Callable[[], Result]) -> Result:
         """The first process writes the results. The others get its summary and its text."""
-        result = write() if self._hosts.index == 0 else None
+        result = self._hosts.on_first(write)
         summary, text = self.tell(result and [result.summary, result.text])
         return result or Result(self.store.out, summary, {}, text)
 
