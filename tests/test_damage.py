@@ -138,7 +138,7 @@ def test_an_unfinished_sweep(tmp_path, caplog, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(store.Store, "add_part", interrupt)
         use()
-    patterns = ["progress/positions*", "progress/usage*", "**/arrays/d/*", "**/record/*", "settings.json"]
+    patterns = ["progress/positions*", "progress/usage*", "**/arrays/**/d/*", "**/record/*", "settings.json"]
     found = outcomes(out, patterns, use, caplog)
     assert [found[pattern] for pattern in patterns[:3]] == [{"same"}] * 3
     shutil.rmtree(out)

@@ -1,65 +1,51 @@
-"""A list of arrays in orbax's layout, written and read by tensorstore, one after another.
+"""A list of arrays as an orbax checkpoint, written and read a few at a time."""
 
-Orbax works on all arrays at once. When one fails, as on a full disk, it closes its event loop under the others, and
-each prints a traceback.
-"""
-
-import json
+import logging
 import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import jax
 from numpy.typing import NDArray
 
-COMMIT_BYTES = 1 << 25  # arrays are committed together up to this size, since each commit rewrites the store's index
-COMPRESSOR = {"id": "zstd", "level": 1}
-DICT_KEY, LIST_KEY = 2, 1  # orbax's numbers for them
+from kimi_k3.errors import K3Error
 
 
 def write_arrays(folder: Path, arrays: Sequence[Any]) -> None:
-    """Nothing is synced. A failure of the disk is an OSError."""
-    import tensorstore  # slow to import
+    """The caller syncs the files. A failure of the disk is an OSError."""
+    import orbax.checkpoint as orbax  # slow to import
+    from etils import epath
 
+    from kimi_k3.offload.disk.array_handlers import writing_registry
+
+    if jax.process_index() != 0:  # orbax would write no array, and report nothing
+        raise K3Error(f"Only process 0 of `jax.distributed` can save, and this is process {jax.process_index()}.")
     folder.mkdir()
-    with _as_os_error(), plain_path(folder) as path:
-        store = tensorstore.KvStore.open(_store(path) | {"context": {"file_io_sync": False}}).result()
-        transaction = tensorstore.Transaction(atomic=True)
-        pending_bytes = 0
-        for number, array in enumerate(map(np.asarray, arrays)):
-            stored = tensorstore.open(
-                {"driver": "zarr", "metadata": {"compressor": COMPRESSOR}, "store_data_equal_to_fill_value": True},
-                kvstore=_place(store, number),
-                dtype=array.dtype,
-                shape=array.shape,
-                create=True,
-                transaction=transaction,
-            )
-            stored.result().write(array).result()
-            pending_bytes += array.nbytes
-            if pending_bytes >= COMMIT_BYTES:
-                transaction.commit_sync()
-                transaction = tensorstore.Transaction(atomic=True)
-                pending_bytes = 0
-        transaction.commit_sync()
-    tree = {str(("arrays", str(number))): _leaf(number) for number in range(len(arrays))}
-    (folder / "_METADATA").write_text(json.dumps({"tree_metadata": tree, "use_ocdbt": True, "use_zarr3": False}))
+    with _as_os_error(), _quiet_orbax(), plain_path(folder) as path:
+        handler = orbax.PyTreeCheckpointHandler(type_handler_registry=writing_registry())
+        handler.save(epath.Path(path), args=orbax.args.PyTreeSave({"arrays": list(arrays)}))
+        handler.finalize(epath.Path(path))
 
 
 def read_arrays(folder: Path) -> Iterator[NDArray[Any]]:
-    import tensorstore
+    """One at a time. Damage is a ValueError."""
+    import orbax.checkpoint as orbax
+    from etils import epath
 
-    with plain_path(folder) as path:
-        about = json.loads((path / "_METADATA").read_bytes())
-        # Under a path with `[` in it, orbax left only the writer's own store, and no merged one.
-        store = tensorstore.KvStore.open(_store(next(path.glob("ocdbt.process_*"), path))).result()
-        spec = {"driver": "zarr3" if about["use_zarr3"] else "zarr"}
-        for number in range(len(about["tree_metadata"])):
-            yield tensorstore.open(spec, kvstore=_place(store, number), read=True).result().read().result()
+    from kimi_k3.offload.disk.array_handlers import reading_registry
+
+    # The caller's thread may run an event loop already, as in a notebook.
+    with _readable_path(folder) as path, ThreadPoolExecutor(1) as reader, _as_value_error():
+        with _quiet_orbax():
+            handler = orbax.PyTreeCheckpointHandler(type_handler_registry=reading_registry())
+            tree = handler.restore(epath.Path(path))
+        for stored in tree["arrays"]:
+            yield reader.submit(stored.read).result()
 
 
 @contextmanager
@@ -73,18 +59,47 @@ def plain_path(folder: Path) -> Iterator[Path]:
         yield link
 
 
-def _store(folder: Path) -> dict[str, Any]:
-    return {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}
+@contextmanager
+def _readable_path(folder: Path) -> Iterator[Path]:
+    """Under a path with `[` in it, orbax did not finish the first release's saves, and it cannot open them.
+
+    Their arrays are all in the writer's own store. Links to it stand in for the merged store that is missing.
+    """
+    writers_store = folder.absolute() / "ocdbt.process_0"
+    if (folder / "manifest.ocdbt").exists() or not writers_store.exists():
+        with plain_path(folder) as path:
+            yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for entry in [*writers_store.iterdir(), folder.absolute() / "_METADATA"]:
+            Path(scratch, entry.name).symlink_to(entry)
+        yield Path(scratch)
 
 
-def _place(store: Any, number: int) -> Any:
-    """As a spec, since `open` of an older tensorstore takes no open store."""
-    return (store / f"arrays.{number}/").spec(retain_context=True)
+@contextmanager
+def _quiet_orbax() -> Iterator[None]:
+    """Orbax logs a failure with its traceback, as well as raising it, and warns of any handler that is not its own."""
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return "orbax" not in Path(record.pathname).parts
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(is_from_elsewhere)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_from_elsewhere)
 
 
-def _leaf(number: int) -> dict[str, Any]:
-    keys = [{"key": "arrays", "key_type": DICT_KEY}, {"key": str(number), "key_type": LIST_KEY}]
-    return {"key_metadata": keys, "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": False}}
+@contextmanager
+def _as_value_error() -> Iterator[None]:
+    """Orbax does not check what it reads, so damage can raise anything."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(str(error) or type(error).__name__) from error
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A folder of orbax checkpoints that holds only the latest: a JSON record, and a list of arrays."""
+"""A folder of saves that holds only the latest: a JSON record, and an orbax checkpoint of a list of arrays."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.offload.disk.array_store import read_arrays, write_arrays
 from kimi_k3.offload.disk.writing import make_private, sync_path, write_failure
 
-LIBRARY_BYTES = 200_000_000  # tensorstore at work
+LIBRARY_BYTES = 200_000_000  # orbax and tensorstore at work
 CHECKSUMS = "checksums"  # a key that is added to the record. The first release's saves lack it
 STAGING = "kimi-k3-staging"
 RECORD = Path("record", "metadata")
