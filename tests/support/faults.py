@@ -155,7 +155,7 @@ def trial(job, folder, mode, at):
 
     if mode == "kill":
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["kimi_k3.app.main", "tensorstore"])
+        context.set_forkserver_preload(["kimi_k3.app.main", "orbax.checkpoint"])
         (child := context.Process(target=run, args=(job, folder, mode, at))).start()
         child.join()
         assert child.exitcode in (0, -signal.SIGKILL)

@@ -111,7 +111,7 @@ def test_orbax_restores_a_saves_arrays_however_many_commits_they_took(state, mon
     import jax.numpy as jnp
     import orbax.checkpoint as orbax
 
-    monkeypatch.setattr("kimi_k3.offload.disk.array_store.COMMIT_BYTES", 100)
+    monkeypatch.setattr("kimi_k3.offload.disk.array_handlers.BATCH_BYTES", 100)
     arrays = [ids(), np.zeros((3, 2), np.float32), jnp.arange(90, dtype="bfloat16"), np.array([-0.0]), np.array(7)]
     Saves(state, 1).save({}, arrays)
     restored = orbax.PyTreeCheckpointer().restore(state / "1" / "arrays")["arrays"]
