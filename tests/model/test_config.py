@@ -1,5 +1,7 @@
-import contextlib
 import json
+import subprocess
+import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from tiny import K3
 
 from kimi_k3 import Config, K3Error
+from kimi_k3.config import VisionConfig
 from kimi_k3.experiments.bench import synthetic
 
 RAW = json.loads((K3 / "config.json").read_text())
@@ -33,6 +36,13 @@ def test_the_release_is_the_model_that_bench_runs(reference):
         (with_text(num_experts_per_token=33), "exceeds num_experts"),
         (with_text(num_hidden_layers=10**9), "limit"),
         (with_text(mla_use_nope=False), "rotary"),
+        (with_text(hidden_size=True), r"^config\.json: hidden_size must be a positive integer, not True\.$"),
+        (with_text(rms_norm_eps=float("nan")), "rms_norm_eps must be a number, not nan"),
+        (with_text(eos_token_id=[1, "2"]), r"eos_token_id must be integers, not \[1, '2'\]"),
+        (with_text(linear_attn_config=[]), r"linear_attn_config must be an object, not \[\]"),
+        (with_text(linear_attn_config={"num_heads": 1}), "lacks head_dim"),
+        (RAW | {"text_config": 3}, "text_config must be an object, not 3"),
+        ([], r"config\.json must hold an object, not \[\]"),
     ],
 )
 def test_refusals_name_the_cause(raw, message):
@@ -44,12 +54,69 @@ def test_missing_situ_caps():
     assert Config.from_dict(with_text(activation_situ_beta=0, activation_situ_linear_beta=None)).situ_caps == (1, None)
 
 
-scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
+def test_a_limit_that_is_not_used_is_not_checked():
+    assert Config.from_dict(with_text(max_position_embeddings=99, model_max_length=1e30)).max_positions == 99
+    assert Config.from_dict(with_text(max_position_embeddings=None, model_max_length=77)).max_positions == 77
 
 
-@given(
-    st.dictionaries(st.sampled_from(sorted(RAW["text_config"])), scalars | st.lists(scalars, max_size=2), max_size=3)
+def test_a_null_background_is_none_and_an_absent_one_is_k3s():
+    assert VisionConfig.from_dict(RAW, {}).chessboard == (8, 255, 180)
+    assert VisionConfig.from_dict(RAW, {"media_proc_cfg": {"transparent_bg_config": None}}).chessboard is None
+
+
+@pytest.mark.parametrize(
+    ("tower", "media", "message"),
+    [
+        ({"attn_bias": True}, {}, "^config.json: attn_bias must be false, not True"),
+        ({"merge_kernel_size": [2, 3]}, {}, "^config.json: merge_kernel_size must be a square"),
+        ({"vt_num_attention_heads": 7}, {}, "^config.json: vt_num_attention_heads must be a divisor"),
+        ({}, {"image_std": [1, 0, 1]}, "^preprocessor_config.json: image_std must be three numbers above 0"),
+        ({}, {"transparent_bg_config": {"pattern": "x"}}, "^preprocessor_config.json: pattern must be chessboard"),
+    ],
 )
-def test_any_value_gives_a_config_or_a_clear_error(changes):
-    with contextlib.suppress(K3Error):
-        assert isinstance(hash(Config.from_dict(with_text(**changes))), int)
+def test_a_towers_refusals_name_the_file_and_the_field(tower, media, message):
+    with pytest.raises(K3Error, match=message):
+        VisionConfig.from_dict(RAW | {"vision_config": RAW["vision_config"] | tower}, {"media_proc_cfg": media})
+
+
+def test_importing_the_config_does_not_wait_for_pydantic():
+    program = "import sys; from kimi_k3 import Config; print('pydantic' in sys.modules)"
+    assert subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True).stdout == "False\n"
+
+
+def outcome(raw):
+    """A config, or the words of its refusal."""
+    try:
+        return Config.from_dict(raw)
+    except K3Error as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("key", RAW["text_config"])
+def test_a_null_counts_as_absent(key):
+    without = {name: value for name, value in RAW["text_config"].items() if name != key}
+    assert outcome(with_text(**{key: None})) == outcome(RAW | {"text_config": without})
+
+
+SIZES = {"hidden_size": "width", "vocab_size": "vocabulary", "intermediate_size": "dense_inner_size"}
+scalars = st.booleans() | st.integers() | st.integers(-1, 99) | st.floats() | st.text(max_size=3)
+values = scalars | st.lists(scalars, max_size=2)
+
+
+@given(st.sampled_from(list(SIZES)), values)
+def test_a_size_is_taken_exactly_if_it_is_a_positive_integer(key, value):
+    if type(value) is int and 0 < value < 2**31:
+        wanted = replace(Config.from_dict(RAW), **{SIZES[key]: value})
+    else:
+        wanted = f"config.json: {key} must be a positive integer, not {value!r:.80}."
+    assert outcome(with_text(**{key: value})) == wanted
+
+
+@pytest.mark.parametrize("key", RAW["text_config"])
+@given(values)
+def test_any_value_gives_a_hashable_config_or_an_error_that_names_its_field(key, value):
+    found = outcome(with_text(**{key: value}))
+    if isinstance(found, str):
+        assert key in found or (key == "num_experts" and "equal groups" in found)
+    else:
+        assert found in {Config.from_dict(with_text(**{key: value}))}

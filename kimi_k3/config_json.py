@@ -1,0 +1,266 @@
+"""The fields of `config.json` and `preprocessor_config.json` that are read, under the files' own names."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    model_validator,
+)
+
+from kimi_k3.errors import K3Error
+
+MODEL_TYPES = ("kimi_k3", "kimi_linear")
+MAX_LAYERS = 4096
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _require_false(flag: bool) -> bool:
+    if flag:
+        raise ValueError
+    return flag
+
+
+def _require_square(sides: list[int]) -> list[int]:
+    if len(set(sides)) > 1 or any(side <= 0 for side in sides):
+        raise ValueError
+    return sides
+
+
+def _expecting(words: str, **limits: Any) -> Any:
+    """A refusal says that the field "must be" these words."""
+    return Field(description=words, **limits)
+
+
+Size = Annotated[int, _expecting("a positive integer", gt=0, lt=2**31)]
+Count = Annotated[int, _expecting("an integer of 0 or more", ge=0, lt=2**31)]
+Number = Annotated[float, _expecting("a number", gt=-1e38, lt=1e38, allow_inf_nan=False)]
+Flag = Annotated[bool, _expecting("true or false")]
+Off = Annotated[bool, AfterValidator(_require_false), _expecting("false")]
+Integers = Annotated[list[int], BeforeValidator(_as_list), _expecting("integers")]
+Square = Annotated[list[int], BeforeValidator(_as_list), AfterValidator(_require_square), _expecting("a square")]
+Mean = Annotated[float, Field(gt=-1e6, lt=1e6, allow_inf_nan=False)]
+Deviation = Annotated[float, Field(gt=1e-6, lt=1e6, allow_inf_nan=False)]
+
+
+class Section(BaseModel):
+    """A JSON object. No value is converted, other keys are passed over, and a null counts as absent."""
+
+    model_config = ConfigDict(strict=True, frozen=True, defer_build=True, protected_namespaces=())
+    FILE: ClassVar[str] = "config.json"
+
+    @classmethod
+    def read(cls, raw: Any) -> Self:
+        """From a whole parsed file."""
+        if not isinstance(raw, Mapping):
+            raise K3Error(f"{cls.FILE} must hold an object, not {raw!r:.80}.")
+        return cls.model_validate(raw)
+
+    @classmethod
+    def fields_given(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in raw.items() if value is not None}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _name_the_fault(cls, raw: Any, validate: ValidatorFunctionWrapHandler) -> Self:
+        if not isinstance(raw, Mapping):
+            raise ValueError  # which the enclosing section words, since it knows the key
+        given = cls.fields_given(raw)
+        try:
+            return validate(given)
+        except ValidationError as error:
+            key = str(error.errors()[0]["loc"][0])
+            if key not in given:
+                raise K3Error(f"{cls.FILE} lacks {key}.") from error
+            expected = cls.model_fields[key].description or "an object"
+            raise K3Error(f"{cls.FILE}: {key} must be {expected}, not {given[key]!r:.80}.") from error
+
+
+class LinearAttention(Section):
+    kda_layers: Integers = []  # numbered from 1
+    num_heads: Size
+    head_dim: Size
+    short_conv_kernel_size: Size
+    gate_lower_bound: Annotated[Number | None, _expecting("a number")] = None
+    use_full_rank_gate: Flag = False
+
+
+class Text(Section):
+    """K3's `text_config`, or all of Kimi-Linear's file."""
+
+    mla_use_nope: Flag = True
+    linear_attn_config: LinearAttention
+    num_hidden_layers: Size
+    hidden_size: Size
+    vocab_size: Size
+    max_position_embeddings: Count = 0
+    model_max_length: Size = 1 << 20
+    rms_norm_eps: Number = 1e-6
+    attn_res_block_size: Count = 0
+    eos_token_id: Integers = []
+
+    intermediate_size: Size
+    hidden_act: Annotated[Literal["silu", "situ"], _expecting("silu or situ")] = "silu"
+    activation_situ_beta: Number = 0.0
+    activation_situ_linear_beta: Number = 0.0
+
+    num_attention_heads: Size
+    q_lora_rank: Count = 0
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    qk_rope_head_dim: Count = 0
+    v_head_dim: Size
+    mla_use_output_gate: Flag = False
+
+    first_k_dense_replace: Count = 0
+    moe_layer_freq: Size = 1
+    num_experts: Size
+    num_experts_per_token: Size
+    routed_expert_hidden_size: Count = 0
+    latent_moe_use_norm: Flag = False
+    moe_intermediate_size: Size
+    num_shared_experts: Count = 0
+    moe_router_activation_func: Annotated[Literal["sigmoid", "softmax"], _expecting("sigmoid or softmax")] = "sigmoid"
+    moe_renormalize: Flag = True
+    routed_scaling_factor: Number = 1.0
+    num_expert_group: Size = 1
+    topk_group: Size = 1
+
+    @classmethod
+    def fields_given(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
+        given = super().fields_given(raw)
+        if given.get("max_position_embeddings"):
+            given.pop("model_max_length", None)  # which is then unused, and may be 1e30 for "no limit"
+        return given
+
+    @model_validator(mode="after")
+    def _require_a_model_that_runs(self) -> Self:
+        if not self.mla_use_nope:
+            raise K3Error("config.json sets mla_use_nope to false; rotary positions are not supported.")
+        if self.num_hidden_layers > MAX_LAYERS:
+            raise K3Error(f"config.json: num_hidden_layers is {self.num_hidden_layers}; the limit is {MAX_LAYERS}.")
+        experts = self.num_experts
+        top_k = self.num_experts_per_token
+        groups = self.num_expert_group
+        if top_k > experts:
+            raise K3Error(f"config.json: num_experts_per_token ({top_k}) exceeds num_experts ({experts}).")
+        if groups > self.topk_group and (experts % groups or experts < 2 * groups):
+            raise K3Error(
+                f"config.json: {experts} experts do not form {groups} equal groups of two or more (num_expert_group)."
+            )
+        return self
+
+
+class TextFile(Section):
+    """What `config.json` says of the language model."""
+
+    text_config: Text
+    eos_token_id: Integers = []
+
+    @classmethod
+    def fields_given(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
+        text = raw.get("text_config", raw)
+        if isinstance(text, Mapping):
+            _refuse_other_models(raw, text)  # before a field that they lack is named
+        return super().fields_given({**raw, "text_config": text})
+
+
+def _refuse_other_models(outer: Mapping[str, Any], text: Mapping[str, Any]) -> None:
+    if any(section.get("model_type") == "kimi_k31" or section.get("dsa_config") for section in (outer, text)):
+        raise K3Error(
+            "This is Kimi K3.1 (model_type kimi_k31, or a dsa_config), which is not supported: "
+            "run as K3, its sparse attention would be wrong past 2,048 tokens."
+        )
+    model_type = outer.get("model_type")
+    for found in (model_type, text.get("model_type") or model_type):
+        if found not in MODEL_TYPES:
+            raise K3Error(f"config.json has model_type {found!r:.80}; supported are {' and '.join(MODEL_TYPES)}.")
+
+
+class Tower(Section):
+    activation_func: Annotated[Literal["gelu_pytorch_tanh"], _expecting("gelu_pytorch_tanh")] = "gelu_pytorch_tanh"
+    mm_projector_type: Annotated[Literal["patchmergerv2"], _expecting("patchmergerv2")] = "patchmergerv2"
+    norm_type: Annotated[Literal["rmsnorm"], _expecting("rmsnorm")] = "rmsnorm"
+    pos_emb_interpolation_mode: Annotated[Literal["bilinear"], _expecting("bilinear")] = "bilinear"
+    projector_hidden_act: Annotated[Literal["gelu"], _expecting("gelu")] = "gelu"
+    attn_bias: Off = False
+    linear_bias: Off = False
+    patch_embed_proj_bias: Off = False
+
+    vt_num_hidden_layers: Size
+    vt_hidden_size: Size
+    vt_num_attention_heads: Size
+    qkv_hidden_size: Annotated[Size | None, _expecting("a positive integer")] = None
+    vt_intermediate_size: Size
+    init_pos_emb_height: Size
+    init_pos_emb_width: Size
+    patch_size: Size
+    merge_kernel_size: Square = []
+    projector_ln_eps: Number = 1e-5
+
+    @property
+    def attention_width(self) -> int:
+        return self.qkv_hidden_size or self.vt_hidden_size
+
+    @model_validator(mode="after")
+    def _require_whole_heads(self) -> Self:
+        heads = self.vt_num_attention_heads
+        if self.attention_width % (4 * heads):
+            raise K3Error(f"config.json: vt_num_attention_heads must be a divisor of qkv_hidden_size / 4, not {heads}.")
+        return self
+
+
+class VisionFile(Section):
+    """What `config.json` says of the vision tower."""
+
+    vision_config: Tower
+    media_placeholder_token_id: Size
+
+
+class PreprocessorSection(Section):
+    """What the file lacks is as in K3's."""
+
+    FILE: ClassVar[str] = "preprocessor_config.json"
+
+
+class Chessboard(PreprocessorSection):
+    pattern: Annotated[Literal["chessboard"], _expecting("chessboard")] = "chessboard"
+    chessboard_square_size: Size = 8
+    chessboard_white_value: Number = 255.0
+    chessboard_gray_value: Number = 180.0
+    chessboard_square_on_top_left: Flag = True
+
+
+class Media(PreprocessorSection):
+    fixed_output_tokens: Annotated[None, _expecting("null")] = None
+    in_patch_limit: Size = 65_536
+    patch_limit_on_one_side: Size = 512
+    image_mean: Annotated[list[Mean], _expecting("three numbers", min_length=3, max_length=3)] = [0.5] * 3
+    image_std: Annotated[list[Deviation], _expecting("three numbers above 0", min_length=3, max_length=3)] = [0.5] * 3
+    transparent_bg_config: Chessboard | None = None
+    transparent_bg_fill_stage: Annotated[Literal["after_resize"], _expecting("after_resize")] = "after_resize"
+
+    @classmethod
+    def fields_given(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
+        """For the background alone a null differs from absence: it means that there is none."""
+        given = super().fields_given({"transparent_bg_config": {}, **raw})
+        if "transparent_bg_config" not in given:
+            given.pop("transparent_bg_fill_stage", None)
+        return given
+
+
+class PreprocessorFile(PreprocessorSection):
+    media_proc_cfg: Media
+
+    @classmethod
+    def fields_given(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
+        return super().fields_given({"media_proc_cfg": {}, **raw})
