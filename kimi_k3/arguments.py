@@ -1,5 +1,6 @@
 """Checks of what users pass to the public functions, so that a mistake is named where it is made."""
 
+import contextlib
 import errno
 import functools
 import inspect
@@ -8,21 +9,43 @@ import os
 import types
 import typing
 from collections import abc
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+
+from pydantic_core import CoreSchema, SchemaValidator, ValidationError, core_schema
 
 from kimi_k3.errors import K3Error
 
 Function = TypeVar("Function", bound=abc.Callable[..., Any])
 
-WORDS: dict[Any, str] = {int: "an integer", float: "a number", str: "a text", bytes: "bytes", types.NoneType: "None"}
-WORDS |= {os.PathLike: "a path", abc.Callable: "a function", abc.Mapping: "a dict"}
-WORDS |= dict.fromkeys([abc.Sequence, abc.Iterable], "a list")
+WORDS: dict[Any, str] = {
+    bool: "True or False",
+    int: "an integer",
+    float: "a number",
+    str: "a text",
+    bytes: "bytes",
+    types.NoneType: "None",
+    os.PathLike: "a path",
+    abc.Callable: "a function",
+    abc.Mapping: "a dict",
+    abc.Sequence: "a list",
+    abc.Iterable: "a list",
+}
 
 
 def checked(function: Function) -> Function:
-    """Refuse an argument that is not of its annotated kind. NumPy's numbers and whole floats pass as integers."""
+    """Refuse an argument that is not of its annotated kind. NumPy's numbers and whole floats pass as Python's integers.
+
+    Any other argument reaches the function as the same object, and what it holds is not looked at. That rules out
+    pydantic's `validate_call`, which copies lists, wraps generators, and takes no array for a sequence.
+    """
     signature = inspect.signature(function)
+
+    @functools.cache  # made at the first call, so that no import waits for them
+    def checks() -> dict[str, _Check]:
+        annotations = {name: parameter.annotation for name, parameter in signature.parameters.items()}
+        return {name: _check_of(kind) for name, kind in annotations.items() if kind not in (signature.empty, Any)}
 
     @functools.wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
@@ -31,41 +54,76 @@ def checked(function: Function) -> Function:
         except TypeError:
             return function(*args, **keywords)  # for Python's own message
         for name, value in bound.arguments.items():
-            if (parameter := signature.parameters[name]).annotation not in (parameter.empty, Any):
-                bound.arguments[name] = _conform(name, value, parameter.annotation)
+            if check := checks().get(name):
+                bound.arguments[name] = check.apply(name, value)
         return function(*bound.args, **bound.kwargs)
 
     return typing.cast(Function, call)
 
 
-def _conform(name: str, value: Any, annotation: Any) -> Any:
-    if annotation is bool:
-        if isinstance(value, str):  # "no" and "off" would count as true
-            raise K3Error(f"{name} must be True or False, not {value!r:.60}.")
-        return value
-    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    kinds = [typing.get_origin(kind) or kind for kind in (typing.get_args(annotation) if is_union else [annotation])]
-    if (int in kinds or float in kinds) and (number := _number(value)) is not None:
-        if float in kinds or isinstance(number, int):
-            return number
-        if number.is_integer() or (str in kinds and 0 < number < 2**63):  # the second is a size in bytes
-            return int(number)
-    for kind in kinds:
-        is_list = kind in (abc.Sequence, abc.Iterable)
-        if kind not in (int, float) and isinstance(value, abc.Iterable if is_list else kind):
-            return value
-    words = (WORDS[os.PathLike if kind is str and os.PathLike in kinds else kind] for kind in kinds if kind in WORDS)
-    allowed = " or ".join(dict.fromkeys(words)) or f"a {kinds[0].__name__}"
-    raise K3Error(f"{name} must be {allowed}, not {value!r:.60}.")
+@dataclass(frozen=True)
+class _Check:
+    validator: SchemaValidator
+    expected: str
 
-
-def _number(value: Any) -> int | float | None:
-    for convert in (operator.index, float):
+    def apply(self, name: str, value: Any) -> Any:
         try:
-            return None if isinstance(value, str | bytes) else convert(value)
-        except (TypeError, ValueError):
-            continue
-    return None
+            return self.validator.validate_python(value)
+        except ValidationError:
+            raise K3Error(f"{name} must be {self.expected}, not {value!r:.60}.") from None
+
+
+def _check_of(annotation: Any) -> _Check:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    members = typing.get_args(annotation) if is_union else [annotation]
+    kinds = [typing.get_origin(member) or member for member in members]
+    numbers_first = sorted(kinds, key=lambda kind: kind not in (int, float))  # an array of no axes is an Iterable too
+    schema = core_schema.union_schema([_schema_of(kind, kinds) for kind in numbers_first], mode="left_to_right")
+    return _Check(SchemaValidator(schema), _in_words(kinds))
+
+
+def _schema_of(kind: Any, kinds: list[Any]) -> CoreSchema:
+    """For one of the kinds that a parameter allows."""
+    if kinds == [bool]:
+        return core_schema.no_info_plain_validator_function(_flag)
+    if kind is float:
+        return core_schema.no_info_plain_validator_function(_number)
+    if kind is int:
+        convert = _size_in_bytes if str in kinds else _whole_as_integer
+        return core_schema.no_info_before_validator_function(convert, core_schema.int_schema(strict=True))
+    return core_schema.is_instance_schema(abc.Iterable if kind is abc.Sequence else kind)
+
+
+def _in_words(kinds: list[Any]) -> str:
+    if os.PathLike in kinds:
+        kinds = [os.PathLike if kind is str else kind for kind in kinds]
+    words = dict.fromkeys(WORDS[kind] for kind in kinds if kind in WORDS)
+    return " or ".join(words) or f"a {kinds[0].__name__}"
+
+
+def _flag(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError('"no" and "off" would count as true')
+    return value
+
+
+def _number(value: Any) -> int | float:
+    if not isinstance(value, str | bytes):
+        for convert in (operator.index, float):
+            with contextlib.suppress(TypeError, ValueError):
+                return convert(value)
+    raise ValueError("not a number")
+
+
+def _whole_as_integer(value: Any) -> int | float:
+    number = _number(value)
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+def _size_in_bytes(value: Any) -> int | float:
+    """A share of another size need not be whole."""
+    number = _whole_as_integer(value)
+    return int(number) if 0 < number < 2**63 else number
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:

@@ -1,12 +1,14 @@
 """Any argument of a public function may be given a wrong kind of value, and the error names it."""
 
 import inspect
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pytest
 from tiny import K3, quiet
 
 from kimi_k3 import K3Error
+from kimi_k3.arguments import checked
 from kimi_k3.experiments import ablate, routing, verify, warm
 from kimi_k3.offload import download, load, load_tokenizer, load_weights
 
@@ -68,3 +70,30 @@ def test_numpys_numbers_and_whole_floats_are_taken():
     model = quiet(memory=np.float64(20e9 + 0.5), top_k=np.int64(2))
     plain = model.generate([1], max_tokens=3, seed=7, temperature=1)
     assert model.generate([1], max_tokens=3.0, seed=np.uint8(7), temperature=np.float32(1)).token_ids == plain.token_ids
+
+
+@checked
+def received(items: int | Sequence[int] | Mapping[str, int] = 0, rows: Iterable[int] = (), size: str | int = 0):
+    return items, rows, size
+
+
+@pytest.mark.parametrize("value", [[1, 2], (1,), range(3), np.arange(3), {"a": 1}, ["not looked at"]])
+def test_a_collection_arrives_as_the_same_object(value):
+    assert received(value)[0] is value
+
+
+def test_a_generator_is_not_started():
+    rows = (row for row in range(3))
+    assert received(rows=rows)[1] is rows
+    assert list(rows) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("value", [np.int8(3), 3.0, np.float32(3), np.array(3)])
+def test_a_whole_number_arrives_as_pythons_integer(value):
+    assert repr(received(value)[0]) == "3"
+
+
+def test_only_a_size_in_bytes_is_rounded_down():
+    assert repr(received(size=2.5)[2]) == "2"
+    with pytest.raises(K3Error, match=r"^items must be an integer or a list or a dict, not 2\.5\.$"):
+        received(2.5)
