@@ -1,8 +1,11 @@
-"""What differs between the versions of JAX that are supported."""
+"""What differs between the versions of JAX that are supported, and the hooks into its private parts.
+
+Each private name is looked up by `_private`, so a version that has changed one is refused by name.
+"""
 
 import functools
+import importlib
 import inspect
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -13,7 +16,31 @@ import jax.extend
 import numpy as np
 from numpy.typing import NDArray
 
+from kimi_k3.errors import K3Error
+
 CALLS = "jit pjit closed_call core_call remat2 checkpoint custom_jvp_call custom_vjp_call custom_vjp_call_jaxpr"
+FIRST_TO_HOIST_CONSTANTS = (0, 10, 1)
+
+
+class JaxChanged(K3Error):
+    """A private part of JAX that is not as it was."""
+
+    def __init__(self, problem: str) -> None:
+        cure = "Upgrade kimi-k3-jax, or install an earlier jax."
+        super().__init__(f"kimi-k3-jax cannot run on jax {jax.__version__}: {problem}. {cure}")
+
+
+def _private(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise JaxChanged(f"{module}.{name} is gone") from error
+
+
+def _require_call(module: str, caller: str, hook: str) -> None:
+    """Replacing a function that JAX still has, but no longer calls, would do nothing."""
+    if hook not in inspect.unwrap(_private(module, caller)).__code__.co_names:
+        raise JaxChanged(f"{module}.{caller} no longer calls {hook}")
 
 
 def allow_float64(allowed: bool) -> AbstractContextManager[Any]:
@@ -23,18 +50,17 @@ def allow_float64(allowed: bool) -> AbstractContextManager[Any]:
 
 def embedding_constants() -> AbstractContextManager[Any]:
     """Keep arrays in a program's text. Newer versions make those over 1 kB arguments, whose values it lacks."""
-    from jax._src import config
-
-    limit = getattr(config, "embedded_constants_max_bytes", None)
-    return nullcontext() if limit is None else limit(2**62)
+    if jax.__version_info__ < FIRST_TO_HOIST_CONSTANTS:
+        return nullcontext()
+    limit = _private("jax._src.config", "embedded_constants_max_bytes")
+    return limit(2**62)
 
 
 def put_like(values: Any, like: jax.Array) -> jax.Array:
     """`jax.device_put` to where `like` is, without the checks that take most of its time. It is not committed there."""
-    from jax._src.interpreters import pxla
-
+    put = _private("jax._src.interpreters.pxla", "batched_device_put")
     outline = jax.core.ShapedArray(values.shape, values.dtype)
-    return pxla.batched_device_put(outline, like.sharding, [values], list(like.devices()), committed=False)
+    return put(outline, like.sharding, [values], list(like.devices()), committed=False)
 
 
 def run_jaxpr(jaxpr: Any, constants: Any, *arguments: Any) -> list[Any]:
@@ -47,7 +73,11 @@ def is_literal(variable: Any) -> bool:
 
 def trace_of(array: Any) -> Any:
     """The trace that a tracer belongs to, or None. JAX has no public way to ask."""
-    return array._trace if isinstance(array, jax.core.Tracer) else None
+    if not isinstance(array, jax.core.Tracer):
+        return None
+    if not hasattr(array, "_trace"):
+        raise JaxChanged("Tracer._trace is gone")
+    return array._trace
 
 
 def inner_jaxpr(primitive: str, params: dict[str, Any]) -> Any:
@@ -73,7 +103,7 @@ def as_numpy(array: Any) -> NDArray[Any]:
 @contextmanager
 def quiet_callbacks() -> Iterator[None]:
     """JAX logs a callback's failure with its traceback, as well as raising it."""
-    logger = logging.getLogger("jax._src.callback")
+    logger = _private("jax._src.callback", "logger")
     was_disabled = logger.disabled
     logger.disabled = True
     try:
@@ -97,21 +127,30 @@ def has_heartbeat() -> bool:
 
 def serve_compilation_cache(folder: str, cache: Any) -> None:
     """Have JAX use an object with `get` and `put` for the cache in that folder. It has no public way to do so."""
-    from jax._src import compilation_cache
+    module = "jax._src.compilation_cache"
+    stock = _private(module, "get_file_cache")
+    _require_call(module, "_initialize_cache", "get_file_cache")
+    if len(inspect.signature(stock).parameters) != 1:  # JAX would turn the TypeError into a warning
+        raise JaxChanged(f"{module}.get_file_cache takes other arguments")
 
-    if stock := getattr(compilation_cache, "get_file_cache", None):
-        compilation_cache.get_file_cache = lambda path: (cache, path) if path == folder else stock(path)
+    def get_file_cache(path: str) -> Any:
+        return (cache, path) if path == folder else stock(path)
+
+    vars(importlib.import_module(module))["get_file_cache"] = get_file_cache
 
 
 def distributed_state() -> Any:
     """What `jax.distributed` has found: `coordinator_address`, `num_processes`, `process_id` and its `client`."""
-    from jax._src import distributed
-
-    return distributed.global_state
+    state = _private("jax._src.distributed", "global_state")
+    for name in ("coordinator_address", "num_processes", "process_id", "client"):
+        if not hasattr(state, name):
+            raise JaxChanged(f"jax._src.distributed.global_state.{name} is gone")
+    return state
 
 
 def listen_for_collectives_at(address: str) -> None:
     """Gloo takes this host's address as an argument, which JAX has no public way to give."""
-    from jax._src.lib import _jax
-
-    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname=address)
+    extension = _private("jax._src.lib", "_jax")
+    stock = _private(extension.__name__, "make_gloo_tcp_collectives")
+    _require_call("jax._src.xla_bridge", "make_cpu_client", "make_gloo_tcp_collectives")
+    extension.make_gloo_tcp_collectives = functools.partial(stock, hostname=address)
