@@ -6,6 +6,7 @@ one wherever a failure is to be expected.
 """
 
 import asyncio
+import copy
 import os
 import shutil
 import tempfile
@@ -16,6 +17,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import tensorstore
 from numpy.typing import NDArray
 from orbax.checkpoint import Future, RestoreArgs, SaveArgs
 from orbax.checkpoint.type_handlers import NumpyHandler, ParamInfo, create_type_handler_registry
@@ -33,7 +35,7 @@ class StoredArray:
 
     def read(self) -> NDArray[Any]:
         """Call this in a thread that runs no event loop."""
-        [array] = asyncio.run(NumpyHandler().deserialize([self.info]))
+        [array] = asyncio.run(NumpyHandler().deserialize(_for_one_call([self.info])))
         return array
 
 
@@ -45,7 +47,8 @@ class PiecewiseHandler(NumpyHandler):
     ) -> Sequence[Future]:
         for batch in _calls(values, Path(infos[0].parent_dir)):
             arrays = [np.asarray(values[number]) for number in batch]
-            for writing in await super().serialize(arrays, [infos[number] for number in batch]):
+            places = _for_one_call([infos[number] for number in batch])
+            for writing in await super().serialize(arrays, places):
                 writing.result()
         return []
 
@@ -72,6 +75,16 @@ def writing_registry() -> Any:
 
 def reading_registry() -> Any:
     return create_type_handler_registry((np.ndarray, PiecewiseHandler()), (jax.Array, JaxArrayHandler()))
+
+
+def _for_one_call(infos: Sequence[ParamInfo]) -> list[ParamInfo]:
+    """With a cache that ends with the call. Over many calls, orbax's fills 250 MB with stale copies of the index."""
+    settings = infos[0].ts_context.spec.to_json() | {"file_io_sync": False}  # a save is synced once it is whole
+    context = tensorstore.Context(settings)
+    copies = [copy.copy(info) for info in infos]
+    for info in copies:
+        info.ts_context = context
+    return copies
 
 
 def _calls(arrays: Sequence[Any], folder: Path) -> Iterator[list[int]]:
