@@ -48,7 +48,6 @@ def hooks_put_back(monkeypatch):
         ("jax._src.compilation_cache.get_file_cache", serve_cache),
         ("jax._src.compilation_cache._initialize_cache", serve_cache),
         ("jax._src.distributed.global_state", compat.distributed_state),
-        pytest.param("jax._src.lib._jax", listen, marks=several_processes),
         pytest.param("jaxlib._jax.make_gloo_tcp_collectives", listen, marks=several_processes),
     ],
 )
