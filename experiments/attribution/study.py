@@ -21,7 +21,7 @@ from kimi_k3.experiments.sweep.estimate import Costs, duration
 from kimi_k3.experiments.sweep.results import Result, publish
 from kimi_k3.experiments.sweep.study import DISK_RATE, PathLike, Study
 from kimi_k3.experiments.sweep.sweep import Sweep
-from kimi_k3.experiments.sweep.waves import Wave
+from kimi_k3.experiments.sweep.waves import SweepWave
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.disk.sizes import format_size, parse_size
@@ -142,7 +142,7 @@ def _plan(study: Study, base: Arm, waves: list[range], values: Values, claims: i
         for n, own in enumerate(layers)
     ]
     planned = study.plan([base, *arms], [values], disk_rate)
-    up = Costs(Sweep(study.runtime, study.documents, [base], [values])).of(Wave(own, (0,), []) for own in waves)
+    up = Costs(Sweep(study.runtime, study.documents, [base], [values])).of(SweepWave(own, (0,), []) for own in waves)
     both = up._replace(disk_bytes=2 * up.disk_bytes, compute_seconds=GRADIENT_PASSES * up.compute_seconds)
     seconds = both.seconds(parse_size(disk_rate))
     planned.summary["plan"]["gradients"] = {"waves": both.waves, "disk_bytes": both.disk_bytes, "seconds": seconds}

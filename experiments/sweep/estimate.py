@@ -10,7 +10,7 @@ import numpy as np
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.sharing import layers_run
 from kimi_k3.experiments.sweep.sweep import Sweep
-from kimi_k3.experiments.sweep.waves import Wave
+from kimi_k3.experiments.sweep.waves import SweepWave
 from kimi_k3.kernels import Dense, Kernels, matmul
 from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor
 from kimi_k3.offload.disk.sizes import format_size
@@ -55,7 +55,7 @@ class Costs:
         with jax.default_device(self._settings.device):
             self._rates = {kind: _flops(*kind, rows, width) for kind in set(map(_kind, sweep.arms))}
 
-    def of(self, waves: Iterable[Wave]) -> Cost:
+    def of(self, waves: Iterable[SweepWave]) -> Cost:
         sweep, settings, experts = self._sweep, self._settings, self._sweep.runner.config.moe.experts
         head_weights, runs = sum(block.count_weights() for block in self._head), {}
         count, size, seconds, computed, alone = 0, 0.0, 0.0, 0, 0
@@ -102,7 +102,7 @@ class Costs:
         return Cost(0, round(size), float(seconds), 1.0)
 
 
-def announce(sweep: Sweep, waves: list[Wave]) -> str:
+def announce(sweep: Sweep, waves: list[SweepWave]) -> str:
     cost, tokens = Costs(sweep).of(waves), sum(len(document.ids) for document in sweep.documents)
     disk_rate = _disk_rate(sweep.runner.weights.index.embedding, min(PROBE_BYTES, int(PROBE_SHARE * cost.disk_bytes)))
     return (

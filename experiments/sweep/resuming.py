@@ -18,7 +18,7 @@ from kimi_k3.experiments.sweep.collector import Tables, deliver
 from kimi_k3.experiments.sweep.sharing import layers_run
 from kimi_k3.experiments.sweep.store import FIRST_ARMS, PartPlace, Store
 from kimi_k3.experiments.sweep.sweep import Sweep
-from kimi_k3.experiments.sweep.waves import Wave
+from kimi_k3.experiments.sweep.waves import SweepWave
 from kimi_k3.offload.disk.saves import Damaged
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
@@ -64,7 +64,7 @@ class ResumableRun:
             logging.warning("Results in %s are damaged, and are computed again.", self._store.out)
         return progress
 
-    def finish(self, announce: Callable[[list[Wave]], None]) -> None:
+    def finish(self, announce: Callable[[list[SweepWave]], None]) -> None:
         """Run what is left. `announce` is first given its waves."""
         sweep, hosts, say, progress = self._sweep, self._hosts, self._runner.terminal.say, self.progress
         first, stop, layer, rest = progress["first"], progress["stop"], progress["layer"], self.pending.copy()
@@ -109,7 +109,7 @@ class ResumableRun:
             return f"{finished} of the {len(done)} arms are finished already."
         return f"Resuming after {done.min()} of {total} documents" + f", at layer {layer}" * bool(layer) + "."
 
-    def _finish_wave(self, wave: Wave) -> None:
+    def _finish_wave(self, wave: SweepWave) -> None:
         progress, (first, stop), arms = self.progress, (wave.documents.start, wave.documents.stop), list(wave.arms)
         if earlier := [run for run in progress["done"] if run[1:] == [first, arms]]:
             earlier[0][1] = stop
@@ -131,7 +131,7 @@ class ResumableRun:
             before.append(now | {"document": document, "layer": layer} | ({"arm": arm} if arm else {}))
         self.progress["arithmetic"] = before
 
-    def _after_layer(self, wave: Wave, layer: int, tables: Tables, captured: dict[Chunk, Captures]) -> None:
+    def _after_layer(self, wave: SweepWave, layer: int, tables: Tables, captured: dict[Chunk, Captures]) -> None:
         deliver(tables, self._hosts, self._store, layer, wave.documents.start, wave.arms[0])
         if self._hosts.tell(time.monotonic() - self._saved_at >= SAVE_SECONDS)[0]:
             place = {"first": wave.documents.start, "stop": wave.documents.stop, "layer": layer + 1, "arms": wave.arms}

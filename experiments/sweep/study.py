@@ -31,7 +31,7 @@ from kimi_k3.experiments.sweep.results import Result
 from kimi_k3.experiments.sweep.resuming import DRIVE_FIGURES, ResumableRun
 from kimi_k3.experiments.sweep.store import Store
 from kimi_k3.experiments.sweep.sweep import Sweep
-from kimi_k3.experiments.sweep.waves import Wave
+from kimi_k3.experiments.sweep.waves import SweepWave
 from kimi_k3.offload import Model, load
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import MACHINE_OPTIONS, join_first
@@ -221,7 +221,7 @@ class Study:
         summary, text = self.tell(result and [result.summary, result.text])
         return result or Result(self.store.out, summary, {}, text)
 
-    def _announce(self, sweep: Sweep, waves: list[Wave]) -> None:
+    def _announce(self, sweep: Sweep, waves: list[SweepWave]) -> None:
         if self._progress:
             self.runtime.terminal.say(announce(sweep, waves))
         ks = (sum(sweep.arms[n].spec.top_k for n in wave.running) for wave in waves)

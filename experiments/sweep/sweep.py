@@ -17,7 +17,7 @@ from kimi_k3.experiments.sweep import streams
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
 from kimi_k3.experiments.sweep.sharing import Owners, Sharing, course_of, find_owners
-from kimi_k3.experiments.sweep.waves import Wave, Waves
+from kimi_k3.experiments.sweep.waves import SweepWave, Waves
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.runner import batch
 from kimi_k3.offload.runner.captures import Captures
@@ -50,11 +50,11 @@ class Sweep:
         lasts = [own.last_layer for own in self.collectors]
         return None if None in lasts else max(last or 0 for last in lasts)
 
-    def owners(self, wave: Wave, share: bool = True) -> Owners:
+    def owners(self, wave: SweepWave, share: bool = True) -> Owners:
         return find_owners({arm: self._courses[arm] for arm in wave.running}, share)
 
     def run_wave(
-        self, wave: Wave, after_layer: AfterLayer, layer: int = 0, saved: Iterable[Any] = (), share: bool = True
+        self, wave: SweepWave, after_layer: AfterLayer, layer: int = 0, saved: Iterable[Any] = (), share: bool = True
     ) -> Tables:
         """Returns the tables of the logits. From a later `layer`, `saved` has the activations that enter it."""
         places = self._places(wave, with_images=not layer)
@@ -76,7 +76,7 @@ class Sweep:
                     collector.add_logits(places[chunk], first_token, logits)
         return dict(ChainMap(*(collector.tabulate_logits() for collector in self.collectors)))
 
-    def _places(self, wave: Wave, with_images: bool) -> dict[batch.Chunk, Place]:
+    def _places(self, wave: SweepWave, with_images: bool) -> dict[batch.Chunk, Place]:
         """By document, position and arm, so that few states are alive at once and the baseline's chunks come first."""
         places, devices = {}, dict(zip(self._parallel.ranks, self._parallel.placements, strict=True))
         own = {n: devices[home] for n, home in zip(wave.documents, wave.homes, strict=True) if home in devices}

@@ -35,7 +35,7 @@ RESULT_BYTES = 200  # of a token, while an arm's figures are made
 Pending = NDArray[np.bool_]  # [arms, documents]
 
 
-class Wave(NamedTuple):
+class SweepWave(NamedTuple):
     documents: range
     arms: tuple[int, ...]  # whose results it gives
     homes: list[int]  # the rank of the device that each document goes to
@@ -130,19 +130,19 @@ class Waves:
         load = largest_load(self._sizes[documents.start : documents.stop], self.machine.ranks)
         return self._demand_of_load(arms, load)
 
-    def whole(self) -> Wave:
+    def whole(self) -> SweepWave:
         """Everything at once, for a benchmark."""
         return self._wave(range(len(self._sizes)), tuple(range(len(self._arms))))
 
-    def plan_of(self, wave: Wave) -> Plan:
+    def plan_of(self, wave: SweepWave) -> Plan:
         return require_fit(self.demand(wave.arms, wave.documents), self.machine, plan_one_use)
 
-    def fitting(self, documents: range, arms: tuple[int, ...]) -> Wave:
+    def fitting(self, documents: range, arms: tuple[int, ...]) -> SweepWave:
         """As many of the documents as fit under those arms: perhaps none."""
         fitting = self._as_many_as_fit(documents, arms) if self._fits(arms, documents[:1]) else documents[:0]
         return self._wave(fitting, arms)
 
-    def cover(self, pending: Pending) -> Iterator[Wave]:
+    def cover(self, pending: Pending) -> Iterator[SweepWave]:
         pending = pending.copy()
         arms_left = pending.sum(axis=0)  # of each document
         for first in range(len(arms_left)):
@@ -155,8 +155,8 @@ class Waves:
                 arms_left[first:stop] -= len(arms)
                 yield self._wave(range(first, stop), arms)
 
-    def _wave(self, documents: range, arms: tuple[int, ...]) -> Wave:
-        return Wave(documents, arms, find_homes(self._sizes[documents.start : documents.stop], self.machine.ranks))
+    def _wave(self, documents: range, arms: tuple[int, ...]) -> SweepWave:
+        return SweepWave(documents, arms, find_homes(self._sizes[documents.start : documents.stop], self.machine.ranks))
 
     def _fits(self, arms: tuple[int, ...], documents: range) -> bool:
         return fit(self.demand(arms, documents), self.machine, plan_one_use) is not None
