@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from decoding import answered, ask
 from jax.tree_util import register_dataclass
 from sited import assert_agree
 from tiny import K3, LAYER, all_tensors, close, expected, ids, quiet, single_file
@@ -17,6 +18,7 @@ from kimi_k3.kernels import Matrix, matmuls
 from kimi_k3.mixers import MIXERS, Mixer, State
 from kimi_k3.mixers.interface import Workspace
 from kimi_k3.offload import load_weights
+from kimi_k3.offload.generation.drafts import Draft
 
 HEADS, SIZE = 2, 8
 TOY_LAYERS = (1, 3)  # in the places of a KDA layer and of an MLA layer
@@ -128,36 +130,31 @@ def test_it_decodes_as_forward_computes_it_and_has_its_sites(toy):
     assert_agree(result.captured, truth.captured)
 
 
-def test_its_rejected_drafts_are_taken_back(toy):
-    plain = generated(quiet(toy), ids("prompt5"), 20).token_ids
-    whole = [*ids("prompt5"), *plain]
+@pytest.mark.parametrize("right", [0, 2])
+def test_its_rejected_drafts_are_taken_back(toy, monkeypatch, right):
+    plain = answered(quiet(toy), ids("prompt5"), 12)
 
-    class TwoRightAndOneWrong:
-        free = True
+    def propose(self, tokens, most, cost):
+        following = plain.tokens[len(tokens) :][:most]
+        return [(token + (place >= right)) % 280 for place, token in enumerate(following)]
 
-        def streak(self, tokens):
-            return 100
-
-        def propose(self, tokens, count):
-            right = [*whole[len(tokens) :], 0, 0, 0]
-            return [right[0], right[1], right[2] + 1][:count]
-
+    monkeypatch.setattr(Draft, "propose", propose)
     model = quiet(toy, draft="ngram", draft_tokens=3)
-    model.runtime.engine.drafter = lambda sampling: TwoRightAndOneWrong()
-    result = generated(model, ids("prompt5"), 20)
-    assert result.token_ids == plain
-    assert 0 < result.stats.accepted_tokens < result.stats.draft_tokens
+    stats = model.runtime.run([request := ask(model, ids("prompt5"), 12)])
+    assert request.scores == plain.scores
+    assert right <= stats.accepted_tokens < stats.draft_tokens
 
 
 def test_it_resumes_from_the_prefix_cache_and_from_saved_state(toy, tmp_path):
-    whole = generated(quiet(toy), ids("prompt5")).token_ids
+    whole = answered(quiet(toy), ids("prompt5"), 12)
     model = quiet(toy)
     generated(model, ids("prompt5"), 4, reuse=True)
     model.save_state(tmp_path / "state")
     (another := quiet(toy)).load_state(tmp_path / "state")
     for resumed in model, another:
-        result = generated(resumed, [*ids("prompt5"), *whole[:4]], 8, reuse=True)
-        assert (result.stats.cached_tokens, result.token_ids) == (8, whole[4:])
+        request = answered(resumed, whole.tokens[:9], 8, reuse=True)
+        assert (request.cached_tokens, request.token_ids) == (8, whole.token_ids[4:])
+        close([score.logprob for score in request.scores], [score.logprob for score in whole.scores[4:]], 1e-4)
 
 
 @pytest.mark.slow

@@ -128,6 +128,7 @@ def test_the_config_and_the_tokenizer(tiny, model):
     assert (config.moe.experts, config.moe.top_k, config.moe_layers) == (32, 4, tuple(range(1, 9)))
     assert (config.block_size, config.dense_inner_size, config.eps, config.eos_ids) == (4, 136, 1e-5, (282,))
     assert (config.kda_layers, config.situ_caps) == ((0, 1, 2, 4, 5, 6), (4, 25)) and config.kda and config.mla
+    assert config.mixers[2:5] == ("kda", "mla", "kda")
 
     tokenizer = load_tokenizer(tiny)
     assert isinstance(tokenizer, Tokenizer) and tokenizer.control["[EOS]"] == 281 < tokenizer.size

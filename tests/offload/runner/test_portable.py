@@ -37,7 +37,7 @@ def lowered(monkeypatch, unoptimised):
 
     def lower(program, *arguments, **keywords):
         traced = program.jitted.trace(*arguments, **keywords)
-        if traced.jaxpr not in programs:
+        if traced.jaxpr not in programs and not jax.config.jax_enable_x64:  # a study reduces its logits on the CPU
             programs[traced.jaxpr] = program.name, traced.lower(lowering_platforms=("METAL",)).as_text()
 
     jax.clear_caches()  # of what was traced for another back end
