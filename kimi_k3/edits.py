@@ -19,7 +19,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.placing import Placement
 from kimi_k3.site_table import parse_site, shape_of
 from kimi_k3.sites import INTEGER, READ_ONLY, At, Lengths, by_row, key_of
-from kimi_k3.traced import Function, SiteFunction, Traced, programs_in
+from kimi_k3.traced import Function, SiteFunction, Traced, digest_of_array, programs_in
 
 Values = ArrayLike | Mapping[str, ArrayLike]  # one array, or one for each layer as a run's `captured` has them
 ByLayer = dict[int, dict[str, tuple[Traced, ...]]]  # and then by site
@@ -44,7 +44,11 @@ class Edit:
     @staticmethod
     def add(site: str, vector: Values, *, positions: Positions = None) -> "Edit":
         """Add a vector to each token's value."""
-        return _at(site, positions, lambda value, at: value + _of_layer(vector, site, at, value.shape[1:]))
+
+        def function(value: Array, at: At) -> Array:
+            return value + _of_layer(vector, site, at, value.shape[1:])
+
+        return _at(_Terms("add", site, vector), positions, function)
 
     @staticmethod
     def zero(site: str, *, positions: Positions = None, index: int | Sequence[int] | None = None) -> "Edit":
@@ -60,11 +64,12 @@ class Edit:
                 raise K3Error(f"The index for {site} must be from 0 to {size - 1}, not {index!r:.40}.") from error
             return jnp.where(by_row(jnp.asarray(zeroed), value[0]), 0, value)
 
-        return _at(site, positions, function)
+        return _at(_Terms("zero", site, index), positions, function)
 
     @staticmethod
     def replace(site: str, values: Values, *, positions: Positions = None) -> "Edit":
         """Put in another run's values: one row for each of the `positions`, or else a row for each position from 0."""
+        terms = _Terms("replace", site, values)
         counts = {np.shape(array)[:1] for array in _of_site(values, site)} - {()}
         count = counts.pop()[0] if len(counts) == 1 else None
         placement = None if positions is None else Placement.of(positions)
@@ -72,9 +77,9 @@ class Edit:
             if chosen.stop is not None:
                 placement = Placement(tuple(range(chosen.stop)[chosen]))
             elif chosen.start or (chosen.step or 1) > 1:
-                return _replace_by_length(site, values, placement, count)
+                return _replace_by_length(terms, placement, count)
         if placement and placement.from_end:
-            return _replace_by_length(site, values, placement, count)
+            return _replace_by_length(terms, placement, count)
 
         def function(value: Array, at: At) -> Array:
             rows = _rows_for(value, values, site, at)
@@ -84,7 +89,9 @@ class Edit:
                 raise K3Error(f"The values for {site} have {len(rows)} rows, and none for position {last}.")
             return _taken(rows, at.positions, value)
 
-        return _at(site, placement.chosen, function) if placement else _Ready(site, function, rows=count)
+        if placement:
+            return _at(terms, placement.chosen, function)
+        return _Ready(site, _WithTerms(function, terms), rows=count)
 
     @staticmethod
     def project_out(site: str, direction: Values, *, positions: Positions = None) -> "Edit":
@@ -96,7 +103,36 @@ class Edit:
             along, axes = _of_layer(direction, site, at, value.shape[1:]), tuple(range(1, value.ndim))
             return value - jnp.sum(value * along, axis=axes, keepdims=True) / jnp.sum(along**2) * along
 
-        return _at(site, positions, function)
+        return _at(_Terms("project_out", site, direction), positions, function)
+
+
+class _Terms(NamedTuple):
+    """The call that made a ready edit."""
+
+    method: str
+    site: str
+    argument: Any  # its values, or for `zero` its index
+
+    def digests(self, layers: Sequence[int]) -> list[str]:
+        """Of its argument as it is now, in those layers."""
+        if self.argument is None:
+            return []
+        if self.method == "zero":
+            return [digest_of_array(np.unique(self.argument))]
+        if isinstance(self.argument, Mapping):
+            return [digest_of_array(self.argument[key_of(_name(self.site), layer)]) for layer in layers]
+        return [digest_of_array(self.argument)]
+
+
+@dataclass(frozen=True, eq=False)
+class _WithTerms:
+    """The terms go with the function, so that an edit whose function is replaced does not keep them."""
+
+    function: Callable[..., Any]
+    terms: _Terms
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,20 +203,21 @@ def _ready(edits: Sequence[Edit]) -> list[_Ready]:
     return [edit for edit in edits if isinstance(edit, _Ready)]
 
 
-def _at(site: str, positions: Positions, function: Function) -> Edit:
+def _at(terms: _Terms, positions: Positions, function: Function) -> Edit:
     if positions is None:
-        return _Ready(site, function)
+        return _Ready(terms.site, _WithTerms(function, terms))
     placement = Placement.of(positions)
 
     def there(value: Array, at: At, lengths: Lengths | None = None) -> Array:
         is_chosen = placement.has(at.positions, lengths and lengths.prompt)
         return jnp.where(by_row(is_chosen, value), function(value, at), value)
 
-    return _Ready(site, there, placement, takes_lengths=bool(placement.from_end))
+    return _Ready(terms.site, _WithTerms(there, terms), placement, takes_lengths=bool(placement.from_end))
 
 
-def _replace_by_length(site: str, values: Values, placement: Placement, count: int | None) -> Edit:
+def _replace_by_length(terms: _Terms, placement: Placement, count: int | None) -> Edit:
     """Only the sequence's length tells whether the values are for these positions or for all."""
+    _, site, values = terms
     if count is None and _of_site(values, site):
         raise K3Error(f"The values for {site} must have a row for each token, and as many in every layer.")
 
@@ -192,7 +229,7 @@ def _replace_by_length(site: str, values: Values, placement: Placement, count: i
         is_chosen = placement.has(at.positions, lengths.prompt)
         return jnp.where(by_row(is_chosen, value), _taken(rows, places, value), value)
 
-    return _Ready(site, function, placement, count, takes_lengths=True)
+    return _Ready(site, _WithTerms(function, terms), placement, count, takes_lengths=True)
 
 
 def _rows_for(value: Array, values: Values, site: str, at: At) -> Array:
@@ -250,6 +287,17 @@ class SiteEdit(NamedTuple):
     layers: list[int]
     shape: tuple[int, ...]
     function: SiteFunction
+
+    def terms(self) -> list[Any] | None:
+        """What a ready edit is known by, whatever program JAX makes of it. None for a user's function."""
+        edit = self.edit
+        if not (isinstance(edit, _Ready) and isinstance(edit.function, _WithTerms)):
+            return None
+        positions: Any = edit.placement and edit.placement.chosen
+        if isinstance(positions, slice):
+            stop = None if positions.stop is None else int(positions.stop)
+            positions = {"start": int(positions.start or 0), "stop": stop, "step": int(positions.step or 1)}
+        return [edit.function.terms.method, positions, edit.function.terms.digests(self.layers)]
 
 
 def trace_edits(

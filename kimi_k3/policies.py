@@ -55,7 +55,7 @@ class Ablation:
     random_seed: int | None = None  # choose at random, and weigh by the router's own scores
     kept: tuple[tuple[int, tuple[int, ...]], ...] = ()  # a layer, and the only experts that it may choose
     by_layers: tuple[tuple[int, int, str, Any], ...] = ()  # first layer, last layer, a field above and its value there
-    made_for: tuple[MaskModel, ...] = field(default=(), compare=False, repr=False)  # stored digests are of the repr
+    made_for: tuple[MaskModel, ...] = field(default=(), compare=False, repr=False)
 
     def __call__(self, config: Config, scores: Scores) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
         if self.by_layers:
@@ -89,6 +89,14 @@ class Ablation:
             own = Ablation(int(k), (), None if own.share == 1 else own.share, own.renormalize, masked, own.random_seed)
             policies.append(TopK(own.k) if own == Ablation(own.k) else own)
         return policies
+
+    def terms(self, config: Config) -> str:
+        """What it does in each layer that has experts, as a text that is the same however it was written."""
+        each = self.each_layer(config)
+        by_layer = {layer: _terms_in_a_layer(each[layer]) for layer in config.moe_layers}
+        if len(distinct := set(by_layer.values())) == 1:
+            return distinct.pop()
+        return ";".join(f"{layer}:{terms}" for layer, terms in by_layer.items())
 
     def idle_ranges(self, config: Config) -> list[tuple[int, int]]:
         """Those of its ranges that have no layer with experts."""
@@ -126,6 +134,22 @@ class Ablation:
         if self.share is not None and not 0 < self.share <= 1:
             raise K3Error(f"share must be above 0 and at most 1, not {self.share}.")
         return ks, banned
+
+
+def _terms_in_a_layer(policy: TopK | Ablation) -> str:
+    """Stored studies know a policy by this text. So a new term is left out where it has its default."""
+    terms = [f"k={policy.k}"]
+    if isinstance(policy, TopK):
+        return terms[0]
+    if policy.share is not None:
+        terms.append(f"share={float(policy.share)}")
+    if not policy.renormalize:
+        terms.append("renormalize=off")
+    if policy.masked:
+        terms.append("mask=" + "+".join(str(expert) for _, expert in policy.masked))
+    if policy.random_seed is not None:
+        terms.append(f"random={policy.random_seed}")
+    return ",".join(terms)
 
 
 def _layers(config: Config, first: int, last: int) -> range:

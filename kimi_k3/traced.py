@@ -32,6 +32,12 @@ Function = Callable[[Any, At], Any]
 
 TRACED = object()  # in place of a layer: the program takes it as an argument
 
+# In StableHLO's text.
+SYMBOL = r'@(?:"(?:[^"\\]|\\.)*"|[\w$.]+)'
+DEFINITION = re.compile(rf"(?:module|func\.func \w+) ({SYMBOL})")
+MENTION = re.compile(rf"(module |func\.func \w+ |\bcall |decomposition = )({SYMBOL})")
+LABEL = re.compile(r'jax\.(?:arg|result)_info = "(?:[^"\\]|\\.)*"')
+
 
 @dataclass(frozen=True)
 class Program:
@@ -66,9 +72,9 @@ class SiteFunction:
         name: str,
         takes_lengths: bool = False,
     ) -> None:
-        self._function = function
-        self._token = token
-        self._layers = layers
+        self.function = function
+        self.token = token
+        self.layers = layers
         self._experts = experts
         self._name = name
         self._takes_lengths = takes_lengths
@@ -81,43 +87,43 @@ class SiteFunction:
         if rows not in self._traced:
             self._given_layers = self._given_layers or self._choose_layers(rows)
             each = [_lowered(self._stage(rows, layer)) for layer in self._given_layers]
-            self._traced[rows] = each * len(self._layers) if len(each) == 1 else each
+            self._traced[rows] = each * len(self.layers) if len(each) == 1 else each
         return self._traced[rows]
 
     def require_per_token(self, rows: int, cure: str) -> None:
-        for traced, given, layer in zip(self.traced(rows), self._given_layers, self._layers, strict=False):
-            layers = self._layers if given is TRACED else [layer]
+        for traced, given, layer in zip(self.traced(rows), self._given_layers, self.layers, strict=False):
+            layers = self.layers if given is TRACED else [layer]
             for_rows = partial(self._stage, layer=given)
             require_per_token(for_rows, rows, digest_of_all(traced), self._experts, layers, self._name, cure)
 
     def require_per_token_on(self, inputs: Inputs, rows: int, cure: str) -> None:
         """Once it has passed for `rows`. These traces are not kept, since each call has other lengths."""
-        for given, layer in zip(self._given_layers, self._layers, strict=False):
-            layers = self._layers if given is TRACED else [layer]
+        for given, layer in zip(self._given_layers, self.layers, strict=False):
+            layers = self.layers if given is TRACED else [layer]
             for_rows = partial(self._trace, layer=given)
             programs = len(self._given_layers)
-            if not treats_each_token(self._function, for_rows, rows, self._experts, layers, inputs, programs):
+            if not treats_each_token(self.function, for_rows, rows, self._experts, layers, inputs, programs):
                 raise refusal(self._name, cure)
 
     def _choose_layers(self, rows: int) -> list[Any]:
         """What the function is to get as `at.layer`: one for all layers, or one for each.
 
-        NumPy's integers come before Python's, because stored studies know a function by the program that those give.
+        The order of these choices decides the function's program, by which stored studies know it.
         """
         if staged := staged_without_layer(partial(self._trace, rows)):
             self._staged[rows, TRACED] = staged
             return [TRACED]
-        as_arrays = list(map(np.int32, self._layers))
+        as_arrays = list(map(np.int32, self.layers))
         uses_methods = self._needs_an_array(rows) and self._can_trace(rows, as_arrays[0])
-        truths: Sequence[Any] = as_arrays if uses_methods else self._layers
-        if self._layers[1:] and self._agree([TRACED] * len(truths), truths):
+        truths: Sequence[Any] = as_arrays if uses_methods else self.layers
+        if self.layers[1:] and self._agree([TRACED] * len(truths), truths):
             return [TRACED]
         return as_arrays if self._agree(as_arrays, truths) else list(truths)
 
     def _needs_an_array(self, rows: int) -> bool:
         """Whether it fails on a Python number. An overflow does not count, since an array would only hide it."""
         try:
-            self._stage(rows, self._layers[0])
+            self._stage(rows, self.layers[0])
         except K3Error as error:
             return not isinstance(error.__cause__, ArithmeticError)
         return False
@@ -147,7 +153,7 @@ class SiteFunction:
             raise kept_value(self._name) from error
         except Exception as error:
             raise K3Error(
-                f"{self._name} failed on a value of shape {[rows, *self._token.shape]}: {in_brief(error)}. It must be "
+                f"{self._name} failed on a value of shape {[rows, *self.token.shape]}: {in_brief(error)}. It must be "
                 "a JAX function of `value` and `at`. The rows are any run of tokens, so find a token's own data with "
                 "`jnp.asarray(data)[at.positions]`. It cannot read a value that another function kept in Python."
             ) from error
@@ -156,12 +162,12 @@ class SiteFunction:
     def _trace(self, rows: int, layer: Any) -> Staged:
         def call(value: Array, traced_layer: Array, positions: Array, tokens: Array, *lengths: Array) -> Array:
             at = at_of(traced_layer if layer is TRACED else layer, positions, tokens)
-            result = self._function(value, at, Lengths(*lengths)) if lengths else self._function(value, at)
+            result = self.function(value, at, Lengths(*lengths)) if lengths else self.function(value, at)
             if not isinstance(result, jax.Array | np.ndarray):
                 raise K3Error(f"{self._name} must return an array, not {result!r:.60}.")
             return jnp.asarray(result)
 
-        value = jax.ShapeDtypeStruct((rows, *self._token.shape), self._token.dtype)
+        value = jax.ShapeDtypeStruct((rows, *self.token.shape), self.token.dtype)
         scalar = jax.ShapeDtypeStruct((), np.int32)
         vector = jax.ShapeDtypeStruct((rows,), np.int32)
         with np.errstate(all="ignore") if isinstance(layer, np.integer) else contextlib.nullcontext():  # only a trial
@@ -194,16 +200,35 @@ def calls_back(text: str) -> bool:
 
 
 def digest_of(text: str) -> str:
-    """A program that calls back equals no other."""
-    return uuid.uuid4().hex if calls_back(text) else hashlib.sha256(text.encode()).hexdigest()
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def digest_of_program(text: str) -> str:
+    """Of what it does, whatever its parts are called. One that calls back equals no other."""
+    return uuid.uuid4().hex if calls_back(text) else digest_of(_without_names(text))
+
+
+def digest_of_array(array: Any) -> str:
+    """Of the values that JAX would compute with, so a float64 has the digest of its float32."""
+    values = as_numpy(array)
+    values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype), copy=False)
+    digest = hashlib.sha256(f"{values.dtype} {values.shape}".encode())
+    digest.update(values.tobytes())
+    return digest.hexdigest()
+
+
+def _without_names(text: str) -> str:
+    """Its functions are numbered. The target of a `custom_call` is an operation, and keeps its name."""
+    numbers = {name: f"@{number}" for number, name in enumerate(DEFINITION.findall(text))}
+    numbered = MENTION.sub(lambda found: found[1] + numbers.get(found[2], found[2]), text)
+    return LABEL.sub("", numbered)
 
 
 def digest_of_all(tree: Any) -> str:
     """Of a tree of `Traced`: their places in it, their programs and their arrays."""
-    arrays = jax.tree.leaves(tree)
-    contents = {key: hashlib.sha256(as_numpy(array).tobytes()).hexdigest() for key, array in distinct(tree).items()}
+    contents = {key: digest_of_array(array) for key, array in distinct(tree).items()}
     programs = jax.tree.map(lambda traced: traced.program.digest, tree, is_leaf=_is_traced)
-    return hashlib.sha256(repr([programs, [contents[id(array)] for array in arrays]]).encode()).hexdigest()
+    return digest_of(repr([programs, [contents[id(array)] for array in jax.tree.leaves(tree)]]))
 
 
 def programs_in(tree: Any) -> set[Program]:
@@ -220,16 +245,21 @@ def held(staged: Staged) -> Staged:
     return Staged(staged.jaxpr, arrays)
 
 
+def text_of(jaxpr: Any, arrays: Sequence[Array]) -> str:
+    """A program in StableHLO. The arrays are its first arguments, so their values are not in it."""
+    shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+    outlines = [jax.ShapeDtypeStruct(argument.aval.shape, argument.aval.dtype) for argument in jaxpr.invars]
+    with embedding_constants():
+        lowered = jax.jit(lambda *given: run_jaxpr(jaxpr, *given), keep_unused=True).lower(shapes, *outlines)
+    return lowered.as_text()
+
+
 def _is_traced(node: Any) -> bool:
     return isinstance(node, Traced)
 
 
 def _lowered(staged: Staged) -> Traced:
     jaxpr, arrays = held(staged)
-    shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
-    outlines = [jax.ShapeDtypeStruct(argument.shape, argument.dtype) for argument in staged.arguments]
-    with embedding_constants():
-        lowered = jax.jit(lambda *given: run_jaxpr(jaxpr, *given), keep_unused=True).lower(shapes, *outlines)
-    text = lowered.as_text()
+    text = text_of(jaxpr, arrays)
     result = jax.ShapeDtypeStruct(jaxpr.outvars[0].aval.shape, jaxpr.outvars[0].aval.dtype)
-    return Traced(tuple(arrays), Program(digest_of(text), jaxpr, result, calls_back(text)))
+    return Traced(tuple(arrays), Program(digest_of_program(text), jaxpr, result, calls_back(text)))

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from kimi_k3.captures import Wanted
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
-from kimi_k3.fingerprint import fingerprint
 from kimi_k3.offload.machine.compiled import compiled
 from kimi_k3.offload.memory.footprint import FLOAT, capacity_for
 from kimi_k3.offload.runner.batch import Chunk
@@ -21,7 +20,7 @@ from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.site_table import shape_of
 from kimi_k3.sites import INTEGER, READ_ONLY, At
 from kimi_k3.symbolic.inputs import Inputs
-from kimi_k3.traced import Program, SiteFunction, Traced, digest_of_all, programs_in
+from kimi_k3.traced import Program, SiteFunction, Traced
 
 COPIES = {READ_ONLY: 0, "expert_out": 7}  # that are held of a value; each place of a route has an input and a sum
 CURE = (
@@ -40,15 +39,14 @@ class Selection:
             self.by_layer.setdefault(own.layer, []).append(own)
         self._shapes = {own.key: shape_of(config, own.site, own.layer, spec.top_k, keys) for own in wanted}
         self._functions: dict[str, tuple[SiteFunction, int]] = {}  # each key's reduction, and its place in the layers
-        self._checked: dict[tuple[str, int], Traced] = {}  # by key and rows
+        self.reductions: dict[tuple[str, int], Traced] = {}  # by key and rows
         self._applied: set[Program] = set()
         self.forms = {own.key: self._form(own, chunk_rows) for own in wanted}  # each one's type, and a token's shape
 
     def require_per_token(self, inputs: Inputs) -> None:
         """Refuse a reduction that mixes rows only at these sequences' lengths, positions or tokens."""
-        for function, place in self._functions.values():
-            if place == 0:
-                function.require_per_token_on(inputs, self._chunk_rows, CURE)
+        for function in self.functions:
+            function.require_per_token_on(inputs, self._chunk_rows, CURE)
 
     def token_bytes(self, own: Wanted) -> int:
         dtype, shape = self.forms[own.key]
@@ -66,11 +64,10 @@ class Selection:
         is_wanted = any(own.site == READ_ONLY for own in self.wanted)
         return is_wanted * 3 * FLOAT * self._config.mla.heads * capacity_for(self._keys)
 
-    def digest(self) -> str:
-        """Of what the reductions do, and the same in another process."""
-        if any(program.calls_back for program in programs_in(self._checked)):
-            return fingerprint([(wanted.key, wanted.capture.reduce) for wanted in self.wanted])
-        return digest_of_all(self._checked)
+    @property
+    def functions(self) -> list[SiteFunction]:
+        """Its reductions, each once."""
+        return [function for function, place in self._functions.values() if place == 0]
 
     def take(self, own: Wanted, chunk: Chunk, value: Any, rows: NDArray[np.intp]) -> NDArray[Any]:
         """Those rows of a chunk's captured value, none of them twice."""
@@ -94,8 +91,8 @@ class Selection:
         if not wanted.capture.reduce:
             return self._dtype(wanted), self._shapes[wanted.key]
         is_new = wanted.key not in self._functions
-        self._checked |= {(wanted.key, count): self._reduction(wanted, count) for count in (rows, 1)}
-        many, one = (self._checked[wanted.key, count].program.result for count in (rows, 1))
+        self.reductions |= {(wanted.key, count): self._reduction(wanted, count) for count in (rows, 1)}
+        many, one = (self.reductions[wanted.key, count].program.result for count in (rows, 1))
         if (many.shape[:1], one.shape) != ((rows,), (1, *many.shape[1:])):
             raise K3Error(
                 f"The reduction of {wanted.key} turned {rows} rows into the shape {list(many.shape)}. It gets any run "

@@ -1,5 +1,6 @@
 """`RunSpec`: every choice that changes a result. The same object goes from a flag or an arm down to the stages."""
 
+import json
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,9 +12,8 @@ from absl import logging
 
 from kimi_k3.compat import run_jaxpr
 from kimi_k3.config import Config
-from kimi_k3.edits import CURE, ByLayer, Edit, Edits, listed, site_edits, trace_site_edits, users_functions
+from kimi_k3.edits import CURE, ByLayer, Edit, Edits, SiteEdit, listed, site_edits, trace_site_edits, users_functions
 from kimi_k3.errors import K3Error
-from kimi_k3.fingerprint import fingerprint
 from kimi_k3.kernels.quantize import ROUNDINGS
 from kimi_k3.offload.backends import are_alike
 from kimi_k3.offload.machine.backend import Backend
@@ -26,7 +26,7 @@ from kimi_k3.sites import layer_ranges
 from kimi_k3.symbolic.inputs import Inputs
 from kimi_k3.symbolic.staged import Staged
 from kimi_k3.terms import parse_policy
-from kimi_k3.traced import SiteFunction, digest_of, digest_of_all, distinct, held, programs_in
+from kimi_k3.traced import calls_back, digest_of, digest_of_all, digest_of_program, distinct, held
 
 ARITHMETIC = 4  # raised by each release that changes the bits of some result
 NUMERICS: dict[str, np.dtype[Any]] = {"exact": np.dtype(np.float32), "approx": np.dtype(ml_dtypes.bfloat16)}
@@ -77,6 +77,13 @@ class FrozenPolicy:
     function: Policy = field(compare=False)
     name: str = field(compare=False)
     decoding: Staged | None = field(default=None, compare=False, repr=False)  # its program for one token
+    terms: str = field(default="", compare=False, repr=False)  # of a built-in policy
+    calls_back: bool = field(default=False, compare=False, repr=False)
+
+    @property
+    def stored_digest(self) -> str:
+        """Unlike `digest`, which names compiled code, it is the same for all ways to write a built-in policy."""
+        return digest_of(self.terms) if self.terms else self.digest
 
     def __call__(self, config: Config, scores: Scores) -> Any:
         """Decoding is compiled late in a call, when a callback may have changed what the function reads."""
@@ -94,7 +101,20 @@ class FrozenEdits:
     given: tuple[Edit, ...] = field(default=(), compare=False)
     by_rows: Mapping[int, ByLayer] = field(default_factory=dict, compare=False, repr=False)
     nbytes: int = field(default=0, compare=False)  # of their arrays
-    functions: tuple[SiteFunction, ...] = field(default=(), compare=False, repr=False)  # of those that are not ready
+    placed: tuple[SiteEdit, ...] = field(default=(), compare=False, repr=False)
+    terms: tuple[Any, ...] = field(default=(), compare=False, repr=False)  # of each of those, as they were then
+
+    @classmethod
+    def of(cls, given: tuple[Edit, ...], placed: list[SiteEdit], row_counts: tuple[int, ...]) -> "FrozenEdits":
+        """In its digest a ready edit counts by its terms, and a user's by its programs and their arrays."""
+        by_rows = trace_site_edits(placed, row_counts, per_token=True)
+        nbytes = sum(array.nbytes for array in distinct(by_rows).values())
+        terms = tuple(edit.terms() for edit in placed)
+        described = []
+        for edit, ready in zip(placed, terms, strict=True):
+            contents = ready or digest_of_all([edit.function.traced(rows) for rows in row_counts])
+            described.append([edit.name, edit.layers, contents])
+        return cls(digest_of(json.dumps(described)), given, by_rows, nbytes, tuple(placed), terms)
 
     def __bool__(self) -> bool:
         return bool(self.given)
@@ -109,13 +129,6 @@ class FrozenEdits:
         """A key for each stage that they have compiled."""
         by_site = (by_site for by_layer in self.by_rows.values() for by_site in by_layer.values())
         return {(site, *(one.program for one in traced)) for edits in by_site for site, traced in edits.items()}
-
-    @property
-    def stored_digest(self) -> str:
-        """The same in another process. A program does not show what its callbacks do, so their Python is taken."""
-        if not any(program.calls_back for program in programs_in(self.by_rows)):
-            return self.digest
-        return fingerprint(self.given)
 
 
 @dataclass(frozen=True)
@@ -226,33 +239,34 @@ class RunSpec:
         for first, last in policy.idle_ranges(config) if type(policy) is Ablation else ():
             layers = f"layer {first}" if first == last else f"layers {first}-{last}"
             logging.warning("%s has a term that touches no layer: there are no routed experts in %s.", name, layers)
-        digest = digest_of(repr(policy) if type(policy) is Ablation else program)
         shown = terms or getattr(policy, "__name__", type(policy).__name__)
-        is_ours |= type(policy) is Ablation
+        if type(policy) is Ablation:
+            frozen = FrozenPolicy(k, digest_of(repr(policy)), policy, shown, terms=policy.terms(config))
+            return replace(self, policy=frozen)
+        digest = digest_of_program(program)
         decoding = None if is_ours else held(checked_for_decoding(config, policy, digest, name))
-        return replace(self, policy=FrozenPolicy(k, digest, policy, shown, decoding))
+        return replace(self, policy=FrozenPolicy(k, digest, policy, shown, decoding, calls_back=calls_back(program)))
 
     def with_edits(self, config: Config, edits: Edits, chunk_rows: int) -> "RunSpec":
         """With these after its own. Call this for each run too, and last, since shapes follow the policy."""
         if not (given := (*self.edits.given, *listed(edits))):
             return self
         placed = site_edits(config, given, self.top_k, self.dtype)
-        by_rows = trace_site_edits(placed, (chunk_rows, 1), per_token=True)
-        nbytes = sum(array.nbytes for array in distinct(by_rows).values())
-        functions = tuple(users_functions(placed))
-        return replace(self, edits=FrozenEdits(digest_of_all(by_rows), given, by_rows, nbytes, functions))
+        return replace(self, edits=FrozenEdits.of(given, placed, (chunk_rows, 1)))
 
     def require_per_token(self, config: Config, inputs: Inputs) -> None:
         """Refuse a user's policy or edit that mixes rows only at these sequences' lengths, positions or tokens."""
         if isinstance(self.policy, FrozenPolicy) and self.policy.decoding:
             require_per_token_on(config, self.policy.function, inputs)
-        for function in self.edits.functions:
+        for function in users_functions(self.edits.placed):
             function.require_per_token_on(inputs, max(self.edits.by_rows), CURE)
 
     def variant(self, config: Config, platform: str) -> Variant:
         plain = self.policy == TopK(config.moe.top_k) and not self.edits
         released = plain and self.numerics != "approx" and not (self.rounded or self.simulated)
-        name, digest = (self.policy.name, self.policy.digest) if isinstance(self.policy, FrozenPolicy) else ("", "")
+        name, digest = (
+            (self.policy.name, self.policy.stored_digest) if isinstance(self.policy, FrozenPolicy) else ("", "")
+        )
         sites = ", ".join(dict.fromkeys(edit.site for edit in self.edits.given))
         both = digest_of(digest + self.edits.digest) if name or sites else ""
         form = self.numerics, self.backbone, self.top_k, self.backend.name, platform, released
