@@ -5,14 +5,17 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from absl import logging
+from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
+from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.disk.locks import exclusive, owning
@@ -21,9 +24,12 @@ from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.disk.writing import make_private, require_empty, write_failure
 from kimi_k3.offload.generation.prefix_cache import Prefix, Span, arrays_of
 from kimi_k3.offload.generation.shown_images import image_digests, require_same_images
+from kimi_k3.offload.identity.evidence import Evidence, jax_version
+from kimi_k3.offload.identity.functions import spec_evidence
 from kimi_k3.offload.runner.spec import RunSpec, Variant
+from kimi_k3.offload.upgrades.saved_state import upgrade_record, upgrade_state
 
-FORMAT, VERSION = "kimi-k3-state", 2
+FORMAT, VERSION = "kimi-k3-state", 3
 LOCK, STEPS = "kimi-k3-state.lock", "steps"  # the lock is held while a save is written or read
 OWNER = ".owner.lock"  # held by a command for as long as it may save
 
@@ -62,7 +68,13 @@ def holds_state(folder: Path) -> bool:
 
 
 def save(
-    folder: Path, model: Checkpoint, variant: Variant, prefixes: list[Prefix], messages: Any, known: set[str]
+    folder: Path,
+    model: Checkpoint,
+    spec: RunSpec,
+    variant: Variant,
+    prefixes: list[Prefix],
+    messages: Any,
+    known: set[str],
 ) -> None:
     """`known` has the digests of the saves that this model has loaded or written. No other is replaced."""
     try:
@@ -76,11 +88,14 @@ def save(
         return [numbers[id(array)] for array in jax.tree.leaves(tree) if array.size]
 
     raw = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays.values()]
+    evidence = spec_evidence(model.config, spec)
     record = {
         "format": FORMAT,
         "version": VERSION,
         "model": model.fingerprint(),
         "variant": asdict(variant),
+        "jax": jax_version(),
+        "evidence": evidence and evidence._asdict(),
         "arrays": [[array.dtype.name, array.shape] for array in arrays.values()],
         "crc32": [crc32(array.data) for array in raw],
         "prefixes": [[listed(part) for part in (p.key, p.logits, *p.layers)] for p in prefixes],
@@ -116,7 +131,7 @@ def _digest(record: dict[str, Any]) -> str:
 
 
 def _keep_others_out(folder: Path) -> None:
-    """An earlier release left all of it open. A folder in which the user has files too keeps its permissions."""
+    """A folder in which the user has files too keeps its permissions."""
     for lock in (LOCK, OWNER):
         make_private(folder / lock)
     if {entry.name for entry in folder.iterdir()} <= {LOCK, OWNER, STEPS}:
@@ -127,22 +142,34 @@ def load(
     folder: Path, model: Checkpoint, spec: RunSpec, variant: Variant, limit_bytes: int, known: set[str]
 ) -> tuple[list[Prefix], Any]:
     with exclusive(folder / LOCK, f"using {folder}") if os.access(folder / LOCK, os.W_OK) else contextlib.nullcontext():
-        prefixes, record = _load(folder, model, spec, variant, limit_bytes)
-    require_same_images(record["messages"], record.get("images", {}))
-    known.add(_digest(record))
-    return prefixes, record["messages"]
+        saves = Saves(folder / STEPS, VERSION)
+        if not (stored := saves.record()) or stored.get("format") != FORMAT:
+            raise K3Error(f"{folder} holds no saved state.")
+        if stored["model"] != model.fingerprint():
+            raise K3Error(f"{folder} was saved with another model than {model.folder}, or before its files changed.")
+        record = upgrade_record(stored, folder, model.config, spec, variant)
+        _require_same_variant(folder, record, model.config, spec, variant)
+        arrays = _read_arrays(folder, record, saves, limit_bytes)
+    require_same_images(record["messages"], record["images"])
+    if record["jax"] not in (None, jax_version()):
+        logging.warning("%s was saved under jax %s, which may round differently from this one.", folder, record["jax"])
+    known.add(_digest(stored))
+    return _prefixes(record, arrays, model.config, spec), record["messages"]
 
 
-def _load(
-    folder: Path, model: Checkpoint, spec: RunSpec, variant: Variant, limit_bytes: int
-) -> tuple[list[Prefix], dict[str, Any]]:
-    saves = Saves(folder / STEPS, VERSION)
-    if not (record := saves.record()) or record.get("format") != FORMAT:
-        raise K3Error(f"{folder} holds no saved state.")
-    if record["model"] != model.fingerprint():
-        raise K3Error(f"{folder} was saved with another model than {model.folder}, or before its files changed.")
-    if not variant.continues(saved := Variant(**record["variant"])):
+def _require_same_variant(
+    folder: Path, record: dict[str, Any], config: Config, spec: RunSpec, variant: Variant
+) -> None:
+    saved = Variant(**record["variant"])
+    if saved.digest != variant.digest and record["evidence"]:
+        evidence = spec_evidence(config, spec)
+        if evidence and evidence.continues(Evidence(**record["evidence"])):
+            saved = replace(saved, digest=variant.digest)
+    if not variant.continues(saved):
         raise K3Error(f"{folder} was saved with another variant: {saved}. This is {variant}.")
+
+
+def _read_arrays(folder: Path, record: dict[str, Any], saves: Saves, limit_bytes: int) -> list[NDArray[Any]]:
     forms = [(np.dtype(name), shape) for name, shape in record["arrays"]]
     sizes = [dtype.itemsize * int(np.prod(shape)) for dtype, shape in forms]
     if sum(sizes) > limit_bytes:
@@ -153,19 +180,16 @@ def _load(
     raw = list(saves.arrays()) if sizes else []
     if [crc32(array.data) for array in raw] != record["crc32"]:
         raise K3Error(f"{folder} is damaged: an array does not match its checksum.")
-    arrays = [array.view(dtype).reshape(shape) for array, (dtype, shape) in zip(raw, forms, strict=True)]
+    return [array.view(dtype).reshape(shape) for array, (dtype, shape) in zip(raw, forms, strict=True)]
 
-    def layer(number: int, listed: list[int]) -> Any:
-        stored = [arrays[n] for n in listed]
-        if record.get("version", 1) == 1 and number in model.config.kda_layers:
-            memory, *history = stored
-            history, terms = history[:-5], history[-5:]  # a convolution of one tap has no history
-            stored = [memory, *([np.stack(history)] if history else []), np.concatenate(terms, axis=-1)]
-        return tuple(stored)
 
+def _prefixes(record: dict[str, Any], arrays: list[NDArray[Any]], config: Config, spec: RunSpec) -> list[Prefix]:
     prefixes = []
-    for number, ([key], logits, *layers) in enumerate(record["prefixes"]):
-        spans = record["layouts"][number] if "layouts" in record else [(len(arrays[key]), False)]
-        layout, states = tuple(Span(*span) for span in spans), [layer(*item) for item in enumerate(layers)]
+    for ([key], logits, *layers), spans in zip(record["prefixes"], record["layouts"], strict=True):
+        layout = tuple(Span(*span) for span in spans)
+        states = [
+            upgrade_state(record, config, layer, [arrays[number] for number in numbers])
+            for layer, numbers in enumerate(layers)
+        ]
         prefixes.append(Prefix(arrays[key], spec, layout, states, arrays[logits[0]] if logits else None))
-    return prefixes, record
+    return prefixes
