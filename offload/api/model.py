@@ -264,7 +264,9 @@ class Model:
             if runtime.settings.hosts.index == 0:
                 prefixes = [prefix for prefix in runtime.engine.prefixes.kept if prefix.spec == runtime.spec]
                 path = user_path(folder)
-                saved_state.save(path, runtime.checkpoint, self.variant, prefixes, messages, self._known_saves)
+                saved_state.save(
+                    path, runtime.checkpoint, runtime.spec, self.variant, prefixes, messages, self._known_saves
+                )
 
     @checked
     def load_state(self, folder: str | os.PathLike[str]) -> list[dict[str, Any]] | None:
