@@ -11,6 +11,7 @@ import pyarrow as pa
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.sweep.intervals import Floats, estimate, find_units
 from kimi_k3.experiments.sweep.store import read_table, sound_table
+from kimi_k3.experiments.upgrades.finished import upgrade_positions
 
 Row = dict[str, Any]
 
@@ -93,7 +94,7 @@ class Figures:
 
     def _add(self, name: str, table: pa.Table) -> None:
         document, kl, nll, error = (table[key].to_numpy() for key in ("document", "kl", "nll", "logit_error"))
-        counted = table["counted"].to_numpy() if "counted" in table.column_names else np.ones(len(kl), bool)
+        counted = table["counted"].to_numpy()
         values = (
             counted,
             kl * counted,
@@ -115,4 +116,4 @@ def _by_arm(path: Path) -> Iterator[tuple[str, pa.Table]]:
     file = sound_table(path)
     groups = map(file.read_row_group, range(file.num_row_groups))
     for name, own in itertools.groupby(groups, lambda table: table["arm"][0].as_py()):
-        yield name, pa.concat_tables(table.drop_columns("arm") for table in own)
+        yield name, upgrade_positions(pa.concat_tables(table.drop_columns("arm") for table in own))

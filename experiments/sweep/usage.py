@@ -39,13 +39,13 @@ class Usage(Collector):
 def add_bytes(study: Study, rows: list[Row]) -> None:
     """`rows` are in the order in which the arms are stored.
 
-    The first release did not record a count's layer, and its `verify` counted nothing.
+    Where some layers have no count, plain top-k is known without them, and anything else is unknown.
     """
     specs, index = [arm.spec for arm in study.arms], study.index
     sizes = np.array([_expert_bytes(index, spec) for spec in specs])
     used, layers = np.zeros((2, len(specs), len(study.documents)))
     for part in study.store.parts("usage"):
-        arm, layer = part["arm"].to_numpy(), part["layer"].to_numpy() if "layer" in part.column_names else 0
+        arm, layer = part["arm"].to_numpy(), part["layer"].to_numpy()
         used[arm, part["document"].to_numpy()] += part["experts"].to_numpy() * sizes[arm, layer]
         layers[arm, part["document"].to_numpy()] += 1
     tokens, routed = np.array([len(document.ids) for document in study.documents]), list(study.config.moe_layers)

@@ -110,9 +110,7 @@ def _columns(rows: list[Row]) -> dict[str, list[Any]]:
 
 
 def _by_metric(table: pa.Table) -> dict[tuple[str, str], tuple[Floats, Floats]]:
-    """The documents' values and weights. An earlier release stored no weights."""
-    if "weight" not in table.column_names:
-        table = table.append_column("weight", pa.array(np.ones(len(table))))
+    """The documents' values and weights."""
     groups = table.group_by(["task", "metric"], use_threads=False).aggregate([("value", "list"), ("weight", "list")])
     return {
         (row["task"], row["metric"]): (np.array(row["value_list"]), np.array(row["weight_list"]))

@@ -24,8 +24,6 @@ def test_a_failure_in_generation_or_in_the_report(tmp_path, monkeypatch):
     first = json.loads((tmp_path / "out" / "summary.json").read_text())
     assert first["generate"] == 0 < first["arms"][1]["kl_mean"]
 
-    settings = tmp_path / "out" / "settings.json"
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"generate": 10**9}))  # as the first release did
     monkeypatch.setattr(Sweep, "run_wave", None)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(study, "draw", lambda *_: 1 / 0)

@@ -37,11 +37,11 @@ def contents(folder):
 
 @pytest.fixture
 def released(tmp_path, monkeypatch):
-    """A study is tied to the times of the model's files, and to one jax and its programs. These become today's."""
+    """A study is tied to the times of the model's files, and to its kind of kernels. These become today's."""
     with tarfile.open(TASKS.parent / "tasks-v1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
 
-    def stop(store, settings):
+    def stop(store, settings, given):
         today.update(settings)
         raise KeyboardInterrupt
 
@@ -52,8 +52,8 @@ def released(tmp_path, monkeypatch):
     for path in tmp_path.glob("*/settings.json"):
         then = json.loads(path.read_text())
         for old, new in zip(then["arms"], today["arms"], strict=False):
-            old |= {key: new[key] for key in ("policy_sha256", "kernels")}
-        path.write_text(json.dumps(then | {key: today[key] for key in ("model", "jax", "device")}))
+            old["kernels"] = new["kernels"]
+        path.write_text(json.dumps(then | {key: today[key] for key in ("model", "device")}))
     return tmp_path
 
 
