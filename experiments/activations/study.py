@@ -100,7 +100,7 @@ def capture(
         sweep = Sweep(study.runtime.runner, study.documents, arms, [_Values(selection, chosen)])
         described = {key: {"dtype": dtype.name, "shape": shape} for key, (dtype, shape) in selection.forms.items()}
         digest = hashlib.sha256(np.concatenate([counts, *chosen]).astype("<i8").tobytes()).hexdigest()
-        with study.claim(arms, sites=described, positions=digest, reductions=selection.digest()):
+        with study.claim(arms, selection, sites=described, positions=digest):
             if settings.hosts.index == 0:
                 store.begin()
             study.run(sweep)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.sweep.figures import Figures
 from kimi_k3.experiments.sweep.store import VERSION, read_table
+from kimi_k3.experiments.upgrades.finished import upgrade
 
 LARGE = ("corpus", "positions", "trace")  # tables that no report draws from directly
 SAME_ARM = ("top_k", "numerics", "backbone", "kernels", "policy_sha256", "edits_sha256", "quantized")
@@ -33,6 +34,8 @@ class Finished:
                 self.summary["arms"].append(arm | {"name": names[name]})
         self.figures.adopt(other.figures, names)
         self.summary["scans"] = other.summary.get("scans", {}) | self.summary.get("scans", {})
+        if (note := other.summary.get("note")) and note != self.summary.get("note"):
+            self.summary["note"] = f"{self.summary.get('note', '')} Of {other.name}: {note}".strip()
         self.name = f"{self.name}+{other.name}"[:100]
         return True
 
@@ -46,7 +49,7 @@ class Finished:
 
 
 def open_finished(folder: Path, name: str, studies: Any) -> Finished:
-    """Intervals are computed again, so those of earlier releases are corrected."""
+    """Its intervals are computed again, and nothing in the folder is written."""
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
         if summary["format"] != "kimi-k3-summary" or summary["version"] > VERSION or summary["study"] not in studies:
@@ -58,6 +61,7 @@ def open_finished(folder: Path, name: str, studies: Any) -> Finished:
     except (ValueError, KeyError, TypeError) as error:
         raise K3Error(f"{folder / 'summary.json'} is not the summary of a study.") from error
     tables = {path.stem: read_table(path) for path in sorted(folder.glob("*.parquet")) if path.stem not in LARGE}
+    summary, tables = upgrade(summary, tables)
     if summary["study"] not in ("ablate", "verify"):
         return Finished(name, summary, tables, None)
     figures = Figures.of_finished(folder)

@@ -1,25 +1,17 @@
 """Writing a report's files into a folder that may hold the user's. Only what a report wrote there is replaced."""
 
-import base64
 import hashlib
-import itertools
 import json
 import os
 from pathlib import Path
 
-from absl import logging
-
 from kimi_k3.errors import K3Error
+from kimi_k3.experiments.upgrades.report import upgrade
 from kimi_k3.offload.disk.writing import write_file
 
 PAGE = "report.html"
 MANIFEST = ".kimi-k3-report.json"
 FORMAT, VERSION = "kimi-k3-report", 1
-# How a page and a table began in the releases that kept no manifest.
-EARLIER_PAGE = (
-    b'<!doctype html><html lang="en"><meta charset="utf-8">\n<meta name="viewport" content="width=device-width">\n'
-)
-EARLIER_TABLE = rb"% Needs \usepackage{booktabs,graphicx}."
 
 Digests = dict[str, list[str]]  # for each file's name, the SHA-256 of what a report may have left in it
 
@@ -30,37 +22,16 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
     new = {name: _digest(contents) for name, contents in files.items()}
     present = {name: _digest(_contents(folder / name)) for name in files if os.path.lexists(folder / name)}
     unknown = [name for name, digest in present.items() if digest not in [new[name], *known.get(name, [])]]
-    if foreign := [name for name in unknown if known or not _is_of_earlier_report(folder / name)]:
+    if foreign := unknown if known else upgrade(folder, unknown, _contents):
         raise K3Error(
             f"The report would replace files in {folder} that it did not write, or that were edited since: "
             f"{', '.join(foreign):.300}. Move them away, or choose another --out."
         )
-    if unknown:
-        _keep_copies(folder, unknown)
     # With both digests, a run that is killed halfway leaves every file known.
     _write_manifest(folder, known | {name: [new[name], present.get(name, new[name])] for name in files})
     for name, contents in files.items():
         write_file(folder / name, contents)
     _write_manifest(folder, known | {name: [digest] for name, digest in new.items()})
-
-
-def _is_of_earlier_report(path: Path) -> bool:
-    page = _contents(path.with_name(PAGE))
-    if not (path.is_file() and page.startswith(EARLIER_PAGE)):
-        return False
-    if path.suffix in (".csv", ".tex"):
-        return _contents(path.with_suffix(".tex")).startswith(EARLIER_TABLE)
-    figures = (_contents(path.with_suffix(suffix)) for suffix in (".png", ".svg"))  # the page shows one of the two
-    return path.name == PAGE or any(figure and base64.b64encode(figure) in page for figure in figures)
-
-
-def _keep_copies(folder: Path, names: list[str]) -> None:
-    """Without a manifest, nothing tells whether the user has edited them."""
-    candidates = (folder / f"earlier-report-{number}" for number in itertools.count(1))
-    kept = next(candidate for candidate in candidates if not os.path.lexists(candidate))
-    for name in names:
-        write_file(kept / name, _contents(folder / name))
-    logging.warning("The files that an earlier release's report left are replaced. They are kept in %s.", kept)
 
 
 def _read_manifest(folder: Path) -> Digests:

@@ -79,6 +79,8 @@ def _draw(study: Finished) -> Report:
     except KeyError as error:
         raise K3Error(f"The study {study.name} lacks {error}. Run its command again.") from error
     report.title += f" ({study.name})"
+    if note := study.summary.get("note"):
+        report.paragraph(note)
     return report
 
 

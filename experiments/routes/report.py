@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from kimi_k3.experiments.report.drawing import label, log_scale
 from kimi_k3.experiments.report.page import Report
@@ -47,13 +46,6 @@ def draw(summary: dict[str, Any], tables: Tables) -> Report:
         f"{trace['top_k']} of {trace['experts']} experts. Chance, dashed in the figures, is what "
         "uniformly random choices would give.",
     )
-    if "trace_tokens" not in tables["cache"].column_names:
-        tables = _without_misfitted(tables)
-        report.paragraph(
-            "An earlier release analysed this trace. Its cache curves are of the first tokens alone, and it counted "
-            "experts that a policy gave no weight. Its pinned cache and its loyalty were wrong, and are left out. "
-            "Run the `routing` command again, which repeats only the analysis."
-        )
     titles, figures = FIGURES | {"overlap": "Overlap with the token before"}, overall(tables)
     columns = {key.title(): [figure[key] for figure in figures.values()] for key in ("value", "chance")}
     report.table("Means over the layers.", {"Figure": [titles[key] for key in figures], **columns}, main=True)
@@ -78,11 +70,6 @@ def draw(summary: dict[str, Any], tables: Tables) -> Report:
     _caches(report, tables, summary["disk_rate"])
     _warming(report, tables["warming"])
     return report
-
-
-def _without_misfitted(tables: Tables) -> Tables:
-    sound = {name: table for name, table in tables.items() if name != "tokens"}
-    return sound | {"cache": tables["cache"].filter(pc.field("policy") != "pinned")}
 
 
 def _by_layer(report: Report, tables: Tables, name: str, caption: str, keys: list[str]) -> None:

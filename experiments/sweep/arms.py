@@ -1,14 +1,11 @@
 """An arm is one way to run the model. A sweep carries all of its arms through each layer together."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from kimi_k3.config import Config
-from kimi_k3.fingerprint import fingerprint
-from kimi_k3.offload.runner.policy_checks import lower_policy
-from kimi_k3.offload.runner.spec import FrozenPolicy, RunSpec
-from kimi_k3.traced import calls_back, digest_of
+from kimi_k3.offload.identity.functions import Identity, edits_identity, policy_identity
+from kimi_k3.offload.runner.spec import RunSpec
 
 
 @dataclass(frozen=True)
@@ -19,31 +16,24 @@ class Arm:
     decoding: bool = False  # is cut into chunks of one row, as generated tokens are
     terms: str = ""  # as they were written
 
+    def identities(self, config: Config) -> dict[str, Identity]:
+        """Of its policy and its edits, by their keys in `describe`."""
+        identities = {"policy_sha256": policy_identity(config, self.spec.policy)}
+        if self.spec.edits:
+            identities["edits_sha256"] = edits_identity(config, self.spec.edits)
+        return identities
+
     def describe(self, config: Config) -> dict[str, Any]:
-        """Its variant, with a digest of the policy's program so that an edited policy is not taken for the same."""
+        """Its variant, with digests so that a changed policy or edit is not taken for the same."""
         variant = self.spec.variant(config, "")
-        policy = self.spec.policy.function if isinstance(self.spec.policy, FrozenPolicy) else self.spec.policy
-        _, program = lower_policy(config, policy)
         return {
             "name": self.name,
             **{key: getattr(variant, key) for key in ("top_k", "numerics", "backbone", "kernels")},
             "replayed_routes": self.replays,
             "decoding": self.decoding,
             "as_released": variant.as_released,
-            "policy_sha256": fingerprint(policy) if calls_back(program) else digest_of(program),
-            **({"edits": variant.edits, "edits_sha256": self.spec.edits.stored_digest} if variant.edits else {}),
+            **{key: identity.digest for key, identity in self.identities(config).items()},
+            **({"edits": variant.edits} if variant.edits else {}),
             **({"quantized": variant.quantized} if variant.quantized else {}),
             **({"on_cpu": variant.on_cpu} if variant.on_cpu and self.decoding else {}),
         }
-
-
-def why_changed(stored: dict[str, Any], given: list[dict[str, Any]]) -> str:
-    """For an arm that a study has and that is given again under its name: how it may differ, as a sentence."""
-    arm = next((arm for arm in given if arm["name"] == stored["name"]), stored)
-    if re.search(r"#[0-9a-f]{12}@", stored.get("quantized", "")):
-        return "The release that began it knew a rounding function too little to tell whether this is the same one. "
-    if arm.get("quantized") != stored.get("quantized"):
-        return "Its rounding has other layers, or a function whose code or data has changed. "
-    if arm.get("edits_sha256") != stored.get("edits_sha256"):
-        return "Its edits have changed, or an earlier release ran them wrongly: see the changelog. "
-    return ""

@@ -16,9 +16,10 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.sweep import streams
 from kimi_k3.experiments.sweep.collector import Tables, deliver
 from kimi_k3.experiments.sweep.sharing import layers_run
-from kimi_k3.experiments.sweep.store import FIRST_ARMS, PartPlace, Store
+from kimi_k3.experiments.sweep.store import PartPlace, Store
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import Wave
+from kimi_k3.experiments.upgrades.progress import upgrade_record, upgrade_streams
 from kimi_k3.offload.disk.saves import Damaged
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
@@ -45,18 +46,13 @@ class ResumableRun:
 
     def _read_progress(self) -> dict[str, Any]:
         """It goes back to before any results that have been damaged."""
-        fresh: dict[str, Any] = {"first": 0, "stop": 0, "layer": 0, "waves": 0, "disk_bytes": 0, "seconds": 0.0}
         try:
-            progress = self._store.saves.record() or fresh | {"done": [], "arms": [], "shared": True}
+            record = self._store.saves.record()
         except Damaged as error:
             raise K3Error(f"{error} Delete that folder to compute the study again.") from error
-        # The first release did not record its arithmetic, and ran all arms together and in full.
-        progress.setdefault("arithmetic", [{"version": 1, "kernels": None, "document": 0, "layer": 0}])
-        if "done" not in progress:
-            every = list(range(self._store.setting(FIRST_ARMS) or len(self._store.of_arms("name"))))
-            progress |= {"done": [[0, progress["first"], every]], "arms": every, "shared": False}
+        progress = upgrade_record(record, self._store.history()) if record else _no_progress()
         before = json.dumps(progress)
-        for arm, document, _ in self._store.damaged(progress.get("parts", [])):
+        for arm, document, _ in self._store.damaged(progress["parts"]):
             for run in progress["done"]:
                 run[1] = document if run[2][0] == arm and run[0] <= document < run[1] else run[1]
             progress["layer"] *= [arm, document] != [*progress["arms"][:1], progress["first"]]
@@ -83,14 +79,15 @@ class ResumableRun:
             return
         self._note_arithmetic(waves[0].documents.start, layer, min(waves[0].arms))
         announce(waves)
-        self._saved_at, saved = time.monotonic(), self._store.streams(hosts.index, progress.get("save"))
+        self._saved_at = time.monotonic()
+        saved = self._store.streams(hosts.index, progress["save"])
+        saved = upgrade_streams(progress, saved, partial(sweep.are_saved, waves[0], layer))
         with allow_float64(any(arm.spec.numerics == "float64" for arm in sweep.arms)):
             for number, wave in enumerate(waves, 1):
                 some = f", under {len(wave.arms)} of the arms" * (len(wave.arms) < len(sweep.arms))
                 say(f"Wave {number} of {len(waves)}: documents {wave.documents[0]} to {wave.documents[-1]}{some}")
                 self._runner.arrange(sweep.waves.plan_of(wave))
-                progress["shared"] |= not layer
-                tables = sweep.run_wave(wave, partial(self._after_layer, wave), layer, saved, progress["shared"])
+                tables = sweep.run_wave(wave, partial(self._after_layer, wave), layer, saved)
                 deliver(tables, hosts, self._store, HEAD_LAYER, wave.documents.start, wave.arms[0])
                 self._finish_wave(wave)
                 layer = 0
@@ -112,10 +109,10 @@ class ResumableRun:
             earlier[0][1] = stop
         else:
             progress["done"].append([first, stop, arms])
-        run, layers = layers_run(self._sweep.owners(wave, progress["shared"])), self._runner.config.layers
+        run, layers = layers_run(self._sweep.owners(wave)), self._runner.config.layers
         tokens = sum(len(self._sweep.documents[number].ids) for number in wave.documents)
         for key, count in {"computed": sum(map(len, run.values())), "if_alone": len(arms) * layers}.items():
-            progress.setdefault("token_layers", {})[key] = progress.get("token_layers", {}).get(key, 0) + count * tokens
+            progress["token_layers"][key] = progress["token_layers"].get(key, 0) + count * tokens
         self._save({"first": stop, "stop": stop, "layer": 0, "arms": arms, "waves": progress["waves"] + 1}, [])
 
     def _note_arithmetic(self, document: int, layer: int, arm: int) -> None:
@@ -135,21 +132,21 @@ class ResumableRun:
             self._save(place, streams.arrays_of(captured))
 
     def _has_streams(self) -> bool:
-        index, same = self._hosts.index, self.progress.get("shares", [1, 1]) == self._ranks
-        return same and self._store.has_streams(index, self.progress.get("save"))
+        index, same = self._hosts.index, self.progress["shares"] == self._ranks
+        return same and self._store.has_streams(index, self.progress["save"])
 
     def _save(self, place: dict[str, Any], arrays: list[Any]) -> None:
         """The first process saves last, and its record names the others' saves. So a kill leaves a whole set."""
         progress, traffic, hosts = self.progress, self._runner.traffic, self._hosts
         told = hosts.tell([traffic.total_bytes, traffic.expert_bytes, secrets.token_hex(4)])
         disk_bytes, expert_bytes, (name, *_) = zip(*told, strict=True)
-        earlier = progress.get("expert_bytes_by_process", [])
+        earlier = progress["expert_bytes_by_process"]
         progress |= place | {"shares": self._ranks, "save": name, "parts": self._store.part_names()}
         progress["disk_bytes"] += sum(disk_bytes)
         progress["expert_bytes_by_process"] = list(map(sum, zip_longest(earlier, expert_bytes, fillvalue=0)))
         progress["seconds"] += time.monotonic() - self._saved_at
         for key in DRIVE_FIGURES:
-            totals = progress.setdefault(key, {})
+            totals = progress[key]
             totals |= {drive: totals.get(drive, 0) + amount for drive, amount in getattr(traffic, key).items()}
         traffic.reset()
         if hosts.index and progress["layer"]:
@@ -160,3 +157,10 @@ class ResumableRun:
         hosts.wait()
         self._store.drop_streams(hosts.index, but=name)
         self._saved_at = time.monotonic()
+
+
+def _no_progress() -> dict[str, Any]:
+    place = {"done": [], "arms": [], "first": 0, "stop": 0, "layer": 0, "arithmetic": []}
+    save = {"shares": [1, 1], "save": None, "parts": []}
+    figures = {"waves": 0, "disk_bytes": 0, "seconds": 0.0, "token_layers": {}, "expert_bytes_by_process": []}
+    return {**place, **save, **figures, **{key: {} for key in DRIVE_FIGURES}}

@@ -29,9 +29,9 @@ def course_of(arm: Arm, config: Config) -> Course:
     return course
 
 
-def find_owners(courses: Mapping[int, Course], share: bool = True) -> Owners:
+def find_owners(courses: Mapping[int, Course]) -> Owners:
     """The first of the arms that have been alike so far does their work. Each has its own head."""
-    owners, before = [], {arm: 0 if share else arm for arm in courses}
+    owners, before = [], dict.fromkeys(courses, 0)
     for steps in zip(*courses.values(), strict=True):
         firsts: dict[Hashable, int] = {}
         before = {arm: firsts.setdefault((before[arm], step), arm) for arm, step in zip(courses, steps, strict=True)}

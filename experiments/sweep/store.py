@@ -12,7 +12,10 @@ import pyarrow as pa
 
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus import stored
-from kimi_k3.experiments.sweep.arms import why_changed
+from kimi_k3.experiments.sweep import settings as settings_file
+from kimi_k3.experiments.sweep.settings import Settings
+from kimi_k3.experiments.upgrades.progress import upgrade_part
+from kimi_k3.experiments.upgrades.settings import Given, upgrade
 from kimi_k3.offload.checkpoint.shards import read_header, save_arrays
 from kimi_k3.offload.disk import seals
 from kimi_k3.offload.disk.files import File
@@ -21,9 +24,7 @@ from kimi_k3.offload.disk.saves import Damaged, Saves
 from kimi_k3.offload.disk.tables import open_table, write_table
 from kimi_k3.offload.disk.writing import write_file
 
-VERSION = 1
-LATER_STAGES = ("generate",)  # settings that the first release stored, though they do not change the sweep
-FIRST_ARMS = "first_arms"  # how many a study began with, once some have been added
+VERSION = 1  # of all in the folder but its settings
 
 
 class PartPlace(NamedTuple):
@@ -39,9 +40,12 @@ class Store:
         self.out, self._work = out, out / "progress"
 
     @contextlib.contextmanager
-    def claim(self, settings: dict[str, Any]) -> Iterator[None]:
-        """Take the folder for this process. It must be new, or hold this run or one with its first arms."""
-        settings, path = json.loads(json.dumps({"version": VERSION, **settings})), self.out / "settings.json"
+    def claim(self, settings: Settings, given: Given | None = None) -> Iterator[Settings]:
+        """Take the folder for this process. It must be new, or hold this run or one with its first arms.
+
+        Yields the settings as they are stored.
+        """
+        settings, path = json.loads(json.dumps(settings)), self.out / settings_file.FILE
         stack = contextlib.ExitStack()
         try:
             self.out.mkdir(parents=True, exist_ok=True)
@@ -51,56 +55,53 @@ class Store:
         except OSError as error:
             raise K3Error(f"Cannot write to {self.out}: {error.strerror}.") from error
         with stack:
-            earlier = self.require_same(settings)
+            earlier = self.require_same(settings, given)
             for leftover in self.out.rglob(".*.partial"):
                 leftover.unlink()
-            if FIRST_ARMS in earlier or earlier.get("arms") != settings.get("arms"):
-                settings = settings | {FIRST_ARMS: earlier.get(FIRST_ARMS, len(earlier["arms"]))}
+            with self._reading_settings():
+                settings = settings_file.continued(earlier, settings) if earlier else settings_file.begun(settings)
             self.write_json(path.name, settings)
             try:
-                yield
+                yield json.loads(json.dumps(settings))
             except K3Error:
-                self._forget_idle_arms(earlier, settings)
+                self._forget_idle_arms(earlier or settings, settings)
                 self._release_if_empty(path)
                 raise
 
-    def require_same(self, settings: dict[str, Any], only_these: bool = False) -> dict[str, Any]:
-        """Refuse a folder that holds another run. Returns its settings, or these if it has none."""
-        path, arms = self.out / "settings.json", settings.get("arms", [])
-        try:
-            earlier = json.loads(path.read_bytes()) if path.exists() else settings
-            keys = settings if only_these else {**earlier, **settings}
-            keys = {key: None for key in keys if key not in (*LATER_STAGES, FIRST_ARMS)}
-            lost = [
-                arm["name"] for place, arm in enumerate(earlier.get("arms", ())) if [arm] != arms[place : place + 1]
-            ]
-            reason = "".join(why_changed(arm, arms) for arm in earlier.get("arms", ()) if [arm["name"]] == lost[:1])
-            changed = [key for key in keys if (lost if key == "arms" else earlier.get(key) != settings.get(key))]
-        except (ValueError, TypeError, AttributeError, KeyError) as error:
-            raise K3Error(f"{path} is damaged. Choose another --out.") from error
-        if changed == ["arms"]:
-            raise K3Error(
-                f"{self.out} holds a run that differs in: arms. Its arm {lost[0]!r:.80} is left out or changed. "
-                f"{reason}To add arms, give all the earlier ones as they were. Or choose another --out."
-            )
-        if changed:
-            hint = " (its files, or the flags that read, cut and draw them)" * (changed == ["corpus"])
-            hint += " (which is known by its files' sizes and modification times)" * (changed == ["model"])
-            raise K3Error(f"{self.out} holds a run that differs in: {', '.join(changed)}{hint}. Choose another --out.")
+    def require_same(self, settings: Settings, given: Given | None = None, only_these: bool = False) -> Settings | None:
+        """Refuse a folder that holds another run. Returns its settings, if it has any."""
+        if not (path := self.out / settings_file.FILE).exists():
+            return None
+        with self._reading_settings():
+            earlier = upgrade(json.loads(path.read_bytes()), settings, given)
+            if earlier["version"] != settings_file.VERSION:
+                raise K3Error(f"{self.out} holds a study of a later version. Upgrade kimi-k3-jax.")
+            settings_file.require_same(self.out, earlier, settings, only_these)
         return earlier
+
+    @contextlib.contextmanager
+    def _reading_settings(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, AttributeError, LookupError) as error:
+            raise K3Error(f"{self.out / settings_file.FILE} is damaged. Choose another --out.") from error
 
     def earlier_result(self, key: str) -> Any:
         """From the summary of the last run that finished here, if any."""
-        return self._stored("summary.json", key)
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            return json.loads((self.out / "summary.json").read_bytes())[key]
+        return None
 
     def setting(self, key: str) -> Any:
         """Of the study that the folder holds, if any. `claim` says what is wrong with a folder."""
-        return self._stored("settings.json", key)
-
-    def _stored(self, name: str, key: str) -> Any:
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            return json.loads((self.out / name).read_bytes())[key]
+        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, KeyError):
+            return upgrade(json.loads((self.out / settings_file.FILE).read_bytes()))[key]
         return None
+
+    def history(self) -> dict[str, Any]:
+        """What the study has been through, which its settings carry from run to run."""
+        history = self.setting("history")
+        return history if isinstance(history, dict) else {}
 
     def of_arms(self, key: str) -> list[str]:
         with contextlib.suppress(TypeError, KeyError):
@@ -116,7 +117,7 @@ class Store:
             if all(
                 arm < count for _, _, arms in [*record.get("done", []), (0, 0, record.get("arms", []))] for arm in arms
             ):
-                self.write_json("settings.json", earlier)
+                self.write_json(settings_file.FILE, earlier)
 
     def _release_if_empty(self, settings: Path) -> None:
         """A run that was refused before it saved anything leaves the folder free for the corrected one."""
@@ -148,7 +149,7 @@ class Store:
             try:
                 if seals.is_broken(path):
                     raise ValueError("it does not match its checksum")
-                yield open_table(path).read()
+                yield upgrade_part(name, open_table(path).read())
             except (OSError, ValueError, pa.ArrowException) as error:
                 raise K3Error(f"{path} is damaged: {error!s:.120}. Run the same command again.") from error
 

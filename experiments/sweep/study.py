@@ -6,7 +6,6 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -27,24 +26,27 @@ from kimi_k3.experiments.sweep.collector import Collector
 from kimi_k3.experiments.sweep.documents import draw_documents
 from kimi_k3.experiments.sweep.estimate import Cost, announce
 from kimi_k3.experiments.sweep.planning import plan_sweep
-from kimi_k3.experiments.sweep.results import Result
+from kimi_k3.experiments.sweep.results import Result, describe_history
 from kimi_k3.experiments.sweep.resuming import DRIVE_FIGURES, ResumableRun
 from kimi_k3.experiments.sweep.store import Store
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import Wave
+from kimi_k3.experiments.upgrades.settings import Given
 from kimi_k3.offload import Model, load
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import MACHINE_OPTIONS, join_first
-from kimi_k3.offload.backends import are_alike
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.identity import require_made_for
 from kimi_k3.offload.checkpoint.outline import outline_checkpoint
 from kimi_k3.offload.checkpoint.places import SAMPLE, ModelName, find_folders
 from kimi_k3.offload.disk.sizes import parse_size
+from kimi_k3.offload.identity import evidence
+from kimi_k3.offload.identity.functions import reductions_identity
 from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.hardware import hardware
 from kimi_k3.offload.machine.progress import Terminal
+from kimi_k3.offload.runner.selection import Selection
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.router import Policy
 
@@ -135,10 +137,11 @@ class Study:
         rate = parse_disk_rate(disk_rate)
         self.runtime.planner.reserved["the headers"] = self._header_bytes
         sweep = Sweep(self.runtime.runner, self.documents, self.as_stored(arms), collectors)
-        fixed, pending = self._as_begun(self._fixed(sweep.arms)), np.ones((len(arms), len(self.documents)), bool)
+        fixed, pending = self._fixed(sweep.arms), np.ones((len(arms), len(self.documents)), bool)
         if self._header_bytes:  # an outline has no weights to know the model by
             del fixed["model"]
-        self.store.require_same(json.loads(json.dumps(fixed)), only_these=True)
+        fixed["evidence"] = self._evidence(sweep.arms) if self.store.setting("evidence") else {}
+        self.store.require_same(json.loads(json.dumps(fixed)), self._given(sweep.arms), only_these=True)
         if self.tell(self.store.setting("corpus")):
             pending = ResumableRun(sweep, self.store).pending
         summary, text = plan_sweep(sweep, pending, rate, later(sweep))
@@ -155,12 +158,19 @@ class Study:
         return self.arms
 
     @contextlib.contextmanager
-    def claim(self, arms: list[Arm], **options: Any) -> Iterator[None]:
-        """Hold the folder, which must be new or have this very study."""
+    def claim(self, arms: list[Arm], selection: Selection | None = None, **options: Any) -> Iterator[None]:
+        """Hold the folder, which must be new or have this very study. A capture has a `selection`."""
+        if selection:
+            options["reductions"] = reductions_identity(self.config, selection).digest
         settings, fixed = self.runtime.settings, self._fixed(arms) | options
         facts = {name: [value] for name, value in fixed.items() if name != "model"}
         settings.hosts.agree({"the arms' names": [arm.name for arm in arms]} | facts)
-        with self.store.claim(self._as_begun(fixed)) if settings.hosts.index == 0 else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            history = {}
+            if settings.hosts.index == 0:
+                fixed["evidence"] = self._evidence(arms, selection)
+                fixed = stack.enter_context(self.store.claim(fixed, self._given(arms, selection)))
+                history = describe_history(fixed)
             has_them = self._origin is None and (self.store.out / stored.FILE).exists()
             if settings.hosts.index == 0 and self.documents and not has_them:
                 stored.write_documents(self.store.out, self.documents, self._origin)
@@ -175,6 +185,7 @@ class Study:
                 "processes": settings.hosts.count,
                 "devices": len(settings.devices),
                 **options,
+                **history,
             }
             yield
 
@@ -191,20 +202,23 @@ class Study:
             "corpus": corpus_hash(self.documents),
             "arms": [arm.describe(self.config) for arm in arms],
             "device": self.runtime.settings.device.platform,
-            "jax": metadata.version("jax"),
+            "jax": evidence.jax_version(),
         }
 
-    def _as_begun(self, fixed: dict[str, Any]) -> dict[str, Any]:
-        """Any instruction set may go on from another, under the name that the study began with."""
-        for described, begun in zip(fixed["arms"], self.store.of_arms("kernels"), strict=False):
-            if are_alike(described["kernels"], begun):
-                described["kernels"] = begun
-        return fixed
+    def _evidence(self, arms: list[Arm], selection: Selection | None = None) -> dict[str, Any]:
+        """For the users' functions, by their digests."""
+        identities = [identity for arm in arms for identity in arm.identities(self.config).values()]
+        if selection:
+            identities.append(reductions_identity(self.config, selection))
+        return {digest: gather()._asdict() for digest, gather in dict(identities).items() if gather}
+
+    def _given(self, arms: list[Arm], selection: Selection | None = None) -> Given:
+        return Given(self.config, {arm.name: arm for arm in arms}, selection)
 
     def run(self, sweep: Sweep) -> None:
         (run := ResumableRun(sweep, self.store)).finish(partial(self._announce, sweep))
         sweep.runner.weights.release()
-        self.summary |= {key: run.progress.get(key) for key in (*RUN_FIGURES, *DRIVE_FIGURES)}
+        self.summary |= {key: run.progress[key] for key in (*RUN_FIGURES, *DRIVE_FIGURES)}
 
     def spec(
         self, numerics: str, backbone: str, top_k: int | None, policy: Policy | str | None, edits: Edits = ()

@@ -47,15 +47,20 @@ class Sweep:
         lasts = [own.last_layer for own in self.collectors]
         return None if None in lasts else max(last or 0 for last in lasts)
 
-    def owners(self, wave: Wave, share: bool = True) -> Owners:
-        return find_owners({arm: self._courses[arm] for arm in wave.running}, share)
+    def owners(self, wave: Wave) -> Owners:
+        return find_owners({arm: self._courses[arm] for arm in wave.running})
 
-    def run_wave(
-        self, wave: Wave, after_layer: AfterLayer, layer: int = 0, saved: Iterable[Any] = (), share: bool = True
-    ) -> Tables:
+    def are_saved(self, wave: Wave, layer: int) -> list[bool]:
+        """For each array that enters a layer, chunk by chunk: whether a save has it, or its arm shares another's."""
+        owners = self.owners(wave)[layer]
+        arrays = len(streams.nonempty_sites(self.runner.config, self._sites))
+        places = self._places(wave, with_images=False).values()
+        return [owners[place.arm] == place.arm for place in places for _ in range(arrays)]
+
+    def run_wave(self, wave: Wave, after_layer: AfterLayer, layer: int = 0, saved: Iterable[Any] = ()) -> Tables:
         """Returns the tables of the logits. From a later `layer`, `saved` has the activations that enter it."""
         places = self._places(wave, with_images=not layer)
-        sharing = Sharing(self.owners(wave, share), {c: (p.arm, (p.document, c.position)) for c, p in places.items()})
+        sharing = Sharing(self.owners(wave), {c: (p.arm, (p.document, c.position)) for c, p in places.items()})
         states = ScratchStates(self.runner.config, {chunk.sequence: len(p.targets) for chunk, p in places.items()})
         resume = (layer, partial(streams.next_of, iter(saved), self.runner.config)) if layer else None
         with self.runner.run("Sweeping", sharing.running(layer), states, data_parallel=True, resume=resume) as run:

@@ -30,7 +30,6 @@ from kimi_k3.offload.runner.spec import BACKBONES
 from kimi_k3.router import Policy
 
 ARMS = ("kernels", "approx", "int8", "mxfp4", "approx+int8", "float64", "decoding", "decoding+int8")
-EARLIER_ARMS = ("kernels", "approx", "int8", "approx+int8", "float64", "decoding")  # the defaults of earlier releases
 SAMPLE_TOKENS = 1000  # of the bundled sample, since the `decoding` arm goes a token at a time
 
 
@@ -132,15 +131,12 @@ def _conclude(study: Study, outside: OutsideLogits | None, max_kl: float | None,
 
 
 def _default_arms(study: Study, against: bool) -> list[str]:
-    """A study that an earlier release began with its defaults keeps them. Only the first process has the folder."""
-    settings = study.runtime.settings
-    now, earlier = (
-        [name for name in names if name != "float64" or settings.device.platform == "cpu"]
-        for names in (ARMS, EARLIER_ARMS)
-    )
-    begun = [name for name in study.store.of_arms("name")[1:] if not name.endswith(REPLAYED)]
-    is_earlier = study.tell(begun == earlier)
-    return [] if against else earlier if is_earlier else now
+    """Those that the folder's study has as its defaults, if it names any. Only the first process has the folder."""
+    has_float64 = study.runtime.settings.device.platform == "cpu"
+    begun_with = study.tell(study.store.history().get("default_arms"))
+    if against:
+        return []
+    return begun_with or [name for name in ARMS if name != "float64" or has_float64]
 
 
 def _choose_arms(given: Arms, reference: Arm, runtime: Runtime) -> list[Arm]:

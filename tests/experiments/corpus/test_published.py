@@ -17,7 +17,7 @@ from kimi_k3.experiments.corpus import encoding, reading
 from kimi_k3.experiments.corpus.documents import corpus_hash
 from kimi_k3.experiments.corpus.options import Options
 from kimi_k3.experiments.corpus.reading import Reading
-from kimi_k3.experiments.corpus.released import first_draw
+from kimi_k3.experiments.upgrades.documents import first_draw
 from kimi_k3.offload.checkpoint.places import SAMPLE
 from kimi_k3.text import chat
 

@@ -53,7 +53,7 @@ def test_sharing_few_arms_at_a_time_and_added_arms(run, monkeypatch):
     whole = run("whole")
     assert whole.summary["token_layers"] == {"computed": 192 * (9 + 2 + 6 + 3 + 0 + 5 + 1), "if_alone": 192 * 63}
     with monkeypatch.context() as patch:
-        patch.setattr(sweep, "find_owners", lambda courses, _: sharing.find_owners(courses, False))
+        patch.setattr(sweep, "course_of", lambda arm, config: [arm.name] * config.layers)
         assert results(run("apart")) == results(whole)
 
     run("added", ARMS[4:1:-1])

@@ -9,10 +9,11 @@ from safetensors.numpy import save, save_file
 from studies import corpus, positions, undrawn
 from tiny import K3, expected, ids, quiet
 
-from kimi_k3 import K3Error
+from kimi_k3 import K3Error, TopK
 from kimi_k3.experiments import verify
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request, TeacherForcing
+from kimi_k3.offload.upgrades import digests
 
 ZEROS = np.zeros((2, 3, 288), np.float32)
 
@@ -83,6 +84,15 @@ def begin(tmp_path, monkeypatch, arms=None):
     return json.loads((tmp_path / "out/settings.json").read_text())["arms"][1::2]
 
 
+def as_version_1(out):
+    """No sample has the default arms. All of them route as the model does."""
+    settings = json.loads((out / "settings.json").read_text())
+    digest = digests.of_policy(quiet().config, TopK())
+    settings |= {"version": 1, "arms": [arm | {"policy_sha256": digest} for arm in settings["arms"]]}
+    del settings["history"], settings["evidence"]
+    (out / "settings.json").write_text(json.dumps(settings))
+
+
 def test_the_names_of_rounded_arms(tmp_path, monkeypatch):
     arms = begin(tmp_path, monkeypatch, ["approx+mxfp4", "int8:head", "mxfp4:each"])
     each = [f"mxfp4:{kind}" for kind in ("kda", "mla", "dense", "shared", "latent", "head")]
@@ -94,7 +104,10 @@ def test_a_study_keeps_the_default_arms_that_it_began_with(tmp_path, monkeypatch
     earlier = ["kernels", "approx", "int8", "approx+int8", "float64", "decoding"]
     for name in ("old", "new", "other"):
         (tmp_path / name).mkdir()
-    assert begin(tmp_path / "old", monkeypatch, earlier) == begin(tmp_path / "old", monkeypatch)
+    begun = begin(tmp_path / "old", monkeypatch, earlier)
+    as_version_1(tmp_path / "old/out")
+    for _ in range(2):
+        assert begin(tmp_path / "old", monkeypatch) == begun
     for _ in range(2):
         assert {arm["name"] for arm in begin(tmp_path / "new", monkeypatch)} == {*earlier, "mxfp4", "decoding+int8"}
     begin(tmp_path / "other", monkeypatch, ["int8:head"])

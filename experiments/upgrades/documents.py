@@ -5,8 +5,9 @@ Only the draws are the old ones. Rows are read as they are today, so a corpus th
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus.documents import Document, corpus_hash
@@ -16,7 +17,22 @@ from kimi_k3.experiments.corpus.rows import Row
 from kimi_k3.experiments.corpus.sampling import share_out
 
 
-def released_draw(reading: Reading, today: list[Document], digest: str) -> list[Document] | None:
+def upgrade(out: Path, digest: str, reading: Reading, today: list[Document], failure: K3Error | None) -> list[Document]:
+    """For a study without `corpus.parquet`, whose `digest` is not that of the documents that are read `today`."""
+    outcome = "It is not resumed, and its folder is left as it is. Choose another --out."
+    if failure:
+        raise K3Error(f"{failure} So the study in {out}, which an earlier release began, has other tokens. {outcome}")
+    if (documents := _released_draw(reading, today, digest)) is not None:
+        reading.account.note("This study goes on with the sample that an earlier release drew")
+        return documents
+    raise K3Error(
+        f"{out} holds a study that an earlier release began, and its corpus differs from what these files and "
+        "flags give. Unless they have changed, that release misread the corpus, and its figures are wrong; "
+        f"CHANGELOG.md lists what is read differently now. {' '.join([*reading.account.remarks(), outcome])}"
+    )
+
+
+def _released_draw(reading: Reading, today: list[Document], digest: str) -> list[Document] | None:
     """The one that has this digest, and has lost none of today's domains."""
     if not reading.options.max_tokens or isinstance(reading.corpus, Iterator):
         return None
@@ -52,9 +68,13 @@ def second_draw(reading: Reading) -> list[Document]:
 
 
 class _Cutting(Encoder):
-    def _cut(self, text: Document, goes_on: bool, has_more: bool) -> tuple[list[Document], int]:
-        documents, taken = super()._cut(text, goes_on, has_more)
-        return [replace(document, whole=False) for document in documents], taken
+    """None of its documents must stay whole."""
+
+    def documents(self, row: Row) -> list[Document]:
+        return [replace(document, whole=False) for document in super().documents(row)]
+
+    def all_documents(self, rows: Iterable[Row]) -> Iterator[Document]:
+        return (replace(document, whole=False) for document in super().all_documents(rows))
 
 
 def _domains(documents: list[Document]) -> set[str]:
