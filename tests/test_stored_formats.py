@@ -1,6 +1,5 @@
 """What the first release stored opens whole. The samples are never made again; a new version adds its own."""
 
-import json
 import shutil
 import tarfile
 
@@ -69,11 +68,6 @@ def test_saved_state(stored, install, sample):
 def test_an_unfinished_sweep(stored, install, capsys):
     options = {"corpus": stored / "corpus.jsonl", "top_k": 2, "kernels": "jax"}
     fresh = ablate(install, out=stored / "fresh", progress=False, **options)
-    path, now = stored / "sweep/settings.json", json.loads((fresh.out / "settings.json").read_text())
-    if (then := json.loads(path.read_text()))["jax"] != now["jax"]:  # a sweep is tied to one jax and its programs
-        arms = zip(then["arms"], now["arms"], strict=True)
-        then |= {"jax": now["jax"], "arms": [old | {"policy_sha256": new["policy_sha256"]} for old, new in arms]}
-        path.write_text(json.dumps(then))
     resumed = ablate(install, out=stored / "sweep", **options)
     assert "at layer 3" in capsys.readouterr().err
     assert [own["version"] for own in resumed.summary["arithmetic"]] == [1, ARITHMETIC]

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file
-from samples import MACHINE, STUDIES, assert_holds, follow_jax, refill, run_study, run_tasks, stamps, tables, unpack
+from samples import MACHINE, STUDIES, assert_holds, refill, run_study, run_tasks, stamps, tables, unpack
 from tiny import K3, add_tokenizer, close, expected, ids
 
 from kimi_k3 import Capture, K3Error
@@ -60,8 +60,6 @@ def test_a_study_that_stopped_in_its_second_wave_and_one_that_finished(stored, i
     fresh = run_study(name, "fresh")
     assert_holds(measured(name, fresh.out), wanted, 2e-3, "fresh")
     for out in stored.glob(f"*finished/{name}"):
-        for folder in (out, *out.glob("held-out-*")):
-            follow_jax(folder, fresh.out / folder.relative_to(out))
         before = stamps(out.glob("progress/**/*.parquet"))
         result = run_study(name, out)
         assert stamps(before) == before  # a layer that is computed again is written again
@@ -75,7 +73,6 @@ def test_a_study_with_a_rounding_function_is_left_alone(stored, install):
     fresh = run_study("functions", "fresh")
     assert_holds(measured("functions", fresh.out), measured("functions", stored / "finished/functions"), 2e-3, "fresh")
     for out in stored.glob("*finished/functions"):
-        follow_jax(out, fresh.out)
         before = stamps(out.rglob("[!.]*.*"))
         with pytest.raises(K3Error, match=r"'rounded'.*knew a rounding function too little"):
             run_study("functions", out)
@@ -94,9 +91,7 @@ def test_task_scores(stored, install, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
     pytest.importorskip("lm_eval")
     wanted = pq.read_table("finished/eval/documents.parquet")
-    fresh = run_tasks("fresh")
     for out in stored.glob("*finished/eval"):
-        follow_jax(out, fresh.out)
         before = stamps(out.glob("progress/later/*"))
         documents = run_tasks(out).tables["documents"]
         assert before and stamps(out.glob("progress/later/*")) == before

@@ -10,7 +10,7 @@ import pytest
 from cluster import together
 from command import kimi
 from hub import ID
-from samples import CLAIMED, PRESENT, assert_holds, follow_jax, refill, stamps, tables, unpack
+from samples import CLAIMED, PRESENT, assert_holds, refill, stamps, tables, unpack
 from tiny import K3, close, expected, ids
 
 from kimi_k3 import weigh
@@ -89,7 +89,6 @@ def test_a_study_that_stopped_in_its_second_wave_and_one_that_finished(stored, i
     assert_same_tables(tables(fresh.out), tables(finished))
 
     for out, waves in (stored / "unfinished" / name, 2), (finished, 1):
-        follow_jax(out, fresh.out)
         before = stamps(out.glob("progress/*.parquet"))
         result = run(out)
         assert before and stamps(before) == before  # a layer that is computed again is written again
@@ -102,7 +101,7 @@ def test_a_study_that_stopped_in_its_second_wave_and_one_that_finished(stored, i
 @pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="several processes need jax 0.10")
 def test_a_sweep_that_two_processes_left(stored, install):
     fresh = ablate(install, "corpus.jsonl", out="fresh", top_k=2, kernels="jax", device="cpu", progress=False)
-    follow_jax(out := stored / "unfinished/process0", fresh.out)
+    out = stored / "unfinished/process0"
     before = stamps(out.glob("progress/*.parquet"))
     flags = ["--model", install, "--corpus", "corpus.jsonl", "--top_k", 2, "--kernels", "jax", "--device", "cpu"]
     runs = together([["ablate", *flags, "--out", f"unfinished/process{process}"] for process in (0, 1)])

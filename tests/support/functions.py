@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kimi_k3 import Edit, TopK
-from kimi_k3.experiments import Quantize
+from kimi_k3 import Capture, Edit, TopK
+from kimi_k3.experiments import Quantize, ablate, capture
+from kimi_k3.offload import load
 
 VECTOR = np.linspace(-1, 1, 56, dtype=np.float32)
 ROWS = np.outer(np.arange(37, dtype=np.float32), VECTOR)
@@ -39,3 +40,45 @@ WRONG = {
     "range": "quantize=kda:int2@0-2,quantize=kda:int8",
     "rounding": Quantize("kda", np.sign),
 }
+
+
+# The calls that made `data/functions.tar.xz`. Each `scale` makes another function.
+MACHINE = {"kernels": "jax", "device": "cpu", "progress": False}
+PROMPT = [243, 10, 22, 14, 46]
+MESSAGES = [{"role": "user", "content": "Hello"}]
+
+
+def damping(scale):
+    def damped(config, scores):
+        chosen, weights = TopK()(config, scores)
+        return chosen, scale * weights
+
+    return damped
+
+
+def steering(scale):
+    return Edit("mlp_out@2-3", lambda value, at: value + scale * jnp.tanh(value) * VECTOR)
+
+
+def run_ablation(model, out, policy=0.9, edit=0.5, others=None):
+    arms = {"share=0.7": "share=0.7", "policy": damping(policy), "edit": steering(edit)}
+    arms |= {"ready": Edit.add("mlp_out@3", VECTOR)} | (others or {})
+    return ablate(model, [{"ids": PROMPT}], out=out, arms=arms, **MACHINE)
+
+
+def run_capture(model, out, scale=0.5):
+    sites = Capture("mlp_out@1-2", reduce=lambda value, at: jnp.linalg.norm(scale * value + VECTOR, axis=-1))
+    return capture(model, [{"ids": PROMPT}], out=out, sites=sites, **MACHINE)
+
+
+def with_functions(model, policy=0.9, edit=0.5):
+    return load(model, policy=damping(policy), edits=steering(edit), **MACHINE)
+
+
+def with_terms(model, terms="share=0.7,mask=3:1"):
+    return load(model, policy=terms, **MACHINE)
+
+
+def save_state(model, out):
+    model.generate(PROMPT, max_tokens=1, reuse=True)
+    model.save_state(out, MESSAGES)

@@ -1,7 +1,6 @@
 """The samples of stored files in `tests/data`, and the calls that made those of commit 20bc4ac."""
 
 import contextlib
-import json
 import shutil
 import sqlite3
 import tarfile
@@ -93,15 +92,6 @@ def refill(folder):
 
 def stamps(paths):
     return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
-
-
-def follow_jax(sample, fresh):
-    """A sweep is tied to one jax and its programs."""
-    then, now = (json.loads((out / "settings.json").read_text()) for out in (sample, fresh))
-    if then["jax"] != now["jax"]:
-        arms = zip(then["arms"], now["arms"], strict=True)
-        programs = [old | {key: new[key] for key in old if key.endswith("_sha256")} for old, new in arms]
-        (sample / "settings.json").write_text(json.dumps(then | {"jax": now["jax"], "arms": programs}))
 
 
 def assert_holds(new, old, tolerance, where):
