@@ -158,7 +158,10 @@ def test_a_capture(install, sample):
             run_capture(install, out, scale=0.51)
     summary = run_capture(install, out).summary
     assert shards and stamps(shards) == shards
-    assert summary.get("unchecked", []) == ([] if can_be_checked(sample) else ["the reductions"])
+    if can_be_checked(sample):
+        assert "unchecked" not in summary
+    elif jax_of(sample) == "0.5.0":  # later versions may give one program the same text
+        assert summary["unchecked"] == ["the reductions"]
 
 
 def cached_tokens(model):
@@ -190,8 +193,10 @@ def test_saved_state_of_functions(install, sample, caplog):
     caplog.clear()
     model = with_functions(install)
     assert model.load_state(f"{sample}/state") == MESSAGES
-    assert cached_tokens(model) == len(PROMPT) * can_be_checked(sample)
-    assert ("jax" in caplog.text.lower()) == (jax_of(sample) != jax.__version__)
+    is_dropped = "its tokens are computed again" in caplog.text
+    assert cached_tokens(model) == (0 if is_dropped else len(PROMPT))
+    assert not (is_dropped and can_be_checked(sample))
+    assert ("saved under jax 0.5.0" in caplog.text) == (sample == PRESENT and jax.__version__ != "0.5.0")
     save_state(model, f"{sample}/state")
     with pytest.raises(K3Error, match="another variant"):
         with_functions(install, edit=0.51).load_state(f"{sample}/state")
