@@ -97,11 +97,11 @@ class _Recognition:
     def has_reductions(self, stored: str) -> bool:
         if (selection := self._given.selection) is None:
             return False
-        digest = digests.of_traced(selection.reductions)
+        digest = digests.of_reductions(selection)
         if digest == stored:
             return True
-        has_some_in_both = bool(selection.functions) and stored != digests.of_traced({})
-        if self._has_same_jax or not has_some_in_both or not digests.run_as_released(selection.functions):
+        has_some_in_both = bool(selection.functions) and stored != digests.NO_REDUCTIONS
+        if self._has_same_jax or not has_some_in_both:
             return False
         return self._pair(stored, digest, unchecked="the reductions")
 
@@ -124,13 +124,12 @@ class _Recognition:
         edits = arm.spec.edits
         if not edits:
             return False
-        digest = digests.of_traced(edits.by_rows)
+        digest = digests.of_edits(edits)
         if digest == stored["edits_sha256"]:
             return True
-        functions = users_functions(edits.placed)
-        if self._has_same_jax or not digests.run_as_released(functions):
+        if self._has_same_jax:
             return False
-        is_told = not functions and stored["name"] == arm.terms
+        is_told = not users_functions(edits.placed) and stored["name"] == arm.terms
         return self._pair(stored["edits_sha256"], digest, None if is_told else f"the edits of {stored['name']!r}")
 
     def _pair(self, stored: str, digest: str | None, unchecked: str | None) -> bool:

@@ -38,7 +38,7 @@ class Selection:
         for own in wanted:
             self.by_layer.setdefault(own.layer, []).append(own)
         self._shapes = {own.key: shape_of(config, own.site, own.layer, spec.top_k, keys) for own in wanted}
-        self._functions: dict[str, tuple[SiteFunction, int]] = {}  # each key's reduction, and its place in the layers
+        self.by_key: dict[str, tuple[SiteFunction, int]] = {}  # each key's reduction, and its place in the layers
         self.reductions: dict[tuple[str, int], Traced] = {}  # by key and rows
         self._applied: set[Program] = set()
         self.forms = {own.key: self._form(own, chunk_rows) for own in wanted}  # each one's type, and a token's shape
@@ -67,7 +67,7 @@ class Selection:
     @property
     def functions(self) -> list[SiteFunction]:
         """Its reductions, each once."""
-        return [function for function, place in self._functions.values() if place == 0]
+        return [function for function, place in self.by_key.values() if place == 0]
 
     def take(self, own: Wanted, chunk: Chunk, value: Any, rows: NDArray[np.intp]) -> NDArray[Any]:
         """Those rows of a chunk's captured value, none of them twice."""
@@ -90,7 +90,7 @@ class Selection:
     def _form(self, wanted: Wanted, rows: int) -> tuple[np.dtype[Any], tuple[int, ...]]:
         if not wanted.capture.reduce:
             return self._dtype(wanted), self._shapes[wanted.key]
-        is_new = wanted.key not in self._functions
+        is_new = wanted.key not in self.by_key
         self.reductions |= {(wanted.key, count): self._reduction(wanted, count) for count in (rows, 1)}
         many, one = (self.reductions[wanted.key, count].program.result for count in (rows, 1))
         if (many.shape[:1], one.shape) != ((rows,), (1, *many.shape[1:])):
@@ -99,14 +99,14 @@ class Selection:
                 "of tokens, and must keep a row for each. Reduce over tokens afterwards."
             )
         if is_new:
-            self._functions[wanted.key][0].require_per_token(rows, CURE)
+            self.by_key[wanted.key][0].require_per_token(rows, CURE)
         return np.dtype(many.dtype), many.shape[1:]
 
     def _dtype(self, own: Wanted) -> np.dtype[Any]:
         return np.dtype(np.int32 if own.site == INTEGER else jnp.promote_types(self._spec.dtype, np.float32))
 
     def _reduction(self, wanted: Wanted, rows: int) -> Traced:
-        if wanted.key not in self._functions:
+        if wanted.key not in self.by_key:
             assert wanted.capture.reduce
             shape = self._shapes[wanted.key]
             alike = [
@@ -116,8 +116,8 @@ class Selection:
             layers = [other.layer for other in alike]
             title = f"The reduction of {wanted.capture.site}"
             function = SiteFunction(wanted.capture.reduce, token, layers, self._config.moe.experts, title)
-            self._functions |= {other.key: (function, place) for place, other in enumerate(alike)}
-        function, place = self._functions[wanted.key]
+            self.by_key |= {other.key: (function, place) for place, other in enumerate(alike)}
+        function, place = self.by_key[wanted.key]
         return function.traced(rows)[place]
 
 
