@@ -15,6 +15,7 @@ from kimi_k3.experiments import rank_experts
 from kimi_k3.offload import Model, load
 from kimi_k3.offload.generation import saved_state
 from kimi_k3.offload.generation.drafts import DRAFT_TOKENS, NGRAM
+from kimi_k3.offload.memory.demand import Demand
 
 
 def add_sampling(parser: Parser, max_tokens: int | None, temperature: float, top_p: float) -> None:
@@ -60,24 +61,31 @@ class Talk:
 
 
 @contextlib.contextmanager
-def open_talk(args: Namespace, reserved_bytes: int = 0) -> Iterator[Talk]:
+def open_talk(args: Namespace, command_bytes: int = 0) -> Iterator[Talk]:
     """Load the model and any saved state. With `--save_state`, it is saved at the end, however that comes."""
     options = {name: getattr(args, name) for name in ("draft", "draft_tokens", "prefix_cache")}
     model = load(args.model, **options, **load_options(args))
-    model.runtime.planner.reserved["the command"] = reserved_bytes
+    model.runtime.make_room_for(Demand(host_bytes=command_bytes))
     if args.preload:
         model.preload(rank_experts(args.preload, model.config))
     folder = args.save_state and user_path(args.save_state)
-    is_loaded = folder and args.load_state and folder.resolve() == user_path(args.load_state).resolve()
+    is_loaded = bool(folder and args.load_state and folder.resolve() == user_path(args.load_state).resolve())
+    hosts = model.runtime.settings.hosts
     with contextlib.ExitStack() as stack:
-        if folder and model.runtime.settings.hosts.index == 0:
-            stack.enter_context(saved_state.owning_folder(folder))
-            if saved_state.holds_state(folder) and not is_loaded:
-                raise K3Error(f"{folder} holds saved state. Go on from it with --load_state, or choose another folder.")
+        if folder:
+            hosts.on_first(lambda: stack.enter_context(_owning(folder, is_loaded)))
         talk = Talk(model, model.load_state(args.load_state) if args.load_state else None, folder)
-        if folder and model.runtime.settings.hosts.count == 1:  # with several, one's failure is not the others'
+        if folder and hosts.can_recover:
             stack.enter_context(signals.on_ending(signals.exit_with_status))
             stack.callback(talk.save)
         yield talk
         if args.load_state and not is_loaded and not talk.has_saved:
             talk.save(always=True)
+
+
+@contextlib.contextmanager
+def _owning(folder: Path, is_loaded: bool) -> Iterator[None]:
+    with saved_state.owning_folder(folder):
+        if saved_state.holds_state(folder) and not is_loaded:
+            raise K3Error(f"{folder} holds saved state. Go on from it with --load_state, or choose another folder.")
+        yield

@@ -19,6 +19,7 @@ from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import rounding_bytes
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request
+from kimi_k3.offload.memory.demand import Demand
 
 PROMPTS, PROMPT_TOKENS = 4, 32
 NGRAM = 4
@@ -26,12 +27,11 @@ NGRAM = 4
 
 def continue_prompts(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     """The texts, decoded or from an earlier run. They are stored at once, so a failure in the report keeps them."""
-    name, hosts = f"generations-{tokens}", study.runtime.settings.hosts
     stored = _earlier(study, arms, tokens)
     if not study.tell(stored is not None):
-        stored = _decode(study, arms, tokens)
-        if hosts.index == 0:
-            study.store.keep(name, stored)
+        decoded = _decode(study, arms, tokens)
+        study.runtime.settings.hosts.on_first(lambda: study.store.keep(f"generations-{tokens}", decoded))
+        stored = decoded
     if stored is None:
         return pa.table({})  # only the first process writes the results
     study.summary["generation_disk_bytes"] = stored["disk_bytes"][0].as_py()
@@ -46,7 +46,7 @@ def decoding_cost(study: Study, sweep: Sweep, arms: list[Arm], tokens: int) -> C
 
 
 def _earlier(study: Study, arms: list[Arm], tokens: int) -> pa.Table | None:
-    stored = study.store.kept(f"generations-{tokens}") if study.runtime.settings.hosts.index == 0 else None
+    stored = study.runtime.settings.hosts.on_first(lambda: study.store.kept(f"generations-{tokens}"))
     has_the_arms = stored is not None and list(dict.fromkeys(stored["arm"].to_pylist())) == [arm.name for arm in arms]
     return stored if has_the_arms else None
 
@@ -60,8 +60,8 @@ def _decode(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     # A sweep has no use for the rounded copy. Arms with several backbones round the original as they go.
     is_alike = all(spec.rounded == specs[0].rounded and not spec.simulated for spec in specs)
     with contextlib.closing(study.runtime.reopened(specs[0] if is_alike else study.runtime.spec)) as runtime:
-        runtime.planner.reserved["rounding"] = 0 if is_alike else rounding_bytes(runtime.planner, specs)
-        disk_bytes = runtime.run(requests).disk_bytes
+        rounding = Demand(host_bytes=0 if is_alike else rounding_bytes(runtime.index, specs))
+        disk_bytes = runtime.run(requests, beside=rounding).disk_bytes
     outputs = [request.token_ids for request in requests]
     margins = [[score.best[0][1] - score.best[1][1] for score in request.scores] for request in requests]
 

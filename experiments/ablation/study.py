@@ -148,7 +148,7 @@ def _later_costs(
     if budget and measured.get("budget_bytes") != budget.nbytes:
         named = name_arms([], [*budget.uniform, f"{budget.uniform[-1]},random"], first)
         tried = make_arms(named, arms[0].spec, study.runtime)
-        held_out = Sweep(sweep.runner, study.documents[1::2], tried, _collectors(tried))
+        held_out = Sweep(study.runtime, study.documents[1::2], tried, _collectors(tried))
         pending = np.ones((len(tried), len(held_out.documents)), bool)
         costs["budget"] = Costs(held_out).of(held_out.waves.cover(pending))
     if generate and (cost := decoding_cost(study, sweep, arms, generate)):
@@ -158,10 +158,12 @@ def _later_costs(
 
 def _assess(study: Study) -> Figures | None:
     """Only the first process has the results."""
-    if study.runtime.settings.hosts.index:
-        return None
-    add_bytes(study, study.summary["arms"])
-    return assess(study, study.summary["arms"])
+
+    def assess_arms() -> Figures:
+        add_bytes(study, study.summary["arms"])
+        return assess(study, study.summary["arms"])
+
+    return study.runtime.settings.hosts.on_first(assess_arms)
 
 
 def _try_schedule(study: Study, budget: Budget, figures: Figures | None, first: Named, base: RunSpec) -> Row:

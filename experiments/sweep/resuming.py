@@ -18,7 +18,7 @@ from kimi_k3.experiments.sweep.collector import Tables, deliver
 from kimi_k3.experiments.sweep.sharing import layers_run
 from kimi_k3.experiments.sweep.store import PartPlace, Store
 from kimi_k3.experiments.sweep.sweep import Sweep
-from kimi_k3.experiments.sweep.waves import Wave
+from kimi_k3.experiments.sweep.waves import SweepWave
 from kimi_k3.experiments.upgrades.progress import upgrade_record, upgrade_streams
 from kimi_k3.offload.disk.saves import Damaged
 from kimi_k3.offload.runner.batch import Chunk
@@ -39,7 +39,7 @@ class ResumableRun:
     def __init__(self, sweep: Sweep, store: Store) -> None:
         self._sweep, self._store, self._runner, self._hosts = sweep, store, sweep.runner, sweep.runner.settings.hosts
         self._ranks = [self._hosts.count, len(self._runner.settings.devices)]
-        self.progress: dict[str, Any] = self._hosts.tell(self._hosts.index == 0 and self._read_progress())[0]
+        self.progress: dict[str, Any] = self._hosts.from_first(self._read_progress)
         self.pending = np.ones((len(sweep.arms), len(sweep.documents)), bool)
         for first, stop, arms in self.progress["done"]:
             self.pending[arms, first:stop] = False
@@ -60,7 +60,7 @@ class ResumableRun:
             logging.warning("Results in %s are damaged, and are computed again.", self._store.out)
         return progress
 
-    def finish(self, announce: Callable[[list[Wave]], None]) -> None:
+    def finish(self, announce: Callable[[list[SweepWave]], None]) -> None:
         """Run what is left. `announce` is first given its waves."""
         sweep, hosts, say, progress = self._sweep, self._hosts, self._runner.terminal.say, self.progress
         first, stop, layer, rest = progress["first"], progress["stop"], progress["layer"], self.pending.copy()
@@ -70,9 +70,12 @@ class ResumableRun:
         if waves:
             rest[waves[0].arms, first:stop] = False
         waves += sweep.waves.cover(rest)
-        if hosts.index == 0:
-            begun = [*progress["arms"][:1], first]
-            self._store.keep_parts(lambda p: self._is_done(p) or ([p.arm, p.document] == begun and p.layer < layer))
+        begun = [*progress["arms"][:1], first]
+
+        def is_kept(part: PartPlace) -> bool:
+            return self._is_done(part) or ([part.arm, part.document] == begun and part.layer < layer)
+
+        hosts.on_first(lambda: self._store.keep_parts(is_kept))
         if layer or not self.pending.all():
             say(self._resuming(layer))
         if not waves:
@@ -103,7 +106,7 @@ class ResumableRun:
             return f"{finished} of the {len(done)} arms are finished already."
         return f"Resuming after {done.min()} of {total} documents" + f", at layer {layer}" * bool(layer) + "."
 
-    def _finish_wave(self, wave: Wave) -> None:
+    def _finish_wave(self, wave: SweepWave) -> None:
         progress, (first, stop), arms = self.progress, (wave.documents.start, wave.documents.stop), list(wave.arms)
         if earlier := [run for run in progress["done"] if run[1:] == [first, arms]]:
             earlier[0][1] = stop
@@ -125,7 +128,7 @@ class ResumableRun:
             before.append(now | {"document": document, "layer": layer} | ({"arm": arm} if arm else {}))
         self.progress["arithmetic"] = before
 
-    def _after_layer(self, wave: Wave, layer: int, tables: Tables, captured: dict[Chunk, Captures]) -> None:
+    def _after_layer(self, wave: SweepWave, layer: int, tables: Tables, captured: dict[Chunk, Captures]) -> None:
         deliver(tables, self._hosts, self._store, layer, wave.documents.start, wave.arms[0])
         if self._hosts.tell(time.monotonic() - self._saved_at >= SAVE_SECONDS)[0]:
             place = {"first": wave.documents.start, "stop": wave.documents.stop, "layer": layer + 1, "arms": wave.arms}
@@ -149,12 +152,10 @@ class ResumableRun:
             totals = progress[key]
             totals |= {drive: totals.get(drive, 0) + amount for drive, amount in getattr(traffic, key).items()}
         traffic.reset()
-        if hosts.index and progress["layer"]:
-            self._store.save_streams(hosts.index, name, arrays)
-        hosts.wait()
-        if hosts.index == 0:
-            self._store.saves.save(progress, arrays)
-        hosts.wait()
+        hosts.others_then_first(
+            lambda: self._store.save_streams(hosts.index, name, arrays) if progress["layer"] else None,
+            lambda: self._store.saves.save(progress, arrays),
+        )
         self._store.drop_streams(hosts.index, but=name)
         self._saved_at = time.monotonic()
 

@@ -30,7 +30,7 @@ from kimi_k3.experiments.sweep.results import Result, describe_history
 from kimi_k3.experiments.sweep.resuming import DRIVE_FIGURES, ResumableRun
 from kimi_k3.experiments.sweep.store import Store
 from kimi_k3.experiments.sweep.sweep import Sweep
-from kimi_k3.experiments.sweep.waves import Wave
+from kimi_k3.experiments.sweep.waves import SweepWave
 from kimi_k3.experiments.upgrades.settings import Given
 from kimi_k3.offload import Model, load
 from kimi_k3.offload.api.runtime import Runtime
@@ -46,6 +46,7 @@ from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.hardware import hardware
 from kimi_k3.offload.machine.progress import Terminal
+from kimi_k3.offload.memory.demand import Demand
 from kimi_k3.offload.runner.selection import Selection
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.router import Policy
@@ -119,7 +120,7 @@ class Study:
     @contextlib.contextmanager
     def sweep(self, arms: list[Arm], collectors: list[Collector], **options: Any) -> Iterator[None]:
         """Run the sweep or what is left of it, and hold the folder while the caller writes the results."""
-        sweep = Sweep(self.runtime.runner, self.documents, self.as_stored(arms), collectors)
+        sweep = Sweep(self.runtime, self.documents, self.as_stored(arms), collectors)
         with self.claim(sweep.arms, **options):
             for described, arm in zip(self.summary["arms"], sweep.arms, strict=True):
                 described["terms"] = arm.terms or None
@@ -135,8 +136,8 @@ class Study:
     ) -> Result:
         """What `out` has finished of the same documents and arms is not counted. `later` prices what follows."""
         rate = parse_disk_rate(disk_rate)
-        self.runtime.planner.reserved["the headers"] = self._header_bytes
-        sweep = Sweep(self.runtime.runner, self.documents, self.as_stored(arms), collectors)
+        self.runtime.make_room_for(Demand(host_bytes=self._header_bytes))
+        sweep = Sweep(self.runtime, self.documents, self.as_stored(arms), collectors)
         fixed, pending = self._fixed(sweep.arms), np.ones((len(arms), len(self.documents)), bool)
         if self._header_bytes:  # an outline has no weights to know the model by
             del fixed["model"]
@@ -166,14 +167,17 @@ class Study:
         facts = {name: [value] for name, value in fixed.items() if name != "model"}
         settings.hosts.agree({"the arms' names": [arm.name for arm in arms]} | facts)
         with contextlib.ExitStack() as stack:
-            history = {}
-            if settings.hosts.index == 0:
-                fixed["evidence"] = self._evidence(arms, selection)
-                fixed = stack.enter_context(self.store.claim(fixed, self._given(arms, selection)))
-                history = describe_history(fixed)
+
+            def take_folder() -> dict[str, Any]:
+                """Returns what the summary takes from the stored settings."""
+                evidenced = fixed | {"evidence": self._evidence(arms, selection)}
+                claimed = stack.enter_context(self.store.claim(evidenced, self._given(arms, selection)))
+                return {"arms": claimed["arms"], **describe_history(claimed)}
+
+            as_stored = settings.hosts.on_first(take_folder) or {}
             has_them = self._origin is None and (self.store.out / stored.FILE).exists()
-            if settings.hosts.index == 0 and self.documents and not has_them:
-                stored.write_documents(self.store.out, self.documents, self._origin)
+            if self.documents and not has_them:
+                settings.hosts.on_first(lambda: stored.write_documents(self.store.out, self.documents, self._origin))
             folder = str(self.checkpoint.folder)
             self.summary = {
                 "model": {"name": self._model_name, "folder": folder, "fingerprint": fixed["model"]},
@@ -185,7 +189,7 @@ class Study:
                 "processes": settings.hosts.count,
                 "devices": len(settings.devices),
                 **options,
-                **history,
+                **as_stored,
             }
             yield
 
@@ -229,11 +233,11 @@ class Study:
 
     def conclude(self, write: Callable[[], Result]) -> Result:
         """The first process writes the results. The others get its summary and its text."""
-        result = write() if self._hosts.index == 0 else None
+        result = self._hosts.on_first(write)
         summary, text = self.tell(result and [result.summary, result.text])
         return result or Result(self.store.out, summary, {}, text)
 
-    def _announce(self, sweep: Sweep, waves: list[Wave]) -> None:
+    def _announce(self, sweep: Sweep, waves: list[SweepWave]) -> None:
         if self._progress:
             self.runtime.terminal.say(announce(sweep, waves))
         ks = (sum(sweep.arms[n].spec.top_k for n in wave.running) for wave in waves)

@@ -17,10 +17,10 @@ from kimi_k3.experiments.sweep import streams
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
 from kimi_k3.experiments.sweep.sharing import Owners, Sharing, course_of, find_owners
-from kimi_k3.experiments.sweep.waves import Wave, Waves
+from kimi_k3.experiments.sweep.waves import SweepWave, Waves
+from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.runner import batch
 from kimi_k3.offload.runner.captures import Captures
-from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.states import ScratchStates
 from kimi_k3.sites import Lengths
 from kimi_k3.symbolic.inputs import Inputs
@@ -32,14 +32,17 @@ AfterLayer = Callable[[int, Tables, dict[batch.Chunk, Captures]], None]
 class Sweep:
     """Making one plans its memory, and so refuses what cannot fit. The first arm is the baseline."""
 
-    def __init__(self, runner: Runner, documents: list[Document], arms: list[Arm], collectors: list[Collector]) -> None:
+    def __init__(
+        self, runtime: Runtime, documents: list[Document], arms: list[Arm], collectors: list[Collector]
+    ) -> None:
+        runner = runtime.runner
         self.runner, self.documents, self.arms, self.collectors = runner, documents, arms, collectors
         _require_suited(runner.config, arms, documents)
         sites = frozenset[str]().union(*(collector.sites for collector in collectors))
         self._sites = sites.union(streams.saved_sites(sites))
         self._rows, self._parallel = runner.settings.chunk_rows, runner.settings.parallel
         self._courses = [course_of(arm, runner.config) for arm in arms]
-        self.waves = Waves(runner.planner, documents, arms, collectors)
+        self.waves = Waves(runtime.index, runtime.machine, runtime.standing, documents, arms, collectors)
 
     @property
     def last_layer(self) -> int | None:
@@ -47,17 +50,17 @@ class Sweep:
         lasts = [own.last_layer for own in self.collectors]
         return None if None in lasts else max(last or 0 for last in lasts)
 
-    def owners(self, wave: Wave) -> Owners:
+    def owners(self, wave: SweepWave) -> Owners:
         return find_owners({arm: self._courses[arm] for arm in wave.running})
 
-    def are_saved(self, wave: Wave, layer: int) -> list[bool]:
+    def are_saved(self, wave: SweepWave, layer: int) -> list[bool]:
         """For each array that enters a layer, chunk by chunk: whether a save has it, or its arm shares another's."""
         owners = self.owners(wave)[layer]
         arrays = len(streams.nonempty_sites(self.runner.config, self._sites))
         places = self._places(wave, with_images=False).values()
         return [owners[place.arm] == place.arm for place in places for _ in range(arrays)]
 
-    def run_wave(self, wave: Wave, after_layer: AfterLayer, layer: int = 0, saved: Iterable[Any] = ()) -> Tables:
+    def run_wave(self, wave: SweepWave, after_layer: AfterLayer, layer: int = 0, saved: Iterable[Any] = ()) -> Tables:
         """Returns the tables of the logits. From a later `layer`, `saved` has the activations that enter it."""
         places = self._places(wave, with_images=not layer)
         sharing = Sharing(self.owners(wave), {c: (p.arm, (p.document, c.position)) for c, p in places.items()})
@@ -78,7 +81,7 @@ class Sweep:
                     collector.add_logits(places[chunk], first_token, logits)
         return dict(ChainMap(*(collector.tabulate_logits() for collector in self.collectors)))
 
-    def _places(self, wave: Wave, with_images: bool) -> dict[batch.Chunk, Place]:
+    def _places(self, wave: SweepWave, with_images: bool) -> dict[batch.Chunk, Place]:
         """By document, position and arm, so that few states are alive at once and the baseline's chunks come first."""
         places, devices = {}, dict(zip(self._parallel.ranks, self._parallel.placements, strict=True))
         own = {n: devices[home] for n, home in zip(wave.documents, wave.homes, strict=True) if home in devices}

@@ -16,7 +16,6 @@ from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.plan import Plan
-from kimi_k3.offload.memory.planner import Planner
 from kimi_k3.offload.paging.forms import Rounded
 from kimi_k3.offload.paging.gpu_source import GPUSource
 from kimi_k3.offload.paging.host_source import HostSource
@@ -43,7 +42,6 @@ class Runner:
         self.config = index.config
         self.settings = settings
         self.terminal = terminal
-        self.planner = Planner(index, settings)
         self.weights: LayerSource = (GPUSource if settings.gpu else HostSource)(index, settings, rounded)
         self.traffic = self.weights.traffic
         self._compiled: set[np.dtype[Any]] = set()
@@ -102,9 +100,9 @@ class Runner:
             yield Pass(context, groups, first_layer, report)
             check.settle()
             self.weights.count_stack_hits(context.stack_hits)
-        if not data_parallel and self.settings.hosts.count > 1:  # or they could go on from different tokens
-            digests = [zlib.crc32(np.asarray(activations[group].stream.total).tobytes()) for group in groups]
-            self.settings.hosts.agree({"their arithmetic, so their processors are not alike": digests})
+        if not data_parallel:  # or the processes could go on from different tokens
+            digests = (zlib.crc32(np.asarray(activations[group].stream.total).tobytes()) for group in groups)
+            self.settings.hosts.agree(lambda: {"their arithmetic, so their processors are not alike": list(digests)})
         self.traffic.passes += 1
         activations.clear()
 

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -15,6 +14,7 @@ from tiny import K3, ids
 from kimi_k3 import K3Error, TopK
 from kimi_k3.experiments import ablate
 from kimi_k3.experiments.sweep import resuming, sharing, sweep, waves
+from kimi_k3.offload.memory.demand import Demand
 from kimi_k3.offload.runner import loop
 
 ARMS = ["k@7=2", "k@3=6", "k@3=6,zero=attn_out@6", "quantize=head:int4", "quantize=kda:int4@4", "k=4,share@8=0.5"]
@@ -33,14 +33,13 @@ def results(result):
 
 def only_room_for(monkeypatch, chunks):
     """So many chunks of one arm each."""
-    plan, needs = waves.Waves._plan, waves.Waves.needs
+    demand_of_load = waves.Waves._demand_of_load
 
-    def limited(self, arms, longest):
-        if longest * len(arms) > chunks:
-            raise K3Error("too small")
-        return replace(plan(self, arms, longest), needs=needs(self, arms, longest), chunks_per_pass=chunks // len(arms))
+    def limited(self, arms, load):
+        is_too_much = load * len(waves.with_baseline(arms)) > chunks
+        return demand_of_load(self, arms, load) + Demand(state_bytes=is_too_much << 60)
 
-    monkeypatch.setattr(waves.Waves, "_plan", limited)
+    monkeypatch.setattr(waves.Waves, "_demand_of_load", limited)
 
 
 def test_owners():
@@ -89,6 +88,29 @@ def test_an_interrupted_wave_resumes_with_more_arms(run, monkeypatch, layer):
     resumed = run("out")
     assert layers == [*range(layer + 1, 9), *range(9)]
     assert results(resumed) == results(run("whole"))
+
+
+@pytest.mark.slow
+def test_a_wave_that_a_release_saved_for_every_arm_goes_on_shared(run, monkeypatch):
+    """In the samples of those releases, no two arms are still alike at the saved layer."""
+    after_layer, arms = resuming.ResumableRun._after_layer, ["k@7=2", "k@1=2", "k@3=6", "k@1=2,k@5=2"]
+
+    def interrupted(self, wave, layer, *rest):
+        self.progress["shared"] = False
+        monkeypatch.setattr(resuming, "SAVE_SECONDS", 0 if layer == 2 else 600)
+        after_layer(self, wave, layer, *rest)
+        if layer == 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(sweep, "course_of", lambda arm, config: [arm.name] * config.layers)
+        patch.setattr(resuming.ResumableRun, "_after_layer", interrupted)
+        run("out", arms)
+    layers, run_layer = [], loop.run_layer
+    monkeypatch.setattr(loop, "run_layer", lambda number, *rest: layers.append(number) or run_layer(number, *rest))
+    resumed = run("out", arms)
+    assert layers == [*range(3, 9)]
+    assert results(resumed) == results(run("whole", arms))
 
 
 @pytest.mark.slow
