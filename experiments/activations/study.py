@@ -100,7 +100,7 @@ def capture(
         sweep = Sweep(study.runtime, study.documents, arms, [_Values(selection, chosen)])
         described = {key: {"dtype": dtype.name, "shape": shape} for key, (dtype, shape) in selection.forms.items()}
         digest = hashlib.sha256(np.concatenate([counts, *chosen]).astype("<i8").tobytes()).hexdigest()
-        with study.claim(arms, sites=described, positions=digest, reductions=selection.digest()):
+        with study.claim(arms, selection, sites=described, positions=digest):
             settings.hosts.on_first(store.begin)
             study.run(sweep)
             return study.conclude(lambda: _conclude(study, store, chosen))

@@ -262,7 +262,13 @@ class Model:
             prefixes = [prefix for prefix in runtime.engine.prefixes.kept if prefix.spec == runtime.spec]
             runtime.settings.hosts.on_first(
                 lambda: saved_state.save(
-                    user_path(folder), runtime.checkpoint, self.variant, prefixes, messages, self._known_saves
+                    user_path(folder),
+                    runtime.checkpoint,
+                    runtime.spec,
+                    self.variant,
+                    prefixes,
+                    messages,
+                    self._known_saves,
                 )
             )
 

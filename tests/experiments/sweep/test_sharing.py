@@ -52,7 +52,7 @@ def test_sharing_few_arms_at_a_time_and_added_arms(run, monkeypatch):
     whole = run("whole")
     assert whole.summary["token_layers"] == {"computed": 192 * (9 + 2 + 6 + 3 + 0 + 5 + 1), "if_alone": 192 * 63}
     with monkeypatch.context() as patch:
-        patch.setattr(sweep, "find_owners", lambda courses, _: sharing.find_owners(courses, False))
+        patch.setattr(sweep, "course_of", lambda arm, config: [arm.name] * config.layers)
         assert results(run("apart")) == results(whole)
 
     run("added", ARMS[4:1:-1])
@@ -88,6 +88,29 @@ def test_an_interrupted_wave_resumes_with_more_arms(run, monkeypatch, layer):
     resumed = run("out")
     assert layers == [*range(layer + 1, 9), *range(9)]
     assert results(resumed) == results(run("whole"))
+
+
+@pytest.mark.slow
+def test_a_wave_that_a_release_saved_for_every_arm_goes_on_shared(run, monkeypatch):
+    """In the samples of those releases, no two arms are still alike at the saved layer."""
+    after_layer, arms = resuming.ResumableRun._after_layer, ["k@7=2", "k@1=2", "k@3=6", "k@1=2,k@5=2"]
+
+    def interrupted(self, wave, layer, *rest):
+        self.progress["shared"] = False
+        monkeypatch.setattr(resuming, "SAVE_SECONDS", 0 if layer == 2 else 600)
+        after_layer(self, wave, layer, *rest)
+        if layer == 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(sweep, "course_of", lambda arm, config: [arm.name] * config.layers)
+        patch.setattr(resuming.ResumableRun, "_after_layer", interrupted)
+        run("out", arms)
+    layers, run_layer = [], loop.run_layer
+    monkeypatch.setattr(loop, "run_layer", lambda number, *rest: layers.append(number) or run_layer(number, *rest))
+    resumed = run("out", arms)
+    assert layers == [*range(3, 9)]
+    assert results(resumed) == results(run("whole", arms))
 
 
 @pytest.mark.slow
