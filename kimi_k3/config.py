@@ -65,6 +65,10 @@ class Config:
     moe: MoEConfig
     eos_ids: tuple[int, ...]
 
+    def __hash__(self) -> int:
+        """Of a few fields, since each call of a compiled stage takes it."""
+        return hash((self.layers, self.width, self.vocabulary))
+
     @property
     def kda_layers(self) -> tuple[int, ...]:
         return self.layers_of("kda")

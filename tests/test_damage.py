@@ -92,7 +92,7 @@ def test_saved_state(tmp_path, caplog):
 
     def use():
         messages = model.load_state(tmp_path / "state")
-        return messages, [prefix.layers[0].memory.tobytes() for prefix in model.runtime.engine.prefixes.kept]
+        return messages, [prefix.layers[0][0].tobytes() for prefix in model.runtime.engine.prefixes.kept]
 
     found = outcomes(tmp_path / "state", ["**/record/*", "**/d/*", "**/_*", "**/manifest*"], use, caplog, 4 * FLIPS)
     assert "refused" in found["**/record/*"] & found["**/d/*"]

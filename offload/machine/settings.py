@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import numpy as np
 
 from kimi_k3.offload.machine.backend import Backend
 from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
@@ -43,7 +44,9 @@ class Settings:
 
     def fetch(self, arrays: list[Any]) -> list[Any]:
         """Copy small arrays to the host, by the quickest way."""
-        driver = self.gpu.driver if self.gpu and len(self.devices) == 1 else None
+        if not self.gpu:
+            return [np.asarray(array) for array in arrays]
+        driver = self.gpu.driver if len(self.devices) == 1 else None
         return driver.get(arrays) if driver else jax.device_get(arrays)
 
     @cached_property

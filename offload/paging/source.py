@@ -70,7 +70,8 @@ class LayerSource(ABC):
 
     def on_each_device(self, items: Sequence[Item]) -> Iterator[tuple[int, Item]]:
         """Number the items, one for each device, and make each one's device the default while it is handled."""
-        for number, item in enumerate(items):
+        yield 0, items[0]  # the runner has made the first one the default
+        for number, item in enumerate(items[1:], 1):
             with jax.default_device(self.settings.devices[number]):
                 yield number, item
 

@@ -27,7 +27,8 @@ class GroupCall:
         self.group = group
         self.live = group.live()  # as the layer begins, since another thread may drop a sequence at any time
         self._edits = group.spec.edits.by_rows[group.rows].get(layer, {}) if group.spec.edits else {}
-        self._captures = {site for member in self.live for site in member.chunk.captured_in(layer)}
+        capturing = (member.chunk for member in self.live if member.chunk.capture)
+        self._captures = {site for chunk in capturing for site in chunk.captured_in(layer)}
         self._not_captured = not_captured
         self._visits: dict[Member | None, Visit] = {}
 
@@ -43,14 +44,13 @@ class GroupCall:
     def run(self, stage: Stage, *arguments: Any, member: Member | None = None) -> Any:
         """A stage that takes the whole group's rows, or one `member`'s."""
         program = program_of(stage)
-        visit = self.visit(member)
-        if not visit.touches(stage):
+        if not self._has_hooks(stage, member):
             return program(*arguments)
         hooked = program if self.group.backend.hooks_keep_bits else partial(_beside_plain, stage, program)
-        return visit.run(stage, hooked, *arguments)
+        return self.visit(member).run(stage, hooked, *arguments)
 
     def joins(self, stage: Stage) -> bool:
-        return self.group.backend.joins_stages and not self.visit().touches(stage)
+        return self.group.backend.joins_stages and not self._has_hooks(stage, None)
 
     def touches(self, site: str) -> bool:
         """Whether the site is captured or edited."""
@@ -61,6 +61,9 @@ class GroupCall:
         if member not in self._visits:
             self._visits[member] = Visit(self.layer, self._hooks(member))
         return self._visits[member]
+
+    def _has_hooks(self, stage: Stage, member: Member | None) -> bool:
+        return bool(self._edits or self._captures) and self.visit(member).touches(stage)
 
     def _hooks(self, member: Member | None) -> Hooks:
         wanted = member.chunk.captured_in(self.layer) if member else self._captures

@@ -95,12 +95,13 @@ class EachMember(NamedTuple):
             if chunk in self.lent:
                 self.lent[chunk] = routing
             routings.append(routing)
-            noted = call.visit(member).values
-            noted.update(
-                router_selection=routing.scores.selection, expert_ids=routing.ids, expert_weights=routing.weights
-            )
-            if earlier is not None:
-                noted["lookahead_ids"] = guess(config, call.layer, weights, earlier, member)
+            if chunk.capture:
+                noted = call.visit(member).values
+                noted["router_selection"] = routing.scores.selection
+                noted["expert_ids"] = routing.ids
+                noted["expert_weights"] = routing.weights
+                if earlier is not None:
+                    noted["lookahead_ids"] = guess(config, call.layer, weights, earlier, member)
         return Unread(routings, logits)
 
 

@@ -61,8 +61,8 @@ class Selection:
     @property
     def pattern_bytes(self) -> int:
         """What a row of `mla_pattern` takes on the device, with its scores."""
-        is_wanted = any(own.site == READ_ONLY for own in self.wanted)
-        return is_wanted * 3 * FLOAT * self._config.mla.heads * capacity_for(self._keys)
+        heads = max((self._shapes[wanted.key][0] for wanted in self.wanted if wanted.site == READ_ONLY), default=0)
+        return 3 * FLOAT * heads * capacity_for(self._keys)
 
     @property
     def functions(self) -> list[SiteFunction]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import jax
 import ml_dtypes
 import numpy as np
 from absl import logging
@@ -24,7 +25,7 @@ from kimi_k3.policies import Ablation, MaskModel
 from kimi_k3.router import Policy, Scores, TopK
 from kimi_k3.sites import layer_ranges
 from kimi_k3.symbolic.inputs import Inputs
-from kimi_k3.symbolic.staged import Staged
+from kimi_k3.symbolic.staged import Staged, stage
 from kimi_k3.terms import parse_policy
 from kimi_k3.traced import calls_back, digest_of, digest_of_all, digest_of_program, distinct, held
 
@@ -87,10 +88,15 @@ class FrozenPolicy:
 
     def __call__(self, config: Config, scores: Scores) -> Any:
         """Decoding is compiled late in a call, when a callback may have changed what the function reads."""
-        if self.decoding is None or len(scores.affinity) > 1 or scores.affinity.dtype != np.float32:
+        if self.decoding is None:  # one of ours
             return self.function(config, scores)
         arguments = scores.affinity, scores.selection, scores.layer, scores.positions, scores.tokens
-        return tuple(run_jaxpr(*self.decoding, *arguments))
+        if len(scores.affinity) == 1 and scores.affinity.dtype == np.float32:
+            return tuple(run_jaxpr(*self.decoding, *arguments))
+        # Traced apart, or the compiled stage would keep JAX from seeing a change in the user's arrays; see `stage`.
+        arrays, structure = jax.tree.flatten(scores)
+        staged = stage(lambda *given: self.function(config, jax.tree.unflatten(structure, given)), *arrays)
+        return tuple(run_jaxpr(*staged, *arrays))
 
 
 @dataclass(frozen=True)

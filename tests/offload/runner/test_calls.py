@@ -11,6 +11,7 @@ from programs import watching
 from tiny import ids, quiet, replanned
 
 from kimi_k3.offload.backends.cpu import CPUBackend
+from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.runner import loop
 
 KDA, MLA = 2, 3  # layers with experts
@@ -36,8 +37,8 @@ def counts(model, requests, passes, monkeypatch):
     with model.runtime.submitted(requests) as step:
         for _ in range(passes - 1):
             step()
-        for name in ("block_until_ready", "device_get"):
-            monkeypatch.setattr(jax, name, counting_waits(getattr(jax, name)))
+        for owner, name in (jax, "block_until_ready"), (jax, "device_get"), (Settings, "fetch"):
+            monkeypatch.setattr(owner, name, counting_waits(getattr(owner, name)))
         monkeypatch.setattr(loop, "run_layer", counted_layer)
         with watching(count):
             step()

@@ -112,3 +112,20 @@ def test_a_policy_keeps_the_values_that_it_read_when_the_call_began():
     scores = jnp.full((1, 32), 0.5)
     one = jnp.zeros(1, jnp.int32)
     close(spec.policy(model.config, Scores(scores, scores, jnp.int32(1), one, one))[1].sum(), 0.75, 1e-6)
+
+
+@pytest.mark.parametrize("kind", ["edits", "policy"])
+def test_what_is_written_into_a_float64_array_is_seen_by_the_next_call(kind):
+    def reading(array):
+        def policy(config, scores):
+            chosen = jnp.argsort(-(scores.selection + array), axis=-1)[:, :2]
+            return chosen, weigh(config, scores, chosen)
+
+        return {kind: policy if kind == "policy" else Edit("router_affinity@2", lambda value, at: value + array)}
+
+    model = quiet(**reading(array := np.zeros(32)))
+    before = model.logits(ids("prompt5")).logits
+    array[7] = 3
+    after = model.logits(ids("prompt5")).logits
+    assert not np.array_equal(after, before)
+    np.testing.assert_array_equal(after, quiet(**reading(array.copy())).logits(ids("prompt5")).logits)
