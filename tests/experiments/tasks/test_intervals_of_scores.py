@@ -10,7 +10,7 @@ from kimi_k3.experiments.tasks.report import paired
 
 def compared(values, others):
     rows = [
-        {"arm": arm, "task": "t", "metric": "m", "value": float(value)}
+        {"arm": arm, "task": "t", "metric": "m", "value": float(value), "weight": 1.0}
         for arm, scores in {"a": values, "b": others}.items()
         for value in scores
     ]

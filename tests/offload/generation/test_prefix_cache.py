@@ -144,7 +144,7 @@ def test_the_flags_and_what_they_refuse(tmp_path, folder):
     state = tmp_path / "state"
     assert generate("--ids", "1,2,3", "--save_state", state).status == 0
     assert json.loads(generate("--ids", "1,2,3,4", "--load_state", state).out)["stats"]["cached_tokens"] == 3
-    edit_json(next(shutil.copytree(state, tmp_path / "later").glob("*/*/record/*")), lambda r: r.update(version=3))
+    edit_json(next(shutil.copytree(state, tmp_path / "later").glob("*/*/record/*")), lambda r: r.update(version=99))
     for blob in shutil.copytree(state, tmp_path / "cut").rglob("d/*"):
         blob.write_bytes(blob.read_bytes()[:9])
     for flags, message in [

@@ -1,5 +1,6 @@
 """What a pass does only on an NVIDIA GPU. Without one, the CPU stands in for it."""
 
+from concurrent import futures
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +19,7 @@ from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory import fit
 from kimi_k3.offload.paging import gpu_source
 from kimi_k3.offload.paging.link import Link
+from kimi_k3.offload.paging.reader import Read
 from kimi_k3.offload.runner import layer, mixture
 
 EXPERT_BYTES, ROOMY = 3 * 64 * 32 * 17 // 32, 10**8
@@ -172,6 +174,8 @@ def test_a_sweep_that_offloads_is_one_wave_with_the_same_results(tmp_path, monke
 
 def test_a_large_sweep_sends_its_experts_while_it_attends(tmp_path, monkeypatch):
     events, send, attend = [], Link.send_experts, layer.run_attention
+    # A real GPU can finish attending before the first expert has been read, and then there is none to send.
+    monkeypatch.setattr(Read, "done", lambda read: not futures.wait(read.pieces).not_done)
     monkeypatch.setattr(Link, "send_experts", lambda *a: events.extend(["copy"] * len(a[1])) or send(*a))
     monkeypatch.setattr(layer, "run_attention", lambda *a: events.append(a[0].layer) or attend(*a))
     path, results = corpus(tmp_path, [np.roll(ids("prompt150"), n) for n in range(8)]), []
