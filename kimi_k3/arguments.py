@@ -108,7 +108,7 @@ def _flag(value: Any) -> Any:
 
 
 def _number(value: Any) -> int | float:
-    if not isinstance(value, str | bytes):
+    if not isinstance(value, str | bytes | bool):
         for convert in (operator.index, float):
             with contextlib.suppress(TypeError, ValueError):
                 return convert(value)

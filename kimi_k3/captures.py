@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -62,7 +63,8 @@ class Wanted(NamedTuple):
 
 def check_positions(positions: Any) -> list[int]:
     """The positions as a list; for a slice, its two ends."""
-    ends = [positions] if isinstance(positions, Integral) else positions
+    given = positions.tolist() if is_concrete_array(positions) else positions
+    ends = [given] if isinstance(given, Integral) else given
     if isinstance(positions, slice):
         step = 1 if positions.step is None else positions.step
         ends = [positions.start or 0, positions.stop or 0] if _is_position(step) and step > 0 else None
@@ -79,6 +81,8 @@ def resolve(config: Config, captures: CaptureLike) -> list[Wanted]:
             raise K3Error(f"A capture is a site such as 'mlp_out@3', or a Capture; not {given!r:.60}.")
         for capture in map(Capture, given.split(",")) if isinstance(given, str) else [given]:
             site, layers = parse_site(config, capture.site)
+            if not isinstance(capture.name, str | None):
+                raise K3Error(f"A capture's name must be a text, not {capture.name!r:.60}.")
             for layer in layers:
                 key = key_of(site, layer).replace(site, capture.name or site)
                 earlier = wanted.setdefault(key, Wanted(key, site, layer, capture))
@@ -87,11 +91,15 @@ def resolve(config: Config, captures: CaptureLike) -> list[Wanted]:
     return list(wanted.values())
 
 
+def is_concrete_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
 def _is_position(value: Any) -> bool:
     """A list of flags would be taken for positions 0 and 1."""
     return isinstance(value, Integral) and not isinstance(value, bool) and abs(int(value)) < 2**31
 
 
 def _manner(capture: Capture) -> tuple[str, Any]:
-    positions = capture.positions
-    return repr(positions.tolist() if isinstance(positions, np.ndarray) else positions), capture.reduce
+    positions: Any = capture.positions
+    return repr(positions.tolist() if is_concrete_array(positions) else positions), capture.reduce

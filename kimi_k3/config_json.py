@@ -44,6 +44,7 @@ def _expecting(words: str, **limits: Any) -> Any:
 Size = Annotated[int, _expecting("a positive integer", gt=0, lt=2**31)]
 Count = Annotated[int, _expecting("an integer of 0 or more", ge=0, lt=2**31)]
 Number = Annotated[float, _expecting("a number", gt=-1e38, lt=1e38, allow_inf_nan=False)]
+Epsilon = Annotated[float, _expecting("a number of 0 or more", ge=0, lt=1e38, allow_inf_nan=False)]
 Flag = Annotated[bool, _expecting("true or false")]
 Off = Annotated[bool, AfterValidator(_require_false), _expecting("false")]
 Integers = Annotated[list[int], BeforeValidator(_as_list), _expecting("integers")]
@@ -104,7 +105,7 @@ class Text(Section):
     vocab_size: Size
     max_position_embeddings: Count = 0
     model_max_length: Size = 1 << 20
-    rms_norm_eps: Number = 1e-6
+    rms_norm_eps: Epsilon = 1e-6
     attn_res_block_size: Count = 0
     eos_token_id: Integers = []
 
@@ -205,7 +206,7 @@ class Tower(Section):
     init_pos_emb_width: Size
     patch_size: Size
     merge_kernel_size: Square = []
-    projector_ln_eps: Number = 1e-5
+    projector_ln_eps: Epsilon = 1e-5
 
     @property
     def attention_width(self) -> int:

@@ -12,8 +12,9 @@ import numpy as np
 from absl import logging
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
+from numpy.typing import NDArray
 
-from kimi_k3.captures import Positions
+from kimi_k3.captures import Positions, is_concrete_array
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.placing import Placement
@@ -96,8 +97,9 @@ class Edit:
     @staticmethod
     def project_out(site: str, direction: Values, *, positions: Positions = None) -> "Edit":
         """Remove each token's component along a direction, which need not have length 1."""
-        if any(isinstance(own, np.ndarray) and not own.any() for own in _of_site(direction, site)):
-            raise K3Error(f"The direction for {site} is all zeros.")
+        for own in _of_site(direction, site):
+            if is_concrete_array(own):
+                _require_direction(np.asarray(own, np.float64), site)
 
         def function(value: Array, at: At) -> Array:
             along, axes = _of_layer(direction, site, at, value.shape[1:]), tuple(range(1, value.ndim))
@@ -230,6 +232,13 @@ def _replace_by_length(terms: _Terms, placement: Placement, count: int | None) -
         return jnp.where(by_row(is_chosen, value), _taken(rows, places, value), value)
 
     return _Ready(site, _WithTerms(function, terms), placement, count, takes_lengths=True)
+
+
+def _require_direction(direction: NDArray[np.float64], site: str) -> None:
+    if not direction.any():
+        raise K3Error(f"The direction for {site} is all zeros.")
+    if np.square(direction).sum() > np.finfo(np.float32).max:
+        raise K3Error(f"The direction for {site} is too long to square in float32. Divide it by its length.")
 
 
 def _rows_for(value: Array, values: Values, site: str, at: At) -> Array:

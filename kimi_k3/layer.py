@@ -1,6 +1,8 @@
 """A layer: the order of its stages. `forward`, the runner and the reverse pass all run these functions.
 
-They differ only in the `call` that they give; see `stages.py`. An edit runs inside the stage that has its site.
+They differ only in the `call` that they give. An edit runs inside the stage that has its site, and the comments name
+each stage's sites. `@part` lists the stages whose sites a function has, and the arguments whose memory its results may
+take; see `stages.py`. The router is not listed, since the caller brings it.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,7 +35,7 @@ class Carry(NamedTuple):
 def attention_half(
     call: Call, config: Config, weights: AttentionWeights, stream: Stream, segments: Segments, states: Sequence[State]
 ) -> tuple[Carry, Sequence[State]]:
-    """Tokens meet the earlier ones of their sequence. `states` has one for each of the `segments`."""
+    """Tokens meet the earlier ones of their sequence. `segments` has each sequence's rows, and `states` its state."""
     stream, projected = call(before_attention, config, weights, stream)  # attn_mix, attn_in
     heads, states = call(attend, config, weights.mixer, projected, segments, states)  # the mixer's sites, attn_heads
     stream, mlp_in = call(after_attention, config, weights, stream, heads)  # attn_out, mlp_mix, mlp_in

@@ -1,15 +1,19 @@
 """The stack. `forward` runs the layers of `layer.py` with all weights in memory; the runner pages the same ones."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import register_dataclass
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from kimi_k3 import vision
+from kimi_k3.arguments import checked
 from kimi_k3.attention import AttentionWeights, Segments
 from kimi_k3.attnres import Stream, TapWeights, bank_sum, begin, starts_block, tap
 from kimi_k3.captures import CaptureLike
@@ -25,6 +29,7 @@ from kimi_k3.router import Chosen, Policy, Routes, Routing, TopK, choose, router
 from kimi_k3.sites import NO_SITES, At, Sites
 from kimi_k3.stages import stage
 from kimi_k3.terms import parse_policy
+from kimi_k3.token_ids import as_ids
 from kimi_k3.vision import Pixels, TowerWeights
 from kimi_k3.visits import Visits
 
@@ -58,9 +63,18 @@ class Output:
     captured: dict[str, Array] = field(default_factory=dict)  # by `NAME@LAYER`
 
 
-def init_state(config: Config, capacity: int, dtype: DTypeLike = jnp.float32) -> tuple[State, ...]:
+@checked
+def init_state(config: Config, capacity: int, dtype: Any = jnp.float32) -> tuple[State, ...]:
     """The state of an empty sequence that may grow to `capacity` tokens."""
-    return tuple(mixer_of(config, n).init_state(config, capacity, jnp.dtype(dtype)) for n in range(config.layers))
+    dtype = _floating(dtype)
+    return tuple(mixer_of(config, n).init_state(config, capacity, dtype) for n in range(config.layers))
+
+
+def _floating(dtype: DTypeLike) -> np.dtype[Any]:
+    with contextlib.suppress(TypeError):
+        if jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+            return jnp.dtype(dtype)
+    raise K3Error(f"dtype must be a floating type, such as jnp.float32 or jnp.bfloat16, not {dtype!r:.60}.")
 
 
 @stage(sites=["embedding"], overwrites=["stream"])
@@ -91,7 +105,7 @@ def forward(
     ids: Int[Array, "tokens"],
     state: tuple[State, ...] | None = None,
     *,
-    policy: Policy | str = TopK(),  # noqa: B008 (it is immutable)
+    policy: Policy | str | None = TopK(),  # noqa: B008 (it is immutable)
     dtype: DTypeLike = jnp.float32,
     images: Sequence[Pixels] = (),
     capture: CaptureLike = (),
@@ -105,12 +119,11 @@ def forward(
 
         output = jax.jit(forward, static_argnums=0)(config, weights, ids)
     """
-    ids = jnp.asarray(ids)
+    ids = as_ids(ids, config.vocabulary)
+    dtype = _floating(dtype)
     past = state or init_state(config, len(ids), dtype)
-    policy = parse_policy(policy, files=False) if isinstance(policy, str) else policy
-    if start is None:
-        start = next((known.position for known in past if known.position is not None), 0)
-    at = At(0, start + jnp.arange(len(ids), dtype=jnp.int32), ids)
+    policy = _as_policy(policy)
+    at = At(0, _first_position(start, past) + jnp.arange(len(ids), dtype=jnp.int32), ids)
     visits = Visits(config, policy, at, dtype, capture, edits, keys=None if state else len(ids))
 
     embeddings = embed(weights, ids, images).astype(dtype)
@@ -140,9 +153,29 @@ def forward(
     return Output(logits, tuple(states), tuple(routings), tuple(hidden), last, visits.captured())
 
 
+def _as_policy(given: Policy | str | None) -> Policy:
+    if given is None:
+        return TopK()
+    if isinstance(given, str):
+        return parse_policy(given, files=False)
+    if not callable(given):
+        raise K3Error(f"policy must be a function, or terms such as 'k=4', not {given!r:.60}.")
+    return given
+
+
+def _first_position(start: Any, past: Sequence[State]) -> Any:
+    if start is None:
+        return next((known.position for known in past if known.position is not None), 0)
+    if np.shape(start) or not jnp.issubdtype(getattr(start, "dtype", type(start)), jnp.integer):
+        raise K3Error(f"start must be an integer, not {start!r:.60}.")
+    return start
+
+
 def embed(weights: Weights, ids: Int[Array, "tokens"], images: Sequence[Pixels]) -> Float[Array, "tokens width"]:
     """Each token's row of the embedding, or for an image's tokens, the vision tower's vectors."""
+    # Under `jit` a wrong id cannot be refused. It gives NaN, where a negative one would count from the end.
     embeddings = jnp.take(weights.embedding, ids, axis=0)
+    embeddings = jnp.where(ids[:, None] < 0, jnp.nan, embeddings)
     for image in images:
         if weights.vision is None or not isinstance(image, Pixels):
             raise K3Error("For images, take the weights from load_weights(vision=True), and them from load_prompt.")

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from kimi_k3.captures import Positions, check_positions
+from kimi_k3.errors import K3Error
 from kimi_k3.sites import Lengths
 
 NO_END = 2**31 - 1
@@ -22,6 +23,8 @@ class Placement:
     @staticmethod
     def of(positions: Positions) -> "Placement":
         ends = check_positions(positions)
+        if not ends:
+            raise K3Error("The edit's `positions` are empty, so it would change nothing.")
         return Placement(positions if isinstance(positions, slice) else tuple(ends))
 
     @property

@@ -123,7 +123,7 @@ class Reversal:
         tokens = len(self._items[number].prompt.ids)
         return K3Error(
             f"{shortfall} The reverse pass keeps {format_size(self._kept_bytes)} for each of {tokens:,} tokens, and "
-            f"its results take {format_size(self._result_bytes)}."
+            f"{format_size(self._result_bytes)} is set aside for making its results."
         )
 
 

@@ -18,6 +18,7 @@ from kimi_k3.images import MAX_BYTES, Image, PlacedImage
 from kimi_k3.offload.checkpoint.folder import RANKS, Checkpoint
 from kimi_k3.text import chat
 from kimi_k3.text.tokenizer import Tokenizer
+from kimi_k3.token_ids import require_in_vocabulary
 
 ImageSource = str | os.PathLike[str] | bytes
 Images = ImageSource | Iterable[ImageSource]
@@ -96,11 +97,7 @@ def make_prompt(
         ids = take(map(operator.index, prompt), most_tokens)
     except TypeError as error:
         raise K3Error("A prompt is a string or a flat list of integer token ids.") from error
-    if not ids:
-        raise K3Error("The prompt is empty. Give at least one token.")
-    for token in (min(ids), max(ids)):
-        if not 0 <= token < model.config.vocabulary:
-            raise K3Error(f"Token id {token} is out of range: this model has ids 0 to {model.config.vocabulary - 1}.")
+    require_in_vocabulary(ids, model.config.vocabulary)
     return _expand(np.array(ids, np.int32), images, model.vision) if images else Prompt(np.array(ids, np.int32))
 
 

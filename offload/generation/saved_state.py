@@ -165,8 +165,11 @@ def _require_same_variant(
         evidence = spec_evidence(config, spec)
         if evidence and evidence.continues(Evidence(**record["evidence"])):
             saved = replace(saved, digest=variant.digest)
-    if not variant.continues(saved):
-        raise K3Error(f"{folder} was saved with another variant: {saved}. This is {variant}.")
+    if variant.continues(saved):
+        return
+    if str(saved) == str(variant):
+        raise K3Error(f"{folder} was saved with another variant: its edits or its policy have other code or values.")
+    raise K3Error(f"{folder} was saved with another variant: {saved}. This is {variant}.")
 
 
 def _read_arrays(folder: Path, record: dict[str, Any], saves: Saves, limit_bytes: int) -> list[NDArray[Any]]:

@@ -24,10 +24,10 @@ def upgrade_record(record: Record, folder: Path, config: Config, spec: RunSpec, 
     as_prompts = [[(shapes[key][0], False)] for [key], *_ in record["prefixes"]]
     record = {"images": {}, "layouts": as_prompts, "jax": None, "evidence": None} | record
     saved = Variant(**record["variant"])
-    if not saved.digest or (digest := digests.of_variant(config, spec)) is None:
+    if not saved.digest:
         return record
     matching = record | {"variant": record["variant"] | {"digest": variant.digest}}
-    if digest == saved.digest:
+    if digests.of_variant(config, spec) == saved.digest:
         return matching
     if _may_differ_in_jax_alone(saved, spec, variant) and variant.continues(Variant(**matching["variant"])):
         logging.warning(

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from tiny import DATA, NAMES, PROMPTS, close, expected, ids
 
-from kimi_k3 import TopK, forward, init_state
+from kimi_k3 import Capture, Edit, K3Error, TopK, forward, init_state
+from kimi_k3.model import embed
 from kimi_k3.offload import load_weights
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -79,3 +80,47 @@ def test_a_cache_that_overflows_gives_no_plausible_result():
     config, weights = model()
     first = forward(config, weights, ids("prompt150"), init_state(config, 256))
     assert np.isnan(forward(config, weights, ids("prompt150"), first.state).logits).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ids": [5, -1]}, "Token id -1 is out of range"),
+        ({"ids": jnp.array([5, 999])}, "Token id 999 is out of range"),
+        ({"ids": [5, 2**32 + 5]}, "out of range"),
+        ({"ids": []}, "The prompt is empty"),
+        ({"ids": [[5, 6]]}, "flat list or array of integers"),
+        ({"ids": [[5], [6, 7]]}, "flat list or array of integers"),
+        ({"ids": [5.0, 6.0]}, "flat list or array of integers"),
+        ({"ids": "It is"}, "`load_prompt` makes them from a text"),
+        ({"dtype": jnp.int32}, "dtype must be a floating type"),
+        ({"dtype": "exact"}, "dtype must be a floating type"),
+        ({"policy": 3}, "policy must be a function"),
+        ({"start": "1"}, "start must be an integer"),
+        ({"start": 1.5}, "start must be an integer"),
+        ({"capture": Capture("mlp_out@2", name=3)}, "name must be a text"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises(K3Error, match=message):
+        forward(*model(), **{"ids": [5, 6]} | options)
+
+
+def test_a_state_needs_a_number_of_tokens():
+    with pytest.raises(K3Error, match="capacity must be an integer"):
+        init_state(model()[0], "8")
+
+
+def test_under_jit_a_wrong_id_gives_no_plausible_result():
+    _, weights = model()
+    rows = jax.jit(embed)(weights, jnp.array([5, -1, 999]), ())
+    assert np.isnan(rows).all(axis=1).tolist() == [False, True, True]
+
+
+def test_positions_may_be_an_array_of_jax_and_no_policy_is_the_models_own():
+    def run(positions, **options):
+        edit = Edit.zero("mlp_out@2", positions=positions)
+        capture = Capture("final", positions=positions)
+        return forward(*model(), ids("prompt5"), edits=edit, capture=capture, **options).captured["final"]
+
+    np.testing.assert_array_equal(run(jnp.array([1, 3]), policy=None), run([1, 3]))

@@ -67,6 +67,8 @@ def test_ready_edits(run):
         Edit.zero("expert_ids@1")
     with pytest.raises(K3Error, match="all zeros"):
         Edit.project_out("attn_out@1", 0 * direction)
+    with pytest.raises(K3Error, match="too long to square"):
+        Edit.project_out("attn_out@1", 1e25 * jnp.asarray(direction))
     projected = after(Edit.project_out("attn_out@1", direction))
     close(projected, before - np.outer(before @ direction, direction) / (direction @ direction), 1e-5)
 

@@ -1,6 +1,7 @@
 """Studies and saved state go on with the same functions, whichever release and JAX stored them, and with no others."""
 
 import json
+from unittest import mock
 
 import jax
 import pytest
@@ -190,6 +191,11 @@ def test_saved_state_of_functions(install, sample, caplog):
         else:
             assert other.load_state(f"{sample}/state") == MESSAGES
             assert cached_tokens(other) == 0
+    if sample != PRESENT:  # as with an edit that the release may have run wrongly
+        undigested = with_functions(install)
+        with mock.patch.object(digests, "of_edits", lambda _: None):
+            assert undigested.load_state(f"{sample}/state") == MESSAGES
+        assert cached_tokens(undigested) == 0
     caplog.clear()
     model = with_functions(install)
     assert model.load_state(f"{sample}/state") == MESSAGES
@@ -198,7 +204,7 @@ def test_saved_state_of_functions(install, sample, caplog):
     assert not (is_dropped and can_be_checked(sample))
     assert ("saved under jax 0.5.0" in caplog.text) == (sample == PRESENT and jax.__version__ != "0.5.0")
     save_state(model, f"{sample}/state")
-    with pytest.raises(K3Error, match="another variant"):
+    with pytest.raises(K3Error, match="its edits or its policy have other code or values"):
         with_functions(install, edit=0.51).load_state(f"{sample}/state")
 
 

@@ -67,6 +67,8 @@ def test_a_generations_own_values_at_an_open_slice_change_nothing():
         (lambda: steer(-38), "for position -38, and the prompt has 37 tokens"),
         (lambda: steer(slice(None, -37)), "and the prompt has 37 tokens"),
         (lambda: steer([False, True]), "positions must be"),
+        (lambda: steer(np.array([False, True])), "positions must be"),
+        (lambda: steer([]), "`positions` are empty"),
         (lambda: steer(n for n in (1, 2)), "positions must be"),
         (
             lambda: Edit.replace(SITE, np.ones((20, 56)), positions=slice(2, None)),
