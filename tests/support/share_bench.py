@@ -22,7 +22,7 @@ start = reader.Reader.start
 def slow(self, block, buffer, urgency):
     begun = start(self, block, buffer, urgency)
     if "expert" in block.name:
-        begun.pieces.append(self._lane("throttle", 1).submit(urgency, lambda: time.sleep(%f)))
+        begun.pieces[self._lane("throttle", 1).submit(urgency, lambda: time.sleep(%f))] = "throttle", 0
     return begun
 reader.Reader.start = slow
 """

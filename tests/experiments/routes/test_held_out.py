@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from kimi_k3.experiments import write_report
 from kimi_k3.experiments.routes import report, traces
 from kimi_k3.experiments.routes.analysis import analyse
 from kimi_k3.offload.runner.trace import FORMAT, SCHEMA
@@ -119,8 +120,15 @@ def test_the_halves_do_not_depend_on_the_batches(analysed, monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_earlier_analysis_is_drawn_without_its_wrong_figures(analysed):
+def test_an_earlier_analysis_is_drawn_without_its_wrong_figures(analysed, tmp_path):
     found = analysed([("a", routes(40))])
     found["cache"] = found["cache"].drop_columns("trace_tokens")
-    drawn = report.draw({"trace": {"tokens": 40, "top_k": K, "experts": EXPERTS}, "disk_rate": 100}, found)
-    assert "pinned" not in drawn.text().split() and "Run the `routing` command again" in "".join(drawn.body)
+    summary = {"format": "kimi-k3-summary", "version": 1, "study": "routing", "disk_rate": 100}
+    summary["trace"] = {"tokens": 40, "top_k": K, "experts": EXPERTS}
+    (study := tmp_path / "study").mkdir()
+    (study / "summary.json").write_text(json.dumps(summary))
+    for name, table in found.items():
+        pq.write_table(table, study / f"{name}.parquet")
+    drawn = write_report(study, out=tmp_path / "report")
+    assert "LRU" in str(drawn).split() and "pinned" not in str(drawn).split()
+    assert "Run the `routing` command again" in (tmp_path / "report" / "report.html").read_text()
