@@ -21,7 +21,7 @@ from functions import (
 from samples import refill, stamps, unpack
 from tiny import DATA, close, quiet
 
-from kimi_k3 import Edit, K3Error, policies, router
+from kimi_k3 import Edit, K3Error, TopK, policies, router
 from kimi_k3.experiments import write_report
 from kimi_k3.experiments.sweep.store import Store
 from kimi_k3.experiments.sweep.terms import make_arms, name_arms
@@ -83,10 +83,24 @@ def test_under_another_jax_arms_that_shared_a_policy_must_still_share_one(tmp_pa
         resume({"ready": RIGHT["ready"], "by layer": [*RIGHT["by layer"], damping(0.5)]}, tmp_path, "another")
 
 
+def halving_by(name):
+    """Every version of JAX writes the name of an inner `jit` into the program."""
+
+    def halve(weights):
+        return weights / 2
+
+    halve.__name__ = halve.__qualname__ = name
+
+    def policy(config, scores):
+        chosen, weights = TopK()(config, scores)
+        return chosen, jax.jit(halve)(weights)
+
+    return policy
+
+
 def test_two_names_for_one_program_each_keep_their_released_digest(tmp_path):
     runtime = quiet(kernels="jax", device="cpu").runtime
-    first, second = damping(0.5), damping(0.5)
-    second.__name__ = "another"
+    first, second = halving_by("halve"), halving_by("another")
     arms = {arm.name: arm for arm in make_arms({"first": [first], "second": [second]}, runtime.spec, runtime)}
     described = [arm.describe(runtime.config) for arm in arms.values()]
     released = [digests.of_policy(runtime.config, arm.spec.policy) for arm in arms.values()]

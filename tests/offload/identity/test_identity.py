@@ -55,7 +55,7 @@ def test_a_ready_edit_is_known_by_its_arguments(runtime):
         Edit.add("mlp_out@3", VECTOR),
         Edit.add("attn_out@2", VECTOR),
         Edit.project_out("mlp_out@2", VECTOR),
-        *(Edit.add("mlp_out@2", VECTOR, positions=where) for where in (1, -1, [], slice(1, 3), slice(1, None))),
+        *(Edit.add("mlp_out@2", VECTOR, positions=where) for where in (1, -1, [1, 2], slice(1, 3), slice(1, None))),
         *(Edit.zero("mlp_out@2", index=index) for index in (None, 0, 1)),
         *(Edit.replace("mlp_out@2", np.stack([VECTOR, NUDGED]), positions=where) for where in ([0, 1], [1, 0])),
         replace(Edit.zero("mlp_out@2"), function=lambda value, at: 2 * value),
