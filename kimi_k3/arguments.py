@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from pydantic_core import CoreSchema, SchemaValidator, ValidationError, core_schema
 
 from kimi_k3.errors import K3Error
@@ -108,7 +109,7 @@ def _flag(value: Any) -> Any:
 
 
 def _number(value: Any) -> int | float:
-    if not isinstance(value, str | bytes | bool):
+    if not isinstance(value, str | bytes | bool | np.bool_):
         for convert in (operator.index, float):
             with contextlib.suppress(TypeError, ValueError):
                 return convert(value)

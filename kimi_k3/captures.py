@@ -5,7 +5,6 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,7 +12,7 @@ from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.site_table import parse_site
 from kimi_k3.sites import key_of
-from kimi_k3.traced import Function
+from kimi_k3.traced import Function, is_concrete_array
 
 Positions = int | Sequence[int] | slice | None
 
@@ -63,7 +62,7 @@ class Wanted(NamedTuple):
 
 def check_positions(positions: Any) -> list[int]:
     """The positions as a list; for a slice, its two ends."""
-    given = positions.tolist() if is_concrete_array(positions) else positions
+    given = _without_arrays(positions)
     ends = [given] if isinstance(given, Integral) else given
     if isinstance(positions, slice):
         step = 1 if positions.step is None else positions.step
@@ -91,8 +90,8 @@ def resolve(config: Config, captures: CaptureLike) -> list[Wanted]:
     return list(wanted.values())
 
 
-def is_concrete_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
+def _without_arrays(positions: Any) -> Any:
+    return positions.tolist() if is_concrete_array(positions) else positions
 
 
 def _is_position(value: Any) -> bool:
@@ -101,5 +100,4 @@ def _is_position(value: Any) -> bool:
 
 
 def _manner(capture: Capture) -> tuple[str, Any]:
-    positions: Any = capture.positions
-    return repr(positions.tolist() if is_concrete_array(positions) else positions), capture.reduce
+    return repr(_without_arrays(capture.positions)), capture.reduce

@@ -6,31 +6,43 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
+from numpy.typing import ArrayLike, NDArray
 
 from kimi_k3.errors import K3Error
 
 
-def require_in_vocabulary(ids: Any, vocabulary: int) -> None:
-    """`ids` is a list or an array of integers, in host memory."""
-    if not len(ids):
+def require_any(count: int) -> None:
+    if not count:
         raise K3Error("The prompt is empty. Give at least one token.")
-    for token in (min(ids), max(ids)):
-        if not 0 <= token < vocabulary:
-            raise K3Error(f"Token id {token} is out of range: this model has ids 0 to {vocabulary - 1}.")
+
+
+def require_in_vocabulary(ids: ArrayLike, vocabulary: int) -> None:
+    ids = np.asarray(ids)
+    outside = ids[(ids < 0) | (ids >= vocabulary)]
+    if len(outside):
+        raise K3Error(f"Token id {outside[0]} is out of range: this model has ids 0 to {vocabulary - 1}.")
 
 
 def as_ids(given: Any, vocabulary: int) -> Int[Array, "tokens"]:
     """One sequence's ids, as an array. If they are traced, only their shape and type can be checked."""
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
     try:
-        ids = jnp.asarray(given) if is_traced else np.asarray(given)
+        ids = _as_array(given)
     except (TypeError, ValueError) as error:
         raise _not_ids(given) from error
-    if ids.ndim != 1 or (ids.size and not jnp.issubdtype(ids.dtype, jnp.integer)):
+    require_any(ids.size)
+    if ids.ndim != 1 or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise _not_ids(given)
-    if not (is_traced and ids.size):
+    if isinstance(ids, np.ndarray):
         require_in_vocabulary(ids, vocabulary)
     return jnp.asarray(ids)
+
+
+def _as_array(given: Any) -> NDArray[Any] | Array:
+    """NumPy's where the values are known, since JAX would wrap an id of more than 32 bits."""
+    try:
+        return np.asarray(given)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(given)
 
 
 def _not_ids(given: Any) -> K3Error:

@@ -190,6 +190,11 @@ def trace(function: Callable[..., Any], *outlines: jax.ShapeDtypeStruct) -> Trac
     return _lowered(stage(function, *outlines))
 
 
+def is_concrete_array(value: Any) -> bool:
+    """Whether it is an array whose numbers are known, as they are not under `jit`."""
+    return isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
 def takes_lengths(functions: Sequence[Traced]) -> bool:
     return any(len(traced.program.jaxpr.invars) > 1 + len(At._fields) for traced in functions)
 

@@ -55,6 +55,7 @@ def test_a_wrong_kind_of_value(calls):
         ({"seed": None}, "seed must be an integer, not None"),
         ({"seed": 1.5}, "seed must be an integer"),
         ({"top_k": True}, "top_k must be an integer or None, not True"),
+        ({"top_k": np.True_}, "top_k must be an integer or None, not (np.)?True"),
         ({"temperature": "1"}, "temperature must be a number"),
         ({"ignore_eos": "no"}, "ignore_eos must be True or False"),
         ({"prompt": b"abc"}, "not bytes"),

@@ -20,6 +20,7 @@ from kimi_k3.experiments.corpus.shapes import Content
 from kimi_k3.images import Image
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.generation.prompts import is_url, open_images
+from kimi_k3.token_ids import require_in_vocabulary
 
 # K3's messages anywhere in a text; and at its start, other models' messages or a tokenizer's own first token.
 K3_CHAT = re.compile(r"(<\|open\|>)message")
@@ -117,9 +118,8 @@ class RowMaker:
         return printable(group) or None
 
     def _require_ids(self, ids: NDArray[np.int32], scored: NDArray[np.bool_] | None) -> None:
-        vocabulary, tokenizer = self.model.config.vocabulary, self.model.tokenizer
-        if len(ids) and not 0 <= ids.min() <= ids.max() < vocabulary:
-            raise K3Error(f"an id is out of range; this model has ids 0 to {vocabulary - 1}.")
+        require_in_vocabulary(ids, self.model.config.vocabulary)
+        tokenizer = self.model.tokenizer
         is_padding = ids == (tokenizer.control.get("[PAD]", -1) if tokenizer else -1)
         is_read = is_padding if scored is None or self.options.score == "all" else is_padding & scored
         if len(ids) > 1 and (is_padding[:2].all() or is_read[-2:].all()):

@@ -18,7 +18,7 @@ from kimi_k3.images import MAX_BYTES, Image, PlacedImage
 from kimi_k3.offload.checkpoint.folder import RANKS, Checkpoint
 from kimi_k3.text import chat
 from kimi_k3.text.tokenizer import Tokenizer
-from kimi_k3.token_ids import require_in_vocabulary
+from kimi_k3.token_ids import require_any, require_in_vocabulary
 
 ImageSource = str | os.PathLike[str] | bytes
 Images = ImageSource | Iterable[ImageSource]
@@ -97,6 +97,7 @@ def make_prompt(
         ids = take(map(operator.index, prompt), most_tokens)
     except TypeError as error:
         raise K3Error("A prompt is a string or a flat list of integer token ids.") from error
+    require_any(len(ids))
     require_in_vocabulary(ids, model.config.vocabulary)
     return _expand(np.array(ids, np.int32), images, model.vision) if images else Prompt(np.array(ids, np.int32))
 
