@@ -18,7 +18,7 @@ from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.machine.hardware import hardware
 
-STEPS = 4
+FEWEST_STEPS, MOST_STEPS, SECONDS = 4, 200, 1.0  # between those counts, steps are timed for so long
 SMALL = 128  # the vocabulary and the feed-forward half, so that nearly all the time is attention's
 
 
@@ -41,8 +41,9 @@ class ContextBenchmark:
 
 def bench_context(positions: int, prompt_tokens: int, *, backbone: str = "int8", **options: Any) -> ContextBenchmark:
     """Time a prompt, and a decoding step over a cache of random entries, each after a run that compiles."""
-    if not (positions > STEPS + 1 and prompt_tokens >= 1 and max(positions, prompt_tokens) <= K3.max_positions):
-        raise K3Error(f"A context has {STEPS + 2} to {K3.max_positions:,} positions, and a prompt 1 to as many tokens.")
+    least = FEWEST_STEPS + 2
+    if not (positions >= least and prompt_tokens >= 1 and max(positions, prompt_tokens) <= K3.max_positions):
+        raise K3Error(f"A context has {least} to {K3.max_positions:,} positions, and a prompt 1 to as many tokens.")
     layers = {}
     for mixer in dict.fromkeys(K3.mixers):
         config = replace(K3, layers=1, mixers=(mixer,), moe_layers=(), dense_inner_size=SMALL, vocabulary=SMALL)
@@ -67,14 +68,18 @@ def _time_prompt(runtime: Runtime, length: int) -> float:
 
 
 def _time_step(runtime: Runtime, positions: int) -> tuple[float, int]:
-    """The median step's seconds, and the bytes of the state."""
+    """The median step's seconds, and the bytes of the state. The first few steps after compiling are slower."""
+    most = max(FEWEST_STEPS, min(MOST_STEPS, positions // 100))  # so that all are near the end of the context
     with runtime.submitted([_with_room(runtime, positions)]) as step:
         step()
         if isinstance((layers := runtime.engine.running[0].state.layers)[0], MLAState):
             shape, dtype = layers[0].cache.shape, layers.pop().cache.dtype
             with runtime.runner.working():
                 fill = jax.jit(lambda: jnp.resize(jax.random.normal(jax.random.key(0), (1021, shape[1]), dtype), shape))
-                layers.append(MLAState(fill(), jnp.int32(positions - STEPS - 1)))
-        for _ in range(STEPS + 1):
+                layers.append(MLAState(fill(), jnp.int32(positions - most - 1)))
+        step()
+        seconds: list[float] = []
+        while len(seconds) < most and (len(seconds) < FEWEST_STEPS or sum(seconds) < SECONDS):
             step()
-    return statistics.median(runtime.engine.timing.step_seconds[1:]), sum(a.nbytes for a in jax.tree.leaves(layers))
+            seconds.append(runtime.engine.timing.step_seconds[-1])
+    return statistics.median(seconds), sum(a.nbytes for a in jax.tree.leaves(layers))

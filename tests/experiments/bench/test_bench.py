@@ -107,6 +107,15 @@ def test_only_the_latent_cache_grows_with_the_context():
     assert long["MLA"].state_bytes - short["MLA"].state_bytes == 512 * 4 * (mla.latent_size + mla.shared_key_size)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("positions", "seconds", "steps"), [(6, 1e9, 4), (1024, 1e9, 10), (1024, 0, 4)])
+def test_quick_steps_are_timed_more_often_but_only_near_the_end_of_the_context(monkeypatch, positions, seconds, steps):
+    monkeypatch.setattr(context_bench, "SECONDS", seconds)
+    monkeypatch.setattr(context_bench, "statistics", SimpleNamespace(median=len))
+    layers = context_bench.bench_context(positions, 3).layers
+    assert [layer.step_seconds for layer in layers.values()] == [steps, steps]
+
+
 def test_the_first_layers_of_a_model_leave_the_rest_of_its_int8_copy_alone(home, caplog):
     quiet(backbone="int8").logits([1])
     next(home.glob("int8-v1/*/layer-001.*.safetensors")).unlink()
