@@ -24,8 +24,8 @@ class Kernels:
     rms_norm: Kernel | None = None
     blend: Kernel | None = None  # the mix of AttnRes
     convolve: Kernel | None = None
-    delta_rule: Kernel | None = None  # for a prompt
-    differentiable_delta_rule: Kernel | None = None  # for any number of tokens, with a kernel for its gradient
+    delta_rule: Kernel | None = None
+    differentiable_delta_rule: Kernel | None = None  # with a kernel for its gradient
     attend: Kernel | None = None  # over MLA's latents
     flash_attention: Kernel | None = None  # for a prompt, over MLA's expanded keys and values
 

@@ -12,7 +12,7 @@ from kimi_k3.config import Config
 from kimi_k3.kernels import PLAIN, Kernels
 from kimi_k3.kernels.formats import STATIC
 from kimi_k3.ops import rms_norm, tuned, widen
-from kimi_k3.sites import NO_SITES, Sites, redone
+from kimi_k3.sites import NO_SITES, Sites
 from kimi_k3.stages import stage
 
 
@@ -82,8 +82,15 @@ def mix(
     mixed = tuned(stream.kernels.blend, definition, *arguments, eps=config.eps)
     if not sites.wants(site):
         return mixed
-    shares, filled = _shares(config, *arguments).T, _filled(config, banked)
-    return redone(mixed, shares, sites(site, shares), lambda new: _blend((new * filled).T, stream.bank, stream.total))
+
+    def shares_of(bank: Array, total: Array) -> Array:
+        return _shares(config, bank.swapaxes(0, 1), banked, total, weights.norm, weights.query).T
+
+    def blend(shares: Array, bank: Array, total: Array) -> Array:
+        return _blend((shares * _filled(config, banked)).T, bank.swapaxes(0, 1), total)
+
+    by_token = stream.bank.swapaxes(0, 1), stream.total
+    return sites.redone(site, mixed, sites.by_token(shares_of, *by_token), blend, *by_token)
 
 
 def _shares(

@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 from kimi_k3.captures import Positions
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
+from kimi_k3.ops import by_row
 from kimi_k3.placing import Placement
 from kimi_k3.site_table import parse_site, shape_of
-from kimi_k3.sites import INTEGER, READ_ONLY, At, Lengths, by_row, key_of
+from kimi_k3.sites import INTEGER, READ_ONLY, At, Lengths, key_of
 from kimi_k3.traced import Function, SiteFunction, Traced, digest_of_array, is_concrete_array, programs_in
 
 Values = ArrayLike | Mapping[str, ArrayLike]  # one array, or one for each layer as a run's `captured` has them

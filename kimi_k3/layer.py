@@ -5,17 +5,18 @@ each stage's sites. `@part` lists the stages whose sites a function has, and the
 take; see `stages.py`. The router is not listed, since the caller brings it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxtyping import Array, Float
 
-from kimi_k3.attention import AttentionWeights, Segments, after_attention, attend, before_attention
+from kimi_k3.attention import AttentionWeights, after_attention, attend, before_attention
 from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
-from kimi_k3.mixers import State
+from kimi_k3.mixers.interface import States
 from kimi_k3.moe import ExpertOutputs, MoEWeights, add_experts, combine, prepare
 from kimi_k3.router import RouterWeights, Routes
+from kimi_k3.segments import Segments
 from kimi_k3.stages import Call, part
 
 Router = Callable[[Call, Config, RouterWeights, Array], Routes]  # scores the experts, and lets a policy choose
@@ -33,8 +34,8 @@ class Carry(NamedTuple):
 
 @part(before_attention, attend, after_attention, overwrites=["stream", "states"])
 def attention_half(
-    call: Call, config: Config, weights: AttentionWeights, stream: Stream, segments: Segments, states: Sequence[State]
-) -> tuple[Carry, Sequence[State]]:
+    call: Call, config: Config, weights: AttentionWeights, stream: Stream, segments: Segments, states: States
+) -> tuple[Carry, States]:
     """Tokens meet the earlier ones of their sequence. `segments` has each sequence's rows, and `states` its state."""
     stream, projected = call(before_attention, config, weights, stream)  # attn_mix, attn_in
     heads, states = call(attend, config, weights.mixer, projected, segments, states)  # the mixer's sites, attn_heads

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from kimi_k3 import vision
 from kimi_k3.arguments import checked
-from kimi_k3.attention import AttentionWeights, Segments
+from kimi_k3.attention import AttentionWeights
 from kimi_k3.attnres import Stream, TapWeights, bank_sum, begin, starts_block, tap
 from kimi_k3.captures import CaptureLike
 from kimi_k3.config import Config
@@ -26,6 +26,7 @@ from kimi_k3.mixers import State, mixer_of
 from kimi_k3.moe import InMemory, MoEWeights, dense
 from kimi_k3.ops import MLPWeights, widen
 from kimi_k3.router import Chosen, Policy, Routes, Routing, TopK, choose, router_logits
+from kimi_k3.segments import Segments
 from kimi_k3.sites import NO_SITES, At, Sites
 from kimi_k3.stages import stage
 from kimi_k3.terms import parse_policy
@@ -128,11 +129,12 @@ def forward(
 
     embeddings = embed(weights, ids, images).astype(dtype)
     stream = visits.compiled(0, embedded, begin(config, embeddings, weights.head.kernels))
+    segments = Segments(len(ids))
     states, routings, hidden = list[State](), [], []
     for n, layer in enumerate(weights.layers):
         if starts_block(config, n):
             stream = bank_sum(config, stream)
-        carry, present = visits.compiled(n, attention_half, config, layer.attention, stream, Segments(), [past[n]])
+        carry, present = visits.compiled(n, attention_half, config, layer.attention, stream, segments, [past[n]])
         if isinstance(layer.feed_forward, MoEWeights):
             # The policy runs outside `jit`, so that it may be any Python, and sees its layer as a number.
             router = layer.feed_forward.router

@@ -14,7 +14,7 @@ from kimi_k3.config import Config
 from kimi_k3.kernels import Matrix, matmul, matmuls
 from kimi_k3.ops import MLPWeights, activate, mlp, rms_norm, widen
 from kimi_k3.router import RouterWeights, Routes
-from kimi_k3.sites import NO_SITES, Sites, redone
+from kimi_k3.sites import NO_SITES, Sites
 from kimi_k3.stages import Call, stage
 
 
@@ -60,8 +60,11 @@ def add_experts(routes: Routes, outputs: ExpertOutputs, sites: Sites = NO_SITES)
     total = sum(outputs.sums[1:], outputs.sums[0])
     if outputs.each is None:
         return total
-    edited = sites("expert_out", outputs.each)
-    return redone(total, outputs.each, edited, lambda each: jnp.sum(routes.weights[..., None] * each, axis=1))
+    return sites.redone("expert_out", total, outputs.each, _weighted_sum, routes.weights)
+
+
+def _weighted_sum(each: Float[Array, "tokens k latent"], weights: Float[Array, "tokens k"]) -> Array:
+    return jnp.sum(weights[..., None] * each, axis=1)
 
 
 @stage(sites=["latent_out", "mlp_out", "block_sum"], overwrites=["stream"])
@@ -117,7 +120,7 @@ def apply_in_memory(
     if routes.ids.size < config.moe.experts:
         chosen = jax.tree.map(lambda stacked: stacked[routes.ids], experts)
         each = jax.vmap(jax.vmap(partial(expert, config), (0, None)))(chosen, z[:, None])[:, :, 0]
-        return ExpertOutputs([jnp.sum(routes.weights[..., None] * each, axis=1)], each)
+        return ExpertOutputs([_weighted_sum(each, routes.weights)], each)
     chose = routes.ids == jnp.arange(config.moe.experts)[:, None, None]
     shares = jnp.sum(chose * routes.weights, axis=-1, keepdims=True)
     every = jax.vmap(partial(expert, config), (0, None))(experts, z)

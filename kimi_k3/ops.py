@@ -12,7 +12,7 @@ import einops
 import jax
 import jax.numpy as jnp
 from jax.tree_util import register_dataclass
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from kimi_k3.config import Config
 from kimi_k3.kernels import PLAIN, Kernels, Matrix, matmul, matmuls, target
@@ -20,6 +20,10 @@ from kimi_k3.kernels import PLAIN, Kernels, Matrix, matmul, matmuls, target
 
 def widen(x: Float[Array, "..."]) -> Float[Array, "..."]:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def by_row(flags: Bool[Array, "rows"], like: Array) -> Array:
+    return flags.reshape(-1, *[1] * (like.ndim - 1))
 
 
 def einsum(*operands_and_pattern: Any) -> Array:

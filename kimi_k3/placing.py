@@ -72,7 +72,7 @@ class Placement:
     def _matches(self, positions: Int[Array, "rows"], prompt: Any) -> Bool[Array, "rows chosen"]:
         chosen: Any = np.array(self.chosen, np.int32)
         if self.from_end:
-            chosen = jnp.where(chosen < 0, chosen + prompt, chosen)
+            chosen = jnp.where(chosen < 0, chosen + prompt[:, None], chosen)
         return positions[:, None] == chosen
 
     def _ends(self, prompt: Any) -> tuple[Any, Any, int]:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
+from kimi_k3.fixed_shape import AS_THEY_ARE
 from kimi_k3.kernels import Matrix, matmul
 from kimi_k3.ops import top_k, widen
 from kimi_k3.sites import NO_SITES, At, Sites
@@ -126,13 +127,24 @@ def choose(
     bias: Float[Array, "experts"],
     logits: Float[Array, "tokens experts"],
     at: At,
+    by_token: Callable[..., Any] = AS_THEY_ARE.map,
     sites: Sites = NO_SITES,
 ) -> Routing:
-    affinity = sites("router_affinity", jax.nn.softmax(logits) if config.moe.softmax else jax.nn.sigmoid(logits))
+    """`by_token` runs the functions that have sums; see `fixed_shape.py`."""
+    affinity = by_token(jax.nn.softmax, logits) if config.moe.softmax else jax.nn.sigmoid(logits)
+    affinity = sites("router_affinity", affinity)
     selection = _keep_best_groups(config, affinity + bias)
     layer: Any = np.int32(at.layer) if isinstance(at.layer, int) else jnp.asarray(at.layer, jnp.int32)
+
+    def ask(affinity: Array, selection: Array, tokens: Array, positions: Array) -> tuple[Array, Array]:
+        ids, weights = policy(config, Scores(affinity, selection, layer, tokens, positions))
+        return ids, weights
+
+    ids, weights = by_token(ask, affinity, selection, at.tokens, at.positions)
+    if "expert_weights" in sites.hooks.checked:
+        is_sound = jnp.isfinite(weights).all(axis=1) | ~jnp.isfinite(affinity).all(axis=1)
+        sites.require(is_sound, "A routing policy gave a weight that is NaN or infinite.")
     scores = Scores(affinity, selection, layer, at.tokens, at.positions)
-    ids, weights = policy(config, scores)
     return Routing(sites("expert_ids", ids), sites("expert_weights", weights), scores)
 
 

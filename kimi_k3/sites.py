@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool
 
+from kimi_k3.fixed_shape import AS_THEY_ARE, FixedShape, apart
 from kimi_k3.kernels.formats import STATIC
-from kimi_k3.ops import widen
+from kimi_k3.ops import by_row, widen
 
 
 class At(NamedTuple):
@@ -25,7 +26,7 @@ class At(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    """Of a sequence. They may be traced."""
+    """Of a sequence. In a program they are arrays, with those of each row's sequence."""
 
     prompt: Any
     total: Any  # the most tokens that it will have
@@ -35,7 +36,7 @@ UNLAYERED = ("embedding", "final")  # they go with the first layer and the last,
 INTEGER, READ_ONLY = "expert_ids", "mla_pattern"
 
 
-def key_of(name: str, layer: int) -> str:
+def key_of(name: str, layer: int | str) -> str:
     return name if name in UNLAYERED else f"{name}@{layer}"
 
 
@@ -54,66 +55,96 @@ class Hooks:
     capture: frozenset[str] = field(default=frozenset(), metadata=STATIC)
     edits: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # pytrees, called with a value, `at` and `lengths`
     at: At | None = None
-    count: Any = None  # rows from this one on are padding
+    live: Any = None  # [rows]: 0 for padding, if there is any
     queries: Any = None  # the rows that `mla_pattern` has
-    lengths: Lengths | None = None  # for edits that count from the prompt's end
+    lengths: Lengths | None = None  # of each row's sequence, for edits that count from the prompt's end
     probes: dict[str, Array] = field(default_factory=dict)  # zeros that are added, so their gradient is the site's
+    checked: frozenset[str] = field(default=frozenset(), metadata=STATIC)  # sites whose values a user's policy gives
+    shape: FixedShape = field(default=AS_THEY_ARE, metadata=STATIC)  # of the rows that an edit is given
 
 
 class Seen(NamedTuple):
     values: dict[str, Array]  # floats are float32 or wider
-    sound: dict[str, Bool[Array, ""]]  # for each edited site, whether what was finite has stayed so
-    changed: dict[str, Bool[Array, ""]]  # and whether any value is another
+    sound: dict[str, Bool[Array, "rows"]]  # for each complaint, the rows that give no cause for it. It names a {layer}
     gradients: dict[str, Array]  # at the captured sites, if the stage ran under `vjp`
 
 
 class Sites:
-    """Carries out some `Hooks` while a stage is traced."""
+    """Carries out some `Hooks` while a stage is traced.
+
+    XLA fuses nothing across a site, with or without hooks. So a capture, or an edit that changes no value, leaves the
+    bits alone.
+    """
 
     def __init__(self, hooks: Hooks) -> None:
-        self.hooks, self.seen = hooks, Seen({}, {}, {}, {})
-
-    def wants(self, name: str) -> bool:
-        """Ask this before computing a value that a plain run has no need of."""
-        return name in self.hooks.capture or name in self.hooks.edits
+        self.hooks = hooks
+        self.seen = Seen({}, {}, {})
 
     def __call__(self, name: str, value: Array) -> Array:
         hooks = self.hooks
+        value = apart(value)
         if name in hooks.edits:
-            value = self._edited(name, value)
+            value = apart(self._edited(name, value))
         if name in hooks.probes:
             value += hooks.probes[name].astype(value.dtype)
         if name in hooks.capture:
             self.seen.values[name] = _wide(value)
         return value
 
+    def wants(self, name: str) -> bool:
+        """Ask this before computing a value that a plain run has no need of."""
+        return name in self.hooks.capture or name in self.hooks.edits
+
+    def changes(self, name: str) -> bool:
+        return name in self.hooks.edits or name in self.hooks.probes
+
+    def distrusts(self, name: str) -> bool:
+        """Whether a user's function gives the value."""
+        return name in self.hooks.checked or name in self.hooks.edits
+
+    def require(self, is_sound: Bool[Array, "rows"], complaint: str) -> None:
+        self.seen.sound[complaint] = is_sound
+
+    def by_token(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """For work with sums that only a site needs: its result for a row does not depend on the other rows."""
+        return self.hooks.shape.map(function, *arguments, live=self._live())
+
+    def redone(self, name: str, result: Array, value: Array, compute: Callable[..., Array], *others: Array) -> Array:
+        """Visit a site whose `value` a kernel never holds, though its `result` is `compute(value, *others)`.
+
+        That is computed for the rows that the site changes. The rest keep their bits.
+        """
+        after = self(name, value)
+        if not self.changes(name):
+            return result
+        unchanged = (after == value).reshape(len(after), -1).all(axis=1)
+        return _either(by_row(unchanged, result), jax.lax.stop_gradient(result), self.by_token(compute, after, *others))
+
+    def _live(self) -> Bool[Array, "rows"] | None:
+        return None if self.hooks.live is None else self.hooks.live != 0
+
     def _edited(self, name: str, value: Array) -> Array:
-        """An edit sees the last token again in place of padding, so it never has to divide by a row of zeros."""
-        at, count, rows = self.hooks.at, self.hooks.count, jnp.arange(len(value))
-        assert at is not None and count is not None
-        real = jnp.minimum(rows, count - 1)
-        given = edited = _wide(value)[real]
-        for edit in self.hooks.edits[name]:
-            real_at = At(at.layer, at.positions[real], at.tokens[real])
-            edited = edit(edited, real_at, self.hooks.lengths).astype(given.dtype)
-        self.seen.sound[name] = jnp.isfinite(edited).all() | ~jnp.isfinite(given).all()
-        self.seen.changed[name] = (edited != given).any()
-        return jnp.where(by_row(rows < count, value), edited.astype(value.dtype), value)
+        at, given = self.hooks.at, _wide(value)
+        assert at is not None
+
+        def apply(rows: Array, positions: Array, tokens: Array, lengths: Lengths | None) -> Array:
+            for edit in self.hooks.edits[name]:
+                rows = edit(rows, At(at.layer, positions, tokens), lengths).astype(given.dtype)
+            return rows
+
+        edited = self.by_token(apply, given, at.positions, at.tokens, self.hooks.lengths)
+        if (live := self._live()) is not None:
+            edited = jnp.where(by_row(live, value), edited, given)
+        key = key_of(name, "{layer}")
+        self.require(_is_finite(edited) | ~_is_finite(given), f"The edit of {key} returned NaN or infinity.")
+        return edited.astype(value.dtype)
 
 
 NO_SITES = Sites(Hooks())
 
 
-def by_row(flags: Bool[Array, "rows"], like: Array) -> Array:
-    return flags.reshape(-1, *[1] * (like.ndim - 1))
-
-
-def redone(result: Array, before: Array, after: Array, compute: Callable[[Array], Array]) -> Array:
-    """`result` is a kernel's `compute(before)`. Redo it for the rows that a site changed; the rest keep their bits."""
-    if after is before:
-        return result
-    unchanged = (after == before).reshape(len(after), -1).all(axis=1)
-    return _either(by_row(unchanged, result), jax.lax.stop_gradient(result), compute(after))
+def _is_finite(values: Array) -> Bool[Array, "rows"]:
+    return jnp.isfinite(values).reshape(len(values), -1).all(axis=1)
 
 
 @jax.custom_jvp

@@ -171,7 +171,7 @@ class SiteFunction:
         scalar = jax.ShapeDtypeStruct((), np.int32)
         vector = jax.ShapeDtypeStruct((rows,), np.int32)
         with np.errstate(all="ignore") if isinstance(layer, np.integer) else contextlib.nullcontext():  # only a trial
-            staged = stage(call, value, scalar, vector, vector, *[scalar, scalar] * self._takes_lengths)
+            staged = stage(call, value, scalar, vector, vector, *[vector, vector] * self._takes_lengths)
         if staged.reads_kept_value:
             raise kept_value(self._name)
         return staged

@@ -13,12 +13,13 @@ from jaxtyping import Array
 from kimi_k3.captures import CaptureLike, resolve
 from kimi_k3.config import Config
 from kimi_k3.edits import Edits, listed, needs_lengths, require_clear_rows, trace_edits
+from kimi_k3.errors import K3Error
 from kimi_k3.hooks import Visit
 from kimi_k3.router import Policy, Scores
 from kimi_k3.sites import READ_ONLY, At, Hooks, Lengths
 from kimi_k3.stages import TRAITS, Stage, traceable
 from kimi_k3.symbolic.layers import at_of
-from kimi_k3.traced import kept_value
+from kimi_k3.traced import is_concrete_array, kept_value
 
 
 class Visits:
@@ -40,7 +41,7 @@ class Visits:
         given = listed(edits)
         k = _count_k(config, policy, at) if given else 0
         edits_by_layer = trace_edits(config, given, [count], k, dtype)[count]
-        lengths = Lengths(at.positions[-1] + 1, at.positions[-1] + 1) if needs_lengths(given) else None
+        lengths = Lengths(*[jnp.full(count, at.positions[-1] + 1)] * 2) if needs_lengths(given) else None
         if keys is not None:
             require_clear_rows(given, [Lengths(count, count)])
         asked = [rows for wanted, rows in self._wanted if wanted.site == READ_ONLY]
@@ -49,8 +50,8 @@ class Visits:
         for layer in range(config.layers):
             layer_edits = edits_by_layer.get(layer, {})
             where = at._replace(layer=layer)
-            hooks = Hooks(self._captured_in(layer), layer_edits, where, np.int32(count), self._queries, lengths)
-            self._visits.append(Visit(layer, hooks))
+            hooks = Hooks(self._captured_in(layer), layer_edits, where, queries=self._queries, lengths=lengths)
+            self._visits.append(Visit(layer, hooks, _require))
 
     def wants(self, layer: int, site: str) -> bool:
         return site in self._captured_in(layer)
@@ -77,6 +78,11 @@ class Visits:
 
     def _captured_in(self, layer: int) -> frozenset[str]:
         return frozenset(wanted.site for wanted, _ in self._wanted if wanted.layer == layer)
+
+
+def _require(is_sound: Array, complaint: str) -> None:
+    if is_concrete_array(is_sound) and not np.all(np.asarray(is_sound)):  # under `jit` it cannot be known
+        raise K3Error(complaint)
 
 
 @functools.cache

@@ -62,8 +62,8 @@ class ToyBackend(Backend):
     def batch(self, config, works, piece_rows):
         return EveryRow(config, works)
 
-    def workspace_bytes(self, config, chunk_rows, top_k, expert_bytes, on_gpu):
-        return footprint.workspace_bytes(config, chunk_rows) + footprint.decoded_bytes(config)
+    def workspace_bytes(self, config, rows, top_k, expert_bytes, on_gpu):
+        return footprint.workspace_bytes(config, rows) + footprint.decoded_bytes(config)
 
 
 TOY = ToyBackend(KERNELS, KERNELS)
@@ -84,8 +84,8 @@ def test_it_reads_prompts_and_decodes_as_the_oracle_does(model):
         batch = model.generate_batch([ids("prompt5"), ids("prompt37")], max_tokens=6, ignore_eos=True)
     for prompt, generation in zip(("prompt5", "prompt37"), batch, strict=True):
         assert generation.token_ids == expected()[f"{prompt}.greedy_ids"][:6].tolist()
-    assert {"toy_expert", "attention_half", "before_experts"} <= set(names)
-    assert "attend" not in names  # it asked for its stages to be joined
+    assert {"toy_expert", "attention_half", "route_and_prepare"} <= set(names)
+    assert names.count("attend") == model.config.layers  # for the prompts: it asked for decoding's stages to be joined
 
 
 def test_its_saved_state_is_not_taken_for_anothers(model, tmp_path):

@@ -19,6 +19,7 @@ from kimi_k3.mixers import MIXERS, Mixer, State
 from kimi_k3.mixers.interface import Workspace
 from kimi_k3.offload import load_weights
 from kimi_k3.offload.generation.drafts import Draft
+from kimi_k3.segments import each_segment, stacked, unstacked
 
 HEADS, SIZE = 2, 8
 TOY_LAYERS = (1, 3)  # in the places of a KDA layer and of an MLA layer
@@ -50,17 +51,22 @@ class MovingAverage(Mixer):
     def project(self, config, x):
         return Projected(*matmuls(x, self.value, self.rate))
 
-    def attend(self, config, projected, valid, state, sites):
-        live = valid[:, None, None]
-        rates = live * sites("toy_rate", 0.3 * jax.nn.sigmoid(projected.rate.astype(jnp.float32)))[..., None]
+    def attend(self, config, projected, segments, states, sites):
+        rates = sites("toy_rate", 0.3 * jax.nn.sigmoid(projected.rate.astype(jnp.float32)))[..., None]
 
         def step(average, token):
             value, rate = token
             average += rate * (value - average)
             return average, average
 
-        last, averages = jax.lax.scan(step, state.values, (projected.value.reshape(-1, HEADS, SIZE), rates))
-        return sites("attn_heads", live * averages).reshape(len(valid), -1), Average(last)
+        def one_sequence(state, tokens):
+            last, averages = jax.lax.scan(step, state.values, tokens)
+            return Average(last), averages
+
+        before = states or [self.init_state(config, 0, jnp.float32)] * len(segments.table)
+        tokens = projected.value.reshape(-1, HEADS, SIZE), rates
+        after, averages = each_segment(one_sequence, segments, stacked(before), tokens)
+        return sites("attn_heads", averages).reshape(segments.rows, -1), states and unstacked(after)
 
     @classmethod
     def specs(cls, config, scope):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Array, Float
+from numpy.typing import NDArray
 
 from kimi_k3.config import Config
 from kimi_k3.edits import Edit
@@ -56,13 +57,17 @@ class Values(Collector):
     def first_logit(self, length: int) -> int:
         return length - 1 if self._last_only else 0
 
-    def add_logits(self, place: Place, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
+    def add_logits(self, starts: dict[Place, int], first_token: int, logits: Float[Array, "rows tokens"]) -> None:
+        for place, start in starts.items():
+            self._add(place, first_token, np.asarray(logits)[start:])
+
+    def _add(self, place: Place, first_token: int, logits: NDArray[np.float32]) -> None:
         chunk, terms = place.chunk, self._terms[place.document]
         if place not in self._scorers:
             own = terms.only((chunk.position <= terms.positions) & (terms.positions < chunk.stop))
             self._scorers[place] = own, Scorer(own.tokens, 0)
         own, scorer = self._scorers[place]
-        scorer.add(first_token, np.asarray(logits)[own.positions - (chunk.stop - chunk.logit_rows)])
+        scorer.add(first_token, logits[own.positions - (chunk.stop - chunk.logit_rows)])
 
     def tabulate_logits(self) -> Tables:
         scorers, self._scorers = self._scorers, {}

@@ -56,7 +56,7 @@ def compare_ways(index: WeightIndex, machine: Machine, top_k: int, link_rate: fl
 
 def _fit_a_token(index: WeightIndex, machine: Machine, top_k: int) -> Plan | None:
     state = Demand(state_bytes=footprint.state_bytes(index.config, footprint.capacity_for(1)))
-    return fit(weights_demand(index, machine) + pass_demand(index, machine, 1, top_k) + state, machine)
+    return fit(weights_demand(index, machine) + pass_demand(index, machine, top_k, is_decoding=True) + state, machine)
 
 
 def shared_bytes(index: WeightIndex) -> int:

@@ -1,7 +1,5 @@
 """The log-likelihoods of many continuations under several arms, with one read of the weights for each wave."""
 
-import functools
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -16,13 +14,14 @@ from kimi_k3.experiments.harness.cuts import SHORTEN
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.sharing import Sharing, course_of, find_owners
 from kimi_k3.experiments.sweep.streams import saved_sites
-from kimi_k3.experiments.sweep.waves import rounding_bytes
+from kimi_k3.experiments.sweep.waves import SHORT_CHUNK, rounding_bytes
 from kimi_k3.mixers import State
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
 from kimi_k3.offload.generation.budget import require_positions
 from kimi_k3.offload.generation.logprobs import Scorer
 from kimi_k3.offload.generation.prompts import Prompt
+from kimi_k3.offload.machine.packing import MOST_MEMBERS, chunk_lengths
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.demand import Demand, pass_demand
 from kimi_k3.offload.memory.fit import fit, require_fit
@@ -35,8 +34,6 @@ from kimi_k3.offload.runner.selection import edit_bytes
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.runner.states import ScratchStates
 from kimi_k3.sites import Lengths
-
-SHORT = 4  # a short branch's chunk has this many times fewer rows; the plan counts chunks of that size
 
 
 class TreeStates:
@@ -99,9 +96,10 @@ class Likelihoods:
                     self.pending[np.ix_(arms, ending)] = False
                     after_wave(arms, ending)
 
-    def _size(self, branch: Branch) -> int:
-        length = branch.stop - branch.start
-        return 1 if length <= self._rows // SHORT else SHORT * -(-length // self._rows)
+    def _rows_for(self, branches: Iterable[Branch]) -> int:
+        """That they take under one arm."""
+        lengths = (tokens for branch in branches for tokens in chunk_lengths(branch.stop - branch.start, self._rows))
+        return self._runtime.machine.packing().rows_for(lengths)
 
     def _few_enough(self, arms: list[int], branches: list[Branch]) -> tuple[list[int], Demand]:
         """The arms are halved until they fit, or one is left."""
@@ -114,22 +112,22 @@ class Likelihoods:
         """Of the whole tree, with at least its longest path in a pass."""
         runtime = self._runtime
         config, machine = runtime.config, runtime.machine
-        paths = [list(map(self._size, leaf.lineage())) for leaf in branches if not leaf.children]
-        state_bytes = footprint.layer_state_bytes(config, footprint.capacity_for(max(b.stop for b in branches)))
-        scored_rows = max(self._rows, *(len(branch.members) for branch in branches))
-        stages = pass_demand(runtime.index, machine, self._rows, max(spec.top_k for spec in specs))
-        whole_bytes = stages.chunk_bytes + self._rows * max(edit_bytes(config, spec) for spec in specs)
-        padded = 4 / 3 if machine.backend.prompt_stacks else 1  # where chunks of both sizes are stacked
-        short = SHORT if not any(spec.edits for spec in specs) else 1  # an edit is traced for whole chunks
+        paths = [list(leaf.lineage())[::-1] for leaf in branches if not leaf.children]
+        capacity = footprint.capacity_for(max(branch.stop for branch in branches))
+        alive = 1 + max(map(len, paths)) + min(MOST_MEMBERS, len(branches))  # a path's states, and a group's
+        scored_rows = max(machine.group_rows, *(len(branch.members) for branch in branches))
+        stages = pass_demand(runtime.index, machine, max(spec.top_k for spec in specs))
+        row_bytes = stages.row_bytes + max(edit_bytes(config, spec) for spec in specs)
         rounded = [spec for spec in specs if spec.simulated or not runtime.spec.rounded]
         return runtime.standing + Demand(
             host_bytes=runtime.engine.prefixes.nbytes,
             result_bytes=4 * 8 * scored_rows * min(HEAD_ROWS, config.vocabulary),
-            state_bytes=(1 + max(map(len, paths))) * state_bytes,
+            state_bytes=alive * footprint.layer_state_bytes(config, capacity)
+            + footprint.turn_bytes(config, capacity, len(branches)),
             workspace_bytes=stages.workspace_bytes + rounding_bytes(runtime.index, rounded),
-            chunk_bytes=len(specs) * (int(padded * whole_bytes / short) + footprint.CHUNK_OVERHEAD_BYTES),
-            chunks=sum(map(self._size, branches)),
-            least_chunks=max(map(sum, paths)),
+            row_bytes=len(specs) * (row_bytes + footprint.CHUNK_OVERHEAD_BYTES // SHORT_CHUNK),
+            rows=self._rows_for(branches),
+            least_rows=max(map(self._rows_for, paths)),
         )
 
     def _waves(self, branches: list[Branch], pending: Any, demand: Demand) -> Iterator[tuple[list[Branch], list[int]]]:
@@ -140,49 +138,48 @@ class Likelihoods:
             if ending := [n for n in last.members if pending[n] and len(self._pairs[n].tokens) - 1 == last.stop]:
                 paths.append(list(last.lineage())[::-1])
                 endings.append(ending)
-        # The paths come depth first, so what one shares with any earlier path, it shares with the one before it.
-        added = (sum(self._size(b) for b in path if b not in before) for before, path in itertools.pairwise(paths))
-        added_up_to = [0, *itertools.accumulate(added)]
 
-        @functools.cache
-        def demand_of_chunks(chunks: int) -> Demand:
-            return demand + Demand(least_chunks=chunks)
+        def computed_for(numbers: range) -> list[Branch]:
+            return list(dict.fromkeys(branch for number in numbers for branch in paths[number]))
 
         def demand_of(numbers: range) -> Demand:
-            first, last = numbers[0], numbers[-1]
-            return demand_of_chunks(sum(map(self._size, paths[first])) + added_up_to[last] - added_up_to[first])
+            return demand + Demand(least_rows=self._rows_for(computed_for(numbers)))
 
         for wave in waves(range(len(paths)), demand_of, self._runtime.machine, plan_one_use):
-            computed = dict.fromkeys(branch for number in wave.items for branch in paths[number])
-            yield list(computed), [pair for number in wave.items for pair in endings[number]]
+            yield computed_for(wave.items), [pair for number in wave.items for pair in endings[number]]
 
-    def _sequence(self, arm: int, branch: Branch) -> batch.Sequence:
+    def _sequences(self, arm: int, wave: list[Branch]) -> dict[Branch, batch.Sequence]:
         """To an edit, the context is the prompt."""
-        context = self._pairs[branch.members[0]].context
-        require_clear_rows(self._specs[arm].edits.given, [lengths := Lengths(context, context)])
-        return batch.Sequence(self._specs[arm], lengths=lengths)
+        sequences: dict[Branch, batch.Sequence] = {}
+        for branch in wave:
+            context = self._pairs[branch.members[0]].context
+            require_clear_rows(self._specs[arm].edits.given, [lengths := Lengths(context, context)])
+            parent = sequences[branch.parent] if branch.parent else None
+            sequences[branch] = batch.Sequence(self._specs[arm], lengths=lengths, continues=parent)
+        return sequences
 
     def _run_wave(self, wave: list[Branch], arms: list[int], ending: list[int]) -> None:
-        owners = {self._sequence(arm, branch): (arm, branch) for arm in arms for branch in wave}
+        owners = {sequence: (arm, branch) for arm in arms for branch, sequence in self._sequences(arm, wave).items()}
         chunks, scorers, sites = {}, {}, frozenset(saved_sites(frozenset()) if arms[1:] else ())
-        wanted_pairs = frozenset(ending)
+        wanted_pairs, parents = frozenset(ending), {branch.parent for branch in wave}
         for sequence, (arm, branch) in owners.items():
             tokens = self._pairs[branch.members[0]].tokens[: branch.stop]
-            rows = self._rows // SHORT if self._size(branch) == 1 and not sequence.spec.edits else self._rows
-            for start in range(branch.start, branch.stop, rows):
-                chunk = Chunk(sequence, start, ids := tokens[start : start + rows], rows, len(ids), sites)
+            for start in range(branch.start, branch.stop, self._rows):
+                ids = tokens[start : start + self._rows]
+                is_last = start + len(ids) == branch.stop and branch not in parents
+                chunk = Chunk(sequence, start, ids, self._rows, len(ids), sites, is_last=is_last)
                 chunks[chunk] = arm, (branch, start)
                 if wanted := self._wanted(chunk, wanted_pairs.intersection(branch.members)):
                     members, places, targets = np.array(wanted).T
                     scorers[chunk] = arm, members, places, Scorer(targets, 1)
-        courses = {arm: [(step, bool(self._specs[arm].edits)) for step in self._courses[arm]] for arm in arms}
+        courses = {arm: self._courses[arm] for arm in arms}
         sharing, states = Sharing(find_owners(courses), chunks), TreeStates(self._runtime.config, owners, self._pairs)
         with self._runtime.runner.run("Sweeping", sharing.running(0), states) as run:
             deque(sharing.layers(run), maxlen=0)
             for chunk, first_token, logits in run.logits():
                 if chunk in scorers:
                     *_, places, scorer = scorers[chunk]
-                    scorer.add(first_token, np.asarray(logits)[places])
+                    scorer.add(first_token, logits[places])
         self.logprobs[np.ix_(arms, ending)], self.greedy[np.ix_(arms, ending)] = 0, True
         for arm, members, _, scorer in scorers.values():
             for member, scored in zip(members, scorer.results(), strict=True):

@@ -24,6 +24,7 @@ class Place:
     arm: int
     targets: NDArray[np.int32]  # of the whole document
     baseline: Chunk  # that has the same positions
+    turn: tuple[int, int]  # chunks run in the order of this
     is_repeat: bool = False  # the baseline's, whose results an earlier wave gave: store nothing of it
 
 
@@ -47,8 +48,8 @@ class Collector:
     def begin_logits(self, places: list[Place]) -> None:
         """Called with all those whose logits will follow."""
 
-    def add_logits(self, place: Place, first_token: int, logits: Float[Array, "rows tokens"]) -> None:
-        """Called for each slice of the vocabulary in turn."""
+    def add_logits(self, starts: dict[Place, int], first_token: int, logits: Float[Array, "rows tokens"]) -> None:
+        """Called for each slice of the vocabulary in turn, with a group's logits and the first row of each place."""
 
     def tabulate_logits(self) -> Tables:
         """Called at the end of a wave."""

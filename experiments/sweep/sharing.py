@@ -54,7 +54,11 @@ class Sharing:
         self._named = {name: chunk for chunk, name in chunks.items()}
 
     def running(self, layer: int) -> list[Chunk]:
-        return [chunk for chunk, (arm, _) in self._chunks.items() if self._owners[layer][arm] == arm]
+        return [chunk for chunk in self._chunks if self.runs(chunk, layer)]
+
+    def runs(self, chunk: Chunk, layer: int) -> bool:
+        arm, _ = self._chunks[chunk]
+        return self._owners[layer][arm] == arm
 
     def layers(self, run: Pass) -> Iterator[tuple[int, dict[Chunk, Captures]]]:
         """As `Pass.layers`, with the captures of every chunk in their order, whichever computed them."""

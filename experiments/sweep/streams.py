@@ -25,7 +25,20 @@ def arrays_of(captured: dict[Chunk, Captures]) -> list[Any]:
     return [array for array in arrays if array.size]
 
 
-def next_of(saved: Iterator[Any], config: Config, chunk: Chunk) -> Captures:
-    """A chunk's values, from the next of the saved arrays. An empty bank was not saved."""
+class Saved:
+    """Gives each chunk its values from a save. They are read in its order, no further than they are asked for."""
+
+    def __init__(self, arrays: Iterator[Any], chunks: list[Chunk], config: Config) -> None:
+        self._unread = ((chunk, _next_of(arrays, config, chunk)) for chunk in chunks)
+        self._read: dict[Chunk, Captures] = {}
+
+    def of(self, chunk: Chunk) -> Captures:
+        while chunk not in self._read:
+            self._read.update([next(self._unread)])
+        return self._read.pop(chunk)
+
+
+def _next_of(saved: Iterator[Any], config: Config, chunk: Chunk) -> Captures:
+    """An empty bank was not saved."""
     empty = {} if config.bank_size else {"block_bank": np.zeros((0, chunk.rows, config.width))}
     return empty | {site: next(saved) for site in nonempty_sites(config, chunk.capture)}

@@ -6,8 +6,8 @@ With several devices, each has documents of its own.
 from collections import ChainMap
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from itertools import chain, count, islice
+from typing import Any, NamedTuple
 
 from kimi_k3.config import Config
 from kimi_k3.edits import require_clear_rows, require_reach
@@ -19,6 +19,7 @@ from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
 from kimi_k3.experiments.sweep.sharing import Owners, Sharing, course_of, find_owners
 from kimi_k3.experiments.sweep.waves import SweepWave, Waves
 from kimi_k3.offload.api.runtime import Runtime
+from kimi_k3.offload.machine.packing import chunk_lengths
 from kimi_k3.offload.runner import batch
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.states import ScratchStates
@@ -27,6 +28,11 @@ from kimi_k3.symbolic.inputs import Inputs
 
 # Given a layer, its tables, and the captures of the chunks that go on from it.
 AfterLayer = Callable[[int, Tables, dict[batch.Chunk, Captures]], None]
+
+
+class _Bundle(NamedTuple):
+    number: int
+    begins_group: bool  # whether this chunk does
 
 
 class Sweep:
@@ -63,45 +69,73 @@ class Sweep:
     def run_wave(self, wave: SweepWave, after_layer: AfterLayer, layer: int = 0, saved: Iterable[Any] = ()) -> Tables:
         """Returns the tables of the logits. From a later `layer`, `saved` has the activations that enter it."""
         places = self._places(wave, with_images=not layer)
-        sharing = Sharing(self.owners(wave), {c: (p.arm, (p.document, c.position)) for c, p in places.items()})
+        in_order = sorted(places, key=lambda chunk: places[chunk].turn)
+        names = {chunk: (places[chunk].arm, (places[chunk].document, chunk.position)) for chunk in in_order}
+        sharing = Sharing(self.owners(wave), names)
+
+        def saved_chunks(layer: int) -> list[batch.Chunk]:
+            return [chunk for chunk in places if sharing.runs(chunk, layer)]
+
         states = ScratchStates(self.runner.config, {chunk.sequence: len(p.targets) for chunk, p in places.items()})
-        resume = (layer, partial(streams.next_of, iter(saved), self.runner.config)) if layer else None
+        resume = (layer, streams.Saved(iter(saved), saved_chunks(layer), self.runner.config).of) if layer else None
         with self.runner.run("Sweeping", sharing.running(layer), states, data_parallel=True, resume=resume) as run:
             for layer, captured in sharing.layers(run):
-                placed = {places[chunk]: values for chunk, values in captured.items()}
+                placed = {place: captured[chunk] for chunk, place in places.items()}
                 tables = dict(ChainMap(*(collector.tabulate_layer(layer, placed) for collector in self.collectors)))
-                after_layer(layer, tables, {chunk: captured[chunk] for chunk in sharing.running(layer + 1)})
+                after_layer(layer, tables, {chunk: captured[chunk] for chunk in saved_chunks(layer + 1)})
                 if layer == self.last_layer:
                     self.runner.weights.stop()
                     return {}
             for collector in self.collectors:
                 collector.begin_logits(list(places.values()))
-            for chunk, first_token, logits in run.logits():
+            for group, first_token, logits in run.logits_by_group():
+                starts = {places[member.chunk]: member.start for member in group.wanting_logits()}
                 for collector in self.collectors:
-                    collector.add_logits(places[chunk], first_token, logits)
+                    collector.add_logits(starts, first_token, logits)
         return dict(ChainMap(*(collector.tabulate_logits() for collector in self.collectors)))
 
     def _places(self, wave: SweepWave, with_images: bool) -> dict[batch.Chunk, Place]:
-        """By document, position and arm, so that few states are alive at once and the baseline's chunks come first."""
+        """By document, position and arm. That is the order of a save, and the one in which collectors see a layer."""
         places, devices = {}, dict(zip(self._parallel.ranks, self._parallel.placements, strict=True))
-        own = {n: devices[home] for n, home in zip(wave.documents, wave.homes, strict=True) if home in devices}
-        vectors = self.runner.encode_images([p for number in own for p in self.documents[number].images if with_images])
-        for number, device in own.items():
+        homes = {n: devices[home] for n, home in zip(wave.documents, wave.homes, strict=True) if home in devices}
+        vectors = self.runner.encode_images([p for n in homes for p in self.documents[n].images if with_images])
+        bundles = self._bundles(homes)
+        for number, device in homes.items():
             document, chunks = self.documents[number], list[tuple[batch.Chunk, int]]()
             images, targets = {p.start: p.vectors(vectors) for p in document.images if with_images}, document.targets
+            first = min(collector.first_logit(len(document.ids)) for collector in self.collectors)
             for index in wave.running:
                 arm = self.arms[index]
                 sequence = batch.Sequence(arm.spec, device, _lengths(document))
                 rows = 1 if arm.decoding else self._rows
-                first = min(own.first_logit(len(document.ids)) for own in self.collectors)
-                cut = batch.cut(sequence, document.ids, 0, rows, first, capture=self._sites, images=images)
+                cut = batch.cut(sequence, document.ids, 0, rows, first, ends=True, capture=self._sites, images=images)
                 chunks += ((chunk, index) for chunk in cut)
             for chunk, index in sorted(chunks, key=lambda item: item[0].position // self._rows):
+                bundle = bundles[number, chunk.position // self._rows]
+                if bundle.begins_group and not chunk.is_decoding:
+                    chunk = replace(chunk, begins_group=True)
                 if index == 0:
                     baseline = chunk
                 chunk = replace(chunk, routes_from=baseline) if self.arms[index].replays else chunk
-                places[chunk] = Place(chunk, number, index, targets, baseline, is_repeat=index not in wave.arms)
+                turn = bundle.number, wave.running.index(index)
+                places[chunk] = Place(chunk, number, index, targets, baseline, turn, is_repeat=index not in wave.arms)
         return places
+
+    def _bundles(self, homes: dict[int, Any]) -> dict[tuple[int, int], _Bundle]:
+        """For each document and each of its chunks. A bundle is the chunks that fill one group.
+
+        It runs under each arm in turn. So arms of different kinds have full groups, and few states are alive at once.
+        """
+        packing, bundles, numbers = self.waves.machine.packing(), {}, count()
+        for device in dict.fromkeys(homes.values()):
+            documents = (number for number, home in homes.items() if home is device)
+            cuts = {number: chunk_lengths(len(self.documents[number].ids), self._rows) for number in documents}
+            chunks = ((number, place) for number, lengths in cuts.items() for place in range(len(lengths)))
+            for (members, rows), bundle in zip(packing.fill(chain.from_iterable(cuts.values())), numbers, strict=False):
+                is_large = 2 * rows > packing.sizes[-1]  # a small one may share its group with the next arm
+                for place, chunk in enumerate(islice(chunks, members)):
+                    bundles[chunk] = _Bundle(bundle, begins_group=is_large and place == 0)
+        return bundles
 
 
 def _lengths(document: Document) -> Lengths:

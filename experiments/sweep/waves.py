@@ -5,7 +5,6 @@ than a full wave's arithmetic. A document that does not fit under all the arms r
 """
 
 import copy
-import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,6 +19,7 @@ from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector
 from kimi_k3.mixers import MIXERS
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS, WeightIndex
+from kimi_k3.offload.machine.packing import chunk_lengths
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.demand import Demand, pass_demand, transit_bytes
 from kimi_k3.offload.memory.fit import fit, require_fit
@@ -31,6 +31,7 @@ from kimi_k3.offload.runner.spec import RunSpec
 
 LIBRARY_BYTES = 350_000_000  # tensorstore, pyarrow and matplotlib at work
 RESULT_BYTES = 200  # of a token, while an arm's figures are made
+SHORT_CHUNK = 32  # the tokens that share a chunk's overhead
 
 Pending = NDArray[np.bool_]  # [arms, documents]
 
@@ -59,14 +60,6 @@ def find_homes(sizes: Sequence[int], ranks: int) -> list[int]:
         loads[home] += size
         homes.append(home)
     return homes
-
-
-def largest_load(sizes: Sequence[int], ranks: int) -> int:
-    """The chunks of the device to which `find_homes` gives the most."""
-    loads = [0] * ranks
-    for size in sizes:
-        heapq.heapreplace(loads, loads[0] + size)
-    return max(loads)
 
 
 def rounding_bytes(index: WeightIndex, specs: Sequence[RunSpec]) -> int:
@@ -103,15 +96,16 @@ class Waves:
         self._index = index
         self._arms = arms
         self._collectors = collectors
-        self._sizes = [math.ceil(len(document.ids) / machine.chunk_rows) for document in documents]
-        self._longest = max(self._sizes)
+        self._lengths = [len(document.ids) for document in documents]
+        self._sizes = [math.ceil(length / machine.chunk_rows) for length in self._lengths]
+        self._longest = max(self._lengths)
+        self._packings = {machine.packing(arm.spec.backend) for arm in arms}
         self._tower_bytes = _tower_bytes(index, documents)
         self._arm_demands = list(map(self._arm_demand, arms))
-        total = sum(self._sizes)
         self._standing = standing + Demand(
             host_bytes=LIBRARY_BYTES + sum(arm.spec.edits.nbytes for arm in arms),
             result_bytes=RESULT_BYTES * sum(len(document.ids) for document in documents),
-            chunks=machine.devices * min(total, total // machine.ranks + self._longest),
+            state_bytes=machine.devices * self._turn_bytes(),
             saved=True,
         )
         # A large corpus asks for the same few demands again and again.
@@ -127,8 +121,10 @@ class Waves:
 
     def demand(self, arms: tuple[int, ...], documents: range) -> Demand:
         """Of those documents in one pass, under those arms and the baseline."""
-        load = largest_load(self._sizes[documents.start : documents.stop], self.machine.ranks)
-        return self._demand_of_load(arms, load)
+        by_rank: list[list[int]] = [[] for _ in range(self.machine.ranks)]
+        for number, home in zip(documents, self._homes(documents), strict=True):
+            by_rank[home].append(self._lengths[number])
+        return self._demand_of_load(arms, max(map(self._rows_for, by_rank)))
 
     def whole(self) -> SweepWave:
         """Everything at once, for a benchmark."""
@@ -156,7 +152,25 @@ class Waves:
                 yield self._wave(range(first, stop), arms)
 
     def _wave(self, documents: range, arms: tuple[int, ...]) -> SweepWave:
-        return SweepWave(documents, arms, find_homes(self._sizes[documents.start : documents.stop], self.machine.ranks))
+        return SweepWave(documents, arms, self._homes(documents))
+
+    def _homes(self, documents: range) -> list[int]:
+        if self.machine.ranks == 1:
+            return [0] * len(documents)
+        return find_homes(self._sizes[documents.start : documents.stop], self.machine.ranks)
+
+    def _rows_for(self, lengths: list[int]) -> int:
+        """That documents take under one arm."""
+        chunks = [tokens for length in lengths for tokens in chunk_lengths(length, self.machine.chunk_rows)]
+        return max(packing.rows_for(chunks) for packing in self._packings)
+
+    def _turn_bytes(self) -> int:
+        """A document of one chunk needs no state, unless it shares its group with a longer one."""
+        if max(self._sizes) == 1 and not any(arm.decoding for arm in self._arms):
+            return 0
+        scale = max(_scale(arm.spec) for arm in self._arms)
+        capacity, sequences = footprint.capacity_for(self._longest), len(self._lengths) * len(self._arms)
+        return scale * footprint.turn_bytes(self._index.config, capacity, sequences)
 
     def _fits(self, arms: tuple[int, ...], documents: range) -> bool:
         return fit(self.demand(arms, documents), self.machine, plan_one_use) is not None
@@ -183,50 +197,51 @@ class Waves:
         for number, arm in enumerate(self._arms):
             kinds[self._arm_demands[number], arm.spec.simulated, arm.spec.rounded] = number
         for number in sorted(kinds.values()):
-            require_fit(self._demand_of_load((number,), self._longest), self.machine, plan_one_use)
+            require_fit(self._demand_of_load((number,), self._rows_for([self._longest])), self.machine, plan_one_use)
 
     def _demand_of_load(self, arms: tuple[int, ...], load: int) -> Demand:
-        """`load` is the most chunks that a device has."""
+        """`load` is the most rows that a device has under one arm."""
         if arms not in self._by_arms:
             self._by_arms[arms] = self._demand_of_arms(with_baseline(arms))
         if (arms, load) not in self._by_load:
-            self._by_load[arms, load] = replace(self._by_arms[arms], least_chunks=self.machine.devices * load)
+            rows = self.machine.devices * load
+            self._by_load[arms, load] = replace(self._by_arms[arms], rows=rows, least_rows=rows)
         return self._by_load[arms, load]
 
     def _demand_of_arms(self, arms: tuple[int, ...]) -> Demand:
-        """What the plan counts as one chunk is a chunk's worth of positions under all those arms."""
-        config = self._index.config
-        rows = self.machine.chunk_rows
+        """What the plan counts as one row is a position under all those arms."""
+        config, machine = self._index.config, self.machine
         specs = [self._arms[number].spec for number in arms]
         of_each_arm = [self._arm_demands[number] for number in arms]
-        logits = rows * min(HEAD_ROWS, config.vocabulary)
+        logits = min(HEAD_ROWS, config.vocabulary)
         baseline_logits = logits if len(arms) > 1 else 0
-        image_vectors = rows * 3 * config.width if self._tower_bytes else 0
-        stage_bytes = max(map(_scale, specs)) * pass_demand(self._index, self.machine, rows, 1).workspace_bytes
+        image_vectors = 3 * config.width if self._tower_bytes else 0
+        stage_bytes = max(map(_scale, specs)) * pass_demand(self._index, machine, 1).workspace_bytes
+        reducing_bytes = 6 * 8 * machine.chunk_rows * logits
         shared = Demand(
-            workspace_bytes=stage_bytes + 6 * 8 * logits + self._tower_bytes + rounding_bytes(self._index, specs),
-            chunk_bytes=footprint.FLOAT * (baseline_logits + image_vectors),
-            transit_bytes=transit_bytes(max(demand.stream_bytes for demand in of_each_arm)),
+            workspace_bytes=stage_bytes + reducing_bytes + self._tower_bytes + rounding_bytes(self._index, specs),
+            row_bytes=footprint.FLOAT * (baseline_logits + image_vectors),
+            transit_bytes=transit_bytes(machine, max(demand.stream_bytes for demand in of_each_arm)),
         )
         return sum(of_each_arm, self._standing + shared)
 
     def _arm_demand(self, arm: Arm) -> Demand:
-        """For a chunk's worth of positions, and for its state."""
+        """For one position, and for its state."""
         config, machine, spec = self._index.config, self.machine, arm.spec
-        rows = machine.chunk_rows
         scale = _scale(spec)
         itemsize = min(footprint.FLOAT, spec.dtype.itemsize) if machine.runs_ahead else footprint.FLOAT
         is_traced = any("expert_norms" in collector.sites for collector in self._collectors)
         top_k = spec.top_k * (3 if is_traced else 1)
-        chunks = rows if arm.decoding else 1
-        each_bytes = scale * footprint.chunk_bytes(config, rows // chunks, top_k, machine.ranks, itemsize)
-        row_bytes = edit_bytes(config, spec) + sum(collector.row_bytes for collector in self._collectors)
+        of_row = footprint.token_bytes if arm.decoding else footprint.row_bytes
+        row_bytes = scale * of_row(config, top_k, machine.ranks, itemsize)
+        row_bytes += footprint.CHUNK_OVERHEAD_BYTES // (1 if arm.decoding else SHORT_CHUNK)
+        row_bytes += edit_bytes(config, spec) + sum(collector.row_bytes for collector in self._collectors)
         row_bytes += is_traced * footprint.FLOAT * config.width + RESULT_BYTES
-        state_bytes = footprint.layer_state_bytes(config, footprint.capacity_for(self._longest * rows))
+        state_bytes = footprint.layer_state_bytes(config, footprint.capacity_for(self._longest))
         stream_can_wait = machine.streams_can_wait and not arm.decoding
         return Demand(
-            chunk_bytes=chunks * (each_bytes + footprint.CHUNK_OVERHEAD_BYTES) + rows * row_bytes,
-            stream_bytes=scale * footprint.stream_bytes(config, rows, itemsize) if stream_can_wait else 0,
+            row_bytes=row_bytes,
+            stream_bytes=scale * footprint.stream_bytes(config, 1, itemsize) if stream_can_wait else 0,
             state_bytes=machine.devices * scale * state_bytes,
         )
 

@@ -4,6 +4,7 @@ XLA's own sums and square roots round differently in arrays of different shapes,
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from kimi_k3.kernels.library import floats, kernel
+
+Segments = Int[Array, "segments 2"]  # each one's first row, and its number of tokens. Other rows give zeros
 
 
 def rms_norm(
@@ -38,34 +41,41 @@ def blend(
 def convolve(
     instruction_set: str,
     taps: Float[Array, "channels 1 taps"],
-    history: Float[Array, "taps-1 channels"],
+    histories: Float[Array, "segments taps-1 channels"] | None,
     inputs: Float[Array, "tokens channels"],
+    segments: Segments,
 ) -> Float[Array, "tokens channels"]:
-    """The SiLU of a causal convolution of each channel."""
-    return kernel("convolve", instruction_set, floats(*inputs.shape))(_wide(taps), history, inputs)
+    """The SiLU of a causal convolution of each channel. Without `histories`, zeros come before each segment."""
+    call = kernel("convolve", instruction_set, floats(*inputs.shape))
+    return call(_wide(taps), inputs, segments, *[] if histories is None else [histories])
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def delta_rule(
     instruction_set: str,
-    memory: Float[Array, "heads key value"],
+    memories: list[Float[Array, "heads key value"]] | None,
+    segments: Segments,
     query: Float[Array, "tokens heads key"],
     key: Float[Array, "tokens heads key"],
     value: Float[Array, "tokens heads value"],
     log_decay: Float[Array, "tokens heads key"],
     strength: Float[Array, "tokens heads 1"],
-) -> tuple[Float[Array, "heads key value"], Float[Array, "tokens heads value"]]:
-    """The new memory and what each token reads, from one walk over the memory."""
-    call = kernel("delta_rule", instruction_set, (floats(*memory.shape), floats(*value.shape)), in_place=1)
-    return call(memory, query, key, value, log_decay, strength)
+) -> tuple[list[Float[Array, "heads key value"]] | None, Float[Array, "tokens heads value"]]:
+    """Each segment's new memory and what each token reads, from one walk over the memory."""
+    given = memories or []
+    results = [floats(*array.shape) for array in (*given, value)]
+    call = kernel("delta_rule", instruction_set, results, in_place=len(given))
+    *after, read = call(*given, query, key, value, log_decay, strength, segments)
+    return after or None, read
 
 
-def _delta_rule_gradient(
-    instruction_set: str, given: tuple[Array, ...], gradients: tuple[Array, Array]
-) -> tuple[Array, ...]:
-    return kernel("delta_rule_gradient", instruction_set, tuple(floats(*array.shape) for array in given))(
-        *given, *gradients
-    )
+def _delta_rule_gradient(instruction_set: str, given: tuple[Any, ...], gradients: tuple[Any, Array]) -> tuple[Any, ...]:
+    memories, segments, *terms = given
+    of_after, of_read = gradients
+    arrays = *(memories or []), *terms
+    call = kernel("delta_rule_gradient", instruction_set, [floats(*array.shape) for array in arrays])
+    found = call(*arrays, segments, *(of_after or []), of_read)
+    return list(found[: -len(terms)]) or None, None, *found[-len(terms) :]
 
 
 delta_rule.defvjp(lambda instruction_set, *given: (delta_rule(instruction_set, *given), given), _delta_rule_gradient)
@@ -74,13 +84,15 @@ delta_rule.defvjp(lambda instruction_set, *given: (delta_rule(instruction_set, *
 def attend(
     instruction_set: str,
     query: Float[Array, "tokens heads entry"],
-    cache: Float[Array, "capacity entry"],
-    position: Int[Array, ""],
-    length: Int[Array, ""],
+    keys: Float[Array, "caches capacity entry"],
+    spans: Int[Array, "tokens 2"],
     value_size: int,
 ) -> Float[Array, "tokens heads value"]:
-    """Causal attention for tokens from `position` on. The values are the start of the cache's `length` entries."""
-    return kernel("attend", instruction_set, floats(*query.shape[:2], value_size))(query, cache, position, length)
+    """A token's span is its first key, with the caches laid end to end, and its number of keys.
+
+    The values are the start of the keys. A token without keys gives zeros.
+    """
+    return kernel("attend", instruction_set, floats(*query.shape[:2], value_size))(query, keys, spans)
 
 
 def _wide(values: Array) -> Array:

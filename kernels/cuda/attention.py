@@ -1,4 +1,4 @@
-"""Flash attention for a chunk of an MLA prompt.
+"""Flash attention for the packed rows of MLA prompts.
 
 With hundreds of queries, it is less work to expand the cache into each head's keys and values than to attend in the
 latent's own space. So a block of the cache is expanded, and then folded into a running softmax, and then the next.
@@ -22,6 +22,7 @@ from kimi_k3.kernels.cuda import terms, tiled_product
 from kimi_k3.kernels.cuda.products import PROMPT
 from kimi_k3.kernels.cuda.terms import Terms
 from kimi_k3.kernels.cuda.tiles import (
+    Run,
     Schedule,
     Span,
     assemble,
@@ -67,15 +68,28 @@ class Queries(NamedTuple):
     unit: Float[Array, "heads tokens"]  # that both have been divided by
 
 
+class Tiles(NamedTuple):
+    """The queries that each program takes. They belong to one segment."""
+
+    row: Int[Array, "tiles"]  # the first
+    tokens: Int[Array, "tiles"]
+    first_key: Int[Array, "tiles"]  # of their sequence
+    position: Int[Array, "tiles"]  # of the first
+
+
 def attend(
     own: Float[Array, "tokens heads key"],
     shared: Float[Array, "tokens heads shared"],
-    cache: Float[Array, "capacity entry"],
-    position: Int[Array, ""],
+    caches: Float[Array, "caches capacity entry"],
+    segments: Int[Array, "segments 4"],
     expand: Matrix,
     longest: Float[Array, ""],
 ) -> Float[Array, "tokens heads value"]:
-    """Causal attention for tokens from `position` on. No latent in the cache is longer than `longest`."""
+    """Causal attention within each segment, which has the fields of `Tiles`. Padding gives NaN.
+
+    Keys are counted with the caches laid end to end. No latent is longer than `longest`.
+    """
+    cache, tiles = _end_to_end(caches, Tiles(*segments.T))
     (tokens, heads, key_size), latent_size, tiling = own.shape, expand.shape[1], PROMPT[cache.dtype.name]
     weights, scales = (part.reshape(heads, -1, *part.shape[1:]) for part in unscaled(expand))
     value_size, is_exact = weights.shape[1] - key_size, cache.dtype == jnp.float32
@@ -86,8 +100,8 @@ def attend(
         weights, scales = weights * fit[..., None].astype(weights.dtype), scales / fit
     weights = jnp.stack([_padded(part, 1, size) for part in jnp.split(weights, [key_size], axis=1)], axis=1)
 
-    rows = tokens + -tokens % blocks.queries
-    own, shared = (_padded(x, 0, rows).swapaxes(0, 1) for x in (own * scales[:, :key_size], shared))
+    tiles = _cut(tiles, tokens, blocks.queries)
+    own, shared = (x.swapaxes(0, 1) for x in (own * scales[:, :key_size], shared))
     fit = _fitting(jnp.abs(own).max(axis=-1, keepdims=True)) if is_exact else jnp.ones_like(own[..., :1])
     shared = _padded(shared * fit, 2, side(shared.shape[2])).astype(cache.dtype)
     queries = Queries(split(_padded(own * fit, 2, size)), terms.split(shared), math.log2(math.e) / fit[..., 0])
@@ -97,36 +111,63 @@ def attend(
 
     def include(number: Array, softmax: Softmax) -> Softmax:
         latents, shared_keys = jnp.split(jax.lax.dynamic_slice_in_dim(cache, number * keys, keys), [latent_size], 1)
-        first = position - number * keys  # the first query's place in this block
-        owners = jnp.where(jnp.arange(0, keys, tiling.rows) < first + rows, 0, -1).astype(jnp.int32)
+        here = tiles._replace(first_key=tiles.first_key - number * keys)
+        tops = jnp.arange(0, keys, tiling.rows)[:, None]
+        is_seen = (here.tokens > 0) & (here.first_key < tops + tiling.rows)
+        is_seen &= tops < here.first_key + here.position + here.tokens
+        owners = jnp.where(is_seen.any(axis=1), 0, -1).astype(jnp.int32)
         stack, each = Dense(weights.reshape(1, -1, latent_size)), terms.split(latents)
         expanded = tiled_product.multiply(each, stack, len(each), owners, tiling, split)
         entries = expanded, terms.split(_padded(shared_keys, 1, shared.shape[2]))
-        return _fold(softmax, queries, entries, first, split, blocks)
+        return _fold(softmax, queries, entries, here, split, blocks)
 
-    softmax = jax.lax.fori_loop(0, len(cache) // keys, include, _empty(heads, rows, size))
-    return (softmax.weighted / softmax.mass[..., None]).swapaxes(0, 1)[:tokens, :, :value_size] * scales[:, key_size:]
+    softmax = jax.lax.fori_loop(0, len(cache) // keys, include, _empty(heads, tokens, size))
+    return (softmax.weighted / softmax.mass[..., None]).swapaxes(0, 1)[..., :value_size] * scales[:, key_size:]
+
+
+def _end_to_end(caches: Array, segments: Tiles) -> tuple[Array, Tiles]:
+    """Blocks of expanded keys must cut each cache where they would if it were alone."""
+    count, capacity, _ = caches.shape
+    if count == 1:
+        return caches[0], segments
+    room = pl.next_power_of_2(capacity) if capacity < EXPANDED_KEYS else capacity + -capacity % EXPANDED_KEYS
+    joined = _padded(caches, 1, room).reshape(count * room, -1)
+    return joined, segments._replace(first_key=segments.first_key // capacity * room)
+
+
+def _cut(segments: Tiles, rows: int, size: int) -> Tiles:
+    """Into tiles of so many queries. Those that are not needed have none."""
+    counts = -(-segments.tokens // size)
+    ends = jnp.cumsum(counts)
+    numbers = count_up(pl.cdiv(rows, size) + len(counts) - 1)
+    owners = jnp.sum(ends[:-1] <= numbers[:, None], axis=1)
+    skipped = size * (numbers - (ends - counts)[owners])
+    row, count, first_key, position = (column[owners] for column in segments)
+    return Tiles(row + skipped, jnp.clip(count - skipped, 0, size), first_key, position + skipped)
 
 
 def _fold(
-    softmax: Softmax, queries: Queries, entries: Any, first: Array, split: Callable[[Array], Terms], blocks: Blocks
+    softmax: Softmax, queries: Queries, entries: Any, tiles: Tiles, split: Callable[[Array], Terms], blocks: Blocks
 ) -> Softmax:
     """Take in one block. It has sums of its own, since the tensor cores' errors add up along a sum."""
-    heads, rows, size = softmax.weighted.shape
+    heads, _, size = softmax.weighted.shape
 
-    def kernel(same: Softmax, queries: Queries, entries: Any, first: Any, *softmax: Any) -> None:
-        head, tokens = pl.program_id(1), Span(pl.program_id(0), blocks.queries)
-        (expanded, shared_keys), top = entries, first[0] + tokens.number * tokens.size
-        steps, whole, narrow = expanded[0].shape[1] // blocks.keys, Span(0, size), Span(0, shared_keys[0].shape[1])
+    def kernel(same: Softmax, queries: Queries, entries: Any, tiles: Tiles, *softmax: Any) -> None:
+        head, (row, count, first_key, position) = pl.program_id(1), (column[pl.program_id(0)] for column in tiles)
+        tokens = Run(row, blocks.queries, row + count)
+        expanded, shared_keys = entries
+        held, whole, narrow = expanded[0].shape[1], Span(0, size), Span(0, shared_keys[0].shape[1])
+        base = jnp.maximum(first_key, 0)  # the sequence's first key in this block
+        top = position + jnp.minimum(first_key, 0)  # the first query's place, counted from there
 
-        @pl.when(top + tokens.size > 0)
+        @pl.when((count > 0) & (first_key < held) & (top + count > 0))
         def _() -> None:
             own = [read(term, head, tokens, whole) for term in queries.own]
             shared = [read(term, head, tokens, narrow) for term in queries.shared]
             unit = read(queries.unit, head, tokens)
 
             def include(step: Array, running: Softmax, masked: bool) -> Softmax:
-                keys = Span(step, blocks.keys)
+                keys = Run(base + step * blocks.keys, blocks.keys, base + top + count if masked else None)
                 key, value = ([read(term, 0, keys, Span(2 * head + n, size)) for term in expanded] for n in (0, 1))
                 scores = terms.dot(shared, [read(term, keys, narrow) for term in shared_keys], (1, 1))
                 scores = terms.dot(own, key, (1, 1), scores)
@@ -140,8 +181,8 @@ def _fold(
                 weighted = terms.dot(split(shares), value, (1, 0), rescale[:, None] * running.weighted)
                 return Softmax(peak, rescale * running.mass + shares.sum(axis=1), weighted)
 
-            clear = jnp.minimum(divide(jnp.maximum(top, 0), blocks.keys), steps)
-            stop = jnp.minimum(divide(top + tokens.size - 1, blocks.keys) + 1, steps)
+            clear = jnp.minimum(divide(jnp.maximum(top, 0), blocks.keys), held // blocks.keys)
+            stop = jnp.minimum(divide(top + count - 1, blocks.keys) + 1, held // blocks.keys)
             earlier = read(softmax[0], head, tokens)
             new = _empty(tokens.size, size)._replace(peak=earlier)
             new = jax.lax.fori_loop(0, clear, partial(include, masked=False), new)
@@ -152,9 +193,9 @@ def _fold(
             weighted = rescale[:, None] * read(softmax[2], head, tokens, whole) + new.weighted
             write(softmax[2], head, tokens, whole, values=weighted)
 
-    results, grid = [jax.ShapeDtypeStruct(own.shape, own.dtype) for own in softmax], (rows // blocks.queries, heads)
+    results, grid = [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in softmax], (len(tiles.row), heads)
     call = launch(kernel, grid, results, blocks.schedule, input_output_aliases={0: 0, 1: 1, 2: 2}, name="attend")
-    return Softmax(*call(softmax, queries, entries, first.astype(jnp.int32)[None]))
+    return Softmax(*call(softmax, queries, entries, Tiles(*(column.astype(jnp.int32) for column in tiles))))
 
 
 def _empty(*shape: int) -> Softmax:

@@ -1,4 +1,4 @@
-"""KDA's delta rule for a prompt, in scan chunks of 16 tokens as in `kda.chunked`, and as accurate as float32.
+"""KDA's delta rule, as accurate as float32. A prompt goes in scan chunks of 16 tokens, as in `kda.chunked`.
 
 One kernel works out what each scan chunk does, whatever memory it meets. Another carries the memory through them.
 Decays are only ever multiplied, so none is too strong: nothing is divided by one, and no large logarithms cancel.
@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from kimi_k3.kernels.cuda import terms
-from kimi_k3.kernels.cuda.tiles import Schedule, Span, count_up, launch, read, side, write
+from kimi_k3.kernels.cuda.tiles import Schedule, Span, count_up, divide, launch, read, side, write
 
 TOKENS = 16
 VALUES = 64  # the columns of a head's memory that one program holds
+
+Memories = list[Float[Array, "heads key value"]] | None  # of each segment. None if they begin empty, and are not wanted
 
 
 class ScanChunks(NamedTuple):
@@ -28,21 +30,54 @@ class ScanChunks(NamedTuple):
 
 
 def delta_rule(
-    memory: Float[Array, "heads key value"],
+    memories: Memories,
+    segments: Int[Array, "segments 2"],
     query: Float[Array, "tokens heads key"],
     key: Float[Array, "tokens heads key"],
     value: Float[Array, "tokens heads value"],
     log_decay: Float[Array, "tokens heads key"],
     strength: Float[Array, "tokens heads 1"],
-) -> tuple[Float[Array, "heads key value"], Float[Array, "tokens heads value"]]:
-    """The new memory, and what each token reads."""
+) -> tuple[Memories, Float[Array, "tokens heads value"]]:
+    """Each segment's new memory, and what each token reads. What padding reads is undefined.
+
+    A segment has its first row, which begins a scan chunk, and its number of tokens. Padding has no decay or strength.
+    """
     tokens = len(key)
     query, key, value, log_decay, strength = (
         jnp.pad(term, ((0, -tokens % TOKENS), (0, 0), (0, 0))) for term in (query, key, value, log_decay, strength)
     )
     chunks = _within_chunks(query, key, jnp.exp(log_decay), strength[..., 0])
-    memory, reads = _across_chunks(memory, chunks, value)
-    return memory, reads[:tokens]
+    reads, *after = _across_chunks([jnp.stack(memories)] if memories else [], segments, chunks, value)
+    return list(after[0]) if after else None, reads[:tokens]
+
+
+def step(
+    memories: Memories, segments: Int[Array, "segments 2"], *terms: Float[Array, "tokens heads size"]
+) -> tuple[Memories, Float[Array, "tokens heads value"]]:
+    """Likewise in decoding, where a segment has at most one token and may begin anywhere."""
+    (_, heads, key_size), value_size = terms[1].shape, terms[2].shape[-1]
+    keys, width = Span(0, side(key_size)), side(value_size, VALUES)
+
+    def kernel(memory: Any, segments: Any, terms: Any, new_memory: Any, reads: Any) -> None:
+        values, head, segment = Span(pl.program_id(0), width), pl.program_id(1), pl.program_id(2)
+        query, key, value, log_decay, strength = terms
+
+        @pl.when(segments[segment, 1] > 0)
+        def _() -> None:
+            row = segments[segment, 0]
+            asked, written, decay = (read(ref, row, head, keys)[:, None] for ref in (query, key, log_decay))
+            state = jnp.exp(decay) * read(memory, segment, head, keys, values)
+            error = read(value, row, head, values) - jnp.sum(written * state, axis=0)
+            state += written * (strength[row, head, 0] * error)
+            write(new_memory, segment, head, keys, values, values=state)
+            write(reads, row, head, values, values=jnp.sum(asked * state, axis=0))
+
+    before = jnp.stack(memories) if memories else jnp.zeros((len(segments), heads, key_size, value_size), jnp.float32)
+    results = [jax.ShapeDtypeStruct(like.shape, jnp.float32) for like in (before, terms[2])]
+    grid = pl.cdiv(value_size, width), heads, len(segments)
+    call = launch(kernel, grid, results, Schedule(4), input_output_aliases={0: 0}, name="delta_step")
+    after, reads = call(before, segments, terms)
+    return list(after) if memories else None, reads
 
 
 def _within_chunks(query: Array, key: Array, decay: Array, strength: Array) -> ScanChunks:
@@ -77,32 +112,34 @@ def _within_chunks(query: Array, key: Array, decay: Array, strength: Array) -> S
     return ScanChunks(*call(query, key, decay, strength))
 
 
-def _across_chunks(memory: Array, chunks: ScanChunks, value: Array) -> list[Array]:
-    (tokens, heads, size), keys = value.shape, Span(0, side(memory.shape[1]))
+def _across_chunks(memory: list[Array], segments: Array, chunks: ScanChunks, value: Array) -> list[Array]:
+    """`memory` has the stack of the segments' memories, or nothing. Likewise the results, after the reads."""
+    (_, heads, size), keys = value.shape, Span(0, side(chunks.fade.shape[-1]))
 
-    def kernel(memory: Any, chunks: ScanChunks, value: Any, new_memory: Any, reads: Any) -> None:
-        own, head = Span(pl.program_id(0), side(size, VALUES)), pl.program_id(1)
+    def kernel(memory: list[Any], segments: Any, chunks: ScanChunks, value: Any, reads: Any, *new_memory: Any) -> None:
+        values, head, segment = Span(pl.program_id(0), side(size, VALUES)), pl.program_id(1), pl.program_id(2)
+        start, count = segments[segment, 0], segments[segment, 1]
 
-        def step(number: Array, state: Float[Array, "value key"]) -> Float[Array, "value key"]:
+        def include(number: Array, state: Float[Array, "value key"]) -> Float[Array, "value key"]:
             chunk, held = Span(number, TOKENS), terms.split(state)
             query, key, late = (terms.split(read(ref, chunk, head, keys)) for ref in chunks[:3])
             solver, overlap = (terms.split(read(ref, chunk, head, Span(0, TOKENS))) for ref in chunks[4:])
-            errors = read(value, chunk, head, own).T - terms.dot(held, key, (1, 1))
+            errors = read(value, chunk, head, values).T - terms.dot(held, key, (1, 1))
             corrections = terms.split(terms.dot(terms.split(errors), solver, (1, 1)))
-            write(
-                reads,
-                chunk,
-                head,
-                own,
-                values=terms.dot(corrections, overlap, (1, 1), terms.dot(held, query, (1, 1))).T,
-            )
+            found = terms.dot(corrections, overlap, (1, 1), terms.dot(held, query, (1, 1)))
+            write(reads, chunk, head, values, values=found.T)
             return read(chunks.fade, number, head, keys) * state + terms.dot(corrections, late, (1, 0))
 
-        state = jax.lax.fori_loop(0, tokens // TOKENS, step, read(memory, head, keys, own).T)
-        write(new_memory, head, keys, own, values=state.T)
+        @pl.when(count > 0)
+        def _() -> None:
+            empty = jnp.zeros((values.size, keys.size), jnp.float32)
+            state = read(memory[0], segment, head, keys, values).T if memory else empty
+            state = jax.lax.fori_loop(divide(start, TOKENS), divide(start + count - 1, TOKENS) + 1, include, state)
+            if memory:
+                write(new_memory[0], segment, head, keys, values, values=state.T)
 
-    results = [jax.ShapeDtypeStruct(like.shape, jnp.float32) for like in (memory, value)]
-    grid = pl.cdiv(size, side(size, VALUES)), heads
-    return launch(kernel, grid, results, Schedule(4), input_output_aliases={0: 0}, name="across_chunks")(
-        memory, chunks, value
-    )
+    results = [jax.ShapeDtypeStruct(like.shape, jnp.float32) for like in (value, *memory)]
+    grid = pl.cdiv(size, side(size, VALUES)), heads, len(segments)
+    aliases = {0: 1} if memory else {}
+    call = launch(kernel, grid, results, Schedule(4), input_output_aliases=aliases, name="across_chunks")
+    return call(memory, segments, chunks, value)

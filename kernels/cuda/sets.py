@@ -1,6 +1,6 @@
 """The GPU's two sets of kernels."""
 
-from kimi_k3.kernels.cuda import attention, delta_rule, products, rows
+from kimi_k3.kernels.cuda import attention, delta_rule, latents, products, rows
 from kimi_k3.kernels.kernel_set import Kernels
 
 FOR_PROMPTS = Kernels(
@@ -18,4 +18,7 @@ FOR_DECODING = Kernels(
     multiply_transposed=products.multiply_transposed,
     rms_norm=rows.rms_norm,
     blend=rows.blend,
+    multiply_by_head=products.multiply_by_head,
+    delta_rule=delta_rule.step,
+    attend=latents.attend,
 )

@@ -34,9 +34,14 @@ def split_halves(x: Float[Array, "..."]) -> list[Array]:
     return [first.astype(jnp.float16), (x - first).astype(jnp.float16)]
 
 
-def dot(left: Terms, right: Terms, axes: tuple[int, int], total: Array | None = None) -> Float[Array, "left right"]:
-    """Add the product to `total`, the smallest pairs of terms first. Pairs too small for float32 are left out."""
-    orders = reversed(range(max(len(left), len(right))))
+def dot(
+    left: Terms, right: Terms, axes: tuple[int, int], total: Array | None = None, least_order: int = 0
+) -> Float[Array, "left right"]:
+    """Add the product to `total`, the smallest pairs of terms first. Pairs too small for float32 are left out.
+
+    A pair's order is the sum of its terms' places, so the largest pair's is 0.
+    """
+    orders = reversed(range(least_order, max(len(left), len(right))))
     for i, j in ((i, order - i) for order in orders for i in range(order + 1)):
         if i < len(left) and j < len(right):
             dimensions = ((axes[0],), (axes[1],)), ((), ())

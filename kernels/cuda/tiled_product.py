@@ -1,7 +1,7 @@
 """The product as a kernel of our own. It decodes packed weights in the registers that feed the tensor cores.
 
 Each tile of rows meets one matrix of a stack, so one call multiplies many experts. A row's bits depend on the
-`Tiling` alone, and never on the other rows.
+`Tiling`'s columns and parts alone, and never on the other rows.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from kimi_k3.kernels import formats
 from kimi_k3.kernels.cuda import terms
 from kimi_k3.kernels.cuda.terms import Terms
 from kimi_k3.kernels.cuda.tiles import LEAST_SIDE, Schedule, Span, assemble, is_interpreted, launch, read, side, write
-from kimi_k3.kernels.formats import GROUP, MXFP4, Dense, Matrix
+from kimi_k3.kernels.formats import GROUP, MXFP4, Dense, Int8, Matrix
 
 
 class Tiling(NamedTuple):
@@ -36,7 +36,7 @@ def multiply(
     tiling: Tiling,
     finish: Callable[[Array], list[Array]] = lambda sums: [sums],
 ) -> list[Float[Array, "parts rows outputs"]]:
-    """Tile t of `x` times matrix `owners[t]` of the stack, without an int8 matrix's scales, and put through `finish`.
+    """Tile t of `x` times matrix `owners[t]` of the stack, put through `finish`.
 
     Float32 weights are cut to `count` terms. A tile whose owner is negative is left unwritten. Without `owners`, all
     tiles meet the first matrix.
@@ -56,28 +56,38 @@ def multiply(
         own, rows = map(Span, (pl.program_id(0), pl.program_id(1))[::order], (size, tiling.rows))
         owner, part = 0 if owners is None else owners[rows.number], pl.program_id(2)
 
-        def add(step: Array, sums: Array) -> Array:
+        def add_product(left: Terms, right: Terms, sums: list[Array]) -> list[Array]:
+            """The tensor cores truncate as they add. With one sum for all terms, the error was nine times as large."""
+            if len(right) == 1:
+                return [terms.dot(left, right, (1, 1), sums[0])]
+            return [terms.dot(left[:1], right[:1], (1, 1), sums[0]), terms.dot(left, right, (1, 1), sums[1], 1)]
+
+        def add(step: Array, sums: list[Array]) -> list[Array]:
             span = Span(part * (steps // parts) + step, width >> is_packed)
             codes = [read(term, owner, own, span) for term in weights]
             if not is_packed:
                 left = [term.astype(jnp.bfloat16) for term in codes]
-                return terms.dot(left, [read(term, 0, rows, span) for term in inputs], (1, 1), sums)
+                return add_product(left, [read(term, 0, rows, span) for term in inputs], sums)
             powers = _e8m0(read(scales, owner, own, Span(span.number, width // GROUP)))
             for nibble in 0, 1:
                 right = [read(term, nibble, rows, span) for term in inputs]
-                sums = terms.dot([_e2m1(codes[0], nibble) * powers], right, (1, 1), sums)
+                sums = add_product([_e2m1(codes[0], nibble) * powers], right, sums)
             return sums
 
         @pl.when(owner >= 0)
         def _() -> None:
-            sums = jax.lax.fori_loop(0, steps // parts, add, jnp.zeros((own.size, rows.size), jnp.float32))
+            empty = [jnp.zeros((own.size, rows.size), jnp.float32)] * min(2, len(inputs))
+            largest, *rest = jax.lax.fori_loop(0, steps // parts, add, empty)
+            sums = sum(rest, largest)
+            if isinstance(stack, Int8):
+                sums *= read(scales, owner, own)[:, None]
             for result, values in zip(results, finish(sums), strict=True):
                 write(result, part, rows, own, values=values.T)
 
     results = jax.eval_shape(finish, jax.ShapeDtypeStruct((parts, len(x[0]), outputs), jnp.float32))
     grid = *(pl.cdiv(outputs, size), pl.cdiv(len(x[0]), tiling.rows))[::order], parts
     call = launch(kernel, grid, results, tiling.schedule, name="multiply")
-    return list(call(inputs, weights, stack.scales if isinstance(stack, MXFP4) else None, owners))
+    return list(call(inputs, weights, None if isinstance(stack, Dense) else stack.scales, owners))
 
 
 def _e8m0(scales: UInt8[Array, "outputs groups"]) -> Float[Array, "outputs bytes"]:

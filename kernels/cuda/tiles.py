@@ -23,6 +23,14 @@ class Span(NamedTuple):
     size: int
 
 
+class Run(NamedTuple):
+    """Along one axis, a tile that may begin anywhere. If it has a `stop`, that counts as the array's edge."""
+
+    start: Any
+    size: int
+    stop: Any = None
+
+
 class Schedule(NamedTuple):
     warps: int
     stages: int = 1  # of a loop's loads that are under way at once
@@ -70,25 +78,30 @@ def count_up(size: int) -> Array:
     return jnp.arange(size, dtype=jnp.int32)
 
 
-def read(ref: Any, *index: Span | Any) -> Array:
+def read(ref: Any, *index: Span | Run | Any) -> Array:
     """What lies past an edge of the array is zero."""
     view, mask = _view(ref, index)
     return triton.load(view, mask=mask, other=None if mask is None else jnp.zeros((), ref.dtype))
 
 
-def write(ref: Any, *index: Span | Any, values: Array) -> None:
+def write(ref: Any, *index: Span | Run | Any, values: Array) -> None:
     view, mask = _view(ref, index)
     triton.store(view, values.astype(ref.dtype), mask=mask)
 
 
-def _view(ref: Any, index: tuple[Span | Any, ...]) -> tuple[Any, Array | None]:
-    spans = [(own, length) for own, length in zip(index, ref.shape, strict=True) if isinstance(own, Span)]
-    shape, mask = tuple(own.size for own, _ in spans), None
-    for axis, (own, length) in enumerate(spans):
-        if length % own.size:
-            inside = own.number * own.size + jax.lax.broadcasted_iota(jnp.int32, shape, axis) < length
+def _view(ref: Any, index: tuple[Span | Run | Any, ...]) -> tuple[Any, Array | None]:
+    parts = [_as_run(part, length) for part, length in zip(index, ref.shape, strict=True)]
+    runs = [part for part in parts if isinstance(part, Run)]
+    shape, mask = tuple(run.size for run in runs), None
+    for axis, run in enumerate(runs):
+        if run.stop is not None:
+            inside = run.start + jax.lax.broadcasted_iota(jnp.int32, shape, axis) < run.stop
             mask = inside if mask is None else mask & inside
-    slices = (
-        pl.ds(jnp.int32(own.number * own.size), own.size) if isinstance(own, Span) else jnp.int32(own) for own in index
-    )
+    slices = (pl.ds(jnp.int32(part.start), part.size) if isinstance(part, Run) else jnp.int32(part) for part in parts)
     return ref.at[tuple(slices)], mask
+
+
+def _as_run(part: Span | Run | Any, length: int) -> Run | Any:
+    if not isinstance(part, Span):
+        return part
+    return Run(part.number * part.size, part.size, length if length % part.size else None)

@@ -135,48 +135,135 @@ ffi::Error Blend(ffi::AnyBuffer bank, Integers filled, ffi::AnyBuffer last, Floa
   });
 }
 
-ffi::Error Convolve(Floats taps, Floats history, Floats x, Output y, int64_t instruction_set) {
+// Consecutive tokens of one sequence, among packed rows.
+struct Segment {
+  int64_t start, count;
+};
+
+std::vector<Segment> SegmentsOf(Integers table, int64_t rows) {
+  std::vector<Segment> segments;
+  for (int64_t n = 0; n < table.dimensions()[0]; ++n) {
+    segments.push_back({table.typed_data()[2 * n], table.typed_data()[2 * n + 1]});
+    const auto [start, count] = segments.back();
+    Require(start >= 0 && count >= 0 && start + count <= rows, "a segment lies outside the rows");
+  }
+  return segments;
+}
+
+void ClearPadding(const std::vector<Segment>& segments, Floats& result) {
+  const int64_t rows = result.dimensions()[0], width = result.element_count() / rows;
+  std::vector<bool> is_live(rows);
+  for (const auto [start, count] : segments) std::fill_n(is_live.begin() + start, count, true);
+  for (int64_t row = 0; row < rows; ++row) {
+    if (!is_live[row]) std::fill_n(result.typed_data() + row * width, width, 0.0f);
+  }
+}
+
+// The histories are the one remaining argument, or else zeros.
+ffi::Error Convolve(Floats taps, Floats x, Integers table, ffi::RemainingArgs histories, Output y,
+                    int64_t instruction_set) {
   return With(instruction_set, [&](const k3::InstructionSet& isa) {
-    const k3::Convolution convolution = {taps.typed_data(), history.typed_data(), x.dimensions()[1],
-                                         taps.dimensions().back()};
-    k3::Convolve(isa, convolution, x.typed_data(), x.dimensions()[0], y->typed_data());
+    const int64_t channels = x.dimensions()[1], size = taps.dimensions().back(), each = (size - 1) * channels;
+    const std::vector<float> zeros(histories.empty() ? each : 0);
+    const std::vector<Segment> segments = SegmentsOf(table, x.dimensions()[0]);
+    for (size_t n = 0; n < segments.size(); ++n) {
+      const auto [start, count] = segments[n];
+      if (!count) continue;
+      const float* history = histories.empty() ? zeros.data() : histories.get<Floats>(0)->typed_data() + n * each;
+      k3::Convolve(isa, {taps.typed_data(), history, channels, size}, x.typed_data() + start * channels, count,
+                   y->typed_data() + start * channels);
+    }
+    ClearPadding(segments, *y);
   });
 }
 
-ffi::Error DeltaRule(Floats memory, Floats query, Floats key, Floats value, Floats log_decay, Floats strength,
-                     Output after, Output read, int64_t instruction_set) {
+// The arguments of the delta rule: a memory for each segment or for none, the five terms, and the table of segments.
+class DeltaArguments {
+ public:
+  static constexpr int kTerms = 5, kKey = 1, kValue = 2;
+
+  DeltaArguments(const ffi::RemainingArgs& arguments, int64_t memories)
+      : memories(memories), arguments_(arguments) {
+    segments = SegmentsOf(*arguments.get<Integers>(memories + kTerms), Term(kKey).dimensions()[0]);
+  }
+
+  Floats Argument(int64_t number) const { return *arguments_.get<Floats>(number); }
+  Floats Term(int number) const { return Argument(memories + number); }
+
+  int64_t MemorySize() const {
+    return Term(kKey).dimensions()[1] * Term(kKey).dimensions()[2] * Term(kValue).dimensions()[2];
+  }
+
+  k3::DeltaTerms TermsOf(Segment segment) const {
+    const auto term = [&](int number) { return RowOf(Term(number), segment.start); };
+    return {term(0), term(1), term(2), term(3), term(4), segment.count,
+            Term(kKey).dimensions()[1], Term(kKey).dimensions()[2], Term(kValue).dimensions()[2]};
+  }
+
+  static float* RowOf(Floats array, int64_t row) {
+    return array.typed_data() + row * (array.element_count() / array.dimensions()[0]);
+  }
+
+  const int64_t memories;
+  std::vector<Segment> segments;
+
+ private:
+  const ffi::RemainingArgs& arguments_;
+};
+
+// The results are the memories and what the tokens read.
+ffi::Error DeltaRule(ffi::RemainingArgs arguments, ffi::RemainingRets results, int64_t instruction_set) {
   return With(instruction_set, [&](const k3::InstructionSet& isa) {
-    const auto sizes = memory.dimensions();
-    const k3::DeltaTerms terms = {query.typed_data(), key.typed_data(), value.typed_data(), log_decay.typed_data(),
-                                  strength.typed_data(), key.dimensions()[0], sizes[0], sizes[1], sizes[2]};
-    k3::DeltaRule(isa, terms, memory.typed_data(), after->typed_data(), read->typed_data());
+    const DeltaArguments given(arguments, results.size() - 1);
+    Floats read = **results.get<Floats>(given.memories);
+    for (size_t n = 0; n < given.segments.size(); ++n) {
+      float* memory = nullptr;
+      if (given.memories) {
+        Floats before = given.Argument(n);
+        Output after = *results.get<Floats>(n);
+        memory = InPlaceOf(before, after);
+      }
+      const Segment segment = given.segments[n];
+      if (segment.count) k3::DeltaRule(isa, given.TermsOf(segment), memory, memory, given.RowOf(read, segment.start));
+    }
+    ClearPadding(given.segments, read);
   });
 }
 
-// The results are the gradients of the memory and of the five terms.
-ffi::Error DeltaRuleGradient(Floats memory, Floats query, Floats key, Floats value, Floats log_decay, Floats strength,
-                             Floats of_after, Floats of_read, ffi::RemainingRets results, int64_t instruction_set) {
+// After the arguments of `DeltaRule` come its results' gradients. The results are those of the memories and terms.
+ffi::Error DeltaRuleGradient(ffi::RemainingArgs arguments, ffi::RemainingRets results, int64_t instruction_set) {
   return With(instruction_set, [&](const k3::InstructionSet& isa) {
-    const auto sizes = memory.dimensions();
-    const k3::DeltaTerms terms = {query.typed_data(), key.typed_data(), value.typed_data(), log_decay.typed_data(),
-                                  strength.typed_data(), key.dimensions()[0], sizes[0], sizes[1], sizes[2]};
-    const auto out = [&](int n) { return results.get<Floats>(n).value()->typed_data(); };
-    k3::DeltaRuleGradient(isa, terms, memory.typed_data(),
-                          {of_after.typed_data(), of_read.typed_data(), out(0), out(1), out(2), out(3), out(4), out(5)});
+    const DeltaArguments given(arguments, results.size() - DeltaArguments::kTerms);
+    const auto result = [&](int64_t number) { return **results.get<Floats>(number); };
+    const std::vector<float> zeros(given.memories ? 0 : given.MemorySize());
+    std::vector<float> unwanted(zeros.size());
+    for (size_t n = 0; n < given.segments.size(); ++n) {
+      const Segment segment = given.segments[n];
+      const float* before = given.memories ? given.Argument(n).typed_data() : zeros.data();
+      const float* of_after = given.memories ? given.Argument(results.size() + 1 + n).typed_data() : zeros.data();
+      float* of_before = given.memories ? result(n).typed_data() : unwanted.data();
+      if (!segment.count) {
+        if (given.memories) std::copy_n(of_after, given.MemorySize(), of_before);
+        continue;
+      }
+      const auto of_term = [&](int number) { return given.RowOf(result(given.memories + number), segment.start); };
+      const float* of_read = given.RowOf(given.Argument(arguments.size() - 1), segment.start);
+      k3::DeltaRuleGradient(isa, given.TermsOf(segment), before,
+                            {of_after, of_read, of_before, of_term(0), of_term(1), of_term(2), of_term(3), of_term(4)});
+    }
+    for (int number = 0; number < DeltaArguments::kTerms; ++number) {
+      Floats gradient = result(given.memories + number);
+      ClearPadding(given.segments, gradient);
+    }
   });
 }
 
-// Rows whose positions are `length` or more are padding, and give zeros.
-ffi::Error Attend(Floats query, ffi::AnyBuffer keys, Integers position, Integers length, Output y,
-                  int64_t instruction_set) {
+ffi::Error Attend(Floats query, ffi::AnyBuffer keys, Integers spans, Output y, int64_t instruction_set) {
   return With(instruction_set, [&](const k3::InstructionSet& isa) {
     const auto sizes = y->dimensions();
-    const int64_t first = *position.typed_data(), stop = std::min<int64_t>(*length.typed_data(), keys.dimensions()[0]);
-    Require(first >= 0, "a position is negative");
-    const int64_t tokens = std::clamp<int64_t>(stop - first, 0, sizes[0]);
-    k3::Attend(isa, {query.typed_data(), ValuesOf(keys), sizes[1], keys.dimensions()[1], sizes[2]}, first, tokens,
-               y->typed_data());
-    std::fill(y->typed_data() + tokens * sizes[1] * sizes[2], y->typed_data() + y->element_count(), 0.0f);
+    SegmentsOf(spans, keys.dimensions()[0] * keys.dimensions()[1]);  // which checks them
+    k3::Attend(isa, {query.typed_data(), ValuesOf(keys), sizes[1], keys.dimensions()[2], sizes[2]}, spans.typed_data(),
+               sizes[0], y->typed_data());
   });
 }
 
@@ -214,17 +301,13 @@ K3_KERNEL(k3_rms_norm, RmsNorm, .Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<
 K3_KERNEL(k3_blend, Blend,
           .Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<Floats>().Ret<Floats>().Attr<float>("eps"));
 
-K3_KERNEL(k3_convolve, Convolve, .Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>());
+K3_KERNEL(k3_convolve, Convolve, .Arg<Floats>().Arg<Floats>().Arg<Integers>().RemainingArgs().Ret<Floats>());
 
-K3_KERNEL(
-    k3_delta_rule, DeltaRule,
-    .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
+K3_KERNEL(k3_delta_rule, DeltaRule, .RemainingArgs().RemainingRets());
 
-K3_KERNEL(k3_delta_rule_gradient, DeltaRuleGradient,
-          .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-          .Arg<Floats>().RemainingRets());
+K3_KERNEL(k3_delta_rule_gradient, DeltaRuleGradient, .RemainingArgs().RemainingRets());
 
-K3_KERNEL(k3_attend, Attend, .Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<Integers>().Ret<Floats>());
+K3_KERNEL(k3_attend, Attend, .Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Integers>().Ret<Floats>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(k3_sum_squares, SumSquares, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
 

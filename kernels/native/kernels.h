@@ -98,7 +98,7 @@ struct DeltaTerms {
   const float *query, *key, *value, *log_decay, *strength;
   int64_t tokens, heads, key_size, value_size;
 };
-// The gated delta rule, a token at a time. `before` and `after` may be the same memory.
+// The gated delta rule, a token at a time. `before` and `after` may be the same memory, or both null for an empty one.
 void DeltaRule(const InstructionSet& isa, const DeltaTerms& terms, const float* before, float* after, float* read);
 
 // Given the gradients of `DeltaRule`'s two results, the others are written.
@@ -115,8 +115,8 @@ struct Attention {
   Values keys;         // [positions, key_size]
   int64_t heads, key_size, value_size;
 };
-// Token t sees the keys up to position + t. y is [tokens, heads, value_size].
-void Attend(const InstructionSet& isa, const Attention& attention, int64_t position, int64_t tokens, float* y);
+// `spans` has each token's first key and its number of keys. With none it gives zeros. y is [tokens, heads, value_size].
+void Attend(const InstructionSet& isa, const Attention& attention, const int32_t* spans, int64_t tokens, float* y);
 
 // Reads `count` floats as fast as memory delivers them.
 float SumSquares(const InstructionSet& isa, const float* values, int64_t count);

@@ -131,8 +131,8 @@ void DeltaRuleHead(const DeltaTerms& terms, int64_t head, const float* before, f
   float *slab = scratch, *decay = scratch + keys * kSlab;
   for (int64_t column = 0; column < values; column += kSlab) {
     const int64_t left = values - column, origin = head * keys * values + column;
-    if (left < kSlab) __builtin_memset(slab, 0, keys * kSlab * sizeof(float));
-    for (int64_t k = 0; k < keys; ++k) CopyUpToSlab(slab + k * kSlab, before + origin + k * values, left);
+    if (left < kSlab || !before) __builtin_memset(slab, 0, keys * kSlab * sizeof(float));
+    for (int64_t k = 0; before && k < keys; ++k) CopyUpToSlab(slab + k * kSlab, before + origin + k * values, left);
     for (int64_t at = head; at < terms.tokens * terms.heads; at += terms.heads) {
       const float *query = terms.query + at * keys, *key = terms.key + at * keys;
       for (int64_t k = 0; k < keys; ++k) decay[k] = Exp(terms.log_decay[at * keys + k]);
@@ -170,7 +170,7 @@ void DeltaRuleHead(const DeltaTerms& terms, int64_t head, const float* before, f
       K3_UNROLL for (int p = 0; p < kParts; ++p) V::Store(row + p * V::kWidth, sums[p]);
       CopyUpToSlab(read + at * values + column, row, left);
     }
-    for (int64_t k = 0; k < keys; ++k) CopyUpToSlab(after + origin + k * values, slab + k * kSlab, left);
+    for (int64_t k = 0; after && k < keys; ++k) CopyUpToSlab(after + origin + k * values, slab + k * kSlab, left);
   }
 }
 

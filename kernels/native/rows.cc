@@ -121,7 +121,7 @@ void DeltaRuleGradient(const InstructionSet& isa, const DeltaTerms& terms, const
   });
 }
 
-void Attend(const InstructionSet& isa, const Attention& a, int64_t position, int64_t tokens, float* y) {
+void Attend(const InstructionSet& isa, const Attention& a, const int32_t* spans, int64_t tokens, float* y) {
   const int64_t most_for_token = kMostRuns * CeilDiv(a.heads, kSlab);
   const Floats memory = Allocate((kMostSoftmaxes + most_for_token) * AttentionCall::SoftmaxFloats(a));
   const AttentionCall call = {isa, a, memory.get()};
@@ -130,13 +130,16 @@ void Attend(const InstructionSet& isa, const Attention& a, int64_t position, int
     std::vector<Run> runs;
     std::vector<int64_t> edges = {0};
     for (; token < tokens && runs.size() < kMostSoftmaxes; ++token) {
-      const int64_t keys = position + token + 1, size = CeilDiv(keys, kMostRuns * kLeastRun) * kLeastRun;
-      for (int64_t head = 0; head < a.heads; head += kSlab) {
-        for (int64_t key = 0; key < keys; key += size) runs.push_back({token, head, key, Min(keys, key + size)});
+      const int64_t first = spans[2 * token], keys = spans[2 * token + 1], stop = first + keys;
+      const int64_t size = CeilDiv(keys, kMostRuns * kLeastRun) * kLeastRun;
+      if (!keys) std::fill_n(y + token * a.heads * a.value_size, a.heads * a.value_size, 0.0f);
+      for (int64_t head = 0; keys && head < a.heads; head += kSlab) {
+        for (int64_t key = first; key < stop; key += size) runs.push_back({token, head, key, Min(stop, key + size)});
         edges.push_back(runs.size());
       }
     }
-    const int64_t walked = (kSlab + runs.front().end) * a.key_size * 4;
+    if (runs.empty()) break;
+    const int64_t walked = (kSlab + runs.front().end - runs.front().begin) * a.key_size * 4;
     ParallelFor(runs.size(), walked, [&](int64_t n) { call.Walk(runs[n], call.SoftmaxOf(n)); });
     ParallelFor(edges.size() - 1, 4 * kSlab * a.value_size, [&](int64_t n) {
       call.Merge(runs[edges[n]], edges[n], edges[n + 1], y);

@@ -8,11 +8,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 from numpy.typing import NDArray
 
 from kimi_k3.config import Config
 from kimi_k3.kernels import Kernels, Matrix
+from kimi_k3.segments import Segments
 from kimi_k3.sites import Sites
 from kimi_k3.tensor_specs import Scope
 
@@ -74,11 +75,15 @@ class State:
         )
 
 
+# One for each segment. None if every segment is a whole sequence, so that no state comes in or goes out.
+States = list[Any] | None
+
+
 class Workspace(NamedTuple):
     """Upper estimates for the memory plan, in floats."""
 
     projected: int  # for each row of a group: the results of `project` and of `attend`
-    attending: int  # inside `attend`, for one chunk
+    attending: int  # inside `attend`
     reversing: int  # inside its gradient
 
 
@@ -99,11 +104,12 @@ class Mixer(ABC):
 
     @abstractmethod
     def attend(
-        self, config: Config, projected: Any, valid: Bool[Array, "tokens"], state: Any, sites: Sites
-    ) -> tuple[Float[Array, "tokens channels"], Any]:
-        """The heads' outputs for consecutive tokens of one sequence, in float32 or wider; and its new state.
+        self, config: Config, projected: Any, segments: Segments, states: States, sites: Sites
+    ) -> tuple[Float[Array, "tokens channels"], States]:
+        """The heads' outputs for packed rows, in float32 or wider; and each segment's new state.
 
-        Tokens that are not `valid` come last. They leave the state alone and give zeros.
+        Padding gives zeros. A row's bits must not depend on its place or on the other segments; `each_segment` runs
+        a function for one sequence in that way.
         """
 
     @classmethod
@@ -139,7 +145,7 @@ class Mixer(ABC):
     @staticmethod
     @abstractmethod
     def workspace(config: Config, kernels: Kernels, rows: int, capacity: int) -> Workspace:
-        """For a chunk of so many rows, and a state of that capacity."""
+        """For a group of so many rows, and a state of that capacity."""
 
 
 def mixer_of(config: Config, layer: int) -> type[Mixer]:

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 from jax.tree_util import register_dataclass
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from kimi_k3.config import Config
 from kimi_k3.kernels import PLAIN, Kernels, Matrix, matmul, matmuls
-from kimi_k3.mixers.interface import Mixer, State, Workspace
+from kimi_k3.mixers.interface import Mixer, State, States, Workspace
 from kimi_k3.ops import einsum, rms_norm, tuned, widen
+from kimi_k3.segments import Segments, each_segment, stacked, unstacked
 from kimi_k3.sites import Sites
 from kimi_k3.stages import stage
 from kimi_k3.tensor_specs import Scope
@@ -90,36 +91,36 @@ class KDAWeights(Mixer):
 
     @jax.named_scope("kda")
     def attend(
-        self,
-        config: Config,
-        projected: Projected,
-        valid: Bool[Array, "tokens"],
-        state: KDAState,
-        sites: Sites,
-    ) -> tuple[Float[Array, "tokens channels"], KDAState]:
+        self, config: Config, projected: Projected, segments: Segments, states: States, sites: Sites
+    ) -> tuple[Float[Array, "tokens channels"], States]:
         kernels = self.output.kernels
-        live = valid[:, None, None]
 
         def by_head(values: Float[Array, "tokens channels"]) -> Float[Array, "tokens heads size"]:
             return rearrange(widen(values), "tokens (heads size) -> tokens heads size", heads=config.kda.heads)
 
-        convolved = [
-            convolve(taps, widen(inputs), valid, past, kernels)
-            for inputs, taps, past in zip(projected.inputs, self.convolutions, state.history, strict=True)
-        ]
-        query, key, value = (by_head(values) for values, _ in convolved)
+        inputs = list(map(widen, projected.inputs))
+        histories: Any = jnp.stack([state.history for state in states], axis=1) if states else [None] * 3
+        query, key, value = (
+            by_head(convolve(taps, values, segments, history, kernels))
+            for taps, values, history in zip(self.convolutions, inputs, histories, strict=True)
+        )
         query = with_length(query, config.kda.head_size**-0.5, kernels)
         key = with_length(key, 1, kernels)
         decay = sites("kda_decay", log_decay(config, self.log_rate, by_head(projected.decay + self.decay_bias)))
         strength = sites("kda_beta", jax.nn.sigmoid(widen(projected.strength)))
-        terms = Terms(query, key, value, live * decay, live * strength[..., None])
+        terms = Terms(query, key, value, segments.without_padding(decay), segments.without_padding(strength[..., None]))
 
-        memory, read = delta_rule(state.memory, terms, kernels)
+        memories, read = delta_rule(states and [state.memory for state in states], terms, segments, kernels)
 
         gated = rms_norm(read, self.norm, config.eps, kernels) * jax.nn.sigmoid(by_head(projected.gate))
-        history = jnp.stack([past for _, past in convolved])
-        latest = jnp.concatenate([term[-1:] for term in terms], axis=-1)
-        return sites("attn_heads", live * gated).reshape(len(valid), -1), KDAState(memory, history, latest)
+        heads = sites("attn_heads", segments.without_padding(gated)).reshape(segments.rows, -1)
+        if not memories:
+            return heads, None
+        histories = [last_inputs(values, segments, history) for values, history in zip(inputs, histories, strict=True)]
+        last_rows = (segments.starts + segments.counts - 1)[:, None]
+        latest = jnp.concatenate([term[last_rows] for term in terms], axis=-1)
+        small_parts = unstacked((jnp.stack(histories, axis=1), latest))
+        return heads, [KDAState(memory, *parts) for memory, parts in zip(memories, small_parts, strict=True)]
 
     @classmethod
     def specs(cls, config: Config, scope: Scope) -> Self:
@@ -182,24 +183,42 @@ class KDAWeights(Mixer):
 def repeat_step(memory: Memory, latest: Float[Array, "1 heads terms"], kernels: Kernels) -> Memory:
     """From the memory before a token to the one after it, without the weights."""
     edges = [count * memory.shape[-1] for count in range(1, 5)]
-    return delta_rule(memory, Terms(*jnp.split(latest, edges, axis=-1)), kernels)[0]
+    memories, _ = delta_rule([memory], Terms(*jnp.split(latest, edges, axis=-1)), Segments(1), kernels)
+    assert memories
+    return memories[0]
 
 
 def convolve(
     taps: Float[Array, "channels 1 taps"],
     inputs: Float[Array, "tokens channels"],
-    valid: Bool[Array, "tokens"],
-    history: Float[Array, "taps-1 channels"],
+    segments: Segments,
+    histories: Float[Array, "segments taps-1 channels"] | None,
     kernels: Kernels,
-) -> tuple[Float[Array, "tokens channels"], Float[Array, "taps-1 channels"]]:
-    """A causal convolution of each channel, whose last tap meets the current token; and the new history."""
+) -> Float[Array, "tokens channels"]:
+    """A causal convolution of each channel, whose last tap meets the current token. Padding gives zeros."""
 
-    def definition(taps: Array, history: Array, inputs: Array) -> Array:
-        window = jnp.concatenate([history, inputs])
-        return jax.nn.silu(sum(taps[:, 0, tap] * window[tap : tap + len(inputs)] for tap in range(taps.shape[-1])))
+    def definition(taps: Array, histories: Array | None, inputs: Array, segments: Segments) -> Array:
+        def earlier(back: int) -> Float[Array, "tokens channels"]:
+            before = 0 if histories is None else histories[segments.owners, jnp.minimum(segments.offsets - back, -1)]
+            shifted = jnp.pad(inputs, ((back, 0), (0, 0)))[: len(inputs)]
+            return jnp.where(segments.offsets[:, None] >= back, shifted, before) if back else inputs
 
-    latest = jax.lax.dynamic_slice_in_dim(jnp.concatenate([history, inputs]), valid.sum(), len(history))
-    return tuned(kernels.convolve, definition, taps, history, inputs), latest
+        last = taps.shape[-1] - 1
+        total = sum(taps[:, 0, tap] * earlier(last - tap) for tap in range(last + 1))
+        return segments.without_padding(jax.nn.silu(total))
+
+    kernel = kernels.convolve
+    call = kernel and (lambda taps, histories, inputs, segments: kernel(taps, histories, inputs, segments.table))
+    return tuned(call, definition, taps, histories, inputs, segments)
+
+
+def last_inputs(
+    inputs: Float[Array, "tokens channels"], segments: Segments, histories: Float[Array, "segments taps-1 channels"]
+) -> Float[Array, "segments taps-1 channels"]:
+    """Each segment's new history. A short segment keeps some of its old one."""
+    offsets = segments.counts[:, None] + jnp.arange(-histories.shape[1], 0)
+    old = histories[jnp.arange(len(histories))[:, None], jnp.minimum(offsets, -1)]
+    return jnp.where(offsets[..., None] >= 0, inputs[segments.starts[:, None] + jnp.maximum(offsets, 0)], old)
 
 
 def with_length(x: Float[Array, "*rows size"], length: float, kernels: Kernels = PLAIN) -> Float[Array, "*rows size"]:
@@ -217,13 +236,24 @@ def log_decay(
     return config.kda.decay_floor * jax.nn.sigmoid(rate * z)
 
 
-def delta_rule(memory: Memory, terms: Terms, kernels: Kernels) -> tuple[Memory, Float[Array, "tokens heads value"]]:
-    """The new memory, and what each token reads from it."""
+def delta_rule(
+    memories: list[Memory] | None, terms: Terms, segments: Segments, kernels: Kernels
+) -> tuple[list[Memory] | None, Float[Array, "tokens heads value"]]:
+    """Each segment's new memory, and what each token reads from it. Without `memories`, they begin empty."""
+
+    def definition(memories: list[Memory] | None, terms: Terms, segments: Segments) -> tuple[Any, Array]:
+        form = recurrent if segments.longest == 1 else chunked
+        if memories:
+            after, read = each_segment(form, segments, stacked(memories), terms)
+            return unstacked(after), read
+        empty = jnp.zeros((*terms.key.shape[1:], terms.value.shape[-1]), terms.key.dtype)
+        return each_segment(lambda _, terms: (None, form(empty, terms)[1]), segments, None, terms)
+
     if kernels.differentiable_delta_rule:
-        return kernels.differentiable_delta_rule(memory, *terms)
-    if len(terms.key) == 1:
-        return recurrent(memory, terms)
-    return tuned(kernels.delta_rule, lambda memory, *parts: chunked(memory, Terms(*parts)), memory, *terms)
+        return kernels.differentiable_delta_rule(memories, segments.table, *terms)
+    kernel = kernels.delta_rule
+    call = kernel and (lambda memories, terms, segments: kernel(memories, segments.table, *terms))
+    return tuned(call, definition, memories, terms, segments)
 
 
 def recurrent(memory: Memory, terms: Terms) -> tuple[Memory, Float[Array, "tokens heads value"]]:

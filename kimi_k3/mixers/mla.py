@@ -6,19 +6,19 @@ query, and the one for values is applied after the weighted sum.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import register_dataclass
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import Config
 from kimi_k3.kernels import Kernels, Matrix, matmul, matmul_by_head, matmuls, target
-from kimi_k3.mixers.interface import Mixer, State, Stored, Workspace
+from kimi_k3.mixers.interface import Mixer, State, States, Stored, Workspace
 from kimi_k3.ops import einsum, rms_norm, tuned, widen
+from kimi_k3.segments import Segments, each_segment, stacked, unstacked
 from kimi_k3.sites import Sites
 from kimi_k3.tensor_specs import Scope
 
@@ -73,6 +73,18 @@ class MLAState(State):
         return replace(self, cache=jnp.array(cache), length=jnp.int32(length))
 
 
+class Keys(NamedTuple):
+    """The entries of each segment's sequence."""
+
+    entries: Float[Array, "caches capacity entry"]  # a cache for each, or one array for all
+    positions: Int[Array, "segments"]  # of each segment's first token
+    offsets: Int[Array, "segments"] | None = None  # in that one array, of each one's first entry
+
+    def firsts(self, capacity: int) -> Int[Array, "segments"]:
+        """Each one's first entry, if the caches had this capacity and lay end to end."""
+        return capacity * jnp.arange(len(self.positions), dtype=jnp.int32) if self.offsets is None else self.offsets
+
+
 class Projected(NamedTuple):
     entries: Float[Array, "tokens entry"]  # for the cache
     query: Float[Array, "tokens heads*size"]
@@ -106,29 +118,26 @@ class MLAWeights(Mixer):
 
     @jax.named_scope("mla")
     def attend(
-        self,
-        config: Config,
-        projected: Projected,
-        valid: Bool[Array, "tokens"],
-        state: MLAState,
-        sites: Sites,
-    ) -> tuple[Float[Array, "tokens heads*value"], MLAState]:
-        sizes = config.mla
-        positions = state.length + jnp.arange(len(valid), dtype=jnp.int32)
-        cache = state.cache.at[jnp.where(valid, positions, len(state.cache))].set(projected.entries, mode="drop")
-        state = MLAState(cache, state.length + valid.sum(dtype=jnp.int32))
-
-        query = widen(projected.query).reshape(len(valid), sizes.heads, -1)
+        self, config: Config, projected: Projected, segments: Segments, states: States, sites: Sites
+    ) -> tuple[Float[Array, "tokens heads*value"], States]:
+        sizes, rows = config.mla, segments.rows
+        keys = _keys_of(projected.entries, segments, states)
+        query = widen(projected.query).reshape(rows, sizes.heads, -1)
         per_head, shared = jnp.split(query * query.shape[-1] ** -0.5, [sizes.key_size], axis=-1)
-        arguments = self.expand, self.latent_norm, per_head, shared, positions, state
+        arguments = self.expand, self.latent_norm, per_head, shared, segments, keys
         values = tuned(_flash(self.output.kernels), _through_latents, *arguments)
         if sites.wants("mla_pattern"):
-            values = _show_pattern(sites, self.expand, per_head, shared, positions, widen(cache), values)
-        values = valid[:, None] * values.reshape(len(valid), -1)
+            values = _show_pattern(sites, self.expand, per_head, shared, segments, keys, values)
+        values = values.reshape(rows, -1)
         if projected.gate is not None:
             values *= jax.nn.sigmoid(widen(projected.gate))
-        values = sites("attn_heads", values.reshape(len(valid), sizes.heads, -1)).reshape(values.shape)
-        return jnp.where(state.length > len(cache), jnp.nan, values), state  # the cache was full
+        values = segments.without_padding(values)
+        values = sites("attn_heads", values.reshape(rows, sizes.heads, -1)).reshape(values.shape)
+        if not states:
+            return values, None
+        lengths = keys.positions + segments.counts
+        is_full = segments.live & (lengths > states[0].capacity)[segments.owners]
+        return jnp.where(is_full[:, None], jnp.nan, values), unstacked(MLAState(keys.entries, lengths))
 
     @classmethod
     def specs(cls, config: Config, scope: Scope) -> Self:
@@ -176,34 +185,60 @@ def _entry_size(config: Config) -> int:
     return config.mla.latent_size + config.mla.shared_key_size
 
 
+def _keys_of(entries: Float[Array, "tokens entry"], segments: Segments, states: States) -> Keys:
+    """The caches with the new entries. Whole sequences need none, since their keys are the rows themselves."""
+    if not states:
+        return Keys(entries[None], jnp.zeros_like(segments.starts), segments.starts)
+    past = stacked(states)
+    places = jnp.where(segments.live, past.length[segments.owners] + segments.offsets, states[0].capacity)
+    caches = past.cache.at[segments.owners, places].set(entries, mode="drop")
+    return Keys(caches, past.length)
+
+
 def _through_latents(
-    expand: Matrix, _: Array, per_head: Query, shared: Query, positions: Int[Array, "tokens"], state: MLAState
+    expand: Matrix, _: Array, per_head: Query, shared: Query, segments: Segments, keys: Keys
 ) -> Float[Array, "tokens heads value"]:
     query = _to_entries(expand, per_head, shared)
-    return _to_values(expand, attend_latents(query, positions, state, expand.shape[1], expand.kernels), per_head)
+    return _to_values(expand, attend_latents(query, segments, keys, expand.shape[1], expand.kernels), per_head)
 
 
 def attend_latents(
-    query: Float[Array, "tokens heads entry"],
-    positions: Int[Array, "tokens"],
-    state: MLAState,
-    latent_size: int,
-    kernels: Kernels,
+    query: Float[Array, "tokens heads entry"], segments: Segments, keys: Keys, latent_size: int, kernels: Kernels
 ) -> Float[Array, "tokens heads latent"]:
-    kernel = kernels.attend
-    call = kernel and (
-        lambda query, positions, state: kernel(query, state.cache, positions[0], state.length, value_size=latent_size)
-    )
-    return tuned(call, partial(causal_attention, latent_size=latent_size), query, positions, state)
+    def definition(query: Array, segments: Segments, keys: Keys) -> Array:
+        def one(segment: Array, query: Array) -> tuple[Array, Array]:
+            if keys.offsets is None:
+                cache = keys.entries[segment]
+            else:  # without the other sequences' entries, since a NaN among them would pass the mask
+                is_its = jnp.arange(segments.rows)[:, None] < segments.counts[segment]
+                cache = jnp.where(is_its, jnp.roll(keys.entries[0], -keys.offsets[segment], axis=0), 0)
+            positions = keys.positions[segment] + jnp.arange(len(query), dtype=jnp.int32)
+            return segment, causal_attention(query, positions, cache, latent_size)
+
+        return each_segment(one, segments, jnp.arange(len(keys.positions)), query)[1]
+
+    def by_kernel(query: Array, segments: Segments, keys: Keys) -> Array:
+        assert kernels.attend
+        capacity, owners = keys.entries.shape[1], segments.owners
+        counts = segments.live * jnp.minimum(keys.positions[owners] + segments.offsets + 1, capacity)
+        spans = jnp.stack([keys.firsts(capacity)[owners], counts], axis=1)
+        return kernels.attend(query, keys.entries, spans, value_size=latent_size)
+
+    return tuned(kernels.attend and by_kernel, definition, query, segments, keys)
 
 
 def _flash(kernels: Kernels) -> Callable[..., Array] | None:
     """For a prompt on a GPU. It needs a bound on the latents' length, which their norm's gain gives."""
     if not (kernel := kernels.flash_attention):
         return None
-    return lambda expand, gain, per_head, shared, positions, state: kernel(
-        per_head, shared, state.cache, positions[0], expand, len(gain) ** 0.5 * jnp.abs(widen(gain)).max()
-    )
+
+    def call(expand: Matrix, gain: Array, per_head: Query, shared: Query, segments: Segments, keys: Keys) -> Array:
+        table = jnp.stack(
+            [segments.starts, segments.counts, keys.firsts(keys.entries.shape[1]), keys.positions], axis=1
+        )
+        return kernel(per_head, shared, keys.entries, table, expand, len(gain) ** 0.5 * jnp.abs(widen(gain)).max())
+
+    return call
 
 
 def _to_entries(expand: Matrix, per_head: Query, shared: Query) -> Float[Array, "tokens heads entry"]:
@@ -223,17 +258,21 @@ def _show_pattern(
     expand: Matrix,
     per_head: Query,
     shared: Query,
-    positions: Int[Array, "tokens"],
-    cache: Float[Array, "keys entry"],
+    segments: Segments,
+    keys: Keys,
     values: Float[Array, "tokens heads value"],
 ) -> Float[Array, "tokens heads value"]:
-    """Attention never holds all its weights, so they are computed again for the rows that were asked for."""
-    rows = sites.hooks.queries
-    seen = jnp.arange(len(cache)) <= positions[rows, None, None]
+    """Attention never holds all its weights, so they are computed again for the rows that were asked for.
+
+    There must be one segment, with a state.
+    """
+    rows, [cache] = sites.hooks.queries, widen(keys.entries)
+    seen = jnp.arange(len(cache)) <= (keys.positions + segments.offsets)[rows, None, None]
     query = jax.lax.stop_gradient(_to_entries(expand, per_head[rows], shared[rows]))
     scores = einsum(query, cache, "rows heads entry, keys entry -> rows heads keys")
     pattern = jax.lax.stop_gradient(jax.nn.softmax(scores, where=seen))
-    if (probed := sites("mla_pattern", pattern)) is pattern:
+    probed = sites("mla_pattern", pattern)
+    if not sites.changes("mla_pattern"):
         return values
     change, latents = seen * (probed - pattern), cache[:, : expand.shape[1]]  # zeros, which carry its gradient
     moved = einsum(change, latents, "rows heads keys, keys latent -> rows heads latent")
@@ -241,13 +280,16 @@ def _show_pattern(
 
 
 def causal_attention(
-    query: Float[Array, "tokens heads entry"], positions: Int[Array, "tokens"], state: MLAState, latent_size: int
+    query: Float[Array, "tokens heads entry"],
+    positions: Int[Array, "tokens"],
+    cache: Float[Array, "capacity entry"],
+    latent_size: int,
 ) -> Float[Array, "tokens heads latent"]:
     """A running softmax over blocks of the cache, so that neither memory nor rounding depends on its capacity."""
     Running = tuple[Float[Array, "tokens heads 1"], Float[Array, "tokens heads 1"], Float[Array, "tokens heads latent"]]
     keys = KEY_BLOCK if target.platform() != "gpu" else GPU_KEY_BLOCK if len(query) > 1 else GPU_ROW_KEY_BLOCK
     run = min(keys, GPU_KEY_BLOCK)  # one long sum for a few rows would leave most of a GPU idle
-    cache = jnp.pad(state.cache, ((0, -len(state.cache) % keys), (0, 0)))
+    cache = jnp.pad(cache, ((0, -len(cache) % keys), (0, 0)))
 
     def include(running: Running, start: Int[Array, ""]) -> Running:
         peak, mass, weighted = running

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -20,13 +21,14 @@ from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.recorders import CaptureRecorder, Recorder
 from kimi_k3.offload.generation.stats import Timing
 from kimi_k3.offload.machine.compiled import compiled
+from kimi_k3.offload.machine.packing import chunk_lengths
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.demand import Demand, pass_demand
 from kimi_k3.offload.memory.waves import waves
 from kimi_k3.offload.runner import batch
 from kimi_k3.offload.runner.programs import note_program
 from kimi_k3.offload.runner.reverse.reverse_pass import Found, ReversePass
-from kimi_k3.offload.runner.selection import Selection, edit_bytes
+from kimi_k3.offload.runner.selection import edit_bytes, selections_for
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.sites import INTEGER, Lengths
 from kimi_k3.symbolic.inputs import Inputs
@@ -75,7 +77,8 @@ class Reversal:
         for sequence, number in items.items():
             prompt, _, recorder = self._items[number]
             images = {placed.start: placed.vectors(vectors) for placed in prompt.images}
-            chunks += map(recorder.ask, batch.cut(sequence, prompt.ids, 0, runner.settings.chunk_rows, images=images))
+            cut = batch.cut(sequence, prompt.ids, 0, runner.settings.chunk_rows, ends=True, images=images)
+            chunks += map(recorder.ask, cut)
         reverse, values = ReversePass(runner, chunks), []
         logits = reverse.up()
         for sequence, number in items.items():
@@ -93,30 +96,30 @@ class Reversal:
         runtime, spec = self._runtime, self._spec
         config, machine = runtime.config, runtime.machine
         items = self._items[wave.start : wave.stop]
-        rows = machine.chunk_rows
         lengths = [len(item.prompt.ids) for item in items]
-        chunks = sum(-(-length // rows) for length in lengths)
+        chunks = [chunk_lengths(length, machine.chunk_rows) for length in lengths]
+        packing = spec.backend.packing(machine.chunk_rows, machine.chunk_rows)
+        rows = packing.rows_for(chain.from_iterable(chunks))
         capacity = footprint.capacity_for(max(lengths))
-        forward = pass_demand(runtime.index, machine, rows, spec.top_k)
+        forward = pass_demand(runtime.index, machine, spec.top_k)
 
         state_bytes = (len(items) + 3) * footprint.growing_bytes(config, capacity)
+        state_bytes += 2 * footprint.layer_state_bytes(config, 0) * (1 + sum(len(each) for each in chunks if each[1:]))
         state_bytes += footprint.tower_bytes(config, [placed for item in items for placed in item.prompt.images])
         state_bytes += 3 * sum(item.recorder.held_bytes for item in items)
         row_bytes = 2 * max(item.recorder.row_bytes for item in items) + edit_bytes(config, spec)
 
-        stacks = spec.backend.prompt_stacks
-        group_rows = min(stacks[-1], chunks * rows) if stacks else rows
-        reverse_bytes = footprint.reverse_workspace_bytes(config, rows, group_rows, capacity, spec.backend.kernels)
+        reverse_bytes = footprint.reverse_workspace_bytes(config, machine.chunk_rows, capacity, spec.backend.kernels)
         reverse_bytes += footprint.decoded_bytes(config) if machine.gpu else 0
         rounding_bytes = max(runtime.standing.weights.block_bytes) // 2 if spec.rounded != runtime.spec.rounded else 0
         return runtime.standing + Demand(
             host_bytes=self._result_bytes,
-            result_bytes=chunks * rows * self._kept_bytes,
+            result_bytes=rows * self._kept_bytes,
             state_bytes=state_bytes,
             workspace_bytes=max(forward.workspace_bytes, reverse_bytes) + rounding_bytes,
-            chunk_bytes=forward.chunk_bytes + rows * row_bytes + footprint.reverse_chunk_bytes(config, rows),
-            chunks=chunks,
-            least_chunks=chunks,
+            row_bytes=forward.row_bytes + row_bytes + footprint.reverse_row_bytes(config),
+            rows=rows,
+            least_rows=rows,
         )
 
     def _refusal(self, number: int, shortfall: str) -> K3Error:
@@ -141,9 +144,10 @@ def differentiate(
     spec.require_per_token(config, Inputs([prompt.ids for prompt in prompts]))
     require_per_token_gradients(config, spec.edits.given, runtime.settings.chunk_rows, spec.top_k, spec.dtype)
     values, gradients = [], []
-    for prompt, metric in zip(prompts, metrics, strict=True):
-        _check_metric(metric, length := len(prompt.ids), config.vocabulary)
-        selection = Selection(config, spec, wanted, length, runtime.settings.chunk_rows)
+    lengths = [len(prompt.ids) for prompt in prompts]
+    selections = selections_for(config, spec, wanted, lengths, runtime.settings.chunk_rows)
+    for length, metric, selection in zip(lengths, metrics, selections, strict=True):
+        _check_metric(metric, length, config.vocabulary)
         values.append(CaptureRecorder(selection, length, length))
         gradients.append(CaptureRecorder(selection, length, length))
     items = list(map(Item._make, zip(prompts, metrics, values, strict=True)))
@@ -153,7 +157,7 @@ def differentiate(
         runtime.agree(spec, prompts, wrt=[own.key for own in wanted])
         reversal = Reversal(runtime, spec, items, result_bytes, apart_layers)
         first_plan = reversal.waves[0].plan
-        runtime.get_ready(spec, first_plan, first_plan, [len(prompt.ids) for prompt in prompts], 0)
+        runtime.get_ready(spec, first_plan, first_plan, lengths, 0)
         runtime.runner.traffic.reset()
         results, timing = list[float](), Timing()
         for wave, plan in reversal.waves:

@@ -22,9 +22,10 @@ from kimi_k3.offload.generation.conversation import NEAREST_EFFORTS, Conversatio
 from kimi_k3.offload.generation.prompts import Images, Prompt, PromptLike, make_prompt, open_images
 from kimi_k3.offload.generation.recorders import CaptureRecorder, LogitsRecorder, Recorders, TraceRecorder
 from kimi_k3.offload.generation.request import Request, Sampling
-from kimi_k3.offload.runner.selection import Selection
+from kimi_k3.offload.runner.selection import selections_for
 from kimi_k3.offload.runner.trace import require_place_for_trace, write_trace
 from kimi_k3.router import Policy
+from kimi_k3.sites import Lengths
 from kimi_k3.symbolic.inputs import Inputs
 from kimi_k3.text.reply import Delta, plain_reader
 
@@ -98,15 +99,15 @@ class Model:
         runtime, sampling = self.runtime, Sampling(temperature, top_p, seed)
         spec = runtime.spec_for(numerics, top_k, policy, edits)
         stop_ids = frozenset() if ignore_eos else runtime.checkpoint.stop_ids
-        requests, recorders, captures = [], list[TraceRecorder](), []
+        requests = []
         for index, prompt in enumerate(self._prompts(prompts)):
             reader = plain_reader(self.tokenizer, stop_ids)
             request = Request(prompt, spec, max_tokens, sampling, stop_ids, reader, reuse)
             request.on_delta = _streaming(on_text and partial(on_text, index))
-            recorders.append(TraceRecorder(index))
-            captures.append(self._captures(request, capture))
-            request.recorder = Recorders(recorders[-1] if trace else None, captures[-1])
             requests.append(request)
+        recorders, captures = list(map(TraceRecorder, range(len(requests)))), self._captures(requests, capture)
+        for request, tracing, capturing in zip(requests, recorders, captures, strict=True):
+            request.recorder = Recorders(tracing if trace else None, capturing)
         stats, variant = runtime.run(requests), runtime.variant(spec)
         if trace:
             tables = (pa.Table.from_batches(own.batches[n]) for n in self.config.moe_layers for own in recorders)
@@ -160,7 +161,8 @@ class Model:
         sampling = Sampling(temperature, top_p, seed)
         request = Request(prompt, spec, max_tokens, sampling, chat_stop_ids(checkpoint), reader, reuse)
         request.constraint, request.on_delta = constraint, _streaming(on_text, on_reasoning)
-        request.recorder = captures = self._captures(request, capture)
+        [captures] = self._captures([request], capture)
+        request.recorder = captures
         stats, variant = runtime.run([request]), runtime.variant(spec)
         reply = request.token_ids, reader.text, request.finish_reason, variant, stats
         return Reply(*reply, reader.reasoning, message(reader), captured=_captured(request, captures))
@@ -198,7 +200,8 @@ class Model:
         """`logits` for several prompts in shared passes, with the same bits as each would get alone."""
         runtime, spec = self.runtime, self.runtime.spec_for(numerics, top_k, policy, edits)
         requests = [Request(prompt, spec, 0) for prompt in self._prompts(prompts)]
-        recorders = [(LogitsRecorder(self.config, r.length, spec.top_k), self._captures(r, capture)) for r in requests]
+        of_logits = (LogitsRecorder(self.config, request.length, spec.top_k) for request in requests)
+        recorders = list(zip(of_logits, self._captures(requests, capture), strict=True))
         for request, own in zip(requests, recorders, strict=True):
             request.recorder = Recorders(*own)
         stats, variant = runtime.run(requests), runtime.variant(spec)
@@ -243,7 +246,7 @@ class Model:
         rows = given.reshape(-1, self.config.width).astype(np.float32)
         logits_bytes = rows.itemsize * len(rows) * self.config.vocabulary
         with runtime.turn():
-            plan = runtime.engine.budget.require_fit(Workload((), 1, runtime.settings.chunk_rows, 1, logits_bytes))
+            plan = runtime.engine.budget.require_fit(Workload((), 1, 1, logits_bytes))
             runtime.get_ready(runtime.spec, plan, plan, [1], 0)
             runtime.runner.arrange(plan)
             logits = np.empty((len(rows), self.config.vocabulary), np.float32)
@@ -297,17 +300,19 @@ class Model:
                 raise K3Error(f"The ranking names an expert of layer {layer} that this model does not have.")
         self.runtime.runner.weights.preferred = preferred
 
-    def _captures(self, request: Request, capture: CaptureLike) -> CaptureRecorder | None:
+    def _captures(self, requests: list[Request], capture: CaptureLike) -> Sequence[CaptureRecorder | None]:
         if not (wanted := resolve(self.config, capture)):
-            return None
-        total, rows = request.most_positions, self.runtime.settings.chunk_rows
-        require_positions(self.config, total)
-        selection = Selection(self.config, request.spec, wanted, total, rows)
-        prompt = len(request.prompt.ids)
+            return [None] * len(requests)
+        lengths = [Lengths(len(request.prompt.ids), request.most_positions) for request in requests]
+        require_positions(self.config, max(total for _, total in lengths))
+        totals = [total for _, total in lengths]
+        selections = selections_for(self.config, requests[0].spec, wanted, totals, self.runtime.settings.chunk_rows)
         reduced = {id(one.capture): one.capture for one in wanted if one.capture.reduce}.values()
-        counts = {len(capture.rows(prompt, total)) for capture in reduced}  # the rows that `forward` would give
-        selection.require_per_token(Inputs([request.prompt.ids], {total, *counts}))
-        return CaptureRecorder(selection, prompt, total)
+        counts = {len(one.rows(*both)) for one in reduced for both in set(lengths)}  # that `forward` would give
+        inputs = Inputs([request.prompt.ids for request in requests], {*totals, *counts})
+        for selection in dict.fromkeys(selections):
+            selection.require_per_token(inputs)
+        return [CaptureRecorder(selection, *both) for selection, both in zip(selections, lengths, strict=True)]
 
     def _prompt(self, prompt: PromptLike, images: Images | None) -> Prompt:
         return make_prompt(self.runtime.checkpoint, prompt, open_images(self.runtime.checkpoint, images))

@@ -201,7 +201,7 @@ class Runtime:
             self.terminal.say(f"Variant: {self.variant(spec)}\n{later if steps else first}")
         self._announced = True
         self._claim.planned = largest(*(planned_by(plan, self.settings.process_bytes) for plan in (first, later)))
-        passes = math.ceil(first.needs.chunks / first.chunks_per_pass)
+        passes = math.ceil(first.needs.rows / first.rows_per_pass)
         reading, decoding = math.ceil(spec.top_k * sum(lengths) / passes), spec.top_k * len(lengths)
         choices = [reading] * passes + [decoding] * min(steps, FORECAST_STEPS)
         self.checkpoint.warn_of_fetches(self.settings.hosts, choices)

@@ -9,6 +9,7 @@ from kimi_k3.kernels.cpu.direct import HostExpert, WeightedSum
 from kimi_k3.mixers import mixers_in
 from kimi_k3.offload.backends.cpu_experts import GroupedExperts
 from kimi_k3.offload.machine.backend import DECODING_STACKS, Backend, ExpertBatch, ExpertWork
+from kimi_k3.offload.machine.settings import CHUNK_ROWS
 from kimi_k3.offload.memory import footprint
 
 # `HostExpert` and `WeightedSum` are for the CPU's share of a GPU's work.
@@ -21,7 +22,6 @@ DECODES_ON = {"amx": "avx512", "avx512bf16": "avx512", "avx512": "avx512", "avx2
 class CPUBackend(Backend):
     prompt_stacks = (8, 32, 128, 256, 384, 512)
     decoding_stacks = DECODING_STACKS
-    hooks_keep_bits = True  # every sum over a row is a kernel of ours
 
     def alternatives(self) -> list[Backend]:
         names = {DECODES_ON[name] for name in library.instruction_sets()} - {self.decoding_kernels.name}
@@ -30,20 +30,21 @@ class CPUBackend(Backend):
     def batch(self, config: Config, works: list[ExpertWork], piece_rows: int) -> ExpertBatch:
         return GroupedExperts(config, works)
 
-    def workspace_bytes(self, config: Config, chunk_rows: int, top_k: int, expert_bytes: int, on_gpu: bool) -> int:
-        in_plain_jax = footprint.workspace_bytes(config, chunk_rows)  # which some arm of a study may run
-        return max(in_plain_jax, self.stacked_workspace_bytes(config, chunk_rows, top_k))
+    def workspace_bytes(self, config: Config, rows: int, top_k: int, expert_bytes: int, on_gpu: bool) -> int:
+        in_plain_jax = footprint.workspace_bytes(config, min(rows, CHUNK_ROWS))  # which some arm of a study may run
+        return max(
+            in_plain_jax, self.stacked_workspace_bytes(config, DECODING_STACKS[-1] if rows == 1 else rows, top_k)
+        )
 
-    def stacked_workspace_bytes(self, config: Config, chunk_rows: int, top_k: int) -> int:
-        """For the largest group, with the kernels' own memory and a decoding group's padding."""
-        rows = self.stacks_for(chunk_rows == 1)[-1]
-        mixers = [mixer.workspace(config, self.kernels, chunk_rows, 0) for mixer in mixers_in(config)]
+    def stacked_workspace_bytes(self, config: Config, rows: int, top_k: int) -> int:
+        """With the kernels' own memory and a decoding group's padding."""
+        mixers = [mixer.workspace(config, self.kernels, rows, 0) for mixer in mixers_in(config)]
         softmaxes = 32 * (256 + config.mla.heads + 32) * (config.mla.latent_size + 2)  # as in kernels/native/rows.cc
         attending = rows * max(m.projected for m in mixers) + max(m.attending for m in mixers) + softmaxes
         expert_row = 3 * (config.expert_width + config.moe.inner_size)
         experts = min(1024, rows * top_k) * expert_row  # as in kernels/native/products.cc
         largest = max(attending, rows * 4 * footprint.inner_size(config), experts) + 3 * rows * config.width
-        return footprint.FLOAT * largest + DECODING_STACKS[-1] * footprint.chunk_bytes(config, 1, top_k)
+        return footprint.FLOAT * largest + DECODING_STACKS[-1] * footprint.token_bytes(config, top_k)
 
 
 @functools.cache

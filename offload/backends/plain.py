@@ -18,8 +18,8 @@ class PlainBackend(Backend):
     def batch(self, config: Config, works: list[ExpertWork], piece_rows: int) -> ExpertBatch:
         return DecodedToken(config, works[0]) if works[0].is_decoding else PromptChunks(config, works, piece_rows)
 
-    def workspace_bytes(self, config: Config, chunk_rows: int, top_k: int, expert_bytes: int, on_gpu: bool) -> int:
-        return footprint.workspace_bytes(config, chunk_rows) + on_gpu * footprint.decoded_bytes(config)
+    def workspace_bytes(self, config: Config, rows: int, top_k: int, expert_bytes: int, on_gpu: bool) -> int:
+        return footprint.workspace_bytes(config, rows) + on_gpu * footprint.decoded_bytes(config)
 
 
 PLAIN_JAX = PlainBackend(PLAIN, PLAIN)

@@ -1,9 +1,11 @@
 """What the running requests need of the memory, and so how many may run, draft, and add to the prefix cache."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error, TooLong
@@ -29,14 +31,13 @@ TOKEN_BYTES = 150  # of a position, in lists, keys and the index of n-grams
 class Workload:
     """The sizes of a batch. They are cheap to find, so each step compares them to see whether its plan still holds."""
 
-    capacities: tuple[int, ...]  # of each sequence
-    chunks: int
-    chunk_rows: int
+    capacities: tuple[int, ...]  # of each sequence; 0 for one that needs no state
+    rows: int  # of the prompts that are still to be read, as they are packed. 0 in decoding
     top_k: int
     result_bytes: int = 0  # in host memory
     held_bytes: int = 0  # on the device, beside the sequences' state
     decoding_rows: int = 1
-    row_bytes: int = 0  # that captures add to each row of a chunk
+    row_bytes: int = 0  # that captures add to each row
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,16 @@ class Budget:
         return self.index.config
 
     def demand(self, work: Workload) -> Demand:
-        states = sum(footprint.state_bytes(self._config, capacity) for capacity in work.capacities)
+        states = sum(footprint.state_bytes(self._config, capacity) for capacity in work.capacities if capacity)
         of_batch = Demand(
             state_bytes=states + work.held_bytes,
             result_bytes=work.result_bytes,
-            chunk_bytes=work.chunk_rows * work.row_bytes,
-            chunks=work.chunks,
+            row_bytes=work.row_bytes,
+            rows=work.rows,
             wants_spare_slot=work.decoding_rows > 1,  # or the disk would idle while several rows attend
             wants_embedding=True,
         )
-        return self.standing + pass_demand(self.index, self.machine, work.chunk_rows, work.top_k) + of_batch
+        return self.standing + pass_demand(self.index, self.machine, work.top_k, not work.rows) + of_batch
 
     def fit(self, work: Workload) -> Plan | None:
         return fit(self.demand(work), self.machine)
@@ -71,21 +72,27 @@ class Budget:
     def workload(self, batch: Sequence[RunningRequest], widths: Sequence[int] = ()) -> Workload:
         """`widths` are the most tokens that the first requests may draft."""
         config, top_k = self._config, max(running.spec.top_k for running in batch)
-        chunks = sum(len(running.pending) for running in batch)
+        rows = self._packed_rows(_pending(batch))
         images = [placed for running in batch for placed in running.images]
-        work = self._workload([running.capacity for running in batch], chunks, top_k, images)
+        work = self._workload([running.capacity for running in batch], rows, top_k, images)
         rollbacks = sum(footprint.rollback_bytes(config, width) for width in widths if width)
         row_bytes = max(running.recorder.row_bytes + edit_bytes(config, running.spec) for running in batch)
         captured = sum(running.recorder.held_bytes for running in batch) + (len(batch) + sum(widths)) * row_bytes
         return replace(
             work,
             row_bytes=row_bytes,
-            decoding_rows=1 if chunks else len(batch) + sum(widths),
-            held_bytes=work.held_bytes + captured + rollbacks + sum(widths) * footprint.chunk_bytes(config, 1, top_k),
+            decoding_rows=1 if rows else len(batch) + sum(widths),
+            held_bytes=work.held_bytes + captured + rollbacks + sum(widths) * footprint.token_bytes(config, top_k),
             result_bytes=work.result_bytes
             + sum(widths) * footprint.FLOAT * config.vocabulary
             + sum(self._scoring_bytes(running.request) for running in batch),
         )
+
+    def pieces_within(self, batch: Sequence[RunningRequest], rows: int) -> int:
+        """How many of the batch's pending pieces, from the first on, fit so many rows."""
+        pending = _pending(batch)
+        counts = range(1, len(pending) + 1)
+        return bisect.bisect_right(counts, rows, key=lambda count: self._packed_rows(pending[:count]))
 
     def fits(self, batch: Sequence[RunningRequest], widths: Sequence[int] = ()) -> bool:
         return self.fit(self.workload(batch, widths)) is not None
@@ -116,7 +123,7 @@ class Budget:
         """The prefix cache may take all that weights would, and up to half of what a prompt's activations would."""
         tier = plan.gpu if plan.gpu and not plan.gpu.needs.on_gpu else plan
         spare = tier.budget_bytes - tier.needs.minimum_bytes
-        return max(spare - (tier.needs.chunks - 1) * tier.needs.chunk_bytes, spare // 2)
+        return max(spare - (tier.needs.rows - tier.needs.least_rows) * tier.needs.row_bytes, spare // 2)
 
     def default_prefix_room(self) -> int:
         plan = self.fit(self._workload([], 1, self._config.moe.top_k, ()))
@@ -137,16 +144,24 @@ class Budget:
             return TooLong(f"{positions:,} positions are needed, and the budget holds {limit:,}. {shortfall}")
         return K3Error(shortfall)
 
-    def _workload(self, capacities: Sequence[int], chunks: int, top_k: int, images: Sequence[PlacedImage]) -> Workload:
+    def _packed_rows(self, pending: list[tuple[Hashable, int]]) -> int:
+        """Tokens that are decoded again count as a full chunk, and are not packed with a prompt's."""
+        packing, rows = self.machine.packing(), 0
+        for kind, run in groupby(pending, itemgetter(0)):
+            lengths = [length for _, length in run]
+            rows += len(lengths) * self.machine.chunk_rows if kind is None else packing.rows_for(lengths)
+        return rows
+
+    def _workload(self, capacities: Sequence[int], rows: int, top_k: int, images: Sequence[PlacedImage]) -> Workload:
         config = self._config
         growing = footprint.growing_bytes(config, max(capacities, default=0))
         tower = footprint.tower_bytes(config, images)
         results = len(capacities) * footprint.FLOAT * config.vocabulary + TOKEN_BYTES * sum(capacities)
         drafting = sum(map(self.draft_model.state_bytes, capacities)) if self.draft_model else 0
         on_host = results + drafting + (growing + tower) * bool(self.machine.gpu)
-        held = len(capacities) * footprint.chunk_bytes(config, 1, top_k) + growing + tower
-        chunk_rows = self.machine.chunk_rows if chunks else 1
-        return Workload(tuple(capacities), max(1, chunks), chunk_rows, top_k, on_host, held)
+        held = len(capacities) * footprint.token_bytes(config, top_k) + growing + tower
+        held += footprint.turn_bytes(config, max(capacities), len(capacities)) if any(capacities) else 0
+        return Workload(tuple(capacities), rows, top_k, on_host, held)
 
     def _scoring_bytes(self, request: Request) -> int:
         if request.logprobs is None:
@@ -154,6 +169,15 @@ class Budget:
         reducing = 4 * 8 * self.machine.chunk_rows * min(HEAD_ROWS, self._config.vocabulary)
         scores = SCORED_BYTES * (1 + request.logprobs) * footprint.capacity_for(request.length)
         return scores + reducing * isinstance(request.recorder, PromptScorer)
+
+
+def _pending(batch: Sequence[RunningRequest]) -> list[tuple[Hashable, int]]:
+    """Each piece's kind, which is None if it is decoded, and its tokens."""
+    return [
+        (running.kind if piece.rows > 1 else None, piece.stop - piece.start)
+        for running in batch
+        for piece in running.pending
+    ]
 
 
 def too_many_captures(size: int) -> str:

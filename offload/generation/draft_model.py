@@ -42,7 +42,7 @@ class DraftModel:
         on_cpu = Settings((open_device("cpu", None)[0],), self.spec.backend, 0, 0, None, settings.read_ahead)
         on_cpu = on_cpu.in_common(index.fetch_bytes)
         machine = Machine.of(on_cpu)
-        demand = weights_demand(index, machine) + pass_demand(index, machine, machine.chunk_rows, self.spec.top_k)
+        demand = weights_demand(index, machine) + pass_demand(index, machine, self.spec.top_k)
         share_bytes = int(BUDGET_SHARE * (settings.budget_bytes - settings.process_bytes))
         budget_bytes = max(share_bytes, needs_of(demand, machine).minimum_bytes)
         self.plan = require_fit(demand, replace(machine, budget_bytes=budget_bytes))
@@ -96,6 +96,6 @@ class ModelProposer:
         rows = 1 if len(ids) <= ROWS_ONE_BY_ONE else runner.settings.chunk_rows
         for chunk in cut(self._sequence, np.array(ids, np.int32), self._position, rows, stop - 1):
             with runner.run("Drafting", [chunk], self._rollback, again=chunk.stop < stop) as run:
-                slices = [np.asarray(logits)[0] for _, _, logits in run.logits()]
+                slices = [logits[0] for _, _, logits in run.logits()]
         self._position = stop
-        return self._sampling.choose(np.concatenate(slices), stop, runner.settings.device)
+        return self._sampling.choose(np.concatenate(slices), stop, runner.settings)

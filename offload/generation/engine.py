@@ -4,6 +4,7 @@ import sys
 import time
 from collections import deque
 from dataclasses import replace
+from itertools import islice
 
 import jax
 from absl import logging
@@ -11,7 +12,7 @@ from absl import logging
 from kimi_k3.errors import ConstraintError, K3Error
 from kimi_k3.offload.generation.budget import Budget, Workload
 from kimi_k3.offload.generation.drafts import Draft, Drafter, pass_cost
-from kimi_k3.offload.generation.logits import Table
+from kimi_k3.offload.generation.logits import Row, Table
 from kimi_k3.offload.generation.marks import Marks, choose_marks
 from kimi_k3.offload.generation.prefix_cache import PrefixCache
 from kimi_k3.offload.generation.request import Request
@@ -19,6 +20,8 @@ from kimi_k3.offload.generation.running import RunningRequest
 from kimi_k3.offload.generation.stats import Timing
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.runner.batch import Chunk
+from kimi_k3.offload.runner.groups import Group
+from kimi_k3.offload.runner.loop import Pass
 from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.states import BatchStates
 from kimi_k3.text.reply import ChatReader
@@ -70,7 +73,7 @@ class Engine:
         """Of the prompts and of decoding: for all the requests if they fit, or for the first."""
         batch = [RunningRequest(request, self.runner, self.prefixes) for request in requests]
         reading = self.budget.workload(batch if self.budget.fits(batch) else batch[:1])
-        return reading, replace(reading, chunks=1, chunk_rows=1)
+        return reading, replace(reading, rows=0)
 
     def step(self) -> None:
         self._drop_cancelled()
@@ -114,12 +117,17 @@ class Engine:
         """In the order of arrival. If the batch has outgrown the budget, the latest request is preempted."""
         while self.running[1:] and not self._is_planned() and not self.budget.fits(self.running):
             self.waiting.appendleft(self.running.pop().request)
-        while self.waiting and len(self.running) < self.max_batch and not (self.running and self._suspects):
-            running = RunningRequest(self.waiting[0], self.runner, self.prefixes)
-            if self.running and not self.budget.fits([*self.running, running]):
-                break
-            self.waiting.popleft()
-            self.running.append(running)
+        most = 1 if self._suspects else self.max_batch
+        count = 1
+        while count := min(count, len(self.waiting), max(0, most - len(self.running))):
+            joining = [RunningRequest(request, self.runner, self.prefixes) for request in islice(self.waiting, count)]
+            if len(self.running) + count == 1 or self.budget.fits([*self.running, *joining]):
+                self.running += joining
+                for _ in joining:
+                    self.waiting.popleft()
+                count *= 2  # since each try takes time for the whole batch
+            else:
+                count //= 2
 
     def _try_pass(self) -> list[RunningRequest]:
         """Returns the requests that have logits. A pass that fails leaves no state that can be trusted."""
@@ -156,12 +164,25 @@ class Engine:
                 for chunk, values in captured.items():
                     if values:
                         owners[chunk].recorder.add_layer(layer, chunk, values)
-            tables = {group: Table(self.runner.settings) for group in run.groups if group.is_decoding}
-            for group, first_token, logits in run.logits_by_group():
-                (table := tables.get(group) or Table(self.runner.settings)).slices.append(logits)
-                for member in group.wanting_logits():
-                    owners[member.chunk].add_logits(member.chunk, first_token, table, member.start)
+            self._take_logits(run, owners)
         return {running: chunk.stop for chunk, running in owners.items()}
+
+    def _take_logits(self, run: Pass, owners: dict[Chunk, RunningRequest]) -> None:
+        """Each group's last rows stay on the device in a table, from which its next tokens are chosen at once."""
+        settings = self.runner.settings
+        tables: dict[Group, Table] = {}
+        for group, first_token, logits in run.logits_by_group():
+            members = group.wanting_logits()
+            if recorded := [member for member in members if owners[member.chunk].recorder.wants_all_logits]:
+                [on_host] = settings.fetch([logits])
+                for member in recorded:
+                    rows = on_host[member.start :][: member.chunk.logit_rows]
+                    owners[member.chunk].recorder.add_logits(member.chunk, first_token, rows)
+            if group not in tables:
+                tables[group] = Table.of(group, members, settings)
+                for member, number in tables[group].numbers.items():
+                    owners[member.chunk].add_logits(member.chunk, Row(tables[group], number))
+            tables[group].add_slice(logits)
 
     def _schedule(self) -> dict[Chunk, RunningRequest]:
         """The chunks of the next pass: as many of the prompts' as fit, and every decoding request's."""
@@ -224,12 +245,14 @@ class Engine:
 
     def _choose_marks(self, work: Workload, room: int) -> Marks:
         """Copies for the prefix cache leave room for fewer chunks, which then reach other marks. So this repeats."""
-        pieces = work.chunks
+        pieces = sum(len(running.pending) for running in self.running)
         while True:
             marks = choose_marks(self.running, pieces, self.prefixes, room, self.budget.prefix_bytes)
             taken = work.result_bytes + min(room, self.prefixes.nbytes + marks.reserved_bytes)
-            fitting = self.budget.require_fit(replace(work, result_bytes=taken)).chunks_per_pass if pieces > 1 else 1
-            if fitting >= pieces:
+            if pieces <= 1:
+                return marks
+            rows = self.budget.require_fit(replace(work, result_bytes=taken)).rows_per_pass
+            if (fitting := self.budget.pieces_within(self.running, rows)) >= pieces:
                 return marks
             pieces = fitting
 

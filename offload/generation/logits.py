@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +10,65 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from numpy.typing import NDArray
 
+from kimi_k3.fixed_shape import FixedShape
 from kimi_k3.offload.disk.buffers import integers
+from kimi_k3.offload.machine.backend import DECODING_STACKS
+from kimi_k3.offload.machine.compiled import compiled
+from kimi_k3.offload.machine.devices import with_float64
 from kimi_k3.offload.machine.settings import Settings
+from kimi_k3.offload.runner.groups import Group, Member
+from kimi_k3.sampling import sample
+
+
+class Draw(NamedTuple):
+    """The random key depends only on the seed and the position, so neither the batch nor a draft changes a draw."""
+
+    seed: Any
+    position: Any
+    temperature: Any
+    top_p: Any
+
+
+NO_DRAW = Draw(0, 0, 0.0, 1.0)  # no token is drawn for position 0
+DRAW_TYPES = Draw(np.uint32, np.uint32, np.float32, np.float32)
 
 
 class Table:
-    """Some rows' logits, in slices of the vocabulary. One call finds the best token of them all."""
+    """The logits after the last token of each of a group's chunks, in slices of the vocabulary."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.slices = settings, list[Any]()
+    def __init__(self, settings: Settings, numbers: dict[Member, int], rows: Int[Array, "rows"] | None) -> None:
+        self.numbers = numbers  # of each member's row in the table
+        self.draws: dict[int, Draw] = {}  # by that number
+        self._settings = settings
+        self._rows = rows
+        self._slices: list[Any] = []
+
+    @staticmethod
+    def of(group: Group, members: list[Member], settings: Settings) -> "Table":
+        if group.is_decoding:
+            return Table(settings, {member: member.start for member in members}, None)
+        rows = [member.start + member.chunk.logit_rows - 1 for member in members]
+        rows += rows[:1] * (next(size for size in DECODING_STACKS if size >= len(rows)) - len(rows))
+        return Table(settings, {member: number for number, member in enumerate(members)}, integers(tuple(rows)))
+
+    def add_slice(self, logits: Float[Array, "rows tokens"]) -> None:
+        """Of the whole group."""
+        self._slices.append(logits if self._rows is None else _take_rows(logits, self._rows))
 
     @functools.cached_property
     def best(self) -> NDArray[np.integer]:
-        return self.settings.fetch([_best(self.slices)])[0] if self.settings.runs_ahead else self.on_host.argmax(axis=1)
+        if self._settings.runs_ahead:
+            return self._settings.fetch([_best(self._slices)])[0]
+        return self.on_host.argmax(axis=1)
+
+    @functools.cached_property
+    def drawn(self) -> NDArray[np.integer]:
+        slices = self._slices if self._settings.runs_ahead else [self.on_host]
+        return _draw_all(slices, [self.draws.get(row, NO_DRAW) for row in range(len(slices[0]))], self._settings)
 
     @functools.cached_property
     def on_host(self) -> NDArray[np.float32]:
-        return np.concatenate(self.settings.fetch(self.slices), axis=1)
+        return np.concatenate(self._settings.fetch(self._slices), axis=1)
 
 
 @dataclass(frozen=True)
@@ -44,17 +86,36 @@ class Row:
 Logits = Row | NDArray[np.float32]
 
 
-def where_they_lie(logits: Logits) -> Array | NDArray[np.float32]:
-    if isinstance(logits, Row) and logits.table.settings.runs_ahead:
-        return _row(logits.table.slices, integers(logits.number))
-    return np.asarray(logits)
+def draw(logits: Logits, how: Draw, settings: Settings) -> int:
+    if isinstance(logits, Row) and logits.table.draws.get(logits.number) == how:
+        return int(logits.table.drawn[logits.number])
+    return int(_draw_all([np.asarray(logits)[None]], [how], settings)[0])
 
 
-@jax.jit
+def _draw_all(slices: list[Any], draws: list[Draw], settings: Settings) -> NDArray[np.integer]:
+    columns = Draw(*map(np.array, zip(*draws, strict=True), DRAW_TYPES))
+    shape = FixedShape(1, settings.backend.decoding_copies)
+    with jax.default_device(with_float64(settings.device)):
+        tokens = _draw(shape, any(how.top_p < 1 for how in draws), slices, columns)
+    return settings.fetch([tokens])[0]
+
+
+@compiled(static_argnames=("shape", "has_nucleus"))
+def _draw(shape: FixedShape, has_nucleus: bool, slices: list[Array], draws: Draw) -> Int[Array, "rows"]:
+    """Without a nucleus nothing is sorted, which mapped rows could not tell for themselves."""
+
+    def one(logits: Float[Array, "1 vocabulary"], how: Draw) -> Int[Array, "1"]:
+        key = jax.random.fold_in(jax.random.key(how.seed[0]), how.position[0])
+        return sample(logits[0], key, how.temperature[0], how.top_p[0] if has_nucleus else 1.0)[None]
+
+    return shape.map(one, jnp.concatenate(slices, axis=1), draws, live=draws.position > 0)
+
+
+@compiled()
 def _best(slices: list[Float[Array, "rows tokens"]]) -> Int[Array, "rows"]:
     return jnp.concatenate(slices, axis=1).argmax(axis=1)
 
 
-@jax.jit
-def _row(slices: list[Float[Array, "rows tokens"]], number: Int[Array, ""]) -> Float[Array, "vocabulary"]:
-    return jnp.concatenate([own[number] for own in slices])
+@compiled()
+def _take_rows(logits: Float[Array, "all tokens"], rows: Int[Array, "rows"]) -> Float[Array, "rows tokens"]:
+    return logits[rows]

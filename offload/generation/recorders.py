@@ -3,13 +3,12 @@
 import functools
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from kimi_k3.captures import Wanted
 from kimi_k3.config import Config
 from kimi_k3.offload.generation.logprobs import Scored, Scorer
 from kimi_k3.offload.memory.footprint import power_of_two
@@ -18,6 +17,8 @@ from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.selection import Selection
 from kimi_k3.sites import READ_ONLY
+
+MOST_KNOWN_PARTS = 256
 
 
 class Recorder:
@@ -97,6 +98,14 @@ class TraceRecorder(Recorder):
                 batches[:] = pa.Table.from_batches(batches).combine_chunks().to_batches()
 
 
+class _Part(NamedTuple):
+    """What a chunk has of a capture."""
+
+    places: NDArray[np.intp]  # in the result
+    rows: NDArray[np.intp]  # of the chunk, each once
+    order: Any  # for each place, which of those rows it takes
+
+
 class CaptureRecorder(Recorder):
     """A user's captures. A rejected draft token's values are overwritten, or lie past the end."""
 
@@ -105,6 +114,8 @@ class CaptureRecorder(Recorder):
         by_capture = {id(own.capture): own.capture for own in wanted}
         self._positions = {key: capture.rows(prompt, total) for key, capture in by_capture.items()}
         self._orders = {key: np.argsort(positions) for key, positions in self._positions.items()}
+        self._of_patterns = {id(one.capture) for one in wanted if one.site == READ_ONLY}
+        self._known_parts: dict[tuple[int, int], dict[int, _Part]] = {}
         counts = [len(self._positions[id(own.capture)]) for own in wanted]
         self.nbytes = sum(count * selection.token_bytes(own) for count, own in zip(counts, wanted, strict=True))
         queries = sum(
@@ -113,19 +124,20 @@ class CaptureRecorder(Recorder):
         self.row_bytes, self.held_bytes = selection.row_bytes, 2 * min(queries, prompt) * selection.pattern_bytes
 
     def ask(self, chunk: Chunk) -> Chunk:
-        asked = [(own, rows) for own in self._selection.wanted if len(rows := self._within(own, chunk)[1])]
-        sites, queries = {f"{own.site}@{own.layer}" for own, _ in asked}, None
-        if patterns := [rows for own, rows in asked if own.site == READ_ONLY]:
+        parts = self._parts(chunk.position, chunk.stop)
+        queries = None
+        if patterns := [part.rows for key, part in parts.items() if key in self._of_patterns]:
             rows = np.unique(np.concatenate(patterns))
             queries = np.pad(rows, (0, power_of_two(len(rows)) - len(rows)), mode="edge")
-        return replace(chunk, capture=chunk.capture | sites, queries=queries)
+        sites = self._selection.sites_of(tuple(parts))
+        return replace(chunk, capture=chunk.capture | sites if chunk.capture else sites, queries=queries)
 
     def add_layer(self, layer: int, chunk: Chunk, captured: Captures) -> None:
-        for own in self._selection.by_layer.get(layer, ()):
-            places, rows = self._within(own, chunk)
-            if len(rows):
-                distinct, order = np.unique(rows, return_inverse=True)
-                self._arrays[own.key][places] = self._selection.take(own, chunk, captured[own.site], distinct)[order]
+        parts = self._parts(chunk.position, chunk.stop)
+        for wanted in self._selection.by_layer.get(layer, ()):
+            if part := parts.get(id(wanted.capture)):
+                values = self._selection.take(wanted, chunk, captured[wanted.site], part.rows)
+                self._arrays[wanted.key][part.places] = values[part.order]
 
     def results(self, length: int) -> dict[str, NDArray[Any]]:
         """Without the positions that a sequence of this length has not reached."""
@@ -141,11 +153,20 @@ class CaptureRecorder(Recorder):
         forms = ((own, *self._selection.forms[own.key]) for own in self._selection.wanted)
         return {w.key: np.zeros((len(self._positions[id(w.capture)]), *shape), dtype) for w, dtype, shape in forms}
 
-    def _within(self, own: Wanted, chunk: Chunk) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """The places in its result that a chunk fills, and the chunk's row for each."""
-        positions, order = self._positions[id(own.capture)], self._orders[id(own.capture)]
-        places = order[slice(*np.searchsorted(positions, (chunk.position, chunk.stop), sorter=order))]
-        return places, positions[places] - chunk.position
+    def _parts(self, start: int, stop: int) -> dict[int, _Part]:
+        """For each capture that has some of these positions. Every layer asks for the same."""
+        if (start, stop) not in self._known_parts:
+            if len(self._known_parts) == MOST_KNOWN_PARTS:
+                self._known_parts.clear()
+            parts = self._known_parts[start, stop] = {}
+            for key, positions in self._positions.items():
+                order = self._orders[key]
+                places = order[slice(*np.searchsorted(positions, (start, stop), sorter=order))]
+                if len(places) == 1:  # as in each step of decoding, where `unique` would take most of the time
+                    parts[key] = _Part(places, positions[places] - start, slice(None))
+                elif len(places):
+                    parts[key] = _Part(places, *np.unique(positions[places] - start, return_inverse=True))
+        return self._known_parts[start, stop]
 
 
 class Recorders(Recorder):

@@ -5,22 +5,19 @@ import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.generation.constraint import Constraint
-from kimi_k3.offload.generation.logits import Logits, where_they_lie
+from kimi_k3.offload.generation.logits import Draw, Logits, Row, draw
 from kimi_k3.offload.generation.logprobs import Scored, Scorer
 from kimi_k3.offload.generation.prefix_cache import Layout
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.recorders import Recorder
-from kimi_k3.offload.machine.devices import with_float64
+from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.runner.spec import RunSpec
-from kimi_k3.sampling import sample
 from kimi_k3.text.reply import Delta, Reader
 
 
@@ -38,18 +35,16 @@ class Sampling:
         if not 0 <= self.seed < 2**32:
             raise K3Error(f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
 
-    def choose(self, logits: Logits, position: int, device: Any) -> int:
-        if self.temperature == 0:
-            return int(logits.argmax())
-        with jax.default_device(with_float64(device)):
-            temperature = min(1e30, float(self.temperature))
-            return int(_draw(where_they_lie(logits), np.uint32(self.seed), position, temperature, float(self.top_p)))
+    def expect(self, row: Row, position: int) -> None:
+        """Before any token is chosen from the row's table, so that all of them can be drawn at once."""
+        if self.temperature:
+            row.table.draws[row.number] = self._draw(position)
 
+    def choose(self, logits: Logits, position: int, settings: Settings) -> int:
+        return draw(logits, self._draw(position), settings) if self.temperature else int(logits.argmax())
 
-@jax.jit
-def _draw(logits: jax.Array, seed: jax.Array, position: int, temperature: float, top_p: float) -> jax.Array:
-    """The random key depends only on the seed and the position, so neither the batch nor a draft changes a draw."""
-    return sample(logits, jax.random.fold_in(jax.random.key(seed), position), temperature, top_p)
+    def _draw(self, position: int) -> Draw:
+        return Draw(self.seed, position, min(1e30, float(self.temperature)), float(self.top_p))
 
 
 @dataclass(frozen=True)
@@ -59,7 +54,7 @@ class TeacherForcing(Sampling):
     text: tuple[int, ...] = ()  # the prompt's tokens too. Past its end, token 0 is given
     logits: dict[int, NDArray[np.float32]] = field(default_factory=dict, repr=False)  # by the position predicted
 
-    def choose(self, logits: Logits, position: int, device: Any) -> int:
+    def choose(self, logits: Logits, position: int, settings: Settings) -> int:
         self.logits[position] = np.array(logits)
         return self.text[position] if position < len(self.text) else 0
 
@@ -100,11 +95,11 @@ class Request:
         """The most positions that it will fill. The last token is only predicted, so it fills none."""
         return len(self.prompt.ids) + max(0, self.max_tokens - 1)
 
-    def choose(self, logits: Logits, device: Any) -> str | None:
+    def choose(self, logits: Logits, settings: Settings) -> str | None:
         """Take the next token. Returns the reason to finish, if there is one."""
         if not self.max_tokens:
             return "length"
-        self.token_ids.append(token := self.sampling.choose(self._restrict(logits), self.length, device))
+        self.token_ids.append(token := self.sampling.choose(self._restrict(logits), self.length, settings))
         if self.constraint:
             self.constraint.push(token)
         if self.logprobs is not None:

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,8 @@ from numpy.typing import NDArray
 from kimi_k3.edits import length_marks
 from kimi_k3.errors import K3Error
 from kimi_k3.images import PlacedImage
-from kimi_k3.offload.backends.pools import get_rows
-from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.generation.drafts import MAX_DRAFT_TOKENS, Draft
-from kimi_k3.offload.generation.logits import Logits, Row, Table
+from kimi_k3.offload.generation.logits import Logits, Row
 from kimi_k3.offload.generation.prefix_cache import (
     Prefix,
     PrefixCache,
@@ -28,8 +27,9 @@ from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.generation.rollback import Rollback
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.runner.batch import Chunk, Sequence, cut, edges
+from kimi_k3.offload.runner.groups import kind_of
 from kimi_k3.offload.runner.runner import Runner
-from kimi_k3.offload.runner.states import SequenceState, StateStore, outline_of_state
+from kimi_k3.offload.runner.states import ScratchStates, SequenceState, StateStore, outline_of_state
 from kimi_k3.sites import Lengths
 from kimi_k3.traced import digest_of
 
@@ -69,6 +69,9 @@ class RunningRequest(Sequence):
         self._layout = request.layout or (found.layout if found else ()) + new
         self.pending = self._pieces()  # to be computed before its next token can be drawn
         self.marks = self._choose_marks(key) if request.reuse else []
+        self.kind = kind_of(request.spec)
+        # Such a request needs no state, which in K3 takes as much memory as the activations of a thousand tokens.
+        self._is_one_chunk = request.max_tokens <= 1 and len(self.pending) == 1 and not request.reuse
         self._make_headroom()
 
     @property
@@ -93,6 +96,9 @@ class RunningRequest(Sequence):
         config, found = self._runner.config, self._found
         self.request.layout, self.begun = self._layout, True
         self._logits: dict[int, Logits] = {}  # for its last token, and then for each draft token
+        if self._is_one_chunk:
+            self.store = ScratchStates(config, {self: self.request.length})
+            return
         if found is None:
             self.store = self.state = SequenceState.empty(config, self.capacity, self.spec.dtype)
             return
@@ -104,8 +110,11 @@ class RunningRequest(Sequence):
     def pending_chunks(self, pieces: int, marks: list[int]) -> list[Chunk]:
         """Of so many of the pending pieces. The state at those `marks` that they reach goes to the prefix cache."""
         tokens, taken = np.array(self.request.tokens, np.int32), self.pending[:pieces]
+        chunks = [chunk for start, stop, rows in taken for chunk in self._cut(tokens[start:stop], start, rows)]
+        if self._is_one_chunk:
+            return [replace(chunks[0], is_last=True)]
         self.store = Snapshots(self.state, [at for at in marks if at <= taken[-1].stop])
-        return [chunk for start, stop, rows in taken for chunk in self._cut(tokens[start:stop], start, rows)]
+        return [replace(chunk, is_marked=True) if chunk.stop in marks else chunk for chunk in chunks]
 
     def decoding_chunks(self, most: int, cost: Callable[[int], float], most_drafted: int) -> list[Chunk]:
         """The latest token, and up to `most` draft tokens after it. Each is a chunk of one row, as without drafts."""
@@ -118,20 +127,11 @@ class RunningRequest(Sequence):
         self.store = Rollback(self.state, self.position + 1, self.spec.backend) if self._drafted else self.state
         return self._cut(np.array([request.token_ids[-1], *self._drafted], np.int32), self.position, 1)
 
-    def add_logits(self, chunk: Chunk, first_token: int, table: Table, start: int) -> None:
-        """The table's last slice has just come, and has the chunk's `logit_rows` from row `start` on."""
-        rows, settings = slice(start, start + chunk.logit_rows), self._runner.settings
-        if self.recorder.wants_all_logits:
-            self.recorder.add_logits(chunk, first_token, np.asarray(table.slices[-1])[rows])
-        if (place := chunk.stop - self.request.length) < 0:
-            return
-        if chunk.is_decoding:
-            self._logits[place] = Row(table, start)
-            return
-        if not first_token:  # a prompt's table is large, so only its last row is kept
-            self._last = Table(settings)
-            self._logits[place] = Row(self._last, 0)
-        self._last.slices.append(get_rows(table.slices[-1], integers(rows.stop - 1), 1))
+    def add_logits(self, chunk: Chunk, row: Row) -> None:
+        """Of the chunk's last token."""
+        if (place := chunk.stop - self.request.length) >= 0:
+            self._logits[place] = row
+            self.request.sampling.expect(row, chunk.stop)
 
     def after_pass(self, position: int) -> None:
         self.position, self.pending = position, [piece for piece in self.pending if piece.stop > position]
@@ -149,7 +149,7 @@ class RunningRequest(Sequence):
         """Draw a token, and one more for each draft token that was right. Returns the reason to finish, if any."""
         request, traffic = self.request, self._runner.traffic
         for accepted, drafted in enumerate([*self._drafted, None]):
-            reason = request.choose(self._logits[accepted], self._runner.settings.device)
+            reason = request.choose(self._logits[accepted], self._runner.settings)
             if reason or request.token_ids[-1] != drafted:
                 break
         if self.draft:
@@ -159,7 +159,9 @@ class RunningRequest(Sequence):
         if isinstance(self.store, Rollback) and (rejected := len(self._drafted) - accepted):
             self.position -= rejected
             self.store.rewind(self.position)
-        self.store, self._logits, self._drafted = self.state, {0: self._logits[accepted]}, []
+        if not self._is_one_chunk:
+            self.store = self.state
+        self._logits, self._drafted = {0: self._logits[accepted]}, []
         self._make_headroom()
         return reason
 
@@ -195,8 +197,8 @@ class RunningRequest(Sequence):
     def _pieces(self) -> list[Piece]:
         """The prompt; and if the request has started again, the tokens that it had generated."""
         config, rows, top_k = self._runner.config, self._runner.settings.chunk_rows, self.spec.top_k
-        row_bytes = footprint.chunk_bytes(config, 1, top_k) + footprint.CHUNK_OVERHEAD_BYTES
-        decoded_rows = max(1, footprint.chunk_bytes(config, rows, top_k) // row_bytes)
+        token_bytes = footprint.token_bytes(config, top_k) + footprint.CHUNK_OVERHEAD_BYTES
+        decoded_rows = max(1, rows * footprint.row_bytes(config, top_k) // token_bytes)
         pieces, start = list[Piece](), self.position
         for stop, decoded in first_tokens(self._layout, self.request.length):
             cuts = edges(start, stop, decoded_rows if decoded else rows)
@@ -213,5 +215,5 @@ class RunningRequest(Sequence):
 
     def _make_headroom(self) -> None:
         request = self.request
-        if self.capacity < min(request.most_positions, request.length + MAX_DRAFT_TOKENS):
+        if not self._is_one_chunk and self.capacity < min(request.most_positions, request.length + MAX_DRAFT_TOKENS):
             self.capacity = footprint.capacity_for(min(request.most_positions, request.length + request.headroom))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from kimi_k3.config import Config
 from kimi_k3.kernels import Kernels
+from kimi_k3.offload.machine.packing import Packing
 from kimi_k3.router import Routes
 
 DECODING_STACKS = (1, 8, 32)  # few sizes, so that few programs compile
@@ -21,11 +22,12 @@ class Backend(ABC):
     """Back ends are compared by identity, so make each one once."""
 
     # The rows that a group of chunks may have. That takes kernels which give a row the same bits among any others.
-    # With none, each chunk is a group by itself.
+    # With none, every group has the rows of one chunk.
     prompt_stacks: ClassVar[tuple[int, ...]] = ()
     decoding_stacks: ClassVar[tuple[int, ...]] = ()
-    joins_stages: ClassVar[bool] = False  # whether a call costs so much that a part should be one program
-    hooks_keep_bits: ClassVar[bool] = False  # whether a stage rounds alike with and without captures
+    row_step: ClassVar[int] = 1  # in a group of prompts, each chunk begins at a multiple of this
+    joins_stages: ClassVar[bool] = False  # whether a call costs so much that in decoding a part is one program
+    decoding_copies: ClassVar[int] = 1  # the decoded tokens that a user's function takes side by side
     # The stage `(config, weights, routes, z) -> ExpertOutputs` for a stack of all of a layer's experts, if it has one.
     apply_stack: ClassVar[Callable[..., Any] | None] = None
 
@@ -46,8 +48,11 @@ class Backend(ABC):
     def kernels_for(self, is_decoding: bool) -> Kernels:
         return self.decoding_kernels if is_decoding else self.kernels
 
-    def stacks_for(self, is_decoding: bool) -> tuple[int, ...]:
-        return self.decoding_stacks if is_decoding else self.prompt_stacks
+    def packing(self, chunk_rows: int, most_rows: int) -> Packing:
+        """For chunks of up to so many tokens, where 1 means decoding."""
+        if chunk_rows == 1:
+            return Packing(self.decoding_stacks or (1,))
+        return Packing(tuple(size for size in self.prompt_stacks if size <= most_rows) or (chunk_rows,), self.row_step)
 
     def alternatives(self) -> list["Backend"]:
         """Those that this device could decode on in its place."""
@@ -62,8 +67,8 @@ class Backend(ABC):
         """For the groups of one pool."""
 
     @abstractmethod
-    def workspace_bytes(self, config: Config, chunk_rows: int, top_k: int, expert_bytes: int, on_gpu: bool) -> int:
-        """The most that a stage needs beside its arguments."""
+    def workspace_bytes(self, config: Config, rows: int, top_k: int, expert_bytes: int, on_gpu: bool) -> int:
+        """The most that a stage needs beside its arguments, for a group of so many rows. 1 means any in decoding."""
 
 
 def backend_named(name: str) -> Backend:

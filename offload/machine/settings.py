@@ -16,6 +16,9 @@ from kimi_k3.offload.machine.limits import peak_resident_bytes
 
 CHUNK_ROWS = 128
 GPU_CHUNK_ROWS = 512  # fewer rows would leave the tensor cores waiting for weights
+GROUP_ROWS = 512
+LARGE_GROUP_ROWS = 2048  # on a GPU that can spare their workspace
+LARGE_GPU_BYTES = 20 * 10**9
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,14 @@ class Settings:
 
     @property
     def chunk_rows(self) -> int:
-        """The rows of a prompt's chunk."""
+        """The most tokens of a prompt's chunk."""
         return GPU_CHUNK_ROWS if self.device.platform == "gpu" else CHUNK_ROWS
+
+    @property
+    def group_rows(self) -> int:
+        """The most rows of a group of prompts' chunks."""
+        is_large = self.gpu and (self.gpu.budget_bytes or 0) >= LARGE_GPU_BYTES
+        return LARGE_GROUP_ROWS if is_large else GROUP_ROWS
 
     @property
     def piece_rows(self) -> int:

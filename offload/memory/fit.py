@@ -52,9 +52,9 @@ def needs_of(demand: Demand, machine: Machine) -> Needs:
         state_bytes=demand.state_bytes,
         result_bytes=demand.result_bytes,
         workspace_bytes=demand.workspace_bytes,
-        chunk_bytes=demand.chunk_bytes,
-        chunks=demand.chunks,
-        least_chunks=demand.least_chunks,
+        row_bytes=demand.row_bytes,
+        rows=demand.rows,
+        least_rows=demand.least_rows,
         saved=demand.saved,
         block_bytes=weights.block_bytes,
         expert_bytes=weights.expert_bytes * machine.devices,
@@ -107,7 +107,7 @@ def _has_room_for_stacks(plan: Plan, weights: WeightSizes) -> bool:
     gpu = plan.gpu
     if gpu is None or weights.stacking_room_bytes is None or gpu.cache_slots < weights.experts:
         return False
-    at_rest_bytes = gpu.total_bytes - gpu.needs.workspace_bytes - gpu.needs.chunk_bytes
+    at_rest_bytes = gpu.total_bytes - gpu.needs.workspace_bytes - gpu.needs.least_rows * gpu.needs.row_bytes
     return at_rest_bytes + weights.stacking_room_bytes <= gpu.budget_bytes
 
 
@@ -139,7 +139,7 @@ def _plan_tiers(needs: Needs, machine: Machine, spend: Spend) -> Plan | _Shortfa
         needs,
         state_bytes=0,
         workspace_bytes=max(needs.block_bytes) if needs.saved else 0,  # a matrix being rounded
-        chunk_bytes=needs.chunk_bytes if needs.saved else needs.chunk_bytes // 8,  # embeddings and routes
+        row_bytes=needs.row_bytes if needs.saved else needs.row_bytes // 8,  # embeddings and routes
     )
     if gpu.budget_bytes is None:
         return _plan_one_pool(on_gpu, on_host, machine, spend)
@@ -148,38 +148,36 @@ def _plan_tiers(needs: Needs, machine: Machine, spend: Spend) -> Plan | _Shortfa
     in_place = _plan_tier(on_gpu, gpu.budget_bytes, machine.cache_limit_bytes, spend)
     if isinstance(in_place, Plan):
         in_place = _with_host(in_place, on_host, machine, spend)
-    chunks_in_place = in_place.chunks_per_pass if isinstance(in_place, Plan) else 0
-    if chunks_in_place == needs.chunks or not needs.stream_bytes:
+    rows_in_place = in_place.rows_per_pass if isinstance(in_place, Plan) else 0
+    if rows_in_place == needs.rows or not needs.stream_bytes:
         return in_place
     offloading = _plan_offloading(on_gpu, on_host, gpu.budget_bytes, machine, spend)
-    return offloading if offloading and offloading.chunks_per_pass > chunks_in_place else in_place
+    return offloading if offloading and offloading.rows_per_pass > rows_in_place else in_place
 
 
 def _plan_one_pool(on_gpu: Needs, on_host: Needs, machine: Machine, spend: Spend) -> Plan | _Shortfall:
     """The GPU shares the host's memory. A second copy of anything would be wasted, so the host only reads."""
     largest = max(on_host.block_bytes)
     reading = Plan(machine.budget_bytes, replace(on_host, least_slot_bytes=largest), 0, frozenset(), 0)
-    both = replace(
-        on_gpu, process_bytes=reading.total_bytes + largest, chunk_bytes=on_gpu.chunk_bytes + on_host.chunk_bytes
-    )
+    both = replace(on_gpu, process_bytes=reading.total_bytes + largest, row_bytes=on_gpu.row_bytes + on_host.row_bytes)
     pooled = _plan_tier(both, machine.budget_bytes, machine.cache_limit_bytes, spend)
     if not isinstance(pooled, Plan):
         return pooled
-    return replace(reading, chunks_per_pass=pooled.chunks_per_pass, gpu=pooled)
+    return replace(reading, rows_per_pass=pooled.rows_per_pass, gpu=pooled)
 
 
 def _with_host(gpu_plan: Plan, on_host: Needs, machine: Machine, spend: Spend) -> Plan | _Shortfall:
     sizes = on_host.block_bytes
     on_host = replace(
         on_host,
-        chunks=gpu_plan.chunks_per_pass,
+        rows=gpu_plan.rows_per_pass,
         block_bytes=tuple(0 if block in gpu_plan.resident else size for block, size in enumerate(sizes)),
         least_slot_bytes=max((sizes[block] for block in gpu_plan.resident), default=0),
     )
     plan = _plan_tier(on_host, machine.budget_bytes, machine.cache_limit_bytes, spend)
     if not isinstance(plan, Plan):
         return plan
-    gpu_plan = replace(gpu_plan, chunks_per_pass=plan.chunks_per_pass)
+    gpu_plan = replace(gpu_plan, rows_per_pass=plan.rows_per_pass)
     return replace(plan, resident=plan.resident - gpu_plan.resident, gpu=gpu_plan)
 
 
@@ -187,15 +185,15 @@ def _plan_offloading(on_gpu: Needs, on_host: Needs, gpu_bytes: int, machine: Mac
     """The GPU keeps the fewest weights, and as many streams as it then has room for. The others wait in host memory."""
     on_gpu = replace(
         on_gpu,
-        chunk_bytes=on_gpu.chunk_bytes - on_gpu.stream_bytes,
+        row_bytes=on_gpu.row_bytes - on_gpu.stream_bytes,
         workspace_bytes=on_gpu.workspace_bytes + on_gpu.transit_bytes,
     )
     fullest = spend(on_gpu, gpu_bytes, 0)
     if fullest is None:
         return None
-    leanest = replace(plan_least(on_gpu, on_gpu.least_chunks), chunks_per_pass=fullest.chunks_per_pass)
+    leanest = replace(plan_least(on_gpu, on_gpu.least_rows), rows_per_pass=fullest.rows_per_pass)
     if not on_host.saved:  # or the host has room for them already
-        on_host = replace(on_host, chunk_bytes=on_host.chunk_bytes + on_host.stream_bytes)
+        on_host = replace(on_host, row_bytes=on_host.row_bytes + on_host.stream_bytes)
     plan = _with_host(leanest, on_host, machine, spend)
     if not isinstance(plan, Plan):
         return None

@@ -9,6 +9,7 @@ from kimi_k3.kernels import PLAIN, Kernels
 from kimi_k3.kernels.plain import BAND_WEIGHTS
 from kimi_k3.mixers import mixers_in
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
+from kimi_k3.offload.machine.packing import MOST_MEMBERS
 from kimi_k3.offload.machine.settings import CHUNK_ROWS
 from kimi_k3.vision import BAND
 
@@ -18,6 +19,8 @@ CUDA_BYTES = 2_000_000_000  # in host memory: cuBLAS, the GPU compiler, and JAX'
 THREAD_BYTES = 3_500_000  # what each thread of the CPU's kernels keeps
 CHUNK_OVERHEAD_BYTES = 30_000  # the Python and XLA objects of a chunk
 LEAVING_GROUPS = 2  # whose activations are on their way to host memory, while one computes and another arrives
+TURN_SIZES = (1, 8, MOST_MEMBERS)  # of sequences that attend in one call; few, so that few programs compile
+TURN_BYTES = 256_000_000  # the most that their states may take
 
 
 def power_of_two(count: int) -> int:
@@ -82,19 +85,30 @@ def tower_bytes(config: Config, images: Sequence[PlacedImage]) -> int:
 
 
 def stream_bytes(config: Config, rows: int, itemsize: int = FLOAT) -> int:
-    """The part of a chunk that can wait in host memory: the stream, `mlp_in` and the shared experts' output."""
+    """The part of some rows that can wait in host memory: the stream, `mlp_in` and the shared experts' output."""
     return itemsize * rows * (config.bank_size + 3) * config.width
 
 
-def chunk_bytes(config: Config, rows: int, top_k: int, ranks: int = 1, itemsize: int = FLOAT) -> int:
-    """The stream, the experts' input and sum (in pools of up to twice the size) or their outputs, and the routes.
+def row_bytes(config: Config, top_k: int, ranks: int = 1, itemsize: int = FLOAT) -> int:
+    """Of a prompt's row in a pass: the stream, the experts' input and sum in pools of up to twice the size, the routes.
 
     With several ranks, a device holds the experts' input and sum for as many rows of each of the others.
     """
-    pooled = config.expert_width * (FLOAT * (top_k + 2) if rows == 1 else 2 * (itemsize + FLOAT))
-    exchanged = ranks * ((top_k + 4 if rows == 1 else 6) * config.expert_width + 12 * top_k) if ranks > 1 else 0
+    exchanged = ranks * (6 * config.expert_width + 12 * top_k) if ranks > 1 else 0
     routes = FLOAT * (2 * config.moe.experts + 12 * top_k + exchanged)
-    return stream_bytes(config, rows, itemsize) + rows * (pooled + routes)
+    return stream_bytes(config, 1, itemsize) + 2 * (itemsize + FLOAT) * config.expert_width + routes
+
+
+def token_bytes(config: Config, top_k: int, ranks: int = 1, itemsize: int = FLOAT) -> int:
+    """Likewise of a decoded token, whose experts' outputs are kept apart."""
+    devices = ranks + 1 if ranks > 1 else 1
+    return row_bytes(config, top_k, ranks, itemsize) + devices * FLOAT * top_k * config.expert_width
+
+
+def turn_bytes(config: Config, capacity: int, sequences: int) -> int:
+    """Where several sequences attend in one call: the spare states that fill it up, and two copies of them all."""
+    size = next((size for size in TURN_SIZES if size >= sequences), TURN_SIZES[-1])
+    return 0 if size == 1 else 3 * min(TURN_BYTES, size * layer_state_bytes(config, capacity))
 
 
 def decoded_bytes(config: Config) -> int:
@@ -117,17 +131,16 @@ def kept_bytes(config: Config, top_k: int) -> int:
     return FLOAT * (2 * config.layers * config.width + routed + 4 * config.vocabulary)
 
 
-def reverse_chunk_bytes(config: Config, rows: int) -> int:
-    """Beside `chunk_bytes`: the stream's gradient, attention's inputs and outputs, the experts' pools, a state."""
-    widths = (config.bank_size + 5) * config.width + 7 * head_channels(config) + 10 * config.expert_width
-    return FLOAT * rows * widths + 2 * layer_state_bytes(config, 0)
+def reverse_row_bytes(config: Config) -> int:
+    """Beside `row_bytes`: the stream's gradient, attention's inputs and outputs, and the experts' pools."""
+    return FLOAT * ((config.bank_size + 5) * config.width + 7 * head_channels(config) + 10 * config.expert_width)
 
 
-def reverse_workspace_bytes(config: Config, chunk_rows: int, group_rows: int, capacity: int, kernels: Kernels) -> int:
+def reverse_workspace_bytes(config: Config, rows: int, capacity: int, kernels: Kernels) -> int:
     """What XLA needs inside the largest stage of the reverse pass. A test holds this above its own figures too."""
-    attending = max(mixer.workspace(config, kernels, chunk_rows, capacity).reversing for mixer in mixers_in(config))
-    rowwise = group_rows * max(8 * inner_size(config), 7 * (config.bank_size + 2) * config.width)
-    return FLOAT * (max(attending + 16 * group_rows * head_channels(config), rowwise) + 8 * BAND_WEIGHTS)
+    attending = max(mixer.workspace(config, kernels, rows, capacity).reversing for mixer in mixers_in(config))
+    rowwise = rows * max(8 * inner_size(config), 7 * (config.bank_size + 2) * config.width)
+    return FLOAT * (max(attending + 16 * rows * head_channels(config), rowwise) + 8 * BAND_WEIGHTS)
 
 
 def inner_size(config: Config) -> int:

@@ -5,7 +5,8 @@ from typing import NamedTuple, Self
 
 from kimi_k3.offload.machine.backend import Backend
 from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
-from kimi_k3.offload.machine.settings import CHUNK_ROWS, Settings
+from kimi_k3.offload.machine.packing import Packing
+from kimi_k3.offload.machine.settings import CHUNK_ROWS, GROUP_ROWS, Settings
 from kimi_k3.offload.memory.claims import NOTHING, Bytes
 
 
@@ -24,6 +25,7 @@ class Machine:
     cache_limit_bytes: int | None = None
     gpu: GPUMemory | None = None
     chunk_rows: int = CHUNK_ROWS  # of a prompt
+    group_rows: int = GROUP_ROWS
     runs_ahead: bool = False  # whether the host may queue work without waiting, as it may for an NVIDIA GPU
     devices: int = 1  # of each process
     processes: int = 1
@@ -41,6 +43,7 @@ class Machine:
             cache_limit_bytes=settings.cache_limit_bytes,
             gpu=GPUMemory(gpu.budget_bytes, gpu.reserved_bytes) if gpu else None,
             chunk_rows=settings.chunk_rows,
+            group_rows=settings.group_rows,
             runs_ahead=settings.runs_ahead,
             devices=len(settings.devices),
             processes=settings.hosts.count,
@@ -57,6 +60,10 @@ class Machine:
     def streams_can_wait(self) -> bool:
         """Whether a prompt's streams can wait in host memory, when a GPU has no room for them."""
         return self.runs_ahead and self.devices == 1
+
+    def packing(self, backend: Backend | None = None) -> Packing:
+        """Of prompts' chunks, on its own back end or on an arm's."""
+        return (backend or self.backend).packing(self.chunk_rows, self.group_rows)
 
     def scaled(self, factor: int) -> Self:
         """With so many times the memory, on the host and on any GPU."""

@@ -25,20 +25,20 @@ class Needs:
     process_bytes: int  # the interpreter, JAX, compiled programs and the index
     state_bytes: int  # of the sequences
     workspace_bytes: int  # temporaries of the largest stage
-    chunk_bytes: int  # the activations that one chunk keeps during a pass
-    chunks: int
+    row_bytes: int  # the activations that one row keeps during a pass
+    rows: int
     block_bytes: tuple[int, ...]
     expert_bytes: int
     experts: int  # in a layer
     moe_layers: int
-    least_chunks: int = 1  # in a pass
+    least_rows: int = 1  # in a pass
     result_bytes: int = 0
     saved: bool = False  # whether activations are saved between layers, as a sweep's are
     backbone_slots: int = BACKBONE_SLOTS
     least_slot_bytes: int = 0  # for the blocks that pass through on their way to a GPU
     expert_buffers: int = EXPERT_BUFFERS
     on_gpu: bool = False
-    stream_bytes: int = 0  # the part of `chunk_bytes` that can wait in host memory
+    stream_bytes: int = 0  # the part of `row_bytes` that can wait in host memory
     transit_bytes: int = 0  # what the GPU then needs for streams that come and go
     required: frozenset[int] = frozenset()  # blocks that must be resident
     barred: frozenset[int] = frozenset()  # and those that must not
@@ -50,7 +50,7 @@ class Needs:
 
     @property
     def minimum_bytes(self) -> int:
-        return self.fixed_bytes + self.least_chunks * self.chunk_bytes + min(self.slot_costs.values())
+        return self.fixed_bytes + self.least_rows * self.row_bytes + min(self.slot_costs.values())
 
     @functools.cached_property
     def slot_costs(self) -> dict[int, int]:
@@ -68,7 +68,7 @@ class Needs:
 class Plan:
     budget_bytes: int
     needs: Needs
-    chunks_per_pass: int
+    rows_per_pass: int
     resident: frozenset[int]
     cache_slots: int  # experts kept for each layer
     gpu: "Plan | None" = None  # with one, this is the host's part
@@ -92,18 +92,18 @@ class Plan:
 
     @property
     def total_bytes(self) -> int:
-        paging = self.needs.backbone_slots * self.slot_bytes + self.chunks_per_pass * self.needs.chunk_bytes
+        paging = self.needs.backbone_slots * self.slot_bytes + self.rows_per_pass * self.needs.row_bytes
         paging += self.early_copies * self.needs.expert_bytes + (self.stream_room or 0)
         return self.needs.fixed_bytes + paging + self.resident_bytes + self.cache_bytes + self.embedding_bytes
 
     def __str__(self) -> str:
         if self.gpu and not self.gpu.needs.on_gpu:
             return str(self.gpu)  # one pool, whose process includes the read buffers
-        needs, passes = self.needs, math.ceil(self.needs.chunks / self.chunks_per_pass)
+        needs, passes = self.needs, math.ceil(self.needs.rows / self.rows_per_pass)
         buffers = (
             needs.backbone_slots * self.slot_bytes + (needs.expert_buffers + self.early_copies) * needs.expert_bytes
         )
-        activations = needs.workspace_bytes + self.chunks_per_pass * needs.chunk_bytes + (self.stream_room or 0)
+        activations = needs.workspace_bytes + self.rows_per_pass * needs.row_bytes + (self.stream_room or 0)
         notes = [f"{passes} passes"] * (passes > 1) + ["more in host memory"] * (self.stream_room is not None)
         rows = [
             ("reserved" if needs.on_gpu else "process", needs.process_bytes, ""),
@@ -124,36 +124,36 @@ def plan_memory(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None =
     """None if the budget is below the minimum."""
     if budget_bytes < needs.minimum_bytes:
         return None
-    chunks = _most_chunks(needs, budget_bytes)
-    resident = _choose_resident(needs, budget_bytes - needs.fixed_bytes - chunks * needs.chunk_bytes)
-    room = budget_bytes - Plan(budget_bytes, needs, chunks, resident, 0).total_bytes
+    rows = _most_rows(needs, budget_bytes)
+    resident = _choose_resident(needs, budget_bytes - needs.fixed_bytes - rows * needs.row_bytes)
+    room = budget_bytes - Plan(budget_bytes, needs, rows, resident, 0).total_bytes
     room = room if cache_limit_bytes is None else min(room, cache_limit_bytes)
     slots = min(needs.experts, room // (needs.moe_layers * needs.expert_bytes)) if needs.moe_layers else 0
-    return Plan(budget_bytes, needs, chunks, resident, slots)
+    return Plan(budget_bytes, needs, rows, resident, slots)
 
 
 def plan_one_use(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None = None) -> Plan | None:
-    """For passes so long that keeping weights between them would save nothing: only chunks get memory.
+    """For passes so long that keeping weights between them would save nothing: only rows get memory.
 
     What a GPU has left takes experts early.
     """
     if budget_bytes < needs.minimum_bytes:
         return None
-    plan = plan_least(needs, _most_chunks(needs, budget_bytes))
+    plan = plan_least(needs, _most_rows(needs, budget_bytes))
     early = (budget_bytes - plan.total_bytes) // needs.expert_bytes if needs.on_gpu and needs.moe_layers else 0
     return replace(plan, budget_bytes=budget_bytes, early_copies=min(needs.experts, early))
 
 
-def plan_least(needs: Needs, chunks: int) -> Plan:
-    """The plan that takes the least memory with so many chunks in a pass."""
+def plan_least(needs: Needs, rows: int) -> Plan:
+    """The plan that takes the least memory with so many rows in a pass."""
     paging_bytes = min(needs.slot_costs.values())
-    budget_bytes = needs.fixed_bytes + chunks * needs.chunk_bytes + paging_bytes
-    return Plan(budget_bytes, needs, chunks, _choose_resident(needs, paging_bytes), 0)
+    budget_bytes = needs.fixed_bytes + rows * needs.row_bytes + paging_bytes
+    return Plan(budget_bytes, needs, rows, _choose_resident(needs, paging_bytes), 0)
 
 
-def _most_chunks(needs: Needs, budget_bytes: int) -> int:
+def _most_rows(needs: Needs, budget_bytes: int) -> int:
     spare_bytes = budget_bytes - needs.minimum_bytes
-    return min(needs.chunks, needs.least_chunks + spare_bytes // needs.chunk_bytes)
+    return min(needs.rows, needs.least_rows + spare_bytes // needs.row_bytes)
 
 
 def _choose_resident(needs: Needs, room: int) -> frozenset[int]:

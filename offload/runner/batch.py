@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.runner.spec import RunSpec
-from kimi_k3.sites import At, Lengths
+from kimi_k3.sites import Lengths
 
 
 @dataclass(eq=False)
@@ -21,6 +21,7 @@ class Sequence:
     spec: RunSpec
     device: Any = None  # where it attends, if that is not the first device
     lengths: Lengths | None = None  # which edits that count from the prompt's end need
+    continues: "Sequence | None" = None  # another, whose last state is its first
 
     @property
     def dropped(self) -> bool:
@@ -32,21 +33,23 @@ class Sequence:
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """Consecutive tokens of one sequence.
+    """Consecutive tokens of one sequence: up to a fixed number of a prompt's, or one that is decoded.
 
-    XLA rounds a row differently in arrays of different shapes. So a chunk has a fixed number of rows in a prompt and
-    one row in decoding, whatever else is in the batch. The CPU's kernels leave most of the padding out.
+    The two kinds have kernels of their own, which round differently. A user's function is traced for `rows` tokens.
     """
 
     sequence: Sequence
     position: int  # of its first token
     ids: NDArray[np.int32]
-    rows: int  # those past its tokens are padding
+    rows: int  # the most tokens that it could have
     logit_rows: int = 0  # how many of its last tokens need logits
     capture: frozenset[str] = frozenset()  # the sites whose values the pass returns for it: NAME, or NAME@LAYER
     queries: NDArray[np.intp] | None = None  # its rows that `mla_pattern` is to have, if not all
     images: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)  # their vectors, by first position
     routes_from: "Chunk | None" = None  # an earlier chunk of the same tokens, whose choice of experts it takes
+    is_last: bool = False  # whether nothing has a use for the state after it
+    is_marked: bool = False  # whether the store wants that state, and not only the next chunk
+    begins_group: bool = False  # even if the group before has room for it
 
     @property
     def stop(self) -> int:
@@ -56,20 +59,11 @@ class Chunk:
     def is_decoding(self) -> bool:
         return self.rows == 1
 
-    @functools.cached_property
-    def tokens_and_positions(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-        """For each of its rows. Padding repeats the last token's."""
-        order = np.minimum(np.arange(self.rows, dtype=np.int32), len(self.ids) - 1)
-        return self.ids[order], self.position + order
-
-    def at(self, layer: Any) -> At:
-        return At(layer, *self.tokens_and_positions[::-1])
-
     def wants(self, site: str, layer: int) -> bool:
         return site in self.capture or f"{site}@{layer}" in self.capture
 
     def captured_in(self, layer: int) -> frozenset[str]:
-        return _sites_in(self.capture, layer)
+        return sites_in(self.capture, layer)
 
     def unpadded(self, values: Any) -> NDArray[Any]:
         """A copy of its tokens' rows, on the host."""
@@ -81,7 +75,7 @@ class Chunk:
 
 
 @functools.lru_cache(1024)
-def _sites_in(capture: frozenset[str], layer: int) -> frozenset[str]:
+def sites_in(capture: frozenset[str], layer: int) -> frozenset[str]:
     names = (name.partition("@") for name in capture)
     return frozenset(site for site, _, where in names if where in ("", str(layer)))
 
@@ -92,12 +86,19 @@ def edges(start: int, stop: int, step: int) -> list[int]:
 
 
 def cut(
-    sequence: Sequence, ids: NDArray[np.int32], position: int, rows: int, logits_from: int = 0, **rest: Any
+    sequence: Sequence,
+    ids: NDArray[np.int32],
+    position: int,
+    rows: int,
+    logits_from: int = 0,
+    ends: bool = False,
+    **rest: Any,
 ) -> Iterator[Chunk]:
     """Chunks of `rows` rows for tokens that begin at `position`. With one row each, the tokens are decoded.
 
-    Positions from `logits_from` on get logits.
+    Positions from `logits_from` on get logits. If the sequence `ends` with these tokens, its last state is dropped.
     """
-    for start, stop in itertools.pairwise(edges(position, position + len(ids), rows)):
-        own, logit_rows = ids[start - position : stop - position], max(0, stop - max(start, logits_from))
-        yield Chunk(sequence, start, own, rows, logit_rows, **rest)
+    end = position + len(ids)
+    for start, stop in itertools.pairwise(edges(position, end, rows)):
+        tokens, logit_rows = ids[start - position : stop - position], max(0, stop - max(start, logits_from))
+        yield Chunk(sequence, start, tokens, rows, logit_rows, is_last=ends and stop == end, **rest)

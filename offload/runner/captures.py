@@ -1,4 +1,4 @@
-"""The values of a layer that a pass can return, by the names of their sites. Rows past a chunk's tokens are padding.
+"""The values of a layer that a pass can return, by the names of their sites.
 
 Beside the model's sites there are some for our own studies:
 
@@ -8,33 +8,89 @@ Beside the model's sites there are some for our own studies:
 - `lookahead_ids`: this layer's choice for the previous layer's `mlp_in`.
 """
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kimi_k3.layer import Carry
+from kimi_k3.hooks import Visit
+from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.calls import GroupCall
-from kimi_k3.offload.runner.groups import Member
+from kimi_k3.offload.runner.groups import Group, Member
+from kimi_k3.sites import READ_ONLY
 
-Captures = dict[str, Any]
+Captures = dict[str, Any]  # a chunk's `Rows` at each site
+Fetch = Callable[[list[Any]], list[Any]]
 
-
-def capture(call: GroupCall, member: Member, carry: Carry) -> Captures:
-    """What a chunk asked for, without the sites that this layer lacks."""
-    if not member.chunk.capture:
-        return {}
-    held = {"block_sum": carry.stream.total, "block_bank": carry.stream.bank, "mlp_in": carry.mlp_in}
-    return members_part(call, member, held | call.visit().values, call.visit(member).values)
+BY_CHOICE = ("expert_ids", "expert_weights", "expert_out", "expert_norms")  # another member may have a larger k
 
 
-def members_part(call: GroupCall, member: Member, of_group: Captures, of_member: Captures) -> Captures:
-    """What it asked for, of the values for its whole group and of those for it alone."""
-    part = {}
-    for site in member.chunk.captured_in(call.layer):
-        if site in of_member:
-            part[site] = of_member[site]
-        elif site in of_group:
-            part[site] = call.group.rows_of(member, of_group[site], axis=int(site == "block_bank"))
-            if site in ("expert_out", "expert_norms"):  # another member may have a larger k
-                part[site] = np.asarray(part[site])[:, : member.k_in(call.layer)]
-    return part
+class Value:
+    """An array of a whole group. It comes to the host once, when some member's rows are first read."""
+
+    def __init__(self, array: Any, group: Group, fetch: Fetch) -> None:
+        self.array = array
+        self.group = group
+        self.fetch = fetch
+        self.reduced: dict[Any, NDArray[Any]] = {}  # by the reduction
+
+    @functools.cached_property
+    def on_host(self) -> NDArray[Any]:
+        return self.array if isinstance(self.array, np.ndarray) else self.fetch([self.array])[0]
+
+
+class Rows:
+    """A chunk's part of a `Value`. NumPy takes it for an array."""
+
+    def __init__(self, value: Value, member: Member, index: tuple[slice, ...]) -> None:
+        self.value = value
+        self.member = member
+        self._index = index
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        whole = self.value.array.shape
+        return (
+            *(len(range(size)[part]) for size, part in zip(whole, self._index, strict=False)),
+            *whole[len(self._index) :],
+        )
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.value.array.dtype.itemsize
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.value.on_host[self._index], dtype, copy=copy)
+
+
+def by_chunk(call: GroupCall, found: Callable[[Visit], dict[str, Any]], fetch: Fetch) -> dict[Chunk, Captures]:
+    """What each chunk asked for, of the arrays that are `found` in the call's visits."""
+
+    @functools.cache
+    def values_in(visit: Visit) -> dict[str, Value]:
+        return {site: Value(array, call.group, fetch) for site, array in found(visit).items()}
+
+    captured: dict[Chunk, Captures] = {}
+    for member in call.group.live():
+        captured[member.chunk] = rows = {}
+        wanted = member.chunk.captured_in(call.layer)
+        for visit in call.visits_of(member) if wanted else ():
+            for site, value in values_in(visit).items():
+                if site in wanted:
+                    rows[site] = Rows(value, member, _index(site, member, call.layer))
+    return captured
+
+
+def _index(site: str, member: Member, layer: int) -> tuple[slice, ...]:
+    if site in BY_CHOICE:
+        return member.tokens, slice(member.k_in(layer))
+    if site == "block_bank":
+        return slice(None), member.tokens
+    return () if site == READ_ONLY else (member.tokens,)  # which has a row for each of the chunk's queries

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from kimi_k3.offload.machine.compiled import Program, compiled
 from kimi_k3.sites import NO_SITES, Sites
-from kimi_k3.stages import TRAITS, Inline, Stage, traceable
+from kimi_k3.stages import TRAITS, Inline, Stage, has_site, traceable
 
 
 class Joined(Inline):
@@ -39,13 +39,14 @@ class Joined(Inline):
 
 
 @functools.cache
-def program_of(stage: Stage, keep_unused: bool = False) -> Program:
+def program_of(stage: Stage) -> Program:
     """Of a stage alone, or of a part with its stages `Joined`.
 
-    With `keep_unused`, a result can take the memory of an argument that the stage does not read.
+    Unused arguments are kept where there are states, so that a result can take the memory of one that is not read.
     """
     traits = TRAITS[stage]
     function = traceable(stage, Joined if traits.is_part else Inline)
+    keep_unused = has_site(stage, "attn_heads")
     return Program(function, static_argnums=traits.static, donate_argnums=traits.overwritten, keep_unused=keep_unused)
 
 

@@ -11,13 +11,15 @@ from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.finite_check import FiniteCheck
 from kimi_k3.offload.runner.groups import Group
 from kimi_k3.offload.runner.states import StateStore
+from kimi_k3.offload.runner.turns import Spares
 
-MakeCall = Callable[[int, Group], GroupCall]  # for a layer
+MakeCall = Callable[[int, Group, FiniteCheck], GroupCall]  # for a layer
 
 
 class Context(NamedTuple):
     weights: LayerSource
     states: StateStore
+    spares: Spares
     activations: Activations
     check: FiniteCheck
     make_call: MakeCall

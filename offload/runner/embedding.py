@@ -22,9 +22,11 @@ from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner.activations import Activations
 from kimi_k3.offload.runner.batch import Chunk
-from kimi_k3.offload.runner.captures import Captures
+from kimi_k3.offload.runner.captures import Captures, Rows
 from kimi_k3.offload.runner.compiling import alone
 from kimi_k3.offload.runner.groups import Group
+
+MANY_ROWS = 512  # beyond which a GPU looks up the tokens' rows itself
 
 embed_patches = Program(vision.embed)
 vision_block = Program(vision.block, static_argnames="config", donate_argnames="x")
@@ -36,7 +38,11 @@ def embed(weights: LayerSource, groups: list[Group], activations: Activations) -
     config, chunks = weights.config, [member.chunk for group in groups for member in group.members]
     tokens = np.unique(np.concatenate([np.zeros(0, np.int32), *(chunk.ids for chunk in chunks)]))
     rows = weights.embedding.read(tokens)
-    is_many = weights.settings.runs_ahead and len(weights.settings.devices) == 1 and len(groups) > 1
+    is_many = (
+        weights.settings.runs_ahead
+        and len(weights.settings.devices) == 1
+        and sum(group.rows for group in groups) > MANY_ROWS
+    )
     table = jax.device_put(np.pad(rows, ((0, pool_rows(len(rows)) - len(rows)), (0, 0)))) if is_many else None
 
     def vectors_of(chunk: Chunk) -> NDArray[Any]:
@@ -52,9 +58,7 @@ def embed(weights: LayerSource, groups: list[Group], activations: Activations) -
             embeddings: Any = group.stack(vectors_of(member.chunk) for member in group.members)
             embeddings = jax.device_put(embeddings, group.device) if group.device else embeddings
         else:  # the host would take longer to lay out and widen a chunk's rows than the GPU takes for a layer
-            places = np.full(group.rows, len(table), np.int32)
-            for member in group.members:
-                places[member.tokens] = np.searchsorted(tokens, member.chunk.ids)
+            places = group.by_row((np.searchsorted(tokens, m.chunk.ids) for m in group.members), padding=len(table))
             embeddings = look_up(table, places, group.spec.dtype)
         activations.put(group, Carry(alone(begin, config, embeddings, group.kernels)))
 
@@ -70,16 +74,27 @@ def restore(groups: list[Group], activations: Activations, layer: int, saved: Ca
     for group in activations.visit(groups):
         by_member = [saved(member.chunk) for member in group.members]
         with jax.default_device(group.device) if group.device else contextlib.nullcontext():
-            # Each is copied, so that it can be donated and is placed as a fresh one is.
-            arrays = {site: jnp.array(_stacked(group, [values[site] for values in by_member])) for site in by_member[0]}
+            arrays = {site: _stacked(group, [values[site] for values in by_member]) for site in by_member[0]}
             stream = Stream(arrays["block_sum"], arrays["block_bank"], jnp.int32(layer), group.kernels)
         activations.put(group, Carry(stream, arrays.get("mlp_in")))
 
 
-def _stacked(group: Group, arrays: list[Any]) -> Any:
-    """A lone array on the device stays there."""
-    is_whole = isinstance(arrays[0], jax.Array) and not arrays[1:] and arrays[0].shape[-2] == group.rows
-    return arrays[0] if is_whole and arrays[0].dtype == group.spec.dtype else group.stack(arrays)
+def _stacked(group: Group, parts: list[Any]) -> Array:
+    """A new array, so that it can be donated. Rows that are on the device stay there."""
+    if not all(isinstance(part, Rows) and isinstance(part.value.array, jax.Array) for part in parts):
+        return jnp.array(group.stack(parts))
+    stacked = None
+    for value in dict.fromkeys(part.value for part in parts):
+        sources = (np.r_[part.member.tokens] if part.value is value else -1 for part in parts)
+        stacked = copy_rows(stacked, value.array, group.by_row(sources, padding=-1))
+    assert stacked is not None
+    return stacked
+
+
+@compiled(donate_argnames="target")
+def copy_rows(target: Array | None, source: Array, places: Int[Array, "rows"]) -> Array:
+    """Where a place is negative, the target keeps its row."""
+    return jnp.where(places[:, None] < 0, 0 if target is None else target, source[..., places, :])
 
 
 def encode_images(

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.runner.compiling import alone
-from kimi_k3.offload.runner.groups import Group
+from kimi_k3.offload.runner.groups import Group, Members
 from kimi_k3.stages import stage
 
 
@@ -33,9 +33,14 @@ class FiniteCheck:
     def __init__(self, layers: int, deferred: bool, fetch: Callable[[list[Any]], list[Any]]) -> None:
         """A check waits for the device. If `deferred`, the findings stay there until `settle` is called."""
         self._layers = layers
-        self._deferred = deferred
+        self.deferred = deferred
         self._fetch = fetch
         self._found: dict[Group, Array] = {}
+        self._required: list[tuple[Members, Array, str]] = []
+
+    def require(self, members: Members, is_sound: Bool[Array, "rows"], complaint: str) -> None:
+        """Of what a user's function gave for these members."""
+        self._required.append((members, is_sound, complaint))
 
     def check(self, layer: int, group: Group, values: Array) -> None:
         """The head is the layer after the last."""
@@ -51,11 +56,12 @@ class FiniteCheck:
 
     def end_block(self) -> None:
         """Unless it is deferred, this waits for the device, so a lease may end."""
-        if not self._deferred:
+        if not self.deferred:
             self.settle()
 
     def settle(self) -> None:
-        """Wait for the checks so far, and fail the sequences that did not pass."""
+        """Wait for the checks so far, and fail the sequences that did not pass. A user's function is blamed first."""
+        self._settle_required()
         noted, self._found = self._found, {}
         for group, first in zip(noted, self._fetch(list(noted.values())), strict=True):
             for member in group.live() if first.max() >= 0 else ():
@@ -65,3 +71,11 @@ class FiniteCheck:
                     place = f"layer {layer}" if layer < self._layers else "the final norm or lm_head"
                     message = f"A non-finite value (NaN or infinity) appeared in {place}."
                     member.chunk.sequence.fail(K3Error(f"{message} Its weights are probably damaged."))
+
+    def _settle_required(self) -> None:
+        required, self._required = self._required, []
+        fetched = self._fetch([flags for _, flags, _ in required]) if required else []
+        for (members, _, complaint), is_sound in zip(required, fetched, strict=True):
+            for member in () if is_sound.all() else members:
+                if not (is_sound[member.tokens].all() or member.chunk.sequence.dropped):
+                    member.chunk.sequence.fail(K3Error(complaint))

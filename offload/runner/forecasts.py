@@ -1,12 +1,11 @@
 """Telling the weights' source which experts a layer is likely to want, before its routes are known."""
 
-import jax
-from jaxtyping import Array
+import numpy as np
 
 from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.compiling import alone
 from kimi_k3.offload.runner.context import Context
-from kimi_k3.offload.runner.routing import guess
+from kimi_k3.offload.runner.routing import OnePolicy, by_policy, choose
 from kimi_k3.router import TopK, router_logits
 
 PREFETCHED_SHARE = 3 / 8  # of a token's experts; the next router's later choices are more often wrong than right
@@ -32,9 +31,11 @@ def prefetch(layer: int, calls: list[GroupCall], context: Context) -> None:
     weights = context.weights
     if not all(call.group.is_decoding for call in calls) or not (router := weights.router_for_prefetch(layer)):
         return
-    likely: list[Array] = []
+    likely: dict[int, None] = {}
     for call in calls:
         logits = alone(router_logits, router, context.activations[call.group].mlp_in)
-        likely += (guess(weights.config, layer, router, logits, member) for member in call.live)
-    best = (ids[0, : max(1, round(PREFETCHED_SHARE * ids.size))].tolist() for ids in jax.device_get(likely))
-    weights.prefetch(layer, list(dict.fromkeys(expert for experts in best for expert in experts)))
+        for members in by_policy(call.live, layer):
+            ids = np.asarray(alone(choose, weights.config, OnePolicy.of(call, members, layer), router.bias, logits).ids)
+            best = ids[[member.start for member in members], : max(1, round(PREFETCHED_SHARE * ids.shape[1]))]
+            likely |= dict.fromkeys(best.clip(0, weights.config.moe.experts - 1).ravel().tolist())
+    weights.prefetch(layer, list(likely))

@@ -1,14 +1,17 @@
-"""Chunks that go through the layers together. Their rows are stacked, so they meet each weight in one product."""
+"""Chunks that go through the layers together. Their rows are packed, so they meet each weight in one product."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, islice
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Array, Int
 from numpy.typing import NDArray
 
-from kimi_k3.attention import Segments
+from kimi_k3.fixed_shape import FixedShape
 from kimi_k3.kernels import Kernels
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.machine.backend import Backend
@@ -16,6 +19,7 @@ from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
 from kimi_k3.offload.paging.forms import LeasedBlock
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.spec import RunSpec
+from kimi_k3.sites import At, Lengths
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,9 +28,8 @@ class Member:
 
     chunk: Chunk
     start: int
-    rows: int
 
-    @property
+    @cached_property
     def tokens(self) -> slice:
         return slice(self.start, self.start + len(self.chunk.ids))
 
@@ -37,11 +40,14 @@ class Member:
         return k
 
 
+Members = tuple[Member, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Group:
     """Which rows belong to which chunk. The chunks are consecutive and of one kind; their policies may differ."""
 
-    members: tuple[Member, ...]
+    members: Members
     rows: int
     spec: RunSpec  # the first member's
     is_decoding: bool
@@ -59,81 +65,105 @@ class Group:
     def cpu(self) -> CPUShare:
         return self.spec.cpu_in_decoding if self.is_decoding else NO_SHARE
 
-    def live(self) -> list[Member]:
+    @property
+    def chunk_rows(self) -> int:
+        """That a user's function is given."""
+        return self.members[0].chunk.rows
+
+    def shape(self, calls_back: bool = False) -> FixedShape:
+        """In which a function that treats each token by itself meets its rows. A callback cannot be mapped."""
+        return FixedShape(self.chunk_rows, self.backend.decoding_copies if self.is_decoding and not calls_back else 1)
+
+    def live(self) -> Members:
         """The members whose sequences have not been dropped. The others' rows stay, and nothing is made of them."""
-        return [member for member in self.members if not member.chunk.sequence.dropped]
+        return tuple(member for member in self.members if not member.chunk.sequence.dropped)
 
     def wanting_logits(self) -> list[Member]:
         return [member for member in self.live() if member.chunk.logit_rows]
 
-    def captures(self, site: str) -> bool:
-        """In every layer."""
-        return any(site in member.chunk.capture for member in self.members)
+    @cached_property
+    def captures(self) -> set[frozenset[str]]:
+        """The members' distinct sets of sites."""
+        return {member.chunk.capture for member in self.members if member.chunk.capture}
 
     def weights(self, block: LeasedBlock) -> Any:
         return block.weights(self.kernels, self.spec.rounded, self.device, self.spec.simulated)
 
-    def flags_of(self, members: Iterable[Member]) -> Int[Array, "rows"]:
+    def flags_of(self, members: Members) -> Int[Array, "rows"]:
         """1 for each row that holds a token of these members."""
-        flags = [0] * self.rows
-        for member in members:
-            flags[member.tokens] = [1] * len(member.chunk.ids)
-        return integers(tuple(flags))
+        if members not in self._flags:
+            self._flags[members] = self.on_device(self.by_row(member in members for member in self.members))
+        return self._flags[members]
 
-    def stack(self, arrays: Iterable[NDArray[Any]]) -> NDArray[Any]:
+    def on_device(self, column: NDArray[np.int32]) -> Int[Array, "rows"]:
+        """A decoding group's are the same step after step, so they are kept."""
+        return integers(tuple(column.tolist())) if self.is_decoding else jax.device_put(column)
+
+    def at(self, layer: int) -> At:
+        return At(integers(layer), *self._positions_and_tokens)
+
+    @cached_property
+    def lengths(self) -> Lengths:
+        """Of each row's sequence."""
+        each = [member.chunk.sequence.lengths or Lengths(0, 0) for member in self.members]
+        return Lengths(*jax.device_put([self.by_row(column) for column in zip(*each, strict=True)]))
+
+    def by_row(self, values: Iterable[Any], padding: int = 0) -> NDArray[np.int32]:
+        """From an integer for each member, or one for each of its tokens."""
+        column = np.full(self.rows, padding, np.int32)
+        for member, value in zip(self.members, values, strict=True):
+            column[member.tokens] = value
+        return column
+
+    def stack(self, arrays: Iterable[Any]) -> NDArray[Any]:
         """One array from each member's, on the host. Tokens are the axis before the last."""
         stacked = None
-        for member, array in zip(self.members, arrays, strict=True):
+        for member, array in zip(self.members, map(np.asarray, arrays), strict=True):
             if stacked is None:
                 stacked = np.zeros((*array.shape[:-2], self.rows, array.shape[-1]), self.spec.dtype)
             stacked[..., member.tokens, :] = array[..., : len(member.chunk.ids), :]
         assert stacked is not None
         return stacked
 
-    def rows_of(self, member: Member, stacked: Any, axis: int = 0) -> Any:
-        """A member's rows, with its padding. Nothing is copied."""
-        if len(self.members) == 1:
-            return stacked
-        return np.asarray(stacked)[(slice(None),) * axis + (slice(member.start, member.start + member.rows),)]
+    @cached_property
+    def _flags(self) -> dict[Members, Array]:
+        return {}
+
+    @cached_property
+    def _positions_and_tokens(self) -> list[Int[Array, "rows"]]:
+        chunks = [member.chunk for member in self.members]
+        positions = self.by_row(np.arange(chunk.position, chunk.stop) for chunk in chunks)
+        return jax.device_put([positions, self.by_row(chunk.ids for chunk in chunks)])
 
 
-def segments_of(members: Sequence[Member]) -> Segments:
-    """Of members that have equally many rows."""
-    return Segments(integers(tuple((member.start, len(member.chunk.ids)) for member in members)), members[0].rows)
+def grouped(chunks: Iterable[Chunk], most_rows: int) -> Iterator[Group]:
+    """In their order."""
+    for run in _of_one_kind(chunks):
+        first, left = run[0], iter(run)
+        spec = first.sequence.spec
+        packing = spec.backend.packing(first.rows, most_rows)
+        for count, rows in packing.fill(len(chunk.ids) for chunk in run):
+            taken = list(islice(left, count))
+            starts = accumulate((packing.rows_of(len(chunk.ids)) for chunk in taken), initial=0)
+            members = tuple(map(Member, taken, starts))
+            yield Group(members, rows, taken[0].sequence.spec, first.is_decoding, first.sequence.device)
 
 
-def grouped(chunks: Iterable[Chunk]) -> Iterator[Group]:
-    """The order stays, since a chunk may go on from the state of the one before."""
-    members: list[Member] = []
+def kind_of(spec: RunSpec) -> Hashable:
+    """Sequences of one kind can share a group. An edit's shape may follow k."""
+    edits = spec.edits and (spec.edits.digest, spec.top_k)
+    return spec.numerics, spec.backend, spec.rounded, spec.simulated, spec.cpu, edits or None
+
+
+def _of_one_kind(chunks: Iterable[Chunk]) -> Iterator[Sequence[Chunk]]:
+    run: list[Chunk] = []
+    last_kind = None
     for chunk in chunks:
-        rows = min(chunk.rows, _stacked_rows(chunk, len(chunk.ids)))
-        start = members[-1].start + members[-1].rows if members else 0
-        if members and (_kind(chunk) != _kind(members[0].chunk) or start + rows > _sizes(chunk)[-1]):
-            yield _group_of(members)
-            members = []
-            start = 0
-        members.append(Member(chunk, start, rows))
-    if members:
-        yield _group_of(members)
-
-
-def _group_of(members: list[Member]) -> Group:
-    first = members[0].chunk
-    rows = _stacked_rows(first, members[-1].start + members[-1].rows)
-    return Group(tuple(members), rows, first.sequence.spec, first.is_decoding, first.sequence.device)
-
-
-def _kind(chunk: Chunk) -> tuple[Any, ...]:
-    spec = chunk.sequence.spec
-    return _sizes(chunk), spec.numerics, spec.backend, spec.rounded, spec.simulated, spec.cpu, chunk.sequence.device
-
-
-def _sizes(chunk: Chunk) -> tuple[int, ...]:
-    """The rows that its group may have. An edit need not keep a row's bits among other rows, so its chunk is alone."""
-    spec = chunk.sequence.spec
-    stacks = () if spec.edits else spec.backend.stacks_for(chunk.is_decoding)
-    return stacks or (chunk.rows,)
-
-
-def _stacked_rows(chunk: Chunk, rows: int) -> int:
-    return next(size for size in _sizes(chunk) if size >= rows)
+        kind = kind_of(chunk.sequence.spec), chunk.rows, chunk.sequence.device
+        if run and (kind != last_kind or chunk.begins_group):
+            yield run
+            run = []
+        run.append(chunk)
+        last_kind = kind
+    if run:
+        yield run

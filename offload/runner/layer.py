@@ -13,6 +13,7 @@ from kimi_k3.offload.runner.context import Context
 from kimi_k3.offload.runner.forecasts import count_choices
 from kimi_k3.offload.runner.groups import Group
 from kimi_k3.offload.runner.mixture import run_mixture
+from kimi_k3.offload.runner.turns import Turns
 
 
 def run_layer(layer: int, calls: list[GroupCall], context: Context) -> None:
@@ -47,10 +48,11 @@ def _attend(layer: int, block: LeasedBlock, calls: list[GroupCall], context: Con
             stream = call(embedded, stream)
         if banked is not None:
             stream = call(bank_sum, config, stream)
-        carry = run_attention(call, config, group.weights(block), stream, context.states)
+        turns = Turns(config, call, context.states, context.spares)
+        carry = run_attention(call, config, group.weights(block), stream, turns)
         if waits:
             jax.block_until_ready(carry.mlp_in)
-        if group.captures("lookahead_ids"):
+        if call.touches("lookahead_ids"):
             carry = carry._replace(previous_mlp_in=activations[group].mlp_in)
         activations.put(group, carry, banked)
 

@@ -1,20 +1,23 @@
 """The one loop. Prompts, decoding, drafts, sweeps and task scores are all this pass, with different chunks."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Any
 
+import numpy as np
 from jaxtyping import Array, Float, Int
+from numpy.typing import NDArray
 
 from kimi_k3 import model
 from kimi_k3.attnres import Stream, TapWeights
 from kimi_k3.config import Config
 from kimi_k3.layer import Carry
-from kimi_k3.offload.backends.pools import get_rows
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.runner import embedding
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.calls import GroupCall
-from kimi_k3.offload.runner.captures import Captures, capture
-from kimi_k3.offload.runner.compiling import alone
+from kimi_k3.offload.runner.captures import Captures, by_chunk
+from kimi_k3.offload.runner.compiling import alone, copied
 from kimi_k3.offload.runner.context import Context
 from kimi_k3.offload.runner.groups import Group, grouped
 from kimi_k3.offload.runner.layer import run_layer
@@ -36,34 +39,37 @@ class Pass:
         return self._context.activations[group]
 
     def layers(self) -> Iterator[tuple[int, dict[Chunk, Captures]]]:
-        """After each layer, its number and each chunk's captures. The next layer reuses their arrays."""
+        """For each layer, its number and each chunk's captures. They last until the next are asked for.
+
+        Where the device is not waited for, they come once the next layer is queued, so that it has work meanwhile.
+        """
+        waiting: deque[tuple[int, dict[Chunk, Captures]]] = deque()
         for layer in self._layers:
             self._report(layer)
-            captured = self._run_layer(layer)
-            if captured is None:
-                return
-            yield layer, captured
-            while captured:
-                captured.popitem()[1].clear()
+            if (captured := self._run_layer(layer)) is None:
+                break
+            waiting.append((layer, captured))
+            yield from _hand_over(waiting, but=int(self._context.check.deferred))
+        yield from _hand_over(waiting, but=0)
 
     def join(self, chunks: list[Chunk], layer: int, entering: Callable[[Chunk], Captures]) -> None:
         """Between two layers, add chunks that go on from another's activations."""
-        groups = list(grouped(chunks))
+        groups = list(grouped(chunks, self._weights.settings.group_rows))
         embedding.restore(groups, self._context.activations, layer, entering)
         self.groups += groups
 
-    def logits(self) -> Iterator[tuple[Chunk, int, Float[Array, "rows tokens"]]]:
+    def logits(self) -> Iterator[tuple[Chunk, int, NDArray[np.float32]]]:
         """For each slice of the vocabulary and each chunk: the slice's first token, and the chunk's `logit_rows`.
 
-        Padding rows follow those. Any layers that are left are run first.
+        They are on the host. Any layers that are left are run first.
         """
         for group, first_token, logits in self.logits_by_group():
+            [on_host] = self._weights.settings.fetch([logits])
             for member in group.wanting_logits():
-                rows = get_rows(logits, integers(member.start), member.rows) if group.members[1:] else logits
-                yield member.chunk, first_token, rows
+                yield member.chunk, first_token, on_host[member.start :][: member.chunk.logit_rows]
 
     def logits_by_group(self) -> Iterator[tuple[Group, int, Float[Array, "rows tokens"]]]:
-        """Likewise, with each member's `logit_rows` from its `start` on."""
+        """Likewise on the device, with each member's `logit_rows` from its `start` on."""
         for _ in self.layers():
             pass
         check, weights = self._context.check, self._weights
@@ -85,7 +91,7 @@ class Pass:
 
     def _run_layer(self, layer: int) -> dict[Chunk, Captures] | None:
         """None if every sequence has been dropped."""
-        every_call = (self._context.make_call(layer, group) for group in self.groups)
+        every_call = (self._context.make_call(layer, group, self._context.check) for group in self.groups)
         calls = [call for call in every_call if call.live]
         if not (calls or self._context.data_parallel):
             return None
@@ -94,8 +100,16 @@ class Pass:
         for call in calls:
             carry = self.carry_of(call.group)
             self._look_ahead(call, carry.stream)
-            captured |= {member.chunk: capture(call, member, carry) for member in call.group.live()}
+            if call.group.captures:
+                call.visit().values |= self._at_hand(call, carry)
+            captured |= by_chunk(call, lambda visit: visit.values, self._weights.settings.fetch)
         return captured
+
+    def _at_hand(self, call: GroupCall, carry: Carry) -> dict[str, Any]:
+        """The next layer overwrites the stream, so captures that are to outlast it are copies."""
+        parts = {"block_sum": carry.stream.total, "block_bank": carry.stream.bank}
+        of_stream = {site: array for site, array in parts.items() if call.touches(site)}
+        return (copied(of_stream) if self._context.check.deferred else of_stream) | {"mlp_in": carry.mlp_in}
 
     def _look_ahead(self, call: GroupCall, stream: Stream) -> None:
         """Capture the two sites that need the final mix and norm, which come before their turn for this."""
@@ -111,10 +125,18 @@ class Pass:
         with self._weights.final_norm() as block:
             streams = activations.visit(activations[group].stream for group in groups)
             for group, stream in zip(groups, streams, strict=True):
-                call = GroupCall(config.layers - 1, group)
+                call = GroupCall(config.layers - 1, group, self._context.check)
                 inputs.append(call(final, config, group.weights(block), stream, _logit_rows(group)))
                 activations.put(group, Carry(activations[group].stream))  # `mlp_in` makes room for the result
         return inputs
+
+
+def _hand_over(waiting: deque[Any], but: int) -> Iterator[tuple[int, dict[Chunk, Captures]]]:
+    while len(waiting) > but:
+        layer, captured = waiting.popleft()
+        yield layer, captured
+        while captured:  # or a caller's reference would keep the next layer from reusing the memory
+            captured.popitem()[1].clear()
 
 
 @stage(sites=["final"])
@@ -127,8 +149,8 @@ def final(
 
 def _logit_rows(group: Group) -> Int[Array, "rows"]:
     """The rows that need logits, each chunk's moved to its top. The others lie past the end."""
-    rows = [group.rows] * group.rows
+    rows = np.full(group.rows, group.rows, np.int32)
     for member in group.wanting_logits():
         count, stop = member.chunk.logit_rows, member.tokens.stop
         rows[member.start : member.start + count] = range(stop - count, stop)
-    return integers(tuple(rows))
+    return group.on_device(rows)

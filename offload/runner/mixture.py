@@ -20,27 +20,34 @@ from kimi_k3.offload.runner.context import Context
 from kimi_k3.offload.runner.experts.routed import Applied, RoutedExperts
 from kimi_k3.offload.runner.finite_check import SoFar, first_non_finite
 from kimi_k3.offload.runner.forecasts import prefetch
-from kimi_k3.offload.runner.routing import EachMember, WholeGroup, whole_group
+from kimi_k3.offload.runner.routing import EachPolicy, OnePolicy, by_policy, choose, note_routes
 from kimi_k3.ops import MLPWeights
-from kimi_k3.router import Routes
+from kimi_k3.router import Routes, TopK
 from kimi_k3.sites import NO_SITES, Sites
 from kimi_k3.stages import Call, Stage, part, stage
 
 
 def run_mixture(layer: int, block: LeasedBlock, calls: list[GroupCall], context: Context) -> None:
-    config = context.weights.config
     stack = context.weights.stack_of(layer)
     lent = dict.fromkeys(member.chunk.routes_from for call in calls for member in call.live if member.chunk.routes_from)
     paged, routers = [], []
     for call in calls:
-        router = None if lent else whole_group(config, call)
+        router = None if lent else _joined_router(call)
         if router and stack and _can_use_stack(call):
             _run_on_stack(call, block, router, stack, context)
         else:
             paged.append(call)
-            routers.append(router or EachMember(context.activations[call.group].previous_mlp_in, lent))
+            routers.append(router or EachPolicy(context.activations[call.group].previous_mlp_in, lent))
     if paged or context.data_parallel:  # other devices may have rows for this one's experts
         EveryGroup(layer, paged, context).run(block, routers)
+
+
+def _joined_router(call: GroupCall) -> OnePolicy | None:
+    """If the group's routing can be in one program with its other stages. Not a policy that is for this layer alone."""
+    if not call.joins or call.touches("lookahead_ids") or len(by_policy(call.live, call.layer)) > 1:
+        return None
+    router = OnePolicy.of(call, call.live, call.layer)
+    return router if isinstance(router.policy, TopK) or not call.live[0].chunk.sequence.spec.by_layer else None
 
 
 class EveryGroup:
@@ -72,9 +79,9 @@ class EveryGroup:
             weights = call.group.weights(block)
             if call.group.cpu.shared:
                 weights = replace(weights, shared=None)
-            if isinstance(router, WholeGroup):
-                chosen, latent_in, shared_out = call(before_experts, config, weights, mlp_in, router)
-            else:  # which calls its stages from the host
+            if isinstance(router, OnePolicy):
+                chosen, latent_in, shared_out = call(route_and_prepare, config, weights, mlp_in, router)
+            else:
                 chosen, latent_in, shared_out = before_experts(call, config, weights, mlp_in, router)
             activations.put(call.group, activations[call.group]._replace(shared_out=shared_out))
             routes.append(chosen)
@@ -103,7 +110,7 @@ class EveryGroup:
                 shared_out = applied.shared_from_cpu
                 shared_out = call(visit_shared, shared_out) if call.touches("shared_out") else shared_out
             routes = applied.routes
-            if call.joins(checked_after_experts) and applied.outputs.each is None:
+            if call.joins and applied.outputs.each is None:
                 routes = Routes(None, None, routes.logits)  # or the program would follow k
             arguments = call.group.weights(block), stream, routes, applied.outputs, shared_out
             stream, first = call(checked_after_experts, config, *arguments, check.so_far(self._layer, call.group))
@@ -113,6 +120,12 @@ class EveryGroup:
     def _carries(self) -> Iterator[Carry]:
         """Each is looked up when it is needed, so that no list holds arrays that stages have replaced."""
         return (self._context.activations[call.group] for call in self._calls)
+
+
+@part(choose, before_experts)
+def route_and_prepare(call: Call, config: Config, weights: MoEWeights, mlp_in: Array, router: OnePolicy) -> Any:
+    """`before_experts`, with its router's sites."""
+    return before_experts(call, config, weights, mlp_in, router)
 
 
 @stage(sites=["shared_out"])
@@ -150,34 +163,37 @@ class InStack:
 def _can_use_stack(call: GroupCall) -> bool:
     """A prompt's experts are widened a few at a time, which needs its routes on the host."""
     group = call.group
-    is_plain = not (group.cpu or group.spec.simulated)
-    return group.is_decoding and is_plain and bool(group.backend.apply_stack) and call.joins(mixture_on_stack)
+    if group.cpu or group.spec.simulated or call.touches("expert_out") or call.touches("expert_norms"):
+        return False
+    return bool(group.backend.apply_stack)
 
 
-def _run_on_stack(call: GroupCall, block: LeasedBlock, router: WholeGroup, stack: MLPWeights, context: Context) -> None:
+def _run_on_stack(call: GroupCall, block: LeasedBlock, router: OnePolicy, stack: MLPWeights, context: Context) -> None:
     group = call.group
     carry = context.activations[group]
     arguments = carry.stream.without_bank(), carry.mlp_in, router, InStack(stack, group.backend)
     so_far = context.check.so_far(call.layer, group)
-    stream, first, used = call(mixture_on_stack, context.weights.config, group.weights(block), *arguments, so_far)
+    config = context.weights.config
+    stream, routes, first, used = call(mixture_on_stack, config, group.weights(block), *arguments, so_far)
+    note_routes(call, routes)
     context.check.note(group, first)
     context.stack_hits.append(used)
     context.activations.end_layer(group, stream)
 
 
-@part(mixture_half, overwrites=["stream"])
+@part(choose, mixture_half, overwrites=["stream"])
 def mixture_on_stack(
     call: Call,
     config: Config,
     weights: MoEWeights,
     stream: Stream,
     mlp_in: Float[Array, "rows width"],
-    router: WholeGroup,
+    router: OnePolicy,
     experts: InStack,
     so_far: SoFar,
-) -> tuple[Stream, Int[Array, "rows"], Int[Array, ""]]:
+) -> tuple[Stream, Routes, Int[Array, "rows"], Int[Array, ""]]:
     """The last result counts the experts that were used."""
     stream, routes = mixture_half(call, config, weights, Carry(stream, mlp_in), router, experts)
     first = call(first_non_finite, so_far, stream.total, (routes.logits, weights.router.bias))
     is_chosen = (routes.ids[..., None] == jnp.arange(config.moe.experts)) & (routes.weights[..., None] != 0)
-    return stream, first, is_chosen.any(axis=(0, 1)).sum()
+    return stream, routes._replace(logits=None), first, is_chosen.any(axis=(0, 1)).sum()

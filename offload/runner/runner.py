@@ -35,6 +35,7 @@ from kimi_k3.offload.runner.loop import Pass
 from kimi_k3.offload.runner.programs import Programs
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.runner.states import SequenceState, StateStore
+from kimi_k3.offload.runner.turns import Spares
 
 
 class Runner:
@@ -48,6 +49,7 @@ class Runner:
         self._compiler = ThreadPoolExecutor(1, "kimi-k3-compile")
         self.programs = Programs()
         self._stream_room: int | None = None
+        self._spares = Spares()
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -61,6 +63,7 @@ class Runner:
 
     def arrange(self, plan: Plan) -> None:
         self._stream_room = plan.gpu.stream_room if plan.gpu else None
+        self._spares.clear()
         with self.working():
             self.weights.arrange(plan, self.terminal)
 
@@ -75,16 +78,18 @@ class Runner:
         data_parallel: bool = False,
         resume: tuple[int, Callable[[Chunk], Captures]] | None = None,
         make_call: MakeCall = GroupCall,
+        group_rows: int | None = None,
     ) -> Iterator[Pass]:
         """One pass over the chunks, in their order. The caller iterates its `logits` to their end.
 
         `again` promises another pass, or `weights.stop`. Every process gives the same chunks, unless the pass is
         `data_parallel`: then each gives its own, perhaps none. `resume` is a layer and what enters it of each chunk.
+        `group_rows` is a lower limit than the machine's on the rows of a group.
         """
         self.programs.make_room(key for owner in {chunk.sequence for chunk in chunks} for key in owner.spec.programs)
         with self.working(), self.terminal.task(task, self.config.layers) as report:
             first_layer = resume[0] if resume else 0
-            groups = list(grouped(chunks))
+            groups = list(grouped(chunks, group_rows or self.settings.group_rows))
             with_head = any(chunk.logit_rows for chunk in chunks)
             with_shared = data_parallel or not all(group.cpu.shared for group in groups)
             self.weights.begin_pass(first_layer, with_head, again, with_shared)
@@ -96,7 +101,7 @@ class Runner:
             # In decoding, waiting after each layer would leave the cores, or the link to a GPU, idle.
             deferred = runs_ahead(self.weights, groups) and all(group.is_decoding for group in groups)
             check = FiniteCheck(self.config.layers, deferred, self.settings.fetch)
-            context = Context(self.weights, states, activations, check, make_call, data_parallel, stack_hits=[])
+            context = Context(self.weights, states, self._spares, activations, check, make_call, data_parallel, [])
             yield Pass(context, groups, first_layer, report)
             check.settle()
             self.weights.count_stack_hits(context.stack_hits)
@@ -138,6 +143,7 @@ class Runner:
             self._compiler.submit(compile_ahead, self.config, weights, outline, dtype, self.settings.device)
 
     def close(self) -> None:
+        self._spares.clear()
         self.weights.close()
         self._compiler.shutdown(cancel_futures=True)
 

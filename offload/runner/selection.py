@@ -1,20 +1,23 @@
 """From what a pass captures of a chunk to what a user asked for: some of its rows, perhaps reduced on the device."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array
 from numpy.typing import NDArray
 
 from kimi_k3.captures import Wanted
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
+from kimi_k3.fixed_shape import FixedShape
 from kimi_k3.offload.machine.compiled import compiled
 from kimi_k3.offload.memory.footprint import FLOAT, capacity_for
 from kimi_k3.offload.runner.batch import Chunk
+from kimi_k3.offload.runner.captures import Rows, Value
 from kimi_k3.offload.runner.programs import note_program
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.site_table import shape_of
@@ -41,6 +44,7 @@ class Selection:
         self.by_key: dict[str, tuple[SiteFunction, int]] = {}  # each key's reduction, and its place in the layers
         self.reductions: dict[tuple[str, int], Traced] = {}  # by key and rows
         self._applied: set[Program] = set()
+        self._sites: dict[tuple[int, ...], frozenset[str]] = {}
         self.forms = {own.key: self._form(own, chunk_rows) for own in wanted}  # each one's type, and a token's shape
 
     def require_per_token(self, inputs: Inputs) -> None:
@@ -48,17 +52,23 @@ class Selection:
         for function in self.functions:
             function.require_per_token_on(inputs, self._chunk_rows, CURE)
 
+    def sites_of(self, captures: tuple[int, ...]) -> frozenset[str]:
+        """What a chunk asks for, given the `id` of each capture that has some of its positions."""
+        if captures not in self._sites:
+            self._sites[captures] = frozenset(f"{w.site}@{w.layer}" for w in self.wanted if id(w.capture) in captures)
+        return self._sites[captures]
+
     def token_bytes(self, own: Wanted) -> int:
         dtype, shape = self.forms[own.key]
         return dtype.itemsize * math.prod(shape)
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         """The most that a row of a chunk holds on the device in one layer, but for `mla_pattern`."""
         layers = ({w.site: math.prod(self._shapes[w.key]) for w in own} for own in self.by_layer.values())
         return FLOAT * max((sum(COPIES.get(site, 1) * n for site, n in own.items()) for own in layers), default=0)
 
-    @property
+    @cached_property
     def pattern_bytes(self) -> int:
         """What a row of `mla_pattern` takes on the device, with its scores."""
         heads = max((self._shapes[wanted.key][0] for wanted in self.wanted if wanted.site == READ_ONLY), default=0)
@@ -69,23 +79,46 @@ class Selection:
         """Its reductions, each once."""
         return [function for function, place in self.by_key.values() if place == 0]
 
-    def take(self, own: Wanted, chunk: Chunk, value: Any, rows: NDArray[np.intp]) -> NDArray[Any]:
+    def take(self, wanted: Wanted, chunk: Chunk, captured: Rows, rows: NDArray[np.intp]) -> NDArray[Any]:
         """Those rows of a chunk's captured value, none of them twice."""
-        places, size = rows, chunk.rows
-        if own.site == READ_ONLY:
+        if wanted.site == READ_ONLY:
             places = rows if chunk.queries is None else np.searchsorted(chunk.queries, rows)
-            value, size = np.asarray(value)[..., : self._keys], len(value)
-            value = np.pad(value, ((0, 0), (0, 0), (0, self._keys - value.shape[-1])))
-        if not own.capture.reduce:
-            return np.asarray(value)[places].astype(self.forms[own.key][0], copy=False)
+            pattern = np.asarray(captured)[..., : self._keys]
+            pattern = np.pad(pattern, ((0, 0), (0, 0), (0, self._keys - pattern.shape[-1])))
+            if wanted.capture.reduce:
+                return self._reduce_some(wanted, chunk, pattern, places, rows, len(pattern))
+            return pattern[places].astype(self.forms[wanted.key][0], copy=False)
+        if not wanted.capture.reduce:
+            return np.asarray(captured)[rows].astype(self.forms[wanted.key][0], copy=False)
+        places = captured.member.start + rows
+        if wanted.capture.positions is None:
+            return self._reduce_all(wanted, captured.value)[places]
+        return self._reduce_some(wanted, chunk, captured.value.array, places, rows, chunk.rows)
+
+    def _reduce_all(self, wanted: Wanted, value: Value) -> NDArray[Any]:
+        """Once for a whole group."""
+        group = value.group
+        reduction = self._noted(self._reduction(wanted, group.chunk_rows))
+        if id(reduction) not in value.reduced:
+            arguments = value.array, None, group.at(wanted.layer), group.flags_of(group.members)
+            reduced = _reduce(group.shape(reduction.program.calls_back), reduction, *arguments)
+            [value.reduced[id(reduction)]] = value.fetch([reduced])
+        return value.reduced[id(reduction)]
+
+    def _reduce_some(
+        self, wanted: Wanted, chunk: Chunk, value: Any, places: NDArray[np.intp], rows: NDArray[np.intp], size: int
+    ) -> NDArray[Any]:
+        """The function is given only those `rows` of the chunk, which lie at these `places` of the value."""
         padded = np.minimum(np.arange(size), len(rows) - 1)
-        tokens, positions = (part[rows[padded]] for part in chunk.tokens_and_positions)
-        at = At(np.int32(own.layer), positions, tokens)
-        reduction = self._reduction(own, size)
+        at = At(np.int32(wanted.layer), np.int32(chunk.position + rows[padded]), chunk.ids[rows[padded]])
+        reduction = self._noted(self._reduction(wanted, size))
+        return np.asarray(_reduce(FixedShape(size), reduction, value, places[padded], at, None))[: len(rows)]
+
+    def _noted(self, reduction: Traced) -> Traced:
         if reduction.program not in self._applied:
             self._applied.add(reduction.program)
             note_program(reduction.program)
-        return np.asarray(_reduce(reduction, value, places[padded], at))[: len(rows)]
+        return reduction
 
     def _form(self, wanted: Wanted, rows: int) -> tuple[np.dtype[Any], tuple[int, ...]]:
         if not wanted.capture.reduce:
@@ -121,12 +154,29 @@ class Selection:
         return function.traced(rows)[place]
 
 
+def selections_for(
+    config: Config, spec: RunSpec, wanted: list[Wanted], lengths: list[int], chunk_rows: int
+) -> list[Selection]:
+    """For sequences of these lengths. They share one, and so its reductions, unless a shape follows the length."""
+    has_keys = any(one.site == READ_ONLY for one in wanted)
+    keys = lengths if has_keys else [max(lengths)] * len(lengths)
+    distinct = {count: Selection(config, spec, wanted, count, chunk_rows) for count in dict.fromkeys(keys)}
+    return [distinct[count] for count in keys]
+
+
 def edit_bytes(config: Config, spec: RunSpec) -> int:
     """Like `Selection.row_bytes`. Only an edit of `expert_out` makes a pass hold more than it would."""
     return FLOAT * COPIES["expert_out"] * spec.top_k * config.expert_width if "expert_out" in spec.edits.sites else 0
 
 
-@compiled()
-def _reduce(function: Traced, value: Array, rows: Int[Array, "rows"], at: At) -> Array:
-    taken = value[rows]
-    return function(taken.astype(jnp.float32) if taken.dtype == jnp.bfloat16 else taken, at)
+@compiled(static_argnames="shape")
+def _reduce(
+    shape: FixedShape, function: Traced, value: Array, places: Array | None, at: At, live: Array | None
+) -> Array:
+    def apply(rows: Array, positions: Array, tokens: Array) -> Array:
+        return function(
+            rows.astype(jnp.float32) if rows.dtype == jnp.bfloat16 else rows, At(at.layer, positions, tokens)
+        )
+
+    taken = value if places is None else value[places]
+    return shape.map(apply, taken, at.positions, at.tokens, live=None if live is None else live != 0)

@@ -27,9 +27,9 @@ from kimi_k3.sites import layer_ranges
 from kimi_k3.symbolic.inputs import Inputs
 from kimi_k3.symbolic.staged import Staged, stage
 from kimi_k3.terms import parse_policy
-from kimi_k3.traced import calls_back, digest_of, digest_of_all, digest_of_program, distinct, held
+from kimi_k3.traced import calls_back, digest_of, digest_of_all, digest_of_program, distinct, held, programs_in
 
-ARITHMETIC = 4  # raised by each release that changes the bits of some result
+ARITHMETIC = 5  # raised by each release that changes the bits of some result
 NUMERICS: dict[str, np.dtype[Any]] = {"exact": np.dtype(np.float32), "approx": np.dtype(ml_dtypes.bfloat16)}
 BACKBONES: dict[str, Rounded] = {
     "original": frozenset(),
@@ -131,6 +131,10 @@ class FrozenEdits:
         return [site for own in self.by_rows.get(1, {}).values() for site in own]
 
     @cached_property
+    def calls_back(self) -> bool:
+        return any(program.calls_back for program in programs_in(dict(self.by_rows)))
+
+    @cached_property
     def programs(self) -> set[Hashable]:
         """A key for each stage that they have compiled."""
         by_site = (by_site for by_layer in self.by_rows.values() for by_site in by_layer.values())
@@ -162,6 +166,10 @@ class RunSpec:
         each = function.each_layer(config)
         frozen = (p if isinstance(p, TopK) else FrozenPolicy(p.k or 0, digest_of(repr(p)), p, "") for p in each)
         return replace(self, by_layer=tuple(frozen))
+
+    @cached_property
+    def has_users_policy(self) -> bool:
+        return isinstance(self.policy, FrozenPolicy) and type(self.policy.function) is not Ablation
 
     @property
     def masks(self) -> tuple[MaskModel, ...]:

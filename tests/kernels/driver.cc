@@ -70,7 +70,9 @@ void RunOthers(const k3::InstructionSet& isa, int64_t tokens, int64_t heads, int
   Write(memory), Write(values);
 
   const Floats keys = MadeUp((300 + tokens) * size);
-  k3::Attend(isa, {x.data(), {keys.data(), false}, heads, size, value_size}, 300, tokens, values.data());
+  std::vector<int32_t> spans;
+  for (int32_t token = 0; token < tokens; ++token) spans.insert(spans.end(), {0, 301 + token});
+  k3::Attend(isa, {x.data(), {keys.data(), false}, heads, size, value_size}, spans.data(), tokens, values.data());
   Write(values);
 
   const Floats by_head = MadeUp(heads * (value_size + 1) * size);

@@ -11,12 +11,13 @@ from matrices import FORMATS, assert_same_product, random_matrix, random_rows
 from kimi_k3 import attnres
 from kimi_k3.experiments.bench.synthetic import K3
 from kimi_k3.kernels import MXFP4, PLAIN, Dense, matmul, target, with_kernels
-from kimi_k3.kernels.cuda import attention, products, rows, sorting, tiles
+from kimi_k3.kernels.cuda import attention, latents, products, rows, sorting, tiles
 from kimi_k3.kernels.cuda.sets import FOR_DECODING, FOR_PROMPTS
 from kimi_k3.kernels.formats import dequantize
 from kimi_k3.mixers import kda, mla
 from kimi_k3.offload.backends import choose_backend
 from kimi_k3.ops import rms_norm
+from kimi_k3.segments import Segments
 
 pytest.importorskip(tiles.TRITON)
 product = jax.jit(matmul)
@@ -36,6 +37,16 @@ def test_a_decoded_row_is_accurate_and_has_the_same_bits_among_any_others(form):
     whole = product(x := random_rows(8, matrix), matrix)
     assert_same_product(whole, true_product(x, matrix))
     np.testing.assert_array_equal(product(x[5:6], matrix), whole[5:6])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_prompts_row_has_the_same_bits_in_a_group_of_any_size(form, dtype):
+    matrix = with_kernels(random_matrix(form, 70, 992), FOR_PROMPTS)
+    whole = product(x := random_rows(512, matrix).astype(dtype), matrix)
+    np.testing.assert_array_equal(product(x[200:328], matrix), whole[200:328])
+    if dtype == np.float32:
+        assert_same_product(whole, true_product(x, matrix))
 
 
 @pytest.mark.parametrize("kernels", [FOR_PROMPTS, FOR_DECODING])
@@ -111,34 +122,94 @@ def test_the_delta_rule_at_every_decay_and_with_nearly_parallel_keys(size):
     terms = kda.Terms(
         normal(70, 5, size, seed=1), key, normal(70, 5, size, seed=2), np.hstack([decays, mixed]), strength
     )
-    found = jax.jit(kda.delta_rule, static_argnums=2)(memory := normal(5, size, size), terms, FOR_PROMPTS)
-    for ours, theirs in zip(found, jax.jit(kda.recurrent)(memory, terms), strict=True):
+    memory = normal(5, size, size)
+    found = jax.jit(kda.delta_rule)([memory], terms, Segments(70), FOR_PROMPTS)
+    for ours, theirs in zip(jax.tree.leaves(found), jax.jit(kda.recurrent)(memory, terms), strict=True):
         assert_same_product(np.asarray(ours), np.asarray(theirs))
 
 
-def attended(function, form, capacity, position, tokens, scale=1.0, dtype=np.float32):
-    expand, gain = random_matrix(form, 3 * 20, 32), np.full(32, scale, np.float32)
-    cache = np.hstack([rms_norm(normal(640, 32), gain, 0), normal(640, 4)])[:capacity].astype(dtype)
-    own, shared = (normal(640, 3, size)[position:][:tokens] for size in (8, 4))
-    state, positions = mla.MLAState(cache, np.int32(position + tokens)), position + np.arange(tokens, dtype=np.int32)
-    return np.asarray(jax.jit(function)(expand, gain, own * np.float32(0.1 / scale), shared, positions, state))
+@pytest.mark.parametrize("has_states", [True, False])
+@pytest.mark.parametrize(
+    ("kernels", "segments"),
+    [
+        (FOR_PROMPTS, Segments(96, np.array([[16, 20], [0, 0], [64, 3]], np.int32))),
+        (FOR_DECODING, Segments(8, np.array([[5, 1], [0, 0], [2, 1]], np.int32), is_decoding=True)),
+    ],
+    ids=["prompts", "decoding"],
+)
+def test_the_delta_rule_in_packed_rows(kernels, segments, has_states):
+    query, key, value, decay = (normal(segments.rows, 2, 24, seed=seed) for seed in range(4))
+    strength = jax.nn.sigmoid(normal(segments.rows, 2, 1))
+    terms = kda.Terms(query, key / 5, value, *map(segments.without_padding, (-abs(decay), strength)))
+
+    @jax.jit
+    def results(kernels):
+        memories, read = kda.delta_rule(list(normal(3, 2, 24, 24)) if has_states else None, terms, segments, kernels)
+        return *(memories or ()), segments.without_padding(read)
+
+    for ours, theirs in zip(results(kernels), results(PLAIN), strict=True):
+        assert_same_product(np.asarray(ours), np.asarray(theirs))
+
+
+def entries(count, scale=1.0, seed=0):
+    return np.hstack([rms_norm(normal(640, 32, seed=seed), np.full(32, scale, "f4"), 0), normal(640, 4, seed=seed)])[
+        :count
+    ]
+
+
+def attended(kernels, segments, keys, queries, form="bf16", scale=1.0):
+    """`queries` are each row's number among some fixed ones."""
+    expand, gain = with_kernels(random_matrix(form, 3 * 20, 32), kernels), np.full(32, scale, np.float32)
+    own, shared = (normal(640, 3, size)[queries] for size in (8, 4))
+    function = jax.jit(mla._flash(kernels) or mla._through_latents)
+    return np.asarray(
+        segments.without_padding(function(expand, gain, own * np.float32(0.1 / scale), shared, segments, keys))
+    )
+
+
+def alone(kernels, capacity, position, tokens, form="bf16", scale=1.0, dtype=np.float32, seed=0):
+    keys = mla.Keys(entries(capacity, scale, seed).astype(dtype)[None], np.array([position], np.int32))
+    return attended(kernels, Segments(tokens), keys, position + np.arange(tokens), form, scale)
 
 
 @pytest.mark.parametrize(("form", "scale"), [("bf16", 1e-6), ("int8", 1), ("f32", 1e6), ("mxfp4", 1)])
-def test_flash_attention_has_float32_accuracy_at_any_scale(monkeypatch, form, scale):
+@pytest.mark.parametrize(("kernels", "tokens"), [(FOR_PROMPTS, 40), (FOR_DECODING, 1)], ids=["prompts", "decoding"])
+def test_attention_has_float32_accuracy_at_any_scale(monkeypatch, form, scale, kernels, tokens):
     monkeypatch.setattr(attention, "EXPANDED_KEYS", 128)
-    ours, theirs = (attended(way, form, 384, 230, 40, scale) for way in (mla._flash(FOR_PROMPTS), mla._through_latents))
-    assert_same_product(ours, theirs)
+    assert_same_product(*(alone(way, 384, 230, tokens, form, scale) for way in (kernels, PLAIN)))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_flash_attention_gives_a_token_the_same_bits_in_any_chunk_and_cache(monkeypatch, dtype):
     monkeypatch.setattr(attention, "EXPANDED_KEYS", 256)
-    whole = attended(mla._flash(FOR_PROMPTS), "bf16", 640, 100, 200, dtype=dtype)
-    np.testing.assert_array_equal(attended(mla._flash(FOR_PROMPTS), "bf16", 128, 103, 20, dtype=dtype), whole[3:23])
-    np.testing.assert_allclose(
-        whole, attended(mla._through_latents, "bf16", 640, 100, 200), atol=0.02 * abs(whole).max()
-    )
+    whole = alone(FOR_PROMPTS, 640, 100, 200, dtype=dtype)
+    np.testing.assert_array_equal(alone(FOR_PROMPTS, 128, 103, 20, dtype=dtype), whole[3:23])
+    np.testing.assert_allclose(whole, alone(PLAIN, 640, 100, 200), atol=0.02 * abs(whole).max())
+
+
+@pytest.mark.parametrize("capacity", [128, 384])
+@pytest.mark.parametrize(("kernels", "tokens"), [(FOR_PROMPTS, 40), (FOR_DECODING, 1)], ids=["prompts", "decoding"])
+def test_a_sequence_attends_with_the_same_bits_beside_others_that_are_nan(monkeypatch, kernels, tokens, capacity):
+    monkeypatch.setattr(attention, "EXPANDED_KEYS", 256)
+    position, cache = capacity - 50, entries(capacity)
+    segments = Segments(96, np.array([[0, tokens], [0, 0], [48, tokens]], np.int32))
+    keys = mla.Keys(np.stack([np.nan * cache, cache, cache]), np.array([position, 0, position], np.int32))
+    packed = attended(kernels, segments, keys, position - 48 + np.arange(96))
+    np.testing.assert_array_equal(packed[48 : 48 + tokens], alone(kernels, capacity, position, tokens))
+
+
+def test_a_whole_sequence_attends_to_its_own_rows_with_the_bits_of_a_cache():
+    rows = np.full((128, 36), np.nan, np.float32)
+    rows[16:86] = entries(70)
+    table = np.array([[0, 16], [16, 70], [96, 5]], np.int32)
+    keys = mla.Keys(rows[None], np.zeros(3, np.int32), table[:, 0])
+    packed = attended(FOR_PROMPTS, Segments(128, table), keys, np.arange(128) - 16)
+    np.testing.assert_array_equal(packed[16:86], alone(FOR_PROMPTS, 512, 0, 70))
+
+
+def test_a_decoded_tokens_keys_are_cut_into_longer_runs_when_there_are_many(monkeypatch):
+    monkeypatch.setattr(latents, "MOST_RUNS", 2)
+    assert_same_product(*(alone(way, 640, 600, 1) for way in (FOR_DECODING, PLAIN)))
 
 
 def test_a_gpu_without_bf16_or_a_jax_without_triton_gets_plain_jax(monkeypatch, caplog):

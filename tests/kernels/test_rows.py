@@ -15,8 +15,10 @@ from kimi_k3.kernels import PLAIN, Window, library
 from kimi_k3.kernels.cpu import kernels_on, products
 from kimi_k3.mixers import kda, mla
 from kimi_k3.ops import MLPWeights, rms_norm
+from kimi_k3.segments import Segments
 
 KERNELS = kernels_on(library.instruction_sets()[0])
+PACKED = np.array([[3, 2], [5, 1], [0, 0], [9, 11]], np.int32)  # segments, with padding before and between them
 
 
 def normal(*shape, seed=0):
@@ -31,7 +33,8 @@ def assert_agree(function, *arguments, rows=slice(None)):
 
 def test_a_norm_and_a_convolution():
     assert_agree(partial(rms_norm, eps=0.1), normal(70, 3, 1001), normal(1001))
-    assert_agree(kda.convolve, 30 * normal(700, 1, 4), normal(40, 700), np.arange(40) < 2, normal(3, 700))
+    for histories in normal(4, 3, 700), None:
+        assert_agree(kda.convolve, 30 * normal(700, 1, 4), normal(40, 700), Segments(40, PACKED), histories)
 
 
 @pytest.mark.parametrize("layer", [0, 1, 12, 13, 93])
@@ -45,14 +48,26 @@ def test_attention_over_depth(layer):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(("position", "tokens"), [(0, 300), (8190, 5)])
 def test_latent_attention_in_several_runs_of_keys(dtype, position, tokens):
-    state = mla.MLAState(jnp.asarray(normal(8448, 21), dtype), jnp.int32(position + tokens))
-    query, positions = normal(tokens + 3, 35, 21), position + np.arange(tokens + 3, dtype=np.int32)
-    assert_agree(partial(mla.attend_latents, latent_size=17), query, positions, state, rows=slice(tokens))
+    def keys(position):
+        return mla.Keys(jnp.asarray(normal(1, 8448, 21), dtype), np.array([position], np.int32))
+
+    def first(count, rows):
+        return Segments(rows, np.array([[0, count]], np.int32))
+
+    query, segments = normal(tokens + 3, 35, 21), first(tokens, tokens + 3)
+    assert_agree(partial(mla.attend_latents, latent_size=17), query, segments, keys(position))
 
     attend = jax.jit(partial(mla.attend_latents, latent_size=17, kernels=KERNELS))
-    whole, last = attend(query, positions, state), slice(tokens - 1, tokens)
-    np.testing.assert_array_equal(attend(query[last], positions[last], state), whole[last])
+    whole, last = attend(query, segments, keys(position)), slice(tokens - 1, tokens)
+    np.testing.assert_array_equal(attend(query[last], first(1, 1), keys(position + tokens - 1)), whole[last])
     assert not np.asarray(whole)[tokens:].any()
+
+
+@pytest.mark.parametrize("has_caches", [True, False])
+def test_latent_attention_in_packed_rows(has_caches):
+    with_caches = mla.Keys(normal(4, 128, 21), np.array([0, 127, 5, 60], np.int32))
+    keys = with_caches if has_caches else mla.Keys(normal(1, 20, 21), np.zeros(4, np.int32), PACKED[:, 0])
+    assert_agree(partial(mla.attend_latents, latent_size=17), normal(20, 35, 21), Segments(20, PACKED), keys)
 
 
 def applied(config, weights, x, choices, spans, rounded=False):
@@ -100,12 +115,19 @@ def test_a_choice_outside_the_arrays_is_refused():
             applied(K3, [weights], normal(2, 4), products.Choices(sources, targets, normal(2)), [(0, count)])
 
 
-def test_the_gradient_of_the_delta_rule():
-    def gradient(memory, terms, kernels):
-        return jax.vjp(partial(kda.delta_rule, kernels=kernels), memory, terms)[1](
-            (normal(3, 40, 70), normal(20, 3, 70))
+@pytest.mark.parametrize("memories", [list(normal(4, 3, 40, 70, seed=5)), None], ids=["states", "whole"])
+def test_the_delta_rule_and_its_gradient_in_packed_rows(memories):
+    def with_gradient(memories, terms, kernels):
+        results, back = jax.vjp(
+            partial(kda.delta_rule, segments=Segments(20, PACKED), kernels=kernels), memories, terms
         )
+        return results, back((memories and list(normal(4, 3, 40, 70)), normal(20, 3, 70)))
 
     query, key, log_decay = (normal(20, 3, 40, seed=seed) for seed in (1, 2, 3))
     terms = kda.Terms(query, key / 7, normal(20, 3, 70, seed=4), -abs(log_decay), jax.nn.sigmoid(normal(20, 3, 1)))
-    assert_agree(gradient, normal(3, 40, 70, seed=5), terms)
+    assert_agree(with_gradient, memories, terms)
+
+
+def test_a_segment_outside_the_rows_is_refused():
+    with pytest.raises(Exception, match="outside the rows"):
+        kda.convolve(normal(7, 1, 4), normal(19, 7), Segments(19, PACKED), None, KERNELS).block_until_ready()

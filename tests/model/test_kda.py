@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import numpy as np
 import pytest
@@ -8,10 +6,16 @@ from tiny import close
 from kimi_k3.kernels import library
 from kimi_k3.kernels.cpu import kernels_on
 from kimi_k3.mixers.kda import Terms, chunked, delta_rule, recurrent, with_length
+from kimi_k3.segments import Segments
 
 
 def unit(x):
     return with_length(x.astype(np.float32), 1)
+
+
+def on_the_kernels(memory, terms):
+    [memory], read = delta_rule([memory], terms, Segments(len(terms.key)), kernels_on(library.instruction_sets()[0]))
+    return memory, read
 
 
 def definition(memory, terms):
@@ -31,6 +35,6 @@ def test_each_form_equals_the_recurrence_with_nearly_parallel_keys(decays, sprea
     parts = unit(rng.standard_normal(shape)), key, rng.standard_normal(shape), rng.uniform(*decays, shape)
     terms = Terms(*(np.asarray(part, np.float32) for part in (*parts, rng.uniform(0.9, 1, (150, 3, 1)))))
     memory = rng.standard_normal((3, 32, 32), np.float32)
-    for form in (recurrent, chunked, partial(delta_rule, kernels=kernels_on(library.instruction_sets()[0]))):
+    for form in (recurrent, chunked, on_the_kernels):
         for actual, desired in zip(jax.jit(form)(memory, terms), definition(memory, terms), strict=True):
             close(actual, desired, 5e-5)

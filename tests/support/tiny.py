@@ -143,13 +143,13 @@ def one_item_a_wave():
     return mock.patch("kimi_k3.offload.memory.waves.fit", lambda *_: None)
 
 
-def with_room_for(chunks):
-    """In place of `plan_one_use`: a budget that holds so many chunks in a pass."""
+def with_room_for(rows):
+    """In place of `plan_one_use`: a budget that holds so many rows in a pass."""
 
     def spend(needs, budget_bytes, cache_limit):
-        if needs.least_chunks > chunks:
+        if needs.least_rows > rows:
             return None
-        return plan_one_use(replace(needs, chunks=min(chunks, needs.chunks)), budget_bytes, cache_limit)
+        return plan_one_use(replace(needs, rows=min(rows, needs.rows)), budget_bytes, cache_limit)
 
     return spend
 

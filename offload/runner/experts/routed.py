@@ -18,7 +18,7 @@ from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.context import Context
 from kimi_k3.offload.runner.experts.cpu_engine import CPUEngine
 from kimi_k3.offload.runner.experts.exchange import spread
-from kimi_k3.offload.runner.routing import Unread, read_routes
+from kimi_k3.offload.runner.routing import Unread, note_routes, read_routes
 from kimi_k3.router import Routes
 
 
@@ -72,7 +72,8 @@ class RoutedExperts:
 
     def _request(self, call: GroupCall, chosen: Routes | Unread, latent_in: Array, context: Context) -> _Request:
         group, source = call.group, self._source
-        routes = read_routes(source.config, call, chosen, source.settings.fetch)
+        routes = read_routes(call, chosen, source.settings.fetch)
+        note_routes(call, routes)
         tokens = group.members[-1].tokens.stop
         work = ExpertWork(
             Routes(routes.ids[:tokens], routes.weights[:tokens]),

@@ -1,23 +1,24 @@
 """Taking gradients back through the first half of a layer, where they pass between a sequence's chunks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 
-from kimi_k3.attention import AttentionWeights, Segments, add_attention, after_attention, attend, before_attention
+from kimi_k3.attention import AttentionWeights, add_attention, after_attention, attend, before_attention
 from kimi_k3.attnres import bank_sum, starts_block
 from kimi_k3.config import Config
 from kimi_k3.mixers import Mixer, State
-from kimi_k3.mixers.interface import SITE_NAMES
+from kimi_k3.mixers.interface import SITE_NAMES, States
 from kimi_k3.offload.paging.forms import LeasedBlock
-from kimi_k3.offload.runner.attention import InTurns, Turn
+from kimi_k3.offload.runner.attention import InTurns
 from kimi_k3.offload.runner.batch import Chunk, Sequence
 from kimi_k3.offload.runner.compiling import alone, copied
-from kimi_k3.offload.runner.groups import segments_of
 from kimi_k3.offload.runner.reverse import pullbacks
 from kimi_k3.offload.runner.reverse.tape import Tape
 from kimi_k3.offload.runner.states import ScratchStates
+from kimi_k3.offload.runner.turns import Turn, Turns
+from kimi_k3.segments import Segments
 from kimi_k3.sites import NO_SITES, Sites
 from kimi_k3.stages import Stage, stage
 
@@ -33,18 +34,18 @@ def pull_attention(
     inside = [_UpToHeads(tape).compute(config, layer, tape.group.weights(block), states) for tape in tapes]
     of_states: dict[Sequence, Any] = {}
     for tape in reversed(tapes):
-        projected, heads = inside.pop()
+        projected, heads, turns = inside.pop()
         weights = tape.group.weights(block)
         entered = tape.stream(tape.kept.middle, layer + 1)  # the sum is linear, so any value will do
         of_stream, of_heads = tape.pull(add_attention, (), (weights.mixer,), (entered, heads), tape.gradient).gradients
 
         of_projected = None
-        for member in reversed(tape.group.members):
-            chunk = member.chunk
-            state = states.before(chunk, weights.mixer)
-            of_state = of_states.pop(chunk.sequence, None) or pullbacks.zeros_like([state])
-            constants = weights.mixer, segments_of([member])
-            pulled = tape.pull(attend_to, (config,), constants, (projected, [state]), (of_heads, of_state), member)
+        for turn in reversed(turns):
+            chunk = turn.parts[0].first  # the only one, if there are states
+            state = [states.before(chunk, weights.mixer)] if turn.states is not None else None
+            of_state = state and (of_states.pop(chunk.sequence, None) or pullbacks.zeros_like(state))
+            constants, inputs = (weights.mixer, turn.segments), (projected, state)
+            pulled = tape.pull(attend_to, (config,), constants, inputs, (of_heads, of_state), turn.members)
             of_rows, of_state = pulled.gradients
             of_projected = of_rows if of_projected is None else pullbacks.add(of_projected, of_rows)
             jax.block_until_ready(of_projected)
@@ -60,7 +61,7 @@ def pull_attention(
 
 @stage(sites=SITE_NAMES)
 def attend_to(
-    config: Config, mixer: Mixer, segments: Segments, projected: Any, states: list[State], sites: Sites = NO_SITES
+    config: Config, mixer: Mixer, segments: Segments, projected: Any, states: States, sites: Sites = NO_SITES
 ) -> Any:
     """`attend`, with its inputs last."""
     return attend(config, mixer, projected, segments, states, sites=sites)
@@ -74,11 +75,17 @@ class _UpToHeads(InTurns):
         self._tape = tape
 
     def compute(self, config: Config, layer: int, weights: AttentionWeights, states: "_EarlierStates") -> Any:
-        """The projections and the heads."""
+        """The projections, the heads, and the turns in which they were made."""
         stream = copied(self._tape.stream(self._tape.kept.before, layer))
-        turns = (Turn([member], [states.take(member.chunk, layer)]) for member in self._tape.group.members)
-        self.run(config, weights, stream, turns, states)
-        return jax.block_until_ready((self._projected, self._filled))
+        turns, taken = Turns(config, self._tape.again, states, spares=None), []
+
+        def noted() -> Iterator[Turn]:
+            for turn in turns:
+                taken.append(turn._replace(states=turn.states and []))
+                yield turn
+
+        self.run(config, weights, stream, noted(), turns)
+        return *jax.block_until_ready((self._projected, self._filled)), taken
 
     def __call__(self, function: Stage, *arguments: Any) -> Any:
         if function is after_attention:

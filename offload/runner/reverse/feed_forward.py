@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,8 +15,8 @@ from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner.reverse import pullbacks
 from kimi_k3.offload.runner.reverse.experts import Choices, ReverseExperts
 from kimi_k3.offload.runner.reverse.tape import Tape
-from kimi_k3.offload.runner.routing import choice_arguments, choose
-from kimi_k3.router import RouterWeights, Routing
+from kimi_k3.offload.runner.routing import Choice, OnePolicy, choose
+from kimi_k3.router import RouterWeights
 
 
 def pull_feed_forward(layer: int, source: LayerSource, block: LeasedBlock, tapes: list[Tape]) -> None:
@@ -73,15 +72,10 @@ def _mixture(
 
 def _choice(config: Config, layer: int, tape: Tape, router: RouterWeights, of_weights: NDArray[np.float32]) -> Any:
     """The gradient of the router's logits. They were kept, so the policy makes the very same choice again."""
-    logits = jnp.asarray(tape.kept.routes.logits)
-    total = pullbacks.zeros_like(logits)
-    for member in tape.group.members:
-        policy, rows, *constants, _ = choice_arguments(layer, router, logits, member)
-        padded = np.pad(of_weights[member.tokens], ((0, rows - len(member.chunk.ids)), (0, 0)))
-        of_routing = Routing(None, padded, None)  # type: ignore[arg-type]
-        pulled = tape.pull(choose, (config, policy, rows), tuple(constants), (logits,), of_routing, member)
-        total = pullbacks.add(total, *pulled.gradients)
-    return total
+    chooser = OnePolicy.of(tape.pulling, tape.group.members, layer)
+    constants, of_choice = (chooser, router.bias), Choice(None, of_weights, None)
+    [of_logits] = tape.pull(choose, (config,), constants, (tape.kept.routes.logits,), of_choice).gradients
+    return of_logits
 
 
 def _choices(tape: Tape) -> Choices:

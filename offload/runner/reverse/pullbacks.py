@@ -56,7 +56,7 @@ def pullback_of(function: Stage) -> Program:
         _, back, (seen, kept) = jax.vjp(run, floats_of(inputs), probes, has_aux=True)
         of_inputs, of_probes = back(gradient)
         pulled = Pulled(of_inputs, kept)
-        return pulled if hooks is None else (pulled, seen._replace(sound={}, changed={}, gradients=of_probes))
+        return pulled if hooks is None else (pulled, seen._replace(sound={}, gradients=of_probes))
 
     pull.__name__ = f"pull_{function.__name__}"
     return Program(pull, static_argnums=0)

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from kimi_k3 import model
 from kimi_k3.offload.runner.batch import Chunk, Sequence
-from kimi_k3.offload.runner.captures import Captures, members_part
+from kimi_k3.offload.runner.captures import Captures, by_chunk
+from kimi_k3.offload.runner.finite_check import FiniteCheck
 from kimi_k3.offload.runner.groups import Group, grouped
 from kimi_k3.offload.runner.reverse import pullbacks
 from kimi_k3.offload.runner.reverse.attention import pull_attention
@@ -56,15 +57,17 @@ class ReversePass:
         ]
         kept: dict[Group, list[KeptLayer]] = defaultdict(list)
 
-        def keeping(layer: int, group: Group) -> KeepingCall:
+        def keeping(layer: int, group: Group, check: FiniteCheck) -> KeepingCall:
             kept[group].append(KeptLayer())
-            return KeepingCall(layer, group, kept[group][-1])
+            return KeepingCall(layer, group, check, kept[group][-1])
 
-        with self._runner.run("The pass up", chunks, ScratchStates(config, self._lengths), make_call=keeping) as run:
+        rows = self._runner.settings.chunk_rows  # of a group, since the gradient of attention keeps much for each
+        states = ScratchStates(config, self._lengths)
+        with self._runner.run("The pass up", chunks, states, make_call=keeping, group_rows=rows) as run:
             for chunk, first, values in run.logits():
                 tokens = slice(first, first + values.shape[1])
-                logits[chunk.sequence][chunk.position : chunk.stop, tokens] = chunk.unpadded(values)
-            for group, going_up in zip(grouped(self._chunks), run.groups, strict=True):
+                logits[chunk.sequence][chunk.position : chunk.stop, tokens] = values
+            for group, going_up in zip(grouped(self._chunks, rows), run.groups, strict=True):
                 self._tapes.append(Tape(config, group, kept[going_up], run.carry_of(going_up).stream))
         return logits
 
@@ -117,10 +120,10 @@ class ReversePass:
         if layer == 0:
             whole.values["embedding"] = jnp.asarray(tape.kept.before, jnp.float32)
             whole.gradients["embedding"] = tape.gradient.total.astype(jnp.float32)
-        for member in tape.group.members:
-            values = members_part(call, member, whole.values, call.visit(member).values)
-            gradients = members_part(call, member, whole.gradients, call.visit(member).gradients)
-            yield member.chunk, Found(values, gradients)
+        fetch = self._runner.settings.fetch
+        gradients = by_chunk(call, lambda visit: visit.gradients, fetch)
+        for chunk, values in by_chunk(call, lambda visit: visit.values, fetch).items():
+            yield chunk, Found(values, gradients[chunk])
         tape.output = tape.kept.before
         if layer:
             tape.enter(layer - 1)

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from kimi_k3.attention import after_attention
+from kimi_k3.attention import after_attention, before_attention
 from kimi_k3.attnres import Stream, TapWeights
 from kimi_k3.config import Config
 from kimi_k3.moe import ExpertOutputs, add_experts
-from kimi_k3.offload.runner.attention import before_attention
 from kimi_k3.offload.runner.calls import GroupCall
-from kimi_k3.offload.runner.groups import Group, Member
+from kimi_k3.offload.runner.finite_check import FiniteCheck
+from kimi_k3.offload.runner.groups import Group, Members
 from kimi_k3.offload.runner.reverse.pullbacks import Pulled, pullback_of
 from kimi_k3.router import Routes
 from kimi_k3.site_table import site_table
@@ -35,12 +35,9 @@ class KeptLayer:
 class KeepingCall(GroupCall):
     """The `call` of the pass up. It copies what passes between stages, which the next one may overwrite."""
 
-    def __init__(self, layer: int, group: Group, kept: KeptLayer) -> None:
-        super().__init__(layer, group)
+    def __init__(self, layer: int, group: Group, check: FiniteCheck, kept: KeptLayer) -> None:
+        super().__init__(layer, group, check)
         self._kept = kept
-
-    def joins(self, stage: Stage) -> bool:
-        return False
 
     def __call__(self, stage: Stage, *arguments: Any) -> Any:
         kept = self._kept
@@ -88,7 +85,7 @@ class Tape:
         constants: tuple[Any, ...],
         inputs: tuple[Any, ...],
         gradient: Any,
-        member: Member | None = None,
+        members: Members | None = None,
     ) -> Pulled:
         """Take the gradient of a stage's result back to its inputs, and to its sites."""
-        return self.pulling.visit(member).run(stage, pullback_of(stage), statics, constants, inputs, gradient)
+        return self.pulling.visit(members).run(stage, pullback_of(stage), statics, constants, inputs, gradient)

@@ -23,6 +23,7 @@ from kimi_k3.terms import parse_policy
 
 CONFIG = open_checkpoint(K3).config
 DOCUMENTS = [ids("prompt150"), ids("prompt37"), ids("prompt5"), [9]]
+LONG_DOCUMENTS = [np.resize(ids("prompt150"), 250), *DOCUMENTS[1:]]  # with room for 256 rows, the first is alone
 EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 
 
@@ -156,7 +157,7 @@ from kimi_k3.experiments.sweep import store
 from kimi_k3.experiments.sweep import waves
 
 resuming.SAVE_SECONDS, plan, add_part, parts = 0, waves.plan_one_use, store.Store.add_part, []
-waves.plan_one_use = lambda needs, *rest: plan(needs, *rest) if needs.least_chunks <= 2 else None
+waves.plan_one_use = lambda needs, *rest: plan(needs, *rest) if needs.least_rows <= 256 else None
 
 def dying(*args):
     add_part(*args)
@@ -171,7 +172,7 @@ ablate(sys.argv[1], sys.argv[2], out=sys.argv[3], top_k=[2], numerics="approx", 
 
 @pytest.mark.slow
 def test_a_killed_sweep_resumes_to_the_same_bits(tmp_path):
-    path, out = corpus(tmp_path, DOCUMENTS), tmp_path / "out"
+    path, out = corpus(tmp_path, LONG_DOCUMENTS), tmp_path / "out"
     assert subprocess.run([sys.executable, "-P", "-c", KILLED, K3, path, out]).returncode == -signal.SIGKILL
     run = kimi("ablate", "--model", K3, "--corpus", path, "--out", out, "--top_k", 2, "--numerics", "approx", "--json")
     assert "Resuming after 1 of 4 documents, at layer 3" in run.err
@@ -181,10 +182,10 @@ def test_a_killed_sweep_resumes_to_the_same_bits(tmp_path):
 
 
 def test_a_small_budget_takes_more_waves(tmp_path, monkeypatch):
-    """The documents have 2, 1, 1 and 1 chunks."""
-    monkeypatch.setattr(waves, "plan_one_use", with_room_for(2))
-    result = ablate(K3, corpus(tmp_path, DOCUMENTS), out=tmp_path / "out", top_k=[4], device="cpu", progress=False)
-    assert result.summary["waves"] == 3
+    """Short documents count as their tokens."""
+    monkeypatch.setattr(waves, "plan_one_use", with_room_for(256))
+    path = corpus(tmp_path, [*LONG_DOCUMENTS, *[ids("prompt5")] * 20])
+    assert ablate(K3, path, out=tmp_path / "out", top_k=[4], device="cpu", progress=False).summary["waves"] == 2
 
 
 def test_a_policy_whose_settings_change_between_calls_is_traced_again(tmp_path):

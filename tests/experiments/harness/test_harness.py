@@ -49,7 +49,7 @@ def test_shared_contexts_in_one_sweep_or_in_waves(monkeypatch, waves):
     pairs = [Pair(np.array([*long[:stop], *ending]), stop) for stop in (1, 40, 150) for ending in endings]
     sweep = Likelihoods(model.runtime, [model.runtime.spec], pairs)
     if waves == "many":
-        longest_path = max(sum(map(sweep._size, branch.lineage())) for branch in grow(pairs))
+        longest_path = max(sweep._rows_for(list(branch.lineage())[::-1]) for branch in grow(pairs))
         monkeypatch.setattr(likelihood, "plan_one_use", with_room_for(longest_path))
     sweep.run()
     assert (model.runtime.runner.traffic.passes == 1) == (waves == "one")

@@ -13,7 +13,7 @@ from studies import corpus
 from tiny import K3, close, ids
 
 from kimi_k3.experiments import ablate, routing, verify
-from kimi_k3.experiments.sweep.waves import find_homes, largest_load
+from kimi_k3.experiments.sweep.waves import find_homes
 
 DOCUMENTS = [ids("prompt150"), ids(), ids("prompt5"), ids("prompt150")[::-1], ids()[::-1]]
 
@@ -28,9 +28,9 @@ def assert_alike(first, second, table, tolerance=1e-3):
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=30), st.integers(1, 4))
-def test_a_wave_is_even_and_is_planned_for_its_fullest_device(sizes, ranks):
+def test_a_wave_is_even(sizes, ranks):
     loads = np.bincount(find_homes(sizes, ranks), sizes, ranks)
-    assert largest_load(sizes, ranks) == loads.max() <= loads.min() + max(sizes)
+    assert loads.max() <= loads.min() + max(sizes)
 
 
 @pytest.mark.slow

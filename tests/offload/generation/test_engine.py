@@ -58,7 +58,7 @@ def test_requests_join_and_leave_with_the_bits_that_they_have_alone():
 
 def test_a_long_prompt_takes_as_few_passes_as_fit():
     prompt, plan = np.resize(ids("prompt150"), 4 * ROWS - 12), quiet().runtime.outlook()[0]
-    chunk = (plan.gpu or plan).needs.chunk_bytes
+    chunk = ROWS * (plan.gpu or plan).needs.row_bytes
     results = [squeezed(spare).generate(prompt, max_tokens=1) for spare in (0, chunk, 3 * chunk)]
     assert [result.stats.passes for result in results] == [4, 2, 1]
     assert len({result.token_ids[0] for result in results}) == 1

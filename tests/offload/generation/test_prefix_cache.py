@@ -164,7 +164,7 @@ def test_the_flags_and_what_they_refuse(tmp_path, folder):
 
 @pytest.mark.parametrize("room", ["ample", "for one prefix and a copy of KDA's state"])
 def test_a_cancelled_prompt_goes_on_from_its_last_whole_pass(monkeypatch, room):
-    model = replanned(quiet(), chunks_per_pass=1)
+    model = replanned(quiet(), rows_per_pass=128)
     engine, rows = model.runtime.engine, model.runtime.settings.chunk_rows
     prompt, size = np.resize(LONG, 4 * rows + 9), engine.budget.prefix_bytes
     if room != "ample":

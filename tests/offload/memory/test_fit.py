@@ -18,12 +18,12 @@ from kimi_k3.offload.memory.waves import waves
 
 GB = 10**9
 WEIGHTS = Demand(WeightSizes((GB,) * 10, GB // 100, 20, 3))
-WORK = WEIGHTS + Demand(state_bytes=GB, result_bytes=GB, workspace_bytes=GB, chunk_bytes=GB, chunks=5)
+WORK = WEIGHTS + Demand(state_bytes=GB, result_bytes=GB, workspace_bytes=GB, row_bytes=GB, rows=5)
 AMPLE = 100 * GB
 
 size = st.integers(0, 1000)
 any_demand = st.builds(
-    Demand, host_bytes=size, state_bytes=size, chunk_bytes=size, chunks=st.integers(1, 9), saved=st.booleans()
+    Demand, host_bytes=size, state_bytes=size, row_bytes=size, rows=st.integers(1, 9), saved=st.booleans()
 )
 
 
@@ -36,7 +36,7 @@ def test_demands_add_in_any_order(first, second, third):
     assert (first + second) + third == third + (second + first) + NO_DEMAND
 
 
-@pytest.mark.parametrize("part", ["host_bytes", "result_bytes", "state_bytes", "workspace_bytes", "chunk_bytes"])
+@pytest.mark.parametrize("part", ["host_bytes", "result_bytes", "state_bytes", "workspace_bytes", "row_bytes"])
 def test_a_demand_that_is_added_takes_its_bytes(part):
     least = fit(WORK, machine_with(AMPLE)).needs.minimum_bytes
     both = WORK + Demand(**{part: 7})
@@ -54,7 +54,7 @@ def test_a_demand_that_is_added_takes_its_bytes(part):
 def test_both_budgets_hold_and_no_block_is_kept_twice(blocks, host_spare, gpu_spare, saved, stream_bytes):
     """Each budget has room for its buffers and one chunk, so there must be a plan."""
     weights = WeightSizes(tuple(blocks), 10, 20, 3)
-    demand = Demand(weights, 0, 50, 200, 300, 400, stream_bytes, transit_bytes=stream_bytes, chunks=5, saved=saved)
+    demand = Demand(weights, 0, 50, 200, 300, 400, stream_bytes, transit_bytes=stream_bytes, rows=5, saved=saved)
     least_on_gpu = 200 + 300 + 400 + 33 * 10 + 3 * max(blocks)
     least_on_host = 100 + 50 + 400 + 16 * 10 + 3 * max(blocks)
     if gpu_spare is None:
@@ -104,15 +104,15 @@ def test_a_spare_slot_is_taken_only_if_it_fits():
 
 
 def waves_of(sizes, room, asked=None, **options):
-    """Of items with so many chunks, on a machine that holds `room` chunks."""
+    """Of items with so many rows, on a machine that holds `room` rows."""
 
     def demand_of(items):
         if asked is not None:
             asked.append(len(items))
-        chunks = sum(sizes[items.start : items.stop])
-        return WEIGHTS + Demand(chunk_bytes=GB, chunks=chunks, least_chunks=chunks)
+        rows = sum(sizes[items.start : items.stop])
+        return WEIGHTS + Demand(row_bytes=GB, rows=rows, least_rows=rows)
 
-    empty = fit(WEIGHTS + Demand(chunk_bytes=1), machine_with(AMPLE)).needs.minimum_bytes - 1
+    empty = fit(WEIGHTS + Demand(row_bytes=1), machine_with(AMPLE)).needs.minimum_bytes - 1
     return waves(range(len(sizes)), demand_of, machine_with(empty + room * GB), **options)
 
 
@@ -121,7 +121,7 @@ def test_each_wave_is_as_long_as_fits(sizes, room):
     found = list(waves_of(sizes, room))
     assert [item for wave in found for item in wave.items] == list(range(len(sizes)))
     for items, plan in found:
-        assert plan.chunks_per_pass == sum(sizes[items.start : items.stop]) <= room
+        assert plan.rows_per_pass == sum(sizes[items.start : items.stop]) <= room
         assert items.stop == len(sizes) or sum(sizes[items.start : items.stop + 1]) > room
 
 

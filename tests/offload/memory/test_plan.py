@@ -29,7 +29,7 @@ def test_a_plan_fits_and_spends_in_order(needs, spare, cache_limit):
     plan = plan_memory(needs, needs.minimum_bytes + spare, cache_limit)
     assert plan.total_bytes <= plan.budget_bytes
     assert plan.cache_bytes <= (cache_limit or plan.budget_bytes)
-    assert plan.chunks_per_pass == needs.chunks or spare < plan.chunks_per_pass * needs.chunk_bytes
+    assert plan.rows_per_pass == needs.rows or spare < plan.rows_per_pass * needs.row_bytes
     if len(plan.resident) < len(needs.block_bytes):
         assert plan.cache_bytes < max(needs.block_bytes)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from kimi_k3 import attnres, init_state
-from kimi_k3.attention import Segments, after_attention, attend, before_attention, empty_heads
+from kimi_k3.attention import after_attention, attend, before_attention
 from kimi_k3.experiments.bench.synthetic import K3, Pool
 from kimi_k3.kernels import PLAIN, library
 from kimi_k3.moe import dense, prepare
@@ -18,6 +18,7 @@ from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.runner.compiling import program_of
 from kimi_k3.offload.runner.reverse.attention import attend_to
 from kimi_k3.offload.runner.reverse.pullbacks import floats_of, pullback_of
+from kimi_k3.segments import Segments
 
 CPU = backend_on(library.instruction_sets()[0])
 
@@ -28,12 +29,12 @@ def outlines(backbone, kernels, rows, chunk_rows, capacity, dtype):
     blocks = [block.outline(kernels) for block in WeightIndex(short, Pool(short, backbone).source).backbone]
     x = jax.ShapeDtypeStruct((rows, K3.width), dtype)
     stream, states = jax.eval_shape(lambda x: (attnres.begin(K3, x, kernels), init_state(K3, capacity, dtype)), x)
-    segments = Segments(jax.ShapeDtypeStruct((1, 2), jnp.int32), chunk_rows)
+    segments = Segments(rows, jax.ShapeDtypeStruct((1, 2), jnp.int32), is_decoding=chunk_rows == 1)
     mixers = []
     for layer in 0, 3:
         weights = blocks[2 * layer]
         _, projected = program_of(before_attention).jitted.eval_shape(K3, weights, stream)
-        heads = jax.eval_shape(empty_heads, weights.mixer, projected)
+        heads = jax.ShapeDtypeStruct((rows, weights.mixer.output.shape[1]), jnp.float32)
         mixers.append((weights, projected, segments, [states[layer]], heads))
     return blocks, x, stream, mixers
 
@@ -64,13 +65,13 @@ def test_the_workspace_covers_plain_jax(rows):
 def test_the_workspace_covers_the_largest_group(rows, chunk_rows, dtype):
     asked = max(stage_bytes("int8", CPU.kernels, rows, chunk_rows, dtype))
     packed = 6 * rows * K3.dense_inner_size  # three bf16 for each input of the widest product
-    assert asked + packed < CPU.stacked_workspace_bytes(K3, chunk_rows, K3.moe.top_k)
+    assert asked + packed < CPU.stacked_workspace_bytes(K3, rows, K3.moe.top_k)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kernels", "rows"), [(PLAIN, CHUNK_ROWS), (CPU.kernels, CPU.prompt_stacks[-1])], ids=repr)
-def test_the_workspace_covers_the_reverse_pass(kernels, rows):
-    blocks, x, stream, mixers = outlines("int8", kernels, rows, CHUNK_ROWS, 2048, jnp.float32)
+@pytest.mark.parametrize("kernels", [PLAIN, CPU.kernels], ids=repr)
+def test_the_workspace_covers_the_reverse_pass(kernels):
+    blocks, x, stream, mixers = outlines("int8", kernels, CHUNK_ROWS, CHUNK_ROWS, 2048, jnp.float32)
     of_stream, asked = floats_of(stream), []
 
     def measure(stage, *arguments):
@@ -81,4 +82,4 @@ def test_the_workspace_covers_the_reverse_pass(kernels, rows):
         measure(attend_to, (weights.mixer, segments), (projected, states), (heads, floats_of(states)))
         measure(before_attention, (weights,), (stream,), (of_stream, projected))
     measure(dense, (blocks[1],), (stream, x), of_stream)
-    assert max(asked) < footprint.reverse_workspace_bytes(K3, CHUNK_ROWS, rows, 2048, kernels)
+    assert max(asked) < footprint.reverse_workspace_bytes(K3, CHUNK_ROWS, 2048, kernels)

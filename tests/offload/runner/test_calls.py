@@ -10,6 +10,7 @@ from decoding import ask
 from programs import watching
 from tiny import ids, quiet, replanned
 
+from kimi_k3 import Edit, TopK
 from kimi_k3.offload.backends.cpu import CPUBackend
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.runner import loop
@@ -55,9 +56,9 @@ def test_a_decoded_layer_makes_few_calls_and_one_wait(requests, monkeypatch):
     model = in_memory(quiet())
     layers = counts(model, [ask(model, [n, 7]) for n in range(requests)], 2, monkeypatch)
     for seen in layers[KDA], layers[MLA]:
-        assert (seen["stages"], seen["waits"]) == (9 + requests, 1)
+        assert (seen["stages"], seen["waits"]) == (11, 1)
         assert (seen["k3_multiply"], seen["k3_apply_experts"]) == (7, 1)
-    assert (layers[KDA]["k3_delta_rule"], layers[MLA]["k3_attend"]) == (requests, requests)
+    assert (layers[KDA]["k3_delta_rule"], layers[MLA]["k3_attend"]) == (1, 1)
 
 
 def test_a_paged_layer_waits_before_each_buffer_is_reused(monkeypatch):
@@ -66,10 +67,26 @@ def test_a_paged_layer_waits_before_each_buffer_is_reused(monkeypatch):
     assert seen["waits"] == 3 + seen["apply_experts"]
 
 
-def test_the_chunks_of_several_prompts_meet_each_weight_in_one_product(monkeypatch):
+def test_the_chunks_of_several_prompts_meet_each_weight_in_one_product_and_attend_in_one_call(monkeypatch):
     model = in_memory(quiet())
     prompts = np.resize(ids(), 300), ids("prompt5"), ids("prompt37")[:20]
     seen = counts(model, [ask(model, p, 1, top_k=k) for p, k in zip(prompts, (4, 2, 3), strict=True)], 1, monkeypatch)[
         KDA
     ]
-    assert (seen["attend"], seen["k3_multiply"], seen["k3_apply_experts"], seen["waits"]) == (5, 7, 1, 3)
+    assert (seen["attend"], seen["k3_multiply"], seen["k3_apply_experts"], seen["waits"]) == (1, 7, 1, 3)
+
+
+def test_users_functions_add_no_call_and_no_wait_to_a_step(monkeypatch):
+    def policy(config, scores):
+        return TopK(3)(config, scores)
+
+    def layer_of(**options):
+        model = in_memory(quiet(**options))
+        requests = [ask(model, [n, 7]) for n in range(8)]
+        for request, recorder in zip(requests, model._captures(requests, "mlp_out,expert_ids"), strict=True):
+            request.recorder = recorder if options else None
+        with monkeypatch.context() as patch:
+            return counts(model, requests, 2, patch)[KDA]
+
+    edits = [Edit(site, lambda value, at: 0.5 * value) for site in ("attn_heads", "router_affinity", "mlp_out")]
+    assert layer_of(edits=edits, policy=policy) == layer_of()

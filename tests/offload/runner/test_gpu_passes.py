@@ -20,7 +20,7 @@ from kimi_k3.offload.memory import fit
 from kimi_k3.offload.paging import gpu_source
 from kimi_k3.offload.paging.link import Link
 from kimi_k3.offload.paging.reader import Read
-from kimi_k3.offload.runner import layer, mixture
+from kimi_k3.offload.runner import layer
 
 EXPERT_BYTES, ROOMY = 3 * 64 * 32 * 17 // 32, 10**8
 STEPS = expected()["prompt5.greedy_ids"][:4].tolist()
@@ -130,14 +130,17 @@ def test_tokens_are_drawn_without_fetching_the_logits(monkeypatch):
 
 
 def with_room_for_streams(monkeypatch, count):
-    """A GPU that holds every chunk's other activations, but only so many streams. Lists the arrays that leave it."""
+    """A GPU that holds all the other activations, but only the streams of so many times 128 rows.
+
+    Lists the arrays that leave it.
+    """
     driver = type(quiet(gpu=nvidia()).runtime.settings.gpu.driver)
     attempt, read, left = fit._attempt, driver.read, []
 
     def tight(demand, machine, spend):
         roomy = attempt(demand, machine, spend).gpu.needs
-        least = roomy.minimum_bytes - roomy.least_chunks * roomy.chunk_bytes + roomy.transit_bytes
-        budget = least + roomy.chunks * (roomy.chunk_bytes - roomy.stream_bytes) + count * roomy.stream_bytes
+        least = roomy.minimum_bytes - roomy.least_rows * roomy.row_bytes + roomy.transit_bytes
+        budget = least + roomy.rows * (roomy.row_bytes - roomy.stream_bytes) + count * 128 * roomy.stream_bytes
         return attempt(demand, replace(machine, gpu=machine.gpu._replace(budget_bytes=budget)), spend)
 
     monkeypatch.setattr(fit, "_attempt", tight)
@@ -147,7 +150,7 @@ def with_room_for_streams(monkeypatch, count):
 
 def test_a_long_prompt_is_read_in_one_pass_with_its_streams_in_host_memory(monkeypatch):
     tokens = np.resize(ids("prompt150"), 150)
-    prompts = [np.roll(tokens, n) for n in range(14)]
+    prompts = [np.roll(tokens, n) for n in range(28)]
     roomy = quiet(gpu=nvidia()).logits_batch(prompts, capture=["lens@4"])
     left = with_room_for_streams(monkeypatch, 4)
     for ours, theirs in zip(quiet(gpu=nvidia()).logits_batch(prompts, capture=["lens@4"]), roomy, strict=True):
@@ -160,7 +163,7 @@ def test_a_long_prompt_is_read_in_one_pass_with_its_streams_in_host_memory(monke
 @pytest.mark.slow
 @pytest.mark.parametrize(("study", "options"), [(ablate, {"arms": ["k@4-8=2"]}), (routing, {})])
 def test_a_sweep_that_offloads_is_one_wave_with_the_same_results(tmp_path, monkeypatch, study, options):
-    path = corpus(tmp_path, [np.roll(ids("prompt150"), n) for n in range(14)])
+    path = corpus(tmp_path, [np.roll(ids("prompt150"), n) for n in range(28)])
     with standing_in(nvidia()):
         roomy = study(K3, path, out=tmp_path / "roomy", progress=False, **options)
         left = with_room_for_streams(monkeypatch, 2)
@@ -197,10 +200,9 @@ def test_stages_in_one_call_have_the_bits_of_separate_ones(monkeypatch, numerics
     models = [quiet(folder, nvidia(), numerics=numerics, expert_cache=size) for size in (None, 0)]
     with names_of_programs(names := []):
         fused = [decoded(model, others)[0] for model in models for others in (0, 2)]
-    parts = {"attention_half", "before_experts", "checked_after_experts", "mixture_on_stack"}
+    parts = {"attention_half", "route_and_prepare", "checked_after_experts", "mixture_on_stack"}
     assert parts <= set(names)
     monkeypatch.setattr(CUDABackend, "joins_stages", False)
-    monkeypatch.setattr(mixture, "whole_group", lambda *_: None)
     with names_of_programs(names := []):
         separate, _ = decoded(models[0])
     assert not parts & set(names)
