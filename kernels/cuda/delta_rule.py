@@ -29,6 +29,20 @@ class ScanChunks(NamedTuple):
     query_overlap: Float[Array, "tokens heads 16"]
 
 
+class Steps(NamedTuple):
+    """What passes through each scan chunk, which a gradient needs."""
+
+    memories: Float[Array, "chunks heads value key"]  # that it began with
+    errors: Float[Array, "tokens heads value"]
+    corrections: Float[Array, "tokens heads value"]
+
+    @staticmethod
+    def outline(chunks: ScanChunks, value: Array) -> Any:
+        count, heads, key_size = chunks.fade.shape
+        shapes = (count, heads, value.shape[-1], key_size), value.shape, value.shape
+        return Steps._make(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
+
+
 def delta_rule(
     memories: Memories,
     segments: Int[Array, "segments 2"],
@@ -43,12 +57,15 @@ def delta_rule(
     A segment has its first row, which begins a scan chunk, and its number of tokens. Padding has no decay or strength.
     """
     tokens = len(key)
-    query, key, value, log_decay, strength = (
-        jnp.pad(term, ((0, -tokens % TOKENS), (0, 0), (0, 0))) for term in (query, key, value, log_decay, strength)
-    )
-    chunks = _within_chunks(query, key, jnp.exp(log_decay), strength[..., 0])
-    reads, *after = _across_chunks([jnp.stack(memories)] if memories else [], segments, chunks, value)
-    return list(after[0]) if after else None, reads[:tokens]
+    query, key, value, log_decay, strength = map(padded, (query, key, value, log_decay, strength))
+    chunks = within_chunks(query, key, jnp.exp(log_decay), strength[..., 0])
+    after, reads, _ = across_chunks(memories, segments, chunks, value)
+    return after, reads[:tokens]
+
+
+def padded(term: Float[Array, "tokens heads size"]) -> Array:
+    """To whole scan chunks."""
+    return jnp.pad(term, ((0, -len(term) % TOKENS), (0, 0), (0, 0)))
 
 
 def step(
@@ -80,7 +97,7 @@ def step(
     return list(after) if memories else None, reads
 
 
-def _within_chunks(query: Array, key: Array, decay: Array, strength: Array) -> ScanChunks:
+def within_chunks(query: Array, key: Array, decay: Array, strength: Array) -> ScanChunks:
     (tokens, heads, size), whole = key.shape, Span(0, side(key.shape[-1]))
 
     def kernel(query: Any, key: Any, decay: Any, strength: Any, *results: Any) -> None:
@@ -112,11 +129,12 @@ def _within_chunks(query: Array, key: Array, decay: Array, strength: Array) -> S
     return ScanChunks(*call(query, key, decay, strength))
 
 
-def _across_chunks(memory: list[Array], segments: Array, chunks: ScanChunks, value: Array) -> list[Array]:
-    """`memory` has the stack of the segments' memories, or nothing. Likewise the results, after the reads."""
+def across_chunks(
+    memories: Memories, segments: Array, chunks: ScanChunks, value: Array, keeps_steps: bool = False
+) -> tuple[Memories, Float[Array, "tokens heads value"], Steps | None]:
     (_, heads, size), keys = value.shape, Span(0, side(chunks.fade.shape[-1]))
 
-    def kernel(memory: list[Any], segments: Any, chunks: ScanChunks, value: Any, reads: Any, *new_memory: Any) -> None:
+    def kernel(before: Any, segments: Any, chunks: ScanChunks, value: Any, after: Any, reads: Any, steps: Any) -> None:
         values, head, segment = Span(pl.program_id(0), side(size, VALUES)), pl.program_id(1), pl.program_id(2)
         start, count = segments[segment, 0], segments[segment, 1]
 
@@ -125,21 +143,29 @@ def _across_chunks(memory: list[Array], segments: Array, chunks: ScanChunks, val
             query, key, late = (terms.split(read(ref, chunk, head, keys)) for ref in chunks[:3])
             solver, overlap = (terms.split(read(ref, chunk, head, Span(0, TOKENS))) for ref in chunks[4:])
             errors = read(value, chunk, head, values).T - terms.dot(held, key, (1, 1))
-            corrections = terms.split(terms.dot(terms.split(errors), solver, (1, 1)))
-            found = terms.dot(corrections, overlap, (1, 1), terms.dot(held, query, (1, 1)))
+            corrections = terms.dot(terms.split(errors), solver, (1, 1))
+            each = terms.split(corrections)
+            found = terms.dot(each, overlap, (1, 1), terms.dot(held, query, (1, 1)))
             write(reads, chunk, head, values, values=found.T)
-            return read(chunks.fade, number, head, keys) * state + terms.dot(corrections, late, (1, 0))
+            if steps:
+                write(steps.memories, number, head, values, keys, values=state)
+                write(steps.errors, chunk, head, values, values=errors.T)
+                write(steps.corrections, chunk, head, values, values=corrections.T)
+            return read(chunks.fade, number, head, keys) * state + terms.dot(each, late, (1, 0))
 
         @pl.when(count > 0)
         def _() -> None:
             empty = jnp.zeros((values.size, keys.size), jnp.float32)
-            state = read(memory[0], segment, head, keys, values).T if memory else empty
+            state = empty if before is None else read(before, segment, head, keys, values).T
             state = jax.lax.fori_loop(divide(start, TOKENS), divide(start + count - 1, TOKENS) + 1, include, state)
-            if memory:
-                write(new_memory[0], segment, head, keys, values, values=state.T)
+            if after is not None:
+                write(after, segment, head, keys, values, values=state.T)
 
-    results = [jax.ShapeDtypeStruct(like.shape, jnp.float32) for like in (value, *memory)]
+    before = jnp.stack(memories) if memories else None
+    results = jax.tree.map(lambda like: jax.ShapeDtypeStruct(like.shape, jnp.float32), (before, value))
+    results += (Steps.outline(chunks, value) if keeps_steps else None,)
     grid = pl.cdiv(size, side(size, VALUES)), heads, len(segments)
-    aliases = {0: 1} if memory else {}
+    aliases = {0: 0} if memories else {}
     call = launch(kernel, grid, results, Schedule(4), input_output_aliases=aliases, name="across_chunks")
-    return call(memory, segments, chunks, value)
+    after, reads, steps = call(before, segments, chunks, value)
+    return None if after is None else list(after), reads, steps

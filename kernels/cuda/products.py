@@ -44,13 +44,19 @@ def _alone(matrix: Matrix) -> Matrix:
 
 
 def multiply_transposed(x: Float[Array, "tokens rows"], matrix: Matrix) -> Float[Array, "tokens columns"]:
-    """By cuBLAS, whose sums follow the number of rows. A gradient's bits may."""
-    weights, scales = unscaled(matrix)
-    if weights.dtype != jnp.bfloat16:
-        return jnp.dot(x.astype(jnp.float32), weights, precision="highest")
-    each = terms.split(x * scales if isinstance(matrix, Int8) else x)
-    products = jnp.dot(jnp.concatenate(each), weights, preferred_element_type=jnp.float32)
-    return _smallest_first(jnp.split(products, len(each)))
+    return multiply_tiles_transposed(x, _alone(_widened(matrix)), None)
+
+
+def multiply_tiles_transposed(
+    x: Float[Array, "tokens rows"], widened: Matrix, owners: Int[Array, "tiles"] | None
+) -> Float[Array, "tokens columns"]:
+    """The gradient of `multiply_tiles` for a prompt, in float32."""
+    if isinstance(widened, Int8):
+        scales: Any = widened.scales
+        x = x * (scales if owners is None else jnp.repeat(scales[owners], len(x) // len(owners), axis=0))
+        widened = Dense(widened.codes)
+    each = terms.split(x)
+    return tiled_product.multiply(each, widened, len(each), owners, PROMPT[x.dtype.name], transposed=True)[0][0]
 
 
 def multiply_by_head(

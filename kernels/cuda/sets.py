@@ -1,6 +1,6 @@
 """The GPU's two sets of kernels."""
 
-from kimi_k3.kernels.cuda import attention, delta_rule, latents, products, rows
+from kimi_k3.kernels.cuda import attention, delta_rule, delta_rule_gradient, latents, products, rows
 from kimi_k3.kernels.kernel_set import Kernels
 
 FOR_PROMPTS = Kernels(
@@ -9,7 +9,7 @@ FOR_PROMPTS = Kernels(
     multiply_transposed=products.multiply_transposed,
     rms_norm=rows.rms_norm,
     blend=rows.blend,
-    delta_rule=delta_rule.delta_rule,
+    differentiable_delta_rule=delta_rule_gradient.differentiable,
     flash_attention=attention.attend,
 )
 FOR_DECODING = Kernels(

@@ -35,13 +35,15 @@ def multiply(
     owners: Int[Array, "tiles"] | None,
     tiling: Tiling,
     finish: Callable[[Array], list[Array]] = lambda sums: [sums],
+    transposed: bool = False,
 ) -> list[Float[Array, "parts rows outputs"]]:
     """Tile t of `x` times matrix `owners[t]` of the stack, put through `finish`.
 
     Float32 weights are cut to `count` terms. A tile whose owner is negative is left unwritten. Without `owners`, all
-    tiles meet the first matrix.
+    tiles meet the first matrix. Only a `Dense` stack can be `transposed`.
     """
     is_packed, (_, outputs, columns) = isinstance(stack, MXFP4), stack.shape
+    outputs, columns = (columns, outputs) if transposed else (outputs, columns)
     stored: Any = stack.values if isinstance(stack, Dense) else stack.codes
     weights = terms.split(stored)[:count] if stored.dtype == jnp.float32 else [stored]
     weight_bytes = pl.next_power_of_2(len(weights)) * (weights[0].dtype.itemsize if tiling.columns > 64 else 1)
@@ -64,7 +66,7 @@ def multiply(
 
         def add(step: Array, sums: list[Array]) -> list[Array]:
             span = Span(part * (steps // parts) + step, width >> is_packed)
-            codes = [read(term, owner, own, span) for term in weights]
+            codes = [read(term, owner, span, own).T if transposed else read(term, owner, own, span) for term in weights]
             if not is_packed:
                 left = [term.astype(jnp.bfloat16) for term in codes]
                 return add_product(left, [read(term, 0, rows, span) for term in inputs], sums)

@@ -174,7 +174,7 @@ class KDAWeights(Mixer):
         size = config.kda.head_size
         channels = config.kda.heads * size
         if kernels.differentiable_delta_rule:
-            return Workspace(6 * channels, 10 * rows * channels, 32 * rows * channels)
+            return Workspace(6 * channels, 10 * rows * channels, 52 * rows * channels)
         attending = channels * (14 * rows + 3 * size + (3 * SCAN_CHUNK**2 if rows > 1 else 0))
         return Workspace(6 * channels, attending, rows * channels * (32 + 4 * SCAN_CHUNK + size // 4))
 

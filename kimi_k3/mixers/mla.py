@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import Config
 from kimi_k3.kernels import Kernels, Matrix, matmul, matmul_by_head, matmuls, target
+from kimi_k3.kernels.formats import dequantize
 from kimi_k3.mixers.interface import Mixer, State, States, Stored, Workspace
 from kimi_k3.ops import einsum, rms_norm, tuned, widen
 from kimi_k3.segments import Segments, each_segment, stacked, unstacked
@@ -24,6 +25,7 @@ from kimi_k3.tensor_specs import Scope
 
 KEY_BLOCK = 128
 GPU_KEY_BLOCK, GPU_ROW_KEY_BLOCK = 512, 8192  # on a GPU, a step of the loop costs more than 128 keys
+MOST_SCORES = 1 << 26  # that a GPU's gradient holds at once, unless one head has more
 LATENT_EPS = 1e-6  # whatever the config says
 
 Query = Float[Array, "tokens heads size"]
@@ -80,9 +82,16 @@ class Keys(NamedTuple):
     positions: Int[Array, "segments"]  # of each segment's first token
     offsets: Int[Array, "segments"] | None = None  # in that one array, of each one's first entry
 
-    def firsts(self, capacity: int) -> Int[Array, "segments"]:
-        """Each one's first entry, if the caches had this capacity and lay end to end."""
-        return capacity * jnp.arange(len(self.positions), dtype=jnp.int32) if self.offsets is None else self.offsets
+    @property
+    def firsts(self) -> Int[Array, "segments"]:
+        """Each one's first entry, with the caches laid end to end."""
+        count, capacity, _ = self.entries.shape
+        return capacity * jnp.arange(count, dtype=jnp.int32) if self.offsets is None else self.offsets
+
+    def spans(self, segments: Segments) -> Int[Array, "tokens 2"]:
+        """Likewise each row's first key, and the number that it sees. Padding sees none."""
+        counts = jnp.minimum(self.positions[segments.owners] + segments.offsets + 1, self.entries.shape[1])
+        return jnp.stack([self.firsts[segments.owners], segments.live * counts], axis=1)
 
 
 class Projected(NamedTuple):
@@ -125,7 +134,8 @@ class MLAWeights(Mixer):
         query = widen(projected.query).reshape(rows, sizes.heads, -1)
         per_head, shared = jnp.split(query * query.shape[-1] ** -0.5, [sizes.key_size], axis=-1)
         arguments = self.expand, self.latent_norm, per_head, shared, segments, keys
-        values = tuned(_flash(self.output.kernels), _through_latents, *arguments)
+        flash = _flash(self.output.kernels)
+        values = tuned(flash, _by_expanding, *arguments) if flash else _through_latents(*arguments)
         if sites.wants("mla_pattern"):
             values = _show_pattern(sites, self.expand, per_head, shared, segments, keys, values)
         values = values.reshape(rows, -1)
@@ -178,6 +188,9 @@ class MLAWeights(Mixer):
         projected = mla.heads * (2 * mla.value_size + mla.key_size + mla.shared_key_size)
         attending = 3 * entry if kernels.attend else 5 * entry + 3 * keys
         reversing = -(-capacity // keys) * (2 * entry + 3 * keys) + 6 * entry
+        if kernels.flash_attention:
+            scores = max(min(MOST_SCORES, mla.heads * rows * capacity), rows * capacity)
+            return Workspace(projected, rows * mla.heads * attending, 6 * scores + 3 * rows * projected)
         return Workspace(projected, rows * mla.heads * attending, rows * mla.heads * reversing)
 
 
@@ -219,12 +232,33 @@ def attend_latents(
 
     def by_kernel(query: Array, segments: Segments, keys: Keys) -> Array:
         assert kernels.attend
-        capacity, owners = keys.entries.shape[1], segments.owners
-        counts = segments.live * jnp.minimum(keys.positions[owners] + segments.offsets + 1, capacity)
-        spans = jnp.stack([keys.firsts(capacity)[owners], counts], axis=1)
-        return kernels.attend(query, keys.entries, spans, value_size=latent_size)
+        return kernels.attend(query, keys.entries, keys.spans(segments), value_size=latent_size)
 
     return tuned(kernels.attend and by_kernel, definition, query, segments, keys)
+
+
+def _by_expanding(
+    expand: Matrix, _: Array, per_head: Query, shared: Query, segments: Segments, keys: Keys
+) -> Float[Array, "tokens heads value"]:
+    """The same result, from each head's keys and values. For hundreds of queries that is a third of the work."""
+    latents, shared_keys = jnp.split(widen(keys.entries).reshape(-1, keys.entries.shape[-1]), [expand.shape[1]], axis=1)
+    first, count = keys.spans(segments).T[..., None]
+    seen = (first <= jnp.arange(len(latents))) & (jnp.arange(len(latents)) < first + jnp.maximum(count, 1))
+
+    @jax.checkpoint
+    def one(head: tuple[Array, ...]) -> Float[Array, "tokens value"]:
+        weights, own, shared = head
+        expanded = einsum(latents, weights, "keys latent, size latent -> keys size")
+        own_keys, values = jnp.split(expanded, [own.shape[-1]], axis=1)
+        pairs = jnp.concatenate([own, shared], axis=1), jnp.concatenate([own_keys, shared_keys], axis=1)
+        scores = jnp.where(seen, einsum(*pairs, "tokens size, keys size -> tokens keys"), -jnp.inf)
+        return einsum(jax.nn.softmax(scores), values, "tokens keys, keys value -> tokens value")
+
+    heads = per_head.shape[1]
+    weights = dequantize(expand).astype(latents.dtype).reshape(heads, -1, expand.shape[1])
+    together = max(n for n in range(1, heads + 1) if heads % n == 0 and (n == 1 or n * seen.size <= MOST_SCORES))
+    each = weights, per_head.swapaxes(0, 1), shared.swapaxes(0, 1)
+    return jax.lax.map(one, each, batch_size=together).swapaxes(0, 1)
 
 
 def _flash(kernels: Kernels) -> Callable[..., Array] | None:
@@ -233,9 +267,7 @@ def _flash(kernels: Kernels) -> Callable[..., Array] | None:
         return None
 
     def call(expand: Matrix, gain: Array, per_head: Query, shared: Query, segments: Segments, keys: Keys) -> Array:
-        table = jnp.stack(
-            [segments.starts, segments.counts, keys.firsts(keys.entries.shape[1]), keys.positions], axis=1
-        )
+        table = jnp.stack([segments.starts, segments.counts, keys.firsts, keys.positions], axis=1)
         return kernel(per_head, shared, keys.entries, table, expand, len(gain) ** 0.5 * jnp.abs(widen(gain)).max())
 
     return call

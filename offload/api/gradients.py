@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from kimi_k3.captures import CaptureLike, resolve
 from kimi_k3.compat import run_jaxpr
@@ -24,9 +25,11 @@ from kimi_k3.offload.machine.compiled import compiled
 from kimi_k3.offload.machine.packing import chunk_lengths
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.demand import Demand, pass_demand
+from kimi_k3.offload.memory.fit import fit
 from kimi_k3.offload.memory.waves import waves
 from kimi_k3.offload.runner import batch
 from kimi_k3.offload.runner.programs import note_program
+from kimi_k3.offload.runner.reverse.logits import Pieces
 from kimi_k3.offload.runner.reverse.reverse_pass import Found, ReversePass
 from kimi_k3.offload.runner.selection import edit_bytes, selections_for
 from kimi_k3.offload.runner.spec import RunSpec
@@ -60,8 +63,14 @@ class Reversal:
         self._kept_bytes = footprint.kept_bytes(config, spec.top_k) + apart_bytes  # of each row
         for item in items:
             require_positions(config, len(item.prompt.ids))
-        numbers = range(len(items))
-        self.waves = list(waves(numbers, self._demand, runtime.machine, refuse=lambda n: partial(self._refusal, n)))
+        numbers, machine = range(len(items)), runtime.machine
+        # With its largest groups and all that it keeps on the GPU, if everything then fits in one wave.
+        self._keeps_on_gpu = machine.runs_ahead and bool(spec.backend.kernels.flash_attention)
+        self._group_rows = machine.group_rows
+        if not (self._keeps_on_gpu and fit(self._demand(numbers), machine)):
+            self._keeps_on_gpu = False
+            self._group_rows = machine.chunk_rows  # since the gradient of attention keeps much for each row
+        self.waves = list(waves(numbers, self._demand, machine, refuse=lambda n: partial(self._refusal, n)))
 
     def run(
         self, wave: range, last_layer: int = 0
@@ -79,16 +88,12 @@ class Reversal:
             images = {placed.start: placed.vectors(vectors) for placed in prompt.images}
             cut = batch.cut(sequence, prompt.ids, 0, runner.settings.chunk_rows, ends=True, images=images)
             chunks += map(recorder.ask, cut)
-        reverse, values = ReversePass(runner, chunks), []
-        logits = reverse.up()
+        reverse = ReversePass(runner, chunks, self._group_rows, self._keeps_on_gpu)
+        logits, values = reverse.up(), list[float]()
         for sequence, number in items.items():
             with runner.working():
-                value, gradient = _value_and_grad(self._items[number].metric, logits[sequence])
-            values.append(float(value))
-            logits[sequence] = np.asarray(gradient)
-            if not (np.isfinite(value) and np.isfinite(logits[sequence]).all()):
-                raise K3Error("The metric or its gradient is NaN or infinite.")
-        layers = reverse.down(logits, last_layer)
+                logits.replace(sequence, partial(_gradient, self._items[number].metric, values))
+        layers = reverse.down(last_layer)
         return values, ((layer, items[c.sequence], c, own) for layer, found in layers for c, own in found.items())
 
     def _demand(self, wave: range) -> Demand:
@@ -98,7 +103,7 @@ class Reversal:
         items = self._items[wave.start : wave.stop]
         lengths = [len(item.prompt.ids) for item in items]
         chunks = [chunk_lengths(length, machine.chunk_rows) for length in lengths]
-        packing = spec.backend.packing(machine.chunk_rows, machine.chunk_rows)
+        packing = spec.backend.packing(machine.chunk_rows, self._group_rows)
         rows = packing.rows_for(chain.from_iterable(chunks))
         capacity = footprint.capacity_for(max(lengths))
         forward = pass_demand(runtime.index, machine, spec.top_k)
@@ -109,12 +114,15 @@ class Reversal:
         state_bytes += 3 * sum(item.recorder.held_bytes for item in items)
         row_bytes = 2 * max(item.recorder.row_bytes for item in items) + edit_bytes(config, spec)
 
-        reverse_bytes = footprint.reverse_workspace_bytes(config, machine.chunk_rows, capacity, spec.backend.kernels)
+        group_rows = max(machine.chunk_rows, min(rows, packing.sizes[-1]))
+        keys = max(capacity, group_rows)
+        reverse_bytes = footprint.reverse_workspace_bytes(config, group_rows, keys, spec.backend.kernels)
+        row_bytes += self._kept_bytes if self._keeps_on_gpu else 0
         reverse_bytes += footprint.decoded_bytes(config) if machine.gpu else 0
         rounding_bytes = max(runtime.standing.weights.block_bytes) // 2 if spec.rounded != runtime.spec.rounded else 0
         return runtime.standing + Demand(
             host_bytes=self._result_bytes,
-            result_bytes=rows * self._kept_bytes,
+            result_bytes=0 if self._keeps_on_gpu else rows * self._kept_bytes,
             state_bytes=state_bytes,
             workspace_bytes=max(forward.workspace_bytes, reverse_bytes) + rounding_bytes,
             row_bytes=forward.row_bytes + row_bytes + footprint.reverse_row_bytes(config),
@@ -181,16 +189,26 @@ def _lengths(prompt: Prompt) -> Lengths:
     return Lengths(len(prompt.ids), len(prompt.ids))
 
 
-def _value_and_grad(metric: Metric, logits: Any) -> list[Any]:
-    """As one program. Run eagerly, a metric would leave one for each of its operations, for each length of prompt."""
-    traced = trace(jax.value_and_grad(metric), jax.ShapeDtypeStruct(logits.shape, logits.dtype))
-    note_program(traced.program)
-    return _run(traced, logits)
+def _gradient(metric: Metric, values: list[float], logits: Pieces) -> Pieces:
+    """It adds the metric's value to `values`.
+
+    This is one program. Run eagerly, a metric would leave one for each of its operations, for each length of prompt.
+    """
+    shape = sum(len(slices[0]) for slices in logits), sum(array.shape[1] for array in logits[0])
+    traced = trace(jax.value_and_grad(metric), jax.ShapeDtypeStruct(shape, np.float32))
+    note_program((traced.program, *(len(slices[0]) for slices in logits)))
+    value, is_finite, gradient = _run(traced, logits)
+    if not is_finite:
+        raise K3Error("The metric or its gradient is NaN or infinite.")
+    values.append(float(value))
+    return gradient
 
 
 @compiled()
-def _run(traced: Traced, logits: Any) -> list[Any]:
-    return run_jaxpr(traced.program.jaxpr, traced.arrays, logits)
+def _run(traced: Traced, logits: Pieces) -> tuple[Array, Array, Pieces]:
+    whole, into_pieces = jax.vjp(jnp.block, logits)
+    value, gradient = run_jaxpr(traced.program.jaxpr, traced.arrays, whole)
+    return value, jnp.isfinite(value) & jnp.isfinite(gradient).all(), into_pieces(gradient)[0]
 
 
 def _check_metric(metric: Metric, tokens: int, vocabulary: int) -> None:

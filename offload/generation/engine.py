@@ -179,8 +179,8 @@ class Engine:
                     rows = on_host[member.start :][: member.chunk.logit_rows]
                     owners[member.chunk].recorder.add_logits(member.chunk, first_token, rows)
             if group not in tables:
-                tables[group] = Table.of(group, members, settings)
-                for member, number in tables[group].numbers.items():
+                tables[group] = Table(group, members, settings)
+                for member, number in zip(members, tables[group].numbers, strict=True):
                     owners[member.chunk].add_logits(member.chunk, Row(tables[group], number))
             tables[group].add_slice(logits)
 

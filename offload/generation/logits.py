@@ -36,20 +36,17 @@ DRAW_TYPES = Draw(np.uint32, np.uint32, np.float32, np.float32)
 class Table:
     """The logits after the last token of each of a group's chunks, in slices of the vocabulary."""
 
-    def __init__(self, settings: Settings, numbers: dict[Member, int], rows: Int[Array, "rows"] | None) -> None:
-        self.numbers = numbers  # of each member's row in the table
+    def __init__(self, group: Group, members: list[Member], settings: Settings) -> None:
+        self.numbers = [member.start for member in members]  # of each one's row in the table
         self.draws: dict[int, Draw] = {}  # by that number
         self._settings = settings
-        self._rows = rows
         self._slices: list[Any] = []
-
-    @staticmethod
-    def of(group: Group, members: list[Member], settings: Settings) -> "Table":
-        if group.is_decoding:
-            return Table(settings, {member: member.start for member in members}, None)
-        rows = [member.start + member.chunk.logit_rows - 1 for member in members]
-        rows += rows[:1] * (next(size for size in DECODING_STACKS if size >= len(rows)) - len(rows))
-        return Table(settings, {member: number for number, member in enumerate(members)}, integers(tuple(rows)))
+        self._rows = None
+        if not group.is_decoding:  # a prompt's logits are large, so only those rows are kept
+            rows = [member.start + member.chunk.logit_rows - 1 for member in members]
+            padding = next(size for size in DECODING_STACKS if size >= len(rows)) - len(rows)
+            self.numbers = list(range(len(rows)))
+            self._rows = integers((*rows, *[0] * padding))
 
     def add_slice(self, logits: Float[Array, "rows tokens"]) -> None:
         """Of the whole group."""

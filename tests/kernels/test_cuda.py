@@ -123,8 +123,17 @@ def test_the_delta_rule_at_every_decay_and_with_nearly_parallel_keys(size):
         normal(70, 5, size, seed=1), key, normal(70, 5, size, seed=2), np.hstack([decays, mixed]), strength
     )
     memory = normal(5, size, size)
-    found = jax.jit(kda.delta_rule)([memory], terms, Segments(70), FOR_PROMPTS)
-    for ours, theirs in zip(jax.tree.leaves(found), jax.jit(kda.recurrent)(memory, terms), strict=True):
+
+    def by_kernel(memory, terms):
+        [memory], read = kda.delta_rule([memory], terms, Segments(70), FOR_PROMPTS)
+        return memory, read
+
+    @partial(jax.jit, static_argnums=0)
+    def with_gradient(form):
+        found, back = jax.vjp(form, memory, terms)
+        return jax.tree.leaves((found, back(tuple(normal(*like.shape, seed=7) for like in found))))
+
+    for ours, theirs in zip(with_gradient(by_kernel), with_gradient(kda.recurrent), strict=True):
         assert_same_product(np.asarray(ours), np.asarray(theirs))
 
 
@@ -137,18 +146,31 @@ def test_the_delta_rule_at_every_decay_and_with_nearly_parallel_keys(size):
     ],
     ids=["prompts", "decoding"],
 )
-def test_the_delta_rule_in_packed_rows(kernels, segments, has_states):
+def test_the_delta_rule_and_its_gradient_in_packed_rows(kernels, segments, has_states):
     query, key, value, decay = (normal(segments.rows, 2, 24, seed=seed) for seed in range(4))
     strength = jax.nn.sigmoid(normal(segments.rows, 2, 1))
     terms = kda.Terms(query, key / 5, value, *map(segments.without_padding, (-abs(decay), strength)))
 
-    @jax.jit
-    def results(kernels):
-        memories, read = kda.delta_rule(list(normal(3, 2, 24, 24)) if has_states else None, terms, segments, kernels)
-        return *(memories or ()), segments.without_padding(read)
+    memories = list(normal(3, 2, 24, 24)) if has_states else None
 
-    for ours, theirs in zip(results(kernels), results(PLAIN), strict=True):
+    def results(memories, terms, kernels):
+        after, read = kda.delta_rule(memories, terms, segments, kernels)
+        return after, segments.without_padding(read)
+
+    @jax.jit
+    def with_gradient(kernels):
+        found, back = jax.vjp(partial(results, kernels=kernels), memories, terms)
+        return jax.tree.leaves((found, back(jax.tree.map(lambda like: normal(*like.shape, seed=7), found))))
+
+    for ours, theirs in zip(with_gradient(kernels), with_gradient(PLAIN), strict=True):
         assert_same_product(np.asarray(ours), np.asarray(theirs))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_the_transposed_product(form):
+    matrix = with_kernels(random_matrix(form, 70, 160), FOR_PROMPTS)
+    found = jax.jit(products.multiply_transposed)(x := normal(130, 70), matrix)
+    assert_same_product(found, x.astype(np.float64) @ np.asarray(dequantize(matrix), np.float64))
 
 
 def entries(count, scale=1.0, seed=0):
@@ -205,6 +227,18 @@ def test_a_whole_sequence_attends_to_its_own_rows_with_the_bits_of_a_cache():
     keys = mla.Keys(rows[None], np.zeros(3, np.int32), table[:, 0])
     packed = attended(FOR_PROMPTS, Segments(128, table), keys, np.arange(128) - 16)
     np.testing.assert_array_equal(packed[16:86], alone(FOR_PROMPTS, 512, 0, 70))
+
+
+@pytest.mark.parametrize("has_caches", [True, False])
+def test_the_form_of_attention_that_a_gpu_differentiates(monkeypatch, has_caches):
+    monkeypatch.setattr(mla, "MOST_SCORES", 1)
+    table = np.array([[0, 16], [0, 0], [32, 7]], np.int32)
+    with_caches = mla.Keys(normal(3, 128, 36), np.array([100, 0, 3], np.int32))
+    keys = with_caches if has_caches else mla.Keys(normal(1, 48, 36), np.zeros(3, np.int32), table[:, 0])
+    segments = Segments(48, table)
+    arguments = random_matrix("int8", 3 * 20, 32), None, 0.1 * normal(48, 3, 8), normal(48, 3, 4), segments, keys
+    forms = mla._by_expanding, mla._through_latents
+    assert_same_product(*(np.asarray(segments.without_padding(jax.jit(form)(*arguments))) for form in forms))
 
 
 def test_a_decoded_tokens_keys_are_cut_into_longer_runs_when_there_are_many(monkeypatch):

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
-
 from kimi_k3.attention import AttentionWeights, add_attention, after_attention, attend, before_attention
 from kimi_k3.attnres import bank_sum, starts_block
 from kimi_k3.config import Config
@@ -48,13 +46,13 @@ def pull_attention(
             pulled = tape.pull(attend_to, (config,), constants, inputs, (of_heads, of_state), turn.members)
             of_rows, of_state = pulled.gradients
             of_projected = of_rows if of_projected is None else pullbacks.add(of_projected, of_rows)
-            jax.block_until_ready(of_projected)
+            tape.wait(of_projected)
             if chunk.position:
                 of_states[chunk.sequence] = of_state
 
         before = tape.stream(tape.kept.before, layer)
         pulled = tape.pull(before_attention, (config,), (weights,), (before,), (of_stream, of_projected))
-        [tape.gradient] = jax.block_until_ready(pulled.gradients)
+        [tape.gradient] = tape.wait(pulled.gradients)
         if starts_block(config, layer):
             [tape.gradient] = tape.pull(bank_sum, (config,), (), (before,), tape.gradient).gradients
 
@@ -85,7 +83,7 @@ class _UpToHeads(InTurns):
                 yield turn
 
         self.run(config, weights, stream, noted(), turns)
-        return *jax.block_until_ready((self._projected, self._filled)), taken
+        return *self._tape.wait((self._projected, self._filled)), taken
 
     def __call__(self, function: Stage, *arguments: Any) -> Any:
         if function is after_attention:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -52,7 +51,7 @@ def _mixture(
         routes = tape.kept.routes._replace(ids=None, logits=None)
         inputs = carry, routes if is_apart else None, tape.kept.outputs
         pulled = tape.pull(pullbacks.around_experts, (config,), (tape.group.weights(block),), inputs, tape.gradient)
-        of_carry, of_routes, of_experts = jax.block_until_ready(pulled.gradients)
+        of_carry, of_routes, of_experts = tape.wait(pulled.gradients)
         tape.gradient = of_carry.stream
         latents.append(pulled.kept)
         of_inputs.append(of_carry.mlp_in)

@@ -13,8 +13,9 @@ from jaxtyping import Array, Float, Int
 
 from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
-from kimi_k3.kernels import matmul
+from kimi_k3.kernels import Matrix, matmul
 from kimi_k3.layer import Carry, before_experts, mixture_half
+from kimi_k3.model import unembed
 from kimi_k3.moe import ExpertOutputs, MoEWeights
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.machine.compiled import Program, compiled
@@ -112,6 +113,14 @@ def zeros_like(tree: Any) -> Any:
 @compiled()
 def add(first: Any, second: Any) -> Any:
     return jax.tree.map(jnp.add, first, second)
+
+
+@compiled(donate_argnames="total")
+def add_unembedded(total: Array | None, head: Matrix, of_logits: Float[Array, "rows tokens"]) -> Array:
+    """Add what a slice of the vocabulary gives to the gradient of the head's input. The head is linear."""
+    zeros = jnp.zeros((len(of_logits), head.shape[1]), jnp.float32)
+    [gradient] = jax.vjp(functools.partial(unembed, head), zeros)[1](of_logits)
+    return gradient if total is None else total + gradient
 
 
 class Piece(NamedTuple):

@@ -5,28 +5,24 @@ again from those, and takes the gradient back through each stage in turn. The ch
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from numpy.typing import NDArray
 
 from kimi_k3 import model
-from kimi_k3.offload.runner.batch import Chunk, Sequence
+from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures, by_chunk
 from kimi_k3.offload.runner.finite_check import FiniteCheck
 from kimi_k3.offload.runner.groups import Group, grouped
 from kimi_k3.offload.runner.reverse import pullbacks
 from kimi_k3.offload.runner.reverse.attention import pull_attention
 from kimi_k3.offload.runner.reverse.feed_forward import pull_feed_forward
-from kimi_k3.offload.runner.reverse.tape import KeepingCall, KeptLayer, Tape
+from kimi_k3.offload.runner.reverse.logits import PackedLogits
+from kimi_k3.offload.runner.reverse.tape import Keeper, KeepingCall, KeptLayer, Tape
 from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.states import ScratchStates
-
-Logits = dict[Sequence, NDArray[np.float32]]  # [tokens, vocabulary] for each
 
 
 class Found(NamedTuple):
@@ -39,17 +35,20 @@ class Found(NamedTuple):
 class ReversePass:
     """Call `up`, and then iterate `down`. The chunks' captures are the sites to differentiate."""
 
-    def __init__(self, runner: Runner, chunks: list[Chunk]) -> None:
+    def __init__(self, runner: Runner, chunks: list[Chunk], group_rows: int, keeps_on_gpu: bool) -> None:
         self._runner = runner
         self._weights = runner.weights
         self._config = runner.config
         self._chunks = chunks
+        self._group_rows = group_rows
+        self._keeper = Keeper(runner.settings, keeps_on_gpu)
         self._lengths = {chunk.sequence: chunk.stop for chunk in chunks}
         self._tapes: list[Tape] = []
+        self._logits = PackedLogits(self._keeper)
 
-    def up(self) -> Logits:
-        config = self._config
-        logits = {seq: np.empty((length, config.vocabulary), np.float32) for seq, length in self._lengths.items()}
+    def up(self) -> PackedLogits:
+        """The caller puts each sequence's gradient in the place of its logits."""
+        config, keeper = self._config, self._keeper
         # Only each expert's own output has to be captured on the way up, and so kept.
         chunks = [
             replace(chunk, capture=frozenset(site for site in chunk.capture if site.startswith("expert_out")))
@@ -59,24 +58,22 @@ class ReversePass:
 
         def keeping(layer: int, group: Group, check: FiniteCheck) -> KeepingCall:
             kept[group].append(KeptLayer())
-            return KeepingCall(layer, group, check, kept[group][-1])
+            return KeepingCall(layer, group, check, keeper, kept[group][-1])
 
-        rows = self._runner.settings.chunk_rows  # of a group, since the gradient of attention keeps much for each
         states = ScratchStates(config, self._lengths)
-        with self._runner.run("The pass up", chunks, states, make_call=keeping, group_rows=rows) as run:
-            for chunk, first, values in run.logits():
-                tokens = slice(first, first + values.shape[1])
-                logits[chunk.sequence][chunk.position : chunk.stop, tokens] = values
-            for group, going_up in zip(grouped(self._chunks, rows), run.groups, strict=True):
-                self._tapes.append(Tape(config, group, kept[going_up], run.carry_of(going_up).stream))
-        return logits
+        with self._runner.run("The pass up", chunks, states, make_call=keeping, group_rows=self._group_rows) as run:
+            for group, _, logits in run.logits_by_group():
+                self._logits.add_slice(group, logits)
+            for group, going_up in zip(grouped(self._chunks, self._group_rows), run.groups, strict=True):
+                self._tapes.append(Tape(config, group, keeper, kept[going_up], run.carry_of(going_up).stream))
+        return self._logits
 
-    def down(self, gradients: Logits, last_layer: int = 0) -> Iterator[tuple[int, dict[Chunk, Found]]]:
+    def down(self, last_layer: int = 0) -> Iterator[tuple[int, dict[Chunk, Found]]]:
         """From the top layer to `last_layer`. `final` comes with the top one, and `embedding` with layer 0."""
         config, weights, runner = self._config, self._weights, self._runner
         with runner.working(), runner.terminal.task("The pass down", config.layers) as report:
             weights.begin_reverse_pass(last_layer)
-            self._head(gradients)
+            self._head()
             for layer in reversed(range(last_layer, config.layers)):
                 report(config.layers - 1 - layer)
                 with weights.feed_forward(layer) as block:
@@ -90,22 +87,15 @@ class ReversePass:
 
     def _wait(self) -> None:
         """The stream's gradient depends on every program so far."""
-        jax.block_until_ready([tape.gradient for tape in self._tapes])
+        self._keeper.wait([tape.gradient for tape in self._tapes])
 
-    def _head(self, gradients: Mapping[Sequence, NDArray[np.float32]]) -> None:
+    def _head(self) -> None:
         config, weights = self._config, self._weights
-        sums = [jnp.zeros((tape.group.rows, config.width), jnp.float32) for tape in self._tapes]
-        for number, first in enumerate(weights.index.head_starts):
+        sums: list[Any] = [None] * len(self._tapes)
+        for number in range(len(weights.index.head_starts)):
             with weights.head(number) as block:
-                for n, tape in enumerate(self._tapes):
-                    head = tape.group.weights(block)
-                    tokens = slice(first, first + head.shape[0])
-                    of_logits = np.zeros((tape.group.rows, head.shape[0]), np.float32)
-                    for member in tape.group.members:
-                        chunk = member.chunk
-                        of_logits[member.tokens] = gradients[chunk.sequence][chunk.position : chunk.stop, tokens]
-                    [part] = tape.pull(model.unembed, (), (head,), (sums[n],), of_logits).gradients
-                    sums[n] = pullbacks.add(sums[n], part).block_until_ready()
+                for n, (tape, of_logits) in enumerate(zip(self._tapes, self._logits.pop_slice(), strict=True)):
+                    sums[n] = tape.wait(pullbacks.add_unembedded(sums[n], tape.group.weights(block), of_logits))
         for tape, total in zip(self._tapes, sums, strict=True):
             stream = tape.stream(tape.output, config.layers)
             gradient = total.astype(tape.group.spec.dtype)

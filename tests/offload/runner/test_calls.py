@@ -24,8 +24,9 @@ def counts(model, requests, passes, monkeypatch):
         pytest.skip("counts the calls of the CPU's kernels")
     by_layer, run_layer, seen = {}, loop.run_layer, Counter()
 
-    def count(program, *arguments):
-        seen.update([program.name, "stages", *re.findall(r"@(k3_\w+)", program.jitted.lower(*arguments).as_text())])
+    def count(program, *arguments, **hooks):
+        text = program.jitted.lower(*arguments, **hooks).as_text()
+        seen.update([program.name, "stages", *re.findall(r"@(k3_\w+)", text)])
 
     def counting_waits(wait):
         return lambda *arguments: seen.update(["waits"]) or wait(*arguments)
