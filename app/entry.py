@@ -1,5 +1,6 @@
 """The start of `kimi-k3`. It imports nothing slow until it has taken charge of Ctrl-C."""
 
+import gc
 import os
 import signal
 from typing import Any
@@ -14,6 +15,13 @@ def run() -> None:
 
     if (usual := signal.getsignal(signal.SIGINT)) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, leave)
+
+    def on_ready() -> None:
+        gc.freeze()
+        gc.enable()
+        signal.signal(signal.SIGINT, usual)
+
+    gc.disable()  # what imports make is kept, so looking through it for garbage only takes time
     from kimi_k3.app import main
 
-    main.run(on_ready=lambda: signal.signal(signal.SIGINT, usual))
+    main.run(on_ready)

@@ -11,7 +11,6 @@ from kimi_k3.app import signals
 from kimi_k3.app.flags import Parser, add_cpu_options, add_load_options, flag, load_options, size_flag
 from kimi_k3.arguments import user_path
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments import rank_experts
 from kimi_k3.offload import Model, load
 from kimi_k3.offload.generation import saved_state
 from kimi_k3.offload.generation.drafts import DRAFT_TOKENS, NGRAM
@@ -67,6 +66,8 @@ def open_talk(args: Namespace, command_bytes: int = 0) -> Iterator[Talk]:
     model = load(args.model, **options, **load_options(args))
     model.runtime.make_room_for(Demand(host_bytes=command_bytes))
     if args.preload:
+        from kimi_k3.experiments import rank_experts  # which takes a tenth of k3-nano's first token to import
+
         model.preload(rank_experts(args.preload, model.config))
     folder = args.save_state and user_path(args.save_state)
     is_loaded = bool(folder and args.load_state and folder.resolve() == user_path(args.load_state).resolve())

@@ -1,6 +1,7 @@
 """`kimi-k3`: parse the flags, run a command, and turn a user's mistake into one message."""
 
 import faulthandler
+import importlib
 import logging as std_logging
 import os
 import signal
@@ -12,11 +13,11 @@ from collections.abc import Callable
 
 from absl import app, flags, logging
 
-from kimi_k3.app import bench, doctor, inference, studies, talking, tasks, weights
 from kimi_k3.app.flags import Parser, print_note
 from kimi_k3.errors import K3Error
 from kimi_k3.text.escapes import escaped
 
+MODULES = ("inference", "talking", "studies", "tasks", "weights", "bench", "doctor")  # that add the commands
 CRASH, BAD_INPUT = 1, 2
 PARTING_SECONDS = 2  # for the other processes to say why they stop, before the coordinator goes
 
@@ -26,20 +27,23 @@ class LogFormatter(std_logging.Formatter):
         return escaped(super().format(record))
 
 
-def make_parser() -> Parser:
+def make_parser(command: str = "") -> Parser:
+    """Given a command, it imports no module after the one that has it."""
     parser = Parser(prog="kimi-k3", description="Run and study Kimi K3 from disk, in JAX.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (inference, talking, studies, tasks, weights, bench, doctor):
-        module.add_commands(commands)
+    for name in MODULES:
+        if command not in commands.choices:
+            importlib.import_module(f"kimi_k3.app.{name}").add_commands(commands)
     return parser
 
 
 def parse_arguments(arguments: list[str]) -> Namespace:
     """What follows `eval` is the harness's, unless it asks for a study."""
-    if arguments[:1] == ["eval"] and tasks.is_for_harness(arguments[1:]):
+    command = arguments[0] if arguments else ""
+    if command == "eval" and (tasks := importlib.import_module("kimi_k3.app.tasks")).is_for_harness(arguments[1:]):
         flags.FLAGS.mark_as_parsed()
         return Namespace(command=tasks.pass_on, arguments=arguments[1:])
-    return make_parser().parse_args(arguments)
+    return make_parser(command).parse_args(arguments)
 
 
 def main(args: Namespace, on_ready: Callable[[], object] = lambda: None) -> int:

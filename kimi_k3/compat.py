@@ -20,6 +20,8 @@ from kimi_k3.errors import K3Error
 
 CALLS = "jit pjit closed_call core_call remat2 checkpoint custom_jvp_call custom_vjp_call custom_vjp_call_jaxpr"
 FIRST_TO_HOIST_CONSTANTS = (0, 10, 1)
+# These versions can still compile for a CPU without MLIR, in two thirds of the time.
+QUICK_COMPILING = {"xla_cpu_use_fusion_emitters": False} if (0, 6) <= jax.__version_info__ < (0, 11) else {}
 
 
 class JaxChanged(K3Error):

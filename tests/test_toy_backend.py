@@ -57,7 +57,9 @@ class EveryRow:
 
 class ToyBackend(Backend):
     decoding_stacks = (4,)
-    joins_stages = True
+
+    def joins_stages(self, is_decoding):
+        return is_decoding
 
     def batch(self, config, works, piece_rows):
         return EveryRow(config, works)

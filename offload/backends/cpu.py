@@ -23,6 +23,9 @@ class CPUBackend(Backend):
     prompt_stacks = (8, 32, 128, 256, 384, 512)
     decoding_stacks = DECODING_STACKS
 
+    def joins_stages(self, is_decoding: bool) -> bool:
+        return True
+
     def alternatives(self) -> list[Backend]:
         names = {DECODES_ON[name] for name in library.instruction_sets()} - {self.decoding_kernels.name}
         return [backend_on(name) for name in sorted(names)]

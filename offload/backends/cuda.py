@@ -17,8 +17,11 @@ class CUDABackend(Backend):
     decoding_stacks = DECODING_STACKS
     row_step = delta_rule.TOKENS
     decoding_copies = DECODING_STACKS[-1]
-    joins_stages = True  # the GPU runs a decoded token's stage in less time than the host takes to call it
     apply_stack = staticmethod(cuda_stages.apply_stack)
+
+    def joins_stages(self, is_decoding: bool) -> bool:
+        """A decoded token's stage takes less time than its call. A prompt's take long to compile for each variant."""
+        return is_decoding
 
     def batch(self, config: Config, works: list[ExpertWork], piece_rows: int) -> ExpertBatch:
         return SortedExperts(config, works)

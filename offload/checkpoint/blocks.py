@@ -110,12 +110,11 @@ class Block:
         offsets, layout = self._packing
         return Packed(whole, integers(offsets), layout, kernels)
 
-    def outline(self, kernels: Kernels, copied: bool = False) -> Any:
-        """The shapes of what `bind` or `from_runs` returns, which are enough to compile for."""
+    def outline(self, kernels: Kernels) -> Any:
+        """The shapes of what `bind` returns, which are enough to compile for."""
         shaped = jax.ShapeDtypeStruct
         windows = self._windows(shaped((self.capacity,), np.uint8), lambda _: shaped((), np.int32))
-        stored = (lambda tensor: shaped(tensor.shape, tensor.dtype)) if copied else windows
-        return self._weights(stored, lambda tensor: shaped(tensor.shape, np.float32), kernels)
+        return self._weights(windows, lambda tensor: shaped(tensor.shape, np.float32), kernels)
 
     @cached_property
     def _packing(self) -> tuple[tuple[int, ...], Any]:

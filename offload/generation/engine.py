@@ -212,8 +212,6 @@ class Engine:
         running.begin()
         if self.drafter:
             running.draft = Draft(self.drafter(request.sampling))
-        if request.max_tokens > 1:
-            self.runner.compile_decoding(running.state, running.spec.dtype)
 
     def _is_planned(self) -> bool:
         return bool(self._planned and self._planned[0] == (self.running, self.budget.workload(self.running)))

@@ -46,11 +46,16 @@ class Table:
             rows = [member.start + member.chunk.logit_rows - 1 for member in members]
             padding = next(size for size in DECODING_STACKS if size >= len(rows)) - len(rows)
             self.numbers = list(range(len(rows)))
-            self._rows = integers((*rows, *[0] * padding))
+            self._rows = (*rows, *[0] * padding)
 
     def add_slice(self, logits: Float[Array, "rows tokens"]) -> None:
         """Of the whole group."""
-        self._slices.append(logits if self._rows is None else _take_rows(logits, self._rows))
+        if self._rows is None:
+            self._slices.append(logits)
+        elif self._settings.gpu:
+            self._slices.append(_take_rows(logits, integers(self._rows)))
+        else:
+            self._slices.append(np.asarray(logits)[list(self._rows)])
 
     @functools.cached_property
     def best(self) -> NDArray[np.integer]:

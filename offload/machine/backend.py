@@ -26,7 +26,6 @@ class Backend(ABC):
     prompt_stacks: ClassVar[tuple[int, ...]] = ()
     decoding_stacks: ClassVar[tuple[int, ...]] = ()
     row_step: ClassVar[int] = 1  # in a group of prompts, each chunk begins at a multiple of this
-    joins_stages: ClassVar[bool] = False  # whether a call costs so much that in decoding a part is one program
     decoding_copies: ClassVar[int] = 1  # the decoded tokens that a user's function takes side by side
     # The stage `(config, weights, routes, z) -> ExpertOutputs` for a stack of all of a layer's experts, if it has one.
     apply_stack: ClassVar[Callable[..., Any] | None] = None
@@ -47,6 +46,10 @@ class Backend(ABC):
 
     def kernels_for(self, is_decoding: bool) -> Kernels:
         return self.decoding_kernels if is_decoding else self.kernels
+
+    def joins_stages(self, is_decoding: bool) -> bool:
+        """Whether a part is one program. That takes kernels between its stages, or barriers, to keep their bits."""
+        return False
 
     def packing(self, chunk_rows: int, most_rows: int) -> Packing:
         """For chunks of up to so many tokens, where 1 means decoding."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from kimi_k3.compat import QUICK_COMPILING
 from kimi_k3.kernels import target
 
 OPTIONS = {
@@ -15,6 +16,7 @@ OPTIONS = {
     # A GPU's kernels are otherwise chosen by timing them, and another choice rounds differently.
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,
+    **QUICK_COMPILING,
 }
 
 _call: ContextVar[Callable[..., Any] | None] = ContextVar("call", default=None)

@@ -4,19 +4,15 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-import jax
-import numpy as np
 from jaxtyping import Array, Float
 
-from kimi_k3.attention import AttentionWeights, after_attention, attend, before_attention
-from kimi_k3.attnres import Stream, begin
+from kimi_k3.attention import AttentionWeights, attend
+from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
 from kimi_k3.layer import Carry, attention_half
-from kimi_k3.mixers import Mixer, State
+from kimi_k3.mixers import Mixer
 from kimi_k3.offload.runner.calls import GroupCall
-from kimi_k3.offload.runner.compiling import program_of
 from kimi_k3.offload.runner.turns import Turn, Turns
-from kimi_k3.segments import Segments
 from kimi_k3.stages import Stage
 
 
@@ -55,19 +51,3 @@ class InTurns:
             heads, states = self._call.run(attend, *arguments, members=turn.members)
             turns.put(turn, states)
         return heads, turns
-
-
-def compile_ahead(config: Config, weights: AttentionWeights, state: State, dtype: Any, device: Any) -> None:
-    """Compile the programs that `InTurns` runs for one decoded token. The arguments have only shapes and types."""
-
-    def compiling(function: Stage, *arguments: Any) -> Any:
-        jitted = program_of(function).jitted
-        jitted.lower(*arguments).compile()
-        return jitted.eval_shape(*arguments)
-
-    with jax.default_device(device):
-        stream = compiling(begin, config, jax.ShapeDtypeStruct((1, config.width), dtype), weights.mixer.output.kernels)
-        stream, projected = compiling(before_attention, config, weights, stream)
-        segments = Segments(1, jax.ShapeDtypeStruct((1, 2), np.int32), is_decoding=True)  # type: ignore[arg-type]
-        heads, _ = compiling(attend, config, weights.mixer, projected, segments, [state], None)
-        compiling(after_attention, config, weights, stream, heads)

@@ -33,7 +33,7 @@ class GroupCall:
         self.layer = layer
         self.group = group
         self.live = group.live()  # as the layer begins, since another thread may drop a sequence at any time
-        self.joins = group.backend.joins_stages and group.is_decoding  # a prompt's stages outlast their calls
+        self.joins = group.backend.joins_stages(group.is_decoding)
         self._check = check
         self._edits = group.spec.edits.by_rows[group.chunk_rows].get(layer, {}) if group.spec.edits else {}
         self._captures = frozenset[str]().union(*(sites_in(capture, layer) for capture in group.captures))

@@ -8,7 +8,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.disk.buffers import integers
-from kimi_k3.offload.runner.compiling import alone
 from kimi_k3.offload.runner.groups import Group, Members
 from kimi_k3.stages import stage
 
@@ -42,12 +41,8 @@ class FiniteCheck:
         """Of what a user's function gave for these members."""
         self._required.append((members, is_sound, complaint))
 
-    def check(self, layer: int, group: Group, values: Array) -> None:
-        """The head is the layer after the last."""
-        self.note(group, alone(first_non_finite, self.so_far(layer, group), values))
-
     def so_far(self, layer: int, group: Group) -> SoFar:
-        """For a part that runs `first_non_finite` itself. Then `note` its result."""
+        """For `first_non_finite`, whose result is then given to `note`. The head is the layer after the last."""
         first = self._found[group] if group in self._found else integers((-1,) * group.rows)
         return SoFar(first, integers(layer))
 

@@ -1,8 +1,10 @@
 """One layer of a pass: bring each weight in once, and do all the work that needs it while it is here."""
 
 import jax
+from jaxtyping import Array, Int
 
-from kimi_k3.attnres import bank_sum, starts_block
+from kimi_k3.attnres import Stream, bank_sum, starts_block
+from kimi_k3.config import Config
 from kimi_k3.model import embedded
 from kimi_k3.moe import dense
 from kimi_k3.offload.paging.forms import LeasedBlock
@@ -10,10 +12,13 @@ from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner.attention import run_attention
 from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.context import Context
+from kimi_k3.offload.runner.finite_check import SoFar, first_non_finite
 from kimi_k3.offload.runner.forecasts import count_choices
 from kimi_k3.offload.runner.groups import Group
 from kimi_k3.offload.runner.mixture import run_mixture
 from kimi_k3.offload.runner.turns import Turns
+from kimi_k3.ops import MLPWeights
+from kimi_k3.stages import Call, part
 
 
 def run_layer(layer: int, calls: list[GroupCall], context: Context) -> None:
@@ -62,6 +67,15 @@ def _run_dense(block: LeasedBlock, calls: list[GroupCall], context: Context) -> 
     carries = (activations[call.group] for call in calls)
     inputs = activations.visit((carry.stream.without_bank(), carry.mlp_in) for carry in carries)
     for call, (stream, mlp_in) in zip(calls, inputs, strict=True):
-        stream = call(dense, context.weights.config, call.group.weights(block), stream, mlp_in)
-        context.check.check(call.layer, call.group, stream.total)
+        arguments = call.group.weights(block), stream, mlp_in, context.check.so_far(call.layer, call.group)
+        stream, first = call(checked_dense, context.weights.config, *arguments)
+        context.check.note(call.group, first)
         activations.end_layer(call.group, stream)
+
+
+@part(dense, overwrites=["stream"])
+def checked_dense(
+    call: Call, config: Config, weights: MLPWeights, stream: Stream, mlp_in: Array, so_far: SoFar
+) -> tuple[Stream, Int[Array, "rows"]]:
+    stream = call(dense, config, weights, stream, mlp_in)
+    return stream, call(first_non_finite, so_far, stream.total)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kimi_k3 import model
 from kimi_k3.attnres import Stream, TapWeights
 from kimi_k3.config import Config
+from kimi_k3.kernels import Matrix
 from kimi_k3.layer import Carry
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.runner import embedding
@@ -19,6 +20,7 @@ from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.captures import Captures, by_chunk
 from kimi_k3.offload.runner.compiling import alone, copied
 from kimi_k3.offload.runner.context import Context
+from kimi_k3.offload.runner.finite_check import SoFar, first_non_finite
 from kimi_k3.offload.runner.groups import Group, grouped
 from kimi_k3.offload.runner.layer import run_layer
 from kimi_k3.sites import NO_SITES, Sites
@@ -82,8 +84,9 @@ class Pass:
         for number, first_token in enumerate(weights.index.head_starts):
             with weights.head(number) as block:
                 for group, hidden in zip(groups, inputs, strict=True):
-                    logits = alone(model.unembed, group.weights(block), hidden)
-                    check.check(weights.config.layers, group, logits)
+                    so_far = check.so_far(weights.config.layers, group)
+                    logits, first = alone(checked_unembed, group.weights(block), hidden, so_far)
+                    check.note(group, first)
                     if not weights.settings.runs_ahead:
                         check.end_block()
                     yield group, first_token, logits
@@ -137,6 +140,14 @@ def _hand_over(waiting: deque[Any], but: int) -> Iterator[tuple[int, dict[Chunk,
         yield layer, captured
         while captured:  # or a caller's reference would keep the next layer from reusing the memory
             captured.popitem()[1].clear()
+
+
+@stage()
+def checked_unembed(
+    head: Matrix, hidden: Array, so_far: SoFar
+) -> tuple[Float[Array, "rows tokens"], Int[Array, "rows"]]:
+    logits = model.unembed(head, hidden)
+    return logits, first_non_finite(so_far, logits)
 
 
 @stage(sites=["final"])

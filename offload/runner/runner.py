@@ -3,8 +3,6 @@
 import contextlib
 import zlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
@@ -22,7 +20,6 @@ from kimi_k3.offload.paging.host_source import HostSource
 from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner import embedding
 from kimi_k3.offload.runner.activations import Activations, OffloadedActivations
-from kimi_k3.offload.runner.attention import compile_ahead
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.captures import Captures
@@ -34,7 +31,7 @@ from kimi_k3.offload.runner.layer import runs_ahead
 from kimi_k3.offload.runner.loop import Pass
 from kimi_k3.offload.runner.programs import Programs
 from kimi_k3.offload.runner.spec import RunSpec
-from kimi_k3.offload.runner.states import SequenceState, StateStore
+from kimi_k3.offload.runner.states import StateStore
 from kimi_k3.offload.runner.turns import Spares
 
 
@@ -45,8 +42,6 @@ class Runner:
         self.terminal = terminal
         self.weights: LayerSource = (GPUSource if settings.gpu else HostSource)(index, settings, rounded)
         self.traffic = self.weights.traffic
-        self._compiled: set[np.dtype[Any]] = set()
-        self._compiler = ThreadPoolExecutor(1, "kimi-k3-compile")
         self.programs = Programs()
         self._stream_room: int | None = None
         self._spares = Spares()
@@ -131,21 +126,9 @@ class Runner:
         with self.working(), self.terminal.task("Reading images", images[0].vision.layers) as report:
             return embedding.encode_images(self.weights, images, report)
 
-    def compile_decoding(self, state: SequenceState, dtype: np.dtype[Any]) -> None:
-        """Compile attention for one row, which takes the longest, on another thread while the prompt is read."""
-        if dtype in self._compiled or self.settings.backend.joins_stages:  # whose programs follow the batch
-            return
-        self._compiled.add(dtype)
-        kernels = self.settings.backend.decoding_kernels
-        for layer in {mixer: layer for layer, mixer in enumerate(self.config.mixers)}.values():
-            outline = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), state.layers[layer])
-            weights = self.weights.index.backbone[2 * layer].outline(kernels, bool(self.settings.gpu))
-            self._compiler.submit(compile_ahead, self.config, weights, outline, dtype, self.settings.device)
-
     def close(self) -> None:
         self._spares.clear()
         self.weights.close()
-        self._compiler.shutdown(cancel_futures=True)
 
     def _activations(self) -> Activations:
         if self._stream_room is None or not (self.settings.gpu and self.settings.gpu.driver):

@@ -56,6 +56,7 @@ class KeepingCall(GroupCall):
 
     def __init__(self, layer: int, group: Group, check: FiniteCheck, keeper: Keeper, kept: KeptLayer) -> None:
         super().__init__(layer, group, check)
+        self.joins = False
         self._keep = keeper.keep
         self._kept = kept
 

@@ -57,7 +57,7 @@ def test_a_decoded_layer_makes_few_calls_and_one_wait(requests, monkeypatch):
     model = in_memory(quiet())
     layers = counts(model, [ask(model, [n, 7]) for n in range(requests)], 2, monkeypatch)
     for seen in layers[KDA], layers[MLA]:
-        assert (seen["stages"], seen["waits"]) == (11, 1)
+        assert (seen["stages"], seen["waits"]) == (6, 1)
         assert (seen["k3_multiply"], seen["k3_apply_experts"]) == (7, 1)
     assert (layers[KDA]["k3_delta_rule"], layers[MLA]["k3_attend"]) == (1, 1)
 
@@ -74,7 +74,7 @@ def test_the_chunks_of_several_prompts_meet_each_weight_in_one_product_and_atten
     seen = counts(model, [ask(model, p, 1, top_k=k) for p, k in zip(prompts, (4, 2, 3), strict=True)], 1, monkeypatch)[
         KDA
     ]
-    assert (seen["attend"], seen["k3_multiply"], seen["k3_apply_experts"], seen["waits"]) == (1, 7, 1, 3)
+    assert (seen["k3_delta_rule"], seen["k3_multiply"], seen["k3_apply_experts"], seen["waits"]) == (1, 7, 1, 3)
 
 
 def test_users_functions_add_no_call_and_no_wait_to_a_step(monkeypatch):

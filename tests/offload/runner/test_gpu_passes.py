@@ -84,7 +84,7 @@ def test_the_backbone_is_asked_for_before_the_cpus_results_are_used(monkeypatch)
         step()
         events, send, layers = [], Link.send, iter(range(1, 9))
         monkeypatch.setattr(Link, "send", lambda *a, **k: events.append(a[1].block.name) or send(*a, **k))
-        last = "checked_after_experts" if model.runtime.spec.backend.joins_stages else "combine"
+        last = "checked_after_experts" if model.runtime.spec.backend.joins_stages(True) else "combine"
         with altering(last, lambda program, *a: events.append(next(layers)) or program(*a)):
             step()
     assert all(f"layer {n + 2}" in events[: events.index(n)] for n in range(1, 7))
@@ -202,7 +202,7 @@ def test_stages_in_one_call_have_the_bits_of_separate_ones(monkeypatch, numerics
         fused = [decoded(model, others)[0] for model in models for others in (0, 2)]
     parts = {"attention_half", "route_and_prepare", "checked_after_experts", "mixture_on_stack"}
     assert parts <= set(names)
-    monkeypatch.setattr(CUDABackend, "joins_stages", False)
+    monkeypatch.setattr(CUDABackend, "joins_stages", lambda *_: False)
     with names_of_programs(names := []):
         separate, _ = decoded(models[0])
     assert not parts & set(names)

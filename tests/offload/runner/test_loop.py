@@ -63,7 +63,8 @@ def test_compilation_grows_with_neither_depth_nor_tokens():
     model, compiled = quiet(), []
     with compilations(programs := set()):
         model.generate([1, 2], max_tokens=3, ignore_eos=True)
-    assert sum(name == "attend" for name, _ in programs) == 4  # KDA and MLA, for a prompt and for decoding
+    assert sum(name == "attention_half" for name, _ in programs) == 4  # KDA and MLA, for a prompt and for decoding
+    assert len(programs) <= 28
 
     model.generate(ids(), max_tokens=1)  # a prompt of another size
     jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))

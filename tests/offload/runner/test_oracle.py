@@ -53,7 +53,7 @@ def test_hidden_states_and_margins(case, monkeypatch):
             hidden.append(chunk.unpadded(captured["block_sum"]))
             found.extend([margins(chunk, captured)] if "expert_ids" in captured else [])
 
-    with altering("unembed", lambda unembed, head, x: final.append(np.array(x)[:37]) or unembed(head, x)):
+    with altering("checked_unembed", lambda program, *given: final.append(np.array(given[1])[:37]) or program(*given)):
         answered(model, ids(name=name), 1, recorder=Watcher())
     close(np.stack(hidden), truth["prompt37.hidden"], 2e-5)
     close(np.stack(found), truth["prompt37.router_margin"], 2e-5)

@@ -88,7 +88,10 @@ def test_many_prompts_attend_in_one_call_and_need_no_state():
     model = quiet()
     with names_of_programs(names := []):
         model.logits_batch([TOKENS[n : n + 8] for n in range(30)])
-    assert names.count("attend") == model.config.layers
+    assert (
+        names.count("attention_half" if model.runtime.spec.backend.joins_stages(False) else "attend")
+        == model.config.layers
+    )
     assert "init_state" not in names
 
 

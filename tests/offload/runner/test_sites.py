@@ -117,7 +117,7 @@ def test_positions_and_reductions():
     close(found["own@3"], np.einsum("tht->th", whole["mla_pattern@3"]), 1e-6)
 
 
-def test_an_edit_compiles_one_stage_whatever_its_layer_and_its_arrays():
+def test_an_edit_compiles_one_program_whatever_its_layer_and_its_arrays():
     model, vector = quiet(), np.ones(56, np.float32)
     with compilations(plain := set()):
         model.logits(np.resize(ids(), 128))
@@ -128,7 +128,7 @@ def test_an_edit_compiles_one_stage_whatever_its_layer_and_its_arrays():
         with compilations(edited):
             results.append(model.logits(np.resize(ids(), 128), edits=edit))
     added = [name for name, _ in edited - plain if name != "apply_experts"]  # whose size follows the reads' timing
-    assert added == ["combine"]
+    assert added == ["checked_after_experts"]
     assert len({run.logits.tobytes() for run in results}) == len({run.variant.digest for run in results}) == 4
 
 
