@@ -4,14 +4,17 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from kimi_k3.app import flags
+from kimi_k3.app import bench_paths, flags
 from kimi_k3.app.flags import add_command, flag, load_options, print_json, print_rows
+from kimi_k3.arguments import user_path
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments.bench import decoding
+from kimi_k3.experiments.bench import decoding, synthetic
 from kimi_k3.experiments.bench.context import bench_context
+from kimi_k3.experiments.bench.drafts import bench_drafts
 from kimi_k3.experiments.bench.gradients import bench_gradients
 from kimi_k3.experiments.bench.matmul import MANY, bench_matmul
 from kimi_k3.experiments.bench.passes import WORKS, PassTime, bench_passes
+from kimi_k3.experiments.bench.release_folder import write_checkpoint
 from kimi_k3.experiments.bench.sharing import bench_sharing
 from kimi_k3.experiments.bench.sweep import bench_sweep
 from kimi_k3.experiments.bench.ways import describe_ways
@@ -21,6 +24,8 @@ from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.hardware import describe, hardware
 
 Shown = tuple[Any, dict[str, Any]]  # a benchmark's result for --json, and its rows for the terminal
+
+MODES = ("sweep", "together", "context", "gradients", "matmul", "passes", "all", "paths", "drafts", "write_slice")
 
 
 def add_commands(commands: Any) -> None:
@@ -38,14 +43,48 @@ def add_commands(commands: Any) -> None:
     kinds = f"time kinds of pass with every weight in memory, and profile them: all, or some of {','.join(WORKS)}"
     flag(parser, "passes", kinds, nargs="?", const=",".join(WORKS), metavar="KINDS")
     flag(parser, "all", "time decoding from the disk, and then --matmul and --passes", action="store_true")
+    flag(parser, "drafts", "count and time the drafts of --draft ngram on k3-nano", action="store_true")
+    flag(parser, "write_slice", "time nothing; write the synthetic slice as a checkpoint of 14 GB", metavar="DIR")
+    bench_paths.add_flags(parser)
     flags.add_load_options(parser, backbone="int8")
     flags.add_cpu_options(parser)
     flags.add_host_options(parser)
 
 
-def bench(args: Namespace) -> None:
+def bench(args: Namespace) -> int:
     """Measure how fast K3 would run on this machine, without its weights."""
-    single = [name for name in ("all", "passes", "matmul", "context", "gradients") if getattr(args, name)]
+    _require_one_benchmark(args)
+    if args.model is None and not (args.matmul or args.drafts):
+        print("The weights are synthetic: random bytes in K3's shapes.", file=sys.stderr)
+    if args.paths is not None:
+        return bench_paths.time_paths(args)
+    if args.all:
+        _all(args)
+        return 0
+    modes = {"passes": _passes, "matmul": _matmul, "sweep": _sweep, "together": _together, "context": _context}
+    modes |= {"gradients": _gradients, "drafts": _drafts, "write_slice": _write_slice}
+    mode = next((mode for name, mode in modes.items() if _is_given(args, name)), _decoding)
+    result, rows = mode(args)
+    print_json(result) if args.json else print_rows(rows)
+    return 0
+
+
+def _is_given(args: Namespace, name: str) -> bool:
+    value = getattr(args, name)
+    return value is not None and value is not False
+
+
+def _require_one_benchmark(args: Namespace) -> None:
+    given = [name for name in MODES if _is_given(args, name)]
+    if given[1:] and given[-1] in ("paths", "drafts", "write_slice"):
+        raise K3Error(f"--{given[-1]} and --{given[0]} are different benchmarks. Give one.")
+    for name in bench_paths.OPTIONS:
+        if _is_given(args, name) and args.paths is None:
+            raise K3Error(f"--{name} belongs to --paths. Give that too.")
+    for name in ("model", "layers", "from_memory"):
+        if _is_given(args, name) and given in (["drafts"], ["write_slice"]):
+            raise K3Error(f"--{given[0]} has a model of its own. Leave out --{name}.")
+    single = [name for name in given if name not in ("sweep", "together")]
     if single and (args.coordinator or args.devices != 1):
         raise K3Error(f"--{single[0]} times one device. Leave out --coordinator and --devices.")
     chosen = [name for name in ("sweep", "together", "context", "gradients") if getattr(args, name) is not None]
@@ -53,15 +92,6 @@ def bench(args: Namespace) -> None:
         raise K3Error(f"--{chosen[0]} times synthetic weights. Leave out --model.")
     if (args.all or args.passes is not None) and (others := chosen + ["matmul"] * args.matmul):
         raise K3Error(f"--{'all' if args.all else 'passes'} and --{others[0]} are different benchmarks. Give one.")
-    if args.model is None and not args.matmul:
-        print("The weights are synthetic: random bytes in K3's shapes.", file=sys.stderr)
-    if args.all:
-        _all(args)
-        return
-    modes = {"sweep": _sweep, "together": _together, "context": _context, "gradients": _gradients}
-    mode = _passes if args.passes is not None else _matmul if args.matmul else modes[chosen[0]] if chosen else _decoding
-    result, rows = mode(args)
-    print_json(result) if args.json else print_rows(rows)
 
 
 def _all(args: Namespace) -> None:
@@ -170,6 +200,23 @@ def _gradients(args: Namespace) -> Shown:
             f"{format_size(cost.projected_bytes)}"
         )
     return result, rows | {"Peak memory": f"{format_size(result.peak_rss_bytes)} of {format_size(result.budget_bytes)}"}
+
+
+def _drafts(args: Namespace) -> Shown:
+    results = {f"{domain} at {temperature:g}": figures for (domain, temperature), figures in bench_drafts().items()}
+    rows = {"Model": "k3-nano, by domain and temperature", "Machine": describe(hardware())}
+    for name, figures in results.items():
+        rows[name.capitalize()] = (
+            f"{figures.right} of {figures.proposed} proposed correctly; {figures.accepted} of {figures.drafted} drafts "
+            f"accepted; {figures.seconds / figures.plain_seconds:.2f} of the time without drafts"
+        )
+    return {"hardware": hardware(), "drafts": results}, rows
+
+
+def _write_slice(args: Namespace) -> Shown:
+    folder = user_path(args.write_slice)
+    size = write_checkpoint(synthetic.SLICE, folder)
+    return {"folder": str(folder), "bytes": size}, {"Written": f"{format_size(size)} in {folder}"}
 
 
 def _matmul(args: Namespace) -> Shown:

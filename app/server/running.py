@@ -19,7 +19,7 @@ def bind(host: str, port: int) -> socket.socket:
         raise K3Error(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from error
 
 
-def run(app: FastAPI, listener: socket.socket, on_stop: Callable[[], None]) -> None:
+def make_server(app: FastAPI, on_stop: Callable[[], None]) -> uvicorn.Server:
     """`on_stop` comes first, while the requests that it ends can still be answered."""
 
     class Server(uvicorn.Server):
@@ -30,6 +30,10 @@ def run(app: FastAPI, listener: socket.socket, on_stop: Callable[[], None]) -> N
                 await super().shutdown(sockets)
 
     config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=5)
+    return Server(config)
+
+
+def run(app: FastAPI, listener: socket.socket, on_stop: Callable[[], None]) -> None:
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # uvicorn stops in good order on SIGTERM, and not on SIGHUP
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
-    Server(config).run([listener])
+    make_server(app, on_stop).run([listener])

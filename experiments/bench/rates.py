@@ -24,10 +24,10 @@ MEMORY_ROUNDS = 12
 LINK_BYTES = 256 << 20
 
 
-def disk_rate(files: Iterable[File]) -> float:
+def disk_rate(files: Iterable[File], most_seconds: float = SUSTAINED_SECONDS) -> float:
     """Bytes a second of uncached reads at random places: a short trial of each setting, then a long one of the best."""
     sizes = {file: file.path.stat().st_size for file in files}
-    seconds = min(SUSTAINED_SECONDS, max(0.1, sum(sizes.values()) / 1e9))
+    seconds = min(most_seconds, max(0.1, sum(sizes.values()) / 1e9))
     memory = allocate(max(threads * size for threads, size in DISK_SETTINGS))
     memory[::PAGE] = 0
 

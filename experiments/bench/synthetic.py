@@ -91,36 +91,47 @@ class Pool:
         self._contents: list[tuple[noise.Kind, int]] = []  # the file, as runs of one kind with their bytes
         self._size = 0
         self._append("codes", MISALIGNMENT)
-        schema = Schema(config)
-        self._place_experts(schema)
-        by_kind: dict[noise.Kind, list[Piece]] = defaultdict(list)
-        for spec in schema.without_experts():
-            for piece in _pieces(spec, backbone):
-                by_kind[piece[1]].append(piece)
-        for kind, pieces in by_kind.items():
-            # The embedding fills a region of its own size, in which the routers find room too.
-            small = kind == "bf16" and backbone in ROUNDINGS
-            self._place_region(kind, pieces, 0 if small else BACKBONE_POOL_BYTES)
+        self._place_experts(Schema(config))
+        self._experts = dict(self.source)
+        self.source |= self._place_backbone(backbone)
 
     @property
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(home(), self._config, self.source, None, frozenset(), synthetic=True)
+
+    def add_backbone(self, backbone: str) -> Checkpoint:
+        """The same experts with another form of the backbone. Call this before `filled`."""
+        return replace(self.checkpoint, tensors=self._experts | self._place_backbone(backbone))
 
     def _append(self, kind: noise.Kind, size: int) -> int:
         self._contents.append((kind, size))
         self._size += size
         return self._size - size
 
-    def _place_region(self, kind: noise.Kind, pieces: list[Piece], limit: int) -> None:
+    def _place_backbone(self, backbone: str) -> dict[str, Tensor]:
+        by_kind: dict[noise.Kind, list[Piece]] = defaultdict(list)
+        for spec in Schema(self._config).without_experts():
+            for piece in pieces_of(spec, backbone):
+                by_kind[piece[1]].append(piece)
+        tensors: dict[str, Tensor] = {}
+        for kind, pieces in by_kind.items():
+            # The embedding fills a region of its own size, in which the routers find room too.
+            small = kind == "bf16" and backbone in ROUNDINGS
+            tensors |= self._place_region(kind, pieces, 0 if small else BACKBONE_POOL_BYTES)
+        return tensors
+
+    def _place_region(self, kind: noise.Kind, pieces: list[Piece], limit: int) -> dict[str, Tensor]:
         """Lay tensors end to end, starting over when the region is full."""
         dtype = noise.DTYPES[kind]
         sizes = [math.prod(shape) * dtype.itemsize for _, _, shape in pieces]
         region = page_ceil(max(*sizes, min(sum(sizes), limit)))
         start, used = self._append(kind, region), 0
+        tensors = {}
         for (name, _, shape), size in zip(pieces, sizes, strict=True):
             used = used if used + size <= region else 0
-            self.source[name] = Tensor(self.file, start + used, dtype, shape)
+            tensors[name] = Tensor(self.file, start + used, dtype, shape)
             used += size
+        return tensors
 
     def _place_experts(self, schema: Schema) -> None:
         """Each expert is one range, as in the release."""
@@ -128,7 +139,9 @@ class Pool:
         pooled: list[list[Tensor]] = []
         for number, (layer, expert) in enumerate((n, e) for n in config.moe_layers for e in range(config.moe.experts)):
             weights: Any = schema.expert(layer, expert)
-            pieces = [piece for spec in (weights.gate, weights.down, weights.up) for piece in _pieces(spec, "original")]
+            pieces = [
+                piece for spec in (weights.gate, weights.down, weights.up) for piece in pieces_of(spec, "original")
+            ]
             if self._size - first < EXPERT_POOL_BYTES:
                 placed = [(self._append(kind, math.prod(n)), noise.DTYPES[kind], n) for _, kind, n in pieces]
                 pooled.append([Tensor(self.file, *place) for place in placed])
@@ -160,7 +173,7 @@ class Pool:
             os.posix_fadvise(pool.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _pieces(spec: Spec, backbone: str) -> list[Piece]:
+def pieces_of(spec: Spec, backbone: str) -> list[Piece]:
     name, shape = spec.name, spec.shape
     if spec.role == "expert" or (spec.role == "projection" and backbone in ROUNDINGS):
         rounding = rounding_for("mxfp4" if spec.role == "expert" else backbone, shape[1])

@@ -62,7 +62,7 @@ def load(
     machine |= {"coordinator": coordinator, "num_processes": num_processes, "process_id": process_id}
     machine |= {"cpu_experts": cpu_experts, "cpu_shared_experts": cpu_shared_experts}
     join_first(machine)
-    checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model)
+    checkpoint = open_checkpoint(model)
     fetch_bytes = checkpoint.index.fetch_bytes  # the index is made now, so that it counts against the budget
     settings = make_settings(**machine).in_common(fetch_bytes)
     require_one_model(settings.hosts, checkpoint)

@@ -41,6 +41,10 @@ class Checkpoint:
     warn_of_fetches: Callable[[Hosts, list[int]], None] = lambda hosts, choices: None  # set by a streaming install
     synthetic: bool = False
 
+    def __fspath__(self) -> str:
+        """So that one which is open already, or synthetic, can be given wherever a model is named."""
+        return str(self.folder)
+
     @functools.cached_property
     def index(self) -> WeightIndex:
         """Its tensors, checked against its config."""

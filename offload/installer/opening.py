@@ -15,6 +15,8 @@ from kimi_k3.offload.installer.streaming import open_shard, warn_of_fetches
 
 
 def open_checkpoint(model: ModelName) -> Checkpoint:
+    if isinstance(model, Checkpoint):
+        return model
     folders = find_folders(model)
     if (install := Install.find(folders[0])) is None:
         return read_checkpoint(folders[0], partial(open_shards, folders))

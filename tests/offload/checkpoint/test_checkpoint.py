@@ -118,7 +118,7 @@ def test_every_name_of_the_release_is_accounted_for(reference):
 
 @pytest.mark.slow
 def test_a_checkpoint_of_the_release_size_opens(reference, tmp_path, caplog):
-    assert write_hollow(reference / "release/config.json", tmp_path) == 497_220 - 168
+    assert write_hollow(json.loads((reference / "release/config.json").read_text()), tmp_path) == 497_220 - 168
     assert quiet(tmp_path).runtime.runner.weights.index.expert(92, 895).nbytes == 17_547_264
     assert not caplog.text
 

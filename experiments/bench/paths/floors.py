@@ -1,0 +1,84 @@
+"""The least time in which this machine could move a call's weights."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+from kimi_k3.experiments.bench import rates
+from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload.disk.files import File
+from kimi_k3.offload.machine.settings import Settings
+from kimi_k3.offload.paging.traffic import Traffic
+
+DISK_PROBE_SECONDS = 1.0
+
+
+class Moved(NamedTuple):
+    """The bytes of weights that had to pass each way. A weight counts once, however often a call brought it in."""
+
+    memory: float
+    link: float
+    disk: float
+
+    def times(self, count: int) -> "Moved":
+        return Moved(*(count * size for size in self))
+
+
+class Floor(NamedTuple):
+    seconds: float
+    bound: str  # a field of `Moved`
+
+
+def moved_by_call(index: WeightIndex, traffic: Traffic, steps: int = 1) -> Moved:
+    """For each of the call's `steps`, which need a pass each."""
+    used = (traffic.expert_hits + traffic.expert_demand_reads + traffic.expert_read_ahead) / steps
+    distinct = min(used, _experts(index))
+    repeated_bytes = (used - distinct) * index.expert_bytes
+    wasted_bytes = traffic.expert_read_ahead_wasted * index.expert_bytes
+    once_bytes = _backbone_bytes(index) + distinct * index.expert_bytes
+    link_bytes = traffic.link_bytes / steps - repeated_bytes
+    disk_bytes = (traffic.backbone_bytes + traffic.expert_bytes - wasted_bytes) / steps - repeated_bytes
+    return Moved(once_bytes, min(once_bytes, max(0, link_bytes)), min(once_bytes, max(0, disk_bytes)))
+
+
+def traffic_since(earlier: Traffic, later: Traffic) -> Traffic:
+    counts = {name: value for name, value in vars(earlier).items() if isinstance(value, int)}
+    return Traffic(**{name: getattr(later, name) - count for name, count in counts.items()})
+
+
+def moved_by_study(index: WeightIndex, read_bytes: int) -> Moved:
+    """A study starts with no weight in memory."""
+    once_bytes = min(read_bytes, _backbone_bytes(index) + _experts(index) * index.expert_bytes)
+    return Moved(once_bytes, once_bytes, once_bytes)
+
+
+def _backbone_bytes(index: WeightIndex) -> int:
+    return sum(block.nbytes for block in index.backbone)
+
+
+def _experts(index: WeightIndex) -> int:
+    return len(index.config.moe_layers) * index.config.moe.experts
+
+
+class Rates:
+    """In bytes a second. Make it before a model is open, since the probes take memory."""
+
+    def __init__(self, settings: Settings, files: Callable[[], set[File]]) -> None:
+        self._files = files
+        driver = settings.gpu.driver if settings.gpu else None
+        with jax.default_device(settings.device):
+            self.measured = {"memory": rates.memory_rate(rates.MEMORY_PROBE_BYTES)}
+            if driver:
+                self.measured["link"] = rates.link_rate(driver)
+
+    @functools.cached_property
+    def disk(self) -> float:
+        """Its probe takes seconds, so it waits until a path has read something."""
+        self.measured["disk"] = rates.disk_rate(self._files(), DISK_PROBE_SECONDS)
+        return self.measured["disk"]
+
+    def floor(self, moved: Moved) -> Floor:
+        known = self.measured | ({"disk": self.disk} if moved.disk else {})
+        return max(Floor(getattr(moved, bound) / rate, bound) for bound, rate in known.items())
