@@ -48,6 +48,6 @@ def ended(process, seconds=400):
     return SimpleNamespace(status=process.returncode, out=out, err=err)
 
 
-def together(commands, prelude=None):
-    with started(commands, prelude) as processes:
+def together(commands):
+    with started(commands) as processes:
         return [ended(process) for process in processes]

@@ -37,18 +37,14 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def reply(self, status, body=b"", headers=(), sent=None, rate=None):
+    def reply(self, status, body=b"", headers=(), sent=None):
         """`sent` cuts the body short, and hangs up."""
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        body, start = b"" if self.command == "HEAD" else memoryview(body)[:sent], time.monotonic()
-        for at in range(0, len(body), 1 << 18):
-            piece = body[at : at + (1 << 18)]
-            if rate:
-                time.sleep(max(0, start + (at + len(piece)) / rate - time.monotonic()))
-            self.wfile.write(piece)
+        if self.command != "HEAD":
+            self.wfile.write(memoryview(body)[:sent])
         self.close_connection = sent is not None
 
 
@@ -74,7 +70,7 @@ class Hub:
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"modeling.py": b"raise SystemExit"}
         self.digests = {name: digest(name, data) for name, data in self.files.items()}
         self.requests, self.fault, self.key = [], lambda request: None, "first"
-        self.lifetime, self.latency, self.rate, self.redirects = 3600, 0, None, True
+        self.lifetime, self.latency, self.redirects = 3600, 0, True
 
     def seen(self, kind):
         return [request for request in self.requests if request.kind == kind]
@@ -155,7 +151,7 @@ class Hub:
         body, headers = memoryview(data)[start : last + 1], {"Content-Range": f"bytes {start}-{last}/{len(data)}"}
         match self._receive(handler, "range", name, start, last + 1):
             case None:
-                handler.reply(206 if last < len(data) else 416, body, headers, rate=self.rate)
+                handler.reply(206 if last < len(data) else 416, body, headers)
             case "dropped":
                 handler.reply(206, body, headers, sent=len(body) // 2)
             case "unreachable":

@@ -167,7 +167,6 @@ def test_xla_starts_as_many_threads_as_the_quota_allows():
     ids=["another host", "the coordinator's, whose name is a loopback address there", "all on one"],
 )
 def test_collectives_listen_where_the_other_hosts_can_reach(monkeypatch, route, others, address):
-    """`support/network_bench.py` runs this on a real link."""
     told = {"kimi-k3/coordinator/1": others}
     client = SimpleNamespace(key_value_set=told.__setitem__, blocking_key_value_get=lambda key, _: told[key])
     monkeypatch.setattr(socket.socket, "getsockname", lambda _: (route, 1))
