@@ -22,7 +22,8 @@ def serving(model: Model, api_key: str) -> Iterator[tuple[str, int]]:
         ThreadPoolExecutor(1, "kimi-k3-server") as thread,
     ):
         address = listener.getsockname()
-        server = running.make_server(routes.make_app(service, "bench", api_key), service.close)
+        # Setting up uvicorn's logging would close this process's handlers.
+        server = running.make_server(routes.make_app(service, "bench", api_key), service.close, log_config=None)
         stopped = thread.submit(server.run, [listener])
         try:
             while not (server.started or stopped.done()):

@@ -4,9 +4,11 @@ import asyncio
 import signal
 import socket
 from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.config import LOGGING_CONFIG
 
 from kimi_k3.errors import K3Error
 
@@ -19,7 +21,7 @@ def bind(host: str, port: int) -> socket.socket:
         raise K3Error(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from error
 
 
-def make_server(app: FastAPI, on_stop: Callable[[], None]) -> uvicorn.Server:
+def make_server(app: FastAPI, on_stop: Callable[[], None], log_config: Any = LOGGING_CONFIG) -> uvicorn.Server:
     """`on_stop` comes first, while the requests that it ends can still be answered."""
 
     class Server(uvicorn.Server):
@@ -29,7 +31,9 @@ def make_server(app: FastAPI, on_stop: Callable[[], None]) -> uvicorn.Server:
             finally:
                 await super().shutdown(sockets)
 
-    config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=5)
+    config = uvicorn.Config(
+        app, log_config=log_config, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=5
+    )
     return Server(config)
 
 

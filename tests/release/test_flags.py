@@ -283,6 +283,14 @@ def test_bench_of_passes():
     assert refused("bench --model tiny --all --matmul") and refused("bench --passes none")
 
 
+def test_bench_of_paths():
+    timed = run("bench --model tiny --paths prompt.tiny --sizes small --repeats 1 --profile")
+    assert (timed["paths"].keys(), timed["sizes"]) == ({"token", "prompt.tiny"}, "small")
+    assert timed["paths"]["token"]["repeats"] == 1 and "host" in timed["paths"]["token"]["profile"]
+    for flags in ("--paths none --sizes full", "--drafts --layers 2", "--write_slice tiny"):
+        assert refused(f"bench {flags}"), flags
+
+
 def test_threads():
     assert run(f"generate {PLAIN} --ids {IDS} --max_tokens 2 --ignore_eos --threads 1")["token_ids"] == GREEDY[:2]
     lines = ["chat", "serve", f"logits --ids {IDS} --out none", "ablate --out none --top_k 2", "verify --out none"]

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -35,7 +36,7 @@ class BareSweep:
         self._has_run = True
         index = subject.checkpoints["original"].index
         used_bytes = sum(block.nbytes for block in index.backbone) + expert_count * index.expert_bytes
-        return Sample(seconds, moved_by_study(index, used_bytes)._replace(disk=0))
+        return Sample(seconds, replace(moved_by_study(index, used_bytes, subject.on_gpu), disk=0))
 
     @contextlib.contextmanager
     def _open(self, subject: Subject) -> Iterator[Callable[[], int]]:

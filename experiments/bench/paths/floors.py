@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,8 @@ from kimi_k3.offload.paging.traffic import Traffic
 DISK_PROBE_SECONDS = 1.0
 
 
-class Moved(NamedTuple):
+@dataclass(frozen=True)
+class Moved:
     """The bytes of weights that had to pass each way. A weight counts once, however often a call brought it in."""
 
     memory: float
@@ -23,7 +25,7 @@ class Moved(NamedTuple):
     disk: float
 
     def times(self, count: int) -> "Moved":
-        return Moved(*(count * size for size in self))
+        return Moved(count * self.memory, count * self.link, count * self.disk)
 
 
 class Floor(NamedTuple):
@@ -48,10 +50,10 @@ def traffic_since(earlier: Traffic, later: Traffic) -> Traffic:
     return Traffic(**{name: getattr(later, name) - count for name, count in counts.items()})
 
 
-def moved_by_study(index: WeightIndex, read_bytes: int) -> Moved:
+def moved_by_study(index: WeightIndex, read_bytes: int, on_gpu: bool) -> Moved:
     """A study starts with no weight in memory."""
     once_bytes = min(read_bytes, _backbone_bytes(index) + _experts(index) * index.expert_bytes)
-    return Moved(once_bytes, once_bytes, once_bytes)
+    return Moved(once_bytes, once_bytes * on_gpu, once_bytes)
 
 
 def _backbone_bytes(index: WeightIndex) -> int:
@@ -63,15 +65,21 @@ def _experts(index: WeightIndex) -> int:
 
 
 class Rates:
-    """In bytes a second. Make it before a model is open, since the probes take memory."""
+    """The best that have been measured, in bytes a second."""
 
     def __init__(self, settings: Settings, files: Callable[[], set[File]]) -> None:
+        self._settings = settings
         self._files = files
-        driver = settings.gpu.driver if settings.gpu else None
-        with jax.default_device(settings.device):
-            self.measured = {"memory": rates.memory_rate(rates.MEMORY_PROBE_BYTES)}
-            if driver:
-                self.measured["link"] = rates.link_rate(driver)
+        self.measured: dict[str, float] = {}
+
+    def probe(self) -> None:
+        """Of the memory and the link. No model may be open, since the probes take memory."""
+        gpu = self._settings.gpu
+        with jax.default_device(self._settings.device):
+            found = {"memory": rates.memory_rate(rates.MEMORY_PROBE_BYTES)}
+            if gpu and gpu.driver:
+                found["link"] = rates.link_rate(gpu.driver)
+        self.measured |= {bound: max(rate, self.measured.get(bound, 0)) for bound, rate in found.items()}
 
     @functools.cached_property
     def disk(self) -> float:

@@ -90,4 +90,4 @@ def _decode(requests: int, steps: int, subject: Subject, watch: Stopwatch, **opt
     assert stats.seconds_per_token is not None
     traffic = traffic_since(before, stats)
     moved = moved_by_call(model.runtime.index, traffic, traffic.passes)
-    return Sample(stats.seconds_per_token, moved, {"steps": traffic.passes}, call_seconds)
+    return Sample(stats.seconds_per_token, moved, {"steps": steps}, call_seconds)

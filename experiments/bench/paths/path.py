@@ -29,7 +29,7 @@ class Sample:
     seconds: float  # of the call; in decoding, of its median step
     moved: Moved | None = None  # in that time
     counts: dict[str, int] = field(default_factory=dict)  # such as a study's waves
-    first_seconds: float | None = None  # what to report if this was the first call, where that is not `seconds`
+    call_seconds: float | None = None  # of the whole call without loading weights, where that is not `seconds`
 
 
 @dataclass(frozen=True)

@@ -61,10 +61,15 @@ def bench_paths(
     options = machine | {"numerics": numerics, "backbone": backbone, "progress": False}
     results = []
     with open_subject(chosen, backbones, settings, options) as subject:
+        subject.rates.probe()
         timer = Timer(subject, repeats, say)
         for path in paths:
             results.append(_try_path(timer, path, profile))
             on_path(results[-1])
+        subject.release()
+        subject.rates.probe()  # the first probe may have met a slow spell, which would flatter every path
+        for result in results:
+            result.set_floor(subject.rates)
     return PathsBenchmark(
         hardware=hardware(settings.device),
         model=chosen.title,

@@ -72,7 +72,7 @@ def _collective(count: int, subject: Subject, watch: Stopwatch) -> Sample:
         commands = ([*COLLECTIVE, address, str(count), str(rank)] for rank in range(count))
         processes = [stack.enter_context(_python(command, subject.scratch / "collective")) for command in commands]
         seconds = max(float(_output_of(process).split()[-1]) for process in processes)
-    return Sample(seconds, first_seconds=watch.seconds)
+    return Sample(seconds, call_seconds=watch.seconds)
 
 
 @contextlib.contextmanager

@@ -82,7 +82,7 @@ def _run(study: StudyFunction, texts: Texts, options: dict[str, Any], subject: S
         watch.start()
         summary = run(out=out).summary
         seconds = watch.seconds
-    moved = moved_by_study(subject.checkpoints["original"].index, summary["disk_bytes"])
+    moved = moved_by_study(subject.checkpoints["original"].index, summary["disk_bytes"], subject.on_gpu)
     return Sample(seconds, moved, {"waves": summary["waves"]})
 
 

@@ -66,6 +66,7 @@ class Subject:
         self.config = chosen.config
         self.checkpoints = checkpoints  # by backbone
         self.scratch = scratch
+        self.on_gpu = settings.gpu is not None
         self.rates = Rates(settings, self._files)
         self.study_options = {name: value for name, value in options.items() if name not in NOT_FOR_STUDIES}
         self._experts = chosen.experts

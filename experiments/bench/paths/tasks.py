@@ -38,4 +38,6 @@ def _score(questions: Texts, choices: tuple[str, ...], subject: Subject, watch: 
     with harness.model:
         answers = harness.loglikelihood(requests, disable_tqdm=True)
         read_bytes = harness.model.runtime.runner.traffic.total_bytes
-    return Sample(watch.seconds, moved_by_study(checkpoint.index, read_bytes), {"answers": len(answers)})
+    return Sample(
+        watch.seconds, moved_by_study(checkpoint.index, read_bytes, subject.on_gpu), {"answers": len(answers)}
+    )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kimi_k3.experiments.bench.paths.compilations import Compiled, counting_compilations
+from kimi_k3.experiments.bench.paths.floors import Moved, Rates
 from kimi_k3.experiments.bench.paths.path import Sample, Stopwatch, TimedPath
 from kimi_k3.experiments.bench.paths.subject import Subject
 from kimi_k3.experiments.bench.profile import StageTime, profiling
@@ -30,12 +31,18 @@ class PathTime:
     plain: str | None = None
     plain_seconds: float | None = None
     over_plain: float | None = None
+    moved_bytes: Moved | None = None
     floor_seconds: float | None = None
     floor: str | None = None  # what sets it: "link", "disk" or "memory"
     over_floor: float | None = None
     planned_seconds: float | None = None
     counts: dict[str, int] = field(default_factory=dict)
     profile: dict[str, StageTime] | None = None  # of one more call. `host` is the time between the programs
+
+    def set_floor(self, rates: Rates) -> None:
+        if self.moved_bytes and self.seconds:
+            self.floor_seconds, self.floor = rates.floor(self.moved_bytes)
+            self.over_floor = self.seconds / self.floor_seconds
 
 
 class _Turn(NamedTuple):
@@ -62,7 +69,7 @@ class Timer:
 
     def time(self, path: TimedPath) -> PathTime:
         first = self._take_turn(path)
-        first_seconds = first.sample.first_seconds or first.sample.seconds
+        first_seconds = first.sample.call_seconds or first.sample.seconds
         if first.seconds > SLOW_SECONDS:
             self._say(f"{path.name}: the first call took {first_seconds:.3g} s")
         one_off_seconds = first.compiled.seconds + first.seconds - first_seconds
@@ -81,9 +88,8 @@ class Timer:
             result.plain = plain.name
             result.plain_seconds = statistics.median(sample.seconds for sample in plain_samples)
             result.over_plain = result.seconds / result.plain_seconds
-        if moved := samples[-1].moved:
-            result.floor_seconds, result.floor = self._subject.rates.floor(moved)
-            result.over_floor = result.seconds / result.floor_seconds
+        result.moved_bytes = samples[-1].moved
+        result.set_floor(self._subject.rates)
         if path.plan:
             result.planned_seconds = path.plan(self._subject)
         return result
@@ -100,7 +106,7 @@ class Timer:
         self, path: TimedPath, plain: TimedPath | None, repeats: int | None
     ) -> tuple[list[_Turn], list[Sample]]:
         if repeats == 0:
-            return [], [self._latest[plain.name].sample] if plain else []
+            return [], [self._plain_sample(plain)] if plain else []
         turns = []
         plain_samples = []
         deadline = time.perf_counter() + SECONDS
@@ -115,9 +121,12 @@ class Timer:
     def _plain_sample(self, plain: TimedPath) -> Sample:
         latest = self._latest[plain.name]
         is_recent = time.perf_counter() - latest.ended < RECENT_SECONDS
-        if self._repeats is None and latest.seconds > SECONDS and is_recent:
+        if self._repeats == 0 or (self._repeats is None and latest.seconds > SECONDS and is_recent):
             return latest.sample
-        return self._take_turn(plain).sample
+        sample = self._take_turn(plain).sample
+        if sample.call_seconds and sample.call_seconds < (1 - ONE_OFF_SHARE) * sample.seconds:
+            return self._take_turn(plain).sample  # it had to load weights that the other path had pushed out
+        return sample
 
     def _take_turn(self, path: TimedPath) -> _Turn:
         began = time.perf_counter()

@@ -19,6 +19,7 @@ from kimi_k3.experiments.bench import matmul as matmul_bench
 from kimi_k3.experiments.bench import passes, rates, synthetic, ways
 from kimi_k3.experiments.bench import sharing as sharing_bench
 from kimi_k3.experiments.bench import sweep as sweep_bench
+from kimi_k3.experiments.bench.drafts import DraftFigures
 from kimi_k3.kernels import MXFP4, Dense, Int8
 from kimi_k3.offload.api import settings
 from kimi_k3.offload.backends import choose_backend, cuda
@@ -114,6 +115,13 @@ def test_quick_steps_are_timed_more_often_but_only_near_the_end_of_the_context(m
     monkeypatch.setattr(context_bench, "statistics", SimpleNamespace(median=len))
     layers = context_bench.bench_context(positions, 3).layers
     assert [layer.step_seconds for layer in layers.values()] == [steps, steps]
+
+
+def test_drafts_are_shown_by_domain_and_temperature(monkeypatch):
+    figures = DraftFigures(proposed=9, right=7, drafted=5, accepted=4, plain_seconds=2, seconds=1)
+    monkeypatch.setattr("kimi_k3.app.bench.bench_drafts", lambda: {("code", 1.0): figures})
+    assert "Code at 1    7 of 9 proposed correctly; 4 of 5 drafts accepted; 0.50 of" in kimi("bench", "--drafts").out
+    assert json.loads(kimi("bench", "--drafts", "--json").out)["drafts"]["code at 1"]["accepted"] == 4
 
 
 def test_the_first_layers_of_a_model_leave_the_rest_of_its_int8_copy_alone(home, caplog):
