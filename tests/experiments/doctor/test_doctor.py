@@ -29,7 +29,10 @@ def one_backbone(monkeypatch):
 
 @pytest.mark.slow
 def test_a_hidden_bf16_pass_fails_exact_and_a_lost_expert_fails_approx(one_backbone):
-    with altering("unembed", lambda unembed, head, x: unembed(head, x.astype("bfloat16").astype(x.dtype))):
+    def in_bf16(unembed, head, x, so_far):
+        return unembed(head, x.astype("bfloat16").astype(x.dtype), so_far)
+
+    with altering("checked_unembed", in_bf16):
         assert [check.passed for check in selfcheck.check_paths("cpu", ["tuned"])] == [False, True]
     with altering("add_terms", lambda add, terms, *rest: add(terms.at[0].set(0), *rest)):
         _, approx = selfcheck.check_paths("cpu", ["tuned"])

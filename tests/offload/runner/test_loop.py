@@ -66,7 +66,7 @@ def test_compilation_grows_with_neither_depth_nor_tokens():
     assert sum(name == "attention_half" for name, _ in programs) == 4  # KDA and MLA, for a prompt and for decoding
     assert len(programs) <= 28
 
-    model.generate(ids(), max_tokens=1)  # a prompt of another size
+    model.generate(ids(), max_tokens=2)  # a prompt of another size
     jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))
     model.generate(ids(), max_tokens=150, ignore_eos=True)
     assert not [event for event in compiled if "compile" in event]

@@ -71,7 +71,7 @@ def test_the_portable_path_is_right_and_uses_only_allowed_operations(lowered, tm
         verify(K3, corpus(tmp_path, [ids("prompt5")]), out=tmp_path / "out", **options)
 
     names, texts = zip(*lowered.values(), strict=True)
-    assert set(names) >= {"attend", "choose", "add_piece", "apply_expert", "add_experts", "lens", "block", "reweigh"}
+    assert set(names) >= {"attend", "choose", "add_piece", "apply_expert", "add_experts", "lens", "block", "replay"}
     text = "".join(texts)
     operations = set(re.findall(r"(?<![#\w])(?:stablehlo|chlo|mhlo)\.\w+\b(?! =)", text))
     assert operations - {f"stablehlo.{name}" for name in ALLOWED.split()} == set()
