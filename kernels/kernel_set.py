@@ -21,6 +21,8 @@ class Kernels:
     multiply: Kernel | None = None  # an input, by each of a list of matrices
     multiply_transposed: Kernel | None = None  # for the gradient of `multiply`
     multiply_by_head: Kernel | None = None
+    simulate: Kernel | None = None  # a matrix's weights in float32, rounded to a grid
+    quantize: Kernel | None = None  # a matrix, rounded into a packed format
     rms_norm: Kernel | None = None
     blend: Kernel | None = None  # the mix of AttnRes
     convolve: Kernel | None = None

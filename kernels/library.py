@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-PRODUCTS = ("multiply", "multiply_transposed", "multiply_by_head", "apply_experts")
+PRODUCTS = ("multiply", "multiply_transposed", "multiply_by_head", "apply_experts", "simulate", "quantize")
 KERNELS = (*PRODUCTS, "rms_norm", "blend", "convolve", "delta_rule", "delta_rule_gradient", "attend", "sum_squares")
 
 

@@ -1,6 +1,7 @@
 """The product in plain JAX: the reference, and the path that runs on any back end."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ BAND_WEIGHTS = 1 << 21
 
 def multiply(x: Float[Array, "tokens columns"], matrix: Matrix) -> Float[Array, "tokens rows"]:
     """Multiply at the precision of `x`, and accumulate in float32 or wider."""
-    rows, columns = matrix.shape
+    rows = matrix.shape[0]
 
     def band(start: Index, count: int) -> Float[Array, "tokens count"]:
         weights = matrix.rows(start, count).astype(x.dtype)
@@ -25,7 +26,7 @@ def multiply(x: Float[Array, "tokens columns"], matrix: Matrix) -> Float[Array, 
         return band(0, rows)
 
     def in_bands() -> Float[Array, "tokens rows"]:
-        count = max(n for n in range(1, max(1, BAND_WEIGHTS // columns) + 1) if rows % n == 0)
+        count = _band_rows(matrix)
         one = jax.checkpoint(lambda start: band(start, count))  # or a gradient would keep every band decoded
         bands = jax.lax.map(one, jnp.arange(0, rows, count, dtype=jnp.int32))
         return bands.swapaxes(0, 1).reshape(-1, rows)
@@ -53,6 +54,26 @@ def multiply_by_head(
         return bands.swapaxes(0, 1)
 
     return _either(matrix, whole, in_bands)
+
+
+def map_rows(function: Callable[[Float[Array, "rows columns"]], Any], matrix: Matrix) -> Any:
+    """`function` of the weights in float32. It must treat each row by itself, and give arrays with a row for each."""
+    rows = matrix.shape[0]
+
+    def band(start: Index, count: int) -> Any:
+        return function(matrix.rows(start, count).astype(jnp.float32))
+
+    def in_bands() -> Any:
+        count = _band_rows(matrix)
+        bands = jax.lax.map(lambda start: band(start, count), jnp.arange(0, rows, count, dtype=jnp.int32))
+        return jax.tree.map(lambda part: part.reshape(rows, *part.shape[2:]), bands)
+
+    return _either(matrix, lambda: band(0, rows), in_bands)
+
+
+def _band_rows(matrix: Matrix) -> int:
+    rows, columns = matrix.shape
+    return max(n for n in range(1, max(1, BAND_WEIGHTS // columns) + 1) if rows % n == 0)
 
 
 def _either(matrix: Matrix, whole: Callable[[], Array], in_bands: Callable[[], Array]) -> Array:

@@ -28,7 +28,7 @@ def matmuls(x: Float[Array, "tokens columns"], *matrices: Matrix | None) -> list
     for matrix in present:
         if x.shape[-1] != matrix.shape[-1]:
             raise ValueError(f"cannot multiply activations {x.shape} by a matrix {matrix.shape}")
-    sets = set(map(_kernels_of, present))
+    sets = set(map(kernels_of, present))
     if len(sets) > 1:
         products = (matmul(x, matrix) for matrix in present)
     elif any(kernels.multiply for kernels in sets):
@@ -42,23 +42,23 @@ def matmul_by_head(
     x: Float[Array, "tokens heads inputs"], matrix: Matrix, part: range, transposed: bool = False
 ) -> Float[Array, "tokens heads outputs"]:
     """Each head owns an equal run of the matrix's rows. Multiply its `x` by `part` of them, or by their transpose."""
-    multiply = _tuned_by_head if _kernels_of(matrix).multiply_by_head else plain.multiply_by_head
+    multiply = _tuned_by_head if kernels_of(matrix).multiply_by_head else plain.multiply_by_head
     return multiply(x, matrix, part, transposed)
 
 
-def _kernels_of(matrix: Matrix) -> Any:
+def kernels_of(matrix: Matrix) -> Any:
     return matrix.kernels if isinstance(matrix, TUNED) else PLAIN
 
 
 @jax.custom_vjp
 def _tuned_products(x: Float[Array, "tokens columns"], matrices: list[Matrix]) -> list[Float[Array, "tokens rows"]]:
     """Its gradient is a transposed product. That of the GPU's split into bf16 would have only bf16's precision."""
-    return _kernels_of(matrices[0]).multiply(x, matrices)
+    return kernels_of(matrices[0]).multiply(x, matrices)
 
 
 def _products_gradient(given: tuple[Array, list[Matrix]], gradients: list[Array]) -> tuple[Array, list[Any]]:
     x, matrices = given
-    first, *others = map(_kernels_of(matrices[0]).multiply_transposed, gradients, matrices)
+    first, *others = map(kernels_of(matrices[0]).multiply_transposed, gradients, matrices)
     of_weights = [
         _weights_gradient(matrix, partial(_outer_product, gradient, x))
         for matrix, gradient in zip(matrices, gradients, strict=True)
@@ -75,14 +75,14 @@ _tuned_products.defvjp(lambda *given: (_tuned_products(*given), given), _product
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _tuned_by_head(x: Array, matrix: Matrix, part: range, transposed: bool) -> Array:
-    return _kernels_of(matrix).multiply_by_head(x, matrix, part, transposed)
+    return kernels_of(matrix).multiply_by_head(x, matrix, part, transposed)
 
 
 def _by_head_gradient(part: range, transposed: bool, given: tuple[Array, Matrix], gradient: Array) -> tuple[Array, Any]:
     x, matrix = given
     definition = partial(plain.multiply_by_head, x, part=part, transposed=transposed)
     of_weights = _weights_gradient(matrix, lambda: jax.vjp(definition, matrix)[1](gradient)[0].values)
-    of_input = _kernels_of(matrix).multiply_by_head(gradient, matrix, part, not transposed)
+    of_input = kernels_of(matrix).multiply_by_head(gradient, matrix, part, not transposed)
     return of_input.astype(x.dtype), of_weights
 
 

@@ -3,19 +3,20 @@
 import hashlib
 import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import ml_dtypes
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 from numpy.typing import NDArray
 
-from kimi_k3.kernels.formats import GROUP, Matrix, dequantize
-from kimi_k3.kernels.quantize import quantize_mxfp4_numpy
+from kimi_k3.kernels import ieee, plain
+from kimi_k3.kernels.formats import GROUP, Matrix, e2m1
+from kimi_k3.kernels.product import kernels_of
+from kimi_k3.kernels.quantize import quantize_mxfp4, row_scales
 
-PIECE_WEIGHTS = 1 << 18
 FP8_MAX = 448
 SCALE_BITS = 16  # that a stored group's scale would take
 
@@ -23,23 +24,80 @@ Weights = NDArray[np.float32]
 Round = Callable[[Weights], Any]
 
 
+class Codes(IntEnum):
+    """Numbered as in native/kernels.h."""
+
+    INTEGERS = 1
+    E4M3 = 2
+    E2M1 = 3  # whose scales are powers of two
+
+
+class Grid(NamedTuple):
+    """The values of a built-in format: codes, times a scale for each group of a row's columns."""
+
+    codes: Codes
+    most: int  # the largest code
+    group: int  # 0 is the whole row. A row's last group may be short
+
+
 class Format(NamedTuple):
-    round: Round
+    round: Grid | Round  # a user's function is NumPy, and runs on the host
     bits: float | None  # of a weight, with its share of a group's scale
-    by_rows: bool = True  # whether any run of rows may be rounded by itself
 
 
+_KNOWN = {"fp8": Format(Grid(Codes.E4M3, FP8_MAX, 0), 8), "mxfp4": Format(Grid(Codes.E2M1, 6, GROUP), 4 + 8 / GROUP)}
 _OWN: dict[str, Format] = {}  # a route names its format, since it travels between processes
 
 
 def format_named(name: str) -> Format | None:
     if found := re.fullmatch(r"int([2-8])(?:g([1-9]\d{0,5}))?", name):
         bits, group = int(found[1]), int(found[2] or 0)
-        return Format(
-            partial(_by_groups, partial(_integers, 2 ** (bits - 1) - 1), group), bits + (group and SCALE_BITS / group)
-        )
-    known = {"fp8": Format(_fp8, 8), "mxfp4": Format(partial(_by_groups, _mxfp4, GROUP), 4 + 8 / GROUP)}
-    return known.get(name) or _OWN.get(name)
+        return Format(Grid(Codes.INTEGERS, 2 ** (bits - 1) - 1, group), bits + (group and SCALE_BITS / group))
+    return _KNOWN.get(name) or _OWN.get(name)
+
+
+def grid_named(name: str) -> Grid | None:
+    """None for all but a built-in format."""
+    form = format_named(name)
+    return form.round if form and isinstance(form.round, Grid) else None
+
+
+def simulate(matrix: Matrix, grid: Grid) -> Float[Array, "rows columns"]:
+    tuned = kernels_of(matrix).simulate
+    return tuned(matrix, grid) if tuned else plain.map_rows(partial(nearest, grid=grid), matrix)
+
+
+def nearest(weights: Float[Array, "rows columns"], grid: Grid) -> Float[Array, "rows columns"]:
+    """The definition. It gives the same bits on every device."""
+    rows, columns = weights.shape
+    group = GROUP if grid.codes == Codes.E2M1 else min(grid.group or columns, columns)
+    groups = jnp.pad(weights, ((0, 0), (0, -columns % group))).reshape(-1, group)
+    values = _nearest_mxfp4(groups) if grid.codes == Codes.E2M1 else ieee.multiply(*codes_and_scales(groups, grid))
+    return values.reshape(rows, -1)[:, :columns]
+
+
+def codes_and_scales(
+    groups: Float[Array, "groups size"], grid: Grid
+) -> tuple[Float[Array, "groups size"], Float[Array, "groups 1"]]:
+    """Of integers or E4M3. The codes are exact in bf16, and NaN in a group that has a non-finite weight."""
+    scales = row_scales(groups, grid.most)
+    quotients = ieee.divide(groups, scales)
+    return _nearest_e4m3(quotients) if grid.codes == Codes.E4M3 else jnp.rint(quotients), scales
+
+
+def _nearest_e4m3(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Not by a cast, since XLA would drop one there and back as needless. Steps are 2^-3 of a power, from 2^-6 up."""
+    step = jnp.maximum(ieee.bits_of(x) & ieee.INFINITY, (127 - 6) << 23) - (3 << 23)
+    rounded = jnp.rint(x * ieee.float_of((2 * 127 << 23) - step)) * ieee.float_of(step)
+    return jnp.where(jnp.abs(rounded) > FP8_MAX, jnp.nan, rounded)
+
+
+def _nearest_mxfp4(groups: Float[Array, "groups 32"]) -> Float[Array, "groups 32"]:
+    """The last scale counts as 2^128, and not as NaN. Float32 holds only half of that."""
+    packed: Any = quantize_mxfp4(groups)
+    nibbles = jnp.stack([packed.codes & 15, packed.codes >> 4], axis=-1).reshape(groups.shape)
+    halves = e2m1(nibbles) * ieee.float_of(packed.scales.astype(jnp.int32) - 1 << 23)
+    return halves + halves  # XLA would move a factor of 2 into the scale
 
 
 def register(function: Round, bits: float | None, fingerprint: str) -> str:
@@ -47,22 +105,20 @@ def register(function: Round, bits: float | None, fingerprint: str) -> str:
 
     Those show what the digest cannot: a file that it reads, or a library that has changed.
     """
-    form = Format(function, bits, by_rows=False)
     digest = hashlib.sha256(f"{fingerprint} {bits}".encode())
     for matrix in _test_matrices():
-        digest.update(_rounded(form, matrix).tobytes())
+        digest.update(_rounded(function, matrix).tobytes())
     name = f"{getattr(function, '__name__', type(function).__name__)}#{digest.hexdigest()[:16]}"
-    _OWN[name] = form
+    _OWN[name] = Format(function, bits)
     return name
 
 
 def rounds_slices_alike(function: Round) -> bool:
     """Whether it rounds the halves of a matrix as it rounds the whole. One that draws at random cannot be told."""
-    form = Format(function, None)
     matrix = _test_matrices()[-1]
     matrix[len(matrix) // 2 :] *= 4
-    whole, again = (_rounded(form, matrix.copy()) for _ in range(2))
-    halves = np.concatenate([_rounded(form, half) for half in np.split(matrix, 2)])
+    whole, again = (_rounded(function, matrix.copy()) for _ in range(2))
+    halves = np.concatenate([_rounded(function, half) for half in np.split(matrix, 2)])
     return not np.array_equal(whole, again) or np.allclose(whole, halves, rtol=1e-4, atol=1e-7)
 
 
@@ -72,55 +128,15 @@ def _test_matrices() -> list[Weights]:
     return [0.02 * rng.standard_t(2, shape).astype(np.float32) for shape in ((64, 128), (256, 1024))]
 
 
-def simulate(matrix: Matrix, name: str) -> Weights:
-    """This is NumPy for the reason that `quantize_int8` is."""
-    form = format_named(name)
-    assert form
-    values = np.array(_dequantize(matrix), np.float32)
-    step = max(1, PIECE_WEIGHTS // values.shape[1]) if form.by_rows else len(values)
-
-    def round_piece(start: int) -> None:
-        values[start : start + step] = _rounded(form, values[start : start + step])
-
-    with ThreadPoolExecutor() as pool:
-        list((pool.map if step < len(values) else map)(round_piece, range(0, len(values), step)))
-    return values
+def apply_registered(name: str, weights: Weights) -> Weights:
+    """A user's function, by the name that `register` gave it."""
+    function = _OWN[name].round
+    assert callable(function)
+    return _rounded(function, weights)
 
 
-_dequantize = jax.jit(dequantize)
-
-
-def _rounded(form: Format, weights: Weights) -> Weights:
-    rounded = np.asarray(form.round(weights), np.float32)
+def _rounded(function: Round, weights: Weights) -> Weights:
+    rounded = np.asarray(function(weights), np.float32)
     if rounded.shape != weights.shape:
         raise ValueError(f"it turned the shape {list(weights.shape)} into {list(rounded.shape)}")
     return rounded
-
-
-def _by_groups(round_rows: Round, group: int, weights: Weights) -> Weights:
-    """A row's last group may be short. A group of 0 is the whole row."""
-    if not group:
-        return round_rows(weights)
-    padded = np.pad(weights, ((0, 0), (0, -weights.shape[1] % group)))
-    return round_rows(padded.reshape(-1, group)).reshape(padded.shape)[:, : weights.shape[1]]
-
-
-def _scales(weights: Weights, most: int) -> Weights:
-    scales = np.abs(weights).max(axis=1, keepdims=True) / np.float32(most)
-    return np.where(scales == 0, np.float32(1), scales)
-
-
-def _integers(most: int, weights: Weights) -> Weights:
-    return np.rint(weights / (scales := _scales(weights, most))) * scales
-
-
-def _fp8(weights: Weights) -> Weights:
-    """E4M3, with a scale for each row."""
-    return (weights / (scales := _scales(weights, FP8_MAX))).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * scales
-
-
-def _mxfp4(groups: Weights) -> Weights:
-    codes, scales = quantize_mxfp4_numpy(groups)
-    nibbles = np.stack([codes & 15, codes >> 4], axis=-1).reshape(groups.shape)
-    values = nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-    return np.ldexp(values, scales.astype(np.int32) - 127)

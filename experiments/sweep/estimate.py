@@ -12,6 +12,7 @@ from kimi_k3.experiments.sweep.sharing import layers_run
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import SweepWave
 from kimi_k3.kernels import Dense, Kernels, matmul
+from kimi_k3.kernels.simulated import grid_named
 from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.machine.compiled import Program
@@ -22,7 +23,9 @@ PROBE_SHARE = 0.005  # of the bytes to be read, and at most PROBE_BYTES
 PROBE_BYTES = 64 << 20
 CHUNK_LAYER_SECONDS = 0.006  # dispatch and elementwise work, which is most of a small model's time
 EXPERT_CALL_SECONDS = 0.0003
-SIMULATED_WEIGHTS = 1e8  # that one core rounds in a second
+SIMULATED_WEIGHTS = 2e9  # that one core of our kernels rounds in a second
+GPU_SIMULATED_WEIGHTS = 2e11
+SLOWLY_SIMULATED_WEIGHTS = 1e8  # by a user's function, or by XLA on a CPU
 
 
 class Cost(NamedTuple):
@@ -78,14 +81,21 @@ class Costs:
                     if arm.decoding
                     else chunks * len(layers) * CHUNK_LAYER_SECONDS
                 )
-                rounded = [n for n in layers if arm.spec.simulated and "experts" in formats_in(arm.spec.simulated, n)]
-                weights = np.minimum(experts, tokens * self._ks[number, rounded]) @ self._expert_weights[rounded]
-                seconds += weights / SIMULATED_WEIGHTS / settings.threads
+                for n in layers if arm.spec.simulated else ():
+                    if name := formats_in(arm.spec.simulated, n).get("experts"):
+                        weights = min(experts, tokens * self._ks[number, n]) * self._expert_weights[n]
+                        seconds += weights / self._rounding_rate(arm, name)
                 computed += tokens * len(layers)
             size += self._bytes[: self._layers].sum() + sum(block.nbytes for block in self._head)
             size += np.minimum(experts, chosen) @ self._expert_bytes / settings.hosts.count
             count, alone = count + 1, alone + tokens * len(wave.arms) * self._layers
         return Cost(count, round(size), float(seconds / settings.parallel.count), computed / max(1, alone))
+
+    def _rounding_rate(self, arm: Arm, name: str) -> float:
+        if grid_named(name) and self._settings.gpu:
+            return GPU_SIMULATED_WEIGHTS
+        is_ours = grid_named(name) and arm.spec.backend.rounds_experts
+        return SIMULATED_WEIGHTS * self._settings.threads if is_ours else SLOWLY_SIMULATED_WEIGHTS
 
     def of_decoding(self, prompts: list[int], tokens: int) -> Cost:
         """For prompts of these lengths under every arm in one batch, with no weight kept from one pass to the next."""

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from kimi_k3.experiments.corpus.documents import Document
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector
+from kimi_k3.kernels.simulated import grid_named
 from kimi_k3.mixers import MIXERS
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS, WeightIndex
 from kimi_k3.offload.memory import footprint
@@ -70,7 +71,7 @@ def largest_load(sizes: Sequence[int], ranks: int) -> int:
 
 
 def rounding_bytes(index: WeightIndex, specs: Sequence[RunSpec]) -> int:
-    """The copies of a block that are rounded in memory. A simulated one is float32, and made from two more."""
+    """The copies of a block that are rounded in memory. A simulated one is float32; a user's is made from two more."""
     formats = {name for spec in specs for name in spec.formats}
     simulated = {rounding for spec in specs for rounding in spec.simulated}
     most_bytes = 0
@@ -79,8 +80,10 @@ def rounding_bytes(index: WeightIndex, specs: Sequence[RunSpec]) -> int:
         is_attention = number % 2 == 0 and layer < index.config.layers
         here = [part for part in simulated if layer in part.layers and (part.kind in MIXERS) == is_attention]
         count = len({part.format for part in here if part.kind != "experts"})
-        held = (count + 1.5) * block.count_weights() if count else 0
-        held += 4 * index.expert(layer, 0).count_weights() if any(part.kind == "experts" for part in here) else 0
+        on_host = any(not grid_named(part.format) for part in here)
+        held = (count + 1.5 * on_host) * block.count_weights() if count else 0
+        copies = max(4 * on_host, *(spec.backend.rounded_copies for spec in specs))
+        held += copies * index.expert(layer, 0).count_weights() if any(part.kind == "experts" for part in here) else 0
         most_bytes = max(most_bytes, int(footprint.FLOAT * held))
     largest = max(block.capacity for block in index.backbone)
     return len(formats) * (largest // 2) + most_bytes  # any format may fall back on int8

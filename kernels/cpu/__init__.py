@@ -2,7 +2,7 @@
 
 import functools
 
-from kimi_k3.kernels.cpu import products, rows
+from kimi_k3.kernels.cpu import products, rounding, rows
 from kimi_k3.kernels.kernel_set import Kernels
 
 
@@ -14,6 +14,8 @@ def kernels_on(instruction_set: str) -> Kernels:
         multiply=products.multiply,
         multiply_transposed=products.multiply_transposed,
         multiply_by_head=products.multiply_by_head,
+        simulate=rounding.simulate,
+        quantize=rounding.quantize,
         rms_norm=functools.partial(rows.rms_norm, instruction_set),
         blend=functools.partial(rows.blend, instruction_set),
         convolve=functools.partial(rows.convolve, instruction_set),

@@ -1,6 +1,7 @@
 #include "avx2_bytes.h"
 #include "byte_table.h"
 #include "fold_x86.h"
+#include "rounding_kernels.h"
 #include "row_kernels.h"
 
 namespace k3 {
@@ -66,7 +67,7 @@ struct V {
 }  // namespace
 
 InstructionSet Avx2() {
-  InstructionSet set = Describe<V>("avx2");
+  InstructionSet set = WithRounding<V>(Describe<V>("avx2"));
   set.rounded[kMXFP4] = kByteMethod;
   return set;
 }

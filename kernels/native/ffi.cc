@@ -95,13 +95,31 @@ ffi::Error MultiplyByHead(Floats x, Integers offsets, ffi::RemainingArgs buffers
   });
 }
 
+k3::Grid GridOf(Numbers grid) { return {static_cast<k3::Grid::Codes>(grid[0]), grid[1], grid[2]}; }
+
+ffi::Error Simulate(Integers offsets, ffi::RemainingArgs buffers, Output y, Numbers matrices, Numbers grid,
+                    int64_t instruction_set) {
+  return With(instruction_set, [&](const k3::InstructionSet& isa) {
+    k3::Simulate(isa, Matrices(matrices, offsets, buffers)[0], GridOf(grid), y->typed_data());
+  });
+}
+
+ffi::Error Quantize(Integers offsets, ffi::RemainingArgs buffers, ffi::Result<ffi::AnyBuffer> codes,
+                    ffi::Result<ffi::AnyBuffer> scales, Numbers matrices, int64_t format, int64_t instruction_set) {
+  return With(instruction_set, [&](const k3::InstructionSet& isa) {
+    k3::Quantize(isa, Matrices(matrices, offsets, buffers)[0], static_cast<k3::Format>(format),
+                 static_cast<uint8_t*>(codes->untyped_data()), static_cast<uint8_t*>(scales->untyped_data()));
+  });
+}
+
 // `spans` has each expert's first choice and its number of them.
 ffi::Error ApplyExperts(Floats totals, Floats norms, Floats x, Integers sources, Integers targets, Floats weights,
                         Integers spans, Integers offsets, ffi::RemainingArgs buffers, Output new_totals,
                         Output new_norms, Numbers matrices, float gate_cap, float up_cap, bool rounded,
-                        int64_t instruction_set) {
+                        Numbers grid, int64_t instruction_set) {
   return With(instruction_set, [&](const k3::InstructionSet& isa) {
-    const std::vector<k3::Matrix> w = Matrices(matrices, offsets, buffers);
+    std::vector<k3::Matrix> w = Matrices(matrices, offsets, buffers);
+    for (k3::Matrix& matrix : w) matrix.grid = GridOf(grid);
     const k3::Choices choices = {sources.typed_data(), targets.typed_data(), weights.typed_data()};
     std::vector<k3::Expert> experts;
     for (size_t n = 0; 3 * n < w.size(); ++n) {
@@ -204,10 +222,18 @@ K3_KERNEL(k3_multiply_by_head, MultiplyByHead,
           .Arg<Floats>().Arg<Integers>().RemainingArgs().Ret<Floats>()
           .Attr<Numbers>("matrices").Attr<int64_t>("first").Attr<int64_t>("count").Attr<bool>("transposed"));
 
+K3_KERNEL(k3_simulate, Simulate,
+          .Arg<Integers>().RemainingArgs().Ret<Floats>().Attr<Numbers>("matrices").Attr<Numbers>("grid"));
+
+K3_KERNEL(k3_quantize, Quantize,
+          .Arg<Integers>().RemainingArgs().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>()
+          .Attr<Numbers>("matrices").Attr<int64_t>("format"));
+
 K3_KERNEL(k3_apply_experts, ApplyExperts,
           .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Integers>().Arg<Integers>().Arg<Floats>().Arg<Integers>()
           .Arg<Integers>().RemainingArgs().Ret<Floats>().Ret<Floats>()
-          .Attr<Numbers>("matrices").Attr<float>("gate_cap").Attr<float>("up_cap").Attr<bool>("rounded"));
+          .Attr<Numbers>("matrices").Attr<float>("gate_cap").Attr<float>("up_cap").Attr<bool>("rounded")
+          .Attr<Numbers>("grid"));
 
 K3_KERNEL(k3_rms_norm, RmsNorm, .Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<float>("eps"));
 

@@ -58,10 +58,18 @@ struct RowKernels {
   float (*sum_squares)(const float* values, int64_t count);
 };
 
+// For one row of weights.
+struct RoundingKernels {
+  void (*decode)(const Matrix& w, int64_t row, float* values);  // it fills the last group with zeros
+  void (*round)(Grid grid, float* values, int64_t columns);     // in place, after `decode`
+  void (*encode)(Format format, const float* values, int64_t columns, uint8_t* codes, uint8_t* scales);
+};
+
 struct InstructionSet {
   const char* name;
   Method exact[4], rounded[4];  // for float32 activations and for bf16 ones, by the weights' format
   RowKernels rows;
+  RoundingKernels rounding = {};
 };
 
 InstructionSet Amx();

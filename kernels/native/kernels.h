@@ -13,12 +13,20 @@ constexpr int kGroup = 32;  // columns that are decoded together; in MXFP4 they 
 // Numbered as in cpu.py.
 enum Format : int32_t { kF32 = 0, kBF16 = 1, kInt8 = 2, kMXFP4 = 3 };
 
+// The values that simulated quantisation rounds to, as in simulated.py.
+struct Grid {
+  enum Codes : int64_t { kNone = 0, kIntegers = 1, kE4M3 = 2, kE2M1 = 3 } codes = kNone;
+  int64_t most = 0;   // the largest code
+  int64_t group = 0;  // columns that share a scale, or 0 for a whole row
+};
+
 // Neither pointer need be aligned.
 struct Matrix {
   Format format;
   const uint8_t* codes;
   const uint8_t* scales;  // int8: a float32 for each row; MXFP4: a byte for each group
   int64_t rows, columns;
+  Grid grid = {};  // `ApplyExperts` rounds the weights to this as it multiplies
 };
 
 int64_t CodeBytes(const Matrix& w);
@@ -46,6 +54,12 @@ void Multiply(const InstructionSet& isa, const float* x, int64_t rows, bool roun
 
 // y = x w, which takes a gradient back through `Multiply`. Rows of zeros cost nothing here too.
 void MultiplyTransposed(const InstructionSet& isa, const float* x, int64_t rows, const Matrix& w, float* y);
+
+// The weights in float32, rounded to the grid.
+void Simulate(const InstructionSet& isa, const Matrix& w, Grid grid, float* y);
+
+// The weights in int8 or MXFP4. For MXFP4 the columns are whole groups.
+void Quantize(const InstructionSet& isa, const Matrix& w, Format format, uint8_t* codes, uint8_t* scales);
 
 // Each head owns an equal run of w's rows, and its input meets `count` of them from `first`, or their transpose.
 // x is [rows, heads, inputs] and y is [rows, heads, outputs].

@@ -1,6 +1,7 @@
 #include <arm_neon.h>
 
 #include "byte_table.h"
+#include "rounding_kernels.h"
 #include "row_kernels.h"
 
 namespace k3 {
@@ -68,6 +69,6 @@ struct V {
 
 }  // namespace
 
-InstructionSet Neon() { return Describe<V>("neon"); }
+InstructionSet Neon() { return WithRounding<V>(Describe<V>("neon")); }
 
 }  // namespace k3

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "instruction_set.h"
+#include "rounding.h"
 #include "threads.h"
 
 namespace k3 {
@@ -13,23 +14,41 @@ constexpr int64_t kDecodingWork = 4;      // decoding a weight costs about as mu
 constexpr int64_t kMostBandRows = 1024;
 constexpr int64_t kExpertBatchRows = 1024;  // choices whose intermediate values are held at once
 
+// The format in which a method meets the weights.
+Format MultipliedAs(const Matrix& w) { return w.grid.codes ? kF32 : w.format; }
+
+// A thread's memory for a band: two outputs, the method's own, and the band's weights if they are to be rounded.
+struct BandMemory {
+  float *y, *second, *scratch, *weights;
+
+  BandMemory(const Matrix& w, int64_t rows)
+      : y(ThreadScratch(2 * kBandFloats + kScratchFloats + (w.grid.codes ? rows * w.columns + kGroup : 0))),
+        second(y + kBandFloats),
+        scratch(second + kBandFloats),
+        weights(scratch + kScratchFloats) {}
+};
+
 // Up to kMostRows rows of activations, to be packed for matrices like `like`.
 struct Input {
+  const InstructionSet* isa;
   const Method* method;
   const Matrix* like;
   std::vector<const float*> rows;
   float* packed = nullptr;
 
   Input(const InstructionSet& isa, bool rounded, const Matrix& w, std::vector<const float*> rows)
-      : method(&(rounded ? isa.rounded : isa.exact)[w.format]), like(&w), rows(std::move(rows)) {}
+      : isa(&isa), method(&(rounded ? isa.rounded : isa.exact)[MultipliedAs(w)]), like(&w), rows(std::move(rows)) {}
 
   int64_t Count() const { return rows.size(); }
   int64_t Tiles() const { return CeilDiv(Count(), method->tile_rows); }
   int64_t TileFloats() const { return method->tile_rows * CeilDiv(like->columns, kGroup) * method->group_bytes / 4; }
 
   // Writes [rows, end - begin] to y.
-  void Multiply(const Matrix& w, int64_t begin, int64_t end, float* y, float* scratch) const {
-    method->multiply(w, packed, Count(), begin, end, y, scratch);
+  void Multiply(const Matrix& w, int64_t begin, int64_t end, float* y, const BandMemory& memory) const {
+    if (!w.grid.codes) return method->multiply(w, packed, Count(), begin, end, y, memory.scratch);
+    SimulateRows(*isa, w, w.grid, begin, end, memory.weights);
+    const Matrix band = {kF32, reinterpret_cast<const uint8_t*>(memory.weights), nullptr, end - begin, w.columns};
+    method->multiply(band, packed, Count(), 0, band.rows, y, memory.scratch);
   }
 };
 
@@ -47,8 +66,8 @@ struct Input {
   ParallelFor(tiles.size(), floats / std::max<int64_t>(1, tiles.size()), [&](int64_t i) {
     const auto [input, tile] = tiles[i];
     const int64_t height = input->method->tile_rows, top = tile * height;
-    input->method->pack(input->like->format, &input->rows[top], Min(height, input->Count() - top), input->like->columns,
-                        input->packed + tile * input->TileFloats());
+    input->method->pack(MultipliedAs(*input->like), &input->rows[top], Min(height, input->Count() - top),
+                        input->like->columns, input->packed + tile * input->TileFloats());
   });
   return memory;
 }
@@ -58,13 +77,6 @@ struct Job {
   const Matrix* w;
 
   int64_t RowWork() const { return w->columns * (x->Count() + kDecodingWork); }
-};
-
-// A thread's memory for a band: two outputs, and the method's own.
-struct BandMemory {
-  float* y = ThreadScratch(2 * kBandFloats + kScratchFloats);
-  float* second = y + kBandFloats;
-  float* scratch = second + kBandFloats;
 };
 
 // Calls work(job's number, begin, end) for bands of each job's rows. They shrink, so that the threads end together.
@@ -79,8 +91,9 @@ void ForEachBand(const std::vector<Job>& jobs, const Work& work) {
   const bool is_small = left < 2 * kLeastWork;
   for (int64_t number = 0; number < static_cast<int64_t>(jobs.size()); ++number) {
     const Job& job = jobs[number];
-    const int64_t most = Min(kMostBandRows, kBandFloats / (job.x->Tiles() * job.x->method->tile_rows)) / kBandRows;
-    const int64_t least = job.x->Count() > 128 ? 4 : 1;  // each band reads all the activations again
+    const int64_t fitting = Min(kMostBandRows, kBandFloats / (job.x->Tiles() * job.x->method->tile_rows)) / kBandRows;
+    const int64_t least = job.x->Count() > 128 ? 4 : 1;        // each band reads all the activations again
+    const int64_t most = job.w->grid.codes ? least : fitting;  // rounded weights are to stay in the L2 cache
     for (int64_t begin = 0; begin < job.w->rows; begin = bands.back().end) {
       const int64_t share = std::max(kLeastWork, left / (2 * Threads()));
       const int64_t rows = Min(most, std::max(least, CeilDiv(share, job.RowWork() * kBandRows))) * kBandRows;
@@ -117,7 +130,7 @@ Matrix RowsOf(const Matrix& w, int64_t first, int64_t count) {
 const Input* InputFor(const InstructionSet& isa, bool rounded, const Matrix& w, const std::vector<const float*>& rows,
                       std::vector<Input>& inputs, size_t first) {
   for (size_t n = first; n < inputs.size(); ++n) {
-    if (inputs[n].like->format == w.format) return &inputs[n];
+    if (MultipliedAs(*inputs[n].like) == MultipliedAs(w)) return &inputs[n];
   }
   return &inputs.emplace_back(isa, rounded, w, rows);
 }
@@ -150,9 +163,9 @@ struct ExpertCall {
     }
     const Floats packed = Pack(inputs);
     ForEachBand(gates, [&](int64_t job, int64_t begin, int64_t end) {
-      const BandMemory memory;
-      gates[job].x->Multiply(*gates[job].w, begin, end, memory.y, memory.scratch);
-      ups[job].x->Multiply(*ups[job].w, begin, end, memory.second, memory.scratch);
+      const BandMemory memory(*gates[job].w, end - begin);
+      gates[job].x->Multiply(*gates[job].w, begin, end, memory.y, memory);
+      ups[job].x->Multiply(*ups[job].w, begin, end, memory.second, memory);
       for (int64_t m = 0, size = end - begin; m < batch[job].count; ++m) {
         float* row = hidden + (batch[job].place + m) * inner + begin;
         isa.rows.activate(activation, rounded, memory.y + m * size, memory.second + m * size, size, row);
@@ -171,9 +184,9 @@ struct ExpertCall {
     }
     const Floats packed = Pack(inputs);
     ForEachBand(jobs, [&](int64_t job, int64_t begin, int64_t end) {
-      const BandMemory memory;
+      const BandMemory memory(*jobs[job].w, end - begin);
       const Piece& piece = batch[job];
-      jobs[job].x->Multiply(*jobs[job].w, begin, end, memory.y, memory.scratch);
+      jobs[job].x->Multiply(*jobs[job].w, begin, end, memory.y, memory);
       for (int64_t m = 0, size = end - begin; m < piece.count; ++m) {
         float *__restrict y = memory.y + m * size, *__restrict term = terms + (piece.place + m) * width + begin;
         const float weight = choices.weights[piece.first + m];
@@ -224,8 +237,8 @@ void Multiply(const InstructionSet& isa, const float* x, int64_t rows, bool roun
     for (int64_t n = 0; n < count; ++n) jobs.push_back({InputFor(isa, rounded, w[n], block, inputs, 0), &w[n]});
     const Floats packed = Pack(inputs);
     ForEachBand(jobs, [&](int64_t n, int64_t begin, int64_t end) {
-      const BandMemory memory;
-      jobs[n].x->Multiply(w[n], begin, end, memory.y, memory.scratch);
+      const BandMemory memory(w[n], end - begin);
+      jobs[n].x->Multiply(w[n], begin, end, memory.y, memory);
       for (size_t m = 0; m < block.size(); ++m) {
         std::copy_n(memory.y + m * (end - begin), end - begin, y[n] + (block[m] - x) / columns * w[n].rows + begin);
       }

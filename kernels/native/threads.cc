@@ -19,31 +19,23 @@ namespace {
 constexpr auto kStayAwake = std::chrono::microseconds(1000);
 constexpr int64_t kHugePage = 2 << 20;
 
-class FlushDenormals {
- public:
-  FlushDenormals() : before_(Get()) { Set(before_ | kFlags); }
-  ~FlushDenormals() { Set(before_); }
-
- private:
 #if defined(__x86_64__)
-  static constexpr uint64_t kFlags = 0x8040;
-  static uint64_t Get() { return __builtin_ia32_stmxcsr(); }
-  static void Set(uint64_t flags) { __builtin_ia32_ldmxcsr(flags); }
+constexpr uint64_t kFlushFlags = 0x8040;
+uint64_t GetFlags() { return __builtin_ia32_stmxcsr(); }
+void SetFlags(uint64_t flags) { __builtin_ia32_ldmxcsr(flags); }
 #elif defined(__aarch64__)
-  static constexpr uint64_t kFlags = 1 << 24;
-  static uint64_t Get() {
-    uint64_t flags;
-    asm volatile("mrs %0, fpcr" : "=r"(flags));
-    return flags;
-  }
-  static void Set(uint64_t flags) { asm volatile("msr fpcr, %0" : : "r"(flags)); }
+constexpr uint64_t kFlushFlags = 1 << 24;
+uint64_t GetFlags() {
+  uint64_t flags;
+  asm volatile("mrs %0, fpcr" : "=r"(flags));
+  return flags;
+}
+void SetFlags(uint64_t flags) { asm volatile("msr fpcr, %0" : : "r"(flags)); }
 #else
-  static constexpr uint64_t kFlags = 0;
-  static uint64_t Get() { return 0; }
-  static void Set(uint64_t) {}
+constexpr uint64_t kFlushFlags = 0;
+uint64_t GetFlags() { return 0; }
+void SetFlags(uint64_t) {}
 #endif
-  const uint64_t before_;
-};
 
 // Spins for a moment, and then lets any other thread have the core.
 template <class Condition>
@@ -101,7 +93,7 @@ class Pool {
   }
 
   void Help(int number) {
-    const FlushDenormals flush;
+    const Denormals flushed(Denormals::kFlushed);
     const auto is_needed = [&] { return unclaimed_ > 0 && number < threads; };
     for (;; Work()) {
       const auto deadline = std::chrono::steady_clock::now() + kStayAwake;
@@ -135,12 +127,18 @@ Pool& ThePool() {
 
 }  // namespace
 
+Denormals::Denormals(Mode mode) : before_(GetFlags()) {
+  SetFlags(mode == kFlushed ? before_ | kFlushFlags : before_ & ~kFlushFlags);
+}
+
+Denormals::~Denormals() { SetFlags(before_); }
+
 void SetThreads(int count) { ThePool().threads = std::max(1, count); }
 
 int Threads() { return ThePool().threads; }
 
 void RunTasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
-  const FlushDenormals flush;
+  const Denormals flushed(Denormals::kFlushed);
   if (count > 1) return ThePool().Run(count, task, context);
   if (count == 1) task(context, 0);
 }

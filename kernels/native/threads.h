@@ -10,6 +10,17 @@ namespace k3 {
 
 int Threads();
 
+// While it lives, this thread counts denormal numbers as zero, or computes with them.
+class Denormals {
+ public:
+  enum Mode { kFlushed, kKept };
+  explicit Denormals(Mode mode);
+  ~Denormals();
+
+ private:
+  const uint64_t before_;
+};
+
 // Runs task(context, 0 .. count - 1) on any threads, begun in that order, and returns when all are done.
 // Denormal numbers count as zero on all of them, as in XLA. A task may throw nothing but std::bad_alloc.
 void RunTasks(int64_t count, void (*task)(const void*, int64_t), const void* context);

@@ -22,6 +22,8 @@ class CPUBackend(Backend):
     prompt_stacks = (8, 32, 128, 256, 384, 512)
     decoding_stacks = DECODING_STACKS
     hooks_keep_bits = True  # every sum over a row is a kernel of ours
+    rounds_experts = True
+    rounded_copies = 0.25  # a band for each thread
 
     def alternatives(self) -> list[Backend]:
         names = {DECODES_ON[name] for name in library.instruction_sets()} - {self.decoding_kernels.name}

@@ -15,6 +15,7 @@ from kimi_k3.config import Config
 from kimi_k3.kernels import Kernels
 from kimi_k3.kernels.cpu import products
 from kimi_k3.kernels.cpu.products import Choices
+from kimi_k3.kernels.simulated import Grid, grid_named
 from kimi_k3.offload.backends import pools
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.disk.buffers import integers
@@ -45,6 +46,7 @@ class GroupedExperts:
     def __init__(self, config: Config, works: list[ExpertWork]) -> None:
         self._config = config
         self._works = works
+        self._grid = grid_named(works[0].simulated)
         self._k = max(work.ids.shape[1] for work in works)
         self.any_order = works[0].is_decoding
         *self._starts, rows = np.cumsum([0, *(work.rows for work in works)]).tolist()
@@ -79,7 +81,7 @@ class GroupedExperts:
         chosen = {expert: packed for expert, packed in arrived.items() if self._counts[expert]}
         for group, spans in _in_calls(chosen, self._counts):
             arrays = spans, self._inputs, self._choices, *self._sums
-            self._sums = apply_experts(self._config, group, *arrays, work.kernels, work.dtype)
+            self._sums = apply_experts(self._config, group, *arrays, work.kernels, work.dtype, self._grid)
         return self._sums
 
     def get_sum(self, place: int) -> Sum:
@@ -100,7 +102,7 @@ class GroupedExperts:
         return norms
 
 
-@compiled(static_argnames=("config", "dtype"), donate_argnames=("totals", "norms"))
+@compiled(static_argnames=("config", "dtype", "grid"), donate_argnames=("totals", "norms"))
 def apply_experts(
     config: Config,
     group: list[Packed],
@@ -111,6 +113,7 @@ def apply_experts(
     norms: Float[Array, "choices"],
     kernels: Kernels,
     dtype: str,
+    grid: Grid | None = None,
 ) -> tuple[Float[Array, "targets latent"], Float[Array, "choices"]]:
     """`moe.expert` for each expert on the rows that chose it, weighted and added, in one call of the CPU's kernels."""
     columns: Any = range(len(group[0].offsets))
@@ -118,7 +121,7 @@ def apply_experts(
     buffers, offsets = [packed.buffer for packed in group], jnp.stack([packed.offsets for packed in group])
     experts = products.ExpertGroup((layout.gate, layout.up, layout.down), buffers, offsets, spans)
     caps = config.situ_caps or (None, None)
-    return products.apply_experts(totals, norms, z, choices, experts, caps, dtype == "bfloat16")
+    return products.apply_experts(totals, norms, z, choices, experts, caps, dtype == "bfloat16", grid)
 
 
 @compiled(static_argnums=(0, 1, 2))

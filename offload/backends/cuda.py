@@ -4,7 +4,13 @@ from kimi_k3.config import Config
 from kimi_k3.kernels import target
 from kimi_k3.kernels.cuda import attention, products, sets, tiles
 from kimi_k3.offload.backends import cuda_stages
-from kimi_k3.offload.backends.cuda_experts import DECODING_EXPERTS, PROMPT_EXPERTS, WINDOW_TILES, SortedExperts
+from kimi_k3.offload.backends.cuda_experts import (
+    DECODING_EXPERTS,
+    PROMPT_EXPERTS,
+    ROUNDED_EXPERTS,
+    WINDOW_TILES,
+    SortedExperts,
+)
 from kimi_k3.offload.machine.backend import DECODING_STACKS, Backend, ExpertBatch, ExpertWork
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.footprint import FLOAT
@@ -15,6 +21,8 @@ LEAST_CAPABILITY = (8, 0)
 class CUDABackend(Backend):
     decoding_stacks = DECODING_STACKS
     joins_stages = True  # the GPU runs a decoded token's stage in less time than the host takes to call it
+    rounds_experts = True
+    rounded_copies = 2.75 * ROUNDED_EXPERTS  # at most: as they came, in float32, and in three bf16
     apply_stack = staticmethod(cuda_stages.apply_stack)
 
     def batch(self, config: Config, works: list[ExpertWork], piece_rows: int) -> ExpertBatch:

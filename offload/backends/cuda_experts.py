@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from kimi_k3.config import Config
 from kimi_k3.kernels.cuda.products import tile_rows
+from kimi_k3.kernels.simulated import grid_named
 from kimi_k3.offload.backends import cuda_stages, pools
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.disk.buffers import integers
@@ -22,6 +23,7 @@ from kimi_k3.router import Routes
 # The experts that a stack may have. There are few sizes, so that few programs compile.
 DECODING_EXPERTS = (4, 8, 16)
 PROMPT_EXPERTS = 8
+ROUNDED_EXPERTS = 4  # under simulated quantisation, where they may be float32
 WINDOW_TILES = 32  # the most tiles of their rows in a call
 
 
@@ -41,7 +43,10 @@ class SortedExperts:
         self._held: dict[int, Packed] = {}
         self._sums: Any = None
 
-        sizes = (1,) if first.simulated else DECODING_EXPERTS if first.is_decoding else (PROMPT_EXPERTS,)
+        self._grid = grid_named(first.simulated)
+        sizes = DECODING_EXPERTS if first.is_decoding else (PROMPT_EXPERTS,)
+        if first.simulated:
+            sizes = (ROUNDED_EXPERTS if self._grid else 1,)  # a user's function gives them one at a time
         self._per_stack = next((count for count in sizes if count >= self._chosen), sizes[-1])
         self._window = min(WINDOW_TILES, self._per_stack * -(-self._shape[0] // self._tile_rows))
 
@@ -75,12 +80,16 @@ class SortedExperts:
     def _apply_held(self) -> None:
         held, self._held = self._held, {}
         group = [*held.values(), *[next(iter(held.values()))] * (self._per_stack - len(held))]
-        if self._works[0].is_decoding and not self._works[1:] and len(held) == self._chosen:
+        work = self._works[0]
+        if work.is_decoding and not self._works[1:] and len(held) == self._chosen and not self._grid:
             self._sums = cuda_stages.apply_all(self._config, group, self._inputs, self._with_norms)
             return
         if self._sums is None:
             self._table, self._sums = cuda_stages.sort(self._config, self._inputs, self._tile_rows, self._with_norms)
-        stack = cuda_stages.stack(group, self._works[0].kernels)
+        if self._grid:
+            stack = cuda_stages.rounded_stack(group, work.kernels, self._grid, work.dtype)
+        else:
+            stack = cuda_stages.stack(group, work.kernels)
         for number in range(-(-self._tiles[list(held)].sum() // self._window)):
             arguments = self._inputs.z, self._table, integers((self._applied, number)), self._window
             self._sums = cuda_stages.apply_window(self._config, stack, *arguments, self._sums)

@@ -1,5 +1,6 @@
 """The stages that apply routed experts with the GPU's kernels: sorted by expert, and many experts to a call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,11 +12,12 @@ from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import Config
 from kimi_k3.kernels import Kernels, Matrix, with_kernels
-from kimi_k3.kernels.cuda import products, sorting
+from kimi_k3.kernels.cuda import products, rounding, sorting
 from kimi_k3.kernels.cuda.rows import lengths
 from kimi_k3.kernels.cuda.sets import FOR_DECODING
 from kimi_k3.kernels.cuda.sorting import Sorted, Window
 from kimi_k3.kernels.formats import STATIC
+from kimi_k3.kernels.simulated import Grid
 from kimi_k3.moe import ExpertOutputs
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.machine.compiled import Program, compiled
@@ -60,11 +62,16 @@ def sort_choices(config: Config, inputs: Inputs, tile_rows: int, with_norms: boo
     return table, Sums(jnp.zeros(inputs.z.shape, jnp.float32), norms)
 
 
-def stack_experts(group: list[Packed], kernels: Kernels) -> MLPWeights:
+def stack_experts(
+    group: list[Packed], kernels: Kernels, join: Callable[[list[Matrix]], Matrix] = products.stack
+) -> MLPWeights:
     experts = [with_kernels(packed.unpack(), kernels) for packed in group]
-    return jax.tree.map(
-        lambda *each: products.stack(list(each)), *experts, is_leaf=lambda node: isinstance(node, Matrix)
-    )
+    return jax.tree.map(lambda *each: join(list(each)), *experts, is_leaf=lambda node: isinstance(node, Matrix))
+
+
+@compiled(static_argnames=("grid", "dtype"))
+def rounded_stack(group: list[Packed], kernels: Kernels, grid: Grid, dtype: str) -> MLPWeights:
+    return stack_experts(group, kernels, partial(rounding.stack, grid=grid, dtype=jnp.dtype(dtype)))
 
 
 sort = Program(sort_choices, static_argnames=("config", "tile_rows", "with_norms"))

@@ -26,6 +26,8 @@ class Backend(ABC):
     decoding_stacks: ClassVar[tuple[int, ...]] = ()
     joins_stages: ClassVar[bool] = False  # whether a call costs so much that a part should be one program
     hooks_keep_bits: ClassVar[bool] = False  # whether a stage rounds alike with and without captures
+    rounds_experts: ClassVar[bool] = False  # whether its batches round them to a built-in format as they go
+    rounded_copies: ClassVar[float] = 2  # the memory that such a format takes, in float32 experts
     # The stage `(config, weights, routes, z) -> ExpertOutputs` for a stack of all of a layer's experts, if it has one.
     apply_stack: ClassVar[Callable[..., Any] | None] = None
 

@@ -1,26 +1,28 @@
 """A block of the backbone that is in use, in each form that the chunks of a pass ask for."""
 
-import math
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, UInt8
 
 from kimi_k3.attention import AttentionWeights
 from kimi_k3.config import Config
-from kimi_k3.kernels import Dense, Kernels, Matrix, Window, with_kernels
-from kimi_k3.kernels.quantize import Rounding, rounding_for
-from kimi_k3.kernels.simulated import simulate
+from kimi_k3.kernels import Dense, Kernels, Matrix, with_kernels
+from kimi_k3.kernels.formats import dequantize
+from kimi_k3.kernels.quantize import quantize, rounding_for
+from kimi_k3.kernels.simulated import Grid, Weights, apply_registered, grid_named, simulate
 from kimi_k3.mixers import MIXERS
 from kimi_k3.moe import MoEWeights
 from kimi_k3.offload.checkpoint.blocks import Packed
-from kimi_k3.offload.disk.buffers import allocate, integers
+from kimi_k3.offload.disk.buffers import integers
+from kimi_k3.offload.machine.compiled import Program, compiled
 from kimi_k3.ops import MLPWeights
 
 TENSOR_CLASSES = (*MIXERS, "dense", "shared", "latent", "head")
-PIECE_WEIGHTS = 1 << 19
 
 Rounded = frozenset[tuple[str, str]]  # classes of tensors, each with the format that it is rounded to
 
@@ -46,12 +48,18 @@ def formats_in(simulated: tuple[Simulated, ...], layer: int) -> dict[str, str]:
 
 
 def simulated_expert(expert: Packed, name: str) -> Packed:
-    weights = expert.unpack()
-    arrays: list[Any] = [simulate(matrix, name) for matrix in (weights.gate, weights.up, weights.down)]
-    layout = jax.tree.structure(MLPWeights(*map(Dense, arrays))), tuple((own.shape, own.dtype) for own in arrays)
-    offsets = tuple(sum(own.nbytes for own in arrays[:count]) for count in range(len(arrays)))
-    buffer = np.concatenate([own.ravel() for own in arrays]).view(np.uint8)
-    return Packed(jax.device_put(buffer), integers(offsets), layout, expert.kernels)
+    """In float32."""
+    shapes = [matrix.shape for matrix in jax.eval_shape(_matrices_in, expert)]
+    if grid := grid_named(name):
+        buffer = _simulate_expert(expert, grid)
+    else:
+        arrays = [_on_host(matrix, name).ravel() for matrix in _matrices_in(expert)]
+        buffer = jax.device_put(np.concatenate(arrays).view(np.uint8))
+    floats = np.dtype(np.float32)
+    placeholders: list[Any] = [0] * len(shapes)
+    layout = jax.tree.structure(MLPWeights(*map(Dense, placeholders))), tuple((shape, floats) for shape in shapes)
+    sizes = [floats.itemsize * rows * columns for rows, columns in shapes]
+    return Packed(buffer, integers(tuple(accumulate(sizes[:-1], initial=0))), layout, expert.kernels)
 
 
 class LeasedBlock:
@@ -72,13 +80,13 @@ class LeasedBlock:
         def convert(path: Any, node: Any) -> Any:
             if isinstance(node, Matrix) and (name := imitated.get(class_of(self._weights, path))):
                 if (key := (id(node), f"simulated {name}")) not in self._matrices:
-                    self._matrices[key] = Dense(jax.device_put(simulate(node, name)))
+                    self._matrices[key] = Dense(_simulated(node, name))
                 return self._matrices[key]
             if not isinstance(node, Dense) or (kind := class_of(self._weights, path)) not in formats:
                 return node
             rounding = rounding_for(formats[kind], node.shape[1])
             if (key := (id(node), rounding.name)) not in self._matrices:
-                self._matrices[key] = _round(node, rounding)
+                self._matrices[key] = _quantize(node, rounding)
             return self._matrices[key]
 
         if (form := (kernels, rounded, device, *imitated.items())) not in self._forms and device:
@@ -109,18 +117,27 @@ def _move(device: Any, array: Any) -> Any:
     return jax.device_put(np.asarray(array) if device.platform == "cpu" else array, device)
 
 
-def _round(matrix: Dense, rounding: Rounding) -> Matrix:
-    stored, (rows, columns) = matrix.values, matrix.shape
-    if isinstance(stored, Window):
-        raw = np.asarray(stored.buffer)[int(stored.offset) :][: rows * columns * stored.dtype.itemsize]
-        values = raw.view(stored.dtype).reshape(rows, columns)
-    else:
-        values = np.asarray(jnp.copy(stored))  # a GPU's array would keep its host copy for as long as it lives
-    codes, scales = (
-        allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-        for dtype, shape in rounding.layouts(rows, columns)
-    )
-    step = max(1, PIECE_WEIGHTS // columns)
-    for piece in (slice(start, start + step) for start in range(0, rows, step)):
-        codes[piece], scales[piece] = rounding.quantize(values[piece])
-    return rounding.matrix(jax.device_put(codes), jax.device_put(scales))
+_quantize = Program(quantize, static_argnames="rounding")
+_simulate = Program(simulate, static_argnames="grid")
+_dequantize = Program(dequantize)
+
+
+def _simulated(matrix: Matrix, name: str) -> Float[Array, "rows columns"]:
+    grid = grid_named(name)
+    return _simulate(matrix, grid) if grid else jax.device_put(_on_host(matrix, name))
+
+
+def _on_host(matrix: Matrix, name: str) -> Weights:
+    """The result is a copy, since a user's function may keep its array and write to it again."""
+    return np.array(apply_registered(name, np.array(_dequantize(matrix), np.float32)), order="C")
+
+
+@compiled(static_argnames="grid")
+def _simulate_expert(expert: Packed, grid: Grid) -> UInt8[Array, "bytes"]:
+    values = jnp.concatenate([simulate(matrix, grid).ravel() for matrix in _matrices_in(expert)])
+    return jax.lax.bitcast_convert_type(values, jnp.uint8).ravel()
+
+
+def _matrices_in(expert: Packed) -> list[Matrix]:
+    weights = expert.unpack()
+    return [weights.gate, weights.up, weights.down]

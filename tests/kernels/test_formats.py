@@ -9,7 +9,7 @@ from tiny import decode_mxfp4
 from kimi_k3.kernels import MXFP4, PLAIN, Int8, library, matmul, with_kernels
 from kimi_k3.kernels.cpu import kernels_on
 from kimi_k3.kernels.formats import dequantize
-from kimi_k3.kernels.quantize import quantize_int8, quantize_mxfp4, quantize_mxfp4_numpy
+from kimi_k3.kernels.quantize import quantize_int8_numpy, quantize_mxfp4, quantize_mxfp4_numpy
 
 KERNELS = [PLAIN, *map(kernels_on, library.instruction_sets())]
 
@@ -43,20 +43,20 @@ def test_real_expert_bytes_decode_exactly(reference, kernels):
 
 
 def test_int8_rounds_half_to_even_and_leaves_a_zero_row():
-    codes, scales = quantize_int8(np.array([[-127, 0.5, 1.5, 2.5], [0, 0, 0, 0]], ml_dtypes.bfloat16))
+    codes, scales = quantize_int8_numpy(np.array([[-127, 0.5, 1.5, 2.5], [0, 0, 0, 0]], ml_dtypes.bfloat16))
     assert codes.tolist() == [[-127, 0, 2, 2], [0, 0, 0, 0]]
     assert scales.tolist() == [1, 1]
 
 
 def test_int8_is_within_half_a_step():
     weights = np.random.default_rng(0).standard_normal((20, 300), np.float32)
-    codes, scales = quantize_int8(weights)
+    codes, scales = quantize_int8_numpy(weights)
     assert (np.abs(dequantize(Int8(codes, scales)) - weights) <= 0.5001 * scales[:, None]).all()
 
 
 @pytest.mark.parametrize("damage", [np.nan, np.inf])
 def test_int8_does_not_hide_a_non_finite_weight(damage):
-    assert not np.isfinite(quantize_int8(np.array([[1, damage]], np.float32))[1]).any()
+    assert not np.isfinite(quantize_int8_numpy(np.array([[1, damage]], np.float32))[1]).any()
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])

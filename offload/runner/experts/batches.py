@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from kimi_k3.config import Config
+from kimi_k3.kernels.simulated import grid_named
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.machine.backend import ExpertBatch, ExpertWork, Sum
 from kimi_k3.offload.paging.cache import by_recency
@@ -15,7 +16,10 @@ from kimi_k3.offload.paging.forms import simulated_expert
 
 
 class SimulatedExperts:
-    """Wraps a batch, and gives it each expert rounded. One is held at a time, since it is float32."""
+    """Wraps a batch, and gives it each expert rounded. One is held at a time, since it is float32.
+
+    This is for a user's function, and for a back end that does not round experts itself.
+    """
 
     def __init__(self, batch: ExpertBatch, works: list[ExpertWork]) -> None:
         self.any_order = batch.any_order
@@ -45,8 +49,9 @@ class ExpertBatches:
         self._places: dict[int, tuple[ExpertBatch, int]] = {}
         for places in pools.values():
             pooled = [works[place] for place in places]
-            batch = pooled[0].backend.batch(config, pooled, piece_rows)
-            if pooled[0].simulated:
+            backend, simulated = pooled[0].backend, pooled[0].simulated
+            batch = backend.batch(config, pooled, piece_rows)
+            if simulated and not (backend.rounds_experts and grid_named(simulated)):
                 batch = SimulatedExperts(batch, pooled)
             self._batches.append(batch)
             self._places |= {place: (batch, within) for within, place in enumerate(places)}

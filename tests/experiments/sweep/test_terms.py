@@ -15,7 +15,7 @@ from kimi_k3.experiments import Quantize, ablate, verify
 from kimi_k3.experiments.sweep.terms import make_arm
 from kimi_k3.kernels import Dense
 from kimi_k3.kernels.quantize import quantize_mxfp4_numpy
-from kimi_k3.kernels.simulated import simulate
+from kimi_k3.kernels.simulated import grid_named, simulate
 from kimi_k3.offload.paging.forms import formats_in
 from kimi_k3.terms import parse_policy
 
@@ -39,7 +39,7 @@ def test_the_formats():
     weights = np.random.default_rng(0).standard_normal((5, 64)).astype(ml_dtypes.bfloat16)
 
     def rounded(name, values=weights):
-        return simulate(Dense(jnp.asarray(values)), name)
+        return jax.jit(simulate, static_argnums=1)(Dense(jnp.asarray(values)), grid_named(name))
 
     np.testing.assert_array_equal(rounded("int3g32"), int3g32(weights))
     np.testing.assert_array_equal(rounded("mxfp4"), decode_mxfp4(*quantize_mxfp4_numpy(weights)))
