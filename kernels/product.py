@@ -58,7 +58,8 @@ def _tuned_products(x: Float[Array, "tokens columns"], matrices: list[Matrix]) -
 
 def _products_gradient(given: tuple[Array, list[Matrix]], gradients: list[Array]) -> tuple[Array, list[Any]]:
     x, matrices = given
-    first, *others = map(kernels_of(matrices[0]).multiply_transposed, gradients, matrices)
+    narrow = [gradient.astype(x.dtype) for gradient in gradients]  # exactly, since `matmuls` returns that type
+    first, *others = map(kernels_of(matrices[0]).multiply_transposed, narrow, matrices)
     of_weights = [
         _weights_gradient(matrix, partial(_outer_product, gradient, x))
         for matrix, gradient in zip(matrices, gradients, strict=True)

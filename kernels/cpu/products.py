@@ -24,7 +24,7 @@ def multiply(x: Float[Array, "tokens columns"], matrices: Sequence[Matrix]) -> l
 def multiply_transposed(x: Float[Array, "tokens rows"], matrix: Matrix) -> Float[Array, "tokens columns"]:
     operands, described = operands_of([matrix])
     call = kernel("multiply_transposed", matrix.kernels.name, floats(len(x), matrix.shape[1]))
-    return call(x.astype(jnp.float32), *operands, matrices=described)
+    return call(x.astype(jnp.float32), *operands, matrices=described, rounded=np.bool_(x.dtype == jnp.bfloat16))
 
 
 def multiply_by_head(

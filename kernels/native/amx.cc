@@ -3,6 +3,7 @@
 // A float32 activation is the exact sum of three bf16, which gives float32's accuracy. They take three rows of a tile,
 // whose sums are added at the end. So up to five activations cost what one does.
 // Weights are the left operand, whose layout is theirs already. So the sums come out transposed.
+// In the transposed product they are the right operand, which only takes interleaving each two of their rows.
 #include "pairs512.h"
 
 #include "decoding.h"
@@ -34,8 +35,11 @@ K3_INLINE Vec TakeTerm(Vec& rest) {
   return term;
 }
 
-// [tile][group][pair of columns][row], for up to 16 activations. Each is kTerms consecutive rows.
-template <int kTerms>
+enum Side { kLeft, kRight };
+
+// For up to 16 activations, each of which is kTerms consecutive rows. As the right operand they are
+// [tile][group][pair of columns][row], and as the left one [tile][group][row][pair of columns].
+template <int kTerms, Side kSide>
 void PackTerms(Format format, const float* const* rows, int count, int64_t columns, void* tiles) {
   const int64_t groups = CeilDiv(columns, kGroup), used = CeilDiv(kTerms * count, kTile);
   for (int64_t group = 0; group < groups; ++group) {
@@ -43,7 +47,7 @@ void PackTerms(Format format, const float* const* rows, int count, int64_t colum
     for (int row = kTerms * count; row < used * kTile; ++row) terms[row / kTile][row % kTile] = _mm512_setzero_ps();
     for (int m = 0; m < count; ++m) {
       float first[kLanes] = {}, second[kLanes] = {};
-      ReadGroup(format, rows[m], group, columns, first, second);
+      ReadGroup(kSide == kLeft ? kBF16 : format, rows[m], group, columns, first, second);
       Vec rest[] = {_mm512_loadu_ps(first), _mm512_loadu_ps(second)};
       for (int row = kTerms * m; row < kTerms * (m + 1); ++row) {
         terms[row / kTile][row % kTile] = Pairs512::Pair(TakeTerm(rest[0]), TakeTerm(rest[1]));
@@ -51,7 +55,7 @@ void PackTerms(Format format, const float* const* rows, int count, int64_t colum
     }
     for (int tile = 0; tile < used; ++tile) {
       Vec* target = static_cast<Vec*>(tiles) + (tile * groups + group) * kTile;
-      Transpose(terms[tile]);
+      if (kSide == kRight) Transpose(terms[tile]);
       K3_UNROLL for (int i = 0; i < kTile; ++i) target[i] = terms[tile][i];
     }
   }
@@ -109,6 +113,20 @@ K3_INLINE void AddGroup(const float* weights, const float* x, int64_t x_stride, 
   else _tile_loadd(7, x + x_stride, kRowBytes);
   _tile_dpbf16ps(2, 4, 7);
   _tile_dpbf16ps(3, 5, 7);
+}
+
+// One tile of activations, or two, meets a group of columns of 32 rows of weights.
+// The weights are kept out of the L1 cache, which the activations fill.
+K3_INLINE void AddTransposed(const float* weights, const float* x, int64_t x_stride, bool two) {
+  _tile_loadd(6, x, kRowBytes);
+  _tile_stream_loadd(4, weights, kRowBytes);
+  _tile_dpbf16ps(0, 6, 4);
+  _tile_stream_loadd(5, weights + kTileFloats, kRowBytes);
+  _tile_dpbf16ps(1, 6, 5);
+  if (!two) return;
+  _tile_loadd(7, x + x_stride, kRowBytes);
+  _tile_dpbf16ps(2, 7, 4);
+  _tile_dpbf16ps(3, 7, 5);
 }
 
 template <int kTerms>
@@ -261,8 +279,104 @@ struct TileProduct : Decoder<V, F> {
   }
 };
 
+// y = x W, for a strip of W's columns. A step is 32 of its rows, and each output adds the steps in order.
+// A block of steps is decoded into the L2 cache, and meets each pair of activation tiles in turn.
+template <class V, Format F>
+struct TransposedTileProduct : Decoder<V, F> {
+  using Base = Decoder<V, F>;
+  static constexpr int kTerms = V::kCount, kBlockSteps = 16, kRowsAhead = 16;
+  static constexpr int kStepFloats = 2 * kTileFloats, kBlockFloats = kStripGroups * kBlockSteps * kStepFloats;
+  static_assert(kBlockFloats + kTerms * kTransposedRows * kStripGroups * kGroup <= kScratchFloats);
+
+  const int64_t steps = CeilDiv(this->w.rows, kGroup), x_stride = steps * kTileFloats;
+
+  void Run(const void* packed, int64_t rows, int64_t begin, int64_t end, float* y, float* scratch) const {
+    const Tiles tiles;
+    const int64_t x_tiles = CeilDiv(kTerms * rows, kTile), first = begin / kGroup, count = CeilDiv(end - begin, kGroup);
+    float* block = scratch;                // [group][step][half of the group][pair of rows][column]
+    float* sums = scratch + kBlockFloats;  // [group][tile of x][half of the group][row][column]
+    for (int64_t step = 0; step < steps; step += kBlockSteps) {
+      const int64_t depth = Min(kBlockSteps, steps - step);
+      for (int64_t pair = 0; pair < depth * kTile; ++pair) {
+        DecodePair(step * kGroup + 2 * pair, first, count, block + pair / kTile * kStepFloats + pair % kTile * kLanes);
+      }
+      Tiles::Fence(block);
+      for (int64_t tile = 0; tile < x_tiles; tile += 2) {
+        const float* x = static_cast<const float*>(packed) + tile * x_stride + step * kTileFloats;
+        // The next pair is fetched along the way.
+        const float* next = x + (tile + 2 < x_tiles ? 2 * x_stride : depth * kTileFloats - tile * x_stride);
+        const int64_t lines = CeilDiv(kTile, count);
+        const bool two = tile + 1 < x_tiles;
+        for (int64_t g = 0; g < count; ++g) {
+          float* own = sums + (g * x_tiles + tile) * kStepFloats;
+          step ? LoadSums(own, two) : ClearSums();
+          for (int64_t s = 0; s < depth; ++s) {
+            AddTransposed(block + (g * kBlockSteps + s) * kStepFloats, x + s * kTileFloats, x_stride, two);
+            for (int64_t line = 0; line < lines; ++line, next += kLanes) {
+              __builtin_prefetch(next, 0, 2);
+              __builtin_prefetch(next + x_stride, 0, 2);
+            }
+          }
+          StoreSums(own, two);
+        }
+      }
+      Tiles::Fence(sums);
+    }
+    for (int64_t g = 0; g < count; ++g) {
+      const int64_t width = Min(kGroup, end - begin - g * kGroup);
+      Finish(sums + g * x_tiles * kStepFloats, rows, width, y + g * kGroup, end - begin);
+    }
+  }
+
+  // `count` groups of two rows. The hardware fetches nothing ahead here, since a strip's rows lie far apart.
+  K3_INLINE void DecodePair(int64_t row, int64_t first, int64_t count, float* target) const {
+    for (int r = 0; r < 2; ++r) {
+      const auto next = this->RowAt(row + kRowsAhead + r);
+      for (int64_t at = 0; at < count * Base::kGroupBytes + 63; at += 64) {
+        __builtin_prefetch(next.codes + first * Base::kGroupBytes + at, 0, 2);
+      }
+      if (F == kMXFP4) __builtin_prefetch(next.scales + first, 0, 2);
+    }
+    const auto upper = this->RowAt(row), lower = this->RowAt(row + 1);
+    const __m512i low = _mm512_set1_epi32(0xffff);
+    for (int64_t g = 0; g < count; ++g, target += kBlockSteps * kStepFloats) {
+      typename Base::Group decoded[2];
+      this->Decode(upper, first + g, decoded[0]);
+      this->Decode(lower, first + g, decoded[1]);
+      const __m512i a = _mm512_castps_si512(decoded[0][0][0]), b = _mm512_castps_si512(decoded[1][0][0]);
+      V::Store(target, _mm512_castsi512_ps((a & low) | _mm512_slli_epi32(b, 16)));
+      V::Store(target + kTileFloats, _mm512_castsi512_ps(_mm512_srli_epi32(a, 16) | (b & ~low)));
+    }
+  }
+
+  // A group's columns, of which the first `width` exist.
+  static void Finish(const float* sums, int64_t rows, int64_t width, float* y, int64_t y_stride) {
+    const __m512i front = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    const __m512i back = _mm512_add_epi32(front, _mm512_set1_epi32(8));
+    const uint32_t existing = (uint64_t{1} << width) - 1;
+    for (int64_t m = 0; m < rows; ++m, y += y_stride) {
+      Vec halves[2];
+      for (int half = 0; half < 2; ++half) {
+        const auto row = [&](int64_t n) {
+          return V::Load(sums + n / kTile * kStepFloats + half * kTileFloats + n % kTile * kLanes);
+        };
+        halves[half] = kTerms == 1 ? row(m) : row(3 * m) + (row(3 * m + 1) + row(3 * m + 2));
+      }
+      const Vec left = IsInterleaved(F) ? _mm512_permutex2var_ps(halves[0], front, halves[1]) : halves[0];
+      const Vec right = IsInterleaved(F) ? _mm512_permutex2var_ps(halves[0], back, halves[1]) : halves[1];
+      _mm512_mask_storeu_ps(y, existing, left);
+      _mm512_mask_storeu_ps(y + kLanes, existing >> kLanes, right);
+    }
+  }
+};
+
 template <int kTerms>
-constexpr Method kTileMethod = {kTile, kTerms * kRowBytes, PackTerms<kTerms>, ForFormat<TileProduct, Terms<kTerms>>};
+constexpr Method kTileMethod = {kTile, kTerms * kRowBytes, PackTerms<kTerms, kRight>,
+                                ForFormat<TileProduct, Terms<kTerms>>};
+
+template <int kTerms>
+constexpr Method kTransposedMethod = {kTile, kTerms * kRowBytes, PackTerms<kTerms, kLeft>,
+                                      ForFormat<TransposedTileProduct, Terms<kTerms>>};
 
 }  // namespace
 
@@ -272,6 +386,8 @@ InstructionSet Amx() {
   set.name = "amx";
   set.exact[kBF16] = set.exact[kInt8] = set.exact[kMXFP4] = kTileMethod<3>;
   set.rounded[kBF16] = set.rounded[kInt8] = set.rounded[kMXFP4] = kTileMethod<1>;
+  set.exact_transposed = kTransposedMethod<3>;
+  set.rounded_transposed = kTransposedMethod<1>;
   return set;
 }
 

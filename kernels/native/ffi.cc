@@ -79,10 +79,10 @@ ffi::Error Multiply(Floats x, Integers offsets, ffi::RemainingArgs buffers, ffi:
 }
 
 ffi::Error MultiplyTransposed(Floats x, Integers offsets, ffi::RemainingArgs buffers, Output y, Numbers matrices,
-                              int64_t instruction_set) {
+                              bool rounded, int64_t instruction_set) {
   return With(instruction_set, [&](const k3::InstructionSet& isa) {
     const k3::Matrix w = Matrices(matrices, offsets, buffers)[0];
-    k3::MultiplyTransposed(isa, x.typed_data(), x.dimensions()[0], w, y->typed_data());
+    k3::MultiplyTransposed(isa, x.typed_data(), x.dimensions()[0], rounded, w, y->typed_data());
   });
 }
 
@@ -216,7 +216,7 @@ K3_KERNEL(
     .Arg<Floats>().Arg<Integers>().RemainingArgs().RemainingRets().Attr<Numbers>("matrices").Attr<bool>("rounded"));
 
 K3_KERNEL(k3_multiply_transposed, MultiplyTransposed,
-          .Arg<Floats>().Arg<Integers>().RemainingArgs().Ret<Floats>().Attr<Numbers>("matrices"));
+          .Arg<Floats>().Arg<Integers>().RemainingArgs().Ret<Floats>().Attr<Numbers>("matrices").Attr<bool>("rounded"));
 
 K3_KERNEL(k3_multiply_by_head, MultiplyByHead,
           .Arg<Floats>().Arg<Integers>().RemainingArgs().Ret<Floats>()

@@ -10,6 +10,7 @@ namespace k3 {
 
 constexpr int kLanes = 16;
 constexpr int kMostRows = 512;           // of activations in one product
+constexpr int kTransposedRows = 256;     // and in one transposed product
 constexpr int kBandRows = 32;            // a thread's band of weight rows is a multiple of this
 constexpr int kBandFloats = 128 * 1024;  // the most outputs of a band
 constexpr int kScratchFloats = 512 * 1024;
@@ -70,6 +71,9 @@ struct InstructionSet {
   Method exact[4], rounded[4];  // for float32 activations and for bf16 ones, by the weights' format
   RowKernels rows;
   RoundingKernels rounding = {};
+  // y = x W on tiles, if there are any, for weights that are exact in bf16. It leaves out an int8 matrix's scales.
+  // `begin` and `end` are columns of W, at most kStripGroups groups apart.
+  Method exact_transposed = {}, rounded_transposed = {};
 };
 
 InstructionSet Amx();

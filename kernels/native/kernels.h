@@ -53,7 +53,8 @@ void Multiply(const InstructionSet& isa, const float* x, int64_t rows, bool roun
               int64_t count);
 
 // y = x w, which takes a gradient back through `Multiply`. Rows of zeros cost nothing here too.
-void MultiplyTransposed(const InstructionSet& isa, const float* x, int64_t rows, const Matrix& w, float* y);
+void MultiplyTransposed(const InstructionSet& isa, const float* x, int64_t rows, bool rounded, const Matrix& w,
+                        float* y);
 
 // The weights in float32, rounded to the grid.
 void Simulate(const InstructionSet& isa, const Matrix& w, Grid grid, float* y);

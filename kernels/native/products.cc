@@ -36,8 +36,11 @@ struct Input {
   std::vector<const float*> rows;
   float* packed = nullptr;
 
+  Input(const InstructionSet& isa, const Method& method, const Matrix& w, std::vector<const float*> rows)
+      : isa(&isa), method(&method), like(&w), rows(std::move(rows)) {}
+
   Input(const InstructionSet& isa, bool rounded, const Matrix& w, std::vector<const float*> rows)
-      : isa(&isa), method(&(rounded ? isa.rounded : isa.exact)[MultipliedAs(w)]), like(&w), rows(std::move(rows)) {}
+      : Input(isa, (rounded ? isa.rounded : isa.exact)[MultipliedAs(w)], w, std::move(rows)) {}
 
   int64_t Count() const { return rows.size(); }
   int64_t Tiles() const { return CeilDiv(Count(), method->tile_rows); }
@@ -213,6 +216,63 @@ struct ExpertCall {
   }
 };
 
+// y = x w, for `count` of the rows of x and y.
+struct TransposedCall {
+  const InstructionSet& isa;
+  const float* x;
+  const int64_t* rows;
+  int64_t count;
+  const Matrix& w;
+  float* y;
+
+  void InRegisters() const {
+    // Rows that lie a multiple of the page size apart would share a few sets of the cache.
+    const int64_t x_stride = w.rows + kLanes, y_stride = w.columns + kLanes;
+    const Floats inputs = Allocate(count * x_stride), outputs = Allocate(count * y_stride);
+    ParallelFor(count, w.rows, [&](int64_t m) { std::copy_n(x + rows[m] * w.rows, w.rows, &inputs[m * x_stride]); });
+    ParallelFor(CeilDiv(w.columns, kStripGroups * kGroup), kGroup * w.rows * count, [&](int64_t strip) {
+      float* scratch = ThreadScratch(TransposedFloats(count));
+      const int64_t first = strip * kStripGroups;
+      isa.rows.multiply_transposed(w, first, &inputs[0], x_stride, count, &outputs[0], y_stride, scratch);
+    });
+    ParallelFor(count, w.columns, [&](int64_t m) {
+      std::copy_n(&outputs[m * y_stride], w.columns, y + rows[m] * w.columns);
+    });
+  }
+
+  void OnTiles(bool rounded) const {
+    // An int8 matrix's scales lie along the sum, so they go into x, which is then no longer bf16.
+    const bool is_scaled = w.format == kInt8;
+    const Floats scaled = is_scaled ? Scaled() : nullptr;
+    std::vector<const float*> sources(count);
+    for (int64_t m = 0; m < count; ++m) sources[m] = is_scaled ? &scaled[m * w.rows] : x + rows[m] * w.rows;
+    const Method& method = rounded && !is_scaled ? isa.rounded_transposed : isa.exact_transposed;
+    const Matrix transposed = {w.format, nullptr, nullptr, w.columns, w.rows};
+    std::vector<Input> inputs = {Input(isa, method, transposed, std::move(sources))};
+    const Floats packed = Pack(inputs);
+
+    // Each strip reads all of x, so they are as wide as gives each thread an equal number of them.
+    const int64_t groups = CeilDiv(w.columns, kGroup), strips = CeilDiv(groups, kStripGroups * Threads()) * Threads();
+    const int64_t width = CeilDiv(groups, strips) * kGroup;
+    ParallelFor(CeilDiv(w.columns, width), width * w.rows * count / kLanes, [&](int64_t strip) {
+      const int64_t begin = strip * width, size = Min(width, w.columns - begin);
+      const BandMemory memory(w, 0);
+      inputs[0].Multiply(w, begin, begin + size, memory.y, memory);
+      for (int64_t m = 0; m < count; ++m) std::copy_n(memory.y + m * size, size, y + rows[m] * w.columns + begin);
+    });
+  }
+
+  Floats Scaled() const {
+    std::vector<float> scales(w.rows);
+    std::memcpy(scales.data(), w.scales, ScaleBytes(w));
+    Floats scaled = Allocate(count * w.rows);
+    ParallelFor(count, w.rows, [&](int64_t m) {
+      for (int64_t r = 0; r < w.rows; ++r) scaled[m * w.rows + r] = x[rows[m] * w.rows + r] * scales[r];
+    });
+    return scaled;
+  }
+};
+
 }  // namespace
 
 void Multiply(const InstructionSet& isa, const float* x, int64_t rows, bool rounded, const Matrix* w, float* const* y,
@@ -246,25 +306,19 @@ void Multiply(const InstructionSet& isa, const float* x, int64_t rows, bool roun
   }
 }
 
-void MultiplyTransposed(const InstructionSet& isa, const float* x, int64_t rows, const Matrix& w, float* y) {
+void MultiplyTransposed(const InstructionSet& isa, const float* x, int64_t rows, bool rounded, const Matrix& w,
+                        float* y) {
+  PreferHugePages(y, rows * w.columns * sizeof(float));
   std::vector<int64_t> live;
   for (int64_t m = 0; m < rows; ++m) {
     if (!IsZero(x + m * w.rows, w.rows)) live.push_back(m);
     else std::fill_n(y + m * w.columns, w.columns, 0.0f);
   }
-  // Rows that lie a multiple of the page size apart would share a few sets of the cache.
-  const int64_t x_stride = w.rows + kLanes, y_stride = w.columns + kLanes, most = Min(kMostRows / 2, live.size());
-  const Floats inputs = Allocate(most * x_stride), outputs = Allocate(most * y_stride);
-  for (size_t top = 0; top < live.size(); top += most) {
-    const int64_t count = Min(most, live.size() - top), *own = &live[top];
-    ParallelFor(count, w.rows, [&](int64_t m) { std::copy_n(x + own[m] * w.rows, w.rows, &inputs[m * x_stride]); });
-    ParallelFor(CeilDiv(w.columns, kStripGroups * kGroup), kGroup * w.rows * count, [&](int64_t strip) {
-      float* scratch = ThreadScratch(TransposedFloats(count));
-      isa.rows.multiply_transposed(w, strip * kStripGroups, &inputs[0], x_stride, count, &outputs[0], y_stride, scratch);
-    });
-    ParallelFor(count, w.columns, [&](int64_t m) {
-      std::copy_n(&outputs[m * y_stride], w.columns, y + own[m] * w.columns);
-    });
+  // Float32 weights would take the tiles three times the products, which leaves them no faster than the registers.
+  const bool on_tiles = isa.exact_transposed.multiply && w.format != kF32;
+  for (size_t top = 0; top < live.size(); top += kTransposedRows) {
+    const TransposedCall call = {isa, x, &live[top], Min(kTransposedRows, live.size() - top), w, y};
+    on_tiles ? call.OnTiles(rounded) : call.InRegisters();
   }
 }
 

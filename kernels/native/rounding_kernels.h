@@ -38,7 +38,7 @@ struct RowDecoder : Decoder<V, F> {
   }
 };
 
-// Magnitudes are in the order of their bits, with NaN last.
+// Magnitudes are in the order of their bits, with NaN last. GCC does not vectorise a loop that it has unrolled.
 K3_INLINE float Largest(const float* values, int64_t count) {
   int32_t largest = 0;
   _Pragma("GCC unroll 1") for (int64_t i = 0; i < count; ++i) {
@@ -92,17 +92,19 @@ void RoundScaled(Grid grid, float* values, int64_t columns) {
   if (columns % size) RoundGroups<kNearest>(values + groups * size, 1, columns % size, grid.most);
 }
 
+// The last of them is set if any bit was cut off.
+K3_INLINE int32_t UpperBits(float x) { return BitCast<uint32_t>(x) >> 16 | (BitCast<uint32_t>(x) << 16 != 0); }
+
 // Writes a group's codes, and returns its scale. `quantize_mxfp4` has the reasons.
 K3_INLINE int32_t MXFP4Codes(const float* __restrict values, int32_t* __restrict codes) {
-  constexpr int32_t kLeastScale = 25, kTopScale = 253, kNaNScale = 255;
+  constexpr int32_t kLeastScale = 25, kTopScale = 253, kNaNScale = 255, kRaised = (kTopScale - 127) * 128;
   constexpr float kMidpoints[] = {0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5};
-  const auto upper_bits = [](float x) { return int32_t(BitCast<uint32_t>(x) >> 16 | (BitCast<uint32_t>(x) << 16 != 0)); };
-  const int32_t largest = upper_bits(Largest(values, kGroup)), exponent = (largest + 0x20) >> 7;
+  const int32_t largest = UpperBits(Largest(values, kGroup)), exponent = (largest + 0x20) >> 7;
   const int32_t scale = exponent - 2 > kLeastScale ? exponent - 2 : kLeastScale;
   for (int i = 0; i < kGroup; ++i) {
-    const int32_t bits = upper_bits(values[i]) + (kTopScale - scale) * 128;
+    const int32_t bits = UpperBits(values[i]) + (kTopScale - scale) * 128;
     int32_t code = bits >> 12 & 8;
-    K3_UNROLL for (const float midpoint : kMidpoints) code += (bits & 0x7fff) > upper_bits(midpoint * 0x1p125f) + 128;
+    K3_UNROLL for (const float midpoint : kMidpoints) code += (bits & 0x7fff) > UpperBits(midpoint) + kRaised;
     codes[i] = code;
   }
   return largest >= kInfinity >> 16 ? kNaNScale : scale;

@@ -1,8 +1,8 @@
 // Runs the kernels without JAX, under an emulator or the sanitizers, on three threads.
 //
-// The argument names an instruction set. Each request on standard input is six int64 (format, rows, columns, tokens,
-// misalignment, rounded), then x, the codes and the scales; y goes to standard output. With a second argument there are
-// no requests: the other kernels run on made-up values of odd sizes, and their results go to standard output.
+// The argument names an instruction set. Each request on standard input is seven int64 (format, rows, columns, tokens,
+// misalignment, rounded, transposed), then x, the codes and the scales; y goes to standard output. With a second
+// argument there are no requests: the other kernels run on made-up values of odd sizes, and their results go there.
 #include <cstdio>
 #include <cstring>
 #include <vector>
@@ -21,14 +21,16 @@ std::vector<T> Read(int64_t count, int64_t lead = 0) {
 void Write(const Floats& values) { fwrite(values.data(), sizeof(float), values.size(), stdout); }
 
 void MultiplyRequests(const k3::InstructionSet& isa) {
-  for (std::vector<int64_t> sizes; (sizes = Read<int64_t>(6)).size() == 6;) {
+  for (std::vector<int64_t> sizes; (sizes = Read<int64_t>(7)).size() == 7;) {
     k3::Matrix w = {static_cast<k3::Format>(sizes[0]), nullptr, nullptr, sizes[1], sizes[2]};
-    const auto x = Read<float>(sizes[3] * w.columns);
+    const bool transposed = sizes[6];
+    const auto x = Read<float>(sizes[3] * (transposed ? w.rows : w.columns));
     const auto codes = Read<uint8_t>(k3::CodeBytes(w), sizes[4]), scales = Read<uint8_t>(k3::ScaleBytes(w), sizes[4]);
     w.codes = codes.data() + sizes[4], w.scales = scales.data() + sizes[4];
-    Floats y(sizes[3] * w.rows);
+    Floats y(sizes[3] * (transposed ? w.columns : w.rows));
     float* result = y.data();
-    k3::Multiply(isa, x.data(), sizes[3], sizes[5], &w, &result, 1);
+    if (transposed) k3::MultiplyTransposed(isa, x.data(), sizes[3], sizes[5], w, result);
+    else k3::Multiply(isa, x.data(), sizes[3], sizes[5], &w, &result, 1);
     Write(y);
   }
 }
@@ -77,7 +79,7 @@ void RunOthers(const k3::InstructionSet& isa, int64_t tokens, int64_t heads, int
   k3::MultiplyByHead(isa, x.data(), tokens, Over(by_head, size), {heads, 1, value_size}, false, values.data());
   k3::MultiplyByHead(isa, values.data(), tokens, Over(by_head, size), {heads, 1, value_size}, true, y.data());
   Write(y);
-  k3::MultiplyTransposed(isa, values.data(), tokens, Over(MadeUp(heads * value_size * size), size), y.data());
+  k3::MultiplyTransposed(isa, values.data(), tokens, false, Over(MadeUp(heads * value_size * size), size), y.data());
   Write(y);
 
   const Floats gate = MadeUp(19 * size), up = MadeUp(19 * size), down = MadeUp(19 * size), weights = MadeUp(2 * rows);
@@ -89,6 +91,23 @@ void RunOthers(const k3::InstructionSet& isa, int64_t tokens, int64_t heads, int
   k3::ApplyExperts(isa, x.data(), false, experts, 2, {4, 25}, {chosen.data(), chosen.data(), weights.data()}, y.data(),
                    norms.data());
   Write(y), Write(norms);
+
+  const k3::Grid grids[] = {{k3::Grid::kIntegers, 3, 32}, {k3::Grid::kE4M3, 448, 0}, {k3::Grid::kE2M1, 6, 32}};
+  for (const k3::Grid& grid : grids) {
+    k3::Simulate(isa, Over(x, size), grid, y.data());
+    Write(y);
+    k3::Expert expert = experts[0];
+    expert.gate.grid = expert.up.grid = expert.down.grid = grid;
+    k3::ApplyExperts(isa, x.data(), false, &expert, 1, {4, 25}, {chosen.data(), chosen.data(), weights.data()},
+                     y.data(), nullptr);
+    Write(y);
+  }
+  for (const k3::Format format : {k3::kInt8, k3::kMXFP4}) {
+    const k3::Matrix packed = {format, nullptr, nullptr, rows, format == k3::kInt8 ? size : 64};
+    std::vector<uint8_t> codes(k3::CodeBytes(packed)), scales(k3::ScaleBytes(packed));
+    k3::Quantize(isa, Over(MadeUp(rows * packed.columns), packed.columns), format, codes.data(), scales.data());
+    Write(Floats(codes.begin(), codes.end())), Write(Floats(scales.begin(), scales.end()));
+  }
 }
 
 int main(int argc, char** argv) {

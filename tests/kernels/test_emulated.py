@@ -46,13 +46,13 @@ def output(*command, requests=b""):
     return np.frombuffer(run.stdout, np.float32)
 
 
-def multiplied(command, form, matrix, x, counts):
+def multiplied(command, form, matrix, x, counts, transposed=False):
     """The product of all of x, once the first rows of it have given the same bits by themselves."""
     rounded, rng, requests = x.dtype != np.float32, np.random.default_rng(0), b""
     for count in (len(x), *counts):
-        sizes = np.array([FORMATS.index(form), *matrix.shape, count, rng.integers(64), rounded], np.int64)
+        sizes = np.array([FORMATS.index(form), *matrix.shape, count, rng.integers(64), rounded, transposed], np.int64)
         requests += b"".join(a.tobytes() for a in (sizes, x[:count].astype(np.float32), *jax.tree.leaves(matrix)))
-    results = output(*command, requests=requests).reshape(-1, matrix.shape[0])
+    results = output(*command, requests=requests).reshape(-1, matrix.shape[transposed])
     np.testing.assert_array_equal(results, results[np.concatenate([np.arange(n) for n in (len(x), *counts)])])
     return results[: len(x)]
 
@@ -101,6 +101,19 @@ def test_amx_on_emulated_tiles_has_float32_accuracy(sanitized, dtype):
         x = random_rows(530 if shape[1] < 100 else 70, matrix := random_matrix(form, *shape)).astype(dtype)
         result = multiplied([sanitized, "amx"], form, matrix, x, (1, 15, 16, 17, 33, 49))
         assert_same_product(result, x.astype(np.float64) @ np.asarray(dequantize(matrix), np.float64).T)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx512" not in library.instruction_sets(), reason="the emulated tiles need AVX-512")
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_the_transposed_product_on_emulated_tiles_has_float32_accuracy(sanitized, dtype):
+    for form, shape in itertools.product(FORMATS, [(1, 1), (33, 49), (70, 760), (17, 1100), (1100, 70)]):
+        matrix = random_matrix(form, *shape)
+        x = np.random.default_rng(1).standard_normal((270 if shape[0] < 100 else 40, shape[0])).astype(dtype)
+        x[3] = 0
+        result = multiplied([sanitized, "amx"], form, matrix, x, (1, 6, 7, 12, 17, 18, 34), transposed=True)
+        true = x.astype(np.float64) @ np.asarray(dequantize(matrix), np.float64)
+        assert np.abs(result - true).max() <= 2e-6 * np.abs(true).max()  # which two terms would miss
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 from matrices import FORMATS, assert_same_product, in_windows, random_matrix, random_rows
@@ -154,3 +155,12 @@ def test_the_gradient_is_a_transposed_product_with_float32_accuracy(form):
         own = with_kernels(matrix if kernels == FOR_PROMPTS else in_windows(matrix, offset=3), kernels)
         back = jax.jit(lambda x, own, gradient: jax.vjp(lambda x: matmul(x, own), x)[1](gradient)[0])
         assert_same_product(back(random_rows(270, matrix), own, gradient), true)
+
+
+def test_the_gradient_of_bf16_activations_is_multiplied_as_bf16():
+    matrix = with_kernels(random_matrix("mxfp4", 70, 64), SETS[0])
+    x, gradient = (np.random.default_rng(0).standard_normal((9, n)).astype(ml_dtypes.bfloat16) for n in (64, 70))
+    back = jax.jit(lambda x, own, gradient: jax.vjp(lambda x: matmul(x, own), x)[1](gradient)[0])
+    assert "rounded = true" in back.lower(x, matrix, gradient).as_text()
+    true = gradient.astype(np.float64) @ np.asarray(dequantize(matrix), np.float64)
+    np.testing.assert_allclose(np.float64(back(x, matrix, gradient)), true, rtol=2**-8, atol=1e-5)
