@@ -60,7 +60,7 @@ def _decode(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     # A sweep has no use for the rounded copy. Arms with several backbones round the original as they go.
     is_alike = all(spec.rounded == specs[0].rounded and not spec.simulated for spec in specs)
     with contextlib.closing(study.runtime.reopened(specs[0] if is_alike else study.runtime.spec)) as runtime:
-        rounding = Demand(host_bytes=0 if is_alike else rounding_bytes(runtime.index, specs))
+        rounding = Demand(workspace_bytes=0 if is_alike else rounding_bytes(runtime.index, specs))
         disk_bytes = runtime.run(requests, beside=rounding).disk_bytes
     outputs = [request.token_ids for request in requests]
     margins = [[score.best[0][1] - score.best[1][1] for score in request.scores] for request in requests]

@@ -75,7 +75,7 @@ class ArmsModel(HarnessModel):
             for row in part.to_pylist()
         }
         specs = [replace(arm.spec, by_layer=()) for arm in self._study.arms]
-        rounding = Demand(host_bytes=0 if runtime.spec.rounded else rounding_bytes(runtime.index, specs))
+        rounding = Demand(workspace_bytes=0 if runtime.spec.rounded else rounding_bytes(runtime.index, specs))
         left = [
             (arm, number) for number in range(len(asked)) for arm in range(len(specs)) if (arm, number) not in texts
         ]
