@@ -64,7 +64,7 @@ def test_a_packed_format_has_the_bytes_of_the_stored_copy(name, dtype, monkeypat
         assert_same_bits(found.codes, codes)
 
 
-@pytest.mark.parametrize("name", [*NAMES, "int2g32", "int3g64"])
+@pytest.mark.parametrize("name", [*NAMES, "int2g32", "int3g64", "int6g32"])
 def test_the_gpus_stack_holds_the_rounded_weights_in_bf16_where_they_fit(name):
     matrix = hard_mxfp4(np.arange(10, 250))
     matrices = [matrix, jax.tree.map(np.flipud, matrix)]
@@ -73,7 +73,7 @@ def test_the_gpus_stack_holds_the_rounded_weights_in_bf16_where_they_fit(name):
     held, *scales = map(np.asarray, jax.tree.leaves(exact))
     assert_same_bits(held.astype(np.float32) * (scales[0][..., None] if isinstance(exact, Int8) else 1), wanted)
     assert_same_bits(np.float32(approx.values), np.float32(terms.split(wanted)[0]))
-    if name in ("int2", "int8", "fp8", "mxfp4", "int2g32", "int3g32", "int3g64"):
+    if name in ("int2", "int8", "fp8", "mxfp4", "int2g32", "int3g32", "int3g64", "int6g1", "int6g32"):
         assert held.dtype == jnp.bfloat16
 
 
