@@ -10,6 +10,7 @@ namespace k3 {
 
 constexpr int kLanes = 16;
 constexpr int kMostRows = 512;           // of activations in one product
+constexpr int kTransposedRows = 256;     // and in one transposed product
 constexpr int kBandRows = 32;            // a thread's band of weight rows is a multiple of this
 constexpr int kBandFloats = 128 * 1024;  // the most outputs of a band
 constexpr int kScratchFloats = 512 * 1024;
@@ -58,10 +59,21 @@ struct RowKernels {
   float (*sum_squares)(const float* values, int64_t count);
 };
 
+// For one row of weights.
+struct RoundingKernels {
+  void (*decode)(const Matrix& w, int64_t row, float* values);  // it fills the last group with zeros
+  void (*round)(Grid grid, float* values, int64_t columns);     // in place, after `decode`
+  void (*encode)(Format format, const float* values, int64_t columns, uint8_t* codes, uint8_t* scales);
+};
+
 struct InstructionSet {
   const char* name;
   Method exact[4], rounded[4];  // for float32 activations and for bf16 ones, by the weights' format
   RowKernels rows;
+  RoundingKernels rounding = {};
+  // y = x W on tiles, if there are any, for weights that are exact in bf16. It leaves out an int8 matrix's scales.
+  // `begin` and `end` are columns of W, at most kStripGroups groups apart.
+  Method exact_transposed = {}, rounded_transposed = {};
 };
 
 InstructionSet Amx();

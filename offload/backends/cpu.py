@@ -22,6 +22,8 @@ DECODES_ON = {"amx": "avx512", "avx512bf16": "avx512", "avx512": "avx512", "avx2
 class CPUBackend(Backend):
     prompt_stacks = (8, 32, 128, 256, 384, 512)
     decoding_stacks = DECODING_STACKS
+    rounds_experts = True
+    rounded_copies = 0.25  # a band for each thread
 
     def joins_stages(self, is_decoding: bool) -> bool:
         return True

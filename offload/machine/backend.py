@@ -27,6 +27,8 @@ class Backend(ABC):
     decoding_stacks: ClassVar[tuple[int, ...]] = ()
     row_step: ClassVar[int] = 1  # in a group of prompts, each chunk begins at a multiple of this
     decoding_copies: ClassVar[int] = 1  # the decoded tokens that a user's function takes side by side
+    rounds_experts: ClassVar[bool] = False  # whether its batches round them to a built-in format as they go
+    rounded_copies: ClassVar[float] = 2  # the memory that such a format takes, in float32 experts
     # The stage `(config, weights, routes, z) -> ExpertOutputs` for a stack of all of a layer's experts, if it has one.
     apply_stack: ClassVar[Callable[..., Any] | None] = None
 
