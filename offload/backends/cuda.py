@@ -34,6 +34,9 @@ class CUDABackend(Backend):
     def batch(self, config: Config, works: list[ExpertWork], piece_rows: int) -> ExpertBatch:
         return SortedExperts(config, works)
 
+    def reverse_batch(self, config: Config, works: list[ExpertWork]) -> ExpertBatch:
+        return SortedExperts(config, works)
+
     def workspace_bytes(self, config: Config, rows: int, top_k: int, expert_bytes: int, on_gpu: bool) -> int:
         """XLA's; and a stack of experts with a window of rows, or a block of MLA's keys, or a widened matrix."""
         of_xla = footprint.workspace_bytes(config, rows)

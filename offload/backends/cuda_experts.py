@@ -92,7 +92,10 @@ class SortedExperts:
             stack = cuda_stages.stack(group, work.kernels)
         for number in range(-(-self._tiles[list(held)].sum() // self._window)):
             arguments = self._inputs.z, self._table, integers((self._applied, number)), self._window
-            self._sums = cuda_stages.apply_window(self._config, stack, *arguments, self._sums)
+            if work.is_reverse:
+                self._sums = cuda_stages.pull_window(self._config, stack, *arguments, work.dtype, self._sums)
+            else:
+                self._sums = cuda_stages.apply_window(self._config, stack, *arguments, self._sums)
         self._applied += len(held)
 
     @functools.cached_property

@@ -59,7 +59,7 @@ def sort_choices(config: Config, inputs: Inputs, tile_rows: int, with_norms: boo
     """The choices by expert, and empty sums."""
     norms = jnp.zeros(inputs.ids.size, jnp.float32) if with_norms else None
     table = sorting.sort(inputs.ids, inputs.live_weights(), config.moe.experts, tile_rows)
-    return table, Sums(jnp.zeros(inputs.z.shape, jnp.float32), norms)
+    return table, Sums(jnp.zeros((len(inputs.z), config.expert_width), jnp.float32), norms)
 
 
 def stack_experts(
@@ -93,6 +93,31 @@ def apply_window(
     return _apply(config, experts, z, table, window, sums)
 
 
+@compiled(static_argnames=("config", "tiles", "dtype"), donate_argnames="sums")
+def pull_window(
+    config: Config,
+    experts: MLPWeights,
+    both: Float[Array, "rows 2*latent"],
+    table: Sorted,
+    place: Any,
+    tiles: int,
+    dtype: str,
+    sums: Sums,
+) -> Sums:
+    """The gradient of `apply_window`, for a work that `is_reverse`. No expert's output is computed."""
+    window = sorting.window(table, table.ranks - place[0], experts.gate.shape[0], place[1], tiles)
+    multiply = partial(products.multiply_tiles, owners=window.owners)
+    back = partial(products.multiply_tiles_transposed, owners=window.owners)
+    x, of_outputs = jnp.split(_rows_of(both, table, window).astype(dtype), 2, axis=1)
+    inner, of_activation = jax.vjp(partial(activate, config), multiply(x, experts.gate), multiply(x, experts.up))
+    of_inner = back(of_outputs, experts.down)
+    of_gate, of_up = of_activation(of_inner.astype(dtype))
+    of_x = back(of_gate, experts.gate) + back(of_up, experts.up)
+    assert sums.norms is not None
+    of_weights = sums.norms.at[window.choices].set(jnp.sum(of_inner * inner, axis=1), mode="drop")
+    return Sums(sorting.add_outputs(sums.totals, of_x, table, window), of_weights)
+
+
 @compiled(static_argnames=("config", "with_norms"))
 def apply_all(config: Config, group: list[Packed], inputs: Inputs, with_norms: bool) -> Sums:
     """In one call, for decoded rows that chose only these experts."""
@@ -113,9 +138,13 @@ def apply_stack(config: Config, experts: MLPWeights, routes: Routes, z: Float[Ar
 def _apply(config: Config, experts: MLPWeights, z: Array, table: Sorted, window: Window, sums: Sums) -> Sums:
     """`moe.expert` for each row of the window."""
     multiply = partial(products.multiply_tiles, owners=window.owners)
-    x = z.at[window.choices // table.places.shape[1]].get(mode="fill", fill_value=0)
+    x = _rows_of(z, table, window)
     outputs = multiply(activate(config, multiply(x, experts.gate), multiply(x, experts.up)), experts.down)
     totals, norms = sorting.add_outputs(sums.totals, outputs, table, window), sums.norms
     if norms is not None:
         norms = norms.at[window.choices].set(jnp.abs(window.weights) * lengths(outputs), mode="drop")
     return Sums(totals, norms)
+
+
+def _rows_of(z: Array, table: Sorted, window: Window) -> Array:
+    return z.at[window.choices // table.places.shape[1]].get(mode="fill", fill_value=0)

@@ -20,9 +20,10 @@ from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.demand import Demand, pass_demand
 from kimi_k3.offload.memory.fit import Refuse, fit, require_fit
 from kimi_k3.offload.memory.machine import Machine
-from kimi_k3.offload.memory.plan import Plan
+from kimi_k3.offload.memory.plan import CHOICES_FOR_ALL, Plan
 from kimi_k3.offload.runner.selection import edit_bytes
 
+ROWS_FOR_A_COPY = 24  # that a GPU takes as long to attend as its link takes for an expert
 SCORED_BYTES = 200  # of a token with its log-probability, as Python objects
 TOKEN_BYTES = 150  # of a position, in lists, keys and the index of n-grams
 
@@ -53,11 +54,14 @@ class Budget:
 
     def demand(self, work: Workload) -> Demand:
         states = sum(footprint.state_bytes(self._config, capacity) for capacity in work.capacities if capacity)
+        experts = self._config.moe.experts
+        chooses_all = work.rows * work.top_k >= CHOICES_FOR_ALL * experts
         of_batch = Demand(
             state_bytes=states + work.held_bytes,
             result_bytes=work.result_bytes,
             row_bytes=work.row_bytes,
             rows=work.rows,
+            early_copies=min(experts, work.rows // ROWS_FOR_A_COPY) if chooses_all else 0,
             wants_spare_slot=work.decoding_rows > 1,  # or the disk would idle while several rows attend
             wants_embedding=True,
         )

@@ -71,6 +71,10 @@ class Backend(ABC):
     def batch(self, config: Config, works: list["ExpertWork"], piece_rows: int) -> "ExpertBatch":
         """For the groups of one pool."""
 
+    def reverse_batch(self, config: Config, works: list["ExpertWork"]) -> "ExpertBatch | None":
+        """For works that are `is_reverse`, if it has a quicker way than one expert at a time."""
+        return None
+
     @abstractmethod
     def workspace_bytes(self, config: Config, rows: int, top_k: int, expert_bytes: int, on_gpu: bool) -> int:
         """The most that a stage needs beside its arguments, for a group of so many rows. 1 means any in decoding."""
@@ -93,6 +97,9 @@ class ExpertWork(NamedTuple):
     simulated: str = ""  # the format that the experts are rounded to
     on_device: Routes | None = None  # the same with their padding, if they are there already
     places: int | None = None  # of those, only so many of each row count
+    # If so, each row of the input has the gradient of its sum beside it. The result's total is then the input's
+    # gradient, and its norms are the weights'.
+    is_reverse: bool = False
 
     @property
     def ids(self) -> NDArray[np.int32]:

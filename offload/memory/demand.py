@@ -36,6 +36,7 @@ class Demand:
     transit_bytes: int = 0  # what a GPU then needs for streams that come and go
     rows: int = 1  # as they are packed, with the padding of their groups
     least_rows: int = 1  # that must share a pass
+    early_copies: int = 0  # experts that could cross the link while a GPU attends
     saved: bool = False  # whether activations are saved between layers, as a sweep's are
     wants_spare_slot: bool = False  # one more buffer for reading the backbone, if it fits
     wants_embedding: bool = False  # the whole table, if a GPU has every other weight
@@ -53,6 +54,7 @@ class Demand:
             transit_bytes=self.transit_bytes + other.transit_bytes,
             rows=max(self.rows, other.rows),
             least_rows=max(self.least_rows, other.least_rows),
+            early_copies=max(self.early_copies, other.early_copies),
             saved=self.saved or other.saved,
             wants_spare_slot=self.wants_spare_slot or other.wants_spare_slot,
             wants_embedding=self.wants_embedding or other.wants_embedding,

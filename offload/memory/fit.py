@@ -55,6 +55,7 @@ def needs_of(demand: Demand, machine: Machine) -> Needs:
         row_bytes=demand.row_bytes,
         rows=demand.rows,
         least_rows=demand.least_rows,
+        early_copies=demand.early_copies,
         saved=demand.saved,
         block_bytes=weights.block_bytes,
         expert_bytes=weights.expert_bytes * machine.devices,

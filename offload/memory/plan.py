@@ -15,6 +15,7 @@ BACKBONE_SLOTS = 2  # one in use, one being read
 GPU_BACKBONE_SLOTS = 3  # one in use, one being copied, and one that queued work may still hold
 EXPERT_BUFFERS = 16
 COPIES_AHEAD = 16  # experts on their way to a GPU; as many again may be held by queued work
+CHOICES_FOR_ALL = 64  # for each expert, on average. With so many, hardly an expert is left out
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -37,6 +38,7 @@ class Needs:
     backbone_slots: int = BACKBONE_SLOTS
     least_slot_bytes: int = 0  # for the blocks that pass through on their way to a GPU
     expert_buffers: int = EXPERT_BUFFERS
+    early_copies: int = 0  # experts that could cross the link while a GPU attends
     on_gpu: bool = False
     stream_bytes: int = 0  # the part of `row_bytes` that can wait in host memory
     transit_bytes: int = 0  # what the GPU then needs for streams that come and go
@@ -127,9 +129,16 @@ def plan_memory(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None =
     rows = _most_rows(needs, budget_bytes)
     resident = _choose_resident(needs, budget_bytes - needs.fixed_bytes - rows * needs.row_bytes)
     room = budget_bytes - Plan(budget_bytes, needs, rows, resident, 0).total_bytes
+    slots, early = _cache_slots(needs, room, cache_limit_bytes), 0
+    if needs.on_gpu and needs.moe_layers and slots < needs.experts:
+        early = min(needs.early_copies, room // needs.expert_bytes)
+        slots = _cache_slots(needs, room - early * needs.expert_bytes, cache_limit_bytes)
+    return Plan(budget_bytes, needs, rows, resident, slots, early_copies=early)
+
+
+def _cache_slots(needs: Needs, room: int, cache_limit_bytes: int | None) -> int:
     room = room if cache_limit_bytes is None else min(room, cache_limit_bytes)
-    slots = min(needs.experts, room // (needs.moe_layers * needs.expert_bytes)) if needs.moe_layers else 0
-    return Plan(budget_bytes, needs, rows, resident, slots)
+    return min(needs.experts, room // (needs.moe_layers * needs.expert_bytes)) if needs.moe_layers else 0
 
 
 def plan_one_use(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None = None) -> Plan | None:

@@ -1,33 +1,46 @@
 """All the experts of a layer on a GPU, stacked along a first axis, so that the GPU can find them by its own routes."""
 
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.tree_util import register_dataclass
 from jaxtyping import Array, Int
 
-from kimi_k3.kernels import Matrix
-from kimi_k3.kernels.formats import in_arrays
+from kimi_k3.kernels import Kernels, Matrix, with_kernels
+from kimi_k3.kernels.formats import STATIC, in_arrays
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.ops import MLPWeights
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Stacked:
+    """Stands for a `Packed` expert. The stage that unpacks it reads it where it lies."""
+
+    stack: MLPWeights
+    number: Int[Array, ""]
+    kernels: Kernels = field(metadata=STATIC)
+
+    def unpack(self) -> MLPWeights:
+        return with_kernels(jax.tree.map(lambda whole: whole[self.number], self.stack), self.kernels)
 
 
 class ExpertStack:
     def __init__(self, first: Packed, experts: int) -> None:
         outline = jax.eval_shape(_arrays, first)
         self.weights = jax.tree.map(lambda part: jnp.zeros((experts, *part.shape), part.dtype), outline)
-        sizes = [part.size * part.dtype.itemsize for part in jax.tree.leaves(outline)]
-        self.nbytes, self._offsets = experts * sum(sizes), tuple(np.cumsum([0, *sizes[:-1]]).tolist())
-        self._layout, self._kernels = first.layout, first.kernels
+        self.nbytes = sum(array.nbytes for array in jax.tree.leaves(self.weights))
+        self._kernels = first.kernels
 
     def __setitem__(self, expert: int, packed: Packed) -> None:
         self.weights = jax.block_until_ready(_put(self.weights, packed, integers(expert)))
 
-    def __getitem__(self, expert: int) -> Packed:
-        """A copy."""
-        return Packed(_bytes_of(self.weights, integers(expert)), integers(self._offsets), self._layout, self._kernels)
+    def __getitem__(self, expert: int) -> Any:
+        return Stacked(self.weights, integers(expert), self._kernels)
 
 
 def _arrays(packed: Packed) -> MLPWeights:
@@ -39,8 +52,3 @@ def _put(stack: MLPWeights, packed: Packed, expert: Int[Array, ""]) -> MLPWeight
     return jax.tree.map(
         lambda whole, own: jax.lax.dynamic_update_index_in_dim(whole, own, expert, 0), stack, _arrays(packed)
     )
-
-
-@jax.jit
-def _bytes_of(stack: MLPWeights, expert: Int[Array, ""]) -> Array:
-    return jnp.concatenate([part[expert].ravel().view(jnp.uint8) for part in jax.tree.leaves(stack)])

@@ -95,7 +95,7 @@ class GPUExperts:
 
     def take(self, layer: int) -> Iterator[dict[int, Packed]]:
         if stack := self.stacks.get(layer):
-            yield from ({expert: stack[expert]} for expert in self._left)
+            yield {expert: stack[expert] for expert in self._left}
             self._left = []
         cached, kept = self._cache[layer], set(self._recency)
         while self._left:

@@ -7,7 +7,7 @@ from kimi_k3.moe import MoEWeights
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.claims import Bytes
-from kimi_k3.offload.memory.plan import Plan
+from kimi_k3.offload.memory.plan import CHOICES_FOR_ALL, Plan
 from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.experts import Experts
 from kimi_k3.offload.paging.forms import LeasedBlock, Rounded
@@ -16,8 +16,6 @@ from kimi_k3.offload.paging.gpu_experts import GPUExperts
 from kimi_k3.offload.paging.link import Link, Staged
 from kimi_k3.offload.paging.source import Item, LayerSource
 from kimi_k3.ops import MLPWeights
-
-CHOICES_FOR_ALL = 64  # for each expert, on average. With so many, hardly an expert is left out
 
 
 class GPUSource(LayerSource):

@@ -14,9 +14,9 @@ PREFETCHED_SHARE = 3 / 8  # of a token's experts; the next router's later choice
 def count_choices(calls: list[GroupCall]) -> int:
     """How many choices top-k will make among all the experts. Another policy may keep to a few of them.
 
-    With a share for the CPU this is 0, since where an expert goes then depends on the routes.
+    With a share for the CPU this is 0, since where an expert goes then depends on the routes. So it is for a few rows.
     """
-    if any(call.group.cpu for call in calls):
+    if any(call.group.cpu for call in calls) or (len(calls) == 1 and calls[0].group.is_decoding):
         return 0
     return sum(
         len(member.chunk.ids) * member.k_in(call.layer)

@@ -25,7 +25,7 @@ def run_layer(layer: int, calls: list[GroupCall], context: Context) -> None:
     """Move the carry of each call's group through a layer."""
     weights = context.weights
     with weights.attention(layer) as block:
-        weights.expect_experts(layer, count_choices(calls) if context.data_parallel else 0)
+        weights.expect_experts(layer, count_choices(calls))
         _attend(layer, block, calls, context)
     with weights.feed_forward(layer) as block:
         if layer in weights.config.moe_layers:

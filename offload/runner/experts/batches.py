@@ -13,6 +13,7 @@ from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.machine.backend import ExpertBatch, ExpertWork, Sum
 from kimi_k3.offload.paging.cache import by_recency
 from kimi_k3.offload.paging.forms import simulated_expert
+from kimi_k3.offload.runner.experts.reverse_pieces import ReversePieces
 
 
 class SimulatedExperts:
@@ -50,7 +51,10 @@ class ExpertBatches:
         for places in pools.values():
             pooled = [works[place] for place in places]
             backend, simulated = pooled[0].backend, pooled[0].simulated
-            batch = backend.batch(config, pooled, piece_rows)
+            if pooled[0].is_reverse:
+                batch = backend.reverse_batch(config, pooled) or ReversePieces(config, pooled)
+            else:
+                batch = backend.batch(config, pooled, piece_rows)
             if simulated and not (backend.rounds_experts and grid_named(simulated)):
                 batch = SimulatedExperts(batch, pooled)
             self._batches.append(batch)

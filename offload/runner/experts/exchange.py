@@ -17,6 +17,7 @@ from kimi_k3.offload.machine import collective
 from kimi_k3.offload.machine.backend import ExpertWork, Sum, backend_named
 from kimi_k3.offload.machine.expert_parallel import ExpertParallel
 from kimi_k3.offload.memory.footprint import round_up
+from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner.experts.batches import ExpertBatches, OneDevice
 from kimi_k3.router import Routes
 
@@ -29,6 +30,14 @@ def spread(
         return OneDevice(config, works, piece_rows)
     homes = None if devices is None else list(map(parallel.placements.index, devices))
     return ExpertExchange(config, parallel, works, homes, piece_rows)
+
+
+def apply_arriving(source: LayerSource, layer: int, by_device: list[ExpertBatches]) -> None:
+    """Apply the experts as they arrive. The devices are given theirs in turn, and compute at the same time."""
+    turns = [map(batches.apply, cache.take(layer)) for batches, cache in zip(by_device, source.experts, strict=True)]
+    while results := [result for _, turn in source.on_each_device(turns) if (result := next(turn, None))]:
+        if not source.settings.runs_ahead and any(cache.is_reading for cache in source.experts):
+            jax.block_until_ready(results)
 
 
 class ExpertExchange:

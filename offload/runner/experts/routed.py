@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -17,7 +16,7 @@ from kimi_k3.offload.paging.gpu_source import GPUSource
 from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.context import Context
 from kimi_k3.offload.runner.experts.cpu_engine import CPUEngine
-from kimi_k3.offload.runner.experts.exchange import spread
+from kimi_k3.offload.runner.experts.exchange import apply_arriving, spread
 from kimi_k3.offload.runner.routing import Unread, note_routes, read_routes
 from kimi_k3.router import Routes
 
@@ -58,16 +57,8 @@ class RoutedExperts:
             source.request_experts(layer, number, batches.wanted, batches.any_order)
 
     def apply(self) -> Iterator[Applied]:
-        """Apply the experts as they arrive. The devices are given theirs in turn, and compute at the same time."""
-        source = self._source
         self._devices.put_inputs(self._inputs())
-        turns = [
-            map(batches.apply, cache.take(self._layer))
-            for batches, cache in zip(self._devices.batches, source.experts, strict=True)
-        ]
-        while results := [result for _, turn in source.on_each_device(turns) if (result := next(turn, None))]:
-            if not source.settings.runs_ahead and any(cache.is_reading for cache in source.experts):
-                jax.block_until_ready(results)
+        apply_arriving(self._source, self._layer, self._devices.batches)
         return self._by_group(self._devices.sums())
 
     def _request(self, call: GroupCall, chosen: Routes | Unread, latent_in: Array, context: Context) -> _Request:

@@ -83,4 +83,4 @@ def _choices(tape: Tape) -> Choices:
     live = np.zeros(routes.ids.shape, bool)
     for member in tape.group.members:
         live[member.tokens] = tape.pulling.touches("expert_weights") | (routes.weights[member.tokens] != 0)
-    return Choices(routes, live, apart=tape.kept.outputs.each is not None)
+    return Choices(tape.group, routes, live, apart=tape.kept.outputs.each is not None)

@@ -9,17 +9,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
-from kimi_k3.kernels import Matrix, matmul
+from kimi_k3.kernels import Matrix
 from kimi_k3.layer import Carry, before_experts, mixture_half
 from kimi_k3.model import unembed
 from kimi_k3.moe import ExpertOutputs, MoEWeights
-from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.machine.compiled import Program, compiled
-from kimi_k3.ops import gated, widen
 from kimi_k3.router import Chosen, RouterWeights, Routes, router_logits
 from kimi_k3.sites import NO_SITES, Hooks, Sites
 from kimi_k3.stages import Call, Inline, Stage, part, stage
@@ -121,33 +119,3 @@ def add_unembedded(total: Array | None, head: Matrix, of_logits: Float[Array, "r
     zeros = jnp.zeros((len(of_logits), head.shape[1]), jnp.float32)
     [gradient] = jax.vjp(functools.partial(unembed, head), zeros)[1](of_logits)
     return gradient if total is None else total + gradient
-
-
-class Piece(NamedTuple):
-    """Some choices of one expert. Padding lies past the end of each array."""
-
-    rows: Int[Array, "piece"]  # of the inputs
-    cells: Int[Array, "piece"]  # of the weights' gradient
-    outputs: Int[Array, "piece"]  # of the outputs' gradient
-    weights: Float[Array, "piece"]
-
-
-@compiled(static_argnames="config", donate_argnames="sums")
-def pull_expert(
-    config: Config,
-    packed: Packed,
-    inputs: Float[Array, "pool latent"],
-    gradients: Float[Array, "outputs latent"],
-    piece: Piece,
-    sums: tuple[Float[Array, "pool latent"], Float[Array, "cells"]],
-) -> tuple[Float[Array, "pool latent"], Float[Array, "cells"]]:
-    """Add to the gradients of the inputs and of the weights. The weight goes first, which spares the last product."""
-    weights = packed.unpack()
-
-    def weighted(z: Array, scale: Array) -> Array:
-        return matmul(scale[:, None] * widen(gated(config, weights, z)), weights.down)
-
-    z = inputs.at[piece.rows].get(mode="fill", fill_value=0)
-    gradient = gradients.at[piece.outputs].get(mode="fill", fill_value=0)
-    of_z, of_weights = jax.vjp(weighted, z, piece.weights)[1](gradient)
-    return sums[0].at[piece.rows].add(widen(of_z), mode="drop"), sums[1].at[piece.cells].add(of_weights, mode="drop")

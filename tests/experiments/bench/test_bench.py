@@ -218,11 +218,9 @@ def test_one_command_gives_every_row_with_a_profile(monkeypatch, small_products)
     assert (report["decoding"]["layers"], len(report["matmul"]["formats"])) == (2, 3)
     timed = report["passes"]["passes"]
     assert [name for name, own in timed.items() if own["floor_seconds"]] == ["token", "prompt", "approx"]
-    calls = {name: [own["profile"][s]["calls"] for s in ("before_attention", "attend")] for name, own in timed.items()}
-    chunks = {"token": (1, 1), "step": (1, 8), "short": (1, 1), "prompt": (1, 4), "approx": (1, 4)}
-    computed = 4 * (1 + 4 * 4)  # for each document: the dense layer once, and four more under each of four distinct k
-    assert calls.pop("sweep") == [computed, 4 * computed]
-    assert calls == {name: [5 * groups, 5 * count] for name, (groups, count) in chunks.items()}
+    calls = {name: own["profile"]["attention_half"]["calls"] for name, own in timed.items()}
+    # For each document, the dense layer runs once, and four more under each of four distinct k.
+    assert calls == dict.fromkeys(("token", "step", "short", "prompt", "approx"), 5) | {"sweep": 4 * (1 + 4 * 4)}
 
 
 @pytest.mark.slow

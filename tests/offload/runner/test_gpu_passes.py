@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from decoding import ask, forced, forced_logits
 from programs import altering, names_of_programs
+from sited import assert_agree
 from studies import corpus
 from tiny import K3, close, expected, ids, nvidia, on_instruction_set, quiet, squeezed, standing_in
 
@@ -231,3 +232,22 @@ def test_the_kernels_run_beside_a_float64_arm(tmp_path, monkeypatch):
         study = verify(K3, path, out=tmp_path / "out", arms=["kernels", "decoding", "float64"], progress=False)
     assert {"cuda", "jax"} == {arm["kernels"] for arm in study.summary["arms"]}
     assert max(arm["logit_error_max"] for arm in study.summary["arms"][1:]) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("numerics", ["exact", "approx"])
+def test_gradients_on_the_gpus_kernels_agree_with_the_cpus(monkeypatch, numerics):
+    prompts, wrt = [ids("prompt37"), ids("prompt5")], ["embedding", "expert_weights@2", "expert_out@5", "kda_decay@1"]
+    if not nvidia():
+        prompts.append(np.resize(ids("prompt150"), 2100))  # which goes on in a second group
+    options = {"metric": lambda logits: logits[-1, 7], "wrt": wrt}
+    theirs = quiet(device="cpu").gradients_batch(prompts, **options)
+    on_instruction_set("cuda", monkeypatch)
+    with names_of_programs(names := []):
+        ours = quiet(gpu=nvidia(), numerics=numerics).gradients_batch(prompts, **options)
+    assert "pull_window" in names and "pull_expert" not in names
+    for found, truth in zip(ours, theirs, strict=True):
+        for site, gradient in truth.gradients.items():
+            assert found.gradients[site].shape == gradient.shape and np.isfinite(found.gradients[site]).all()
+        if numerics == "exact":
+            assert_agree(found.gradients, truth.gradients)
