@@ -38,7 +38,7 @@ from kimi_k3.kernels.cuda.tiles import (
 from kimi_k3.kernels.formats import Dense, Matrix, unscaled
 
 EXPANDED_KEYS = 4096  # at a time
-HALF_PEAK = 14  # what is split into float16 is first scaled to less than 2 to this power
+EXPANDING = {"bfloat16": PROMPT, "float32": PROMPT._replace(columns=32)}
 
 
 class Blocks(NamedTuple):
@@ -90,7 +90,7 @@ def attend(
     Keys are counted with the caches laid end to end. No latent is longer than `longest`.
     """
     cache, tiles = _end_to_end(caches, Tiles(*segments.T))
-    (tokens, heads, key_size), latent_size, tiling = own.shape, expand.shape[1], PROMPT[cache.dtype.name]
+    (tokens, heads, key_size), latent_size, tiling = own.shape, expand.shape[1], EXPANDING[cache.dtype.name]
     weights, scales = (part.reshape(heads, -1, *part.shape[1:]) for part in unscaled(expand))
     value_size, is_exact = weights.shape[1] - key_size, cache.dtype == jnp.float32
     size, split = side(max(key_size, value_size)), terms.split_halves if is_exact else _rounded
@@ -176,7 +176,7 @@ def _fold(
                     scores = jnp.where(seen, scores, -jnp.inf)
                 peak = jnp.maximum(running.peak, unit * scores.max(axis=1))
                 shares = _exp2(scores, unit[:, None], -peak[:, None])
-                shares = shares * 2.0**HALF_PEAK if key[0].dtype == jnp.float16 else shares
+                shares = shares * 2.0**terms.HALF_PEAK if key[0].dtype == jnp.float16 else shares
                 rescale = jnp.exp2(running.peak - peak)
                 weighted = terms.dot(split(shares), value, (1, 0), rescale[:, None] * running.weighted)
                 return Softmax(peak, rescale * running.mass + shares.sum(axis=1), weighted)
@@ -217,9 +217,7 @@ def _exp2(x: Array, factor: Array, offset: Array) -> Array:
 
 
 def _fitting(bound: Float[Array, "..."]) -> Float[Array, "..."]:
-    """The power of two that brings `bound` to just under 2^HALF_PEAK."""
-    exponent = jnp.clip(HALF_PEAK - jnp.frexp(bound)[1], -60, 60)
-    return jax.lax.bitcast_convert_type((127 + exponent).astype(jnp.int32) << 23, jnp.float32)
+    return terms.two_to(terms.fitting_power(bound, 60))
 
 
 def _padded(x: Array, axis: int, size: int) -> Array:

@@ -134,7 +134,7 @@ def _within_chunks(query: Array, key: Array, decay: Array, of_reads: Array, step
         write(results[3], chunk, head, values=jnp.sum(of_scaled * residuals, axis=1))
 
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (*[key.shape] * 3, (tokens, heads))]
-    call = launch(kernel, (heads, tokens // TOKENS), results, Schedule(4), name="within_chunks_back")
+    call = launch(kernel, (heads, tokens // TOKENS), results, Schedule(8), name="within_chunks_back")
     return call(query, key, decay, of_reads, steps, of_steps)
 
 

@@ -1,10 +1,9 @@
 """The products on NVIDIA's tensor cores.
 
 Decoding is bound by memory, so its products read the packed bytes. A prompt's are bound by arithmetic, so its weights
-are first widened to bf16. Both go to our own kernel, since cuBLAS chooses its sums by the number of rows.
+are first widened to 16 bits. Both go to our own kernel, since cuBLAS chooses its sums by the number of rows.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,48 +14,32 @@ from jaxtyping import Array, Float, Int
 from kimi_k3.kernels.cuda import terms, tiled_product
 from kimi_k3.kernels.cuda.tiled_product import Tiling
 from kimi_k3.kernels.cuda.tiles import Schedule, count_up, is_hopper
-from kimi_k3.kernels.formats import Dense, Int8, Matrix, in_arrays, unscaled
+from kimi_k3.kernels.cuda.widening import Widened, pair, widen
+from kimi_k3.kernels.formats import Dense, Matrix, in_arrays, unscaled
 from kimi_k3.kernels.kernel_set import Kernels
 
-# The first two fit the 99 kB of shared memory that the smallest GPUs give a program.
+# All but the last fit the 99 kB of shared memory that the smallest GPUs give a program.
 DECODING = Tiling(8, 64, 256, Schedule(4, 3))
-PROMPT = {"bfloat16": Tiling(128, 128, 64, Schedule(4, 3)), "float32": Tiling(128, 128, 32, Schedule(8, 3))}
-LARGE = Tiling(256, 128, 64, Schedule(8, 3))  # for one matrix in bf16 on Hopper, with the same bits
+PROMPT = Tiling(128, 128, 64, Schedule(4, 3))
+PAIRED = Tiling(256, 64, 32, Schedule(4, 3))  # as many tokens, in two halves each
+LARGE = Tiling(256, 128, 64, Schedule(8, 3))  # for Hopper. In bf16 it gives the bits of PROMPT
 LEAST_PROGRAMS = 384  # for one matrix in decoding, or too few reads would be under way
+
+Stack = Matrix | Widened
 
 
 def multiply_packed(x: Float[Array, "tokens columns"], matrices: list[Matrix]) -> list[Float[Array, "tokens rows"]]:
     """For decoding."""
-    return [multiply_tiles(x, _alone(in_arrays(matrix)), None) for matrix in matrices]
+    return [_multiply_packed(x, _alone(in_arrays(matrix)), None) for matrix in matrices]
 
 
 def multiply_widened(x: Float[Array, "tokens columns"], matrices: list[Matrix]) -> list[Float[Array, "tokens rows"]]:
     """For a prompt."""
-    return [multiply_tiles(x, _alone(_widened(matrix)), None) for matrix in matrices]
-
-
-def _reads_packed(kernels: Kernels) -> bool:
-    return kernels.multiply is multiply_packed
-
-
-def _alone(matrix: Matrix) -> Matrix:
-    return jax.tree.map(lambda part: part[None], matrix)
+    return [_multiply_widened(x, _alone(widen(matrix, x.dtype)), None, x.dtype) for matrix in matrices]
 
 
 def multiply_transposed(x: Float[Array, "tokens rows"], matrix: Matrix) -> Float[Array, "tokens columns"]:
-    return multiply_tiles_transposed(x, _alone(_widened(matrix)), None)
-
-
-def multiply_tiles_transposed(
-    x: Float[Array, "tokens rows"], widened: Matrix, owners: Int[Array, "tiles"] | None
-) -> Float[Array, "tokens columns"]:
-    """The gradient of `multiply_tiles` for a prompt, in float32."""
-    if isinstance(widened, Int8):
-        scales: Any = widened.scales
-        x = x * (scales if owners is None else jnp.repeat(scales[owners], len(x) // len(owners), axis=0))
-        widened = Dense(widened.codes)
-    each = terms.split(x)
-    return tiled_product.multiply(each, widened, len(each), owners, PROMPT[x.dtype.name], transposed=True)[0][0]
+    return multiply_tiles_transposed(x, _alone(widen(matrix, x.dtype)), None)
 
 
 def multiply_by_head(
@@ -76,44 +59,68 @@ def multiply_by_head(
     return found.swapaxes(0, 1)[:tokens] * (1 if transposed else scales)
 
 
-def stack(matrices: list[Matrix]) -> Matrix:
-    """Along a new first axis, in the form that their kernels multiply."""
-    each = [in_arrays(matrix) if _reads_packed(matrix.kernels) else _widened(matrix) for matrix in matrices]
-    return jax.tree.map(lambda *parts: jnp.stack(parts), *each)
+def for_stack(matrix: Matrix, dtype: Any) -> Stack:
+    """In the form that its kernels multiply by rows of that type."""
+    return in_arrays(matrix) if _reads_packed(matrix.kernels) else widen(matrix, dtype)
+
+
+def stack(matrices: list[Matrix], dtype: Any) -> Stack:
+    """Along a new first axis."""
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *(for_stack(matrix, dtype) for matrix in matrices))
 
 
 def tile_rows(kernels: Kernels, dtype: Any) -> int:
-    return DECODING.rows // terms.count(dtype) if _reads_packed(kernels) else PROMPT[jnp.dtype(dtype).name].rows
+    return DECODING.rows // terms.count(dtype) if _reads_packed(kernels) else PROMPT.rows
 
 
 def multiply_tiles(
-    x: Float[Array, "tokens columns"], stacked: Matrix, owners: Int[Array, "tiles"] | None
+    x: Float[Array, "tokens columns"], stacked: Stack, owners: Int[Array, "tiles"] | None
 ) -> Float[Array, "tokens rows"]:
     """Each `tile_rows` of x times their owner in the stack. Where that is negative, the result is undefined.
 
     Without `owners`, all rows meet the first matrix.
     """
+    if isinstance(stacked, Widened):
+        return _multiply_widened(x, stacked, owners, x.dtype)
+    return _multiply_packed(x, stacked, owners)
+
+
+def multiply_tiles_transposed(
+    x: Float[Array, "tokens rows"], stacked: Widened, owners: Int[Array, "tiles"] | None
+) -> Float[Array, "tokens columns"]:
+    """The gradient of `multiply_tiles` for a prompt, in float32."""
+    if (scales := stacked.scales) is not None:
+        x = (x * (scales if owners is None else jnp.repeat(scales[owners], len(x) // len(owners), axis=0))).astype(
+            x.dtype
+        )
+    return _multiply_widened(x, stacked._replace(scales=None), owners, jnp.float32, transposed=True)
+
+
+def _multiply_widened(x: Array, stacked: Widened, owners: Array | None, dtype: Any, transposed: bool = False) -> Array:
+    if x.dtype == jnp.bfloat16:
+        tiling = LARGE if owners is None and len(x) >= LARGE.rows and is_hopper() else PROMPT
+    else:
+        tiling = LARGE if is_hopper() else PAIRED
+    rows = [x] if x.dtype == jnp.bfloat16 else pair(x)
+    [[sums]] = tiled_product.multiply(rows, stacked, 1, owners, tiling, lambda sums: [sums.astype(dtype)], transposed)
+    return sums
+
+
+def _multiply_packed(x: Array, stacked: Matrix, owners: Array | None) -> Array:
+    """A tile has room to spare, so each term is a row of its own, and the weights are decoded once for all."""
     count, tiles = terms.count(x.dtype), 1 if owners is None else len(owners)
-    if not _reads_packed(stacked.kernels):
-        is_large = owners is None and x.dtype == jnp.bfloat16 and len(x) >= LARGE.rows and is_hopper()
-        tiling = LARGE if is_large else PROMPT[x.dtype.name]
-        return tiled_product.multiply(terms.split(x), stacked, count, owners, tiling, lambda s: [s.astype(x.dtype)])[0][
-            0
-        ]
-    # A tile has room to spare, so each term is a row of its own, and the weights are decoded once for all.
     rows = jnp.stack(terms.split(x), axis=1).reshape(tiles, -1, x.shape[1])
     padded = jnp.pad(rows, ((0, 0), (0, -rows.shape[1] % DECODING.rows), (0, 0))).reshape(-1, x.shape[1])
     most = pl.cdiv(LEAST_PROGRAMS, pl.cdiv(stacked.shape[1], DECODING.outputs)) if owners is None else 1
     [parts] = tiled_product.multiply([padded], stacked, count, owners, DECODING._replace(parts=most))
     by_term = sum(parts[1:], parts[0]).reshape(tiles, -1, parts.shape[-1])[:, : rows.shape[1]]
-    sums = _smallest_first(list(by_term.reshape(len(x), count, -1).swapaxes(0, 1)))
-    return jax.lax.optimization_barrier(sums.astype(x.dtype))
+    smallest, *larger = list(by_term.reshape(len(x), count, -1).swapaxes(0, 1))[::-1]
+    return jax.lax.optimization_barrier(sum(larger, smallest).astype(x.dtype))
 
 
-def _widened(matrix: Matrix) -> Matrix:
-    weights, scales = unscaled(matrix)
-    return replace(matrix, codes=weights, scales=scales) if isinstance(matrix, Int8) else Dense(weights, matrix.kernels)
+def _reads_packed(kernels: Kernels) -> bool:
+    return kernels.multiply is multiply_packed
 
 
-def _smallest_first(by_term: list[Array]) -> Array:
-    return sum(by_term[-2::-1], by_term[-1])
+def _alone(matrix: Any) -> Any:
+    return jax.tree.map(lambda part: part[None], matrix)

@@ -1,6 +1,6 @@
 """A stack of experts under simulated quantisation, in a form that the tensor cores multiply quickly.
 
-Float32 weights take six products in `exact`, and bf16 ones three. So wherever the rounded weights are bf16 numbers
+Float32 weights take twice the products of bf16 ones in `exact`. So wherever the rounded weights are bf16 numbers
 times a scale for each row, the stack holds those two, as it does for an int8 matrix.
 """
 
@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from kimi_k3.kernels.cuda import terms
+from kimi_k3.kernels.cuda.products import Stack, for_stack
 from kimi_k3.kernels.formats import GROUP, MXFP4, Dense, Int8, Matrix, dequantize, in_arrays
 from kimi_k3.kernels.simulated import Codes, Grid, codes_and_scales, nearest
 
@@ -22,14 +23,15 @@ SCALES, MAGNITUDES, CODES = 256, 8, 16  # that MXFP4 has
 Convert = Callable[[Float[Array, "rows columns"]], Float[Array, "rows columns"]]
 
 
-def stack(matrices: list[Matrix], grid: Grid, dtype: Any) -> Matrix:
+def stack(matrices: list[Matrix], grid: Grid, dtype: Any) -> Stack:
     """Along a new first axis, for activations of that type."""
     # Without the barrier, XLA may fuse the choice among the matrices into every step of the rounding.
     whole = jax.lax.optimization_barrier(jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(in_arrays, matrices)))
-    return jax.tree.map(lambda part: part.reshape(len(matrices), -1, *part.shape[1:]), _rounded(whole, grid, dtype))
+    ready = for_stack(rounded(whole, grid, dtype), dtype)
+    return jax.tree.map(lambda part: part.reshape(len(matrices), -1, *part.shape[1:]), ready)
 
 
-def _rounded(matrix: Matrix, grid: Grid, dtype: Any) -> Matrix:
+def rounded(matrix: Matrix, grid: Grid, dtype: Any) -> Matrix:
     if dtype == jnp.bfloat16 or grid.codes == Codes.E2M1:
         return Dense(_converted(matrix, grid, _first_term), matrix.kernels)
     if not grid.group:

@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 Terms = Sequence[Array]  # the largest first
+HALF_PEAK = 14  # what is split into float16 is first scaled to less than 2 to this power
 
 
 def count(dtype: Any) -> int:
@@ -34,14 +35,18 @@ def split_halves(x: Float[Array, "..."]) -> list[Array]:
     return [first.astype(jnp.float16), (x - first).astype(jnp.float16)]
 
 
-def dot(
-    left: Terms, right: Terms, axes: tuple[int, int], total: Array | None = None, least_order: int = 0
-) -> Float[Array, "left right"]:
-    """Add the product to `total`, the smallest pairs of terms first. Pairs too small for float32 are left out.
+def fitting_power(bound: Float[Array, "..."], most: int) -> Int[Array, "..."]:
+    """The power of two that brings `bound` to just under 2^HALF_PEAK, or else `most` or its negative."""
+    return jnp.clip(HALF_PEAK - jnp.frexp(bound)[1], -most, most).astype(jnp.int32)
 
-    A pair's order is the sum of its terms' places, so the largest pair's is 0.
-    """
-    orders = reversed(range(least_order, max(len(left), len(right))))
+
+def two_to(power: Int[Array, "..."]) -> Float[Array, "..."]:
+    return jax.lax.bitcast_convert_type(127 + power << 23, jnp.float32)
+
+
+def dot(left: Terms, right: Terms, axes: tuple[int, int], total: Array | None = None) -> Float[Array, "left right"]:
+    """Add the product to `total`, the smallest pairs of terms first. Pairs too small for float32 are left out."""
+    orders = reversed(range(max(len(left), len(right))))
     for i, j in ((i, order - i) for order in orders for i in range(order + 1)):
         if i < len(left) and j < len(right):
             dimensions = ((axes[0],), (axes[1],)), ((), ())

@@ -17,7 +17,8 @@ from kimi_k3.kernels import formats
 from kimi_k3.kernels.cuda import terms
 from kimi_k3.kernels.cuda.terms import Terms
 from kimi_k3.kernels.cuda.tiles import LEAST_SIDE, Schedule, Span, assemble, is_interpreted, launch, read, side, write
-from kimi_k3.kernels.formats import GROUP, MXFP4, Dense, Int8, Matrix
+from kimi_k3.kernels.cuda.widening import Paired, Widened
+from kimi_k3.kernels.formats import GROUP, MXFP4, Dense, Matrix
 
 
 class Tiling(NamedTuple):
@@ -29,8 +30,8 @@ class Tiling(NamedTuple):
 
 
 def multiply(
-    x: Terms,
-    stack: Matrix,
+    x: Terms | Paired,
+    stack: Matrix | Widened,
     count: int,
     owners: Int[Array, "tiles"] | None,
     tiling: Tiling,
@@ -40,12 +41,13 @@ def multiply(
     """Tile t of `x` times matrix `owners[t]` of the stack, put through `finish`.
 
     Float32 weights are cut to `count` terms. A tile whose owner is negative is left unwritten. Without `owners`, all
-    tiles meet the first matrix. Only a `Dense` stack can be `transposed`.
+    tiles meet the first matrix. Only a `Widened` stack without scales can be `transposed`.
     """
     is_packed, (_, outputs, columns) = isinstance(stack, MXFP4), stack.shape
     outputs, columns = (columns, outputs) if transposed else (outputs, columns)
-    stored: Any = stack.values if isinstance(stack, Dense) else stack.codes
-    weights = terms.split(stored)[:count] if stored.dtype == jnp.float32 else [stored]
+    x, row_scales = ([x.halves], x.scales) if isinstance(x, Paired) else (x, None)
+    halves = 1 if row_scales is None else 2
+    weights = _terms_of(stack, count)
     weight_bytes = pl.next_power_of_2(len(weights)) * (weights[0].dtype.itemsize if tiling.columns > 64 else 1)
     width = side(max(GROUP, columns), max(LEAST_SIDE, tiling.columns // weight_bytes))
     size, steps = side(outputs, tiling.outputs), pl.cdiv(columns, width)
@@ -54,42 +56,44 @@ def multiply(
     inputs = [rearrange(term, "rows (bytes nibble) -> nibble rows bytes", nibble=1 + is_packed) for term in x]
     order = -1 if owners is None else 1  # programs that run together share a tile of the larger array
 
-    def kernel(inputs: list[Any], weights: list[Any], scales: Any, owners: Any, *results: Any) -> None:
+    def kernel(inputs: list[Any], row_scales: Any, weights: list[Any], scales: Any, owners: Any, *results: Any) -> None:
         own, rows = map(Span, (pl.program_id(0), pl.program_id(1))[::order], (size, tiling.rows))
         owner, part = 0 if owners is None else owners[rows.number], pl.program_id(2)
 
-        def add_product(left: Terms, right: Terms, sums: list[Array]) -> list[Array]:
-            """The tensor cores truncate as they add. With one sum for all terms, the error was nine times as large."""
-            if len(right) == 1:
-                return [terms.dot(left, right, (1, 1), sums[0])]
-            return [terms.dot(left[:1], right[:1], (1, 1), sums[0]), terms.dot(left, right, (1, 1), sums[1], 1)]
-
-        def add(step: Array, sums: list[Array]) -> list[Array]:
+        def add(step: Array, sums: Array) -> Array:
             span = Span(part * (steps // parts) + step, width >> is_packed)
             codes = [read(term, owner, span, own).T if transposed else read(term, owner, own, span) for term in weights]
             if not is_packed:
-                left = [term.astype(jnp.bfloat16) for term in codes]
-                return add_product(left, [read(term, 0, rows, span) for term in inputs], sums)
+                left = [term.astype(inputs[0].dtype) for term in codes]
+                return terms.dot(left, [read(term, 0, rows, span) for term in inputs], (1, 1), sums)
             powers = _e8m0(read(scales, owner, own, Span(span.number, width // GROUP)))
             for nibble in 0, 1:
                 right = [read(term, nibble, rows, span) for term in inputs]
-                sums = add_product([_e2m1(codes[0], nibble) * powers], right, sums)
+                sums = terms.dot([_e2m1(codes[0], nibble) * powers], right, (1, 1), sums)
             return sums
 
         @pl.when(owner >= 0)
         def _() -> None:
-            empty = [jnp.zeros((own.size, rows.size), jnp.float32)] * min(2, len(inputs))
-            largest, *rest = jax.lax.fori_loop(0, steps // parts, add, empty)
-            sums = sum(rest, largest)
-            if isinstance(stack, Int8):
+            sums = jax.lax.fori_loop(0, steps // parts, add, jnp.zeros((own.size, rows.size), jnp.float32))
+            tokens = Span(rows.number, rows.size // halves)
+            if row_scales is not None:  # the halves have had sums of their own, since the tensor cores truncate
+                sums = sums.reshape(own.size, tokens.size, 2).sum(axis=2) * read(row_scales, tokens)
+            if scales is not None and not is_packed:
                 sums *= read(scales, owner, own)[:, None]
             for result, values in zip(results, finish(sums), strict=True):
-                write(result, part, rows, own, values=values.T)
+                write(result, part, tokens, own, values=values.T)
 
-    results = jax.eval_shape(finish, jax.ShapeDtypeStruct((parts, len(x[0]), outputs), jnp.float32))
+    results = jax.eval_shape(finish, jax.ShapeDtypeStruct((parts, len(x[0]) // halves, outputs), jnp.float32))
     grid = *(pl.cdiv(outputs, size), pl.cdiv(len(x[0]), tiling.rows))[::order], parts
     call = launch(kernel, grid, results, tiling.schedule, name="multiply")
-    return list(call(inputs, weights, None if isinstance(stack, Dense) else stack.scales, owners))
+    return list(call(inputs, row_scales, weights, None if isinstance(stack, Dense) else stack.scales, owners))
+
+
+def _terms_of(stack: Matrix | Widened, count: int) -> list[Array]:
+    if isinstance(stack, Widened):
+        return stack.terms
+    stored: Any = stack.values if isinstance(stack, Dense) else stack.codes
+    return terms.split(stored)[:count] if stored.dtype == jnp.float32 else [stored]
 
 
 def _e8m0(scales: UInt8[Array, "outputs groups"]) -> Float[Array, "outputs bytes"]:

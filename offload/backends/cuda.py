@@ -47,7 +47,7 @@ class CUDABackend(Backend):
             row += FLOAT * latents.MOST_RUNS * config.mla.heads * config.mla.latent_size
             return of_xla + DECODING_EXPERTS[-1] * expert_bytes + DECODING_STACKS[-1] * row
         stack = PROMPT_EXPERTS * max(3 * 2 * config.expert_width * config.moe.inner_size, 2 * expert_bytes)
-        window = WINDOW_TILES * products.PROMPT["float32"].rows * expert_row
+        window = WINDOW_TILES * products.PROMPT.rows * expert_row
         head_size = tiles.side(max(config.mla.key_size, config.mla.value_size))
         keys = FLOAT * (attention.EXPANDED_KEYS + 4 * rows) * config.mla.heads * 2 * head_size
         return of_xla + max(stack + window, keys, on_gpu * footprint.decoded_bytes(config))

@@ -86,10 +86,7 @@ class SortedExperts:
             return
         if self._sums is None:
             self._table, self._sums = cuda_stages.sort(self._config, self._inputs, self._tile_rows, self._with_norms)
-        if self._grid:
-            stack = cuda_stages.rounded_stack(group, work.kernels, self._grid, work.dtype)
-        else:
-            stack = cuda_stages.stack(group, work.kernels)
+        stack = cuda_stages.stack(group, work.kernels, work.dtype, self._grid)
         for number in range(-(-self._tiles[list(held)].sum() // self._window)):
             arguments = self._inputs.z, self._table, integers((self._applied, number)), self._window
             if work.is_reverse:

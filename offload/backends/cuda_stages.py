@@ -1,6 +1,5 @@
 """The stages that apply routed experts with the GPU's kernels: sorted by expert, and many experts to a call."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,20 +61,18 @@ def sort_choices(config: Config, inputs: Inputs, tile_rows: int, with_norms: boo
     return table, Sums(jnp.zeros((len(inputs.z), config.expert_width), jnp.float32), norms)
 
 
-def stack_experts(
-    group: list[Packed], kernels: Kernels, join: Callable[[list[Matrix]], Matrix] = products.stack
-) -> MLPWeights:
+def stack_experts(group: list[Packed], kernels: Kernels, dtype: str, grid: Grid | None = None) -> MLPWeights:
+    """For rows of that type, and rounded to a grid if one is given."""
+
+    def join(*matrices: Matrix) -> Any:
+        return rounding.stack(list(matrices), grid, dtype) if grid else products.stack(list(matrices), dtype)
+
     experts = [with_kernels(packed.unpack(), kernels) for packed in group]
-    return jax.tree.map(lambda *each: join(list(each)), *experts, is_leaf=lambda node: isinstance(node, Matrix))
-
-
-@compiled(static_argnames=("grid", "dtype"))
-def rounded_stack(group: list[Packed], kernels: Kernels, grid: Grid, dtype: str) -> MLPWeights:
-    return stack_experts(group, kernels, partial(rounding.stack, grid=grid, dtype=jnp.dtype(dtype)))
+    return jax.tree.map(join, *experts, is_leaf=lambda node: isinstance(node, Matrix))
 
 
 sort = Program(sort_choices, static_argnames=("config", "tile_rows", "with_norms"))
-stack = Program(stack_experts)
+stack = Program(stack_experts, static_argnames=("dtype", "grid"))
 
 
 @compiled(static_argnames=("config", "tiles"), donate_argnames="sums")
@@ -96,7 +93,7 @@ def apply_window(
 @compiled(static_argnames=("config", "tiles", "dtype"), donate_argnames="sums")
 def pull_window(
     config: Config,
-    experts: MLPWeights,
+    experts: Any,
     both: Float[Array, "rows 2*latent"],
     table: Sorted,
     place: Any,
@@ -123,7 +120,7 @@ def apply_all(config: Config, group: list[Packed], inputs: Inputs, with_norms: b
     """In one call, for decoded rows that chose only these experts."""
     table, sums = sort_choices(config, inputs, products.tile_rows(FOR_DECODING, inputs.z.dtype), with_norms)
     window = sorting.window(table, table.ranks, len(group), 0, len(table.ranks))
-    return _apply(config, stack_experts(group, FOR_DECODING), inputs.z, table, window, sums)
+    return _apply(config, stack_experts(group, FOR_DECODING, inputs.z.dtype.name), inputs.z, table, window, sums)
 
 
 @stage()

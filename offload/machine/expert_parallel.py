@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import Array
-from numpy.typing import NDArray
 
 from kimi_k3.offload.machine import collective
 from kimi_k3.offload.machine.hosts import Facts, Hosts, connecting
@@ -54,10 +53,6 @@ class ExpertParallel:
         with connecting():
             self.hosts.agree(facts)
             self.run_collective(collective.gather, [np.zeros(1, np.int32)] * len(self.devices))
-
-    def total(self, arrays: list[NDArray[Any]]) -> NDArray[Any]:
-        """The sum over all ranks, given an array for each of this process's devices."""
-        return arrays[0] if self.is_one_device else np.asarray(self.run_collective(collective.total, arrays)[0])
 
     def run_collective(self, how: Any, arrays: list[Any]) -> list[Array]:
         platform = self.devices[0].platform

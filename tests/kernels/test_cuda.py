@@ -1,5 +1,6 @@
 """The GPU's kernels against their definitions. Without a GPU they are interpreted."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -49,9 +50,32 @@ def test_a_prompts_row_has_the_same_bits_in_a_group_of_any_size(form, dtype):
         assert_same_product(whole, true_product(x, matrix))
 
 
-@pytest.mark.parametrize("kernels", [FOR_PROMPTS, FOR_DECODING])
-def test_no_bit_of_a_float32_activation_is_lost(kernels):
-    np.testing.assert_array_equal(product(x := normal(8, 64), Dense(jnp.eye(64, dtype=jnp.bfloat16), kernels)), x)
+def test_no_bit_of_a_decoded_activation_is_lost():
+    np.testing.assert_array_equal(product(x := normal(8, 64), Dense(jnp.eye(64, dtype=jnp.bfloat16), FOR_DECODING)), x)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e30])
+def test_a_prompts_activation_keeps_all_but_its_last_bit_beside_one_that_is_a_thousand_times_larger(scale):
+    x = np.float32(scale) * (0.1 + abs(normal(8, 64)))
+    x[:, 0] *= 1000
+    found = product(x, Dense(jnp.eye(64, dtype=jnp.bfloat16), FOR_PROMPTS))
+    np.testing.assert_array_max_ulp(np.asarray(found), x, 1)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_each_row_of_a_prompts_weights_has_a_range_of_its_own(form):
+    matrix, powers = random_matrix(form, 5, 64), np.array([-90, -20, 0, 20, 90])
+    if form == "mxfp4":
+        matrix = MXFP4(matrix.codes, (matrix.scales + powers[:, None] - [0, 20]).astype(np.uint8))
+    elif form == "int8":
+        matrix = replace(matrix, scales=np.ldexp(matrix.scales, powers))
+    else:
+        values = np.ldexp(matrix.values.astype(np.float32), powers[:, None] - np.arange(64) // 4)
+        matrix = Dense(values.astype(matrix.values.dtype))
+    found = product(jnp.eye(64), with_kernels(matrix, FOR_PROMPTS)).T
+    if form != "f32":
+        np.testing.assert_array_equal(found, dequantize(matrix).astype(np.float32))
+    assert_same_product(np.ldexp(found, -powers[:, None]), np.ldexp(np.float32(dequantize(matrix)), -powers[:, None]))
 
 
 def test_every_byte_and_scale_of_mxfp4_is_decoded():
@@ -69,7 +93,7 @@ def test_each_tile_meets_its_own_matrix_of_a_stack(form, kernels):
     matrices = [with_kernels(random_matrix(form, 40, 96, seed), kernels) for seed in range(3)]
     owners, count = np.array([2, -1, 0, 2], np.int32), products.tile_rows(kernels, np.float32)
     x = random_rows(len(owners) * count, matrices[0])
-    found = jax.jit(lambda x, own: products.multiply_tiles(x, products.stack(own), owners))(x, matrices)
+    found = jax.jit(lambda x, own: products.multiply_tiles(x, products.stack(own, x.dtype), owners))(x, matrices)
     for tile in (slice(n * count, (n + 1) * count) for n in np.flatnonzero(owners >= 0)):
         assert_same_product(found[tile], true_product(x[tile], matrices[owners[tile.start // count]]))
 

@@ -22,6 +22,7 @@ SETS = [PLAIN, *map(kernels_on, library.instruction_sets())]
 
 simulated, quantized = Program(simulate, static_argnums=1), Program(quantize, static_argnums=1)
 stacked = Program(rounding.stack, static_argnums=(1, 2))
+for_gpu = Program(rounding.rounded, static_argnums=(1, 2))
 decoded = jax.jit(dequantize)
 
 
@@ -67,9 +68,8 @@ def test_a_packed_format_has_the_bytes_of_the_stored_copy(name, dtype, monkeypat
 @pytest.mark.parametrize("name", [*NAMES, "int2g32", "int3g64", "int6g32"])
 def test_the_gpus_stack_holds_the_rounded_weights_in_bf16_where_they_fit(name):
     matrix = hard_mxfp4(np.arange(10, 250))
-    matrices = [matrix, jax.tree.map(np.flipud, matrix)]
-    wanted = np.stack([reference(decoded(each), name) for each in matrices])
-    exact, approx = (stacked(matrices, grid_named(name), dtype) for dtype in (jnp.float32, jnp.bfloat16))
+    wanted = reference(decoded(matrix), name)
+    exact, approx = (for_gpu(matrix, grid_named(name), dtype) for dtype in (jnp.float32, jnp.bfloat16))
     held, *scales = map(np.asarray, jax.tree.leaves(exact))
     assert_same_bits(held.astype(np.float32) * (scales[0][..., None] if isinstance(exact, Int8) else 1), wanted)
     assert_same_bits(np.float32(approx.values), np.float32(terms.split(wanted)[0]))
@@ -81,7 +81,7 @@ def test_the_gpus_stack_does_not_hide_a_nan():
     weights = np.ones((1, 64), np.float32)
     weights[0, 40] = np.nan
     for matrix in Dense(weights), MXFP4(np.ones((1, 32), np.uint8), np.uint8([[127, 255]])):
-        values = np.float32(stacked([matrix], grid_named("int3g32"), jnp.bfloat16).values)
+        values = np.float32(stacked([with_kernels(matrix, FOR_PROMPTS)], grid_named("int3g32"), jnp.bfloat16).terms[0])
         assert np.isnan(values).ravel().tolist() == [False] * 32 + [True] * 32
 
 
