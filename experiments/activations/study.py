@@ -134,7 +134,7 @@ class _Values(Collector):
             chunk, positions = place.chunk, self._positions[place.document]
             rows = positions[(chunk.position <= positions) & (positions < chunk.stop)] - chunk.position
             for own in self._selection.by_layer.get(layer, ()) if len(rows) else ():
-                data = pa.py_buffer(as_bytes(self._selection.take(own, chunk, values[own.site], rows)))
+                data = pa.py_buffer(as_bytes(self._selection.take(own, chunk, values[own.site], rows).copy()))
                 column = pa.Array.from_buffers(pa.binary(self._selection.token_bytes(own)), len(rows), [None, data])
                 tables[own.key].append(pa.table({"document": np.full(len(rows), place.document), "value": column}))
         return tables

@@ -14,6 +14,7 @@ from kimi_k3.kernels.cuda import delta_rule, terms
 from kimi_k3.kernels.cuda.delta_rule import TOKENS, VALUES, Memories, ScanChunks, Steps
 from kimi_k3.kernels.cuda.tiles import Schedule, Span, count_up, divide, launch, read, side, write
 
+WARPS = 4
 SUMMED_VALUES = 32  # of a memory's columns, at a time
 
 
@@ -100,24 +101,31 @@ def _within_chunks(query: Array, key: Array, decay: Array, of_reads: Array, step
         # A correction is its strength times its residual: its error, less what the earlier corrections recall.
         residuals, of_scaled = (read(ref, chunk, head, all_values) for ref in (steps.errors, of_steps.corrections))
 
-        zeros = jnp.zeros_like(keys)
-        of_query, of_later_key, of_earlier_key, since, until_end = zeros, zeros, zeros, zeros, zeros + 1
-        for s in reversed(range(TOKENS)):
-            since = jnp.where(order == s, 1, since)  # the decay from just after token s to each later one
+        def include(step: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
+            """Token s, from the last to the first, with each later one. `since` has the decay between them."""
+            of_query, of_later_key, of_earlier_key, residuals, of_scaled, since, until_end = running
+            s = TOKENS - 1 - step
             earlier, decays = (read(ref, chunk.number * TOKENS + s, head, whole) for ref in (key, decay))
             correction = read(steps.corrections, chunk.number * TOKENS + s, head, all_values)
+            since = jnp.where(order == s, 1, since)
             faded = earlier * since
             overlap = jnp.where(order > s, jnp.sum(keys * faded, axis=1, keepdims=True), 0)
             of_query_overlap = jnp.sum(of_read * correction, axis=1, keepdims=True)
             of_overlap = jnp.where(order > s, -jnp.sum(of_errors * correction, axis=1, keepdims=True), 0)
-            residuals -= overlap * correction
-            of_scaled -= jnp.where(order == s, jnp.sum(overlap * of_errors, axis=0), 0)
-            of_query += of_query_overlap * faded
-            of_later_key += of_overlap * faded
             of_faded = (of_query_overlap * queries + of_overlap * keys) * since
-            of_earlier_key = jnp.where(order == s, jnp.sum(of_faded, axis=0), of_earlier_key)
-            since *= decays
-            until_end *= jnp.where(order < s, decays, 1)
+            return (
+                of_query + of_query_overlap * faded,
+                of_later_key + of_overlap * faded,
+                jnp.where(order == s, jnp.sum(of_faded, axis=0), of_earlier_key),
+                residuals - overlap * correction,
+                of_scaled - jnp.where(order == s, jnp.sum(overlap * of_errors, axis=0), 0),
+                since * decays,
+                until_end * jnp.where(order < s, decays, 1),
+            )
+
+        zeros = jnp.zeros_like(keys)
+        running = jax.lax.fori_loop(0, TOKENS, include, (zeros, zeros, zeros, residuals, of_scaled, zeros, zeros + 1))
+        of_query, of_later_key, of_earlier_key, residuals, of_scaled, since, until_end = running
 
         of_memory = _of_memory(chunk, head, whole, value_size, of_reads, steps, of_steps)
         of_query += of_memory.faded_query * since
@@ -134,7 +142,7 @@ def _within_chunks(query: Array, key: Array, decay: Array, of_reads: Array, step
         write(results[3], chunk, head, values=jnp.sum(of_scaled * residuals, axis=1))
 
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (*[key.shape] * 3, (tokens, heads))]
-    call = launch(kernel, (heads, tokens // TOKENS), results, Schedule(8), name="within_chunks_back")
+    call = launch(kernel, (heads, tokens // TOKENS), results, Schedule(WARPS), name="within_chunks_back")
     return call(query, key, decay, of_reads, steps, of_steps)
 
 

@@ -12,11 +12,13 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from kimi_k3.kernels.cuda import terms, tiled_product
+from kimi_k3.kernels.cuda.rounding import rounded
 from kimi_k3.kernels.cuda.tiled_product import Tiling
 from kimi_k3.kernels.cuda.tiles import Schedule, count_up, is_hopper
 from kimi_k3.kernels.cuda.widening import Widened, pair, widen
 from kimi_k3.kernels.formats import Dense, Matrix, in_arrays, unscaled
 from kimi_k3.kernels.kernel_set import Kernels
+from kimi_k3.kernels.simulated import Grid
 
 # All but the last fit the 99 kB of shared memory that the smallest GPUs give a program.
 DECODING = Tiling(8, 64, 256, Schedule(4, 3))
@@ -59,14 +61,13 @@ def multiply_by_head(
     return found.swapaxes(0, 1)[:tokens] * (1 if transposed else scales)
 
 
-def for_stack(matrix: Matrix, dtype: Any) -> Stack:
-    """In the form that its kernels multiply by rows of that type."""
-    return in_arrays(matrix) if _reads_packed(matrix.kernels) else widen(matrix, dtype)
-
-
-def stack(matrices: list[Matrix], dtype: Any) -> Stack:
-    """Along a new first axis."""
-    return jax.tree.map(lambda *parts: jnp.stack(parts), *(for_stack(matrix, dtype) for matrix in matrices))
+def stack(matrices: list[Matrix], dtype: Any, grid: Grid | None = None) -> Stack:
+    """Along a new first axis, in the form that their kernels multiply by rows of that type; and rounded to any grid."""
+    # Without the barrier, XLA would fuse the choice among the matrices into every step of what follows.
+    whole = jax.lax.optimization_barrier(jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(in_arrays, matrices)))
+    whole = rounded(whole, grid, dtype) if grid else whole
+    whole = whole if _reads_packed(whole.kernels) else widen(whole, dtype)
+    return jax.tree.map(lambda part: part.reshape(len(matrices), -1, *part.shape[1:]), whole)
 
 
 def tile_rows(kernels: Kernels, dtype: Any) -> int:

@@ -13,8 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from kimi_k3.kernels.cuda import terms
-from kimi_k3.kernels.cuda.products import Stack, for_stack
-from kimi_k3.kernels.formats import GROUP, MXFP4, Dense, Int8, Matrix, dequantize, in_arrays
+from kimi_k3.kernels.formats import GROUP, MXFP4, Dense, Int8, Matrix, dequantize
 from kimi_k3.kernels.simulated import Codes, Grid, codes_and_scales, nearest
 
 BF16_BITS = 8  # of its significand
@@ -23,15 +22,8 @@ SCALES, MAGNITUDES, CODES = 256, 8, 16  # that MXFP4 has
 Convert = Callable[[Float[Array, "rows columns"]], Float[Array, "rows columns"]]
 
 
-def stack(matrices: list[Matrix], grid: Grid, dtype: Any) -> Stack:
-    """Along a new first axis, for activations of that type."""
-    # Without the barrier, XLA may fuse the choice among the matrices into every step of the rounding.
-    whole = jax.lax.optimization_barrier(jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(in_arrays, matrices)))
-    ready = for_stack(rounded(whole, grid, dtype), dtype)
-    return jax.tree.map(lambda part: part.reshape(len(matrices), -1, *part.shape[1:]), ready)
-
-
 def rounded(matrix: Matrix, grid: Grid, dtype: Any) -> Matrix:
+    """For activations of that type."""
     if dtype == jnp.bfloat16 or grid.codes == Codes.E2M1:
         return Dense(_converted(matrix, grid, _first_term), matrix.kernels)
     if not grid.group:

@@ -7,14 +7,14 @@ loses of its smallest values is less than 2^-38 of its largest.
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from kimi_k3.kernels.cuda import terms
-from kimi_k3.kernels.formats import MXFP4, Int8, Matrix, in_arrays, unscaled
+from kimi_k3.kernels.formats import MXFP4, Int8, Matrix, dequantize, in_arrays, unscaled
+from kimi_k3.kernels.quantize import NAN_SCALE
 
-MOST_EXPONENT = 110  # of a row's scale, which must have an inverse
+MOST_EXPONENT = 120  # of a row's scale, which must have an inverse
 
 
 class Widened(NamedTuple):
@@ -44,16 +44,21 @@ def widen(matrix: Matrix, dtype: Any) -> Widened:
     parts: Any = matrix
     if isinstance(matrix, Int8) and parts.codes.dtype == jnp.int8:
         return Widened([parts.codes.astype(jnp.float16)], scales)
-    if isinstance(matrix, MXFP4):  # whose largest code is 6
-        largest = 6 * jax.lax.bitcast_convert_type(
-            parts.scales.max(axis=1).clip(1, 252).astype(jnp.int32) << 23, jnp.float32
-        )
-    else:
-        largest = jnp.abs(weights).max(axis=1).astype(jnp.float32)
-    power = terms.fitting_power(largest, MOST_EXPONENT)
+    if isinstance(matrix, MXFP4):
+        return _fitted_mxfp4(matrix)
+    power = terms.fitting_power(jnp.abs(weights).max(axis=1).astype(jnp.float32), MOST_EXPONENT)
     fitted = weights.astype(jnp.float32) * terms.two_to(power)[:, None]
     halves = terms.split_halves(fitted) if weights.dtype == jnp.float32 else [fitted.astype(jnp.float16)]
     return Widened(halves, scales * terms.two_to(-power))
+
+
+def _fitted_mxfp4(matrix: Any) -> Widened:
+    """Its own scales are shifted, so the weights are decoded only once. The largest code, 6, is under 2^3."""
+    exponents = matrix.scales.astype(jnp.int32)
+    power = jnp.clip(terms.HALF_PEAK - 3 - (exponents.max(axis=1) - 127), -MOST_EXPONENT, MOST_EXPONENT)
+    shifted = jnp.where(exponents == NAN_SCALE, NAN_SCALE, jnp.maximum(exponents + power[:, None], 0))
+    weights = dequantize(MXFP4(matrix.codes, shifted.astype(jnp.uint8)))
+    return Widened([weights.astype(jnp.float16)], terms.two_to(-power))
 
 
 def pair(x: Float[Array, "rows columns"]) -> Paired:

@@ -195,9 +195,15 @@ def _gradient(metric: Metric, values: list[float], logits: Pieces) -> Pieces:
     This is one program. Run eagerly, a metric would leave one for each of its operations, for each length of prompt.
     """
     shape = sum(len(slices[0]) for slices in logits), sum(array.shape[1] for array in logits[0])
-    traced = trace(jax.value_and_grad(metric), jax.ShapeDtypeStruct(shape, np.float32))
+
+    def value_and_grad(logits: Array, one: Array) -> tuple[Array, Array]:
+        """With a constant in the place of `one`, XLA would take minutes to fold a gradient that is constant."""
+        value, back = jax.vjp(metric, logits)
+        return value, back(one.astype(value.dtype))[0]
+
+    traced = trace(value_and_grad, *(jax.ShapeDtypeStruct(size, np.float32) for size in (shape, ())))
     note_program((traced.program, *(len(slices[0]) for slices in logits)))
-    value, is_finite, gradient = _run(traced, logits)
+    value, is_finite, gradient = _run(traced, logits, np.float32(1))
     if not is_finite:
         raise K3Error("The metric or its gradient is NaN or infinite.")
     values.append(float(value))
@@ -205,9 +211,9 @@ def _gradient(metric: Metric, values: list[float], logits: Pieces) -> Pieces:
 
 
 @compiled()
-def _run(traced: Traced, logits: Pieces) -> tuple[Array, Array, Pieces]:
+def _run(traced: Traced, logits: Pieces, one: Array) -> tuple[Array, Array, Pieces]:
     whole, into_pieces = jax.vjp(jnp.block, logits)
-    value, gradient = run_jaxpr(traced.program.jaxpr, traced.arrays, whole)
+    value, gradient = run_jaxpr(traced.program.jaxpr, traced.arrays, whole, one)
     return value, jnp.isfinite(value) & jnp.isfinite(gradient).all(), into_pieces(gradient)[0]
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import Config
 from kimi_k3.kernels import Kernels, Matrix, with_kernels
-from kimi_k3.kernels.cuda import products, rounding, sorting
+from kimi_k3.kernels.cuda import products, sorting
 from kimi_k3.kernels.cuda.rows import lengths
 from kimi_k3.kernels.cuda.sets import FOR_DECODING
 from kimi_k3.kernels.cuda.sorting import Sorted, Window
@@ -65,7 +65,7 @@ def stack_experts(group: list[Packed], kernels: Kernels, dtype: str, grid: Grid 
     """For rows of that type, and rounded to a grid if one is given."""
 
     def join(*matrices: Matrix) -> Any:
-        return rounding.stack(list(matrices), grid, dtype) if grid else products.stack(list(matrices), dtype)
+        return products.stack(list(matrices), dtype, grid)
 
     experts = [with_kernels(packed.unpack(), kernels) for packed in group]
     return jax.tree.map(join, *experts, is_leaf=lambda node: isinstance(node, Matrix))

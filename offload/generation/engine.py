@@ -4,6 +4,7 @@ import sys
 import time
 from collections import deque
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import jax
@@ -20,6 +21,7 @@ from kimi_k3.offload.generation.running import RunningRequest
 from kimi_k3.offload.generation.stats import Timing
 from kimi_k3.offload.memory.plan import Plan
 from kimi_k3.offload.runner.batch import Chunk
+from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.groups import Group
 from kimi_k3.offload.runner.loop import Pass
 from kimi_k3.offload.runner.runner import Runner
@@ -160,7 +162,7 @@ class Engine:
         again = not reading and any(r.request.max_tokens - len(r.request.token_ids) > 1 for r in self.running)
         states = BatchStates({running: running.store for running in self.running})
         with self.runner.run("Reading the prompt" if reading else "Decoding", list(owners), states, again=again) as run:
-            for layer, captured in run.layers():
+            for layer, captured in run.layers(partial(_begin_layer, owners)):
                 for chunk, values in captured.items():
                     if values:
                         owners[chunk].recorder.add_layer(layer, chunk, values)
@@ -281,6 +283,12 @@ class Engine:
         self.running.remove(running)
         self._suspects.discard(running.request)
         running.request.end(reason, error)
+
+
+def _begin_layer(owners: dict[Chunk, RunningRequest], layer: int, captured: dict[Chunk, Captures]) -> None:
+    for chunk, values in captured.items():
+        if values:
+            owners[chunk].recorder.begin_layer(layer, values)
 
 
 def _is_expected(error: Exception) -> bool:

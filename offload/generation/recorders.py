@@ -15,7 +15,7 @@ from kimi_k3.offload.memory.footprint import power_of_two
 from kimi_k3.offload.runner import trace
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
-from kimi_k3.offload.runner.selection import Selection
+from kimi_k3.offload.runner.selection import Selection, as_slice
 from kimi_k3.sites import READ_ONLY
 
 MOST_KNOWN_PARTS = 256
@@ -32,6 +32,9 @@ class Recorder:
     def ask(self, chunk: Chunk) -> Chunk:
         """The chunk with what is to be captured of it."""
         return replace(chunk, capture=chunk.capture | self.sites) if self.sites else chunk
+
+    def begin_layer(self, layer: int, captured: Captures) -> None:
+        """Before `add_layer`. It may give the device work on the values, and waits for nothing."""
 
     def add_layer(self, layer: int, chunk: Chunk, captured: Captures) -> None:
         """Called for the layers that have its sites."""
@@ -101,9 +104,16 @@ class TraceRecorder(Recorder):
 class _Part(NamedTuple):
     """What a chunk has of a capture."""
 
-    places: NDArray[np.intp]  # in the result
+    places: Any  # in the result
     rows: NDArray[np.intp]  # of the chunk, each once
     order: Any  # for each place, which of those rows it takes
+
+    @staticmethod
+    def of(places: NDArray[np.intp], rows: NDArray[np.intp]) -> "_Part":
+        """The rows are in order. Slices spare a copy."""
+        if len(rows) == 1 or np.diff(rows).all():
+            return _Part(as_slice(places), rows, slice(None))
+        return _Part(places, *np.unique(rows, return_inverse=True))
 
 
 class CaptureRecorder(Recorder):
@@ -131,6 +141,9 @@ class CaptureRecorder(Recorder):
             queries = np.pad(rows, (0, power_of_two(len(rows)) - len(rows)), mode="edge")
         sites = self._selection.sites_of(tuple(parts))
         return replace(chunk, capture=chunk.capture | sites if chunk.capture else sites, queries=queries)
+
+    def begin_layer(self, layer: int, captured: Captures) -> None:
+        self._selection.begin_reducing(layer, captured)
 
     def add_layer(self, layer: int, chunk: Chunk, captured: Captures) -> None:
         parts = self._parts(chunk.position, chunk.stop)
@@ -162,10 +175,8 @@ class CaptureRecorder(Recorder):
             for key, positions in self._positions.items():
                 order = self._orders[key]
                 places = order[slice(*np.searchsorted(positions, (start, stop), sorter=order))]
-                if len(places) == 1:  # as in each step of decoding, where `unique` would take most of the time
-                    parts[key] = _Part(places, positions[places] - start, slice(None))
-                elif len(places):
-                    parts[key] = _Part(places, *np.unique(positions[places] - start, return_inverse=True))
+                if len(places):
+                    parts[key] = _Part.of(places, positions[places] - start)
         return self._known_parts[start, stop]
 
 
@@ -184,6 +195,10 @@ class Recorders(Recorder):
 
     def ask(self, chunk: Chunk) -> Chunk:
         return functools.reduce(lambda asked, own: own.ask(asked), self._all, chunk)
+
+    def begin_layer(self, layer: int, captured: Captures) -> None:
+        for recorder in self._all:
+            recorder.begin_layer(layer, captured)
 
     def add_layer(self, layer: int, chunk: Chunk, captured: Captures) -> None:
         for own in self._all:

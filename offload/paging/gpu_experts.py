@@ -1,6 +1,6 @@
 """The routed experts on a GPU: cached there for each layer, or copied from the host's tier ahead of their turn."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -8,7 +8,7 @@ import jax
 
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.memory.claims import Bytes
-from kimi_k3.offload.memory.plan import COPIES_AHEAD, Plan
+from kimi_k3.offload.memory.plan import COPIES_AHEAD, MOST_GUESSES, Plan
 from kimi_k3.offload.paging.cache import retain
 from kimi_k3.offload.paging.expert_stack import ExpertStack
 from kimi_k3.offload.paging.experts import MAX_LEASED, Experts
@@ -19,13 +19,14 @@ MOST_QUEUED = 32  # copies that have not finished; with more, the computation be
 
 
 class GPUExperts:
-    """The GPU's expert cache. It works as `Experts` does, without prefetching, and asks the host's for its misses."""
+    """The GPU's expert cache. It works as `Experts` does, and asks the host's for its misses."""
 
     def __init__(self, host: Experts, link: Link, traffic: Traffic, layers: Sequence[int]) -> None:
         self.host, self._link, self._traffic = host, link, traffic
         self._slots, self.most_ahead = 0, COPIES_AHEAD
         self._cache: dict[int, dict[int, Packed]] = {layer: {} for layer in layers}
         self.stacks: dict[int, ExpertStack] = {}  # in the place of a layer's cache
+        self._guessed: dict[tuple[int, int], tuple[Packed, int]] = {}  # copied ahead of their routes, with their bytes
         self._for_cpu: list[int]
         self._forget()
 
@@ -62,10 +63,22 @@ class GPUExperts:
 
     def send_early(self, layer: int, experts: Sequence[int]) -> None:
         """In decoding, start copying the experts that are in host memory even before `request`: the link is idle."""
-        missed = (expert for expert in sorted(set(experts)) if expert not in self._cache[layer])
-        held = ((expert, staged) for expert in missed if (staged := self.host.cached(layer, expert)))
+        missed = [expert for expert in sorted(set(experts)) if expert not in self._cache[layer]]
+        self._sent |= {
+            expert: self._guessed.pop((layer, expert))[0] for expert in missed if (layer, expert) in self._guessed
+        }
+        self._drop_guesses()
         if layer not in self.stacks:
-            self._send(dict(islice(held, COPIES_AHEAD)))
+            self._send(dict(islice(self._on_host(layer, missed, self._sent), COPIES_AHEAD - len(self._sent))))
+
+    def prefetch(self, layer: int, likely: Sequence[int]) -> None:
+        """Copy a few of the next layer's likely experts behind this one's, if all of those are under way."""
+        if not self._unsent:
+            guessed = dict(islice(self._on_host(layer, likely, self._cache[layer]), MOST_GUESSES))
+            copies = self._link.send_experts(list(guessed.values())) if guessed else []
+            self._guessed = {
+                (layer, e): (copy, guessed[e].block.nbytes) for e, copy in zip(guessed, copies, strict=True)
+            }
 
     def request(self, layer: int, wanted: Sequence[int], any_order: bool) -> None:
         cached = self._cache[layer]
@@ -124,7 +137,17 @@ class GPUExperts:
 
     def stop(self) -> None:
         self._forget()
+        self._drop_guesses()
         self.host.stop()
+
+    def _on_host(self, layer: int, experts: Sequence[int], but: Container[int]) -> Iterator[tuple[int, Staged]]:
+        return (
+            (expert, staged) for expert in experts if expert not in but and (staged := self.host.cached(layer, expert))
+        )
+
+    def _drop_guesses(self) -> None:
+        self._traffic.link_wasted_bytes += sum(size for _, size in self._guessed.values())
+        self._guessed = {}
 
     def _forget(self) -> None:
         self._sent: dict[int, Packed] = {}  # copied to the GPU, and not yet used

@@ -16,10 +16,11 @@ from kimi_k3.offload.paging.gpu_experts import GPUExperts
 from kimi_k3.offload.paging.link import Link, Staged
 from kimi_k3.offload.paging.source import Item, LayerSource
 from kimi_k3.ops import MLPWeights
+from kimi_k3.router import RouterWeights
 
 
 class GPUSource(LayerSource):
-    """It does not prefetch experts from the disk: guessing them costs the host more time than it saves."""
+    """It prefetches experts only from host memory. From the disk that costs the host more time than it saves."""
 
     _backbone: GPUBackbone
     experts: list[GPUExperts]
@@ -76,6 +77,14 @@ class GPUSource(LayerSource):
         chosen = list(experts)
         for number, cache in self.on_each_device(self.experts):
             cache.send_early(layer, self.settings.parallel.owned_by(number, chosen))
+
+    def router_for_prefetch(self, layer: int) -> RouterWeights | None:
+        """The link is idle from a layer's last expert to the next one's routes, unless the backbone is paged."""
+        is_single = self.settings.runs_ahead and self.settings.parallel.is_one_device
+        is_idle = len(self._backbone.resident) == len(self.index.backbone) and not self.experts[0].stacks
+        if not (self.settings.read_ahead and is_single and is_idle and layer in self.config.moe_layers):
+            return None
+        return None if self.settings.cpu_share.experts == 1 else self._backbone.resident[2 * layer + 1].router
 
     def request_experts(self, layer: int, device: int, wanted: list[int], any_order: bool) -> None:
         if layer != self._expected:

@@ -21,6 +21,7 @@ class Traffic:
     # With a GPU: the hits that were found on it, and the weights that were copied to it.
     expert_card_hits: int = 0
     link_bytes: int = 0
+    link_wasted_bytes: int = 0  # those of them that were experts, guessed wrongly
     passes: int = 0
     # Prompt tokens that the prefix cache supplied; drafted tokens that got a row in a pass, and the right ones.
     cached_tokens: int = 0

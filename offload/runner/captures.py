@@ -35,7 +35,7 @@ class Value:
         self.array = array
         self.group = group
         self.fetch = fetch
-        self.reduced: dict[Any, NDArray[Any]] = {}  # by the reduction
+        self.reduced: dict[Any, Value] = {}  # by the reduction
 
     @functools.cached_property
     def on_host(self) -> NDArray[Any]:

@@ -1,7 +1,5 @@
 """Telling the weights' source which experts a layer is likely to want, before its routes are known."""
 
-import numpy as np
-
 from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.compiling import alone
 from kimi_k3.offload.runner.context import Context
@@ -27,7 +25,7 @@ def count_choices(calls: list[GroupCall]) -> int:
 
 
 def prefetch(layer: int, calls: list[GroupCall], context: Context) -> None:
-    """In decoding, ask a layer's router about the previous layer's input, and start reading its best choices."""
+    """In decoding, ask a layer's router about the previous layer's input, and start bringing in its best choices."""
     weights = context.weights
     if not all(call.group.is_decoding for call in calls) or not (router := weights.router_for_prefetch(layer)):
         return
@@ -35,7 +33,8 @@ def prefetch(layer: int, calls: list[GroupCall], context: Context) -> None:
     for call in calls:
         logits = alone(router_logits, router, context.activations[call.group].mlp_in)
         for members in by_policy(call.live, layer):
-            ids = np.asarray(alone(choose, weights.config, OnePolicy.of(call, members, layer), router.bias, logits).ids)
+            chooser = OnePolicy.of(call, members, layer)
+            [ids] = weights.settings.fetch([alone(choose, weights.config, chooser, router.bias, logits).ids])
             best = ids[[member.start for member in members], : max(1, round(PREFETCHED_SHARE * ids.shape[1]))]
-            likely |= dict.fromkeys(best.clip(0, weights.config.moe.experts - 1).ravel().tolist())
+            likely |= dict.fromkeys(best.clip(0, weights.config.moe.experts - 1).T.ravel().tolist())
     weights.prefetch(layer, list(likely))

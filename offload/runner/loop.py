@@ -26,6 +26,8 @@ from kimi_k3.offload.runner.layer import run_layer
 from kimi_k3.sites import NO_SITES, Sites
 from kimi_k3.stages import stage
 
+OnQueued = Callable[[int, dict[Chunk, Captures]], None]
+
 
 class Pass:
     """Made by `Runner.run`. The work is done as `layers` and then `logits` are iterated."""
@@ -40,16 +42,19 @@ class Pass:
     def carry_of(self, group: Group) -> Carry:
         return self._context.activations[group]
 
-    def layers(self) -> Iterator[tuple[int, dict[Chunk, Captures]]]:
+    def layers(self, on_queued: OnQueued | None = None) -> Iterator[tuple[int, dict[Chunk, Captures]]]:
         """For each layer, its number and each chunk's captures. They last until the next are asked for.
 
         Where the device is not waited for, they come once the next layer is queued, so that it has work meanwhile.
+        `on_queued` sees them before that, and must not wait for them.
         """
         waiting: deque[tuple[int, dict[Chunk, Captures]]] = deque()
         for layer in self._layers:
             self._report(layer)
             if (captured := self._run_layer(layer)) is None:
                 break
+            if on_queued:
+                on_queued(layer, captured)
             waiting.append((layer, captured))
             yield from _hand_over(waiting, but=int(self._context.check.deferred))
         yield from _hand_over(waiting, but=0)

@@ -17,7 +17,7 @@ from kimi_k3.fixed_shape import FixedShape
 from kimi_k3.offload.machine.compiled import compiled
 from kimi_k3.offload.memory.footprint import FLOAT, capacity_for
 from kimi_k3.offload.runner.batch import Chunk
-from kimi_k3.offload.runner.captures import Rows, Value
+from kimi_k3.offload.runner.captures import Captures, Rows, Value
 from kimi_k3.offload.runner.programs import note_program
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.site_table import shape_of
@@ -79,8 +79,14 @@ class Selection:
         """Its reductions, each once."""
         return [function for function, place in self.by_key.values() if place == 0]
 
+    def begin_reducing(self, layer: int, captured: Captures) -> None:
+        """Start the reductions that take a whole group."""
+        for wanted in self.by_layer.get(layer, ()):
+            if wanted.capture.reduce and wanted.capture.positions is None and wanted.site != READ_ONLY:
+                self._reduce_all(wanted, captured[wanted.site].value)
+
     def take(self, wanted: Wanted, chunk: Chunk, captured: Rows, rows: NDArray[np.intp]) -> NDArray[Any]:
-        """Those rows of a chunk's captured value, none of them twice."""
+        """Those rows of a chunk's captured value, none of them twice. The result may last only as long as the value."""
         if wanted.site == READ_ONLY:
             places = rows if chunk.queries is None else np.searchsorted(chunk.queries, rows)
             pattern = np.asarray(captured)[..., : self._keys]
@@ -89,21 +95,21 @@ class Selection:
                 return self._reduce_some(wanted, chunk, pattern, places, rows, len(pattern))
             return pattern[places].astype(self.forms[wanted.key][0], copy=False)
         if not wanted.capture.reduce:
-            return np.asarray(captured)[rows].astype(self.forms[wanted.key][0], copy=False)
+            return np.asarray(captured)[as_slice(rows)].astype(self.forms[wanted.key][0], copy=False)
         places = captured.member.start + rows
         if wanted.capture.positions is None:
-            return self._reduce_all(wanted, captured.value)[places]
+            return self._reduce_all(wanted, captured.value).on_host[places]
         return self._reduce_some(wanted, chunk, captured.value.array, places, rows, chunk.rows)
 
-    def _reduce_all(self, wanted: Wanted, value: Value) -> NDArray[Any]:
+    def _reduce_all(self, wanted: Wanted, value: Value) -> Value:
         """Once for a whole group."""
-        group = value.group
-        reduction = self._noted(self._reduction(wanted, group.chunk_rows))
-        if id(reduction) not in value.reduced:
+        if (key := (self, wanted.key)) not in value.reduced:
+            group = value.group
+            reduction = self._noted(self._reduction(wanted, group.chunk_rows))
             arguments = value.array, None, group.at(wanted.layer), group.flags_of(group.members)
             reduced = _reduce(group.shape(reduction.program.calls_back), reduction, *arguments)
-            [value.reduced[id(reduction)]] = value.fetch([reduced])
-        return value.reduced[id(reduction)]
+            value.reduced[key] = Value(reduced, group, value.fetch)
+        return value.reduced[key]
 
     def _reduce_some(
         self, wanted: Wanted, chunk: Chunk, value: Any, places: NDArray[np.intp], rows: NDArray[np.intp], size: int
@@ -152,6 +158,12 @@ class Selection:
             self.by_key |= {other.key: (function, place) for place, other in enumerate(alike)}
         function, place = self.by_key[wanted.key]
         return function.traced(rows)[place]
+
+
+def as_slice(places: NDArray[np.intp]) -> Any:
+    """If they are consecutive."""
+    is_run = len(places) == 1 or (np.diff(places) == 1).all()
+    return slice(places[0], places[-1] + 1) if is_run else places
 
 
 def selections_for(

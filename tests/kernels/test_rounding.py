@@ -21,7 +21,7 @@ NAMES = ["int2", "int8", "int3g32", "int4g32", "int5g7", "int6g1", "int7g64", "i
 SETS = [PLAIN, *map(kernels_on, library.instruction_sets())]
 
 simulated, quantized = Program(simulate, static_argnums=1), Program(quantize, static_argnums=1)
-stacked = Program(rounding.stack, static_argnums=(1, 2))
+stacked = Program(products.stack, static_argnums=(1, 2))
 for_gpu = Program(rounding.rounded, static_argnums=(1, 2))
 decoded = jax.jit(dequantize)
 
@@ -81,7 +81,7 @@ def test_the_gpus_stack_does_not_hide_a_nan():
     weights = np.ones((1, 64), np.float32)
     weights[0, 40] = np.nan
     for matrix in Dense(weights), MXFP4(np.ones((1, 32), np.uint8), np.uint8([[127, 255]])):
-        values = np.float32(stacked([with_kernels(matrix, FOR_PROMPTS)], grid_named("int3g32"), jnp.bfloat16).terms[0])
+        values = np.float32(stacked([with_kernels(matrix, FOR_PROMPTS)], jnp.bfloat16, grid_named("int3g32")).terms[0])
         assert np.isnan(values).ravel().tolist() == [False] * 32 + [True] * 32
 
 
@@ -91,5 +91,5 @@ def test_the_gpu_multiplies_a_rounded_stack_with_float32_accuracy(form, name, ke
     pytest.importorskip(tiles.TRITON)
     matrices = [with_kernels(random_matrix(form, 40, 96, seed), kernels) for seed in range(2)]
     x = random_rows(products.tile_rows(kernels, np.float32), matrices[0])
-    found = jax.jit(products.multiply_tiles)(x, stacked(matrices, grid_named(name), jnp.float32), np.int32([1]))
+    found = jax.jit(products.multiply_tiles)(x, stacked(matrices, jnp.float32, grid_named(name)), np.int32([1]))
     assert_same_product(found, x.astype(np.float64) @ reference(decoded(matrices[1]), name).T)

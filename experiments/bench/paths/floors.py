@@ -40,7 +40,7 @@ def moved_by_call(index: WeightIndex, traffic: Traffic, steps: int = 1) -> Moved
     repeated_bytes = (used - distinct) * index.expert_bytes
     wasted_bytes = traffic.expert_read_ahead_wasted * index.expert_bytes
     once_bytes = _backbone_bytes(index) + distinct * index.expert_bytes
-    link_bytes = traffic.link_bytes / steps - repeated_bytes
+    link_bytes = (traffic.link_bytes - traffic.link_wasted_bytes) / steps - repeated_bytes
     disk_bytes = (traffic.backbone_bytes + traffic.expert_bytes - wasted_bytes) / steps - repeated_bytes
     return Moved(once_bytes, min(once_bytes, max(0, link_bytes)), min(once_bytes, max(0, disk_bytes)))
 

@@ -13,6 +13,7 @@ from tiny import K3, close, expected, ids, nvidia, on_instruction_set, quiet, sq
 
 from kimi_k3 import Edit, K3Error
 from kimi_k3.experiments import ablate, routing, verify
+from kimi_k3.experiments.bench.pooled import serve_from_memory
 from kimi_k3.offload.backends.cpu import WeightedSum
 from kimi_k3.offload.backends.cuda import CUDABackend
 from kimi_k3.offload.generation.request import Sampling
@@ -90,6 +91,20 @@ def test_the_backbone_is_asked_for_before_the_cpus_results_are_used(monkeypatch)
             step()
     assert all(f"layer {n + 2}" in events[: events.index(n)] for n in range(1, 7))
     assert not any(f"layer {n + 3}" in events[: events.index(n)] for n in range(1, 6))
+
+
+def test_guessed_experts_cross_the_link_once_and_change_no_bit():
+    def run(read_ahead):
+        model = quiet(gpu=nvidia(), expert_cache=0, read_ahead=read_ahead)
+        serve_from_memory(model.runtime)
+        decoded(model)  # which loads the backbone
+        return decoded(model)
+
+    (logits, stats), (guessing_logits, guessing) = run(False), run(True)
+    np.testing.assert_array_equal(guessing_logits, logits)
+    assert guessing.link_bytes - guessing.link_wasted_bytes == stats.link_bytes
+    guesses = (len(STEPS) - 1) * 7 * 2  # for each step and each layer that follows one with experts
+    assert stats.link_wasted_bytes == 0 < guessing.link_wasted_bytes < guesses * EXPERT_BYTES
 
 
 def test_sites_reach_the_cpus_share():

@@ -13,7 +13,7 @@ from kimi_k3.kernels import library
 from kimi_k3.offload.generation.request import Sampling
 from kimi_k3.offload.memory import footprint
 
-TOKENS = np.random.default_rng(0).integers(270, size=2000).tolist()
+TOKENS = np.random.default_rng(0).integers(250, size=2000).tolist()
 PROMPT = TOKENS[:21]
 # The lengths of the prompts before it. They move it within a group, and change the group's size.
 NEIGHBOURS = [[3], [1] * 9, [100, 7, 128, 90]]
