@@ -21,15 +21,16 @@ class Drift(Collector):
     def tabulate_layer(self, layer: int, captured: dict[Place, Captures]) -> Tables:
         totals: dict[tuple[int, int], np.ndarray] = {}  # squared error, squared norm, routes and changes by margin
         for place, values in captured.items():
-            chunk, hidden = place.chunk, place.chunk.unpadded(values["block_sum"]).astype(np.float64)
+            chunk, hidden = place.chunk, place.chunk.unpadded(values["block_sum"])
             ids = np.sort(chunk.unpadded(values["expert_ids"])) if "expert_ids" in values else None
             if place.arm == 0:
                 base, base_hidden, base_ids = chunk, hidden, ids
+                base_squares = _squared_lengths(hidden)
                 base_bins = None if ids is None else np.digitize(margins(chunk, values), MARGIN_EDGES)
                 continue
-            reference = chunk.rows_within(base, base_hidden)
+            error = hidden - chunk.rows_within(base, base_hidden)
             sums = totals.setdefault((place.arm, place.document), np.zeros(2 + 2 * BINS))
-            sums[:2] += np.sum((hidden - reference) ** 2), np.sum(reference**2)
+            sums[:2] += _squared_lengths(error).sum(), chunk.rows_within(base, base_squares).sum()
             if ids is not None:
                 bins = chunk.rows_within(base, base_bins)
                 theirs = chunk.rows_within(base, base_ids)
@@ -37,6 +38,10 @@ class Drift(Collector):
                 sums[2:] += np.concatenate([np.bincount(own, minlength=BINS) for own in (bins, bins[changed])])
         rows = [{"layer": layer, "arm": arm, "document": d, "sums": sums} for (arm, d), sums in totals.items()]
         return {"drift": [pa.Table.from_pylist(rows)]} if rows else {}
+
+
+def _squared_lengths(rows: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
 
 
 def drift_tables(store: Store, arms: list[Row], layers: int) -> tuple[pa.Table, pa.Table]:

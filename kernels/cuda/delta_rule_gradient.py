@@ -14,7 +14,6 @@ from kimi_k3.kernels.cuda import delta_rule, terms
 from kimi_k3.kernels.cuda.delta_rule import TOKENS, VALUES, Memories, ScanChunks, Steps
 from kimi_k3.kernels.cuda.tiles import Schedule, Span, count_up, divide, launch, read, side, write
 
-WARPS = 4
 SUMMED_VALUES = 32  # of a memory's columns, at a time
 
 
@@ -142,7 +141,7 @@ def _within_chunks(query: Array, key: Array, decay: Array, of_reads: Array, step
         write(results[3], chunk, head, values=jnp.sum(of_scaled * residuals, axis=1))
 
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (*[key.shape] * 3, (tokens, heads))]
-    call = launch(kernel, (heads, tokens // TOKENS), results, Schedule(WARPS), name="within_chunks_back")
+    call = launch(kernel, (heads, tokens // TOKENS), results, Schedule(warps=4), name="within_chunks_back")
     return call(query, key, decay, of_reads, steps, of_steps)
 
 

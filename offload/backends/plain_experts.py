@@ -46,8 +46,8 @@ class DecodedToken:
         return Sum(total, np.asarray(norms) if work.with_norms else None)
 
 
-class PromptChunks:
-    """Chunks that share a shape, a type of activation and kernels. Their experts must come in ascending order.
+class PooledRows:
+    """Groups that share a shape, a type of activation and kernels. Their experts must come in ascending order.
 
     An expert meets its rows in pieces of one shape. All pieces are laid out in a table at the start.
     """

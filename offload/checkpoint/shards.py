@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.disk import seals
-from kimi_k3.offload.disk.buffers import PAGE, allocate, page_ceil
+from kimi_k3.offload.disk.buffers import PAGE, Buffer, allocate, page_ceil
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.disk.writing import write_atomically
 
@@ -52,9 +52,10 @@ class Tensor:
         count = min(stop, self.shape[0]) - start
         return replace(self, offset=self.offset + start * row_bytes, shape=(count, *self.shape[1:]))
 
-    def read(self) -> NDArray[Any]:
+    def read(self, buffer: Buffer | None = None) -> NDArray[Any]:
+        """Into a new buffer, or into one that has room for its pages."""
         lead = self.offset % PAGE
-        buffer = allocate(page_ceil(lead + self.nbytes))
+        buffer = allocate(page_ceil(lead + self.nbytes)) if buffer is None else buffer
         self.file.read(self.offset, self.offset + self.nbytes, buffer)
         return buffer[lead : lead + self.nbytes].view(self.dtype).reshape(self.shape)
 

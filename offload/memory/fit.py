@@ -10,15 +10,7 @@ from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.machine.limits import HEADROOM
 from kimi_k3.offload.memory.demand import Demand, WeightSizes
 from kimi_k3.offload.memory.machine import Machine
-from kimi_k3.offload.memory.plan import (
-    COPIES_AHEAD,
-    GPU_BACKBONE_SLOTS,
-    MOST_GUESSES,
-    Needs,
-    Plan,
-    plan_least,
-    plan_memory,
-)
+from kimi_k3.offload.memory.plan import COPIES_AHEAD, GPU_BACKBONE_SLOTS, Needs, Plan, plan_least, plan_memory
 
 # Spends the budget of the host or of a GPU, within a limit on the expert cache. None if the budget is too small.
 Spend = Callable[[Needs, int, int | None], Plan | None]
@@ -138,7 +130,7 @@ def _plan_tiers(needs: Needs, machine: Machine, spend: Spend) -> Plan | _Shortfa
     on_gpu = replace(
         needs,
         backbone_slots=GPU_BACKBONE_SLOTS,
-        expert_buffers=2 * COPIES_AHEAD + MOST_GUESSES + 1,
+        expert_buffers=2 * COPIES_AHEAD + 1,
         expert_bytes=needs.expert_bytes // machine.devices,
         result_bytes=0,
         required=frozenset(),

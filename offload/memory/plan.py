@@ -15,7 +15,6 @@ BACKBONE_SLOTS = 2  # one in use, one being read
 GPU_BACKBONE_SLOTS = 3  # one in use, one being copied, and one that queued work may still hold
 EXPERT_BUFFERS = 16
 COPIES_AHEAD = 16  # experts on their way to a GPU; as many again may be held by queued work
-MOST_GUESSES = 6  # of the next layer's experts, which follow them while the link would be idle
 CHOICES_FOR_ALL = 64  # for each expert, on average. With so many, hardly an expert is left out
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 

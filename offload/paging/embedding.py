@@ -1,6 +1,7 @@
 """The embedding's rows: read when a pass needs them, unless the plan keeps the whole table in host memory."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,13 @@ from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.shards import Tensor
+from kimi_k3.offload.disk.buffers import PAGE, allocate, page_ceil
 from kimi_k3.offload.paging.traffic import Traffic
 
 READERS = 8  # a row is a small read, whose time is nearly all waiting
-MANY_ROWS, BAND_ROWS = 1024, 64  # of so many, those in one band are read together with the rows between them
+MANY_ROWS = 1024  # of so many, those that lie close are read together with the rows between them
+CLOSE_ROWS = 8  # reading these takes about as long as asking for one
+BAND_ROWS = 64  # the most in one read
 
 
 class Embedding:
@@ -30,17 +34,23 @@ class Embedding:
         """The rows of distinct tokens, given in ascending order."""
         if self.resident is not None:
             return self.resident[tokens]
-        table, rows = self._table, np.empty((len(tokens), self._table.shape[1]), self._table.dtype)
-        bands = tokens // BAND_ROWS if len(tokens) >= MANY_ROWS else tokens
-        firsts = np.unique(bands, return_index=True)[1].tolist()
+        table = self._table
+        rows = np.empty((len(tokens), table.shape[1]), table.dtype)
+        row_bytes = rows.itemsize * rows.shape[1]
 
-        def read_band(start: int, stop: int) -> int:
-            band = table.rows(first := int(tokens[start]), int(tokens[stop - 1]) + 1)
-            rows[start:stop] = band.read()[tokens[start:stop] - first]
-            return band.nbytes
+        def read_runs(runs: list[tuple[int, int]]) -> int:
+            buffer, size = allocate(page_ceil(PAGE + BAND_ROWS * row_bytes)), 0
+            for start, stop in runs:
+                places = tokens[start:stop] - tokens[start]
+                band = table.rows(int(tokens[start]), int(tokens[stop - 1]) + 1)
+                rows[start:stop] = band.read(buffer)[places]
+                size += band.nbytes
+            return size
 
+        runs = _runs(tokens)
+        shares = [runs[reader::READERS] for reader in range(min(READERS, len(runs)))]
         try:
-            size = sum((self._pool.map if firsts[1:] else map)(read_band, firsts, [*firsts[1:], len(tokens)]))
+            size = sum((self._pool.map if shares[1:] else map)(read_runs, shares))
         except K3Error as error:
             raise K3Error(f"Reading the embedding: {error}") from error
         self._traffic.embedding_bytes += size
@@ -49,3 +59,10 @@ class Embedding:
 
     def close(self) -> None:
         self._pool.shutdown()
+
+
+def _runs(tokens: NDArray[np.integer]) -> list[tuple[int, int]]:
+    """Where each read's tokens start and stop, among them all."""
+    is_apart = np.diff(tokens) > (CLOSE_ROWS if len(tokens) >= MANY_ROWS else 1)
+    starts = np.flatnonzero(is_apart | (np.diff(tokens // BAND_ROWS) > 0)) + 1
+    return list(pairwise([0, *starts.tolist(), len(tokens)])) if len(tokens) else []

@@ -8,7 +8,7 @@ import jax
 
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.memory.claims import Bytes
-from kimi_k3.offload.memory.plan import COPIES_AHEAD, MOST_GUESSES, Plan
+from kimi_k3.offload.memory.plan import COPIES_AHEAD, Plan
 from kimi_k3.offload.paging.cache import retain
 from kimi_k3.offload.paging.expert_stack import ExpertStack
 from kimi_k3.offload.paging.experts import MAX_LEASED, Experts
@@ -16,6 +16,7 @@ from kimi_k3.offload.paging.link import Link, Staged
 from kimi_k3.offload.paging.traffic import Traffic
 
 MOST_QUEUED = 32  # copies that have not finished; with more, the computation beside them is held up
+MOST_GUESSES = 6  # about what the link carries between two layers' experts. They take buffers that are free by then
 
 
 class GPUExperts:

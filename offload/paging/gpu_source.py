@@ -79,12 +79,15 @@ class GPUSource(LayerSource):
             cache.send_early(layer, self.settings.parallel.owned_by(number, chosen))
 
     def router_for_prefetch(self, layer: int) -> RouterWeights | None:
-        """The link is idle from a layer's last expert to the next one's routes, unless the backbone is paged."""
+        """The link is idle from a layer's last expert to the next one's routes, unless the backbone is paged.
+
+        With a share for the CPU, guesses made a token slower: they take the host memory's bandwidth from the cores.
+        """
         is_single = self.settings.runs_ahead and self.settings.parallel.is_one_device
         is_idle = len(self._backbone.resident) == len(self.index.backbone) and not self.experts[0].stacks
         if not (self.settings.read_ahead and is_single and is_idle and layer in self.config.moe_layers):
             return None
-        return None if self.settings.cpu_share.experts == 1 else self._backbone.resident[2 * layer + 1].router
+        return None if self.settings.cpu_share.experts else self._backbone.resident[2 * layer + 1].router
 
     def request_experts(self, layer: int, device: int, wanted: list[int], any_order: bool) -> None:
         if layer != self._expected:

@@ -159,7 +159,8 @@ def test_the_slice_is_loaded_once_and_leaves_nothing_behind(monkeypatch, home):
     paths = timed("prompt.tiny,token.reduce", "--profile")
     assert (len(loads), {path["floor"] for path in paths.values()}) == (1, {"memory"})
     token = paths["token"]
-    assert 0 < token["profile"]["before_attention"]["calls"] <= SLICE.layers * token["counts"]["steps"]  # no prompt
+    attending = token["profile"].get("attention_half") or token["profile"]["attend"]
+    assert 0 < attending["calls"] <= SLICE.layers * token["counts"]["steps"]  # no prompt
     assert not list(home.iterdir())
 
 

@@ -156,7 +156,7 @@ def test_many_rows_of_the_embedding_are_read_in_bands(monkeypatch):
     model, read, reads = quiet(), Tensor.read, []
     tokens, weights = np.arange(3, 280, 5), model.runtime.runner.weights
     expected = weights.index.embedding.read()[tokens]
-    monkeypatch.setattr(Tensor, "read", lambda self: reads.append(self.shape[0]) or read(self))
+    monkeypatch.setattr(Tensor, "read", lambda self, buffer: reads.append(self.shape[0]) or read(self, buffer))
     for many, count in (1024, len(tokens)), (8, 5):
         monkeypatch.setattr("kimi_k3.offload.paging.embedding.MANY_ROWS", many)
         reads.clear()

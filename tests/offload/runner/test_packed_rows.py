@@ -78,6 +78,17 @@ def test_any_place_on_each_back_end(monkeypatch, kernels, folder, numerics):
     assert_any_place_keeps_the_bits(model, functions(model.config), NEIGHBOURS[: 1 if is_interpreted else None])
 
 
+def test_plain_jax_decodes_in_full_stacks_as_on_a_gpu(monkeypatch):
+    unstacked = quiet(kernels="jax").generate(PROMPT, max_tokens=3, ignore_eos=True, capture="final")
+    monkeypatch.setattr("kimi_k3.offload.backends.plain.stacks_tokens", lambda: True)
+    model = quiet(kernels="jax")
+    with names_of_programs(names := []):
+        alone = model.generate(PROMPT, max_tokens=3, ignore_eos=True, capture="final")
+    assert "apply_expert" not in names
+    np.testing.assert_allclose(alone.captured["final"], unstacked.captured["final"], atol=1e-4)
+    assert_same_results(model.generate_batch(among([3, 1]), max_tokens=3, ignore_eos=True, capture="final")[-2], alone)
+
+
 def test_capturing_an_edited_site_moves_no_bit():
     model, edit = quiet(), Edit("mlp_out", lambda value, at: 1.1 * value)
     captured = model.logits(PROMPT, edits=edit, capture="mlp_out")
