@@ -29,7 +29,7 @@ from kimi_k3.offload.generation.prompts import make_prompt, require_tokenizer
 from kimi_k3.router import Policy
 
 CHECKS, MAX_CHECKS = 4, 64
-GRADIENT_PASSES = 3  # the arithmetic of a pass up and a pass down, in forward passes
+GRADIENT_PASSES = 2.3  # the arithmetic of a pass up and a pass down, in forward passes
 
 
 @checked
@@ -143,7 +143,7 @@ def _plan(study: Study, base: Arm, waves: list[range], values: Values, claims: i
     ]
     planned = study.plan([base, *arms], [values], disk_rate)
     up = Costs(Sweep(study.runtime, study.documents, [base], [values])).of(SweepWave(own, (0,), []) for own in waves)
-    both = up._replace(disk_bytes=2 * up.disk_bytes, compute_seconds=GRADIENT_PASSES * up.compute_seconds)
+    both = up.times(reads=2, arithmetic=GRADIENT_PASSES)
     seconds = both.seconds(parse_size(disk_rate))
     planned.summary["plan"]["gradients"] = {"waves": both.waves, "disk_bytes": both.disk_bytes, "seconds": seconds}
     first = f"First the gradients, in {counted(both.waves, 'wave')}: at most {format_size(both.disk_bytes)} to read"

@@ -1,11 +1,14 @@
 """What a sweep will read and compute, and roughly how long it will take. No weight is needed."""
 
+import functools
+import math
 import time
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.sharing import layers_run
@@ -13,103 +16,158 @@ from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import SweepWave
 from kimi_k3.kernels import Dense, Kernels, matmul
 from kimi_k3.kernels.simulated import grid_named
+from kimi_k3.offload.checkpoint.blocks import Block
 from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.machine.compiled import Program
+from kimi_k3.offload.machine.packing import Packing, chunk_lengths
 from kimi_k3.offload.paging.forms import formats_in
 
 PROBE_WIDTH, GPU_PROBE_WIDTH = 1024, 8192
 PROBE_SHARE = 0.005  # of the bytes to be read, and at most PROBE_BYTES
 PROBE_BYTES = 64 << 20
-CHUNK_LAYER_SECONDS = 0.006  # dispatch and elementwise work, which is most of a small model's time
-EXPERT_CALL_SECONDS = 0.0003
+BESIDE_PRODUCTS = 1.35  # a layer's time over that of its products: attention, norms, and moving rows and weights
+GROUP_SECONDS = 0.003  # to call a layer's stages for a group, which is most of a small model's time
+TOKEN_SECONDS = 0.0003  # and its attention for a decoded token
+OPENING_SECONDS = 1.0  # to open the model and to draw the report
 SIMULATED_WEIGHTS = 2e9  # that one core of our kernels rounds in a second
-GPU_SIMULATED_WEIGHTS = 2e11
+GPU_SIMULATED_WEIGHTS = 4e11
 SLOWLY_SIMULATED_WEIGHTS = 1e8  # by a user's function, or by XLA on a CPU
+
+
+class Phase(NamedTuple):
+    """Reading and arithmetic that go on side by side."""
+
+    disk_bytes: int  # this process's, and at most: a wave may skip some experts
+    compute_seconds: float
 
 
 class Cost(NamedTuple):
     waves: int
-    disk_bytes: int  # this process's, and at most: a wave may skip some experts
-    compute_seconds: float
+    phases: tuple[Phase, ...]  # that take turns
     shared: float  # the layers that are computed, over those that the arms would compute if each ran alone
 
+    @property
+    def disk_bytes(self) -> int:
+        return sum(phase.disk_bytes for phase in self.phases)
+
+    @property
+    def compute_seconds(self) -> float:
+        return sum(phase.compute_seconds for phase in self.phases)
+
     def seconds(self, disk_rate: float) -> float:
-        return max(self.compute_seconds, self.disk_bytes / disk_rate)
+        return sum(max(phase.compute_seconds, phase.disk_bytes / disk_rate) for phase in self.phases)
+
+    def times(self, reads: int, arithmetic: float) -> "Cost":
+        phases = (Phase(reads * phase.disk_bytes, arithmetic * phase.compute_seconds) for phase in self.phases)
+        return self._replace(phases=tuple(phases))
 
 
 class Costs:
+    """Its pairs of figures are of the backbone and of the routed experts."""
+
     def __init__(self, sweep: Sweep) -> None:
-        """It times one product of each kind."""
-        self._sweep, self._settings = sweep, sweep.runner.settings
+        self._sweep = sweep
+        self._settings = sweep.runner.settings
         index, config = sweep.runner.weights.index, sweep.runner.config
         halves = [index.backbone[2 * n : 2 * n + 2] for n in range(config.layers)]
         experts = [[index.expert(n, 0)] if n in config.moe_layers else [] for n in range(config.layers)]
-        self._head = index.backbone[2 * config.layers :] if sweep.last_layer is None else []
+        head = index.backbone[2 * config.layers :] if sweep.last_layer is None else []
+        self._experts = config.moe.experts
         self._layers = config.layers if sweep.last_layer is None else sweep.last_layer + 1
-        self._bytes, self._expert_bytes = (
-            np.array([sum(b.nbytes for b in own) for own in kind]) for kind in (halves, experts)
-        )
-        self._weights, self._expert_weights = (
-            np.array([sum(b.count_weights() for b in own) for own in kind], float) for kind in (halves, experts)
-        )
+        self._backbone_bytes = sum(block.nbytes for block in (*index.backbone[: 2 * self._layers], *head))
+        self._expert_bytes = np.array([sum(block.nbytes for block in blocks) for blocks in experts])
+        self._head_weights = _count_weights(head)
+        self._weights = np.array(list(map(_count_weights, halves)))
+        self._expert_weights = np.array(list(map(_count_weights, experts)))
         self._ks = np.array([[arm.spec.policy_in(n).k for n in range(config.layers)] for arm in sweep.arms])
-        rows, width = self._settings.chunk_rows, GPU_PROBE_WIDTH if self._settings.gpu else PROBE_WIDTH
-        with jax.default_device(self._settings.device):
-            self._rates = {kind: _flops(*kind, rows, width) for kind in set(map(_kind, sweep.arms))}
+        self._rates: dict[tuple[Kernels, str, int], float] = {}
 
     def of(self, waves: Iterable[SweepWave]) -> Cost:
-        sweep, settings, experts = self._sweep, self._settings, self._sweep.runner.config.moe.experts
-        head_weights, runs = sum(block.count_weights() for block in self._head), {}
-        count, size, seconds, computed, alone = 0, 0.0, 0.0, 0, 0
+        sweep = self._sweep
+        layers_of = functools.cache(self._layers_of)
+        sizes, seconds = np.zeros((2, 2))
+        count = computed = alone = 0
         for wave in waves:
-            if wave.arms not in runs:
-                runs[wave.arms] = {
-                    arm: [n for n in own if n < self._layers] for arm, own in layers_run(sweep.owners(wave)).items()
-                }
             lengths = [len(sweep.documents[number].ids) for number in wave.documents]
-            tokens, chunks = sum(lengths), sum(-(-length // settings.chunk_rows) for length in lengths)
-            chosen = np.zeros(len(self._bytes))
-            for number, layers in runs[wave.arms].items():
-                arm, ks = sweep.arms[number], self._ks[number, layers]
-                chosen[layers] += tokens * ks
-                weights = self._weights[layers].sum() + ks @ self._expert_weights[layers] + head_weights
-                slowness = 10 if arm.decoding else 2 if arm.spec.numerics == "float64" else 1
-                seconds += slowness * 2 * tokens * weights / self._rates[_kind(arm)]
-                seconds += (
-                    tokens * ks.sum() * EXPERT_CALL_SECONDS
-                    if arm.decoding
-                    else chunks * len(layers) * CHUNK_LAYER_SECONDS
-                )
-                for n in layers if arm.spec.simulated else ():
-                    if name := formats_in(arm.spec.simulated, n).get("experts"):
-                        weights = min(experts, tokens * self._ks[number, n]) * self._expert_weights[n]
-                        seconds += weights / self._rounding_rate(arm, name)
+            tokens = sum(lengths)
+            groups = functools.cache(functools.partial(self._count_groups, lengths))
+            choices = np.zeros(len(self._weights))
+            for number, layers in layers_of(wave.running).items():
+                arm = sweep.arms[number]
+                choices[layers] += tokens * self._ks[number, layers]
+                calls = groups(self._packing(arm, arm.decoding), arm.decoding) * GROUP_SECONDS
+                seconds[0] += len(layers) * (calls + arm.decoding * tokens * TOKEN_SECONDS)
+                seconds[1] += self._rounding_seconds(number, layers, tokens)
+                seconds += tokens * self._token_seconds(number, layers, arm.decoding)
                 computed += tokens * len(layers)
-            size += self._bytes[: self._layers].sum() + sum(block.nbytes for block in self._head)
-            size += np.minimum(experts, chosen) @ self._expert_bytes / settings.hosts.count
-            count, alone = count + 1, alone + tokens * len(wave.arms) * self._layers
-        return Cost(count, round(size), float(seconds / settings.parallel.count), computed / max(1, alone))
+            sizes += self._bytes_of_pass(choices)
+            count += 1
+            alone += tokens * len(wave.arms) * self._layers
+        return Cost(count, self._phases(sizes, seconds / self._settings.parallel.count), computed / max(1, alone))
+
+    def of_decoding(self, prompts: list[int], tokens: int) -> Cost:
+        """For prompts of these lengths under every arm in one batch, with no weight kept from one pass to the next."""
+        arms, layers = range(len(self._sweep.arms)), list(range(self._layers))
+        steps, choices = tokens - 1, self._ks.sum(axis=0)
+        sizes = self._bytes_of_pass(sum(prompts) * choices) + steps * self._bytes_of_pass(len(prompts) * choices)
+        seconds = np.array([tokens * len(arms) * self._layers * GROUP_SECONDS, 0])
+        for arm in arms:
+            seconds += (sum(prompts) + steps * len(prompts)) * self._token_seconds(arm, layers, is_decoding=False)
+        return Cost(0, self._phases(sizes, seconds), 1.0)
+
+    def _layers_of(self, arms: tuple[int, ...]) -> dict[int, list[int]]:
+        """Those that each arm computes itself."""
+        by_arm = layers_run(self._sweep.owners(arms))
+        return {arm: [layer for layer in layers if layer < self._layers] for arm, layers in by_arm.items()}
+
+    def _packing(self, arm: Arm, is_decoding: bool) -> Packing:
+        with jax.default_device(self._settings.device):
+            return arm.spec.backend.packing(1 if is_decoding else self._settings.chunk_rows, self._settings.group_rows)
+
+    def _count_groups(self, lengths: list[int], packing: Packing, is_decoding: bool) -> int:
+        if is_decoding:
+            return math.ceil(sum(lengths) / packing.sizes[-1])
+        chunks = (tokens for length in lengths for tokens in chunk_lengths(length, self._settings.chunk_rows))
+        return len(list(packing.fill(chunks)))
+
+    def _bytes_of_pass(self, choices: NDArray[Any]) -> NDArray[np.float64]:
+        """`choices` counts those of each layer."""
+        expert_bytes = np.minimum(self._experts, choices) @ self._expert_bytes / self._settings.hosts.count
+        return np.array([self._backbone_bytes, expert_bytes])
+
+    def _token_seconds(self, number: int, layers: list[int], is_decoding: bool) -> NDArray[np.float64]:
+        """It times one product of each kind."""
+        arm = self._sweep.arms[number]
+        dtype = "bfloat16" if arm.spec.numerics == "approx" else "float32"
+        kind = arm.spec.backend.kernels_for(is_decoding), dtype, self._packing(arm, is_decoding).sizes[-1]
+        if kind not in self._rates:
+            with jax.default_device(self._settings.device):
+                self._rates[kind] = _flops(*kind, GPU_PROBE_WIDTH if self._settings.gpu else PROBE_WIDTH)
+        of_backbone = self._weights[layers].sum() + self._head_weights
+        of_experts = self._ks[number, layers] @ self._expert_weights[layers]
+        slowness = BESIDE_PRODUCTS * (2 if arm.spec.numerics == "float64" else 1)
+        return slowness * 2 * np.array([of_backbone, of_experts]) / self._rates[kind]
+
+    def _phases(self, sizes: NDArray[np.float64], seconds: NDArray[np.float64]) -> tuple[Phase, ...]:
+        """A GPU takes in a layer's experts while it attends. A CPU reads them once it has their routes."""
+        if self._settings.runs_ahead:
+            return (Phase(round(sizes.sum()), float(seconds.sum())),)
+        return tuple(Phase(round(size), time) for size, time in zip(sizes.tolist(), seconds.tolist(), strict=True))
+
+    def _rounding_seconds(self, number: int, layers: list[int], tokens: int) -> float:
+        arm, seconds = self._sweep.arms[number], 0.0
+        for layer in layers if arm.spec.simulated else ():
+            if name := formats_in(arm.spec.simulated, layer).get("experts"):
+                experts = min(self._experts, tokens * self._ks[number, layer])
+                seconds += experts * self._expert_weights[layer] / self._rounding_rate(arm, name)
+        return seconds
 
     def _rounding_rate(self, arm: Arm, name: str) -> float:
         if grid_named(name) and self._settings.gpu:
             return GPU_SIMULATED_WEIGHTS
         is_ours = grid_named(name) and arm.spec.backend.rounds_experts
         return SIMULATED_WEIGHTS * self._settings.threads if is_ours else SLOWLY_SIMULATED_WEIGHTS
-
-    def of_decoding(self, prompts: list[int], tokens: int) -> Cost:
-        """For prompts of these lengths under every arm in one batch, with no weight kept from one pass to the next."""
-        experts, arms = self._sweep.runner.config.moe.experts, self._sweep.arms
-        backbone_bytes = self._bytes.sum() + sum(block.nbytes for block in self._head)
-        backbone_weights = self._weights.sum() + sum(block.count_weights() for block in self._head)
-        rows = np.array([sum(prompts), len(prompts)])  # for each arm, in the first pass and in a later one
-        passes = np.array([1, tokens - 1])
-        chosen = np.minimum(experts, rows[:, None] * self._ks.sum(axis=0))
-        size = passes @ (backbone_bytes + chosen @ self._expert_bytes / self._settings.hosts.count)
-        seconds = tokens * len(arms) * self._layers * CHUNK_LAYER_SECONDS
-        for arm, ks in zip(arms, self._ks, strict=True):
-            seconds += 2 * (passes @ rows) * (backbone_weights + ks @ self._expert_weights) / self._rates[_kind(arm)]
-        return Cost(0, round(size), float(seconds), 1.0)
 
 
 def announce(sweep: Sweep, waves: list[SweepWave]) -> str:
@@ -128,8 +186,8 @@ def duration(seconds: float) -> str:
     return f"{seconds / size:,.{int(seconds < 10 * size)}f} {unit}"
 
 
-def _kind(arm: Arm) -> tuple[Kernels, str]:
-    return arm.spec.backend.kernels, "bfloat16" if arm.spec.numerics == "approx" else "float32"
+def _count_weights(blocks: Iterable[Block]) -> float:
+    return float(sum(block.count_weights() for block in blocks))
 
 
 def _flops(kernels: Kernels, dtype: str, rows: int, width: int) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 
 from kimi_k3.experiments.report.cells import counted
 from kimi_k3.experiments.report.page import Report
-from kimi_k3.experiments.sweep.estimate import Cost, Costs, duration
+from kimi_k3.experiments.sweep.estimate import OPENING_SECONDS, Cost, Costs, duration
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import Pending
 from kimi_k3.offload.disk.sizes import format_size
@@ -20,14 +20,7 @@ def plan_sweep(sweep: Sweep, pending: Pending, disk_rate: int, later: dict[str, 
 
     `later` has the stages that follow the sweep, by their flags' names. Every total includes them.
     """
-    stages = {
-        name: {
-            "disk_bytes": cost.disk_bytes,
-            "compute_seconds": cost.compute_seconds,
-            "seconds": cost.seconds(disk_rate),
-        }
-        for name, cost in later.items()
-    }
+    stages = {name: _totals(cost, disk_rate) for name, cost in later.items()}
     costs = Costs(sweep)
     by_itself = replace(sweep.waves.machine, other_models=NOTHING)  # the plan is for a run that is yet to be started
     rows: list[dict[str, Any]] = []
@@ -36,7 +29,8 @@ def plan_sweep(sweep: Sweep, pending: Pending, disk_rate: int, later: dict[str, 
         cost = costs.of(sweep.waves.on(machine).cover(pending))
         gpu_bytes = machine.gpu.budget_bytes if machine.gpu else None
         memory = {"memory_bytes": machine.budget_bytes, "device_memory_bytes": gpu_bytes}
-        rows.append(memory | cost._asdict() | {"seconds": cost.seconds(disk_rate)})
+        rows.append(memory | {"waves": cost.waves, "shared": cost.shared} | _totals(cost, disk_rate))
+        rows[-1]["seconds"] += OPENING_SECONDS * bool(cost.waves)
         for stage in stages.values():
             rows[-1] |= {key: rows[-1][key] + amount for key, amount in stage.items()}
         if cost.waves <= 1:
@@ -44,6 +38,10 @@ def plan_sweep(sweep: Sweep, pending: Pending, disk_rate: int, later: dict[str, 
     tokens = sum(len(document.ids) for document in sweep.documents)
     summary = {"tokens": tokens, "arms": [arm.name for arm in sweep.arms], "disk_rate": disk_rate, **rows[0]}
     return summary | stages | {"with_more_memory": rows[1:]}, _text(sweep, pending, rows, stages, disk_rate)
+
+
+def _totals(cost: Cost, disk_rate: int) -> dict[str, Any]:
+    return {"disk_bytes": cost.disk_bytes, "compute_seconds": cost.compute_seconds, "seconds": cost.seconds(disk_rate)}
 
 
 def _text(sweep: Sweep, pending: Pending, rows: list[dict[str, Any]], stages: dict[str, Any], disk_rate: int) -> str:

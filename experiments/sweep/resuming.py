@@ -112,7 +112,7 @@ class ResumableRun:
             earlier[0][1] = stop
         else:
             progress["done"].append([first, stop, arms])
-        run, layers = layers_run(self._sweep.owners(wave)), self._runner.config.layers
+        run, layers = layers_run(self._sweep.owners(wave.running)), self._runner.config.layers
         tokens = sum(len(self._sweep.documents[number].ids) for number in wave.documents)
         for key, count in {"computed": sum(map(len, run.values())), "if_alone": len(arms) * layers}.items():
             progress["token_layers"][key] = progress["token_layers"].get(key, 0) + count * tokens

@@ -56,12 +56,12 @@ class Sweep:
         lasts = [own.last_layer for own in self.collectors]
         return None if None in lasts else max(last or 0 for last in lasts)
 
-    def owners(self, wave: SweepWave) -> Owners:
-        return find_owners({arm: self._courses[arm] for arm in wave.running})
+    def owners(self, arms: Iterable[int]) -> Owners:
+        return find_owners({arm: self._courses[arm] for arm in arms})
 
     def are_saved(self, wave: SweepWave, layer: int) -> list[bool]:
         """For each array that enters a layer, chunk by chunk: whether a save has it, or its arm shares another's."""
-        owners = self.owners(wave)[layer]
+        owners = self.owners(wave.running)[layer]
         arrays = len(streams.nonempty_sites(self.runner.config, self._sites))
         places = self._places(wave, with_images=False).values()
         return [owners[place.arm] == place.arm for place in places for _ in range(arrays)]
@@ -71,7 +71,7 @@ class Sweep:
         places = self._places(wave, with_images=not layer)
         in_order = sorted(places, key=lambda chunk: places[chunk].turn)
         names = {chunk: (places[chunk].arm, (places[chunk].document, chunk.position)) for chunk in in_order}
-        sharing = Sharing(self.owners(wave), names)
+        sharing = Sharing(self.owners(wave.running), names)
 
         def saved_chunks(layer: int) -> list[batch.Chunk]:
             return [chunk for chunk in places if sharing.runs(chunk, layer)]
