@@ -11,11 +11,12 @@ from kimi_k3.compat import embedding_constants
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error, in_brief
 from kimi_k3.offload.machine.settings import CHUNK_ROWS
-from kimi_k3.router import Policy, Scores
+from kimi_k3.router import Policy, Scores, TopK
 from kimi_k3.symbolic.inputs import Inputs, treats_each_token
+from kimi_k3.symbolic.interpreter import Interpreter, TooMuchWork
 from kimi_k3.symbolic.layers import are_one_expression, differ_on_numbers, staged_without_layer
 from kimi_k3.symbolic.per_token import refusal, require_per_token
-from kimi_k3.symbolic.staged import Staged, stage
+from kimi_k3.symbolic.staged import MOST_POSITIONS, Staged, are_equal, differ, stage
 from kimi_k3.traced import TRACED, kept_value
 
 CURE = (
@@ -74,6 +75,34 @@ def require_per_token_on(config: Config, policy: Policy, inputs: Inputs) -> None
     for_rows = partial(_stage, config, policy)
     if not treats_each_token(policy, for_rows, CHUNK_ROWS, config.moe.experts, config.moe_layers or [0], inputs):
         raise refusal("The policy", CURE)
+
+
+def layers_of_top_k(config: Config, decoding: Staged, k: int) -> list[int]:
+    """The layers in which a policy's program for one token is that of `TopK(k)`, once the layer is known.
+
+    Symbols decide. They take an index past an array's end for that end, so numbers must agree too.
+    """
+    experts = config.moe.experts
+    plain = _stage(config, TopK(k), 1)
+    expected = plain.hashes(Interpreter(), plain.symbols(experts))
+    try:
+        layers = [
+            layer
+            for layer in config.moe_layers
+            if are_equal(decoding.hashes(Interpreter(), decoding.symbols(experts, layer)), expected)
+        ]
+    except TooMuchWork:
+        return []
+    theirs, ours = decoding.compiled(), plain.compiled()
+    rng = np.random.default_rng(0)
+
+    def agree(layer: int, index: int) -> bool:
+        affinity, selection = rng.random((2, 1, experts), np.float32)
+        arguments = affinity, selection, np.int32(layer), np.int32([index]), np.int32([index])
+        result = theirs(arguments)
+        return result is not None and not differ(result, ours(arguments))
+
+    return [layer for layer in layers if agree(layer, 0) and agree(layer, MOST_POSITIONS)]
 
 
 def _mistakes_its_layer(config: Config, policy: Policy, decoding: Staged, layer: int) -> bool:

@@ -20,7 +20,12 @@ from kimi_k3.offload.backends import are_alike
 from kimi_k3.offload.machine.backend import Backend
 from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
 from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Rounded, Simulated
-from kimi_k3.offload.runner.policy_checks import checked_for_decoding, lower_policy, require_per_token_on
+from kimi_k3.offload.runner.policy_checks import (
+    checked_for_decoding,
+    layers_of_top_k,
+    lower_policy,
+    require_per_token_on,
+)
 from kimi_k3.policies import Ablation, MaskModel
 from kimi_k3.router import Policy, Scores, TopK
 from kimi_k3.sites import layer_ranges
@@ -85,6 +90,14 @@ class FrozenPolicy:
     def stored_digest(self) -> str:
         """Unlike `digest`, which names compiled code, it is the same for all ways to write a built-in policy."""
         return digest_of(self.terms) if self.terms else self.digest
+
+    def each_layer(self, config: Config) -> tuple["TopK | FrozenPolicy", ...]:
+        """The plainest policy that does in each layer what this one does. Empty if that is always this one."""
+        if type(self.function) is Ablation:
+            each = self.function.each_layer(config)
+            return tuple(p if isinstance(p, TopK) else FrozenPolicy(p.k or 0, digest_of(repr(p)), p, "") for p in each)
+        plain = layers_of_top_k(config, self.decoding, self.k) if self.decoding and not self.calls_back else []
+        return tuple(TopK(self.k) if layer in plain else self for layer in range(config.layers)) if plain else ()
 
     def __call__(self, config: Config, scores: Scores) -> Any:
         """Decoding is compiled late in a call, when a callback may have changed what the function reads."""
@@ -160,12 +173,9 @@ class RunSpec:
 
         A layer's routes then have its own k. So a spec with an edit whose shape follows k stays as it is.
         """
-        function = self.policy.function if isinstance(self.policy, FrozenPolicy) else None
-        if type(function) is not Ablation or any(site.startswith("expert_") for site in self.edits.sites):
+        if isinstance(self.policy, TopK) or any(site.startswith("expert_") for site in self.edits.sites):
             return replace(self, by_layer=())
-        each = function.each_layer(config)
-        frozen = (p if isinstance(p, TopK) else FrozenPolicy(p.k or 0, digest_of(repr(p)), p, "") for p in each)
-        return replace(self, by_layer=tuple(frozen))
+        return replace(self, by_layer=self.policy.each_layer(config))
 
     @cached_property
     def has_users_policy(self) -> bool:

@@ -4,14 +4,16 @@ import json
 import re
 import shutil
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from command import kimi
 from studies import corpus, undrawn
-from tiny import K3, ids
+from tiny import K3, ids, quiet
 
-from kimi_k3 import K3Error, TopK
+from kimi_k3 import K3Error, TopK, weigh
 from kimi_k3.experiments import ablate
 from kimi_k3.experiments.sweep import resuming, sharing, sweep, waves
 from kimi_k3.offload.memory.demand import Demand
@@ -45,6 +47,56 @@ def only_room_for(monkeypatch, chunks):
 def test_owners():
     owners = sharing.find_owners({0: "aaaa", 2: "aabb", 5: "aabc", 7: "baaa"})
     assert [list(own.values()) for own in owners] == [[0, 0, 0, 7]] * 2 + [[0, 2, 2, 7]] + [[0, 2, 5, 7]] * 2
+
+
+def fewer_from_layer_6(config, scores):
+    _, chosen = jax.lax.top_k(scores.selection, config.moe.top_k)
+    return chosen, weigh(config, scores, chosen, (scores.layer < 6) | (jnp.arange(config.moe.top_k) < 2))
+
+
+def unbiased_in_layer_3(config, scores):
+    _, chosen = jax.lax.top_k(jnp.where(scores.layer == 3, scores.affinity, scores.selection), config.moe.top_k)
+    return chosen, weigh(config, scores, chosen)
+
+
+def keeping(test):
+    def policy(config, scores):
+        _, chosen = jax.lax.top_k(scores.selection, config.moe.top_k)
+        return chosen, weigh(config, scores, chosen, test(scores)[..., None] | (jnp.arange(config.moe.top_k) < 2))
+
+    return policy
+
+
+def within(table, index):
+    return jnp.ones(table, bool).at[index].get(mode="fill", fill_value=False)
+
+
+@pytest.mark.parametrize(
+    ("policy", "plain"),
+    [
+        (fewer_from_layer_6, [1, 2, 3, 4, 5]),
+        (unbiased_in_layer_3, [1, 2, 4, 5, 6, 7, 8]),
+        (keeping(lambda scores: (scores.positions != 12345) | (scores.layer == 2)), [2]),
+        (keeping(lambda scores: within(3, scores.layer)), [1, 2]),
+        (keeping(lambda scores: within(200, scores.tokens)), []),
+    ],
+)
+def test_a_users_policy_is_top_k_only_where_it_can_do_nothing_else(policy, plain):
+    model = quiet()
+    spec = model.runtime.spec.with_policy(model.config, policy).layered(model.config)
+    assert [layer for layer in model.config.moe_layers if spec.policy_in(layer) == TopK(4)] == plain
+
+
+@pytest.mark.slow
+def test_a_users_policy_shares_the_layers_that_it_leaves_alone(run, monkeypatch):
+    arms = {"late": fewer_from_layer_6, "one": unbiased_in_layer_3}
+    shared = run("shared", arms)
+    assert shared.summary["token_layers"]["computed"] == 192 * (9 + 3 + 6)
+    monkeypatch.setattr("kimi_k3.offload.runner.spec.layers_of_top_k", lambda *_: [])
+    apart = run("apart", arms)
+    assert apart.summary["token_layers"]["computed"] == 192 * (9 + 8 + 8)
+    for ours, theirs in zip(shared.summary["arms"], apart.summary["arms"], strict=True):
+        assert ours["kl_mean"] == pytest.approx(theirs["kl_mean"], rel=1e-4)
 
 
 @pytest.mark.slow
