@@ -14,7 +14,7 @@ from kimi_k3.offload import Model
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.machine.hardware import describe
 
-OPTIONS = ("sizes", "repeats", "profile")
+OPTIONS = ("slice", "sizes", "repeats", "profile")
 HEADINGS = ("Path", "First, s", "Median, s", "Over plain", "Plain call", "Over floor", "Floor", "Plan, s", "Work")
 FIGURE_COLUMNS = (1, 2, 3, 5, 7)
 LEAST_SHARE = 0.005  # of a profile, for a program to be shown
@@ -24,6 +24,7 @@ def add_flags(parser: Parser) -> None:
     group = parser.add_argument_group("each feature beside the plain call")
     names = "time the calls that users make: all, or some by comma-separated names and patterns such as 'step*'"
     flag(group, "paths", names, nargs="?", const="*", metavar="NAMES")
+    flag(group, "slice", "with --from_memory: the slice, not nine full-size layers", action="store_true", default=None)
     flag(group, "sizes", "how much work a path gets (default: full on a GPU, small on a CPU)", choices=list(SIZES))
     flag(group, "repeats", "timed calls after the first (default: 2 s of them)", type=int, metavar="N")
     flag(group, "profile", "make each call once more, and show its time by program", action="store_true", default=None)
@@ -39,6 +40,7 @@ def time_paths(args: Namespace) -> int:
         _serve,
         layers=args.layers,
         from_memory=args.from_memory,
+        is_slice=bool(args.slice),
         sizes=args.sizes,
         repeats=args.repeats,
         profile=bool(args.profile),

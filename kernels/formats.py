@@ -99,7 +99,7 @@ class MXFP4:
     def rows(self, start: Index, count: int) -> Float[Array, "count columns"]:
         nibbles = take_rows(self.codes, start, count)[..., None] >> 4 * jnp.arange(2, dtype=jnp.uint8) & 15
         values = e2m1(nibbles).reshape(count, -1, GROUP)
-        return _times_e8m0(values, take_rows(self.scales, start, count)[..., None]).reshape(count, -1)
+        return times_e8m0(values, take_rows(self.scales, start, count)[..., None]).reshape(count, -1)
 
 
 Matrix = Dense | Int8 | MXFP4
@@ -132,7 +132,7 @@ def e2m1(codes: UInt8[Array, "..."]) -> Float[Array, "..."]:
     return jnp.where(codes >= 8, -magnitude, magnitude)
 
 
-def _times_e8m0(values: Float[Array, "..."], scales: UInt8[Array, "..."]) -> Float[Array, "..."]:
+def times_e8m0(values: Float[Array, "..."], scales: UInt8[Array, "..."]) -> Float[Array, "..."]:
     """`values * 2**(scales - 127)`. Byte 255 is NaN, and 2**-127 has no exponent field of its own."""
     power = jax.lax.bitcast_convert_type(jnp.maximum(scales, 1).astype(jnp.uint32) << 23, jnp.float32)
     return jnp.where(scales == 0, values / 2, values) * jnp.where(scales == 255, jnp.nan, power)

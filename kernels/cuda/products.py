@@ -15,8 +15,8 @@ from kimi_k3.kernels.cuda import terms, tiled_product
 from kimi_k3.kernels.cuda.rounding import rounded
 from kimi_k3.kernels.cuda.tiled_product import Tiling
 from kimi_k3.kernels.cuda.tiles import Schedule, count_up, is_hopper
-from kimi_k3.kernels.cuda.widening import Widened, pair, widen
-from kimi_k3.kernels.formats import Dense, Matrix, in_arrays, unscaled
+from kimi_k3.kernels.cuda.widening import Widened, pair, widen, widen_mxfp4
+from kimi_k3.kernels.formats import MXFP4, Dense, Matrix, in_arrays, unscaled
 from kimi_k3.kernels.kernel_set import Kernels
 from kimi_k3.kernels.simulated import Grid
 
@@ -63,11 +63,26 @@ def multiply_by_head(
 
 def stack(matrices: list[Matrix], dtype: Any, grid: Grid | None = None) -> Stack:
     """Along a new first axis, in the form that their kernels multiply by rows of that type; and rounded to any grid."""
-    # Without the barrier, XLA would fuse the choice among the matrices into every step of what follows.
-    whole = jax.lax.optimization_barrier(jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(in_arrays, matrices)))
-    whole = rounded(whole, grid, dtype) if grid else whole
-    whole = whole if _reads_packed(whole.kernels) else widen(whole, dtype)
+    parts = list(map(in_arrays, matrices))
+    dtype = jnp.dtype(dtype)
+    is_packed = _reads_packed(parts[0].kernels)
+    whole: Any
+    if isinstance(parts[0], MXFP4) and not (grid or is_packed):
+        whole = widen_mxfp4(parts, dtype)
+    else:
+        whole = jax.tree.map(_end_to_end, *parts)
+        whole = rounded(whole, grid, dtype) if grid else whole
+        whole = whole if is_packed else widen(whole, dtype)
     return jax.tree.map(lambda part: part.reshape(len(matrices), -1, *part.shape[1:]), whole)
+
+
+def _end_to_end(*parts: Array) -> Array:
+    """Bytes are moved four at a time. The barrier keeps XLA from fusing the choice of a part into what follows."""
+    first = parts[0]
+    if first.dtype.itemsize > 1 or first.size % 4:
+        return jax.lax.optimization_barrier(jnp.concatenate(parts))
+    words = jnp.concatenate([jax.lax.bitcast_convert_type(part.reshape(-1, 4), jnp.uint32) for part in parts])
+    return jax.lax.bitcast_convert_type(jax.lax.optimization_barrier(words), first.dtype).reshape(-1, *first.shape[1:])
 
 
 def tile_rows(kernels: Kernels, dtype: Any) -> int:

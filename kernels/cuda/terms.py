@@ -15,7 +15,7 @@ HALF_PEAK = 14  # what is split into float16 is first scaled to less than 2 to t
 
 
 def count(dtype: Any) -> int:
-    return 1 if dtype == jnp.bfloat16 else 3
+    return 1 if jnp.dtype(dtype) == jnp.bfloat16 else 3
 
 
 def split(x: Float[Array, "..."]) -> list[Array]:

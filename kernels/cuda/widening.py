@@ -7,14 +7,18 @@ loses of its smallest values is less than 2^-38 of its largest.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, UInt8
 
 from kimi_k3.kernels.cuda import terms
-from kimi_k3.kernels.formats import MXFP4, Int8, Matrix, dequantize, in_arrays, unscaled
+from kimi_k3.kernels.cuda.tiles import Schedule, Span, launch, read, side, write
+from kimi_k3.kernels.formats import GROUP, MXFP4, Int8, Matrix, e2m1, in_arrays, times_e8m0, unscaled
 from kimi_k3.kernels.quantize import NAN_SCALE
 
 MOST_EXPONENT = 120  # of a row's scale, which must have an inverse
+DECODED_ROWS, DECODED_BYTES = 8, 256  # of each matrix, that one program decodes
 
 
 class Widened(NamedTuple):
@@ -38,27 +42,51 @@ class Paired(NamedTuple):
 def widen(matrix: Matrix, dtype: Any) -> Widened:
     """For rows of that type."""
     matrix = in_arrays(matrix)
+    if isinstance(matrix, MXFP4):
+        return widen_mxfp4([matrix], dtype)
     weights, scales = unscaled(matrix)
     if dtype == jnp.bfloat16:
         return Widened([weights.astype(jnp.bfloat16)], scales if isinstance(matrix, Int8) else None)
     parts: Any = matrix
     if isinstance(matrix, Int8) and parts.codes.dtype == jnp.int8:
         return Widened([parts.codes.astype(jnp.float16)], scales)
-    if isinstance(matrix, MXFP4):
-        return _fitted_mxfp4(matrix)
     power = terms.fitting_power(jnp.abs(weights).max(axis=1).astype(jnp.float32), MOST_EXPONENT)
     fitted = weights.astype(jnp.float32) * terms.two_to(power)[:, None]
     halves = terms.split_halves(fitted) if weights.dtype == jnp.float32 else [fitted.astype(jnp.float16)]
     return Widened(halves, scales * terms.two_to(-power))
 
 
-def _fitted_mxfp4(matrix: Any) -> Widened:
-    """Its own scales are shifted, so the weights are decoded only once. The largest code, 6, is under 2^3."""
-    exponents = matrix.scales.astype(jnp.int32)
-    power = jnp.clip(terms.HALF_PEAK - 3 - (exponents.max(axis=1) - 127), -MOST_EXPONENT, MOST_EXPONENT)
+def widen_mxfp4(matrices: list[Any], dtype: Any) -> Widened:
+    """End to end. For float16 their own scales are shifted, so the weights are decoded only once."""
+    codes = [matrix.codes for matrix in matrices]
+    exponents = jnp.concatenate([matrix.scales for matrix in matrices])
+    if dtype == jnp.bfloat16:
+        return Widened([_decoded(codes, exponents, jnp.bfloat16)], None)
+    exponents = exponents.astype(jnp.int32)
+    largest = exponents.max(axis=1) - 127 + 3  # the largest code, 6, is under 2^3
+    power = jnp.clip(terms.HALF_PEAK - largest, -MOST_EXPONENT, MOST_EXPONENT)
     shifted = jnp.where(exponents == NAN_SCALE, NAN_SCALE, jnp.maximum(exponents + power[:, None], 0))
-    weights = dequantize(MXFP4(matrix.codes, shifted.astype(jnp.uint8)))
-    return Widened([weights.astype(jnp.float16)], terms.two_to(-power))
+    return Widened([_decoded(codes, shifted.astype(jnp.uint8), jnp.float16)], terms.two_to(-power))
+
+
+def _decoded(codes: list[UInt8[Array, "rows bytes"]], scales: UInt8[Array, "all groups"], dtype: Any) -> Array:
+    """XLA would first copy the codes into one array, and then write them out at two thirds of the memory's rate."""
+    count, (rows, width) = len(codes), codes[0].shape
+    size = side(width, DECODED_BYTES)
+
+    def kernel(codes: list[Any], scales: Any, result: Any) -> None:
+        part, band = pl.program_id(0), Span(pl.program_id(1), DECODED_ROWS)
+        for number, ref in enumerate(codes):
+            packed = read(ref, band, Span(part, size)).astype(jnp.int32)
+            exponents = read(scales, number, band, Span(part, 2 * size // GROUP)).astype(jnp.int32)
+            exponents = jnp.broadcast_to(exponents[..., None], (*exponents.shape, GROUP // 2)).reshape(packed.shape)
+            pairs = [times_e8m0(e2m1(nibbles), exponents).astype(dtype) for nibbles in (packed & 15, packed >> 4)]
+            values = jnp.concatenate([half[..., None] for half in pairs], axis=-1).reshape(band.size, 2 * size)
+            write(result, number, band, Span(part, 2 * size), values=values)
+
+    result = jax.ShapeDtypeStruct((count, rows, 2 * width), dtype)
+    call = launch(kernel, (pl.cdiv(width, size), pl.cdiv(rows, DECODED_ROWS)), result, Schedule(4), name="widen")
+    return call(codes, scales.reshape(count, rows, -1)).reshape(count * rows, -1)
 
 
 def pair(x: Float[Array, "rows columns"]) -> Paired:

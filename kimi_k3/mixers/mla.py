@@ -15,6 +15,7 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import Config
+from kimi_k3.fixed_shape import apart
 from kimi_k3.kernels import Kernels, Matrix, matmul, matmul_by_head, matmuls, target
 from kimi_k3.kernels.formats import dequantize
 from kimi_k3.mixers.interface import Mixer, State, States, Stored, Workspace
@@ -226,7 +227,8 @@ def attend_latents(
                 is_its = jnp.arange(segments.rows)[:, None] < segments.counts[segment]
                 cache = jnp.where(is_its, jnp.roll(keys.entries[0], -keys.offsets[segment], axis=0), 0)
             positions = keys.positions[segment] + jnp.arange(len(query), dtype=jnp.int32)
-            return segment, causal_attention(query, positions, cache, latent_size)
+            # Or XLA would fuse the choice of the cache into attention, and round by the number of segments.
+            return segment, causal_attention(*apart((query, positions, cache)), latent_size)
 
         return each_segment(one, segments, jnp.arange(len(keys.positions)), query)[1]
 

@@ -57,6 +57,10 @@ class GPUSource(LayerSource):
         self._expected = None
         self._backbone.with_shared = with_shared
 
+    def begin_reverse_pass(self, last_layer: int) -> None:
+        super().begin_reverse_pass(last_layer)
+        self._expected = None
+
     def expect_experts(self, layer: int, choices: int) -> None:
         """If nearly all will be chosen, all start to cross the link while the layer attends."""
         experts = self.config.moe.experts
@@ -81,7 +85,7 @@ class GPUSource(LayerSource):
     def router_for_prefetch(self, layer: int) -> RouterWeights | None:
         """The link is idle from a layer's last expert to the next one's routes, unless the backbone is paged.
 
-        With a share for the CPU, guesses made a token slower: they take the host memory's bandwidth from the cores.
+        With a share for the CPU, guesses make a token slower, since its sum has to cross the link behind them.
         """
         is_single = self.settings.runs_ahead and self.settings.parallel.is_one_device
         is_idle = len(self._backbone.resident) == len(self.index.backbone) and not self.experts[0].stacks

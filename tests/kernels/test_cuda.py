@@ -277,3 +277,12 @@ def test_a_gpu_without_bf16_or_a_jax_without_triton_gets_plain_jax(monkeypatch, 
     assert (choose_backend("gpu").name, "`cuda` extra" in caplog.text) == ("jax", True)
     monkeypatch.setattr(target, "capability", lambda: (7, 5))
     assert (choose_backend("gpu").name, "Ampere" in caplog.text) == ("jax", True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stacked", "tile_rows"), [("bfloat16", jnp.bfloat16, 8), ("float32", jnp.float16, 2)]
+)
+def test_the_name_of_a_type_chooses_the_form_of_a_stack(dtype, stacked, tile_rows):
+    matrix = MXFP4(jnp.zeros((16, 32), jnp.uint8), jnp.zeros((16, 2), jnp.uint8), FOR_PROMPTS)
+    assert jax.eval_shape(lambda matrices: products.stack(matrices, dtype), [matrix] * 2).terms[0].dtype == stacked
+    assert products.tile_rows(FOR_DECODING, dtype) == tile_rows

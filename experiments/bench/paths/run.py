@@ -39,6 +39,7 @@ def bench_paths(
     *,
     layers: int | None = None,
     from_memory: bool = False,
+    is_slice: bool = False,
     sizes: str | None = None,
     repeats: int | None = None,
     profile: bool = False,
@@ -51,7 +52,7 @@ def bench_paths(
     """`on_path` gets each path's figures as soon as they are known. `machine` has the other options of `load`."""
     if repeats is not None and repeats < 0:
         raise K3Error(f"repeats must be 0 or more, not {repeats}.")
-    chosen = choose_model(model, layers, from_memory)
+    chosen = choose_model(model, layers, from_memory, is_slice)
     settings = make_settings(**machine)
     sizes = sizes or ("full" if settings.gpu else "small")
     wanted = choose_paths(all_paths(SIZES[sizes], chosen.config, backbone, serve), patterns)

@@ -39,12 +39,18 @@ class ChosenModel:
     checkpoint: Checkpoint | None = None  # None for synthetic weights
 
 
-def choose_model(model: ModelName | None, layers: int | None, from_memory: bool) -> ChosenModel:
+def choose_model(model: ModelName | None, layers: int | None, from_memory: bool, is_slice: bool) -> ChosenModel:
     if model is not None:
-        if from_memory or layers is not None:
-            raise K3Error("With --paths, --from_memory and --layers choose a synthetic model. Leave out --model.")
+        if from_memory or is_slice or layers is not None:
+            raise K3Error(
+                "With --paths, --from_memory, --layers and --slice are of a synthetic model. Leave out --model."
+            )
         checkpoint = open_checkpoint(model)
         return ChosenModel(str(model), checkpoint.config, "preloaded", checkpoint)
+    if is_slice and layers is not None:
+        raise K3Error("The slice has five layers. Leave out --layers or --slice.")
+    if is_slice and from_memory:
+        return ChosenModel("the synthetic slice, experts from memory", synthetic.SLICE, "from memory")
     if layers is None and not from_memory:
         return ChosenModel("the synthetic slice", synthetic.SLICE, "preloaded")
     config = synthetic.first_layers(synthetic.K3, FULL_SIZE_LAYERS if layers is None else layers)

@@ -61,6 +61,7 @@ class ExpertBatches:
             self._places |= {place: (batch, within) for within, place in enumerate(places)}
         self.any_order = all(batch.any_order for batch in self._batches)
         self.wanted = _least_recent_first(works, config.moe.experts)
+        self._missing = set(self.wanted)
 
     def put_input(self, place: int, z: Float[Array, "rows latent"]) -> None:
         batch, within = self._places[place]
@@ -68,9 +69,11 @@ class ExpertBatches:
 
     def apply(self, arrived: dict[int, Packed]) -> list[Any]:
         """Apply experts to the rows that chose them. Returns what must be ready before their buffers are reused."""
+        self._missing -= arrived.keys()
         return [batch.apply(arrived) for batch in self._batches]
 
     def sums(self) -> Iterator[Sum]:
+        assert not self._missing, "a sum without one of its experts would look like any other"
         return (batch.get_sum(within) for _, (batch, within) in sorted(self._places.items()))
 
 

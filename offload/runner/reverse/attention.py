@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
+
 from kimi_k3.attention import AttentionWeights, add_attention, after_attention, attend, before_attention
 from kimi_k3.attnres import bank_sum, starts_block
 from kimi_k3.config import Config
@@ -61,7 +63,8 @@ def pull_attention(
 def attend_to(
     config: Config, mixer: Mixer, segments: Segments, projected: Any, states: States, sites: Sites = NO_SITES
 ) -> Any:
-    """`attend`, with its inputs last."""
+    """`attend`, with its inputs last. Rows outside the segments get no gradient, whatever a kernel has left in them."""
+    projected = jax.tree.map(segments.without_padding, projected)
     return attend(config, mixer, projected, segments, states, sites=sites)
 
 

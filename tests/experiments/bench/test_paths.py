@@ -174,6 +174,12 @@ def test_a_tokens_floor_is_its_experts_at_the_slowest_rate(flags, gpu, bound, ra
     assert (token["floor"], token["floor_seconds"]) == (bound, pytest.approx(4 * EXPERT_BYTES / rate))
 
 
+def test_the_slice_with_its_experts_on_the_host():
+    with standing_in("nvidia"):
+        token = timed("token", "--slice", "--from_memory", "--sizes", "small", repeats=0)["token"]
+    assert token["moved_bytes"]["link"] == len(SLICE.moe_layers) * 4 * EXPERT_BYTES
+
+
 def test_each_function_reaches_the_model(monkeypatch):
     results = []
     logits_batch = model_calls.Model.logits_batch

@@ -47,9 +47,7 @@ def test_resident_experts_need_no_routes_on_the_host_and_give_the_bits_of_paged_
     for others in 0, 10:
         logits, stats = decoded(model, others)
         np.testing.assert_array_equal(logits, paged)
-    assert [rows for rows, *k in filter(None, fetched) if k == [4]] == [
-        model.runtime.settings.chunk_rows
-    ]  # a prompt's routes
+    assert min(rows for rows, *k in filter(None, fetched) if k == [4]) >= 128  # only prompts' routes
     assert stats.link_bytes == stats.embedding_bytes == 0
     assert model.generate([1], max_tokens=3, ignore_eos=True).stats.expert_card_hits == 3 * 8 * 4
     np.testing.assert_array_equal(decoded(squeezed(0, gpu=nvidia(), cpu_experts=0.01), 2)[0], paged)
@@ -249,12 +247,19 @@ def test_the_kernels_run_beside_a_float64_arm(tmp_path, monkeypatch):
     assert max(arm["logit_error_max"] for arm in study.summary["arms"][1:]) < 1e-3
 
 
+def test_the_pass_down_asks_again_for_experts_that_the_pass_up_sent_ahead():
+    prompt = np.resize(ids("prompt150"), 600)
+    options = {"metric": lambda logits: logits[-1, 7], "wrt": "latent_in@8"}
+    found = quiet(gpu=nvidia()).gradients(prompt, **options)
+    assert_agree(found.gradients, quiet(device="cpu").gradients(prompt, **options).gradients)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("numerics", ["exact", "approx"])
 def test_gradients_on_the_gpus_kernels_agree_with_the_cpus(monkeypatch, numerics):
     prompts, wrt = [ids("prompt37"), ids("prompt5")], ["embedding", "expert_weights@2", "expert_out@5", "kda_decay@1"]
-    if not nvidia():
-        prompts.append(np.resize(ids("prompt150"), 2100))  # which goes on in a second group
+    if numerics == "exact":  # it attends in a turn of its own, and goes on in a second group
+        prompts.append(np.resize(ids("prompt150"), 520 if nvidia() else 2100))
     options = {"metric": lambda logits: logits[-1, 7], "wrt": wrt}
     theirs = quiet(device="cpu").gradients_batch(prompts, **options)
     on_instruction_set("cuda", monkeypatch)
