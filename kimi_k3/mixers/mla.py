@@ -228,7 +228,8 @@ def attend_latents(
                 cache = jnp.where(is_its, jnp.roll(keys.entries[0], -keys.offsets[segment], axis=0), 0)
             positions = keys.positions[segment] + jnp.arange(len(query), dtype=jnp.int32)
             # Or XLA would fuse the choice of the cache into attention, and round by the number of segments.
-            return segment, causal_attention(*apart((query, positions, cache)), latent_size)
+            query, positions, cache = apart((query, positions, cache))
+            return segment, causal_attention(query, positions, cache, latent_size)
 
         return each_segment(one, segments, jnp.arange(len(keys.positions)), query)[1]
 

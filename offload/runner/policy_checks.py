@@ -98,7 +98,7 @@ def layers_of_top_k(config: Config, decoding: Staged, k: int) -> list[int]:
 
     def agree(layer: int, index: int) -> bool:
         affinity, selection = rng.random((2, 1, experts), np.float32)
-        arguments = affinity, selection, np.int32(layer), np.int32([index]), np.int32([index])
+        arguments = affinity, selection, np.int32(layer), *np.full((2, 1), index, np.int32)
         result = theirs(arguments)
         return result is not None and not differ(result, ours(arguments))
 
