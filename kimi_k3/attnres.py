@@ -78,18 +78,21 @@ def mix(
     def definition(bank: Array, banked: Array, total: Array, gain: Array, query: Array) -> Array:
         return _blend(_shares(config, bank, banked, total, gain, query), bank, total)
 
-    arguments = stream.bank, banked, stream.total, weights.norm, weights.query
-    mixed = tuned(stream.kernels.blend, definition, *arguments, eps=config.eps)
+    total = sites.apart(stream.total)  # which the site would be a second reader of
+    arguments = stream.bank, banked, total, weights.norm, weights.query
+    mixed = sites.apart(tuned(stream.kernels.blend, definition, *arguments, eps=config.eps))
     if not sites.wants(site):
         return mixed
 
+    bank, total, gain, query = sites.apart((stream.bank, total, weights.norm, weights.query))  # to share no work
+
     def shares_of(bank: Array, total: Array) -> Array:
-        return _shares(config, bank.swapaxes(0, 1), banked, total, weights.norm, weights.query).T
+        return _shares(config, bank.swapaxes(0, 1), banked, total, gain, query).T
 
     def blend(shares: Array, bank: Array, total: Array) -> Array:
         return _blend((shares * _filled(config, banked)).T, bank.swapaxes(0, 1), total)
 
-    by_token = stream.bank.swapaxes(0, 1), stream.total
+    by_token = bank.swapaxes(0, 1), total
     return sites.redone(site, mixed, sites.by_token(shares_of, *by_token), blend, *by_token)
 
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from kimi_k3.kernels import target
+from kimi_k3.kernels.fusion import apart
 
 MOST_UNROLLED = 4  # tiles on a GPU, where the host would wait for each step of a loop
 
@@ -63,11 +64,6 @@ class FixedShape:
 
 
 AS_THEY_ARE = FixedShape()
-
-
-def apart(values: Any) -> Any:
-    """On a GPU, keep XLA from fusing what made these values with what uses them."""
-    return jax.lax.optimization_barrier(values) if target.platform() == "gpu" else values
 
 
 def _joined(pieces: Array) -> Array:

@@ -1,12 +1,13 @@
 """The one driver of captures and edits: it gives a stage the hooks for its sites, and collects what they saw."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from jaxtyping import Array
 
 from kimi_k3.sites import READ_ONLY, Hooks
-from kimi_k3.stages import Stage, has_site
+from kimi_k3.stages import TRAITS, Stage, has_site
 from kimi_k3.traced import takes_lengths
 
 Require = Callable[[Array, str], None]  # is given a flag for each row, and the complaint about those that lack it
@@ -24,6 +25,8 @@ class Visit:
         self.gradients: dict[str, Array] = {}  # likewise, from stages that ran under `vjp`
 
     def touches(self, stage: Stage) -> bool:
+        if self._hooks.parts_everywhere:
+            return bool(TRAITS[stage].sites)
         return any(has_site(stage, site) for site in self._sites)
 
     def run(self, stage: Stage, program: Callable[..., Any], *arguments: Any) -> Any:
@@ -44,7 +47,7 @@ class Visit:
         checked = frozenset(site for site in hooks.checked if has_site(stage, site))
         queries = hooks.queries if READ_ONLY in capture else None
         edits = {site: functions for site, functions in hooks.edits.items() if has_site(stage, site)}
+        chosen = replace(hooks, capture=capture, edits=edits, queries=queries, checked=checked)
         if not edits:
-            return Hooks(capture, queries=queries, checked=checked, shape=hooks.shape)
-        lengths = hooks.lengths if any(map(takes_lengths, edits.values())) else None
-        return Hooks(capture, edits, hooks.at, hooks.live, queries, lengths, checked=checked, shape=hooks.shape)
+            return replace(chosen, at=None, live=None, lengths=None)
+        return chosen if any(map(takes_lengths, edits.values())) else replace(chosen, lengths=None)

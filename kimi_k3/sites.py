@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool
 
-from kimi_k3.fixed_shape import AS_THEY_ARE, FixedShape, apart
+from kimi_k3.fixed_shape import AS_THEY_ARE, FixedShape
 from kimi_k3.kernels.formats import STATIC
+from kimi_k3.kernels.fusion import apart
 from kimi_k3.ops import by_row, widen
 
 
@@ -61,6 +62,7 @@ class Hooks:
     probes: dict[str, Array] = field(default_factory=dict)  # zeros that are added, so their gradient is the site's
     checked: frozenset[str] = field(default=frozenset(), metadata=STATIC)  # sites whose values a user's policy gives
     shape: FixedShape = field(default=AS_THEY_ARE, metadata=STATIC)  # of the rows that an edit is given
+    parts_everywhere: bool = field(default=False, metadata=STATIC)  # whether sites are barriers off a GPU too
 
 
 class Seen(NamedTuple):
@@ -82,14 +84,18 @@ class Sites:
 
     def __call__(self, name: str, value: Array) -> Array:
         hooks = self.hooks
-        value = apart(value)
+        value = self.apart(value)
         if name in hooks.edits:
-            value = apart(self._edited(name, value))
+            value = self.apart(self._edited(name, value))
         if name in hooks.probes:
             value += hooks.probes[name].astype(value.dtype)
         if name in hooks.capture:
             self.seen.values[name] = _wide(value)
         return value
+
+    def apart(self, values: Any) -> Any:
+        """The barrier that a site is."""
+        return apart(values, self.hooks.parts_everywhere)
 
     def wants(self, name: str) -> bool:
         """Ask this before computing a value that a plain run has no need of."""

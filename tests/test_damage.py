@@ -119,9 +119,9 @@ def test_a_trace_that_its_owner_has_rewritten_is_not_taken_for_damaged(tmp_path)
 
 @pytest.mark.slow
 def test_an_unfinished_sweep(tmp_path, caplog, monkeypatch):
-    path, out = corpus(tmp_path, [ids("prompt5"), ids()]), tmp_path / "out"
+    path, out = corpus(tmp_path, [ids("prompt150")[:100], ids()]), tmp_path / "out"
     add_part = store.Store.add_part
-    monkeypatch.setattr(waves, "plan_one_use", with_room_for(32))
+    monkeypatch.setattr(waves, "plan_one_use", with_room_for(128))
     undrawn(monkeypatch)
 
     def use():

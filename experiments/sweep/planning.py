@@ -30,7 +30,7 @@ def plan_sweep(sweep: Sweep, pending: Pending, disk_rate: int, later: dict[str, 
         gpu_bytes = machine.gpu.budget_bytes if machine.gpu else None
         memory = {"memory_bytes": machine.budget_bytes, "device_memory_bytes": gpu_bytes}
         rows.append(memory | {"waves": cost.waves, "shared": cost.shared} | _totals(cost, disk_rate))
-        rows[-1]["seconds"] += OPENING_SECONDS * bool(cost.waves)
+        rows[-1]["seconds"] = max(rows[-1]["seconds"], cost.compute_seconds + OPENING_SECONDS * bool(cost.waves))
         for stage in stages.values():
             rows[-1] |= {key: rows[-1][key] + amount for key, amount in stage.items()}
         if cost.waves <= 1:

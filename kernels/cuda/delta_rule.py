@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from kimi_k3.kernels.cuda import terms
-from kimi_k3.kernels.cuda.tiles import Schedule, Span, count_up, divide, launch, read, side, write
+from kimi_k3.kernels.cuda.tiles import Schedule, Span, count_up, divide, launch, read, settled, side, write
 
 TOKENS = 16
 VALUES = 64  # the columns of a head's memory that one program holds
@@ -83,7 +83,7 @@ def step(
         def _() -> None:
             row = segments[segment, 0]
             asked, written, decay = (read(ref, row, head, keys)[:, None] for ref in (query, key, log_decay))
-            state = jnp.exp(decay) * read(memory, segment, head, keys, values)
+            state = settled(jnp.exp(decay) * read(memory, segment, head, keys, values))
             error = read(value, row, head, values) - jnp.sum(written * state, axis=0)
             state += written * (strength[row, head, 0] * error)
             write(new_memory, segment, head, keys, values, values=state)

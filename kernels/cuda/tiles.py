@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from kimi_k3.kernels import target
+from kimi_k3.kernels.fusion import apart
 
 TRITON = "jax.experimental.pallas.triton"  # which JAX 0.12 no longer has
 triton: Any = importlib.import_module(TRITON) if importlib.util.find_spec(TRITON) else None
@@ -46,6 +47,11 @@ def launch(
 
 def is_interpreted() -> bool:
     return target.platform() != "gpu"
+
+
+def settled(values: Array) -> Array:
+    """For a product that is added to another. Interpreted, XLA could fuse either with the sum, as the grid varies."""
+    return apart(values, everywhere=True) if is_interpreted() else values
 
 
 def is_hopper() -> bool:

@@ -204,7 +204,9 @@ def convolve(
             return jnp.where(segments.offsets[:, None] >= back, shifted, before) if back else inputs
 
         last = taps.shape[-1] - 1
-        total = sum(taps[:, 0, tap] * earlier(last - tap) for tap in range(last + 1))
+        first, *others = (taps[:, 0, tap] * earlier(last - tap) for tap in range(last + 1))
+        # Masked apart, or XLA could fuse either of two products with their sum, and choose by the array's shape.
+        total = sum(others, segments.without_padding(first))
         return segments.without_padding(jax.nn.silu(total))
 
     kernel = kernels.convolve

@@ -15,9 +15,9 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import Config
-from kimi_k3.fixed_shape import apart
 from kimi_k3.kernels import Kernels, Matrix, matmul, matmul_by_head, matmuls, target
 from kimi_k3.kernels.formats import dequantize
+from kimi_k3.kernels.fusion import apart
 from kimi_k3.mixers.interface import Mixer, State, States, Stored, Workspace
 from kimi_k3.ops import einsum, rms_norm, tuned, widen
 from kimi_k3.segments import Segments, each_segment, stacked, unstacked

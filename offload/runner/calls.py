@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -35,6 +36,7 @@ class GroupCall:
         self.live = group.live()  # as the layer begins, since another thread may drop a sequence at any time
         self.joins = group.backend.joins_stages(group.is_decoding)
         self._check = check
+        self._parts_everywhere = not group.backend.is_tuned  # since XLA then has the sums on both sides of a site
         self._edits = group.spec.edits.by_rows[group.chunk_rows].get(layer, {}) if group.spec.edits else {}
         self._captures = frozenset[str]().union(*(sites_in(capture, layer) for capture in group.captures))
         self._not_captured = not_captured
@@ -52,7 +54,7 @@ class GroupCall:
 
     def run(self, stage: Stage, *arguments: Any, members: Members | None = None) -> Any:
         """A stage takes all the group's rows. Its results may count only for some `members`."""
-        if not (self._edits or self._captures or self._has_users_policy):
+        if not (self._edits or self._captures or self._has_users_policy or self._parts_everywhere):
             return program_of(stage)(*arguments)
         return self.visit(members).run(stage, program_of(stage), *arguments)
 
@@ -88,11 +90,11 @@ class GroupCall:
             capture -= {READ_ONLY}
         checked = POLICY_SITES if self._has_users_policy else frozenset[str]()
         shape = group.shape(group.spec.edits.calls_back)
+        hooks = Hooks(capture, queries=queries, checked=checked, shape=shape, parts_everywhere=self._parts_everywhere)
         if not self._edits:
-            return Hooks(capture, queries=queries, checked=checked, shape=shape)
+            return hooks
         lengths = group.lengths if needs_lengths(group.spec.edits.given) else None
-        at, live = group.at(self.layer), group.flags_of(members)
-        return Hooks(capture, self._edits, at, live, queries, lengths, checked=checked, shape=shape)
+        return replace(hooks, edits=self._edits, at=group.at(self.layer), live=group.flags_of(members), lengths=lengths)
 
 
 def _queries(member: Member) -> Any:

@@ -63,8 +63,12 @@ class Rows:
         return math.prod(self.shape)
 
     @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.value.array.dtype
+
+    @property
     def nbytes(self) -> int:
-        return self.size * self.value.array.dtype.itemsize
+        return self.size * self.dtype.itemsize
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.value.on_host[self._index], dtype, copy=copy)

@@ -251,7 +251,7 @@ def test_generate_and_its_stats(model):
     assert stats.disk_bytes == stats.backbone_bytes + stats.expert_bytes + stats.embedding_bytes < stats.peak_rss_bytes
     assert stats.expert_bytes == stats.expert_demand_reads * EXPERT_BYTES > 0 and stats.passes == 4
     assert stats.expert_hits == stats.expert_read_ahead == stats.expert_read_ahead_wasted == 0
-    assert stats.expert_card_hits == stats.link_bytes == stats.fetched_bytes == 0
+    assert stats.expert_card_hits == stats.link_bytes == stats.link_wasted_bytes == stats.fetched_bytes == 0
     assert stats.cached_tokens == stats.draft_tokens == stats.accepted_tokens == 0
     seconds = stats.load_seconds, stats.prefill_seconds, stats.seconds_per_token
     assert all(isinstance(value, float) for value in (*seconds, stats.backbone_wait_seconds, stats.expert_wait_seconds))

@@ -34,11 +34,12 @@ def results(result):
 
 
 def only_room_for(monkeypatch, chunks):
-    """So many chunks of one arm each."""
+    """So many chunks of one arm each, however short."""
+    monkeypatch.setattr(waves.Waves, "_rows_for", lambda _, lengths: 128 * sum(-(-length // 128) for length in lengths))
     demand_of_load = waves.Waves._demand_of_load
 
     def limited(self, arms, load):
-        is_too_much = load * len(waves.with_baseline(arms)) > chunks
+        is_too_much = load * len(waves.with_baseline(arms)) > 128 * chunks
         return demand_of_load(self, arms, load) + Demand(state_bytes=is_too_much << 60)
 
     monkeypatch.setattr(waves.Waves, "_demand_of_load", limited)
