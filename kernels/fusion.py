@@ -28,4 +28,4 @@ def _through_loop(array: Array) -> Array:
     return jax.lax.while_loop(lambda array: array.ravel()[0] > jnp.inf, jnp.negative, array)
 
 
-_through_loop.defjvp(lambda primals, tangents: (_through_loop(*primals), *tangents))
+_through_loop.defjvp(lambda primals, tangents: (_through_loop(*primals), tangents[0]))
