@@ -33,6 +33,7 @@ from kimi_k3.offload.runner.spec import RunSpec
 LIBRARY_BYTES = 350_000_000  # tensorstore, pyarrow and matplotlib at work
 RESULT_BYTES = 200  # of a token, while an arm's figures are made
 SHORT_CHUNK = 32  # the tokens that share a chunk's overhead
+ROWS_FOR_A_READ = 128  # that a GPU takes as long to attend as a fast disk takes for an expert
 
 Pending = NDArray[np.bool_]  # [arms, documents]
 
@@ -208,7 +209,9 @@ class Waves:
             self._by_arms[arms] = self._demand_of_arms(with_baseline(arms))
         if (arms, load) not in self._by_load:
             rows = self.machine.devices * load
-            self._by_load[arms, load] = replace(self._by_arms[arms], rows=rows, least_rows=rows)
+            reads_early = self.machine.runs_ahead and self.machine.ranks == 1
+            early = rows * len(with_baseline(arms)) // ROWS_FOR_A_READ if reads_early else 0
+            self._by_load[arms, load] = replace(self._by_arms[arms], rows=rows, least_rows=rows, early_copies=early)
         return self._by_load[arms, load]
 
     def _demand_of_arms(self, arms: tuple[int, ...]) -> Demand:

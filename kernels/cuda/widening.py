@@ -18,7 +18,7 @@ from kimi_k3.kernels.formats import GROUP, MXFP4, Int8, Matrix, e2m1, in_arrays,
 from kimi_k3.kernels.quantize import NAN_SCALE
 
 MOST_EXPONENT = 120  # of a row's scale, which must have an inverse
-DECODED_ROWS, DECODED_BYTES = 8, 256  # of each matrix, that one program decodes
+DECODED_ROWS, DECODED_BYTES = 4, 256  # of each matrix, that one program decodes
 
 
 class Widened(NamedTuple):

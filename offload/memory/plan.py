@@ -38,7 +38,7 @@ class Needs:
     backbone_slots: int = BACKBONE_SLOTS
     least_slot_bytes: int = 0  # for the blocks that pass through on their way to a GPU
     expert_buffers: int = EXPERT_BUFFERS
-    early_copies: int = 0  # experts that could cross the link while a GPU attends
+    early_copies: int = 0  # experts that could come in while a GPU attends
     on_gpu: bool = False
     stream_bytes: int = 0  # the part of `row_bytes` that can wait in host memory
     transit_bytes: int = 0  # what the GPU then needs for streams that come and go
@@ -74,7 +74,7 @@ class Plan:
     resident: frozenset[int]
     cache_slots: int  # experts kept for each layer
     gpu: "Plan | None" = None  # with one, this is the host's part
-    early_copies: int = 0  # experts that may cross the link while the GPU attends
+    early_copies: int = 0  # experts that may come into this memory while a GPU attends
     stream_room: int | None = None  # bytes, if the streams that do not fit there wait in host memory
     embedding_bytes: int = 0  # if the whole table is kept
     stacks_experts: bool = False  # whether the GPU loads every expert at once, into a stack for each layer
@@ -144,13 +144,14 @@ def _cache_slots(needs: Needs, room: int, cache_limit_bytes: int | None) -> int:
 def plan_one_use(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None = None) -> Plan | None:
     """For passes so long that keeping weights between them would save nothing: only rows get memory.
 
-    What a GPU has left takes experts early.
+    What is left takes in experts while a GPU attends: as many as fit on it, and as many as are asked for on its host.
     """
     if budget_bytes < needs.minimum_bytes:
         return None
     plan = plan_least(needs, _most_rows(needs, budget_bytes))
-    early = (budget_bytes - plan.total_bytes) // needs.expert_bytes if needs.on_gpu and needs.moe_layers else 0
-    return replace(plan, budget_bytes=budget_bytes, early_copies=min(needs.experts, early))
+    room = (budget_bytes - plan.total_bytes) // needs.expert_bytes if needs.moe_layers else 0
+    wanted = needs.experts if needs.on_gpu else min(needs.experts, needs.early_copies)
+    return replace(plan, budget_bytes=budget_bytes, early_copies=min(wanted, room))
 
 
 def plan_least(needs: Needs, rows: int) -> Plan:

@@ -31,6 +31,7 @@ class Experts:
     def __init__(self, index: WeightIndex, reader: Reader, traffic: Traffic, bind: Bind) -> None:
         self._index, self._reader, self._traffic, self._bind = index, reader, traffic, bind
         self._slots = 0
+        self.buffers = EXPERT_BUFFERS  # for reads that are under way, have arrived, or are leased
         self._cache: dict[int, dict[int, Loaded]] = {layer: {} for layer in index.config.moe_layers}
         self._recency: list[int] = []  # what the current layer will keep
         self._left: list[int] = []  # what it has yet to take, ascending
@@ -43,9 +44,10 @@ class Experts:
     def arrange(self, plan: Plan) -> None:
         self.stop()
         self._slots = plan.cache_slots
+        self.buffers = EXPERT_BUFFERS + plan.early_copies
         for layer, cached in self._cache.items():
             self._cache[layer] = {expert: cached[expert] for expert in retain(list(cached), [], self._slots)}
-        del self._free[EXPERT_BUFFERS:]
+        del self._free[self.buffers :]
 
     @property
     def held_bytes(self) -> Bytes:
@@ -59,7 +61,7 @@ class Experts:
         reads = {expert: self._reader.start(block, allocate(capacity), Urgency.DEMAND) for expert, block in chosen}
         self._cache[layer] = {expert: self._await(reads[expert]) for expert in reversed(reads)} | cached
 
-    def request(self, layer: int, wanted: Sequence[int], any_order: bool) -> None:
+    def request(self, layer: int, wanted: Sequence[int], any_order: bool, urgency: Urgency = Urgency.DEMAND) -> None:
         """Start reading those of `wanted`, given from the least recent to the most, that are not cached."""
         cached, needed = self._cache[layer], set(wanted)
         self._left, self._any_order = sorted(needed), any_order
@@ -71,7 +73,7 @@ class Experts:
         missed = sorted(expert for expert in needed if expert not in cached and (layer, expert) not in self._reads)
         self._traffic.expert_hits += sum(expert in cached for expert in needed)
         self._traffic.expert_demand_reads += len(missed)
-        self._waiting = deque(((layer, expert), Urgency.DEMAND) for expert in missed)
+        self._waiting = deque(((layer, expert), urgency) for expert in missed)
         self._start_reads()
 
     def prefetch(self, layer: int, likely: Sequence[int]) -> None:
@@ -89,12 +91,14 @@ class Experts:
         loaded = self._cache[layer].get(expert)
         return loaded and loaded.weights
 
-    def take(self, layer: int, most: int | None = None) -> Iterator[dict[int, Any]]:
+    def take(self, layer: int, most: int | None = None, lag: int = 0) -> Iterator[dict[int, Any]]:
         """Lease the requested experts, all that have arrived at a time: ascending, unless any order will do.
 
-        While it `is_reading`, every computation on them must have finished before the next are asked for.
+        While it `is_reading`, every computation on them must have finished before the next are asked for. The
+        latest `lag` are excepted, until the last has been given.
         """
         cached, kept = self._cache[layer], set(self._recency)
+        leased = deque[tuple[int, Loaded | None]]()
         while self._left:
             taken, loaded = dict[int, Any](), dict[int, Loaded]()
             for expert in list(islice(self.ready(layer), most)) or self._left[:1]:
@@ -106,13 +110,21 @@ class Experts:
             self._left = [expert for expert in self._left if expert not in taken]
             cached |= {expert: own for expert, own in loaded.items() if expert in kept}
             yield taken
-            for expert, own in loaded.items():
-                del self._reads[layer, expert]
-                if expert not in kept:
+            leased.extend((expert, loaded.get(expert)) for expert in taken)
+            while len(leased) > (lag if self._left else 0):
+                expert, own = leased.popleft()
+                if own:
+                    del self._reads[layer, expert]
+                if own and expert not in kept:
                     self._free.append(own.buffer)
             self._start_reads()
         if not self._was_full:
             self._cache[layer] = {expert: cached[expert] for expert in self._recency}
+
+    @property
+    def has_more(self) -> bool:
+        """Whether `take` has yet to give some of the requested experts."""
+        return bool(self._left)
 
     @property
     def is_reading(self) -> bool:
@@ -158,9 +170,9 @@ class Experts:
         for read in [read for read in self._wasted if read.done()]:
             self._wasted.remove(read)
             self._free.append(read.buffer)
-        while self._waiting and len(self._reads) + len(self._wasted) < EXPERT_BUFFERS:
+        while self._waiting and len(self._reads) + len(self._wasted) < self.buffers:
             key, urgency = self._waiting.popleft()
             block = self._index.expert(*key)
-            if urgency == Urgency.DEMAND or block.on_disk():  # a prefetch is not worth the network's time
+            if urgency != Urgency.PREFETCH or block.on_disk():  # a prefetch is not worth the network's time
                 buffer = self._free.pop() if self._free else allocate(self._index.expert_capacity)
                 self._reads[key] = self._reader.start(block, buffer, urgency)

@@ -13,6 +13,7 @@ from kimi_k3.offload.paging.cache import retain
 from kimi_k3.offload.paging.expert_stack import ExpertStack
 from kimi_k3.offload.paging.experts import MAX_LEASED, Experts
 from kimi_k3.offload.paging.link import Link, Staged
+from kimi_k3.offload.paging.reader import Urgency
 from kimi_k3.offload.paging.traffic import Traffic
 
 MOST_QUEUED = 32  # copies that have not finished; with more, the computation beside them is held up
@@ -25,6 +26,7 @@ class GPUExperts:
     def __init__(self, host: Experts, link: Link, traffic: Traffic, layers: Sequence[int]) -> None:
         self.host, self._link, self._traffic = host, link, traffic
         self._slots, self.most_ahead = 0, COPIES_AHEAD
+        self._lag = 0  # copies from the host's read buffers that may be under way while more experts arrive
         self._cache: dict[int, dict[int, Packed]] = {layer: {} for layer in layers}
         self.stacks: dict[int, ExpertStack] = {}  # in the place of a layer's cache
         self._guessed: dict[tuple[int, int], tuple[Packed, int]] = {}  # copied ahead of their routes, with their bytes
@@ -36,6 +38,7 @@ class GPUExperts:
         self.stop()
         self.host.arrange(plan)
         self._slots, self.most_ahead = plan.gpu.cache_slots, COPIES_AHEAD + plan.gpu.early_copies
+        self._lag = min(MOST_QUEUED, plan.early_copies // 2)
         self.stacks = self.stacks if self._slots == plan.gpu.needs.experts > 0 else {}
         for layer, cached in self._cache.items():
             self._cache[layer] = {expert: cached[expert] for expert in retain(list(cached), [], self._slots)}
@@ -81,7 +84,7 @@ class GPUExperts:
                 (layer, e): (copy, guessed[e].block.nbytes) for e, copy in zip(guessed, copies, strict=True)
             }
 
-    def request(self, layer: int, wanted: Sequence[int], any_order: bool) -> None:
+    def request(self, layer: int, wanted: Sequence[int], any_order: bool, urgency: Urgency = Urgency.DEMAND) -> None:
         cached = self._cache[layer]
         missed = [expert for expert in wanted if expert not in cached and layer not in self.stacks]
         self._recency = [] if layer in self.stacks else retain(list(cached), wanted, self._slots)
@@ -91,8 +94,8 @@ class GPUExperts:
         self._traffic.expert_card_hits += len(wanted) - len(missed)
         self._left, self._any_order, self._unsent = sorted(wanted), any_order, set(missed) - self._sent.keys()
         self._for_cpu_unread = {expert for expert in self._for_cpu if not self.host.cached(layer, expert)}
-        self.host.request(layer, list(dict.fromkeys([*self._for_cpu, *missed])), any_order)
-        self._arrivals = self.host.take(layer, most=MAX_LEASED)
+        self.host.request(layer, list(dict.fromkeys([*self._for_cpu, *missed])), any_order, urgency)
+        self._arrivals = self.host.take(layer, most=MAX_LEASED, lag=self._lag)
 
     def share(self, experts: Sequence[int], multiply: Callable[[dict[int, Staged]], None]) -> None:
         """Before `request`: have the host's tier bring these in too, and give those that it reads to `multiply`."""
@@ -103,7 +106,7 @@ class GPUExperts:
         """Copy requested experts that the host has, until so many are ahead. This waits for nothing."""
         while self._unsent and len(self._sent) < most and next(self.host.ready(layer), None) is not None:
             earlier = list(islice(reversed(self._sent.values()), MOST_QUEUED, MOST_QUEUED + 1))
-            if not all(array.is_ready() for array in jax.tree.leaves([self._leased, earlier])):
+            if not all(array.is_ready() for array in jax.tree.leaves([self._due(), earlier])):
                 return
             self._receive(layer)
 
@@ -154,14 +157,20 @@ class GPUExperts:
         self._sent: dict[int, Packed] = {}  # copied to the GPU, and not yet used
         self._unsent = set[int]()
         self._arrivals = iter(list[dict[int, Staged]]())
-        self._leased: list[Any] = []  # the copies from the buffers that the host's tier takes back at its next arrival
+        self._leased: list[Any] = []  # for each arrival, its copy if the host's tier will take its buffer back
         self._for_cpu, self._engines = list[int](), list[Callable[[dict[int, Staged]], None]]()
 
+    def _due(self) -> list[Any]:
+        """The copies whose buffers the host's tier takes back at its next arrival."""
+        return self._leased[: max(0, len(self._leased) - self._lag)] if self.host.has_more else self._leased
+
     def _receive(self, layer: int) -> bool:
-        jax.block_until_ready(self._leased)
+        due = jax.block_until_ready(self._due())
+        del self._leased[: len(due)]
         arrived = next(self._arrivals, {})
         self._send(own := {expert: staged for expert, staged in arrived.items() if expert in self._unsent})
-        self._leased = [self._sent[expert] for expert in own if not self.host.cached(layer, expert)]
+        is_lent = {expert for expert in own if not self.host.cached(layer, expert)}
+        self._leased += [self._sent[expert] if expert in is_lent else None for expert in arrived]
         if read := {expert: own for expert, own in arrived.items() if expert in self._for_cpu_unread}:
             for multiply in self._engines:
                 multiply(read)

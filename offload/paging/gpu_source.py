@@ -14,6 +14,7 @@ from kimi_k3.offload.paging.forms import LeasedBlock, Rounded
 from kimi_k3.offload.paging.gpu_backbone import GPUBackbone
 from kimi_k3.offload.paging.gpu_experts import GPUExperts
 from kimi_k3.offload.paging.link import Link, Staged
+from kimi_k3.offload.paging.reader import Urgency
 from kimi_k3.offload.paging.source import Item, LayerSource
 from kimi_k3.ops import MLPWeights
 from kimi_k3.router import RouterWeights
@@ -62,14 +63,14 @@ class GPUSource(LayerSource):
         self._expected = None
 
     def expect_experts(self, layer: int, choices: int) -> None:
-        """If nearly all will be chosen, all start to cross the link while the layer attends."""
+        """If nearly all will be chosen, all start for the GPU while the layer attends, behind the backbone's blocks."""
         experts = self.config.moe.experts
         is_single = self.settings.runs_ahead and self.settings.parallel.is_one_device
         is_wanted = layer in self.config.moe_layers and choices >= CHOICES_FOR_ALL * experts
         self._expected = None
         if is_single and is_wanted and self.settings.read_ahead and not self.index.fetch_bytes:
             self._expected = layer
-            self.experts[0].request(layer, range(experts), any_order=False)
+            self.experts[0].request(layer, range(experts), any_order=False, urgency=Urgency.EXPECTED)
 
     def between(self, work: Iterable[Item]) -> Iterator[Item]:
         for item in work:

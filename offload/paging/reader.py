@@ -24,7 +24,8 @@ PIECE_BYTES = 32 << 20  # more than an expert, and little enough that an urgent 
 class Urgency(IntEnum):
     DEMAND = 0  # an expert that the layer is waiting for
     BACKBONE = 1  # certain to be needed, and what keeps the disk busy between demands
-    PREFETCH = 2  # an expert that the next layer is likely to want
+    EXPECTED = 2  # an expert that a long pass is sure to want, once it has attended
+    PREFETCH = 3  # an expert that the next layer is likely to want
 
 
 @dataclass(eq=False)

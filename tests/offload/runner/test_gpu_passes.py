@@ -8,18 +8,19 @@ import pytest
 from decoding import ask, forced, forced_logits
 from programs import altering, names_of_programs
 from sited import assert_agree
-from studies import corpus
+from studies import corpus, undrawn
 from tiny import K3, close, expected, ids, nvidia, on_instruction_set, quiet, squeezed, standing_in
 
 from kimi_k3 import Edit, K3Error
 from kimi_k3.experiments import ablate, routing, verify
 from kimi_k3.experiments.bench.pooled import serve_from_memory
+from kimi_k3.experiments.sweep import waves
 from kimi_k3.offload.backends.cpu import WeightedSum
 from kimi_k3.offload.backends.cuda import CUDABackend
 from kimi_k3.offload.generation.request import Sampling
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory import fit
-from kimi_k3.offload.paging import gpu_source
+from kimi_k3.offload.paging import experts, gpu_experts, gpu_source
 from kimi_k3.offload.paging.link import Link
 from kimi_k3.offload.paging.reader import Read
 from kimi_k3.offload.runner import layer
@@ -204,6 +205,25 @@ def test_a_large_sweep_sends_its_experts_while_it_attends(tmp_path, monkeypatch)
         turns = [events[events.index(n) : len(events) - events[::-1].index(n)] for n in range(9)]
         results.append((any("copy" in turn for turn in turns), study.summary["arms"][1]["kl_mean"]))
     assert results == [(True, results[0][1]), (False, results[0][1])]
+
+
+def test_a_sweep_reads_experts_ahead_and_refills_no_buffer_under_a_copy(tmp_path, monkeypatch):
+    undrawn(monkeypatch)
+    monkeypatch.setattr(experts, "EXPERT_BUFFERS", 4)
+    for module in experts, gpu_experts:
+        monkeypatch.setattr(module, "MAX_LEASED", 2)
+    start_reads, under_way = experts.Experts._start_reads, []
+    monkeypatch.setattr(
+        experts.Experts, "_start_reads", lambda own: start_reads(own) or under_way.append(len(own._reads))
+    )
+    path, results = corpus(tmp_path, [ids("prompt150")] * 2), []
+    for rows_for_a_read in 10**9, 128:
+        monkeypatch.setattr(waves, "ROWS_FOR_A_READ", rows_for_a_read)
+        with standing_in(nvidia()):
+            study = ablate(K3, path, out=tmp_path / str(rows_for_a_read), top_k=[2], progress=False)
+        results.append((max(under_way), study.summary["arms"][1]["kl_mean"]))
+    (few, expected_kl), (many, kl) = results
+    assert few == 4 < many < 16 and kl == expected_kl
 
 
 @pytest.mark.slow
