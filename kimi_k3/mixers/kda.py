@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from kimi_k3.config import Config
 from kimi_k3.kernels import PLAIN, Kernels, Matrix, matmul, matmuls
+from kimi_k3.kernels.fusion import apart
 from kimi_k3.mixers.interface import Mixer, State, States, Workspace
 from kimi_k3.ops import einsum, rms_norm, tuned, widen
 from kimi_k3.segments import Segments, each_segment, stacked, unstacked
@@ -211,7 +212,8 @@ def convolve(
 
     kernel = kernels.convolve
     call = kernel and (lambda taps, histories, inputs, segments: kernel(taps, histories, inputs, segments.table))
-    return tuned(call, definition, taps, histories, inputs, segments)
+    convolved = tuned(call, definition, taps, histories, inputs, segments)
+    return apart(convolved, everywhere=not kernel)  # or its bits would depend on whether there are histories
 
 
 def last_inputs(

@@ -14,6 +14,8 @@ from kimi_k3 import K3Error
 from kimi_k3.compat import put_like
 from kimi_k3.offload import load
 from kimi_k3.offload.machine import devices
+from kimi_k3.offload.paging import experts, gpu_experts
+from kimi_k3.offload.paging.reader import Reader
 
 EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 ROOMY = 10**8
@@ -102,3 +104,41 @@ def test_the_quick_copy_gives_an_array_as_device_put_does():
     ours, theirs = put_like(values, jax.numpy.zeros(1)), jax.device_put(values)
     np.testing.assert_array_equal(ours, values)
     assert (ours.dtype, ours.sharding, ours.committed) == (theirs.dtype, theirs.sharding, False)
+
+
+@pytest.mark.parametrize("early", [0, 4, 10])
+def test_no_read_buffer_is_refilled_under_a_copy(monkeypatch, early):
+    """Here a copy ends only when somebody waits for it."""
+    under_way = set()
+
+    class Copy:
+        def __init__(self, staged):
+            self.address = staged.buffer.ctypes.data
+            under_way.add(self)
+
+        def is_ready(self):
+            return self not in under_way
+
+        def block_until_ready(self):
+            under_way.discard(self)
+            return self
+
+    def start(reader, block, buffer, urgency, start=Reader.start):
+        assert buffer.ctypes.data not in {copy.address for copy in under_way}
+        read = start(reader, block, buffer, urgency)
+        read.wait()
+        return read
+
+    source = quiet(gpu="nvidia").runtime.runner.weights
+    monkeypatch.setattr(Reader, "start", start)
+    monkeypatch.setattr(source.link, "send_experts", lambda staged: list(map(Copy, staged)))
+    monkeypatch.setattr(experts, "EXPERT_BUFFERS", 4)
+    for module in experts, gpu_experts:
+        monkeypatch.setattr(module, "MAX_LEASED", 2)
+    [cache], everyone = source.experts, list(range(source.config.moe.experts))
+    on_gpu = SimpleNamespace(cache_slots=0, early_copies=100, needs=SimpleNamespace(experts=len(everyone)))
+    cache.arrange(SimpleNamespace(cache_slots=0, early_copies=early, gpu=on_gpu))
+    for layer in 1, 2:
+        cache.request(layer, everyone, any_order=False)
+        cache.send_ready(layer, cache.most_ahead)
+        assert [expert for arrived in cache.take(layer) for expert in arrived] == everyone

@@ -207,7 +207,7 @@ def test_a_large_sweep_sends_its_experts_while_it_attends(tmp_path, monkeypatch)
     assert results == [(True, results[0][1]), (False, results[0][1])]
 
 
-def test_a_sweep_reads_experts_ahead_and_refills_no_buffer_under_a_copy(tmp_path, monkeypatch):
+def test_a_sweep_reads_more_experts_ahead_than_a_token_does(tmp_path, monkeypatch):
     undrawn(monkeypatch)
     monkeypatch.setattr(experts, "EXPERT_BUFFERS", 4)
     for module in experts, gpu_experts:
