@@ -30,6 +30,7 @@ class Kernels:
     differentiable_delta_rule: Kernel | None = None  # with a kernel for its gradient
     attend: Kernel | None = None  # over MLA's latents
     flash_attention: Kernel | None = None  # for a prompt, over MLA's expanded keys and values
+    unstack: Kernel | None = None  # an array's parts along its first axis
 
     def __repr__(self) -> str:
         return f"Kernels({self.name!r})"

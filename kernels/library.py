@@ -14,7 +14,8 @@ import jax
 import numpy as np
 
 PRODUCTS = ("multiply", "multiply_transposed", "multiply_by_head", "apply_experts", "simulate", "quantize")
-KERNELS = (*PRODUCTS, "rms_norm", "blend", "convolve", "delta_rule", "delta_rule_gradient", "attend", "sum_squares")
+ON_ROWS = ("rms_norm", "blend", "convolve", "delta_rule", "delta_rule_gradient", "attend", "unstack")
+KERNELS = (*PRODUCTS, *ON_ROWS, "sum_squares")
 
 
 class UnavailableError(Exception):

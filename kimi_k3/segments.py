@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Int
 
+from kimi_k3.kernels import PLAIN, Kernels
 from kimi_k3.kernels.formats import STATIC
-from kimi_k3.ops import by_row
+from kimi_k3.ops import by_row, tuned
 
 Tree = TypeVar("Tree")
 
@@ -106,6 +107,10 @@ def stacked(trees: list[Tree]) -> Tree:
     return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
 
 
-def unstacked(tree: Tree) -> list[Tree]:
+def unstacked(tree: Tree, kernels: Kernels = PLAIN) -> list[Tree]:
+    def unstack(stack: Array) -> tuple[Array, ...]:
+        """A stack of one needs no copy."""
+        return tuned(kernels.unstack if len(stack) > 1 else None, jnp.unstack, stack)
+
     arrays, structure = jax.tree.flatten(tree)
-    return [jax.tree.unflatten(structure, parts) for parts in zip(*map(jnp.unstack, arrays), strict=True)]
+    return [jax.tree.unflatten(structure, parts) for parts in zip(*map(unstack, arrays), strict=True)]

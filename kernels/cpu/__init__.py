@@ -21,4 +21,5 @@ def kernels_on(instruction_set: str) -> Kernels:
         convolve=functools.partial(rows.convolve, instruction_set),
         differentiable_delta_rule=functools.partial(rows.delta_rule, instruction_set),
         attend=functools.partial(rows.attend, instruction_set),
+        unstack=functools.partial(rows.unstack, instruction_set),
     )

@@ -95,5 +95,11 @@ def attend(
     return kernel("attend", instruction_set, floats(*query.shape[:2], value_size))(query, keys, spans)
 
 
+def unstack(instruction_set: str, stack: Array) -> tuple[Array, ...]:
+    """XLA would compile a loop for each part, which takes longer than all the rest of a batch's attention."""
+    parts = [jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype)] * len(stack)
+    return tuple(kernel("unstack", instruction_set, parts)(stack))
+
+
 def _wide(values: Array) -> Array:
     return values.astype(jnp.float32)

@@ -1,4 +1,4 @@
-// The kernels as XLA custom calls. cpu.py makes the shapes agree; what depends on the data is checked here.
+// The kernels as XLA custom calls. cpu/ makes the shapes agree; what depends on the data is checked here.
 #include <algorithm>
 #include <cstring>
 #include <new>
@@ -195,6 +195,15 @@ ffi::Error Convolve(Floats taps, Floats x, Integers table, ffi::RemainingArgs hi
   });
 }
 
+ffi::Error Unstack(ffi::AnyBuffer stack, ffi::RemainingRets parts, int64_t /*instruction_set*/) {
+  const size_t size = stack.size_bytes() / parts.size();
+  const char* first = static_cast<const char*>(stack.untyped_data());
+  for (size_t n = 0; n < parts.size(); ++n) {
+    std::memcpy((*parts.get<ffi::AnyBuffer>(n))->untyped_data(), first + n * size, size);
+  }
+  return ffi::Error::Success();
+}
+
 // The arguments of the delta rule: a memory for each segment or for none, the five terms, and the table of segments.
 class DeltaArguments {
  public:
@@ -334,6 +343,8 @@ K3_KERNEL(k3_delta_rule, DeltaRule, .RemainingArgs().RemainingRets());
 K3_KERNEL(k3_delta_rule_gradient, DeltaRuleGradient, .RemainingArgs().RemainingRets());
 
 K3_KERNEL(k3_attend, Attend, .Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Integers>().Ret<Floats>());
+
+K3_KERNEL(k3_unstack, Unstack, .Arg<ffi::AnyBuffer>().RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(k3_sum_squares, SumSquares, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
 

@@ -120,7 +120,7 @@ class KDAWeights(Mixer):
         histories = [last_inputs(values, segments, history) for values, history in zip(inputs, histories, strict=True)]
         last_rows = (segments.starts + segments.counts - 1)[:, None]
         latest = jnp.concatenate([term[last_rows] for term in terms], axis=-1)
-        small_parts = unstacked((jnp.stack(histories, axis=1), latest))
+        small_parts = unstacked((jnp.stack(histories, axis=1), latest), kernels)
         return heads, [KDAState(memory, *parts) for memory, parts in zip(memories, small_parts, strict=True)]
 
     @classmethod

@@ -148,7 +148,8 @@ class MLAWeights(Mixer):
             return values, None
         lengths = keys.positions + segments.counts
         is_full = segments.live & (lengths > states[0].capacity)[segments.owners]
-        return jnp.where(is_full[:, None], jnp.nan, values), unstacked(MLAState(keys.entries, lengths))
+        after = unstacked(MLAState(keys.entries, lengths), self.output.kernels)
+        return jnp.where(is_full[:, None], jnp.nan, values), after
 
     @classmethod
     def specs(cls, config: Config, scope: Scope) -> Self:

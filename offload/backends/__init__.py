@@ -3,7 +3,7 @@
 from absl import logging
 
 from kimi_k3.kernels import library
-from kimi_k3.offload.backends import cpu, cuda
+from kimi_k3.offload.backends import cpu
 from kimi_k3.offload.backends.plain import PLAIN_JAX
 from kimi_k3.offload.machine.backend import Backend
 
@@ -13,6 +13,8 @@ __all__ = ["PLAIN_JAX", "are_alike", "choose_backend"]
 def choose_backend(platform: str) -> Backend:
     """The fastest for a JAX platform. Warns when a device has to do without its own."""
     if platform == "gpu":
+        from kimi_k3.offload.backends import cuda  # Pallas is slow to import
+
         if problem := cuda.problem():
             logging.warning(problem)
             return PLAIN_JAX

@@ -90,8 +90,17 @@ class Block:
 
     def bind(self, buffer: Buffer, kernels: Kernels) -> Any:
         """The weights in a filled buffer. Matrices stay where they are; the small vectors are copied out."""
-        windows = self._windows(share(buffer[: self.capacity]), integers)
-        return self._weights(windows, lambda tensor: jax.device_put(self._vector(buffer, tensor)), kernels)
+        whole = share(buffer[: self.capacity])
+
+        def window(tensor: Tensor) -> Window:
+            return Window(whole, integers(self._positions[tensor]), tensor.shape, tensor.dtype)
+
+        def convert(node: Any) -> Any:
+            if isinstance(node, Matrix):
+                return replace(jax.tree.map(window, node), kernels=kernels)
+            return jax.device_put(self._view(buffer, node).astype(np.float32))
+
+        return jax.tree.map(convert, self.tree, is_leaf=lambda node: isinstance(node, Matrix))
 
     def views(self, buffer: Buffer) -> Any:
         """The tensors in a filled buffer, as NumPy's arrays. Nothing is copied."""
@@ -109,12 +118,6 @@ class Block:
         """An expert as a `Packed`, given its filled buffer on the device."""
         offsets, layout = self._packing
         return Packed(whole, integers(offsets), layout, kernels)
-
-    def outline(self, kernels: Kernels) -> Any:
-        """The shapes of what `bind` returns, which are enough to compile for."""
-        shaped = jax.ShapeDtypeStruct
-        windows = self._windows(shaped((self.capacity,), np.uint8), lambda _: shaped((), np.int32))
-        return self._weights(windows, lambda tensor: shaped(tensor.shape, np.float32), kernels)
 
     @cached_property
     def _packing(self) -> tuple[tuple[int, ...], Any]:
@@ -134,18 +137,6 @@ class Block:
 
     def _view(self, buffer: Buffer, tensor: Tensor) -> NDArray[Any]:
         return buffer[self._positions[tensor] :][: tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)
-
-    def _vector(self, buffer: Buffer, tensor: Tensor) -> NDArray[np.float32]:
-        return self._view(buffer, tensor).astype(np.float32)
-
-    def _windows(self, whole: Any, offset: Callable[[int], Any]) -> Callable[[Tensor], Any]:
-        return lambda tensor: Window(whole, offset(self._positions[tensor]), tensor.shape, tensor.dtype)
-
-    def _weights(self, stored: Callable[[Any], Any], vector: Any, kernels: Kernels) -> Any:
-        def convert(node: Any) -> Any:
-            return replace(jax.tree.map(stored, node), kernels=kernels) if isinstance(node, Matrix) else vector(node)
-
-        return jax.tree.map(convert, self.tree, is_leaf=lambda node: isinstance(node, Matrix))
 
 
 @partial(jax.jit, static_argnames="layout")

@@ -139,7 +139,7 @@ def _plan_tiers(needs: Needs, machine: Machine, spend: Spend) -> Plan | _Shortfa
     on_host = replace(
         needs,
         state_bytes=0,
-        workspace_bytes=max(needs.block_bytes) if needs.saved else 0,  # a matrix being rounded
+        workspace_bytes=max(needs.block_bytes) if needs.saved else 0,  # a matrix in a user's own format
         row_bytes=needs.row_bytes if needs.saved else needs.row_bytes // 8,  # embeddings and routes
     )
     if gpu.budget_bytes is None:

@@ -15,7 +15,7 @@ from kimi_k3.kernels import PLAIN, Window, library
 from kimi_k3.kernels.cpu import kernels_on, products
 from kimi_k3.mixers import kda, mla
 from kimi_k3.ops import MLPWeights, rms_norm
-from kimi_k3.segments import Segments
+from kimi_k3.segments import Segments, unstacked
 
 KERNELS = kernels_on(library.instruction_sets()[0])
 PACKED = np.array([[3, 2], [5, 1], [0, 0], [9, 11]], np.int32)  # segments, with padding before and between them
@@ -35,6 +35,13 @@ def test_a_norm_and_a_convolution():
     assert_agree(partial(rms_norm, eps=0.1), normal(70, 3, 1001), normal(1001))
     for histories in normal(4, 3, 700), None:
         assert_agree(kda.convolve, 30 * normal(700, 1, 4), normal(40, 700), Segments(40, PACKED), histories)
+
+
+def test_a_stack_of_states_is_taken_apart_without_a_slice_for_each():
+    stack = normal(5, 3, 7), normal(5, 9).astype(jnp.bfloat16), np.arange(5, dtype=np.int32)
+    take_apart = jax.jit(partial(unstacked, kernels=KERNELS))
+    np.testing.assert_equal(jax.device_get(take_apart(stack)), list(zip(*stack, strict=True)))
+    assert "slice" not in take_apart.lower(stack).compile().as_text().partition("ENTRY")[2]
 
 
 @pytest.mark.parametrize("layer", [0, 1, 12, 13, 93])

@@ -13,6 +13,7 @@ from kimi_k3.kernels import PLAIN, library
 from kimi_k3.moe import dense, prepare
 from kimi_k3.offload.backends.cpu import backend_on
 from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload.disk.buffers import allocate
 from kimi_k3.offload.machine.settings import CHUNK_ROWS
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.runner.compiling import program_of
@@ -26,7 +27,9 @@ CPU = backend_on(library.instruction_sets()[0])
 def outlines(backbone, kernels, rows, chunk_rows, capacity, dtype):
     """The first layers' blocks, some rows and their stream; and the arguments of `attend` for each mixer."""
     short = replace(K3, layers=4, moe_layers=(1,), moe=replace(K3.moe, experts=16))
-    blocks = [block.outline(kernels) for block in WeightIndex(short, Pool(short, backbone).source).backbone]
+    index = WeightIndex(short, Pool(short, backbone).source)
+    blocks = [block.bind(allocate(block.capacity), kernels) for block in index.backbone]
+    blocks = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), blocks)
     x = jax.ShapeDtypeStruct((rows, K3.width), dtype)
     stream, states = jax.eval_shape(lambda x: (attnres.begin(K3, x, kernels), init_state(K3, capacity, dtype)), x)
     segments = Segments(rows, jax.ShapeDtypeStruct((1, 2), jnp.int32), is_decoding=chunk_rows == 1)
