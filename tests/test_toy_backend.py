@@ -78,6 +78,7 @@ def model(monkeypatch):
         return quiet()
 
 
+@pytest.mark.slow
 def test_it_reads_prompts_and_decodes_as_the_oracle_does(model):
     result = model.logits(ids("prompt37"))
     assert result.variant.kernels == "toy"

@@ -161,6 +161,7 @@ def test_the_delta_rule_at_every_decay_and_with_nearly_parallel_keys(size):
         assert_same_product(np.asarray(ours), np.asarray(theirs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_states", [True, False])
 @pytest.mark.parametrize(
     ("kernels", "segments"),
@@ -218,7 +219,15 @@ def alone(kernels, capacity, position, tokens, form="bf16", scale=1.0, dtype=np.
     return attended(kernels, Segments(tokens), keys, position + np.arange(tokens), form, scale)
 
 
-@pytest.mark.parametrize(("form", "scale"), [("bf16", 1e-6), ("int8", 1), ("f32", 1e6), ("mxfp4", 1)])
+@pytest.mark.parametrize(
+    ("form", "scale"),
+    [
+        ("bf16", 1e-6),
+        ("int8", 1),
+        pytest.param("f32", 1e6, marks=pytest.mark.slow),
+        pytest.param("mxfp4", 1, marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize(("kernels", "tokens"), [(FOR_PROMPTS, 40), (FOR_DECODING, 1)], ids=["prompts", "decoding"])
 def test_attention_has_float32_accuracy_at_any_scale(monkeypatch, form, scale, kernels, tokens):
     monkeypatch.setattr(attention, "EXPANDED_KEYS", 128)
@@ -233,6 +242,7 @@ def test_flash_attention_gives_a_token_the_same_bits_in_any_chunk_and_cache(monk
     np.testing.assert_allclose(whole, alone(PLAIN, 640, 100, 200), atol=0.02 * abs(whole).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [128, 384])
 @pytest.mark.parametrize(("kernels", "tokens"), [(FOR_PROMPTS, 40), (FOR_DECODING, 1)], ids=["prompts", "decoding"])
 def test_a_sequence_attends_with_the_same_bits_beside_others_that_are_nan(monkeypatch, kernels, tokens, capacity):

@@ -47,6 +47,7 @@ def test_sites_are_what_their_names_say(run):
     np.testing.assert_array_equal(routing.ids, at["expert_ids"])
 
 
+@pytest.mark.slow
 def test_ready_edits(run):
     before, direction = np.asarray(run.captured["attn_out@1"]), np.linspace(-1, 2, 56)
     other = np.arange(37 * 56, dtype=np.float32).reshape(37, 56) / 999

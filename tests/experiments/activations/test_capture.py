@@ -39,6 +39,7 @@ def test_the_command_states_its_size_and_reads_no_layer_too_many(tmp_path, monke
     assert json.loads(run.out)["disk_bytes"] < 0.5 * json.loads(whole.out)["disk_bytes"]
 
 
+@pytest.mark.slow
 def test_a_run_that_failed_resumes_in_other_waves_to_the_same_bytes(tmp_path, monkeypatch):
     edit, norms = Edit.zero("attn_out@1"), Capture("mla_pattern@3", reduce=lambda value, at: value.max(axis=2))
     options = {"sites": ["embedding", "mlp_out@4", norms], "edits": edit, "progress": False}

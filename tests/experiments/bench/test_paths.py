@@ -196,6 +196,7 @@ def test_each_function_reaches_the_model(monkeypatch):
     assert [value.shape for value in reduced.captured.values()] == [(3,)] * SLICE.layers
 
 
+@pytest.mark.slow
 def test_the_server_gives_every_client_its_tokens_and_then_stops_listening(monkeypatch):
     listeners = []
     create = socket.create_server
@@ -206,6 +207,7 @@ def test_the_server_gives_every_client_its_tokens_and_then_stops_listening(monke
     assert [listener.fileno() for listener in listeners] == [-1, -1]
 
 
+@pytest.mark.slow
 def test_a_study_runs_on_the_pool_beside_an_int8_model_with_its_plan_and_its_waves():
     paths = timed("token,ablate")
     ablate, sweep = paths["ablate"], paths["sweep"]

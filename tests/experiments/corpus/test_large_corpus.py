@@ -18,6 +18,7 @@ def nano():
     return open_checkpoint("k3-nano")
 
 
+@pytest.mark.slow
 def test_a_text_is_read_a_slice_at_a_time_and_has_the_ids_of_the_whole(tmp_path, nano):
     (path := tmp_path / "book.txt").write_bytes((LINE * 25_000 + "x" * 30_000).encode("utf-8-sig"))
     ids = np.concatenate([document.ids for document in read_corpus(path, nano, 512, None)])

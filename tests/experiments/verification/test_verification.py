@@ -39,6 +39,7 @@ def test_every_arm(tmp_path):
         assert positions(fewer, name) == positions(result, name)
 
 
+@pytest.mark.slow
 def test_the_decoding_arm_has_the_bits_of_generation(tmp_path):
     """The engine is given the first token as if it had generated it, and is made to generate the others."""
     model, text = quiet(kernels="jax"), ids()[:12]

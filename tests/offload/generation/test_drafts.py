@@ -47,6 +47,7 @@ def test_every_width_and_place_of_rejection_gives_the_same_bits(monkeypatch, wid
     assert stats.passes == 1 + -(-(LENGTH - 1) // (right + 1)) == LENGTH - stats.accepted_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "right"), [(5, 5), (8, 0), (8, 6), (16, 9), (16, 15), (16, 16)])
 def test_wide_drafts(monkeypatch, widest, width, right):
     truth = answered(quiet(), ids("prompt5"), 21)

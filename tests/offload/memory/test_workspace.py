@@ -58,6 +58,7 @@ def stage_bytes(backbone, kernels, rows, chunk_rows, dtype=jnp.float32):
     yield temporary(prepare, blocks[3], x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, CHUNK_ROWS])
 def test_the_workspace_covers_plain_jax(rows):
     assert max(stage_bytes("original", PLAIN, rows, rows)) < footprint.workspace_bytes(K3, rows)

@@ -163,6 +163,7 @@ def with_room_for_streams(monkeypatch, count):
     return left
 
 
+@pytest.mark.slow
 def test_a_long_prompt_is_read_in_one_pass_with_its_streams_in_host_memory(monkeypatch):
     tokens = np.resize(ids("prompt150"), 150)
     prompts = [np.roll(tokens, n) for n in range(28)]
@@ -244,6 +245,7 @@ def test_stages_in_one_call_have_the_bits_of_separate_ones(monkeypatch, numerics
         np.testing.assert_array_equal(logits, separate)
 
 
+@pytest.mark.slow
 def test_the_cpus_share_is_applied_in_a_sweep_of_any_size(tmp_path, monkeypatch):
     start, started = WeightedSum.start, set()
     monkeypatch.setattr(gpu_source, "CHOICES_FOR_ALL", 1)
@@ -267,6 +269,7 @@ def test_the_kernels_run_beside_a_float64_arm(tmp_path, monkeypatch):
     assert max(arm["logit_error_max"] for arm in study.summary["arms"][1:]) < 1e-3
 
 
+@pytest.mark.slow
 def test_the_pass_down_asks_again_for_experts_that_the_pass_up_sent_ahead():
     prompt = np.resize(ids("prompt150"), 600)
     options = {"metric": lambda logits: logits[-1, 7], "wrt": "latent_in@8"}

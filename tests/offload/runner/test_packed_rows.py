@@ -78,6 +78,7 @@ def test_any_place_on_each_back_end(monkeypatch, kernels, folder, numerics):
     assert_any_place_keeps_the_bits(model, functions(model.config), NEIGHBOURS[: 1 if is_interpreted else None])
 
 
+@pytest.mark.slow
 def test_plain_jax_decodes_in_full_stacks_as_on_a_gpu(monkeypatch):
     unstacked = quiet(kernels="jax").generate(PROMPT, max_tokens=3, ignore_eos=True, capture="final")
     monkeypatch.setattr("kimi_k3.offload.backends.plain.stacks_tokens", lambda: True)

@@ -82,6 +82,7 @@ def test_mistakes(edit, message):
         quiet().logits(ids(), edits=edit())
 
 
+@pytest.mark.slow
 def test_a_cached_or_saved_prefix_serves_only_prompts_that_end_where_it_did(tmp_path):
     long = ids("prompt150")
     model = quiet(edits=steer(-1))

@@ -69,6 +69,7 @@ def test_the_programs_of_old_functions_do_not_pile_up(kind, monkeypatch):
     assert max(counts) <= counts[0] + 8
 
 
+@pytest.mark.slow
 def test_a_metric_of_many_operations_drops_nothing_and_follows_its_arrays(monkeypatch):
     drops, model, weights = [], quiet(), np.ones(3, np.float32)
     monkeypatch.setattr(programs, "_compiled", set())

@@ -17,8 +17,11 @@ LONG = np.resize(ids("prompt150"), 2 * CHUNK_ROWS + 1)
 STEPS = [7, 100, 31, 7]
 variants = pytest.mark.parametrize(
     "variant",
-    [{"kernels": "auto"}, {"kernels": "jax"}, {"numerics": "approx", "backbone": "int8"}],
-    ids=["tuned", "jax", "approx-int8"],
+    [
+        pytest.param({"kernels": "auto"}, id="tuned"),
+        pytest.param({"kernels": "jax"}, id="jax", marks=pytest.mark.slow),
+        pytest.param({"numerics": "approx", "backbone": "int8"}, id="approx-int8", marks=pytest.mark.slow),
+    ],
 )
 
 

@@ -52,6 +52,7 @@ def test_two_policies_with_one_program_are_one_spec():
     assert (first.top_k, model.runtime.variant(first).as_released) == (4, False)
 
 
+@pytest.mark.slow
 def test_forward_reads_its_policy_on_each_call():
     (config, weights), policy, counts = load_weights(K3), keeping(settings := {}), []
     for count in (2, 4):
