@@ -287,7 +287,12 @@ def test_bench_of_paths():
     timed = run("bench --model tiny --paths prompt.tiny --sizes small --repeats 1 --profile")
     assert (timed["paths"].keys(), timed["sizes"]) == ({"token", "prompt.tiny"}, "small")
     assert timed["paths"]["token"]["repeats"] == 1 and "host" in timed["paths"]["token"]["profile"]
-    for flags in ("--paths none --sizes full", "--drafts --layers 2", "--write_slice tiny"):
+    for flags in (
+        "--paths none --sizes full",
+        "--paths token --slice --layers 2",
+        "--drafts --layers 2",
+        "--write_slice tiny",
+    ):
         assert refused(f"bench {flags}"), flags
 
 
