@@ -1,5 +1,6 @@
 """The scores of lm-evaluation-harness's tasks under many arms, from one sweep."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
@@ -64,7 +65,9 @@ def score_tasks(
         "limit": limit,
     }
     seeds = {} if seed is None else dict.fromkeys(SEEDS, seed)
-    evaluation = Evaluation(tasks, str(user_path(include_path)) if include_path else None, options | seeds)
+    task_folder = str(user_path(include_path)) if include_path else None
+    # Listing the harness's tasks takes seconds, so bad arms and options are refused first.
+    evaluation = functools.cache(lambda: Evaluation(tasks, task_folder, options | seeds))
     digest = hashlib.sha256(json.dumps(tasks, default=lambda value: getattr(value, "__name__", "")).encode())
     settings = {"tasks": digest.hexdigest(), "seed": seed, **options}
 
@@ -73,7 +76,7 @@ def score_tasks(
         study.store.require_same(settings, only_these=True)
         rehearsal = Rehearsal(model, max_length=begun_under, progress=False, **machine)
         with rehearsal.model:
-            evaluation.run(rehearsal)
+            evaluation().run(rehearsal)
         if rehearsal.cuts.cut_requests:
             raise K3Error(
                 f"{study.store.out} holds a study of prompts that were cut. {rehearsal.cuts} "
@@ -90,7 +93,7 @@ def score_tasks(
             rows = []
             for place in study.order:
                 harness.serve(study, place)
-                scored = evaluation.run(harness)
+                scored = evaluation().run(harness)
                 figures[stored[place].name] = scored.figures
                 rows += [{"arm": stored[place].name, **row} for row in scored.documents]
             documents = pa.Table.from_pylist(rows, DOCUMENTS)
