@@ -25,6 +25,7 @@ from kimi_k3.offload.machine.hardware import describe, hardware
 
 Shown = tuple[Any, dict[str, Any]]  # a benchmark's result for --json, and its rows for the terminal
 
+TOKENS = 4  # to decode, and in the prompt
 MODES = ("sweep", "together", "context", "gradients", "matmul", "passes", "all", "paths", "drafts", "write_slice")
 
 
@@ -32,8 +33,8 @@ def add_commands(commands: Any) -> None:
     parser = add_command(commands, "bench", bench)
     flag(parser, "model", "a real checkpoint (default: a synthetic K3 of full size, on 12 GB of disk)")
     flag(parser, "layers", "only the first N layers, for a quick run", type=int, metavar="N")
-    flag(parser, "tokens", "decoding steps to time", type=int, default=4, metavar="N")
-    flag(parser, "prompt_tokens", "the prompt's length", type=int, default=4, metavar="N")
+    flag(parser, "tokens", "decoding steps to time", type=int, default=TOKENS, metavar="N")
+    flag(parser, "prompt_tokens", "the prompt's length", type=int, default=TOKENS, metavar="N")
     flag(parser, "from_memory", "serve the synthetic experts from host memory, not the disk", action="store_true")
     flag(parser, "sweep", "time a sweep over N documents of --prompt_tokens, not decoding", type=int, metavar="N")
     flag(parser, "together", "compare N requests at once, and a draft of N, with one", type=int, metavar="N")
@@ -81,6 +82,9 @@ def _require_one_benchmark(args: Namespace) -> None:
     for name in bench_paths.OPTIONS:
         if _is_given(args, name) and args.paths is None:
             raise K3Error(f"--{name} belongs to --paths. Give that too.")
+    for name in ("tokens", "prompt_tokens"):
+        if args.paths is not None and getattr(args, name) != TOKENS:
+            raise K3Error(f"With --paths, --sizes sets the amount of work. Leave out --{name}.")
     for name in ("model", "layers", "from_memory"):
         if _is_given(args, name) and given in (["drafts"], ["write_slice"]):
             raise K3Error(f"--{given[0]} has a model of its own. Leave out --{name}.")

@@ -15,8 +15,19 @@ from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.machine.hardware import describe
 
 OPTIONS = ("slice", "sizes", "repeats", "profile")
-HEADINGS = ("Path", "First, s", "Median, s", "Over plain", "Plain call", "Over floor", "Floor", "Plan, s", "Work")
-FIGURE_COLUMNS = (1, 2, 3, 5, 7)
+HEADINGS = (
+    "Path",
+    "First, s",
+    "Median, s",
+    "Over plain",
+    "Plain call",
+    "Its time, s",
+    "Over floor",
+    "Floor",
+    "Plan, s",
+    "Work",
+)
+FIGURE_COLUMNS = (1, 2, 3, 5, 6, 8)
 LEAST_SHARE = 0.005  # of a profile, for a program to be shown
 
 
@@ -98,6 +109,7 @@ def _cells(path: PathTime) -> tuple[str, ...]:
         _figure(path.seconds),
         _figure(path.over_plain),
         path.plain or "",
+        _figure(path.plain_seconds),
         _figure(path.over_floor),
         path.floor or "",
         _figure(path.planned_seconds),

@@ -164,11 +164,14 @@ def require_reach(edits: Sequence[Edit], lengths: Sequence[Lengths]) -> None:
 
 
 def require_whole_values(edits: Sequence[Edit], lengths: Sequence[Lengths]) -> None:
-    """Refuse values without `positions` whose rows are those of none of these sequences."""
+    """Refuse values without `positions` that are for none of these sequences, or for only the start of a prompt."""
+    longest = max(lengths).prompt
     for edit in _ready(edits):
-        if edit.placement is None and edit.rows is not None and not any(p <= edit.rows <= t for p, t in lengths):
+        if edit.placement is not None or edit.rows is None:
+            continue
+        if edit.rows < longest or not any(prompt <= edit.rows <= total for prompt, total in lengths):
             raise K3Error(
-                f"The values for {edit.site} have {edit.rows} rows, and the prompt has {max(lengths).prompt} tokens. "
+                f"The values for {edit.site} have {edit.rows} rows, and the prompt has {longest} tokens. "
                 "Say where they go with `positions`."
             )
 

@@ -142,10 +142,20 @@ def choose(
 
     ids, weights = by_token(ask, affinity, selection, at.tokens, at.positions)
     if "expert_weights" in sites.hooks.checked:
-        is_sound = jnp.isfinite(weights).all(axis=1) | ~jnp.isfinite(affinity).all(axis=1)
+        has_other_cause = ~jnp.isfinite(affinity).all(axis=1) | ~_are_experts(config, ids)
+        is_sound = jnp.isfinite(weights).all(axis=1) | has_other_cause
         sites.require(is_sound, "A routing policy gave a weight that is NaN or infinite.")
-    scores = Scores(affinity, selection, layer, at.tokens, at.positions)
-    return Routing(sites("expert_ids", ids), sites("expert_weights", weights), scores)
+    ids, weights = sites("expert_ids", ids), sites("expert_weights", weights)
+    if sites.distrusts("expert_ids"):
+        is_sound = _are_experts(config, ids)
+        sites.require(is_sound, f"A routing policy or an edit chose an expert outside 0 to {config.moe.experts - 1}.")
+        weights = jnp.where(is_sound[:, None], weights, jnp.nan)  # under a user's `jit`, nothing can be refused
+    return Routing(ids, weights, Scores(affinity, selection, layer, at.tokens, at.positions))
+
+
+def _are_experts(config: Config, ids: Int[Array, "tokens k"]) -> Bool[Array, "tokens"]:
+    wide = jnp.asarray(ids, jnp.int32)
+    return ((wide >= 0) & (wide < config.moe.experts)).all(axis=1)
 
 
 def _keep_best_groups(config: Config, selection: Float[Array, "tokens experts"]) -> Float[Array, "tokens experts"]:

@@ -15,7 +15,7 @@ from kimi_k3.config import Config
 from kimi_k3.edits import Edits, listed, needs_lengths, require_clear_rows, trace_edits
 from kimi_k3.errors import K3Error
 from kimi_k3.hooks import Visit
-from kimi_k3.router import Policy, Scores
+from kimi_k3.router import Policy, Scores, TopK
 from kimi_k3.sites import READ_ONLY, At, Hooks, Lengths
 from kimi_k3.stages import TRAITS, Stage, traceable
 from kimi_k3.symbolic.layers import at_of
@@ -46,11 +46,13 @@ class Visits:
             require_clear_rows(given, [Lengths(count, count)])
         asked = [rows for wanted, rows in self._wanted if wanted.site == READ_ONLY]
         self._queries: Any = np.unique(np.concatenate(asked)) if asked else None
+        checked = frozenset[str]() if isinstance(policy, TopK) else frozenset({"expert_ids"})
         self._visits = []
         for layer in range(config.layers):
             layer_edits = edits_by_layer.get(layer, {})
             where = at._replace(layer=layer)
-            hooks = Hooks(self._captured_in(layer), layer_edits, where, queries=self._queries, lengths=lengths)
+            capture = self._captured_in(layer)
+            hooks = Hooks(capture, layer_edits, where, queries=self._queries, lengths=lengths, checked=checked)
             self._visits.append(Visit(layer, hooks, _require))
 
     def wants(self, layer: int, site: str) -> bool:

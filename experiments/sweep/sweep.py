@@ -10,7 +10,7 @@ from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 from kimi_k3.config import Config
-from kimi_k3.edits import require_clear_rows, require_reach
+from kimi_k3.edits import require_clear_rows, require_reach, require_whole_values
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus.documents import Document
 from kimi_k3.experiments.sweep import streams
@@ -150,6 +150,7 @@ def _require_suited(config: Config, arms: list[Arm], documents: list[Document]) 
         try:
             if edits := arm.spec.edits.given:
                 require_reach(edits, lengths)
+                require_whole_values(edits, lengths)
                 require_clear_rows(edits, lengths)
             arm.spec.require_per_token(config, inputs)
         except K3Error as error:

@@ -44,7 +44,7 @@ class Quantize:
     Quantize("experts", lambda weights: np.sign(weights) * abs(weights).mean(), layers=range(10, 21), bits=1)
     """
 
-    tensors: str  # a class, as in `quantize=`
+    tensors: str  # classes, as in `quantize=`
     function: Callable[[Any], Any]
     _: KW_ONLY
     layers: Sequence[int] | None = None
@@ -103,8 +103,10 @@ def make_arm(name: str, parts: Sequence[Part], base: RunSpec, runtime: Runtime) 
         if term.key in (*WHOLE, *BY_LAYER, *routing.MASKS) and not touches(term, config):
             logging.warning("In the arm %s, %s touches no layer.", name, term.text)
     customs = [part for part in parts if isinstance(part, Quantize)]
-    roundings += [(_custom_rounding(custom, config), custom.layers is not None) for custom in customs]
-    _require_none_dropped(name, roundings, len(roundings) - len(customs))
+    of_terms = len(roundings)
+    for custom in customs:
+        roundings += [(rounding, custom.layers is not None) for rounding in _custom_roundings(custom, config)]
+    _require_none_dropped(name, roundings, of_terms)
     policies: list[Any] = [part for part in parts if callable(part)]
     if routed := [term for term in terms if term.key not in WHOLE + BY_LAYER]:
         policies.append(policy_of(routed, grammar=GRAMMAR))
@@ -205,9 +207,8 @@ def _simulated(kind: str, covers: Callable[[int], bool], name: str, config: Conf
     return Simulated(kind, frozenset(layers), name)
 
 
-def _custom_rounding(given: Quantize, config: Config) -> Simulated:
-    if given.tensors not in CLASSES:
-        raise K3Error(f"{given.tensors!r:.40} is not a class of tensors. They are {', '.join(CLASSES)}.")
+def _custom_roundings(given: Quantize, config: Config) -> list[Simulated]:
+    kinds = _classes(str(given.tensors))
     layers: Any = range(config.layers + 1) if given.layers is None else given.layers
     if not isinstance(layers, Collection) or not all(
         isinstance(layer, Integral) and int(layer) >= 0 for layer in layers
@@ -215,7 +216,7 @@ def _custom_rounding(given: Quantize, config: Config) -> Simulated:
         raise K3Error(f"A rounding's layers are a list or a range of numbers from 0, not {layers!r:.60}.")
     try:
         name = simulated.register(given.function, given.bits, fingerprint(given.function))
-        is_sliced = given.tensors == "head" and config.vocabulary > HEAD_ROWS
+        is_sliced = "head" in kinds and config.vocabulary > HEAD_ROWS
         is_sound = not is_sliced or simulated.rounds_slices_alike(given.function)
     except Exception as error:
         raise K3Error(f"A rounding function takes a NumPy matrix, and returns its shape. {in_brief(error)}.") from error
@@ -224,7 +225,7 @@ def _custom_rounding(given: Quantize, config: Config) -> Simulated:
             f"The head is read in slices of {HEAD_ROWS:,} rows, and this rounding gives a slice other values than it "
             "gives the whole. Scale by rows or by blocks, or give the function the whole head's scale as a number."
         )
-    rounding = _simulated(given.tensors, lambda layer: layer in layers, name, config)
-    if not rounding.layers:
+    roundings = [_simulated(kind, lambda layer: layer in layers, name, config) for kind in dict.fromkeys(kinds)]
+    if not any(rounding.layers for rounding in roundings):
         logging.warning("The rounding of %s touches no layer.", given.tensors)
-    return rounding
+    return roundings

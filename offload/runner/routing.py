@@ -69,11 +69,9 @@ def choose(
     by_token = partial(chooser.shape.map, live=is_live)
     routing = router.choose(config, chooser.policy, bias, logits, chooser.at or At(0, None, None), by_token, sites)
     sites("router_selection", routing.scores.selection)
-    ids, last = routing.ids.astype(jnp.int32), config.moe.experts - 1
+    ids = routing.ids.astype(jnp.int32)
     if sites.distrusts("expert_ids"):
-        complaint = f"A routing policy or an edit chose an expert outside 0 to {last}."
-        sites.require((ids == ids.clip(0, last)).all(axis=1), complaint)
-        ids = ids.clip(0, last)
+        ids = ids.clip(0, config.moe.experts - 1)  # the pass goes on for the other sequences
     return Choice(ids, jnp.where(is_live[:, None], routing.weights, 0), routing.scores.affinity)
 
 

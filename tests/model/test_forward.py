@@ -117,6 +117,24 @@ def test_under_jit_a_wrong_id_gives_no_plausible_result():
     assert np.isnan(rows).all(axis=1).tolist() == [False, True, True]
 
 
+@pytest.mark.parametrize("expert", [-1, 32])
+def test_an_id_that_is_no_experts_is_refused_or_gives_nan(expert):
+    config, weights = model()
+
+    def policy(config, scores):
+        chosen, shares = TopK()(config, scores)
+        return chosen.at[:, 0].set(expert), shares
+
+    for options in {"policy": policy}, {"edits": Edit("expert_ids@3", lambda chosen, at: chosen.at[:, 0].set(expert))}:
+        with pytest.raises(K3Error, match="outside 0 to 31"):
+            forward(config, weights, ids("prompt5"), **options)
+
+    shallow = replace(weights, layers=weights.layers[:2])
+    for given, is_nan in (policy, True), (TopK(), False):
+        logits = jax.jit(functools.partial(forward, config, policy=given))(shallow, jnp.array(ids("prompt5"))).logits
+        assert (np.isnan(logits) == is_nan).all()
+
+
 def test_positions_may_be_an_array_of_jax_and_no_policy_is_the_models_own():
     def run(positions, **options):
         edit = Edit.zero("mlp_out@2", positions=positions)

@@ -121,7 +121,10 @@ def test_a_bad_arm_is_refused_before_anything_is_written(tmp_path, options, mess
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(("shift", "scale", "message"), [(99, 1, "expert outside"), (0, np.nan, "weight that is NaN")])
+@pytest.mark.parametrize(
+    ("shift", "scale", "message"),
+    [(99, 1, "expert outside"), (99, np.nan, "expert outside"), (0, np.nan, "weight that is NaN")],
+)
 def test_a_policy_that_goes_wrong_is_named_as_the_cause(tmp_path, shift, scale, message):
     def policy(config, scores):
         chosen, weights = TopK()(config, scores)

@@ -141,7 +141,13 @@ def test_rows_come_as_they_finish_the_worst_stands_first_and_a_failure_stops_not
     assert "large: FAILED. It does not fit." in done.err and "tasks: skipped" in done.err
     rows = [line.split() for line in done.out.splitlines()[-4:]]
     assert [row[0] for row in rows] == ["large", "worse", "bad", "plain"]
-    assert (rows[1][1:5], done.status) == (["9.00", "9.00", "9.00", "plain"], 1)
+    assert (rows[1][1:6], done.status) == (["9.00", "9.00", "9.00", "plain", "1.00"], 1)
+
+
+@pytest.mark.parametrize("flag", ["--tokens", "--prompt_tokens"])
+def test_a_size_that_the_paths_would_ignore_is_refused(flag):
+    done = kimi("bench", "--model", K3, "--paths", "token", flag, 9)
+    assert done.status == 2 and f"Leave out {flag}." in done.err
 
 
 def test_the_floor_counts_an_expert_once_though_two_passes_brought_it_in():

@@ -108,6 +108,14 @@ def test_rounding_functions_of_other_layers_or_classes_go_together(runtime):
     assert len(spec_of(runtime, *parts, "quantize=head:int3,quantize=head:int4").simulated) == 5
 
 
+def test_a_rounding_function_names_its_classes_as_a_term_does(runtime):
+    for classes in "kda+mla", "backbone":
+        by_term, by_function = (
+            spec_of(runtime, part) for part in (f"quantize={classes}:int3", Quantize(classes, np.sign))
+        )
+        assert [one[:2] for one in by_function.simulated] == [one[:2] for one in by_term.simulated]
+
+
 def test_roundings_that_differ_only_on_large_weights_or_in_their_bits_are_told_apart(runtime):
     def name(outlier, bits=None):
         rounding = Quantize("kda", lambda weights: np.where(abs(weights) > outlier, weights, 0), bits=bits)

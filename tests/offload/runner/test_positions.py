@@ -124,6 +124,15 @@ def test_in_a_study_the_prompt_is_the_document(tmp_path, monkeypatch):
         ablate(K3, path, out=tmp_path / "far", arms={"far": steer(37)}, progress=False)
 
 
+@pytest.mark.parametrize("rows", [1, 5, 40])
+def test_values_for_no_sequence_or_for_the_start_of_one_are_refused_in_a_batch_and_a_study(tmp_path, rows):
+    prompts, patch = [ids("prompt5"), ids()], Edit.replace(SITE, np.ones((rows, 56)))
+    with pytest.raises(K3Error, match=f"{rows} rows, and the prompt has 37"):
+        quiet().logits_batch(prompts, edits=patch)
+    with pytest.raises(K3Error, match=f"does not suit.*{rows} rows, and the prompt has 37"):
+        ablate(K3, corpus(tmp_path, prompts), out=tmp_path / "out", arms={"patch": patch}, progress=False)
+
+
 @pytest.mark.slow
 def test_in_a_task_the_prompt_is_the_context():
     runtime, tokens = quiet().runtime, ids("prompt150")[:50]
