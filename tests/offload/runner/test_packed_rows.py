@@ -30,13 +30,14 @@ def sharpened(config, scores):
 
 
 def functions(config):
+    """They are in every layer, since each other set of them would be one more program to compile."""
     edits = [
         Edit("mlp_out", mixing(config.width)),
-        Edit.project_out("attn_out@1-3", np.arange(config.width) - 7.0, positions=slice(-3, None)),
-        Edit("attn_heads@2-3", lambda value, at: value - 0.1 * value.mean(axis=1, keepdims=True)),
+        Edit.project_out("attn_out", np.arange(config.width) - 7.0, positions=slice(-3, None)),
+        Edit("attn_heads", lambda value, at: value - 0.1 * value.mean(axis=1, keepdims=True)),
     ]
     norms = Capture("block_sum", reduce=lambda value, at: jnp.linalg.norm(value, axis=-1))
-    return {"edits": edits, "policy": sharpened, "capture": ["mlp_out@2", "attn_heads@3", norms]}
+    return {"edits": edits, "policy": sharpened, "capture": ["mlp_out", "attn_heads", norms]}
 
 
 def among(lengths):
