@@ -51,8 +51,8 @@ class Visits:
         for layer in range(config.layers):
             layer_edits = edits_by_layer.get(layer, {})
             where = at._replace(layer=layer)
-            capture = self._captured_in(layer)
-            hooks = Hooks(capture, layer_edits, where, queries=self._queries, lengths=lengths, checked=checked)
+            sites = self._captured_in(layer)
+            hooks = Hooks(sites, layer_edits, where, queries=self._queries, lengths=lengths, checked=checked)
             self._visits.append(Visit(layer, hooks, _require))
 
     def wants(self, layer: int, site: str) -> bool:
