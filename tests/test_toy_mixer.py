@@ -126,6 +126,7 @@ def generated(model, prompt, count=12, **options):
     return model.generate(prompt, max_tokens=count, ignore_eos=True, **options)
 
 
+@pytest.mark.slow
 def test_it_decodes_as_forward_computes_it_and_has_its_sites(toy):
     result = generated(quiet(toy), ids("prompt5"), capture=["toy_rate", "attn_heads@3", "lens@8"])
     tokens = np.array([*ids("prompt5"), *result.token_ids[:-1]])

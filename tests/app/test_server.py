@@ -193,6 +193,7 @@ def test_one_call_whose_arguments_fit(client, name):
     assert json.loads(call.function.arguments) == {"city": "Paris"} and choice.message.reasoning_content
 
 
+@pytest.mark.slow
 def test_content_that_fits_a_schema_in_each_choice(client):
     request = REQUESTS["strict_schema"] | {"n": 2, "temperature": 0.3, "seed": 1}
     for choice in chat(client, request.pop("messages"), extra_body=request).choices:

@@ -87,6 +87,7 @@ def test_every_byte_and_scale_of_mxfp4_is_decoded():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", [FOR_PROMPTS, FOR_DECODING])
 @pytest.mark.parametrize("form", FORMATS)
 def test_each_tile_meets_its_own_matrix_of_a_stack(form, kernels):
@@ -137,7 +138,8 @@ def test_a_norm_and_attention_over_depth(layer):
     assert_same_product(np.asarray(ours), np.asarray(theirs))
 
 
-@pytest.mark.parametrize("size", [24, pytest.param(128, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [24, 128])
 def test_the_delta_rule_at_every_decay_and_with_nearly_parallel_keys(size):
     decays = np.float32([0, -1e-3, -5, -80])[:, None] * np.ones((70, 1, size), np.float32)
     mixed = np.random.default_rng(0).choice(np.float32([0, -0.01, -1, -5]), (70, 1, size))
@@ -219,21 +221,15 @@ def alone(kernels, capacity, position, tokens, form="bf16", scale=1.0, dtype=np.
     return attended(kernels, Segments(tokens), keys, position + np.arange(tokens), form, scale)
 
 
-@pytest.mark.parametrize(
-    ("form", "scale"),
-    [
-        ("bf16", 1e-6),
-        ("int8", 1),
-        pytest.param("f32", 1e6, marks=pytest.mark.slow),
-        pytest.param("mxfp4", 1, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("form", "scale"), [("bf16", 1e-6), ("int8", 1), ("f32", 1e6), ("mxfp4", 1)])
 @pytest.mark.parametrize(("kernels", "tokens"), [(FOR_PROMPTS, 40), (FOR_DECODING, 1)], ids=["prompts", "decoding"])
 def test_attention_has_float32_accuracy_at_any_scale(monkeypatch, form, scale, kernels, tokens):
     monkeypatch.setattr(attention, "EXPANDED_KEYS", 128)
     assert_same_product(*(alone(way, 384, 230, tokens, form, scale) for way in (kernels, PLAIN)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_flash_attention_gives_a_token_the_same_bits_in_any_chunk_and_cache(monkeypatch, dtype):
     monkeypatch.setattr(attention, "EXPANDED_KEYS", 256)
@@ -254,6 +250,7 @@ def test_a_sequence_attends_with_the_same_bits_beside_others_that_are_nan(monkey
     np.testing.assert_array_equal(packed[48 : 48 + tokens], alone(kernels, capacity, position, tokens))
 
 
+@pytest.mark.slow
 def test_a_whole_sequence_attends_to_its_own_rows_with_the_bits_of_a_cache():
     rows = np.full((128, 36), np.nan, np.float32)
     rows[16:86] = entries(70)
@@ -263,6 +260,7 @@ def test_a_whole_sequence_attends_to_its_own_rows_with_the_bits_of_a_cache():
     np.testing.assert_array_equal(packed[16:86], alone(FOR_PROMPTS, 512, 0, 70))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_caches", [True, False])
 def test_the_form_of_attention_that_a_gpu_differentiates(monkeypatch, has_caches):
     monkeypatch.setattr(mla, "MOST_SCORES", 1)

@@ -76,6 +76,7 @@ def test_a_library_newer_than_jaxlib_is_not_registered_and_the_fallback_is_loud(
     assert "FFI" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("rows", [1, 20])
 def test_the_product_for_tensor_cores_has_float32_accuracy(form, rows):

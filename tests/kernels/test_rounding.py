@@ -65,6 +65,7 @@ def test_a_packed_format_has_the_bytes_of_the_stored_copy(name, dtype, monkeypat
         assert_same_bits(found.codes, codes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*NAMES, "int2g32", "int3g64", "int6g32"])
 def test_the_gpus_stack_holds_the_rounded_weights_in_bf16_where_they_fit(name):
     matrix = hard_mxfp4(np.arange(10, 250))

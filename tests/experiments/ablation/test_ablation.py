@@ -218,6 +218,7 @@ def test_a_refused_policy_leaves_its_folder_free_even_inside_the_corpus(tmp_path
     assert first.summary["arms"] == again.summary["arms"]
 
 
+@pytest.mark.slow
 def test_arms_with_edits_and_a_baseline_with_a_policy(tmp_path):
     zero, path = Edit.zero("shared_out@2-3"), corpus(tmp_path, [ids()[:20]])
     arms = {"same": Edit("mlp_out@1", lambda value, at: value), "zero": zero, "both": ["k=1", zero]}

@@ -75,6 +75,7 @@ def test_the_synthetic_backbone_is_as_large_as_a_real_copy(backbone):
     assert [block.nbytes for block in made.backbone] == [block.nbytes for block in real.backbone]
 
 
+@pytest.mark.slow
 def test_experts_from_memory_make_the_link_the_floor(monkeypatch):
     monkeypatch.setattr(settings, "open_devices", lambda *_: (jax.devices()[:1], GPU(10**9, 0, Driver())))
     monkeypatch.setattr(bench.rates, "link_rate", lambda _: 1000.0)

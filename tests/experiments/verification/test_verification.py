@@ -51,6 +51,7 @@ def test_the_decoding_arm_has_the_bits_of_generation(tmp_path):
     assert errors == positions(result, "against")["logit_error"] and max(errors) > 0
 
 
+@pytest.mark.slow
 def test_int8_in_memory_has_the_bits_of_the_stored_copy_and_goes_class_by_class(tmp_path):
     quiet(backbone="int8").logits(ids()).save(tmp_path / "stored")
     result = verify(

@@ -131,6 +131,7 @@ def test_one_float32_file_with_unpacked_experts(tmp_path):
     close(quiet(single_file(tmp_path / "f32", tensors)).logits(ids()).logits, expected()["prompt37.logits"], 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone", ["original", "int8"])
 def test_packed_backbone_matrices(tmp_path, backbone):
     rng, packed, unpacked = np.random.default_rng(0), all_tensors(K3), all_tensors(K3)

@@ -123,6 +123,7 @@ def test_a_nan_stays_with_its_request(folder, caplog):
     assert later.scores == answered(quiet(), [1], 1).scores
 
 
+@pytest.mark.slow
 @numerics
 def test_a_failed_read_fails_only_the_request_that_needs_it(monkeypatch, caplog, variant):
     model, read = quiet(**variant, expert_cache=0), File.read  # or with a GPU the embedding would be resident

@@ -191,6 +191,7 @@ def test_a_sweep_that_offloads_is_one_wave_with_the_same_results(tmp_path, monke
         assert (tight.out / table.name).read_bytes() == table.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_large_sweep_sends_its_experts_while_it_attends(tmp_path, monkeypatch):
     events, send, attend = [], Link.send_experts, layer.run_attention
     # A real GPU can finish attending before the first expert has been read, and then there is none to send.

@@ -11,8 +11,9 @@ from kimi_k3.offload.generation.recorders import Recorder
 from kimi_k3.offload.runner.trace import margins
 
 OTHER_SETS = library.instruction_sets()[1:]
+QUICK = [*((name, "auto") for name in NAMES), ("k3-tiny", "jax")]
 CASES = [
-    pytest.param((name, kernels), marks=[pytest.mark.slow] * (kernels in OTHER_SETS), id=f"{name}-{kernels}")
+    pytest.param((name, kernels), marks=[pytest.mark.slow] * ((name, kernels) not in QUICK), id=f"{name}-{kernels}")
     for name in NAMES
     for kernels in ("jax", "auto", *OTHER_SETS)
 ]

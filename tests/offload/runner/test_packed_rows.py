@@ -50,7 +50,7 @@ def assert_same_results(ours, theirs):
         np.testing.assert_array_equal(ours.captured[key], values, key)
 
 
-def assert_any_place_keeps_the_bits(model, options, neighbours=NEIGHBOURS):
+def assert_any_place_keeps_the_bits(model, options, neighbours):
     sampled = {"max_tokens": 3, "ignore_eos": True, "temperature": 1.0, "top_p": 0.9, "capture": "final"} | options
     read, continued = model.logits(PROMPT, **options), model.generate(PROMPT, **sampled)
     for lengths in neighbours:
@@ -62,11 +62,6 @@ def assert_any_place_keeps_the_bits(model, options, neighbours=NEIGHBOURS):
         assert_same_results(together, continued)
     for key, values in read.captured.items():  # the one had no state, and the other had
         np.testing.assert_array_equal(continued.captured[key][: len(PROMPT)], values, key)
-
-
-def test_any_place_with_edits_a_policy_and_captures():
-    model = quiet()
-    assert_any_place_keeps_the_bits(model, functions(model.config), NEIGHBOURS[1:2])
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ def steer(positions):
     return Edit.add(SITE, VECTOR, positions=positions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("positions", "short", "long"),
     [
@@ -40,6 +41,7 @@ def test_each_prompt_of_a_batch_has_its_own_end(positions, short, long):
     assert list(map(zeroed, runs)) == [short, long]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("positions", [slice(2, None), slice(None, None, 3), slice(-4, None), slice(1, -1), [-1, 3]])
 def test_values_are_for_the_positions_or_for_the_whole_sequence(positions):
     model = quiet()

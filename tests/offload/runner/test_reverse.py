@@ -90,6 +90,7 @@ def test_prompts_share_two_passes_or_go_in_waves():
             assert_agree(other.gradients, first.gradients, 1e-5)
 
 
+@slow
 def test_each_weight_is_read_twice_and_none_below_the_lowest_site(monkeypatch):
     model = quiet(expert_cache=0)
     arrange = model.runtime.runner.arrange

@@ -96,6 +96,7 @@ def test_nor_do_they_in_decoding(options):
     np.testing.assert_array_equal(others, [plain, plain])
 
 
+@slow
 def test_positions_and_reductions():
     model, some = quiet(), [-1, 3, 130, 3]
     whole = model.logits(ids("prompt150"), capture="mlp_out@2,mla_pattern@3").captured

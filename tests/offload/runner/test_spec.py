@@ -34,6 +34,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_policy_that_reads_new_values_is_compiled_again_and_shares_no_prefix(way):
     model, policy, requests = quiet(), keeping(settings := {}), []
