@@ -14,6 +14,7 @@ from kimi_k3.kernels.fusion import apart
 
 TRITON = "jax.experimental.pallas.triton"  # which JAX 0.12 no longer has
 triton: Any = importlib.import_module(TRITON) if importlib.util.find_spec(TRITON) else None
+CAN_LAUNCH = hasattr(triton, "CompilerParams")  # which the oldest JAX lacks
 LEAST_SIDE = 16  # of a tile that the tensor cores multiply
 
 

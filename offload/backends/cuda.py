@@ -60,6 +60,6 @@ def problem() -> str | None:
     """A warning, if the current GPU cannot run these kernels."""
     if target.capability() < LEAST_CAPABILITY:
         return "Using plain JAX, since the GPU kernels need an NVIDIA GPU that multiplies bf16 (Ampere or later)."
-    if tiles.triton is None:
+    if not tiles.CAN_LAUNCH:
         return "Using plain JAX, which is many times slower. The GPU kernels need the `cuda` extra's jax."
     return None

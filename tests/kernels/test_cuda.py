@@ -281,7 +281,7 @@ def test_a_decoded_tokens_keys_are_cut_into_longer_runs_when_there_are_many(monk
 def test_a_gpu_without_bf16_or_a_jax_without_triton_gets_plain_jax(monkeypatch, caplog):
     monkeypatch.setattr(target, "capability", lambda: (8, 6))
     assert choose_backend("gpu").name == "cuda"
-    monkeypatch.setattr(tiles, "triton", None)
+    monkeypatch.setattr(tiles, "CAN_LAUNCH", False)
     assert (choose_backend("gpu").name, "`cuda` extra" in caplog.text) == ("jax", True)
     monkeypatch.setattr(target, "capability", lambda: (7, 5))
     assert (choose_backend("gpu").name, "Ampere" in caplog.text) == ("jax", True)

@@ -18,7 +18,7 @@ from kimi_k3.kernels import (
     with_kernels,
 )
 from kimi_k3.kernels.cpu import kernels_on, products
-from kimi_k3.kernels.cuda import terms
+from kimi_k3.kernels.cuda import terms, tiles
 from kimi_k3.kernels.cuda.sets import FOR_PROMPTS
 from kimi_k3.kernels.formats import dequantize
 from kimi_k3.offload.backends import choose_backend
@@ -77,6 +77,7 @@ def test_a_library_newer_than_jaxlib_is_not_registered_and_the_fallback_is_loud(
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not tiles.CAN_LAUNCH, reason="this jax cannot run the GPU's kernels")
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("rows", [1, 20])
 def test_the_product_for_tensor_cores_has_float32_accuracy(form, rows):
@@ -152,7 +153,7 @@ def test_the_gradient_is_a_transposed_product_with_float32_accuracy(form):
     matrix, rng = random_matrix(form, 301, 600), np.random.default_rng(0)
     gradient = rng.standard_normal((270, 301), np.float32) * (np.arange(270) % 50 > 0)[:, None]
     true = gradient @ np.asarray(dequantize(matrix), np.float64)
-    for kernels in (*SETS, FOR_PROMPTS):
+    for kernels in [*SETS, FOR_PROMPTS] if tiles.CAN_LAUNCH else SETS:
         own = with_kernels(matrix if kernels == FOR_PROMPTS else in_windows(matrix, offset=3), kernels)
         back = jax.jit(lambda x, own, gradient: jax.vjp(lambda x: matmul(x, own), x)[1](gradient)[0])
         assert_same_product(back(random_rows(270, matrix), own, gradient), true)
