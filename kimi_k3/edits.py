@@ -151,7 +151,14 @@ class _Ready(Edit):
 Edits = Edit | Sequence[Edit]
 
 
-def require_reach(edits: Sequence[Edit], lengths: Sequence[Lengths]) -> None:
+def require_suited(edits: Sequence[Edit], lengths: Sequence[Lengths], inherited: int = 0) -> None:
+    """Refuse an edit that does not fit these sequences. The first `inherited` may be meant for other calls."""
+    _require_reach(edits[inherited:], lengths)
+    _require_whole_values(edits[inherited:], lengths)
+    require_clear_rows(edits, lengths)
+
+
+def _require_reach(edits: Sequence[Edit], lengths: Sequence[Lengths]) -> None:
     """Refuse a ready edit that acts on none of these sequences."""
     prompt, total = max(lengths)
     for edit in _ready(edits):
@@ -163,7 +170,7 @@ def require_reach(edits: Sequence[Edit], lengths: Sequence[Lengths]) -> None:
         raise K3Error(f"The edit of {edit.site} is for {where}, and the prompt has {prompt} tokens.")
 
 
-def require_whole_values(edits: Sequence[Edit], lengths: Sequence[Lengths]) -> None:
+def _require_whole_values(edits: Sequence[Edit], lengths: Sequence[Lengths]) -> None:
     """Refuse values without `positions` that are for none of these sequences, or for only the start of a prompt."""
     longest = max(lengths).prompt
     for edit in _ready(edits):

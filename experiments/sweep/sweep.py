@@ -10,7 +10,7 @@ from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 from kimi_k3.config import Config
-from kimi_k3.edits import require_clear_rows, require_reach, require_whole_values
+from kimi_k3.edits import require_suited
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus.documents import Document
 from kimi_k3.experiments.sweep import streams
@@ -43,7 +43,7 @@ class Sweep:
     ) -> None:
         runner = runtime.runner
         self.runner, self.documents, self.arms, self.collectors = runner, documents, arms, collectors
-        _require_suited(runner.config, arms, documents)
+        _require_suited_arms(runner.config, arms, documents)
         sites = frozenset[str]().union(*(collector.sites for collector in collectors))
         self._sites = sites.union(streams.saved_sites(sites))
         self._rows, self._parallel = runner.settings.chunk_rows, runner.settings.parallel
@@ -143,15 +143,13 @@ def _lengths(document: Document) -> Lengths:
     return Lengths(len(document.ids), len(document.ids))
 
 
-def _require_suited(config: Config, arms: list[Arm], documents: list[Document]) -> None:
+def _require_suited_arms(config: Config, arms: list[Arm], documents: list[Document]) -> None:
     lengths = list(set(map(_lengths, documents)))
     inputs = Inputs([document.ids for document in documents])
     for arm in arms:
         try:
             if edits := arm.spec.edits.given:
-                require_reach(edits, lengths)
-                require_whole_values(edits, lengths)
-                require_clear_rows(edits, lengths)
+                require_suited(edits, lengths)
             arm.spec.require_per_token(config, inputs)
         except K3Error as error:
             raise K3Error(f"The arm {arm.name!r} does not suit the documents. {error}") from error

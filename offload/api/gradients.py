@@ -148,7 +148,7 @@ def differentiate(
         raise K3Error(f"{INTEGER} are integers, and have no gradient. Ask for expert_weights.")
     if any(own.capture.reduce for own in wanted):
         raise K3Error("A site in wrt may have `positions`, but no `reduce`.")
-    runtime.require_reach(spec, list(map(_lengths, prompts)))
+    runtime.require_suited(spec, list(map(_lengths, prompts)))
     spec.require_per_token(config, Inputs([prompt.ids for prompt in prompts]))
     require_per_token_gradients(config, spec.edits.given, runtime.settings.chunk_rows, spec.top_k, spec.dtype)
     values, gradients = [], []

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kimi_k3.edits import Edits, require_clear_rows, require_reach, require_whole_values
+from kimi_k3.edits import Edits, require_suited
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.identity import require_made_for
@@ -110,12 +110,8 @@ class Runtime:
         require_made_for(self.checkpoint, spec.masks)
         return spec.with_edits(self.config, edits, self.settings.chunk_rows)
 
-    def require_reach(self, spec: RunSpec, lengths: list[Lengths]) -> None:
-        """The model's edits may be meant for other calls, so only a call's own must reach a sequence."""
-        added = spec.edits.given[len(self.spec.edits.given) :]
-        require_reach(added, lengths)
-        require_whole_values(added, lengths)
-        require_clear_rows(spec.edits.given, lengths)
+    def require_suited(self, spec: RunSpec, lengths: list[Lengths]) -> None:
+        require_suited(spec.edits.given, lengths, inherited=len(self.spec.edits.given))
 
     def outlook(self) -> tuple[Plan, Plan]:
         """The plans for reading a short prompt and for continuing it."""
@@ -157,7 +153,7 @@ class Runtime:
                 raise error
 
         sequences = [Lengths(len(request.prompt.ids), request.most_positions) for request in requests]
-        self.require_reach(requests[0].spec, sequences)
+        self.require_suited(requests[0].spec, sequences)
         inputs = Inputs([request.prompt.ids for request in requests], {lengths.total for lengths in sequences})
         for spec in {id(request.spec): request.spec for request in requests}.values():
             spec.require_per_token(self.config, inputs)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from matrices import FORMATS, assert_same_product, random_matrix, random_rows
+from matrices import FORMATS, assert_same_product, needs_triton, random_matrix, random_rows
 
 from kimi_k3 import attnres
 from kimi_k3.experiments.bench.synthetic import K3
@@ -20,7 +20,7 @@ from kimi_k3.offload.backends import choose_backend
 from kimi_k3.ops import rms_norm
 from kimi_k3.segments import Segments
 
-pytest.importorskip(tiles.TRITON)
+pytestmark = needs_triton
 product = jax.jit(matmul)
 
 

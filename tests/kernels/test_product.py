@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from matrices import FORMATS, assert_same_product, in_windows, random_matrix, random_rows
+from matrices import FORMATS, assert_same_product, in_windows, needs_triton, random_matrix, random_rows
 
 from kimi_k3.kernels import (
     Dense,
@@ -77,7 +77,7 @@ def test_a_library_newer_than_jaxlib_is_not_registered_and_the_fallback_is_loud(
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not tiles.CAN_LAUNCH, reason="this jax cannot run the GPU's kernels")
+@needs_triton
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("rows", [1, 20])
 def test_the_product_for_tensor_cores_has_float32_accuracy(form, rows):

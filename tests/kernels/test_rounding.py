@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from matrices import assert_same_product, in_windows, random_matrix, random_rows
+from matrices import assert_same_product, in_windows, needs_triton, random_matrix, random_rows
 from roundings import assert_same_bits, hard_mxfp4, hard_weights, reference
 
 from kimi_k3.kernels import MXFP4, PLAIN, Dense, Int8, ieee, library, plain, with_kernels
 from kimi_k3.kernels.cpu import kernels_on
-from kimi_k3.kernels.cuda import products, rounding, terms, tiles
+from kimi_k3.kernels.cuda import products, rounding, terms
 from kimi_k3.kernels.cuda.sets import FOR_DECODING, FOR_PROMPTS
 from kimi_k3.kernels.formats import dequantize
 from kimi_k3.kernels.quantize import ROUNDINGS, quantize
@@ -86,10 +86,10 @@ def test_the_gpus_stack_does_not_hide_a_nan():
         assert np.isnan(values).ravel().tolist() == [False] * 32 + [True] * 32
 
 
+@needs_triton
 @pytest.mark.parametrize("kernels", [FOR_PROMPTS, FOR_DECODING])
 @pytest.mark.parametrize(("form", "name"), [("mxfp4", "int3g32"), ("bf16", "int3g32"), ("int8", "fp8")])
 def test_the_gpu_multiplies_a_rounded_stack_with_float32_accuracy(form, name, kernels):
-    pytest.importorskip(tiles.TRITON)
     matrices = [with_kernels(random_matrix(form, 40, 96, seed), kernels) for seed in range(2)]
     x = random_rows(products.tile_rows(kernels, np.float32), matrices[0])
     found = jax.jit(products.multiply_tiles)(x, stacked(matrices, jnp.float32, grid_named(name)), np.int32([1]))

@@ -4,10 +4,13 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+import pytest
 
 from kimi_k3.kernels import MXFP4, Dense, Int8, Window
+from kimi_k3.kernels.cuda import tiles
 
 FORMATS = ["f32", "bf16", "int8", "mxfp4"]  # numbered as in the C++
+needs_triton = pytest.mark.skipif(not tiles.CAN_LAUNCH, reason="this jax cannot run the GPU's kernels")
 
 
 def random_matrix(form, rows, columns, seed=0):

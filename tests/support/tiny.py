@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, about BF16)
 import numpy as np
 import pytest
+from matrices import needs_triton
 from safetensors.numpy import load_file, save_file
 
 from kimi_k3.kernels.cuda import tiles
@@ -99,8 +100,8 @@ def quiet(folder=K3, gpu=None, **options):
 
 
 def on_instruction_set(name, monkeypatch):
-    if name == "cuda":
-        pytest.importorskip(tiles.TRITON)
+    if name == "cuda" and not tiles.CAN_LAUNCH:
+        pytest.skip(needs_triton.kwargs["reason"])
     backend = {"cuda": cuda.CUDA, "jax": PLAIN_JAX}.get(name) or cpu.backend_on(name)
     monkeypatch.setattr(settings, "choose_backend", lambda _: backend)
 
