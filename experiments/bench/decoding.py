@@ -23,7 +23,7 @@ from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.places import ModelName
 from kimi_k3.offload.disk.files import File, home
-from kimi_k3.offload.disk.mounts import file_system
+from kimi_k3.offload.disk.mounts import is_in_memory
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request, TeacherForcing
 from kimi_k3.offload.installer.opening import open_checkpoint
@@ -202,5 +202,5 @@ def _files(index: WeightIndex) -> set[File]:
 
 
 def _warn_if_in_memory(folder: Path) -> None:
-    if file_system(folder) in ("tmpfs", "ramfs"):
+    if is_in_memory(folder):
         logging.warning("%s is a file system in memory, so this measures no disk.", folder)

@@ -63,14 +63,13 @@ def multiply_by_head(
 
 def stack(matrices: list[Matrix], dtype: Any, grid: Grid | None = None) -> Stack:
     """Along a new first axis, in the form that their kernels multiply by rows of that type; and rounded to any grid."""
-    parts = list(map(in_arrays, matrices))
     dtype = jnp.dtype(dtype)
-    is_packed = _reads_packed(parts[0].kernels)
+    is_packed = _reads_packed(matrices[0].kernels)
     whole: Any
-    if isinstance(parts[0], MXFP4) and not (grid or is_packed):
-        whole = widen_mxfp4(parts, dtype)
+    if isinstance(matrices[0], MXFP4) and not (grid or is_packed):
+        whole = widen_mxfp4(matrices, dtype)
     else:
-        whole = jax.tree.map(_end_to_end, *parts)
+        whole = jax.tree.map(_end_to_end, *map(in_arrays, matrices))
         whole = rounded(whole, grid, dtype) if grid else whole
         whole = whole if is_packed else widen(whole, dtype)
     return jax.tree.map(lambda part: part.reshape(len(matrices), -1, *part.shape[1:]), whole)

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float, Int, UInt8
 
 from kimi_k3.kernels.cuda import terms
-from kimi_k3.kernels.cuda.tiles import Schedule, Span, launch, read, side, write
-from kimi_k3.kernels.formats import GROUP, MXFP4, Int8, Matrix, e2m1, in_arrays, times_e8m0, unscaled
+from kimi_k3.kernels.cuda.tiles import Run, Schedule, Span, launch, read, side, write
+from kimi_k3.kernels.formats import GROUP, MXFP4, Int8, Matrix, Stored, Window, e2m1, in_arrays, times_e8m0, unscaled
 from kimi_k3.kernels.quantize import NAN_SCALE
 
 MOST_EXPONENT = 120  # of a row's scale, which must have an inverse
-DECODED_ROWS, DECODED_BYTES = 4, 256  # of each matrix, that one program decodes
+DECODED_BYTES = 1024  # of each matrix, that one program decodes
 
 
 class Widened(NamedTuple):
@@ -41,9 +41,9 @@ class Paired(NamedTuple):
 
 def widen(matrix: Matrix, dtype: Any) -> Widened:
     """For rows of that type."""
-    matrix = in_arrays(matrix)
     if isinstance(matrix, MXFP4):
         return widen_mxfp4([matrix], dtype)
+    matrix = in_arrays(matrix)
     weights, scales = unscaled(matrix)
     if dtype == jnp.bfloat16:
         return Widened([weights.astype(jnp.bfloat16)], scales if isinstance(matrix, Int8) else None)
@@ -59,7 +59,7 @@ def widen(matrix: Matrix, dtype: Any) -> Widened:
 def widen_mxfp4(matrices: list[Any], dtype: Any) -> Widened:
     """End to end. For float16 their own scales are shifted, so the weights are decoded only once."""
     codes = [matrix.codes for matrix in matrices]
-    exponents = jnp.concatenate([matrix.scales for matrix in matrices])
+    exponents = jnp.concatenate([in_arrays(matrix).scales for matrix in matrices])
     if dtype == jnp.bfloat16:
         return Widened([_decoded(codes, exponents, jnp.bfloat16)], None)
     exponents = exponents.astype(jnp.int32)
@@ -69,24 +69,31 @@ def widen_mxfp4(matrices: list[Any], dtype: Any) -> Widened:
     return Widened([_decoded(codes, shifted.astype(jnp.uint8), jnp.float16)], terms.two_to(-power))
 
 
-def _decoded(codes: list[UInt8[Array, "rows bytes"]], scales: UInt8[Array, "all groups"], dtype: Any) -> Array:
-    """XLA would first copy the codes into one array, and then write them out at two thirds of the memory's rate."""
+def _decoded(codes: list[Stored], scales: UInt8[Array, "all groups"], dtype: Any) -> Array:
+    """The codes are read where they lie. XLA would copy them first, and write at two thirds of the memory's rate."""
     count, (rows, width) = len(codes), codes[0].shape
-    size = side(width, DECODED_BYTES)
+    size = side(rows * width, DECODED_BYTES)
 
-    def kernel(codes: list[Any], scales: Any, result: Any) -> None:
-        part, band = pl.program_id(0), Span(pl.program_id(1), DECODED_ROWS)
-        for number, ref in enumerate(codes):
-            packed = read(ref, band, Span(part, size)).astype(jnp.int32)
-            exponents = read(scales, number, band, Span(part, 2 * size // GROUP)).astype(jnp.int32)
-            exponents = jnp.broadcast_to(exponents[..., None], (*exponents.shape, GROUP // 2)).reshape(packed.shape)
+    def kernel(windows: list[Any], scales: Any, result: Any) -> None:
+        part = pl.program_id(0)
+        for number, (buffer, offset) in enumerate(windows):
+            stop = offset[0] + rows * width if rows * width % size else None
+            packed = read(buffer, Run(offset[0] + part * size, size, stop)).astype(jnp.int32)
+            exponents = read(scales, number, Span(part, 2 * size // GROUP)).astype(jnp.int32)
+            exponents = jnp.broadcast_to(exponents[:, None], (len(exponents), GROUP // 2)).reshape(size)
             pairs = [times_e8m0(e2m1(nibbles), exponents).astype(dtype) for nibbles in (packed & 15, packed >> 4)]
-            values = jnp.concatenate([half[..., None] for half in pairs], axis=-1).reshape(band.size, 2 * size)
-            write(result, number, band, Span(part, 2 * size), values=values)
+            values = jnp.concatenate([half[:, None] for half in pairs], axis=1).reshape(2 * size)
+            write(result, number, Span(part, 2 * size), values=values)
 
-    result = jax.ShapeDtypeStruct((count, rows, 2 * width), dtype)
-    call = launch(kernel, (pl.cdiv(width, size), pl.cdiv(rows, DECODED_ROWS)), result, Schedule(4), name="widen")
-    return call(codes, scales.reshape(count, rows, -1)).reshape(count * rows, -1)
+    result = jax.ShapeDtypeStruct((count, 2 * rows * width), dtype)
+    call = launch(kernel, (pl.cdiv(rows * width, size),), result, Schedule(4), name="widen")
+    return call(list(map(_located, codes)), scales.reshape(count, -1)).reshape(count * rows, -1)
+
+
+def _located(codes: Stored) -> tuple[UInt8[Array, "bytes"], Int[Array, "1"]]:
+    if isinstance(codes, Window):
+        return codes.buffer, codes.offset.reshape(1)
+    return codes.reshape(-1), jnp.zeros(1, jnp.int32)
 
 
 def pair(x: Float[Array, "rows columns"]) -> Paired:

@@ -28,3 +28,7 @@ def file_system(path: Path) -> str:
 
 def is_local(path: Path) -> bool:
     return bool(LOCAL.fullmatch(file_system(path)))
+
+
+def is_in_memory(path: Path) -> bool:
+    return file_system(path) in ("tmpfs", "ramfs")

@@ -41,6 +41,11 @@ class Settings:
     def device(self) -> Any:
         return self.devices[0]
 
+    @property
+    def idle_cores(self) -> int:
+        """Those that have no arithmetic to do."""
+        return self.threads if self.gpu and not self.cpu_share else 0
+
     @cached_property
     def cpu(self) -> Any:
         return open_device("cpu", None)[0]

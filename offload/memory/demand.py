@@ -39,7 +39,7 @@ class Demand:
     early_copies: int = 0  # experts that could cross the link while a GPU attends
     saved: bool = False  # whether activations are saved between layers, as a sweep's are
     wants_spare_slot: bool = False  # one more buffer for reading the backbone, if it fits
-    wants_embedding: bool = False  # the whole table, if a GPU has every other weight
+    wants_embedding: bool = False  # the whole table, if a GPU's host has memory to spare
 
     def __add__(self, other: "Demand") -> "Demand":
         assert self.weights is NO_WEIGHTS or other.weights is NO_WEIGHTS, "A plan is for one model's weights."

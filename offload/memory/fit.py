@@ -85,10 +85,11 @@ def _attempt(demand: Demand, machine: Machine, spend: Spend) -> Plan | _Shortfal
         outcome = _plan_tiers(replace(needs, backbone_slots=needs.backbone_slots + 1), machine, spend)
     if not isinstance(outcome, Plan):
         outcome = _plan_tiers(needs, machine, spend)
-    if not (isinstance(outcome, Plan) and _has_room_for_stacks(outcome, demand.weights)):
+    if not (isinstance(outcome, Plan) and outcome.gpu):
         return outcome
-    plan = replace(outcome, stacks_experts=True)
-    return _with_embedding(plan, demand.weights, machine) if demand.wants_embedding else plan
+    plan = replace(outcome, stacks_experts=_has_room_for_stacks(outcome.gpu, demand.weights))
+    has_two_pools = outcome.gpu.needs.on_gpu
+    return _with_embedding(plan, demand.weights, machine) if demand.wants_embedding and has_two_pools else plan
 
 
 def _left_by_other_models(machine: Machine) -> Machine:
@@ -103,18 +104,18 @@ def _left_by_other_models(machine: Machine) -> Machine:
     return replace(machine, budget_bytes=max(0, machine.budget_bytes - taken_bytes), gpu=gpu)
 
 
-def _has_room_for_stacks(plan: Plan, weights: WeightSizes) -> bool:
+def _has_room_for_stacks(gpu: Plan, weights: WeightSizes) -> bool:
     """There must be room for a prompt too, or the experts would be dropped and loaded again for each request."""
-    gpu = plan.gpu
-    if gpu is None or weights.stacking_room_bytes is None or gpu.cache_slots < weights.experts:
+    if weights.stacking_room_bytes is None or gpu.cache_slots < weights.experts:
         return False
     at_rest_bytes = gpu.total_bytes - gpu.needs.workspace_bytes - gpu.needs.least_rows * gpu.needs.row_bytes
     return at_rest_bytes + weights.stacking_room_bytes <= gpu.budget_bytes
 
 
 def _with_embedding(plan: Plan, weights: WeightSizes, machine: Machine) -> Plan:
-    """Where a GPU has every other weight, reading a token's row from the disk would be much of its time."""
-    slots = plan.cache_slots if machine.cpu_share else 0  # only the CPU would use the host's cache
+    """If nothing else wants the memory. A GPU and its link are idle while rows are read from the disk."""
+    is_cache_unused = plan.stacks_experts and not machine.cpu_share
+    slots = 0 if is_cache_unused else plan.cache_slots
     with_table = replace(plan, cache_slots=slots, embedding_bytes=weights.embedding_bytes)
     return with_table if with_table.total_bytes <= plan.budget_bytes else plan
 

@@ -9,15 +9,18 @@ from concurrent import futures
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
+from pathlib import Path
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.blocks import Block
 from kimi_k3.offload.disk.buffers import PAGE, Buffer
-from kimi_k3.offload.disk.files import CHECKED_BYTES
+from kimi_k3.offload.disk.files import CHECKED_BYTES, File
+from kimi_k3.offload.disk.mounts import is_in_memory
 from kimi_k3.offload.paging.traffic import Traffic
 
 HUB = "hub"
 THREADS = 4  # for each drive
+MOST_COPIERS = 16  # which outrun a GPU's link
 PIECE_BYTES = 32 << 20  # more than an expert, and little enough that an urgent read soon gets its turn
 
 
@@ -74,24 +77,25 @@ class Read:
 
 
 class Reader:
-    def __init__(self, traffic: Traffic) -> None:
-        self._traffic, self._lanes = traffic, dict[str, _Lane]()
+    def __init__(self, traffic: Traffic, idle_cores: int = 0) -> None:
+        self._traffic, self._idle_cores = traffic, idle_cores
+        self._lanes: dict[str, _Lane] = {}
 
     def start(self, block: Block, buffer: Buffer, urgency: Urgency) -> Read:
         read = Read(block, buffer, self._traffic)
         for extent in block.extents:
             file, size = extent.file, extent.stop - extent.start
             if file.has(extent.start, extent.stop):
-                drive, threads, step = file.drive, THREADS, PIECE_BYTES
+                drive, step = file.drive, PIECE_BYTES
             else:
-                drive, threads, step = HUB, file.connections, CHECKED_BYTES + size  # one request
+                drive, step = HUB, CHECKED_BYTES + size  # one request
                 read.fetched_bytes += size
             # Pieces meet where checksums do, so that a file that is checked need not be read twice.
             for edge in range(extent.start - extent.start % min(step, CHECKED_BYTES), extent.stop, step):
                 start, stop = max(edge, extent.start), min(edge + step, extent.stop)
                 target = buffer[extent.position + start - start % PAGE - extent.start :]
                 work = partial(file.read, start, stop, target, read.cancelled)
-                read.pieces[self._lane(drive, threads).submit(urgency, work)] = drive, stop - start
+                read.pieces[self._lane(drive, file).submit(urgency, work)] = drive, stop - start
         return read
 
     def close(self) -> None:
@@ -99,10 +103,15 @@ class Reader:
         while self._lanes:
             self._lanes.popitem()[1].pool.shutdown()
 
-    def _lane(self, key: str, threads: int) -> "_Lane":
-        if key not in self._lanes:
-            self._lanes[key] = _Lane(threads)
-        return self._lanes[key]
+    def _lane(self, drive: str, file: File) -> "_Lane":
+        if drive not in self._lanes:
+            self._lanes[drive] = _Lane(file.connections if drive == HUB else self._threads_for(drive))
+        return self._lanes[drive]
+
+    def _threads_for(self, drive: str) -> int:
+        """From a file system in memory the cores do the copying, so more of them are faster."""
+        copiers = min(MOST_COPIERS, self._idle_cores * 3 // 4)
+        return copiers if copiers > THREADS and is_in_memory(Path(drive)) else THREADS
 
 
 class _Lane:

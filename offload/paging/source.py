@@ -49,7 +49,7 @@ class LayerSource(ABC):
         self.config = index.config
         self.settings = settings
         self.traffic = Traffic()
-        self.reader = Reader(self.traffic)
+        self.reader = Reader(self.traffic, settings.idle_cores)
         self.embedding = Embedding(index.embedding, self.traffic)
         self.preferred: Mapping[int, list[int]] = {}  # for each layer, the experts that fill free slots of its cache
         self._rounded = rounded

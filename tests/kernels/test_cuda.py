@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from matrices import FORMATS, assert_same_product, needs_triton, random_matrix, random_rows
+from matrices import FORMATS, assert_same_product, in_windows, needs_triton, random_matrix, random_rows
 
 from kimi_k3 import attnres
 from kimi_k3.experiments.bench.synthetic import K3
@@ -48,6 +48,14 @@ def test_a_prompts_row_has_the_same_bits_in_a_group_of_any_size(form, dtype):
     np.testing.assert_array_equal(product(x[200:328], matrix), whole[200:328])
     if dtype == np.float32:
         assert_same_product(whole, true_product(x, matrix))
+
+
+@pytest.mark.parametrize("rows", [32, 35])
+def test_a_prompts_mxfp4_is_decoded_from_any_byte_of_a_buffer(rows):
+    matrices = [with_kernels(random_matrix("mxfp4", rows, 128, seed), FOR_PROMPTS) for seed in range(2)]
+    windows = list(map(in_windows, matrices, (3, 304)))
+    stack = jax.jit(products.stack, static_argnums=1)(windows, "bfloat16")
+    np.testing.assert_array_equal(stack.terms[0].astype(np.float32), list(map(dequantize, matrices)))
 
 
 def test_no_bit_of_a_decoded_activation_is_lost():

@@ -13,8 +13,8 @@ from tiny import Driver, close, edit_tensor, expected, fitted_by, ids, on_instru
 from kimi_k3 import K3Error
 from kimi_k3.compat import put_like
 from kimi_k3.offload import load
-from kimi_k3.offload.machine import devices
-from kimi_k3.offload.paging import experts, gpu_experts
+from kimi_k3.offload.machine import devices, limits
+from kimi_k3.offload.paging import experts, gpu_experts, reader
 from kimi_k3.offload.paging.reader import Reader
 
 EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
@@ -142,3 +142,20 @@ def test_no_read_buffer_is_refilled_under_a_copy(monkeypatch, early):
         cache.request(layer, everyone, any_order=False)
         cache.send_ready(layer, cache.most_ahead)
         assert [expert for arrived in cache.take(layer) for expert in arrived] == everyone
+
+
+@pytest.mark.parametrize("gpu", ["nvidia", "apple", None])
+def test_only_memory_that_a_gpu_cannot_use_keeps_the_embedding(gpu):
+    model = quiet(gpu=gpu, expert_cache=0)
+    model.generate([1], max_tokens=1)
+    assert (model.generate([2], max_tokens=1).stats.embedding_bytes == 0) == (gpu == "nvidia")
+
+
+@pytest.mark.parametrize(("gpu", "in_memory", "threads"), [("nvidia", True, 12), ("nvidia", False, 4), (None, True, 4)])
+def test_idle_cores_copy_from_a_file_system_in_memory(monkeypatch, gpu, in_memory, threads):
+    monkeypatch.setattr(limits, "limit_threads", lambda _: 16)
+    monkeypatch.setattr(reader, "is_in_memory", lambda _: in_memory)
+    lane, sizes = reader._Lane, []
+    monkeypatch.setattr(reader, "_Lane", lambda count: sizes.append(count) or lane(count))
+    quiet(gpu=gpu).generate([1], max_tokens=1)
+    assert sizes == [threads]
