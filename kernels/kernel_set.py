@@ -31,6 +31,7 @@ class Kernels:
     attend: Kernel | None = None  # over MLA's latents
     flash_attention: Kernel | None = None  # for a prompt, over MLA's expanded keys and values
     unstack: Kernel | None = None  # an array's parts along its first axis
+    put_rows: Kernel | None = None  # into an array, in place
 
     def __repr__(self) -> str:
         return f"Kernels({self.name!r})"

@@ -22,4 +22,5 @@ def kernels_on(instruction_set: str) -> Kernels:
         differentiable_delta_rule=functools.partial(rows.delta_rule, instruction_set),
         attend=functools.partial(rows.attend, instruction_set),
         unstack=functools.partial(rows.unstack, instruction_set),
+        put_rows=functools.partial(rows.put_rows, instruction_set),
     )

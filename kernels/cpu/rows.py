@@ -101,5 +101,16 @@ def unstack(instruction_set: str, stack: Array) -> tuple[Array, ...]:
     return tuple(kernel("unstack", instruction_set, parts)(stack))
 
 
+def put_rows(
+    instruction_set: str,
+    array: Float[Array, "length width"],
+    places: Int[Array, "rows"],
+    rows: Float[Array, "rows width"],
+) -> Float[Array, "length width"]:
+    """A place past the end is dropped. XLA would convert a whole array of bf16 to float32 and back."""
+    result = jax.ShapeDtypeStruct(array.shape, array.dtype)
+    return kernel("put_rows", instruction_set, result, in_place=1)(array, places, rows.astype(array.dtype))
+
+
 def _wide(values: Array) -> Array:
     return values.astype(jnp.float32)

@@ -204,6 +204,20 @@ ffi::Error Unstack(ffi::AnyBuffer stack, ffi::RemainingRets parts, int64_t /*ins
   return ffi::Error::Success();
 }
 
+// A row whose place is not in the array is dropped.
+ffi::Error PutRows(ffi::AnyBuffer before, Integers places, ffi::AnyBuffer rows, ffi::Result<ffi::AnyBuffer> after,
+                   int64_t /*instruction_set*/) {
+  char* array = static_cast<char*>(after->untyped_data());
+  if (array != before.untyped_data()) std::memcpy(array, before.untyped_data(), before.size_bytes());
+  const int64_t count = places.element_count(), size = rows.size_bytes() / count;
+  for (int64_t row = 0; row < count; ++row) {
+    const int64_t start = places.typed_data()[row] * size;
+    if (start < 0 || start + size > static_cast<int64_t>(before.size_bytes())) continue;
+    std::memcpy(array + start, static_cast<const char*>(rows.untyped_data()) + row * size, size);
+  }
+  return ffi::Error::Success();
+}
+
 // The arguments of the delta rule: a memory for each segment or for none, the five terms, and the table of segments.
 class DeltaArguments {
  public:
@@ -345,6 +359,8 @@ K3_KERNEL(k3_delta_rule_gradient, DeltaRuleGradient, .RemainingArgs().RemainingR
 K3_KERNEL(k3_attend, Attend, .Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Integers>().Ret<Floats>());
 
 K3_KERNEL(k3_unstack, Unstack, .Arg<ffi::AnyBuffer>().RemainingRets());
+
+K3_KERNEL(k3_put_rows, PutRows, .Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(k3_sum_squares, SumSquares, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
 

@@ -131,7 +131,7 @@ class MLAWeights(Mixer):
         self, config: Config, projected: Projected, segments: Segments, states: States, sites: Sites
     ) -> tuple[Float[Array, "tokens heads*value"], States]:
         sizes, rows = config.mla, segments.rows
-        keys = _keys_of(projected.entries, segments, states)
+        keys = _keys_of(projected.entries, segments, states, self.output.kernels)
         query = widen(projected.query).reshape(rows, sizes.heads, -1)
         per_head, shared = jnp.split(query * query.shape[-1] ** -0.5, [sizes.key_size], axis=-1)
         arguments = self.expand, self.latent_norm, per_head, shared, segments, keys
@@ -200,14 +200,23 @@ def _entry_size(config: Config) -> int:
     return config.mla.latent_size + config.mla.shared_key_size
 
 
-def _keys_of(entries: Float[Array, "tokens entry"], segments: Segments, states: States) -> Keys:
+def _keys_of(entries: Float[Array, "tokens entry"], segments: Segments, states: States, kernels: Kernels) -> Keys:
     """The caches with the new entries. Whole sequences need none, since their keys are the rows themselves."""
     if not states:
         return Keys(entries[None], jnp.zeros_like(segments.starts), segments.starts)
     past = stacked(states)
-    places = jnp.where(segments.live, past.length[segments.owners] + segments.offsets, states[0].capacity)
-    caches = past.cache.at[segments.owners, places].set(entries, mode="drop")
-    return Keys(caches, past.length)
+    count, capacity, size = past.cache.shape
+    positions = past.length[segments.owners] + segments.offsets
+    places = jnp.where(segments.live & (positions < capacity), capacity * segments.owners + positions, count * capacity)
+    caches = tuned(kernels.put_rows, _put_rows, past.cache.reshape(-1, size), places, entries)
+    return Keys(caches.reshape(past.cache.shape), past.length)
+
+
+def _put_rows(array: Array, places: Int[Array, "rows"], rows: Array) -> Array:
+    """A single row is written twice, since XLA would turn a scatter of one into updates of several copies."""
+    if len(rows) == 1:
+        places, rows = jnp.repeat(places, 2), jnp.repeat(rows, 2, axis=0)
+    return array.at[places].set(rows, mode="drop")
 
 
 def _through_latents(

@@ -138,3 +138,17 @@ def test_the_delta_rule_and_its_gradient_in_packed_rows(memories):
 def test_a_segment_outside_the_rows_is_refused():
     with pytest.raises(Exception, match="outside the rows"):
         kda.convolve(normal(7, 1, 4), normal(19, 7), Segments(19, PACKED), None, KERNELS).block_until_ready()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("places", [[4], [5], [3, 5, 0, 9, 4]])
+def test_rows_are_put_in_their_places_or_dropped(places, dtype):
+    array, rows = (
+        np.arange(15).reshape(5, 3).astype(dtype),
+        -np.arange(1, 1 + 3 * len(places)).reshape(-1, 3).astype(dtype),
+    )
+    wanted = jnp.array(array).at[np.int32(places)].set(rows, mode="drop")
+    for put_rows in KERNELS.put_rows, mla._put_rows:
+        given = jnp.array(array)
+        np.testing.assert_array_equal(jax.jit(put_rows)(given, np.int32(places), rows), wanted)
+        np.testing.assert_array_equal(given, array)

@@ -12,6 +12,8 @@ from tiny import ids, quiet, replanned
 
 from kimi_k3 import Edit, TopK
 from kimi_k3.offload.backends.cpu import CPUBackend
+from kimi_k3.offload.generation.prompts import Prompt
+from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.runner import loop
 
@@ -91,3 +93,20 @@ def test_users_functions_add_no_call_and_no_wait_to_a_step(monkeypatch):
 
     edits = [Edit(site, lambda value, at: 0.5 * value) for site in ("attn_heads", "router_affinity", "mlp_out")]
     assert layer_of(edits=edits, policy=policy) == layer_of()
+
+
+@pytest.mark.parametrize(("kernels", "numerics"), [("auto", "exact"), ("auto", "approx"), ("jax", "exact")])
+def test_a_token_does_not_copy_a_long_cache(kernels, numerics):
+    model, spare_bytes = quiet(kernels=kernels, numerics=numerics), []
+
+    def note(program, *arguments, **hooks):
+        if program.name in ("attention_half", "attend"):
+            spare_bytes.append(program.jitted.lower(*arguments, **hooks).compile().memory_analysis().temp_size_in_bytes)
+
+    request = Request(Prompt(ids("prompt5")), model.runtime.spec, 4000, headroom=4000)
+    with model.runtime.submitted([request]) as step:
+        step()
+        with watching(note):
+            step()
+        cache_bytes = model.runtime.engine.running[0].state.layers[MLA].cache.nbytes
+    assert 0 < max(spare_bytes) < cache_bytes / 2
