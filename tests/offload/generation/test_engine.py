@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 from decoding import answered, ask, drain
 from safetensors.numpy import load_file, save_file
-from tiny import K3, close, expected, fitted_by, ids, quiet, shard, squeezed
+from tiny import K3, close, expected, fitted_by, ids, quiet, replanned, shard, squeezed
 
 from kimi_k3 import K3Error
 from kimi_k3.offload.api.service import Service
@@ -126,7 +126,7 @@ def test_a_nan_stays_with_its_request(folder, caplog):
 @pytest.mark.slow
 @numerics
 def test_a_failed_read_fails_only_the_request_that_needs_it(monkeypatch, caplog, variant):
-    model, read = quiet(**variant, expert_cache=0), File.read  # or with a GPU the embedding would be resident
+    model, read = replanned(quiet(**variant), embedding_bytes=0), File.read  # a GPU's host would keep the embedding
     alone, row = answered(model, ids()), model.runtime.runner.weights.index.embedding.rows(287, 288)
 
     def failing(file, start, *rest):
