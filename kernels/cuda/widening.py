@@ -59,7 +59,8 @@ def widen(matrix: Matrix, dtype: Any) -> Widened:
 def widen_mxfp4(matrices: list[Any], dtype: Any) -> Widened:
     """End to end. For float16 their own scales are shifted, so the weights are decoded only once."""
     codes = [matrix.codes for matrix in matrices]
-    exponents = jnp.concatenate([in_arrays(matrix).scales for matrix in matrices])
+    copies: list[Any] = list(map(in_arrays, matrices))  # XLA drops those of the codes, which are not used
+    exponents = jnp.concatenate([copy.scales for copy in copies])
     if dtype == jnp.bfloat16:
         return Widened([_decoded(codes, exponents, jnp.bfloat16)], None)
     exponents = exponents.astype(jnp.int32)
