@@ -35,10 +35,10 @@ class Branch:
             branch = branch.parent
 
 
-def grow(pairs: Sequence[Pair], kind: Callable[[Pair], Any] = lambda pair: 0) -> list[Branch]:
+def grow(pairs: Sequence[Pair], kind: Callable[[Pair], Any] = lambda pair: 0, step: int = 1) -> list[Branch]:
     """The tree's branches, depth first. A pair's last token is only predicted, so it is on no branch.
 
-    Only pairs of one `kind` share a branch.
+    Only pairs of one `kind` share a branch. One that has children stops at a multiple of `step`.
     """
     inputs = [pair.tokens[:-1] for pair in pairs]
     branches: list[Branch] = []
@@ -49,12 +49,14 @@ def grow(pairs: Sequence[Pair], kind: Callable[[Pair], Any] = lambda pair: 0) ->
         members, parent = work.pop()
         start, first, last = parent.stop if parent else 0, inputs[members[0]], inputs[members[-1]]
         common = int(np.append(first[: len(last)] == last[: len(first)], False).argmin())
+        stop = common if len(last) == common else common - common % step
         ends = any(len(inputs[n]) == common or start < pairs[n].context <= common for n in members)
-        if ends or common - start >= LEAST_SHARED:
-            branches.append(branch := Branch(members, start, common, parent))
+        if stop - start >= (1 if ends else LEAST_SHARED):
+            branches.append(branch := Branch(members, start, stop, parent))
             if parent:
                 parent.children.append(branch)
-            parent = branch
-        longer = itertools.groupby((n for n in members if len(inputs[n]) > common), lambda n: inputs[n][common])  # noqa: B023
-        work += reversed([(list(group), parent) for _, group in longer])
+            start, parent = stop, branch
+        longer = [n for n in members if len(inputs[n]) > start]
+        by_next_token = itertools.groupby(longer, lambda n: inputs[n][common : common + 1].tolist())  # noqa: B023
+        work += reversed([(list(group), parent) for _, group in by_next_token])
     return branches

@@ -1,5 +1,6 @@
 """The log-likelihoods of many continuations under several arms, with one read of the weights for each wave."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -76,7 +77,8 @@ class Likelihoods:
         """As many arms run together as the longest path fits under."""
         runtime = self._runtime
         by_length = any(needs_lengths(spec.edits.given) for spec in self._specs)
-        branches = grow(self._pairs, lambda pair: by_length and pair.context)
+        step = math.lcm(*(spec.backend.cut_step for spec in self._specs))  # or a pair's bits would depend on the others
+        branches = grow(self._pairs, lambda pair: by_length and pair.context, step)
         longest = max(branch.stop for branch in branches)
         require_positions(runtime.config, longest)
 

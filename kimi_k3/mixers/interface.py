@@ -19,6 +19,8 @@ from kimi_k3.tensor_specs import Scope
 
 Stored = tuple[NDArray[Any], ...]  # a state in host memory, as the prefix cache and saved state have it
 
+SCAN_CHUNK = 16  # a mixer may take so many tokens at once, so a prompt that is cut elsewhere may round differently
+
 MIXERS: dict[str, type["Mixer"]] = {}  # every kind, by its name
 SITE_NAMES = {"attn_heads"}  # of them all
 

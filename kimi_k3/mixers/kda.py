@@ -15,14 +15,13 @@ from jaxtyping import Array, Float
 from kimi_k3.config import Config
 from kimi_k3.kernels import PLAIN, Kernels, Matrix, matmul, matmuls
 from kimi_k3.kernels.fusion import apart
-from kimi_k3.mixers.interface import Mixer, State, States, Workspace
+from kimi_k3.mixers.interface import SCAN_CHUNK, Mixer, State, States, Workspace
 from kimi_k3.ops import einsum, rms_norm, tuned, widen
 from kimi_k3.segments import Segments, each_segment, stacked, unstacked
 from kimi_k3.sites import Sites
 from kimi_k3.stages import stage
 from kimi_k3.tensor_specs import Scope
 
-SCAN_CHUNK = 16
 L2_EPS = 1e-6  # added to the sum of squares, not to their mean
 
 Memory = Float[Array, "heads key value"]

@@ -22,6 +22,7 @@ DECODES_ON = {"amx": "avx512", "avx512bf16": "avx512", "avx512": "avx512", "avx2
 class CPUBackend(Backend):
     prompt_stacks = (8, 32, 128, 256, 384, 512)
     decoding_stacks = DECODING_STACKS
+    cut_step = 1
     rounds_experts = True
     rounded_copies = 0.25  # a band for each thread
 

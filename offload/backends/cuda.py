@@ -21,7 +21,7 @@ LEAST_CAPABILITY = (8, 0)
 class CUDABackend(Backend):
     prompt_stacks = (128, 512, 1024, 1536, 2048)
     decoding_stacks = DECODING_STACKS
-    row_step = delta_rule.TOKENS
+    row_step = cut_step = delta_rule.TOKENS
     decoding_copies = DECODING_STACKS[-1]
     rounds_experts = True
     rounded_copies = 2.75 * ROUNDED_EXPERTS  # at most: as they came, in float32, and in three bf16

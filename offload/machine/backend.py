@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from kimi_k3.config import Config
 from kimi_k3.kernels import Kernels
+from kimi_k3.mixers.interface import SCAN_CHUNK
 from kimi_k3.offload.machine.packing import Packing
 from kimi_k3.router import Routes
 
@@ -26,6 +27,7 @@ class Backend(ABC):
     prompt_stacks: ClassVar[tuple[int, ...]] = ()
     decoding_stacks: ClassVar[tuple[int, ...]] = ()
     row_step: ClassVar[int] = 1  # in a group of prompts, each chunk begins at a multiple of this
+    cut_step: ClassVar[int] = SCAN_CHUNK  # a prompt that is cut at a multiple of this position keeps its bits
     decoding_copies: ClassVar[int] = 1  # the decoded tokens that a user's function takes side by side
     rounds_experts: ClassVar[bool] = False  # whether its batches round them to a built-in format as they go
     rounded_copies: ClassVar[float] = 2  # the memory that such a format takes, in float32 experts

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
-from tiny import add_tokenizer, close, ids, quiet, with_room_for
+from tiny import add_tokenizer, close, ids, nvidia, on_instruction_set, quiet, with_room_for
 
 from kimi_k3 import TopK, weigh
 from kimi_k3.experiments.harness import likelihood
@@ -29,17 +29,40 @@ def direct(model, tokens, context):
     return rows[np.arange(len(rows)), tokens[context:]].sum(), bool((rows.argmax(axis=1) == tokens[context:]).all())
 
 
-@given(st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=2, max_size=45), st.integers(1, 44)), min_size=1))
-def test_each_pair_lies_whole_on_one_path_and_a_context_is_there_once(drawn):
+@given(
+    st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=2, max_size=45), st.integers(1, 44)), min_size=1),
+    st.sampled_from([1, 2, 16]),
+)
+def test_each_pair_lies_whole_on_one_path_and_a_context_is_there_once(drawn, step):
     pairs = [Pair(np.array(tokens), min(context, len(tokens) - 1)) for tokens, context in drawn]
-    branches, last_rows = grow(pairs), {}
+    branches, holders = grow(pairs, step=step), {}
+    assert all(branch.start % step == 0 and branch.start < branch.stop for branch in branches)
     for number, (tokens, context) in enumerate(pairs):
         path = [branch for branch in branches if number in branch.members]
         assert path == list(path[-1].lineage())[::-1]
         spelled = np.concatenate([pairs[branch.members[0]].tokens[branch.start : branch.stop] for branch in path])
         assert spelled.tolist() == tokens[:-1].tolist()
-        holder = next(branch for branch in path if branch.start < context <= branch.stop)
-        assert last_rows.setdefault(tuple(tokens[:context]), holder) is holder
+        if shared := context - context % step:
+            holder = next(branch for branch in path if branch.start < shared <= branch.stop)
+            assert holders.setdefault(tuple(tokens[:context]), holder) is holder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["auto", "jax", "cuda"])
+@pytest.mark.parametrize("numerics", ["exact", "approx"])
+def test_a_likelihood_has_the_same_bits_whatever_shares_its_opening(monkeypatch, backend, numerics):
+    if backend != "auto":
+        on_instruction_set(backend, monkeypatch)
+    runtime, long = quiet(gpu=backend == "cuda" and nvidia(), numerics=numerics).runtime, ids("prompt150")
+    endings = [[5], [5, 6, 7], [9, 8]]
+    pairs = [Pair(np.array([*long[:stop], *ending]), stop) for stop in (37, 150) for ending in endings]
+
+    def scores(pairs):
+        sweep = Likelihoods(runtime, [runtime.spec], pairs)
+        sweep.run()
+        return sweep.logprobs[0].tolist()
+
+    assert scores(pairs) == [scores([pair])[0] for pair in pairs]
 
 
 @pytest.mark.parametrize("waves", ["one", "many"])
