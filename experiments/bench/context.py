@@ -55,22 +55,18 @@ def bench_context(positions: int, prompt_tokens: int, *, backbone: str = "int8",
     return ContextBenchmark(hardware(settings.device), positions, prompt_tokens, layers)
 
 
-def _with_room(runtime: Runtime, positions: int) -> Request:
-    """A request of one token, whose cache has room for so many positions from the start."""
-    return Request(Prompt(np.zeros(1, np.int32)), runtime.spec, positions, headroom=positions)
-
-
 def _time_prompt(runtime: Runtime, length: int) -> float:
-    with runtime.submitted([_with_room(runtime, length)]) as step:
-        step()
-    ids = np.random.default_rng(0).integers(SMALL, size=length).astype(np.int32)
-    return runtime.run([Request(Prompt(ids), runtime.spec, 1)]).prefill_seconds
+    """The first of two prompts compiles. A shorter one would have groups of other sizes, and so other programs."""
+    prompts = np.random.default_rng(0).integers(SMALL, size=(2, length), dtype=np.int32)
+    _, timed = (runtime.run([Request(Prompt(ids), runtime.spec, 1)]) for ids in prompts)
+    return timed.prefill_seconds
 
 
 def _time_step(runtime: Runtime, positions: int) -> tuple[float, int]:
     """The median step's seconds, and the bytes of the state. The first few steps after compiling are slower."""
     most = max(FEWEST_STEPS, min(MOST_STEPS, positions // 100))  # so that all are near the end of the context
-    with runtime.submitted([_with_room(runtime, positions)]) as step:
+    request = Request(Prompt(np.zeros(1, np.int32)), runtime.spec, positions, headroom=positions)
+    with runtime.submitted([request]) as step:
         step()
         if isinstance((layers := runtime.engine.running[0].state.layers)[0], MLAState):
             shape, dtype = layers[0].cache.shape, layers.pop().cache.dtype

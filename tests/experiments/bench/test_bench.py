@@ -20,8 +20,10 @@ from kimi_k3.experiments.bench import passes, rates, synthetic, ways
 from kimi_k3.experiments.bench import sharing as sharing_bench
 from kimi_k3.experiments.bench import sweep as sweep_bench
 from kimi_k3.experiments.bench.drafts import DraftFigures
+from kimi_k3.experiments.bench.paths.compilations import counting_compilations
 from kimi_k3.kernels import MXFP4, Dense, Int8
 from kimi_k3.offload.api import settings
+from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.backends import choose_backend, cuda
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.generation.drafts import Draft
@@ -107,6 +109,19 @@ def test_only_the_latent_cache_grows_with_the_context():
     mla = open_checkpoint(K3).config.mla
     assert long["KDA"].state_bytes == short["KDA"].state_bytes > 0
     assert long["MLA"].state_bytes - short["MLA"].state_bytes == 512 * 4 * (mla.latent_size + mla.shared_key_size)
+
+
+@pytest.mark.slow
+def test_the_timed_prompt_of_a_long_context_compiles_nothing(monkeypatch):
+    run = Runtime.run
+
+    def with_programs_for_seconds(runtime, requests):
+        with counting_compilations() as compiled:
+            return replace(run(runtime, requests), prefill_seconds=compiled.programs)
+
+    jax.clear_caches()
+    monkeypatch.setattr(Runtime, "run", with_programs_for_seconds)
+    assert [layer.prompt_seconds for layer in context_bench.bench_context(6, 200).layers.values()] == [0, 0]
 
 
 @pytest.mark.slow
