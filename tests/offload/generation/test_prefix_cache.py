@@ -164,8 +164,8 @@ def test_the_flags_and_what_they_refuse(tmp_path, folder):
 
 @pytest.mark.parametrize("room", ["ample", "for one prefix and a copy of KDA's state"])
 def test_a_cancelled_prompt_goes_on_from_its_last_whole_pass(monkeypatch, room):
-    model = replanned(quiet(), rows_per_pass=128)
-    engine, rows = model.runtime.engine, model.runtime.settings.chunk_rows
+    rows = (model := quiet()).runtime.settings.chunk_rows
+    engine = replanned(model, rows_per_pass=rows).runtime.engine
     prompt, size = np.resize(LONG, 4 * rows + 9), engine.budget.prefix_bytes
     if room != "ample":
         engine._prefix_limit = size(3 * rows) + size(0)
