@@ -97,7 +97,8 @@ def test_a_mirror_that_serves_the_files_itself_gets_the_token(hub):
 
 @pytest.mark.parametrize("fault", ["dropped", "stalled", "whole", "short", "long", "elsewhere", 500, 503, 403])
 def test_a_fault_is_survived(hub, monkeypatch, fault):
-    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.5)
+    if fault == "stalled":  # any pause as long as the timeout adds a request to the count
+        monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 2)
     streaming(hub)
     hub.fail(fault, None, fault, fault)
     assert_same_bits()
