@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from kimi_k3.errors import K3Error
@@ -29,6 +29,16 @@ class MLAConfig:
     shared_key_size: int  # the "rope" values, which are shared by all heads and never rotated
     value_size: int
     gated: bool
+
+
+@dataclass(frozen=True)
+class IndexerConfig:
+    """Of K3.1's sparse attention."""
+
+    heads: int
+    head_size: int
+    top_k: int  # the positions that a query keeps
+    eps: float  # of the keys' norm
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,7 @@ class Config:
     mla: MLAConfig
     moe: MoEConfig
     eos_ids: tuple[int, ...]
+    indexer: IndexerConfig | None = None
 
     def __hash__(self) -> int:
         """Of a few fields, since each call of a compiled stage takes it."""
@@ -75,6 +86,12 @@ class Config:
 
     def layers_of(self, mixer: str) -> tuple[int, ...]:
         return tuple(layer for layer, name in enumerate(self.mixers) if name == mixer)
+
+    def with_index_k(self, index_k: int | None) -> Self:
+        """The same model, whose sparse attention keeps so many positions. None changes nothing."""
+        if index_k is None or self.indexer is None or index_k == self.indexer.top_k:
+            return self
+        return replace(self, indexer=replace(self.indexer, top_k=index_k))
 
     @property
     def bank_size(self) -> int:
@@ -94,6 +111,7 @@ class Config:
         layers = range(text.num_hidden_layers)
         kda_layers = {number - 1 for number in text.linear_attn_config.kda_layers}
         situ_caps = (text.activation_situ_beta or 1.0, text.activation_situ_linear_beta or None)
+        attention = "dsa" if text.dsa_config else "mla"
         return cls(
             layers=len(layers),
             width=text.hidden_size,
@@ -101,7 +119,7 @@ class Config:
             max_positions=text.max_position_embeddings or text.model_max_length,
             eps=text.rms_norm_eps,
             block_size=text.attn_res_block_size or None,
-            mixers=tuple("kda" if layer in kda_layers else "mla" for layer in layers),
+            mixers=tuple("kda" if layer in kda_layers else attention for layer in layers),
             moe_layers=tuple(
                 layer for layer in layers[text.first_k_dense_replace :] if layer % text.moe_layer_freq == 0
             ),
@@ -111,6 +129,7 @@ class Config:
             mla=_mla(text),
             moe=_moe(text),
             eos_ids=tuple(sorted({*file.eos_token_id, *text.eos_token_id})),
+            indexer=_indexer(text),
         )
 
 
@@ -182,6 +201,17 @@ def _mla(text: "Text") -> MLAConfig:
         shared_key_size=text.qk_rope_head_dim,
         value_size=text.v_head_dim,
         gated=text.mla_use_output_gate,
+    )
+
+
+def _indexer(text: "Text") -> IndexerConfig | None:
+    if (sparse := text.dsa_config) is None:
+        return None
+    return IndexerConfig(
+        heads=sparse.index_num_heads,
+        head_size=sparse.index_head_dim,
+        top_k=sparse.index_topk,
+        eps=text.rms_norm_eps if sparse.index_norm_eps is None else sparse.index_norm_eps,
     )
 
 

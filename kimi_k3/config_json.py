@@ -16,7 +16,7 @@ from pydantic import (
 
 from kimi_k3.errors import K3Error
 
-MODEL_TYPES = ("kimi_k3", "kimi_linear")
+MODEL_TYPES = ("kimi_k3", "kimi_k31", "kimi_linear")
 MAX_LAYERS = 4096
 
 
@@ -58,6 +58,7 @@ class Section(BaseModel):
 
     model_config = ConfigDict(strict=True, frozen=True, defer_build=True, protected_namespaces=())
     FILE: ClassVar[str] = "config.json"
+    PREFIX: ClassVar[str] = ""  # of its keys, in a refusal
 
     @classmethod
     def read(cls, raw: Any) -> Self:
@@ -81,9 +82,9 @@ class Section(BaseModel):
         except ValidationError as error:
             key = str(error.errors()[0]["loc"][0])
             if key not in given:
-                raise K3Error(f"{cls.FILE} lacks {key}.") from error
+                raise K3Error(f"{cls.FILE} lacks {cls.PREFIX}{key}.") from error
             expected = cls.model_fields[key].description or "an object"
-            raise K3Error(f"{cls.FILE}: {key} must be {expected}, not {given[key]!r:.80}.") from error
+            raise K3Error(f"{cls.FILE}: {cls.PREFIX}{key} must be {expected}, not {given[key]!r:.80}.") from error
 
 
 class LinearAttention(Section):
@@ -93,6 +94,32 @@ class LinearAttention(Section):
     short_conv_kernel_size: Size
     gate_lower_bound: Annotated[Number | None, _expecting("a number")] = None
     use_full_rank_gate: Flag = False
+
+
+class SparseAttention(Section):
+    """K3.1's `dsa_config`. Engines differ in their defaults for the sizes and the norm, so those are required."""
+
+    PREFIX: ClassVar[str] = "dsa_config."
+
+    dsa_layers: Integers  # numbered from 1
+    index_topk: Size
+    index_num_heads: Size
+    index_head_dim: Size
+    index_k_norm_type: Annotated[Literal["layernorm"], _expecting("layernorm")]
+    index_norm_eps: Annotated[Epsilon | None, _expecting("a number of 0 or more")] = None
+    index_rope_dim: Annotated[int, _expecting("0, since rotary positions are not supported", ge=0, le=0)] = 0
+    index_topk_freq: Annotated[int, _expecting("1, since layers cannot share their keys here", ge=1, le=1)] = 1
+    index_skip_topk_offset: Count = 1  # which has no effect at that frequency
+    indexer_use_fp8: Off = False
+
+    @classmethod
+    def fields_given(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
+        """Any other key could change which positions are kept."""
+        given = super().fields_given(raw)
+        if unknown := given.keys() - cls.model_fields.keys():
+            known = ", ".join(cls.model_fields)
+            raise K3Error(f"{cls.FILE}: dsa_config has the unknown key {min(unknown)!r:.60}. Its keys are {known}.")
+        return given
 
 
 class Text(Section):
@@ -121,6 +148,7 @@ class Text(Section):
     qk_rope_head_dim: Count = 0
     v_head_dim: Size
     mla_use_output_gate: Flag = False
+    dsa_config: SparseAttention | None = None
 
     first_k_dense_replace: Count = 0
     moe_layer_freq: Size = 1
@@ -160,6 +188,22 @@ class Text(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _require_sparse_mla(self) -> Self:
+        if self.dsa_config is None:
+            return self
+        if not self.q_lora_rank:
+            raise K3Error(
+                "config.json has a dsa_config and no q_lora_rank, though the indexer reads the query's latent."
+            )
+        full = sorted(set(range(1, self.num_hidden_layers + 1)) - set(self.linear_attn_config.kda_layers))
+        if sorted(self.dsa_config.dsa_layers) != full:
+            raise K3Error(
+                f"config.json: dsa_config.dsa_layers must be the MLA layers, counted from 1, which are {full!r:.120}; "
+                f"not {self.dsa_config.dsa_layers!r:.120}."
+            )
+        return self
+
 
 class TextFile(Section):
     """What `config.json` says of the language model."""
@@ -176,15 +220,13 @@ class TextFile(Section):
 
 
 def _refuse_other_models(outer: Mapping[str, Any], text: Mapping[str, Any]) -> None:
-    if any(section.get("model_type") == "kimi_k31" or section.get("dsa_config") for section in (outer, text)):
-        raise K3Error(
-            "This is Kimi K3.1 (model_type kimi_k31, or a dsa_config), which is not supported: "
-            "run as K3, its sparse attention would be wrong past 2,048 tokens."
-        )
     model_type = outer.get("model_type")
-    for found in (model_type, text.get("model_type") or model_type):
+    model_types = model_type, text.get("model_type") or model_type
+    for found in model_types:
         if found not in MODEL_TYPES:
-            raise K3Error(f"config.json has model_type {found!r:.80}; supported are {' and '.join(MODEL_TYPES)}.")
+            raise K3Error(f"config.json has model_type {found!r:.80}; supported are {', '.join(MODEL_TYPES)}.")
+    if text.get("dsa_config") is None and ("kimi_k31" in model_types or outer.get("dsa_config") is not None):
+        raise K3Error("config.json is Kimi K3.1's, and lacks text_config.dsa_config, which describes its attention.")
 
 
 class Tower(Section):

@@ -88,7 +88,10 @@ class WeightIndex:
         if len(text) > len(used):
             unused = set(text).difference(used)
             if any(".self_attn.indexer." in name for name in unused):
-                raise K3Error("These are the weights of Kimi K3.1 (self_attn.indexer), which is not supported.")
+                raise K3Error(
+                    "These weights are Kimi K3.1's, since they have self_attn.indexer, and config.json has no "
+                    "dsa_config for them. Do the two belong together?"
+                )
             logging.warning("config.json has no use for %d tensors, such as %s.", len(unused), min(unused))
 
     def _check_experts(self) -> list[str]:

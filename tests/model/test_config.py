@@ -6,17 +6,27 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import K3
+from tiny import K3, K31
 
 from kimi_k3 import Config, K3Error
 from kimi_k3.config import VisionConfig
 from kimi_k3.experiments.bench import synthetic
 
 RAW = json.loads((K3 / "config.json").read_text())
+SPARSE = json.loads((K31 / "config.json").read_text())["text_config"]["dsa_config"]
 
 
 def with_text(**changes):
     return RAW | {"text_config": RAW["text_config"] | changes}
+
+
+def with_sparse(**changes):
+    return with_text(dsa_config=SPARSE | changes)
+
+
+def test_the_indexers_epsilon_is_the_configs_unless_it_has_its_own():
+    assert Config.from_dict(with_sparse()).indexer.eps == 1e-5
+    assert Config.from_dict(with_sparse(index_norm_eps=1e-6)).indexer.eps == 1e-6
 
 
 def test_the_release_is_the_model_that_bench_runs(reference):
@@ -26,8 +36,21 @@ def test_the_release_is_the_model_that_bench_runs(reference):
 @pytest.mark.parametrize(
     ("raw", "message"),
     [
-        (RAW | {"model_type": "kimi_k31"}, "K3.1"),
-        (with_text(dsa_config={"topk": 2048}), "K3.1"),
+        (RAW | {"model_type": "kimi_k31"}, "K3.1's, and lacks text_config.dsa_config"),
+        (RAW | {"dsa_config": SPARSE}, "lacks text_config.dsa_config"),
+        (with_text(dsa_config=[]), "dsa_config must be an object"),
+        (with_text(dsa_config={}), "lacks dsa_config.dsa_layers"),
+        (with_text(dsa_config=SPARSE, q_lora_rank=None), "dsa_config and no q_lora_rank"),
+        (with_sparse(topk=2048), "dsa_config has the unknown key 'topk'"),
+        (with_sparse(dsa_layers=[3, 7, 8]), r"dsa_layers must be the MLA layers, .* \[4, 8, 9\]; not \[3, 7, 8\]"),
+        (with_sparse(index_topk=0), "dsa_config.index_topk must be a positive integer"),
+        (with_sparse(index_num_heads=None), "lacks dsa_config.index_num_heads"),
+        (with_sparse(index_head_dim=None), "lacks dsa_config.index_head_dim"),
+        (with_sparse(index_k_norm_type=None), "lacks dsa_config.index_k_norm_type"),
+        (with_sparse(index_k_norm_type="rmsnorm"), "index_k_norm_type must be layernorm"),
+        (with_sparse(index_rope_dim=64), "index_rope_dim must be 0"),
+        (with_sparse(index_topk_freq=2), "index_topk_freq must be 1"),
+        (with_sparse(indexer_use_fp8=True), "indexer_use_fp8 must be false"),
         (RAW | {"model_type": "llama"}, "'llama'"),
         ({"model_type": "qwen3"}, "'qwen3'"),
         (with_text(hidden_size=None), "lacks hidden_size"),

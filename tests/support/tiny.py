@@ -27,6 +27,7 @@ from kimi_k3.offload.memory.plan import plan_memory, plan_one_use
 
 DATA = Path(__file__).parents[1] / "data"
 K3 = DATA / "k3-tiny"
+K31 = DATA / "k31-tiny"
 NAMES = ["k3-tiny", "linear-tiny"]
 PROMPTS = ["prompt5", "prompt37", "prompt150"]
 LAYER = "language_model.model.layers"
