@@ -93,6 +93,11 @@ class Config:
             return self
         return replace(self, indexer=replace(self.indexer, top_k=index_k))
 
+    def shortened(self, layers: int) -> Self:
+        """A model of only the first layers. Its bank is smaller, so its values have other shapes than this one's."""
+        moe_layers = tuple(layer for layer in self.moe_layers if layer < layers)
+        return replace(self, layers=layers, mixers=self.mixers[:layers], moe_layers=moe_layers)
+
     @property
     def bank_size(self) -> int:
         return math.ceil(self.layers / self.block_size) if self.block_size else 0

@@ -3,13 +3,15 @@
 from kimi_k3.offload.api.in_memory import load_prompt, load_weights
 from kimi_k3.offload.api.loading import load
 from kimi_k3.offload.api.model import Model
-from kimi_k3.offload.api.results import Generation, Gradients, Logits, Reply
+from kimi_k3.offload.api.results import Activations, Generation, Gradients, Logits, Reply
 from kimi_k3.offload.checkpoint.folder import load_tokenizer
 from kimi_k3.offload.generation.stats import Stats
 from kimi_k3.offload.installer.download import download
+from kimi_k3.offload.installer.opening import installed_layers
 from kimi_k3.offload.runner.spec import Variant
 
 __all__ = [
+    "Activations",
     "Generation",
     "Gradients",
     "Logits",
@@ -18,6 +20,7 @@ __all__ = [
     "Stats",
     "Variant",
     "download",
+    "installed_layers",
     "load",
     "load_prompt",
     "load_tokenizer",

@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from kimi_k3.arguments import checked
-from kimi_k3.captures import CaptureLike, Positions, check_positions, resolve
+from kimi_k3.captures import CaptureLike, Positions, check_positions
 from kimi_k3.edits import Edits
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.activations.shards import ShardStore
@@ -24,9 +24,12 @@ from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
 from kimi_k3.experiments.sweep.results import Result, publish, title_of
 from kimi_k3.experiments.sweep.study import DISK_RATE, PathLike, Study
 from kimi_k3.experiments.sweep.sweep import Sweep
-from kimi_k3.offload.checkpoint.places import NANO, ModelName
+from kimi_k3.offload.checkpoint.folder import read_config
+from kimi_k3.offload.checkpoint.places import NANO, ModelName, find_folders
+from kimi_k3.offload.checkpoint.reach import layers_for, resolve_within
 from kimi_k3.offload.checkpoint.shards import as_bytes
 from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.installer.opening import installed_layers
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.selection import Selection
 from kimi_k3.router import Policy
@@ -54,6 +57,7 @@ def capture(
     prompt_column: str | None = None,
     ignore: str | Sequence[str] = (),
     join: bool = False,
+    layers: int | None = None,
     plan: bool = False,
     disk_rate: str | int = DISK_RATE,
     progress: bool = True,
@@ -61,10 +65,12 @@ def capture(
 ) -> Result:
     """Write safetensors shards with a tensor for each `NAME@LAYER`, and `tokens.parquet`, which says whose each row is.
 
-    `positions` are those of each document; one that a document lacks is left out.
+    `positions` are those of each document; one that a document lacks is left out. With `layers`, only the first
+    layers are opened. Without it, a model of which only those are there is opened as far as the sites need.
     """
-    study = Study("capture", model, out, progress, machine, plan)
-    if not (wanted := resolve(study.config, sites)):
+    layers = _enough_layers(model, sites) if layers is None else layers
+    study = Study("capture", model, out, progress, machine, plan, layers)
+    if not (wanted := resolve_within(study.index, sites)):
         raise K3Error("No site is given. Name some, as in mlp_out@3-5,expert_ids.")
     if any(own.capture.positions is not None for own in wanted):
         raise K3Error("All sites share one index of tokens. Give `positions` to the study, and not to a Capture.")
@@ -104,6 +110,16 @@ def capture(
             settings.hosts.on_first(store.begin)
             study.run(sweep)
             return study.conclude(lambda: _conclude(study, store, chosen))
+
+
+def _enough_layers(model: ModelName, sites: CaptureLike) -> int | None:
+    """None for a whole model, and where the study is to refuse one that is not, or to plan for it."""
+    try:
+        present = installed_layers(model)
+    except K3Error:
+        return None
+    needed = layers_for(read_config(find_folders(model)[0]), sites) if present else None
+    return needed if needed and present and needed <= present else None
 
 
 def _positions(positions: Positions, length: int) -> NDArray[np.intp]:

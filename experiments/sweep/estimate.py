@@ -70,8 +70,8 @@ class Costs:
         self._sweep = sweep
         self._settings = sweep.runner.settings
         index, config = sweep.runner.weights.index, sweep.runner.config
-        halves = [index.backbone[2 * n : 2 * n + 2] for n in range(config.layers)]
-        experts = [[index.expert(n, 0)] if n in config.moe_layers else [] for n in range(config.layers)]
+        halves = [index.backbone[2 * n : 2 * n + 2] for n in range(index.layers)]
+        experts = [[index.expert(n, 0)] if n in config.moe_layers else [] for n in range(index.layers)]
         head = index.backbone[2 * config.layers :] if sweep.last_layer is None else []
         self._experts = config.moe.experts
         self._layers = config.layers if sweep.last_layer is None else sweep.last_layer + 1
@@ -80,7 +80,7 @@ class Costs:
         self._head_weights = _count_weights(head)
         self._weights = np.array(list(map(_count_weights, halves)))
         self._expert_weights = np.array(list(map(_count_weights, experts)))
-        self._ks = np.array([[arm.spec.policy_in(n).k for n in range(config.layers)] for arm in sweep.arms])
+        self._ks = np.array([[arm.spec.policy_in(n).k for n in range(index.layers)] for arm in sweep.arms])
         self._rates: dict[tuple[Kernels, str, int], float] = {}
 
     def of(self, waves: Iterable[SweepWave]) -> Cost:

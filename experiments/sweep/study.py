@@ -67,7 +67,9 @@ class Study:
         progress: bool,
         machine: dict[str, Any],
         plan: bool = False,
+        layers: int | None = None,
     ) -> None:
+        """With `layers`, only the embedding and so many layers are opened, and no collector may need more."""
         if unknown := machine.keys() - MACHINE_OPTIONS:
             raise TypeError(f"{name}() got an unexpected keyword argument {min(unknown)!r}")
         if out is None and not plan:
@@ -76,11 +78,11 @@ class Study:
         self.name, self._progress, self._machine = name, progress, machine
         self.store = Store(user_path(os.devnull if out is None else out))
         try:
-            self.checkpoint = open_checkpoint(model)
+            self.checkpoint = open_checkpoint(model, layers)
         except K3Error:
             if not plan:
                 raise
-            self.checkpoint, self._header_bytes = _outline(model)
+            self.checkpoint, self._header_bytes = _outline(model, layers)
         self.config, self.index = self.checkpoint.config, self.checkpoint.index
         self.documents: list[Document] = []
         self.summary: dict[str, Any] = {}
@@ -183,6 +185,7 @@ class Study:
                 "model": {"name": self._model_name, "folder": folder, "fingerprint": fixed["model"]},
                 "corpus": self._describe_corpus() | {"sha256": fixed["corpus"]},
                 "arms": fixed["arms"],
+                **({"layers": fixed["layers"]} if "layers" in fixed else {}),
                 "device": settings.device.platform,
                 "hardware": hardware(settings.device),
                 "budget_bytes": settings.budget_bytes,
@@ -200,7 +203,8 @@ class Study:
 
     def _fixed(self, arms: list[Arm]) -> dict[str, Any]:
         """What a run must share with the one whose folder it goes on in."""
-        return {
+        extent = {"layers": self.index.first_layers} if self.index.first_layers else {}
+        return extent | {
             "study": self.name,
             "model": self.checkpoint.fingerprint(),
             "corpus": corpus_hash(self.documents),
@@ -253,13 +257,13 @@ class Study:
         return table.append_column("group", [groups]) if any(groups) else table
 
 
-def _outline(model: ModelName) -> tuple[Checkpoint, int]:
+def _outline(model: ModelName, layers: int | None) -> tuple[Checkpoint, int]:
     try:
         folder = find_folders(model)[0]
     except K3Error as error:
         files = "config.json, tiktoken.model and tokenizer_config.json"
         raise K3Error(f"{error} For a plan, a folder with its {files} is enough.") from error
-    return outline_checkpoint(folder)
+    return outline_checkpoint(folder, layers)
 
 
 def parse_disk_rate(given: str | int) -> int:

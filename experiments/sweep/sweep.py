@@ -19,6 +19,8 @@ from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
 from kimi_k3.experiments.sweep.sharing import Owners, Sharing, course_of, find_owners
 from kimi_k3.experiments.sweep.waves import SweepWave, Waves
 from kimi_k3.offload.api.runtime import Runtime
+from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload.checkpoint.reach import require_edits_within, require_site
 from kimi_k3.offload.machine.packing import chunk_lengths
 from kimi_k3.offload.runner import batch
 from kimi_k3.offload.runner.captures import Captures
@@ -45,6 +47,7 @@ class Sweep:
         self.runner, self.documents, self.arms, self.collectors = runner, documents, arms, collectors
         _require_suited_arms(runner.config, arms, documents)
         sites = frozenset[str]().union(*(collector.sites for collector in collectors))
+        _require_within(runtime.index, arms, collectors, len(documents[0].ids))
         self._sites = sites.union(streams.saved_sites(sites))
         self._rows, self._parallel = runner.settings.chunk_rows, runner.settings.parallel
         self._courses = [course_of(arm, runner.config) for arm in arms]
@@ -54,7 +57,10 @@ class Sweep:
     def last_layer(self) -> int | None:
         """None if it goes on through the head."""
         lasts = [own.last_layer for own in self.collectors]
-        return None if None in lasts else max(last or 0 for last in lasts)
+        if None not in lasts:
+            return max(last or 0 for last in lasts)
+        index = self.runner.weights.index
+        return None if index.has_head else index.layers - 1
 
     def owners(self, arms: Iterable[int]) -> Owners:
         return find_owners({arm: self._courses[arm] for arm in arms})
@@ -104,6 +110,8 @@ class Sweep:
             document, chunks = self.documents[number], list[tuple[batch.Chunk, int]]()
             images, targets = {p.start: p.vectors(vectors) for p in document.images if with_images}, document.targets
             first = min(collector.first_logit(len(document.ids)) for collector in self.collectors)
+            if not self.runner.weights.index.has_head:
+                first = len(document.ids)
             for index in wave.running:
                 arm = self.arms[index]
                 sequence = batch.Sequence(arm.spec, device, _lengths(document))
@@ -141,6 +149,19 @@ class Sweep:
 def _lengths(document: Document) -> Lengths:
     """To an edit, a document is a prompt."""
     return Lengths(len(document.ids), len(document.ids))
+
+
+def _require_within(index: WeightIndex, arms: list[Arm], collectors: list[Collector], length: int) -> None:
+    """Refuse what needs more than the layers that are open. `length` is any document's."""
+    for collector in collectors:
+        if collector.last_layer is not None:
+            index.require_layer("This study", collector.last_layer)
+        elif collector.first_logit(length) < length:
+            index.require_head("This study")
+        for site, _, layer in (name.partition("@") for name in collector.sites):
+            require_site(index, f"The capture of {site}", site, int(layer or 0))
+    for arm in arms:
+        require_edits_within(index, arm.spec.edits.given)
 
 
 def _require_suited_arms(config: Config, arms: list[Arm], documents: list[Document]) -> None:

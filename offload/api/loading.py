@@ -13,6 +13,7 @@ from kimi_k3.offload.api.settings import READ_AHEAD, join_first, make_settings
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.identity import require_made_for, require_one_model
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
+from kimi_k3.offload.checkpoint.reach import require_edits_within
 from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.generation.draft_model import DraftModel
 from kimi_k3.offload.generation.drafts import DRAFT_TOKENS, MAX_DRAFT_TOKENS, NGRAM, Ngrams
@@ -48,11 +49,14 @@ def load(
     edits: Edits = (),
     cpu_experts: float = 0.0,
     cpu_shared_experts: bool = False,
+    layers: int | None = None,
 ) -> Model:
     """Open and check a checkpoint. Weights are read as they are needed, within `memory` for the whole process.
 
     with load("Kimi-K3", backbone="int8", memory="16GB") as model:
         print(model.generate("The capital of France is", max_tokens=8).text)
+
+    With `layers`, only the embedding and so many layers are opened, for `Model.activations`.
     """
     if not 1 <= draft_tokens <= MAX_DRAFT_TOKENS:
         raise K3Error(f"draft_tokens must be from 1 to {MAX_DRAFT_TOKENS}, not {draft_tokens!r}.")
@@ -62,7 +66,9 @@ def load(
     machine |= {"coordinator": coordinator, "num_processes": num_processes, "process_id": process_id}
     machine |= {"cpu_experts": cpu_experts, "cpu_shared_experts": cpu_shared_experts}
     join_first(machine)
-    checkpoint = open_checkpoint(model)
+    checkpoint = open_checkpoint(model, layers)
+    if draft is not None:
+        checkpoint.index.require_head("A draft")
     fetch_bytes = checkpoint.index.fetch_bytes  # the index is made now, so that it counts against the budget
     settings = make_settings(**machine).in_common(fetch_bytes)
     require_one_model(settings.hosts, checkpoint)
@@ -71,5 +77,6 @@ def load(
     spec = replace(spec, cpu=settings.cpu_share)
     spec = spec.with_routing(checkpoint.config, top_k, policy).with_edits(checkpoint.config, edits, settings.chunk_rows)
     require_made_for(checkpoint, spec.masks)
+    require_edits_within(checkpoint.index, spec.edits.given)
     drafter = None if draft is None else Ngrams if draft == NGRAM else DraftModel(draft, checkpoint, settings)
     return Model(Runtime(checkpoint, settings, spec, Terminal(quiet=not progress), drafter, draft_tokens, prefix_limit))

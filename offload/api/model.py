@@ -1,4 +1,4 @@
-"""A loaded model: `generate`, `chat`, or ask for `logits` or `gradients`."""
+"""A loaded model: `generate`, `chat`, or ask for `logits`, `activations` or `gradients`."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,18 +10,20 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from kimi_k3.arguments import checked, user_path
-from kimi_k3.captures import CaptureLike, resolve
+from kimi_k3.captures import CaptureLike
 from kimi_k3.edits import Edits
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.gradients import Metric, differentiate
-from kimi_k3.offload.api.results import Captured, Generation, Gradients, Logits, Reply, message
+from kimi_k3.offload.api.results import Activations, Captured, Generation, Gradients, Logits, Reply, message
 from kimi_k3.offload.api.runtime import CLOSED, MAX_TOKENS, Runtime
+from kimi_k3.offload.checkpoint.reach import resolve_within
 from kimi_k3.offload.generation import saved_state
 from kimi_k3.offload.generation.budget import Workload, require_positions
 from kimi_k3.offload.generation.conversation import NEAREST_EFFORTS, Conversation, chat_stop_ids, check
 from kimi_k3.offload.generation.prompts import Images, Prompt, PromptLike, make_prompt, open_images
 from kimi_k3.offload.generation.recorders import CaptureRecorder, LogitsRecorder, Recorders, TraceRecorder
 from kimi_k3.offload.generation.request import Request, Sampling
+from kimi_k3.offload.generation.routes_recorder import RoutesRecorder
 from kimi_k3.offload.runner.selection import selections_for
 from kimi_k3.offload.runner.trace import require_place_for_trace, write_trace
 from kimi_k3.router import Policy
@@ -41,6 +43,7 @@ class Model:
         self._runtime: Runtime | None = runtime
         self.config, self.tokenizer = runtime.config, runtime.checkpoint.tokenizer
         self.variant, self._folder = runtime.variant(runtime.spec), runtime.checkpoint.folder
+        self.layers = runtime.index.layers  # that are open
         self._known_saves: set[str] = set()
 
     @property
@@ -93,6 +96,7 @@ class Model:
         edits: Edits = (),
     ) -> list[Generation]:
         """Continue several prompts in shared passes. Each gets the tokens that it would get alone."""
+        self._require_head("Generating")
         _require_tokens(max_tokens)
         if trace:
             require_place_for_trace(user_path(trace))
@@ -148,6 +152,7 @@ class Model:
         messages = [{"role": "user", "content": "What is the capital of Peru?"}]
         messages.append(model.chat(messages).message)
         """
+        self._require_head("A chat")
         _require_tokens(1 if max_tokens is None else max_tokens)
         runtime, conversation = self.runtime, check(Conversation, {"messages": messages, **form})
         effort = conversation.thinking_effort
@@ -198,6 +203,7 @@ class Model:
         edits: Edits = (),
     ) -> list[Logits]:
         """`logits` for several prompts in shared passes, with the same bits as each would get alone."""
+        self._require_head("Computing logits")
         runtime, spec = self.runtime, self.runtime.spec_for(numerics, top_k, policy, edits)
         requests = [Request(prompt, spec, 0) for prompt in self._prompts(prompts)]
         of_logits = (LogitsRecorder(self.config, request.length, spec.top_k) for request in requests)
@@ -208,6 +214,52 @@ class Model:
         return [
             Logits(request.prompt.ids, *logits.arrays, variant, stats, _captured(request, captures))
             for request, (logits, captures) in zip(requests, recorders, strict=True)
+        ]
+
+    @checked
+    def activations(
+        self,
+        prompt: PromptLike,
+        *,
+        images: Images | None = (),
+        numerics: str | None = None,
+        top_k: int | None = None,
+        policy: Policy | str | None = None,
+        capture: CaptureLike = (),
+        edits: Edits = (),
+    ) -> Activations:
+        """The routes and the captures that `logits` gives, without the head. So the first layers are enough.
+
+        load("Kimi-K3", layers=2).activations("It was", capture="mlp_in@1").expert_ids
+        """
+        options: Any = {"numerics": numerics, "top_k": top_k, "policy": policy, "capture": capture, "edits": edits}
+        return self.activations_batch([self._prompt(prompt, images)], **options)[0]
+
+    @checked
+    def activations_batch(
+        self,
+        prompts: Sequence[PromptLike],
+        *,
+        numerics: str | None = None,
+        top_k: int | None = None,
+        policy: Policy | str | None = None,
+        capture: CaptureLike = (),
+        edits: Edits = (),
+    ) -> list[Activations]:
+        """`activations` for several prompts in shared passes, with the same bits as each would get alone."""
+        runtime = self.runtime
+        spec = runtime.spec_for(numerics, top_k, policy, edits)
+        moe_layers = runtime.index.moe_layers
+        requests = [Request(prompt, spec, 0) for prompt in self._prompts(prompts)]
+        of_routes = (RoutesRecorder(moe_layers, request.length, spec.top_k) for request in requests)
+        recorders = list(zip(of_routes, self._captures(requests, capture), strict=True))
+        for request, both in zip(requests, recorders, strict=True):
+            request.recorder = Recorders(*both)
+        stats = runtime.run(requests)
+        variant = runtime.variant(spec)
+        return [
+            Activations(request.prompt.ids, moe_layers, *routes.arrays, _captured(request, captures), variant, stats)
+            for request, (routes, captures) in zip(requests, recorders, strict=True)
         ]
 
     @checked
@@ -231,6 +283,7 @@ class Model:
         edits: Edits = (),
     ) -> list[Gradients]:
         """For several prompts, which share one pass up and one down if they fit. Give one metric, or one for each."""
+        self._require_head("A gradient")
         checked, spec = self._prompts(prompts), self.runtime.spec_for(numerics, top_k, policy, edits)
         if len(metrics := [metric] * len(checked) if callable(metric) else list(metric)) != len(checked):
             raise K3Error(f"There are {len(checked)} prompts and {len(metrics)} metrics. Give one, or one for each.")
@@ -238,6 +291,7 @@ class Model:
 
     def unembed(self, vectors: Any) -> NDArray[np.float32]:
         """The head's logits for vectors [..., width], such as those of the site `lens`. It reads the head once."""
+        self._require_head("unembed")
         runtime, given = self.runtime, np.asarray(vectors)
         if given.shape[-1:] != (self.config.width,) or not np.can_cast(given.dtype, np.float64):
             raise K3Error(
@@ -260,6 +314,7 @@ class Model:
 
         It replaces only what this model has loaded or saved. Without `messages`, the folder keeps those that it has.
         """
+        self._require_head("Saved state")
         with (runtime := self.runtime).turn():
             runtime.make_room_for_tensorstore()
             prefixes = [prefix for prefix in runtime.engine.prefixes.kept if prefix.spec == runtime.spec]
@@ -278,6 +333,7 @@ class Model:
     @checked
     def load_state(self, folder: str | os.PathLike[str]) -> list[dict[str, Any]] | None:
         """Replace the prefix cache with a saved one. Returns the conversation that was saved with it."""
+        self._require_head("Saved state")
         with (runtime := self.runtime).turn():
             runtime.make_room_for_tensorstore()
             limit = runtime.engine.prefix_limit
@@ -298,10 +354,14 @@ class Model:
         for layer, experts in preferred.items():
             if layer not in self.config.moe_layers or not all(0 <= e < self.config.moe.experts for e in experts):
                 raise K3Error(f"The ranking names an expert of layer {layer} that this model does not have.")
-        self.runtime.runner.weights.preferred = preferred
+        of_open_layers = {layer: experts for layer, experts in preferred.items() if layer < self.layers}
+        self.runtime.runner.weights.preferred = of_open_layers
+
+    def _require_head(self, work: str) -> None:
+        self.runtime.index.require_head(work)
 
     def _captures(self, requests: list[Request], capture: CaptureLike) -> Sequence[CaptureRecorder | None]:
-        if not (wanted := resolve(self.config, capture)):
+        if not (wanted := resolve_within(self.runtime.index, capture)):
             return [None] * len(requests)
         lengths = [Lengths(len(request.prompt.ids), request.most_positions) for request in requests]
         require_positions(self.config, max(total for _, total in lengths))

@@ -1,4 +1,4 @@
-"""What `generate`, `chat`, `logits` and `gradients` return."""
+"""What `generate`, `chat`, `logits`, `activations` and `gradients` return."""
 
 import json
 import os
@@ -59,6 +59,17 @@ class Logits:
         variant = json.dumps(asdict(self.variant))
         about = {"format": LOGITS_FORMAT, "version": str(LOGITS_VERSION), "variant": variant}
         save_arrays(user_path(path), arrays | self.captured, about)
+
+
+@dataclass(frozen=True)
+class Activations:
+    input_ids: NDArray[np.int32]
+    moe_layers: tuple[int, ...]  # those that were run
+    expert_ids: NDArray[np.int32]  # [those layers, tokens, k], the best first
+    expert_weights: NDArray[np.float32]  # likewise
+    captured: Captured
+    variant: Variant
+    stats: Stats
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.identity import require_made_for
 from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload.checkpoint.reach import require_edits_within
 from kimi_k3.offload.checkpoint.rounded import RoundedCopy, can_round
 from kimi_k3.offload.disk.saves import LIBRARY_BYTES
 from kimi_k3.offload.generation.budget import Budget
@@ -60,7 +61,9 @@ class Runtime:
         index = checkpoint.index
         needs_copy = spec.rounded and can_round(index)
         self.rounded_copy = RoundedCopy(index, checkpoint.folder, spec.backbone) if needs_copy else None  # until built
-        self.index = WeightIndex(self.config, self.rounded_copy.source) if self.rounded_copy else index
+        self.index = index
+        if self.rounded_copy:
+            self.index = WeightIndex(self.config, self.rounded_copy.source, index.first_layers)
         self.runner = Runner(self.index, settings, spec.rounded, terminal)
         budget = _first_budget(self.index, Machine.of(settings), drafter)
         self.engine = Engine(self.runner, budget, drafter, draft_tokens, prefix_limit)
@@ -108,7 +111,9 @@ class Runtime:
         """For one call. Its routing takes the place of the model's, and its edits follow the model's."""
         spec = self.spec.changed(self.config, numerics).with_routing(self.config, top_k, policy, files)
         require_made_for(self.checkpoint, spec.masks)
-        return spec.with_edits(self.config, edits, self.settings.chunk_rows)
+        spec = spec.with_edits(self.config, edits, self.settings.chunk_rows)
+        require_edits_within(self.index, spec.edits.given)
+        return spec
 
     def require_suited(self, spec: RunSpec, lengths: list[Lengths]) -> None:
         require_suited(spec.edits.given, lengths, inherited=len(self.spec.edits.given))

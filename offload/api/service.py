@@ -26,6 +26,7 @@ class Service:
     def __init__(
         self, model: Model, max_batch: int = MAX_BATCH, max_queue: int = MAX_QUEUE, max_context: int | None = None
     ) -> None:
+        model.runtime.index.require_head("Serving")
         if max_batch < 1 or max_queue < 0:
             raise K3Error("max_batch must be 1 or more, and max_queue 0 or more.")
         self.model, self.capacity, self._engine = model, max_batch + max_queue, model.runtime.engine

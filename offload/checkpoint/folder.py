@@ -7,15 +7,17 @@ import gc
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from kimi_k3.arguments import checked
 from kimi_k3.config import Config, VisionConfig
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.checkpoint.first_layers import PAST_THE_LAYERS, layer_of_tensor, needs_more, require_layer_count
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.places import NANO, ModelName, find_file, find_folders
+from kimi_k3.offload.checkpoint.schema import VISION_PREFIXES
 from kimi_k3.offload.checkpoint.shards import LFS_POINTER, Source, Tensor, read_header
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.machine.hosts import Hosts
@@ -26,6 +28,8 @@ INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 RANKS = "tiktoken.model"
 MAX_FILE_BYTES = 500_000_000  # of any file that is read whole; the release's index has 60 MB
+
+OpenFiles = Callable[[list[str]], list[File]]  # opens shards by their names
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Checkpoint:
     revision: str | None = None  # the hub's commit, if `download` installed it
     warn_of_fetches: Callable[[Hosts, list[int]], None] = lambda hosts, choices: None  # set by a streaming install
     synthetic: bool = False
+    first_layers: int | None = None  # if only the embedding and so many layers are open. `config` is the whole model's
 
     def __fspath__(self) -> str:
         """So that one which is open already, or synthetic, can be given wherever a model is named."""
@@ -48,34 +53,66 @@ class Checkpoint:
     @functools.cached_property
     def index(self) -> WeightIndex:
         """Its tensors, checked against its config."""
-        (index := WeightIndex(self.config, self.tensors)).check()
+        (index := WeightIndex(self.config, self.tensors, self.first_layers)).check()
         return index
 
     @functools.cached_property
     def vision(self) -> VisionConfig:
         path = self.folder / "preprocessor_config.json"
         preprocessor = _read_json(path) if path.exists() else {}
-        return VisionConfig.from_dict(json.loads(self.config_bytes), preprocessor)
+        vision = VisionConfig.from_dict(json.loads(self.config_bytes), preprocessor)
+        if self.first_layers and not any(name.startswith(VISION_PREFIXES) for name in self.tensors):
+            raise needs_more("An image", "the vision tower", self.first_layers)
+        return vision
 
     def fingerprint(self) -> str:
         """A hash of the config and of each shard's name, size and time. Hashing 1.56 TB would take too long."""
-        stamps = sorted((file.name, file.stamp(strict=False)) for file in self.files)
-        return hashlib.sha256(repr(stamps).encode() + self.config_bytes).hexdigest()
+        files = self.files
+        if self.first_layers:  # the same whether or not the tower's shards have been fetched
+            files = tuple({t.file for name, t in self.tensors.items() if not name.startswith(VISION_PREFIXES)})
+        stamps = sorted((file.name, file.stamp(strict=False)) for file in files)
+        extent = f"{self.first_layers} layers" if self.first_layers else ""
+        return hashlib.sha256(f"{stamps!r}{extent}".encode() + self.config_bytes).hexdigest()
+
+    def cut(self, layers: int | None) -> "Checkpoint":
+        """Only its embedding, its first layers and the vision tower. None changes nothing."""
+        if layers is None or layers == self.first_layers:
+            return self
+        require_layer_count(self.config, layers)
+        if self.first_layers and layers > self.first_layers:
+            raise needs_more(f"layers={layers}", f"layer {layers - 1}", self.first_layers)
+        names = (name for name in self.tensors if layer_of_tensor(name) < layers or name.startswith(VISION_PREFIXES))
+        tensors = {name: self.tensors[name] for name in names}
+        used = {tensor.file for tensor in tensors.values()}
+        files = tuple(file for file in self.files if file in used)
+        return replace(self, tensors=tensors, files=files, first_layers=layers)
 
 
-def read_checkpoint(folder: Path, open_files: Callable[[list[str]], list[File]]) -> Checkpoint:
-    """Read every header, and no weights. `open_files` opens the shards by their names."""
+def read_checkpoint(folder: Path, open_files: OpenFiles, layers: int | None = None) -> Checkpoint:
+    """Read every header, and no weights. With `layers`, only the shards of the first layers need exist."""
     allow_open_files()
-    config, files = read_config(folder), open_files(shard_names(folder))
+    config = read_config(folder)
+    require_layer_count(config, layers)
+    files = open_files(shard_names(folder)) if layers is None else _open_first(folder, open_files, layers)
     config_bytes = _read_bytes(folder / "config.json")
     tensors: dict[str, Tensor] = {}
     with _no_collection():
         for file in files:
             tensors |= read_header(file)
     tokenizer = load_tokenizer(folder) if (folder / RANKS).exists() else None
-    return Checkpoint(
-        folder, config, tensors, tokenizer, _stop_ids(folder, config, tokenizer), tuple(files), config_bytes
-    )
+    stop_ids = _stop_ids(folder, config, tokenizer)
+    return Checkpoint(folder, config, tensors, tokenizer, stop_ids, tuple(files), config_bytes).cut(layers)
+
+
+def _open_first(folder: Path, open_files: OpenFiles, layers: int) -> list[File]:
+    """The vision tower comes too if all of it is there."""
+    weight_map = read_weight_map(folder)
+    names = [name for name, layer in first_layer_of_shards(weight_map).items() if layer < layers]
+    files = open_files(names)
+    of_tower = {shard for tensor, shard in (weight_map or {}).items() if tensor.startswith(VISION_PREFIXES)}
+    with contextlib.suppress(K3Error):
+        files += open_files(sorted(of_tower.difference(names)))
+    return files
 
 
 def read_config(folder: Path) -> Config:
@@ -126,17 +163,32 @@ def _stop_ids(folder: Path, config: Config, tokenizer: Tokenizer | None) -> froz
 
 
 def shard_names(folder: Path) -> list[str]:
+    weight_map = read_weight_map(folder)
+    return [SINGLE_FILE] if weight_map is None else sorted(set(weight_map.values()))
+
+
+def first_layer_of_shards(weight_map: dict[str, str] | None) -> dict[str, int]:
+    """For each shard, the lowest `layer_of_tensor` of those in it."""
+    if weight_map is None:
+        return {SINGLE_FILE: 0}
+    firsts = dict.fromkeys(sorted(set(weight_map.values())), PAST_THE_LAYERS)
+    for tensor, shard in weight_map.items():
+        firsts[shard] = min(firsts[shard], layer_of_tensor(tensor))
+    return firsts
+
+
+def read_weight_map(folder: Path) -> dict[str, str] | None:
+    """Each tensor's shard. None for a checkpoint that is a single file."""
     index = folder / INDEX
     if not index.exists():
-        return [SINGLE_FILE]
+        return None
     weight_map = _read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise K3Error(f"{index} lacks a valid weight_map. Download it again.")
-    names = sorted(set(weight_map.values()))
-    for name in names:
+    for name in sorted(set(weight_map.values())):
         if Path(name).is_absolute() or ".." in Path(name).parts or not name.isprintable():
             raise K3Error(f"{index} names {name!r:.80}, which is outside its folder.")
-    return names
+    return weight_map
 
 
 def open_shards(folders: list[Path], names: list[str]) -> list[File]:

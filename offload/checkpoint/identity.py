@@ -4,12 +4,15 @@ Samples are compared, since hashing 1.56 TB would take too long.
 """
 
 import hashlib
+import re
 import weakref
 from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
+from absl import logging
 
+from kimi_k3.offload.checkpoint.first_layers import the_first
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.shards import Tensor
@@ -23,20 +26,21 @@ _origins: weakref.WeakKeyDictionary[WeightIndex, Origin] = weakref.WeakKeyDictio
 
 
 def origin_of(index: WeightIndex) -> Origin:
-    """A checkpoint that lacks some experts samples none."""
+    """A checkpoint that lacks some experts samples none. The digests of the first layers begin with their number."""
     if index not in _origins:
         source = index.source
-        backbone = [source[name] for spec in index.schema.without_experts() for name in index.stored_names(spec)]
+        backbone = [source[name] for spec in index.without_experts() for name in index.stored_names(spec)]
         names = sorted(name for name in source if ".experts." in name)
         experts = [source[name] for name in names[:: 1 + len(names) // EXPERT_TENSORS]]
         is_partial = any(tensor.file.connections for tensor in experts)
-        _origins[index] = Origin(_sample(backbone), None if is_partial else _sample(experts))
+        extent = f"{index.first_layers}:" if index.first_layers else ""
+        _origins[index] = Origin(extent + _sample(backbone), None if is_partial else extent + _sample(experts))
     return _origins[index]
 
 
 def require_one_model(hosts: Hosts, checkpoint: Checkpoint) -> None:
     def facts() -> dict[str, object]:
-        found = {"config": repr(checkpoint.config), "revision": checkpoint.revision}
+        found = {"config": repr(checkpoint.config), "revision": checkpoint.revision, "layers": checkpoint.first_layers}
         found |= origin_of(checkpoint.index)._asdict()
         return {f"the model's {name}": value for name, value in found.items()}
 
@@ -48,9 +52,19 @@ def require_made_for(checkpoint: Checkpoint, masks: Iterable[MaskModel]) -> None
     for mask in masks:
         mask.require_shape(checkpoint.config)
         if any(mask.origin) and not checkpoint.synthetic:
-            pairs = zip(mask.origin, origin_of(checkpoint.index), strict=True)
-            if any(theirs and ours and theirs != ours for theirs, ours in pairs):
-                raise mask.refusal(f"which has the shape of {checkpoint.folder} and other weights")
+            _require_same_weights(checkpoint, mask)
+
+
+def _require_same_weights(checkpoint: Checkpoint, mask: MaskModel) -> None:
+    extent = re.match(r"([1-9]\d{0,8}):", str(mask.origin.backbone))
+    sampled_layers = int(extent[1]) if extent else None
+    if checkpoint.first_layers and (sampled_layers is None or sampled_layers > checkpoint.first_layers):
+        message = "The mask %s was made from more than %s, so whether it is for these weights cannot be checked."
+        logging.warning(message, mask.path, the_first(checkpoint.first_layers))
+        return
+    pairs = zip(mask.origin, origin_of(checkpoint.cut(sampled_layers).index), strict=True)
+    if any(theirs and ours and theirs != ours for theirs, ours in pairs):
+        raise mask.refusal(f"which has the shape of {checkpoint.folder} and other weights")
 
 
 def _sample(tensors: Iterable[Tensor]) -> str:

@@ -13,6 +13,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.kernels import MXFP4, Dense, Int8
 from kimi_k3.kernels.formats import GROUP
 from kimi_k3.offload.checkpoint.blocks import Block
+from kimi_k3.offload.checkpoint.first_layers import needs_more
 from kimi_k3.offload.checkpoint.schema import (
     INT8_SUFFIXES,
     K3_PREFIX,
@@ -33,28 +34,47 @@ class WeightIndex:
 
     `backbone` is in the order of a pass: each layer's attention and feed-forward halves, the final mix
     and norm, and the slices of the head.
+
+    With `first_layers` it ends after so many layers. `config` is still the whole model's, so that every stage is the
+    whole model's program; `layers` and `moe_layers` are those that are here.
     """
 
-    def __init__(self, config: Config, source: Source) -> None:
+    def __init__(self, config: Config, source: Source, first_layers: int | None = None) -> None:
         self.config, self.source = config, source
+        self.first_layers = first_layers
+        self.layers = first_layers or config.layers
+        self.shortened = config.shortened(self.layers)  # for making and counting a sequence's state
+        self.moe_layers = self.shortened.moe_layers
         self.schema = schema = Schema(config, K3_PREFIX if any(n.startswith(K3_PREFIX) for n in source) else "")
         self.embedding: Tensor = self.locate(schema.embedding)
         self.backbone = [
             Block(f"layer {layer}", self.locate(half(layer)))
-            for layer in range(config.layers)
+            for layer in range(self.layers)
             for half in (schema.attention, schema.feed_forward)
         ]
-        self.backbone.append(Block("the final norm", self.locate(schema.final)))
-        head = self.locate(schema.head)
         self.head_starts = range(0, config.vocabulary, HEAD_ROWS)  # the first token of each slice
-        for start in self.head_starts:
-            rows = jax.tree.map(lambda tensor, start=start: tensor.rows(start, start + HEAD_ROWS), head)
-            self.backbone.append(Block("the head", rows))
-        firsts = [self.expert(layer, 0) for layer in config.moe_layers]
+        if self.has_head:
+            self.backbone += self._head_blocks()
+        firsts = [self.expert(layer, 0) for layer in self.moe_layers]
         self.expert_bytes = firsts[0].nbytes if firsts else 0
         self.expert_capacity = max((block.capacity for block in firsts), default=0)
         connections = max((extent.file.connections for block in firsts for extent in block.extents), default=0)
         self.fetch_bytes = connections * self.expert_capacity  # a streaming install's buffers for the network
+
+    @property
+    def has_head(self) -> bool:
+        return self.first_layers is None
+
+    def require_head(self, work: str) -> None:
+        if not self.has_head:
+            raise needs_more(work, "every layer and the head", self.layers)
+
+    def require_layer(self, work: str, layer: int) -> None:
+        if layer >= self.layers:
+            raise needs_more(work, f"layer {layer}", self.layers)
+
+    def without_experts(self) -> list[Spec]:
+        return self.schema.without_experts(self.first_layers)
 
     def layer_of(self, block: int) -> int:
         """The final mix and the head are the layer after the last."""
@@ -79,7 +99,7 @@ class WeightIndex:
     def check(self) -> None:
         """Refuse a missing or misshapen expert, and report what the config gives no use for."""
         used = self._check_experts()
-        for spec in self.schema.without_experts():
+        for spec in self.without_experts():
             used += self.stored_names(spec)
             padded = spec.role == "log_rate" and math.prod(self.source[spec.name].shape) > spec.shape[0]
             if padded and np.any(self.source[spec.name].read().ravel()[spec.shape[0] :] != 0):
@@ -94,10 +114,18 @@ class WeightIndex:
                 )
             logging.warning("config.json has no use for %d tensors, such as %s.", len(unused), min(unused))
 
+    def _head_blocks(self) -> list[Block]:
+        blocks = [Block("the final norm", self.locate(self.schema.final))]
+        head = self.locate(self.schema.head)
+        for start in self.head_starts:
+            rows = jax.tree.map(lambda tensor, start=start: tensor.rows(start, start + HEAD_ROWS), head)
+            blocks.append(Block("the head", rows))
+        return blocks
+
     def _check_experts(self) -> list[str]:
         """Compare each expert with its layer's first, which is far quicker than locating it. Returns their names."""
         checked = []
-        for layer in self.config.moe_layers:
+        for layer in self.moe_layers:
             specs = jax.tree.leaves(self.schema.expert(layer, 0))
             for first in (name for spec in specs for name in self.stored_names(spec)):
                 model, (before, after) = self.source[first], first.split(".experts.0.")

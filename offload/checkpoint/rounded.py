@@ -49,7 +49,7 @@ class _Part:
 
 def can_round(index: WeightIndex) -> bool:
     """Whether any projection is still unpacked."""
-    return any(spec.role == "projection" and spec.name in index.source for spec in index.schema.without_experts())
+    return any(spec.role == "projection" and spec.name in index.source for spec in index.without_experts())
 
 
 class RoundedCopy:
@@ -62,9 +62,10 @@ class RoundedCopy:
         schema = original.schema
         self._parts = [
             self._describe(f"layer-{layer:03}", original, [schema.attention(layer), schema.feed_forward(layer)])
-            for layer in range(original.config.layers)
+            for layer in range(original.layers)
         ]
-        self._parts.append(self._describe("head", original, [schema.final, schema.head]))
+        if original.has_head:
+            self._parts.append(self._describe("head", original, [schema.final, schema.head]))
         copied = {name: replace(t, file=part.file) for part in self._parts for name, t in part.shard.tensors.items()}
         self.source: Source = ChainMap(copied, original.source)  # type: ignore[arg-type]
 

@@ -29,9 +29,11 @@ class Schema:
         self.final = self._tap(self._model, "output_attn_res", "norm")
         self.head = root.matrix("lm_head", config.vocabulary, config.width)
 
-    def without_experts(self) -> list[Spec]:
-        halves = [half(layer) for layer in range(self.config.layers) for half in (self.attention, self.feed_forward)]
-        return jax.tree.leaves([self.embedding, halves, self.final, self.head])
+    def without_experts(self, first_layers: int | None = None) -> list[Spec]:
+        """With `first_layers`, only the embedding and those."""
+        layers = range(first_layers or self.config.layers)
+        halves = [half(layer) for layer in layers for half in (self.attention, self.feed_forward)]
+        return jax.tree.leaves([self.embedding, halves, [] if first_layers else [self.final, self.head]])
 
     def attention(self, layer: int) -> AttentionWeights:
         scope = self._model / "layers" / layer

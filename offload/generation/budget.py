@@ -53,7 +53,7 @@ class Budget:
         return self.index.config
 
     def demand(self, work: Workload) -> Demand:
-        states = sum(footprint.state_bytes(self._config, capacity) for capacity in work.capacities if capacity)
+        states = sum(footprint.state_bytes(self.index.shortened, capacity) for capacity in work.capacities if capacity)
         experts = self._config.moe.experts
         chooses_all = work.rows * work.top_k >= CHOICES_FOR_ALL * experts
         of_batch = Demand(

@@ -95,6 +95,11 @@ class Request:
         """The most positions that it will fill. The last token is only predicted, so it fills none."""
         return len(self.prompt.ids) + max(0, self.max_tokens - 1)
 
+    @property
+    def needs_head(self) -> bool:
+        """If not, its passes end after the last layer. The prefix cache keeps a prompt's last logits."""
+        return bool(self.max_tokens or self.reuse or (self.recorder and self.recorder.wants_all_logits))
+
     def choose(self, logits: Logits, settings: Settings) -> str | None:
         """Take the next token. Returns the reason to finish, if there is one."""
         if not self.max_tokens:

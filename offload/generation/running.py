@@ -100,7 +100,8 @@ class RunningRequest(Sequence):
             self.store = ScratchStates(config, {self: self.request.length})
             return
         if found is None:
-            self.store = self.state = SequenceState.empty(config, self.capacity, self.spec.dtype)
+            of_open_layers = self._runner.weights.index.shortened
+            self.store = self.state = SequenceState.empty(of_open_layers, self.capacity, self.spec.dtype)
             return
         layers, self._logits = list(found.layers), {} if found.logits is None else {0: found.logits}
         self._found = found = None
@@ -148,6 +149,8 @@ class RunningRequest(Sequence):
     def advance(self) -> str | None:
         """Draw a token, and one more for each draft token that was right. Returns the reason to finish, if any."""
         request, traffic = self.request, self._runner.traffic
+        if not request.needs_head:
+            return "length"
         for accepted, drafted in enumerate([*self._drafted, None]):
             reason = request.choose(self._logits[accepted], self._runner.settings)
             if reason or request.token_ids[-1] != drafted:
@@ -191,7 +194,7 @@ class RunningRequest(Sequence):
         return key
 
     def _cut(self, ids: NDArray[np.int32], position: int, rows: int) -> list[Chunk]:
-        logits_from = 0 if self.recorder.wants_all_logits else self.request.length - 1
+        logits_from = 0 if self.recorder.wants_all_logits else self.request.length - int(self.request.needs_head)
         return list(map(self.recorder.ask, cut(self, ids, position, rows, logits_from, images=self.image_vectors)))
 
     def _pieces(self) -> list[Piece]:

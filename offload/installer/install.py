@@ -14,6 +14,7 @@ from threading import Event
 from zlib_ng.zlib_ng import crc32
 
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.checkpoint.first_layers import PAST_THE_LAYERS
 from kimi_k3.offload.checkpoint.places import LEDGER, PRIVATE
 from kimi_k3.offload.disk import sparse
 from kimi_k3.offload.disk.buffers import Buffer
@@ -32,7 +33,7 @@ class Install:
     def __init__(self, folder: Path, ledger: Ledger) -> None:
         self.folder, self.ledger = folder, ledger
         self.repository = Repository(ledger.setting("repository"), ledger.setting("commit"))
-        self._entries = ledger.entries()
+        self.entries = ledger.entries()  # as they were when it was opened
         self.default_patience = retry.RUN_SECONDS  # `download` and `warm` raise it
         self._remotes: dict[str, Remote] = {}
 
@@ -46,7 +47,7 @@ class Install:
         return [self.folder, *map(Path, self.ledger.setting("other_folders") or [])]
 
     def partial_path(self, folder: Path, name: str) -> Path:
-        return folder / PRIVATE / f"{Path(name).name}.{self._entries[name].digest[:16]}.partial"
+        return folder / PRIVATE / f"{Path(name).name}.{self.entries[name].digest[:16]}.partial"
 
     def partial(self, name: str) -> Path | None:
         return next((path for folder in self.folders if (path := self.partial_path(folder, name)).is_file()), None)
@@ -62,14 +63,32 @@ class Install:
         raise K3Error(f"{self.folder} is missing the shard {name}. {self.cure()}")
 
     def cure(self) -> str:
+        """How to bring it to the state that `download` was last asked for."""
+        return self.cure_for(self.ledger.setting("layers"))
+
+    def cure_for(self, layers: int | None) -> str:
         if absent := [folder for folder in self.folders if not folder.is_dir()]:
             return f"Mount {absent[0]}, or give `kimi-k3 download` all of the install's folders with --dir."
+        command = f"kimi-k3 download {self.folder}" + (f" --layers {layers}" if layers else "")
         if share := self.ledger.setting("share"):
-            return f"Run `kimi-k3 download {self.folder} --num_processes {share[0]} --process_id {share[1]}`."
-        return f"Run `kimi-k3 download {self.folder}{' --stream' * bool(self.ledger.setting('stream'))}`."
+            return f"Run `{command} --num_processes {share[0]} --process_id {share[1]}`."
+        return f"Run `{command}{' --stream' * bool(self.ledger.setting('stream'))}`."
+
+    def first_lacking(self, name: str) -> int | None:
+        """The first layer that cannot run for want of something in this shard. None if the whole model can."""
+        if not self.partial(name):
+            return None if self.whole(name) else 0
+        if not self.ledger.overlapping(name, 0, 1):
+            return 0
+        is_streaming = bool(self.ledger.setting("stream"))
+        lacking = self.ledger.parts(
+            "file = ? AND state != ? AND NOT (? AND expert IS NOT NULL)", name, State.PRESENT, is_streaming
+        )
+        unhashed = None if is_streaming else PAST_THE_LAYERS
+        return min((part.layer or 0 for part in lacking), default=unhashed)
 
     def remote(self, name: str) -> Remote:
-        return self._remotes.setdefault(name, Remote(self.repository.url(name), self._entries[name], self.patience))
+        return self._remotes.setdefault(name, Remote(self.repository.url(name), self.entries[name], self.patience))
 
     @property
     def patience(self) -> float:

@@ -105,22 +105,24 @@ class PartialShard(WholeShard):
         return parts
 
 
-def open_shard(install: Install, name: str) -> File:
-    """Open an install's shard. Only a streaming install may lack anything, and only experts."""
+def open_shard(install: Install, name: str, layers: int | None = None) -> File:
+    """Open an install's shard. Of what those first layers need, only a streaming install may lack any: experts."""
     entry, ledger = install.ledger.entries().get(name), install.ledger
     if entry is None:
         raise K3Error(
             f"The index of {install.folder} names {name!r:.80}, which the hub does not list. {install.cure()}"
         )
+    lacking = install.first_lacking(name)
     if not install.partial(name):
+        if lacking is not None:
+            raise K3Error(f"{install.folder} is missing the shard {name}. {install.cure_for(layers)}")
         if entry.stamp == DAMAGED:
             raise K3Error(f"{install.path(name)} is damaged. {install.cure()}")
         if not (shard := WholeShard(install, entry)).is_untouched() and not ledger.overlapping(name, 0, 1):
             _require_hash(install, entry, shard)
         return shard
-    lacking = ledger.parts("file = ? AND state != ? AND expert IS NULL LIMIT 1", name, State.PRESENT)
-    if lacking or not ledger.setting("stream") or not ledger.overlapping(name, 0, 1):
-        raise K3Error(f"The download of {name} is unfinished, or needs repair. {install.cure()}")
+    if lacking is not None and (layers is None or lacking < layers):
+        raise K3Error(f"The download of {name} is unfinished, or needs repair. {install.cure_for(layers)}")
     return PartialShard(install, entry)
 
 
@@ -137,17 +139,18 @@ def _require_hash(install: Install, entry: Entry, shard: WholeShard) -> None:
         install.ledger.configure(**{setting: stamp})
 
 
-def warn_of_fetches(install: Install, hosts: Hosts, choices: list[int]) -> None:
+def warn_of_fetches(install: Install, layer_count: int, hosts: Hosts, choices: list[int]) -> None:
     """Say the most that may be fetched. `choices` has the number of a layer's choices of an expert in each pass."""
     if constants.HF_HUB_OFFLINE:
         return
     ledger, limit = install.ledger, install.ledger.setting("disk_cache")
     layers = ledger.query(
         "SELECT count(DISTINCT expert), total(stop - start), total((stop - start) * (state != ?)) FROM parts "
-        "WHERE expert % ? = ? AND file IN (SELECT name FROM files WHERE stamp IS NULL) GROUP BY layer",
+        "WHERE expert % ? = ? AND layer < ? AND file IN (SELECT name FROM files WHERE stamp IS NULL) GROUP BY layer",
         State.PRESENT,
         hosts.count,
         hosts.index,
+        layer_count,
     )
     wanted = [sum(min(count, number) for number in choices) * size / count for count, size, _ in layers]
     most = sum(min(asked, missing) for asked, (_, _, missing) in zip(wanted, layers, strict=True))

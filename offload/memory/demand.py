@@ -67,15 +67,15 @@ NO_DEMAND = Demand()
 def weights_demand(index: WeightIndex, machine: Machine) -> Demand:
     """Of a model's weights. Every demand that is fitted includes it."""
     config = index.config
-    layers_for_cpu = config.moe_layers if machine.cpu_share.shared and config.moe.shared_experts else ()
+    layers_for_cpu = index.moe_layers if machine.cpu_share.shared and config.moe.shared_experts else ()
     # Stacks are loaded whole, so not if the experts would have to be fetched.
-    can_stack = machine.backend.apply_stack and config.moe_layers and machine.ranks == 1 and not index.fetch_bytes
+    can_stack = machine.backend.apply_stack and index.moe_layers and machine.ranks == 1 and not index.fetch_bytes
     prompt = pass_demand(index, machine, config.moe.top_k)
     sizes = WeightSizes(
         block_bytes=tuple(block.capacity for block in index.backbone),
         expert_bytes=index.expert_capacity,
         experts=config.moe.experts,
-        moe_layers=len(config.moe_layers),
+        moe_layers=len(index.moe_layers),
         embedding_bytes=index.embedding.nbytes,
         blocks_for_cpu=frozenset(2 * layer + 1 for layer in layers_for_cpu),
         stacking_room_bytes=prompt.workspace_bytes + prompt.rows * prompt.row_bytes if can_stack else None,

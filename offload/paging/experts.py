@@ -32,7 +32,7 @@ class Experts:
         self._index, self._reader, self._traffic, self._bind = index, reader, traffic, bind
         self._slots = 0
         self.buffers = EXPERT_BUFFERS  # for reads that are under way, have arrived, or are leased
-        self._cache: dict[int, dict[int, Loaded]] = {layer: {} for layer in index.config.moe_layers}
+        self._cache: dict[int, dict[int, Loaded]] = {layer: {} for layer in index.moe_layers}
         self._recency: list[int] = []  # what the current layer will keep
         self._left: list[int] = []  # what it has yet to take, ascending
         self._any_order = self._was_full = False

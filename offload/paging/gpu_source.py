@@ -38,7 +38,7 @@ class GPUSource(LayerSource):
 
     def cache_experts_in(self, host_cache: type[Experts]) -> None:
         hosts = [host_cache(self.index, self.reader, self.traffic, Staged) for _ in self.settings.devices]
-        self.experts = [GPUExperts(host, self.link, self.traffic, self.config.moe_layers) for host in hosts]
+        self.experts = [GPUExperts(host, self.link, self.traffic, self.index.moe_layers) for host in hosts]
 
     @property
     def held_bytes(self) -> Bytes:
@@ -66,7 +66,7 @@ class GPUSource(LayerSource):
         """If nearly all will be chosen, all start for the GPU while the layer attends, behind the backbone's blocks."""
         experts = self.config.moe.experts
         is_single = self.settings.runs_ahead and self.settings.parallel.is_one_device
-        is_wanted = layer in self.config.moe_layers and choices >= CHOICES_FOR_ALL * experts
+        is_wanted = layer in self.index.moe_layers and choices >= CHOICES_FOR_ALL * experts
         self._expected = None
         if is_single and is_wanted and self.settings.read_ahead and not self.index.fetch_bytes:
             self._expected = layer
@@ -90,7 +90,7 @@ class GPUSource(LayerSource):
         """
         is_single = self.settings.runs_ahead and self.settings.parallel.is_one_device
         is_idle = len(self._backbone.resident) == len(self.index.backbone) and not self.experts[0].stacks
-        if not (self.settings.read_ahead and is_single and is_idle and layer in self.config.moe_layers):
+        if not (self.settings.read_ahead and is_single and is_idle and layer in self.index.moe_layers):
             return None
         return None if self.settings.cpu_share.experts else self._backbone.resident[2 * layer + 1].router
 
@@ -116,7 +116,7 @@ class GPUSource(LayerSource):
         self._backbone.send_through(2 * layer + 1)
 
     def _preload(self, plan: Plan) -> Iterator[int]:
-        for layer in self.config.moe_layers if plan.stacks_experts else ():
+        for layer in self.index.moe_layers if plan.stacks_experts else ():
             yield layer
             self.experts[0].load_stack(layer, self.config.moe.experts)
         yield from super()._preload(plan)

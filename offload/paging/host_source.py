@@ -40,7 +40,7 @@ class HostSource(LayerSource):
 
     def router_for_prefetch(self, layer: int) -> RouterWeights | None:
         """If the router is not resident, the backbone keeps the disk busy anyway."""
-        if not self.settings.read_ahead or layer not in self.config.moe_layers or self.experts[0].is_full(layer):
+        if not self.settings.read_ahead or layer not in self.index.moe_layers or self.experts[0].is_full(layer):
             return None
         mixture = self._backbone.resident.get(2 * layer + 1)
         return mixture and mixture.router

@@ -78,10 +78,10 @@ class LayerSource(ABC):
     def arrange(self, plan: Plan, terminal: Terminal) -> None:
         """Let go of whatever the plan has no room for, and then read what it keeps resident."""
         self._fit(plan)
-        with terminal.task("Loading the backbone", self.config.layers) as report:
+        with terminal.task("Loading the backbone", self.index.layers) as report:
             for block in self._backbone.load_resident(plan):
-                report(min(block // 2, self.config.layers - 1))
-        with terminal.task("Preloading experts", self.config.layers) as report:
+                report(min(block // 2, self.index.layers - 1))
+        with terminal.task("Preloading experts", self.index.layers) as report:
             for layer in self._preload(plan):
                 report(layer)
 
@@ -106,7 +106,7 @@ class LayerSource(ABC):
 
         `with_shared` is whether the device will apply the shared experts.
         """
-        stop = len(self.index.backbone) if with_head else 2 * self.config.layers
+        stop = len(self.index.backbone) if with_head else 2 * self.index.layers
         self._backbone.begin_pass(range(2 * first_layer, stop), again)
 
     def begin_head(self) -> None:

@@ -37,7 +37,7 @@ class Pass:
         self._context = context
         self._report = report
         self._weights = context.weights
-        self._layers = iter(range(first_layer, context.weights.config.layers))
+        self._layers = iter(range(first_layer, context.weights.index.layers))
 
     def carry_of(self, group: Group) -> Carry:
         return self._context.activations[group]

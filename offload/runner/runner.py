@@ -81,11 +81,13 @@ class Runner:
         `data_parallel`: then each gives its own, perhaps none. `resume` is a layer and what enters it of each chunk.
         `group_rows` is a lower limit than the machine's on the rows of a group.
         """
+        with_head = any(chunk.logit_rows for chunk in chunks)
+        if with_head:
+            self.weights.index.require_head("Computing logits")
         self.programs.make_room(key for owner in {chunk.sequence for chunk in chunks} for key in owner.spec.programs)
-        with self.working(), self.terminal.task(task, self.config.layers) as report:
+        with self.working(), self.terminal.task(task, self.weights.index.layers) as report:
             first_layer = resume[0] if resume else 0
             groups = list(grouped(chunks, group_rows or self.settings.group_rows))
-            with_head = any(chunk.logit_rows for chunk in chunks)
             with_shared = data_parallel or not all(group.cpu.shared for group in groups)
             self.weights.begin_pass(first_layer, with_head, again, with_shared)
             activations = self._activations()
