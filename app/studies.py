@@ -55,7 +55,8 @@ def add_commands(commands: Any) -> None:
     flags.add_cpu_options(parser)
 
     parser = _add_study(commands, "routing", routing, "all", scored=False)
-    flag(parser, "trace", "analyse this trace, and run no model", type=Path, metavar="FILE")
+    given = "analyse this trace, or the routed experts that vLLM or SGLang returned for --model, and run no model"
+    flag(parser, "trace", given, type=Path, metavar="FILE")
     least = "the least salient share of experts, for mask.json"
     flag(parser, "mask_share", least, type=float, default=MASK_SHARE, metavar="SHARE")
     flag(

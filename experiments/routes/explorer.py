@@ -29,11 +29,13 @@ def add_explorer(report: Report, tables: dict[str, pa.Table], experts: int) -> N
         data |= {"stretches": _packed(sample["stretch"], "u2"), "shown": _packed(np.flatnonzero(sample["shown"]), "u2")}
         data["shownDomains"] = _packed(pc.index_in(sample.filter(sample["shown"])["domain"], domains), "u1")
     report.heading("The experts, one by one")
-    report.paragraph(
-        "Choose a layer, and click an expert; darker ones are used more. Top tokens are those that gave it the most "
-        "weight, in a sample of the trace. Click a token of a text for its experts. A dot is a token that only "
-        "goes on with the character before it."
-    )
+    guide = "Choose a layer, and click an expert; darker ones are used more."
+    if sample is not None:
+        guide += (
+            " Top tokens are those that gave it the most weight, in a sample of the trace. Click a token of a text "
+            "for its experts. A dot is a token that only goes on with the character before it."
+        )
+    report.paragraph(guide)
     script, text = (resources.files(__package__) / "explorer.js").read_text(), json.dumps(data).replace("<", "\\u003c")
     report.body.append(
         f'<div id="explorer"></div><script id="routes" type="application/json">{text}</script><script>{script}</script>'

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from kimi_k3.experiments.report.cells import counted
 from kimi_k3.experiments.report.drawing import label, log_scale
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.routes.explorer import add_explorer
@@ -48,14 +49,16 @@ def draw(summary: dict[str, Any], tables: Tables) -> Report:
     )
     titles, figures = FIGURES | {"overlap": "Overlap with the token before"}, overall(tables)
     columns = {key.title(): [figure[key] for figure in figures.values()] for key in ("value", "chance")}
-    report.table("Means over the layers.", {"Figure": [titles[key] for key in figures], **columns}, main=True)
+    limits = _limits(trace, tables)
+    caption = " ".join(["Means over the layers.", *limits])
+    report.table(caption, {"Figure": [titles[key] for key in figures], **columns}, main=True, titled=bool(limits))
 
     add_explorer(report, tables, trace["experts"])
     report.heading("Load")
     keys = ["entropy_bits", "gini", "max_load", "unused"]
     _by_layer(report, tables, "load", "How evenly each layer uses its experts.", keys)
     _sorted_experts(report, trace["experts"], tables["experts"])
-    report.heading("Weights and locality")
+    report.heading("Weights and locality" if "ranks" in tables else "Locality")
     _locality(report, tables)
     report.heading("Specialisation and prediction")
     caption = (
@@ -72,6 +75,24 @@ def draw(summary: dict[str, Any], tables: Tables) -> Report:
     return report
 
 
+def _limits(trace: dict[str, Any], tables: Tables) -> list[str]:
+    """What the trace does not say, and so the report cannot."""
+    limits = []
+    if "ranks" not in tables:
+        limits.append(
+            "The trace has ids alone, so there are no weights by rank, saliency, REAP, figures of tokens or domains, "
+            "lookahead or mask.json."
+        )
+    if "taken_for" in trace:
+        limits.append(
+            f"It does not name its model, and is taken for that of {trace['taken_for']}, with {trace['experts']} "
+            "experts; --model gives another."
+        )
+    if trace.get("without_routes"):
+        limits.append(f"Left out: {counted(trace['without_routes'], 'token')} without routes.")
+    return limits
+
+
 def _by_layer(report: Report, tables: Tables, name: str, caption: str, keys: list[str]) -> None:
     columns = {key: np.array(values, float) for key, values in tables["layers"].to_pydict().items()}
     if keys := [key for key in keys if np.isfinite(columns[key]).any()]:
@@ -86,11 +107,12 @@ def _by_layer(report: Report, tables: Tables, name: str, caption: str, keys: lis
 
 def _sorted_experts(report: Report, count: int, experts: pa.Table) -> None:
     keys = [key for key in ("load", "saliency", "reap") if key in experts.column_names and not experts[key].null_count]
-    caption = (
-        "Each layer's experts in falling order, over the layer's mean. Saliency is an expert's weight times the "
-        "norm of its output, summed over tokens; REAP's criterion is its mean over the tokens that chose the expert. "
-        "A line is a layer; later layers are lighter."
-    )
+    caption = "Each layer's experts in falling order, over the layer's mean. A line is a layer; later ones are lighter."
+    if "saliency" in keys:
+        caption += (
+            " Saliency is an expert's weight times the norm of its output, summed over tokens; REAP's criterion is "
+            "its mean over the tokens that chose the expert."
+        )
     with report.figure("experts", caption, panels=len(keys), height=2.6) as row:
         for axes, key in zip(row, keys, strict=True):
             values = -np.sort(-experts[key].to_numpy().reshape(-1, count).astype(float))

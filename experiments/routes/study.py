@@ -17,7 +17,7 @@ from kimi_k3.experiments.corpus.reading import Corpus
 from kimi_k3.experiments.routes.analysis import analyse
 from kimi_k3.experiments.routes.masks import CRITERIA, MaskChoice
 from kimi_k3.experiments.routes.report import draw, overall
-from kimi_k3.experiments.routes.traces import Trace, open_trace
+from kimi_k3.experiments.routes.traces import ServerTrace, Trace, open_trace
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
 from kimi_k3.experiments.sweep.results import Result, publish
@@ -57,7 +57,10 @@ def routing(
     progress: bool = True,
     **machine: Any,
 ) -> Result:
-    """Write `trace.parquet` for a corpus and analyse it; or, given `trace`, analyse that without any model."""
+    """Write `trace.parquet` for a corpus and analyse it; or, given `trace`, analyse that and run no model.
+
+    For the routed experts of vLLM or SGLang, `model` says whose they are.
+    """
     choice, rate = MaskChoice(mask_share, mask_by, mask_domain), parse_disk_rate(disk_rate)
     if trace is not None:
         if (
@@ -72,7 +75,10 @@ def routing(
             raise K3Error("A trace is analysed with no model, into --out. Give that, and no --plan.")
         if machine.get("coordinator"):
             raise K3Error("A trace is analysed by one process. Leave out --coordinator.")
-        opened, store = open_trace(user_path(trace)), Store(user_path(out))
+        opened = open_trace(user_path(trace), model)
+        if isinstance(opened, ServerTrace) and choice != MaskChoice(MASK_SHARE, CRITERIA[0], None):
+            raise K3Error(f"{opened.path} has no weights to rank experts by, so it gives no mask. Leave out --mask_*.")
+        store = Store(user_path(out))
         with opened.path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         with store.claim({"study": "routing", "trace": digest}):
@@ -135,8 +141,7 @@ def _conclude(
     tokens, found = analyse(trace, disk_rate, tokenizer)
     if not found["experts"]["saliency"].null_count:
         _write_mask(store, trace, found, choice)
-    about = {"path": str(trace.path), "tokens": tokens, "experts": trace.experts, "top_k": trace.top_k}
-    summary["trace"] = summary.get("trace", {}) | about | {"variant": trace.variant}
+    summary["trace"] = summary.get("trace", {}) | trace.described() | {"tokens": tokens}
     summary |= asdict(choice) | {"disk_rate": disk_rate, "figures": overall(found)}
     return publish(store, "routing", summary, tables | found, draw)
 

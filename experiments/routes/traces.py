@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus.documents import DEFAULT_DOMAIN, MAX_DOMAINS
+from kimi_k3.experiments.routes import routed_experts
+from kimi_k3.experiments.routes.routed_experts import K3, RoutedModel
+from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.offload.disk import seals
 from kimi_k3.offload.disk.tables import open_table
 from kimi_k3.offload.runner.trace import FORMAT, SCHEMA, VERSION
@@ -19,7 +22,8 @@ from kimi_k3.offload.runner.trace import FORMAT, SCHEMA, VERSION
 BATCH_ROWS = 1 << 14
 MAX_EXPERTS, MAX_LAYERS, MAX_TOKEN = 4096, 4096, 1 << 22
 MAX_PAIRS_BYTES = 200_000_000
-K3_ROUTING = {"experts": 896, "top_k": 16, "expert_bytes": 17_547_264}  # which a file of pairs does not say
+ZEROS_OF_NO_TRACE = 64  # pairs. A server that recorded nothing returns zeros, which would pass for expert 0 of layer 0
+K3_ROUTING = {"experts": K3.experts, "top_k": K3.top_k, "expert_bytes": K3.expert_bytes}  # which pairs do not say
 
 
 @dataclass(frozen=True)
@@ -55,16 +59,41 @@ class Trace:
     def batches(self, layer: int) -> Iterator[TraceRows]:
         raise NotImplementedError
 
+    def described(self) -> dict[str, Any]:
+        """For a study's summary."""
+        return {"path": str(self.path), "experts": self.experts, "top_k": self.top_k, "variant": self.variant}
 
-def open_trace(path: Path) -> Trace:
+
+def open_trace(path: Path, model: ModelName = NANO) -> Trace:
+    """`model` is for a server's routed experts. If it is the default, they may be Kimi K3's too."""
     try:
         with path.open("rb") as file:
             is_parquet = file.read(4) == b"PAR1"
-        return _ParquetTrace(path) if is_parquet else PairsTrace(path)
+        return _ParquetTrace(path) if is_parquet else _open_outside(path, model)
     except OSError as error:
         raise K3Error(f"{path} could not be read: {error.strerror or error}.") from error
-    except (ValueError, KeyError, TypeError, pa.ArrowException) as error:
-        raise K3Error(f"{path} is not a routing trace: {error!s:.160}.") from error
+    except (ValueError, KeyError, TypeError, EOFError, RecursionError, pa.ArrowException) as error:
+        raise K3Error(f"{path} is not a routing trace: {str(error).rstrip('.?'):.600}.") from error
+
+
+def _open_outside(path: Path, model: ModelName) -> Trace:
+    def models() -> list[RoutedModel]:
+        return [RoutedModel.named(model), *([K3] if model == NANO else [])]
+
+    if (arrays := routed_experts.read_described(path)) is not None:
+        return ServerTrace(path, *routed_experts.match(arrays, models()))
+    bare = routed_experts.read_bare(path)
+    try:
+        trace = PairsTrace(path)
+        if trace.pairs[:ZEROS_OF_NO_TRACE].any() or len(trace.pairs) < ZEROS_OF_NO_TRACE:
+            return trace
+        as_pairs = "it begins with zeros alone"
+    except ValueError as error:
+        as_pairs = str(error)
+    try:
+        return ServerTrace(path, *routed_experts.match([bare], models()))
+    except ValueError as error:
+        raise ValueError(f"as kimi-k3-in-c's, {as_pairs}; {error}") from error
 
 
 class _ParquetTrace(Trace):
@@ -145,10 +174,10 @@ class PairsTrace(Trace):
 
     def __init__(self, path: Path) -> None:
         if not 0 < (size := path.stat().st_size) <= MAX_PAIRS_BYTES or size % (8 * K3_ROUTING["top_k"]):
-            raise ValueError("it is neither Parquet nor up to 200 MB of (layer, expert) pairs in groups of 16")
+            raise ValueError("it is not up to 200 MB of (layer, expert) pairs in groups of 16")
         self.pairs = np.fromfile(path, "<i4").reshape(-1, 2)
         if self.pairs.min() < 0 or np.any(self.pairs.max(axis=0) >= (MAX_LAYERS, K3_ROUTING["experts"])):
-            raise ValueError("it is not Parquet, and as (layer, expert) pairs its numbers are out of range")
+            raise ValueError("its (layer, expert) pairs are out of range")
         super().__init__(path, {"layers": np.unique(self.pairs[:, 0]).tolist(), **K3_ROUTING})
         self.domains = [DEFAULT_DOMAIN]
         passes: list[NDArray[np.int32]] = []
@@ -171,3 +200,39 @@ class PairsTrace(Trace):
         yield TraceRows(
             np.zeros(len(ids), np.int32), np.arange(len(ids), dtype=np.int32), np.zeros(len(ids), np.intp), ids
         )
+
+
+class ServerTrace(Trace):
+    """The routed experts of vLLM or SGLang. Each request is a document."""
+
+    def __init__(self, path: Path, model: RoutedModel, requests: list[routed_experts.Request]) -> None:
+        super().__init__(path, model._asdict() | {"layers": model.moe_layers})
+        self.domains = [DEFAULT_DOMAIN]
+        self._model_name = model.name
+        self._requests = requests
+
+    def described(self) -> dict[str, Any]:
+        without_routes = sum(len(request.ids) - len(request.positions) for request in self._requests)
+        about = {"taken_for": self._model_name, "requests": len(self._requests), "without_routes": without_routes}
+        return super().described() | about
+
+    def batches(self, layer: int) -> Iterator[TraceRows]:
+        """Short requests share a batch, since each costs the analysis as much as thousands of rows."""
+        held: list[tuple[NDArray[Any], ...]] = []
+        held_rows = 0
+        for document, request in enumerate(self._requests):
+            for first in range(0, len(request.positions), BATCH_ROWS):
+                positions = request.positions[first : first + BATCH_ROWS]
+                if held_rows + len(positions) > BATCH_ROWS:
+                    yield _joined(held)
+                    held = []
+                    held_rows = 0
+                held.append((np.full(len(positions), document), positions, request.ids[positions, request.rows[layer]]))
+                held_rows += len(positions)
+        yield _joined(held)
+
+
+def _joined(pieces: list[tuple[NDArray[Any], ...]]) -> TraceRows:
+    columns = (np.concatenate([piece.astype(np.int32) for piece in column]) for column in zip(*pieces, strict=True))
+    document, position, ids = columns
+    return TraceRows(document, position, np.zeros(len(ids), np.intp), ids)
