@@ -42,13 +42,11 @@ def add_commands(commands: Any) -> None:
     terms = "terms as for `ablate --arm` together make one more arm; may be repeated"
     flag(parser, "arms", f"comma-separated: {choices}; {terms}", action="append", metavar="LIST")
     parser.add_argument("--arm", action="append", dest="arms", help=SUPPRESS)
-    flag(
-        parser,
-        "against",
-        "compare with another engine's logits, in a safetensors, .npy or .npz file",
-        type=Path,
-        metavar="FILE",
+    theirs = (
+        "compare with another engine's logits or final hidden states: a safetensors, .npy or .npz file, "
+        "llama.cpp's --kl-divergence-base file, or a folder of contexts"
     )
+    flag(parser, "against", theirs, type=Path, metavar="PATH")
     flag(parser, "max_kl", "exit with status 1 if an arm's mean KL is above this", type=float, metavar="NATS")
     flag(parser, "min_top1", "exit with status 1 if an arm's top-1 agreement is lower", type=float, metavar="SHARE")
     flags.add_load_options(parser, backbone="original", without=("numerics", "backbone"))

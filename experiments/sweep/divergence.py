@@ -25,7 +25,8 @@ PENDING = 64  # slices whose summaries stay on a GPU, so that it need not wait f
 CPU_ROWS = 8  # that are reduced at a time, which stay in the cache
 
 Floats = NDArray[np.float64]
-Outside = Callable[[int, int, int], NDArray[np.floating]]  # document, position, count: another engine's logits
+# Another engine's logits in the rows of a group, given each place's first row, the slice's first token and its shape.
+Outside = Callable[[dict[Place, int], int, tuple[int, ...]], Any]
 
 
 class Slice(NamedTuple):
@@ -151,16 +152,20 @@ class _Rows:
         for place in (place for place in self.starts if not place.is_repeat):
             by_arm[place.arm if self.arm is None else self.arm].append(place)
         for arm, places in by_arm.items():
-            chunks = [place.chunk for place in places]
-            counts = [len(chunk.ids) for chunk in chunks]
-            offsets = np.concatenate([np.arange(count, dtype=np.int32) for count in counts])
-            columns = {
-                "document": np.repeat(np.array([place.document for place in places], np.int32), counts),
-                "position": np.repeat(np.array([chunk.position for chunk in chunks], np.int32), counts) + offsets,
-                "token": np.concatenate([chunk.ids for chunk in chunks]),
-            }
-            taken = figures.take(np.repeat([self.starts[place] for place in places], counts) + offsets)
-            yield arm, pa.table(columns | dict(zip(taken.column_names, taken.columns, strict=True)))
+            rows = np.concatenate([self.starts[place] + np.arange(len(place.chunk.ids)) for place in places])
+            yield arm, positions_table(places, figures.take(rows))
+
+
+def positions_table(places: list[Place], figures: pa.Table) -> pa.Table:
+    """`figures` has a row for each token of the places, in their order."""
+    chunks = [place.chunk for place in places]
+    counts = [len(chunk.ids) for chunk in chunks]
+    columns = {
+        "document": np.repeat(np.array([place.document for place in places], np.int32), counts),
+        "position": np.concatenate([np.arange(chunk.position, chunk.stop, dtype=np.int32) for chunk in chunks]),
+        "token": np.concatenate([chunk.ids for chunk in chunks]),
+    }
+    return pa.table(columns | dict(zip(figures.column_names, figures.columns, strict=True)))
 
 
 class Divergence(Collector):
@@ -187,7 +192,7 @@ class Divergence(Collector):
             self._add(starts, None, logits if device == logits.device else np.asarray(logits))
             new = {place: start for place, start in starts.items() if place.arm == 0 and not place.is_repeat}
             if self._outside and new:
-                self._add(new, self._arms, _laid_out(self._outside, new, first_token, logits.shape))
+                self._add(new, self._arms, self._outside(new, first_token, logits.shape))
         if len(self._pending) >= (PENDING if device.platform == "gpu" else 1):
             self._take_in()
 
@@ -198,7 +203,7 @@ class Divergence(Collector):
             tables[f"positions{arm}"].append(table)
         self._rows.clear()
         self._bases.clear()
-        return tables
+        return dict(tables)  # a defaultdict would hide the other collectors' tables
 
     def _add(self, starts: dict[Place, int], arm: int | None, logits: Any) -> None:
         if (key := (next(iter(starts)), arm)) not in self._rows:
@@ -224,16 +229,3 @@ class Divergence(Collector):
             for places, comparison in compared:
                 merged = Comparison(*np.where(places >= 0, comparison, merged))
             running.add(first_token, own, merged)
-
-
-def _laid_out(outside: Outside, starts: dict[Place, int], first_token: int, shape: tuple[int, ...]) -> NDArray[Any]:
-    """Another engine's logits, in the rows of the baseline's group."""
-    tokens = slice(first_token, first_token + shape[1])
-    theirs = {
-        start: outside(place.document, place.chunk.position, len(place.chunk.ids))[:, tokens].copy()
-        for place, start in starts.items()
-    }
-    logits = np.zeros(shape, np.result_type(*theirs.values()))
-    for start, values in theirs.items():
-        logits[start : start + len(values)] = values
-    return logits

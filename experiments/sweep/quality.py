@@ -64,7 +64,10 @@ def report_quality(report: Report, arms: list[Row], extra: dict[str, list[Any]])
     """The main table, with `extra` columns for each arm."""
     caption = "Each arm against the first. Ratio is of the perplexities, paired. KL is KL(baseline ‖ arm) in nats. "
     caption += about_intervals(arms[0])
-    report.table(caption, _columns(arms, arms) | extra, main=True, name="arms")
+    caveats = [arm["caveat"] for arm in arms if arm.get("caveat")]
+    report.table(
+        " ".join([caption, *caveats]), _columns(arms, arms) | extra, main=True, titled=bool(caveats), name="arms"
+    )
 
 
 def plot_quality(report: Report, arms: list[Row]) -> None:

@@ -34,7 +34,7 @@ def open_arrays(path: Path, names: tuple[str, ...]) -> dict[str, Tensor]:
     except K3Error as error:
         if path.suffix.lower() == ".safetensors" or not path.is_file():
             raise
-        raise K3Error(f"{path} must be a safetensors, .npy or .npz file with `{names[0]}`.") from error
+        raise K3Error(f"{path} must be a safetensors, .npy or .npz file with `{names[0]}`, or llama.cpp's.") from error
 
 
 def is_ours(path: Path) -> bool:

@@ -18,7 +18,8 @@ from kimi_k3.experiments.sweep.study import DISK_RATE, PathLike, Study
 from kimi_k3.experiments.sweep.terms import Arms, Part, make_arm, name_arms
 from kimi_k3.experiments.sweep.usage import Usage, add_bytes
 from kimi_k3.experiments.verification.drift import Drift, drift_tables
-from kimi_k3.experiments.verification.outside import OutsideLogits
+from kimi_k3.experiments.verification.opening import open_outside
+from kimi_k3.experiments.verification.outside import Outside
 from kimi_k3.experiments.verification.report import REPLAYED, draw
 from kimi_k3.kernels.quantize import ROUNDINGS
 from kimi_k3.kernels.target import FULL
@@ -67,7 +68,7 @@ def verify(
     if not (max_kl is None or 0 <= max_kl < math.inf) or not (min_top1 is None or 0 <= min_top1 <= 1):
         raise K3Error("max_kl must be 0 or more, and min_top1 from 0 to 1.")
     study = Study("verify", model, out, progress, machine, plan)
-    outside = None if against is None else OutsideLogits(user_path(against), study.checkpoint)
+    outside = None if against is None else open_outside(user_path(against), study.checkpoint)
     options = Options(
         seq_len=seq_len,
         max_tokens=max_tokens,
@@ -83,7 +84,7 @@ def verify(
     if outside and corpus is None:
         if options.reshapes_rows:
             raise K3Error(f"The sequences of {outside.path} are taken as they are. Those flags need a --corpus.")
-        study.documents = outside.as_corpus()
+        study.documents = outside.as_corpus(max_tokens)
     elif outside:
         study.read(corpus, outside.reading_options(options))
     else:
@@ -97,7 +98,8 @@ def verify(
             reference,
             *(own for arm in _choose_arms(given, reference, study.runtime) for own in _runs(arm, reference)),
         ]
-        collectors = [Divergence(len(chosen), outside), Drift(), Usage()]
+        of_logits = outside.collectors(len(chosen), study.runtime) if outside else [Divergence(len(chosen))]
+        collectors = [*of_logits, Drift(), Usage()]
         if plan:
             return study.plan(chosen, collectors, disk_rate)
         if outside and 0 < len(study.tell(study.store.of_arms("name"))) < len(chosen):
@@ -112,14 +114,14 @@ def _runs(arm: Arm, reference: Arm) -> list[Arm]:
     return [arm, replayed] if arm.spec.policy == reference.spec.policy else [arm]
 
 
-def _conclude(study: Study, outside: OutsideLogits | None, max_kl: float | None, min_top1: float | None) -> Result:
+def _conclude(study: Study, outside: Outside | None, max_kl: float | None, min_top1: float | None) -> Result:
     rows, failures = study.summary["arms"], list[str]()
     layers, margins = drift_tables(study.store, rows, study.config.layers)
     tables = {"layers": layers, "margins": margins} if rows[1:] else {}
     add_bytes(study, rows)
     if outside:
         unknown = dict.fromkeys(("top_k", "numerics", "backbone", "kernels", "as_released"))
-        rows.append({"name": "against", "file": str(outside.path), **unknown})
+        rows.append({"name": "against", "file": str(outside.path), "caveat": outside.caveat(), **unknown})
     assess(study, rows)
     tables = {"arms": arms_table(rows), "documents": study.documents_table()} | tables
     for row in (row for row in rows if max_kl is not None and row["kl_mean"] > max_kl):
