@@ -65,12 +65,14 @@ def add_commands(commands: Any) -> None:
         default=CRITERIA[0],
     )
     flag(parser, "mask_domain", "rank the experts on this domain alone", metavar="NAME")
+    _add_layers(parser)
     flags.add_load_options(parser, backbone="original")
 
     parser = _add_study(commands, "capture", capture, "all", scored=False)
     sites = "what to write, as in mlp_out@3-5,expert_ids; may be repeated"
     flag(parser, "sites", sites, action="append", required=True, metavar="SITES")
     flags.add_positions(parser)
+    _add_layers(parser)
     flags.add_load_options(parser, backbone="original")
 
     parser = _add_study(commands, "attribute", attribute, "all")
@@ -149,6 +151,10 @@ def _add_corpus(group: Any, tokens: str, scored: bool) -> None:
         flag(group, "score", which, choices=SCORES, default=SCORES[0])
 
 
+def _add_layers(parser: Parser) -> None:
+    flag(parser, "layers", "run only the first N layers; no more need be installed", type=int, metavar="N")
+
+
 def _add_groups(parser: Parser) -> None:
     alike = "for intervals, rows with one value in this column are alike (default: runs of neighbouring rows)"
     flag(parser, "group_by", alike, metavar="COLUMN")
@@ -170,12 +176,12 @@ def verify(args: Namespace) -> int:
 
 def routing(args: Namespace) -> None:
     """Record and analyse which experts the tokens choose."""
-    show(args, experiments.routing(**_options(args, "trace", "mask_share", "mask_by", "mask_domain")))
+    show(args, experiments.routing(**_options(args, "trace", "mask_share", "mask_by", "mask_domain", "layers")))
 
 
 def capture(args: Namespace) -> None:
     """Write the values of sites for a whole corpus, as safetensors shards with an index."""
-    show(args, experiments.capture(**_options(args, "sites", "positions")))
+    show(args, experiments.capture(**_options(args, "sites", "positions", "layers")))
 
 
 def attribute(args: Namespace) -> None:

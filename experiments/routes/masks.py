@@ -40,5 +40,5 @@ class MaskChoice:
         scores[table["layer"].to_numpy(), table["expert"].to_numpy()] = table[self.mask_by].to_numpy()
         count = min(math.floor(self.mask_share * trace.experts), trace.experts - trace.top_k)
         masked = {layer: np.sort(np.argsort(scores[layer], kind="stable")[:count]).tolist() for layer in trace.layers}
-        model = {"layers": trace.layers, "experts": trace.experts, "origin": trace.origin}
+        model = {"layers": trace.model_layers, "experts": trace.experts, "origin": trace.origin}
         return {"format": MASK_FORMAT, "version": MASK_VERSION, "model": model, "masked": masked}

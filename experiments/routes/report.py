@@ -10,6 +10,7 @@ from kimi_k3.experiments.report.drawing import label, log_scale
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.routes.explorer import add_explorer
 from kimi_k3.experiments.routes.replay import CACHE_REQUESTS
+from kimi_k3.offload.checkpoint.first_layers import the_first
 from kimi_k3.offload.disk.sizes import format_size
 
 FIGURES = {
@@ -43,7 +44,7 @@ def draw(summary: dict[str, Any], tables: Tables) -> Report:
     trace = summary["trace"]
     report = Report(
         "Routing study",
-        f"{trace['tokens']:,} tokens through {len(tables['layers'])} MoE layers, each token choosing "
+        f"{trace['tokens']:,} tokens through {counted(len(tables['layers']), 'MoE layer')}, each token choosing "
         f"{trace['top_k']} of {trace['experts']} experts. Chance, dashed in the figures, is what "
         "uniformly random choices would give.",
     )
@@ -78,6 +79,11 @@ def draw(summary: dict[str, Any], tables: Tables) -> Report:
 def _limits(trace: dict[str, Any], tables: Tables) -> list[str]:
     """What the trace does not say, and so the report cannot."""
     limits = []
+    if "first_layers" in trace:
+        limits.append(
+            f"The study covers only {the_first(trace['first_layers'])}: {len(tables['layers'])} of the model's "
+            f"{trace['model_moe_layers']} MoE layers. So do its cache sizes, its times and its mask."
+        )
     if "ranks" not in tables:
         limits.append(
             "The trace has ids alone, so there are no weights by rank, saliency, REAP, figures of tokens or domains, "

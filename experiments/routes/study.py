@@ -53,13 +53,15 @@ def routing(
     prompt_column: str | None = None,
     ignore: str | Sequence[str] = (),
     join: bool = False,
+    layers: int | None = None,
     plan: bool = False,
     progress: bool = True,
     **machine: Any,
 ) -> Result:
     """Write `trace.parquet` for a corpus and analyse it; or, given `trace`, analyse that and run no model.
 
-    For the routed experts of vLLM or SGLang, `model` says whose they are.
+    For the routed experts of vLLM or SGLang, `model` says whose they are. With `layers`, only so many first
+    layers are run, and need to exist.
     """
     choice, rate = MaskChoice(mask_share, mask_by, mask_domain), parse_disk_rate(disk_rate)
     if trace is not None:
@@ -71,6 +73,8 @@ def routing(
             raise K3Error(
                 "A trace is analysed as it is: leave out --corpus, --max_tokens, --top_k and --policy, or --trace."
             )
+        if layers is not None:
+            raise K3Error("A trace is analysed with all its layers. Leave out --layers.")
         if plan or out is None:
             raise K3Error("A trace is analysed with no model, into --out. Give that, and no --plan.")
         if machine.get("coordinator"):
@@ -84,9 +88,12 @@ def routing(
         with store.claim({"study": "routing", "trace": digest}):
             return _conclude(store, opened, {"trace": {"sha256": digest}, "disk_bytes": 0}, choice, rate, None, {})
 
-    study = Study("routing", model, out, progress, machine, plan)
+    study = Study("routing", model, out, progress, machine, plan, layers)
     if not study.config.moe_layers:
         raise K3Error("This model has no routed experts.")
+    if not study.index.moe_layers:
+        first = study.config.moe_layers[0]
+        raise K3Error(f"The first routed experts are in layer {first}, so layers must be at least {first + 1}.")
     study.read(
         corpus,
         Options(
@@ -111,7 +118,8 @@ def routing(
 
     with study.open():
         spec = study.spec(numerics, backbone, top_k, policy)
-        arms, collectors = [Arm(f"k={spec.top_k}", spec)], list[Collector]([_TraceCollector(study.documents)])
+        arms = [Arm(f"k={spec.top_k}", spec)]
+        collectors: list[Collector] = [_TraceCollector(study.documents, None if layers is None else layers - 1)]
         if plan:
             return study.plan(arms, collectors, rate)
         with study.sweep(arms, collectors):
@@ -121,6 +129,7 @@ def routing(
 @dataclass
 class _TraceCollector(Collector):
     documents: list[Document]
+    last_layer: int | None
     sites = SITES
 
     def tabulate_layer(self, layer: int, captured: dict[Place, Captures]) -> Tables:

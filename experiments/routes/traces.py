@@ -1,6 +1,7 @@
 """Reading a routing trace a layer and a few thousand tokens at a time."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,10 +50,14 @@ class Trace:
     def __init__(self, path: Path, about: dict[str, Any]) -> None:
         self.path, self.variant = path, about.get("variant")
         self.origin = about.get("origin")  # of its model's weights
-        self.layers: list[int] = list(about["layers"])
+        self.model_layers: list[int] = list(about["layers"])  # all that have experts
+        self.first_layers = _first_layers(self.origin)  # if only those were run
+        self.layers = [layer for layer in self.model_layers if not self.first_layers or layer < self.first_layers]
         self.experts, self.top_k, self.expert_bytes = (about[key] for key in ("experts", "top_k", "expert_bytes"))
         self.domains: list[str] = []  # as they are met
-        integers = all(type(value) is int for value in (self.experts, self.top_k, self.expert_bytes, *self.layers))
+        integers = all(
+            type(value) is int for value in (self.experts, self.top_k, self.expert_bytes, *self.model_layers)
+        )
         if not (integers and 0 < self.top_k <= self.experts <= MAX_EXPERTS and 0 < len(self.layers) <= MAX_LAYERS):
             raise ValueError("its model has no experts, or more than the limit")
 
@@ -61,7 +66,16 @@ class Trace:
 
     def described(self) -> dict[str, Any]:
         """For a study's summary."""
-        return {"path": str(self.path), "experts": self.experts, "top_k": self.top_k, "variant": self.variant}
+        about = {"path": str(self.path), "experts": self.experts, "top_k": self.top_k, "variant": self.variant}
+        if self.layers != self.model_layers:
+            about |= {"first_layers": self.first_layers, "model_moe_layers": len(self.model_layers)}
+        return about
+
+
+def _first_layers(origin: Any) -> int | None:
+    """The digest of a model's first layers begins with their number."""
+    found = isinstance(origin, dict) and re.match(r"(\d{1,9}):", str(origin.get("backbone")))
+    return int(found[1]) if found else None
 
 
 def open_trace(path: Path, model: ModelName = NANO) -> Trace:
