@@ -38,7 +38,7 @@ def add_commands(commands: Any) -> None:
     flag(parser, "from_memory", "serve the synthetic experts from host memory, not the disk", action="store_true")
     flag(parser, "sweep", "time a sweep over N documents of --prompt_tokens, not decoding", type=int, metavar="N")
     flag(parser, "together", "compare N requests at once, and a draft of N, with one", type=int, metavar="N")
-    flag(parser, "context", "time a KDA and an MLA layer at N positions, and on --prompt_tokens", type=int, metavar="N")
+    flag(parser, "context", "time each kind of attention at N positions, and on --prompt_tokens", type=int, metavar="N")
     flag(parser, "gradients", "time captures and gradients for N tokens beside a forward pass", type=int, metavar="N")
     flag(parser, "matmul", "time the CPU's matrix products alone, in place of a model", action="store_true")
     kinds = f"time kinds of pass with every weight in memory, and profile them: all, or some of {','.join(WORKS)}"

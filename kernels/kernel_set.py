@@ -30,6 +30,8 @@ class Kernels:
     differentiable_delta_rule: Kernel | None = None  # with a kernel for its gradient
     attend: Kernel | None = None  # over MLA's latents
     flash_attention: Kernel | None = None  # for a prompt, over MLA's expanded keys and values
+    sparse_attention: Kernel | None = None  # beside that, for its rows that keep only some keys
+    choose_keys: Kernel | None = None  # the positions that an indexer scores highest
     unstack: Kernel | None = None  # an array's parts along its first axis
     put_rows: Kernel | None = None  # into an array, in place
 

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 PRODUCTS = ("multiply", "multiply_transposed", "multiply_by_head", "apply_experts", "simulate", "quantize")
-ON_ROWS = ("rms_norm", "blend", "convolve", "delta_rule", "delta_rule_gradient", "attend", "unstack", "put_rows")
-KERNELS = (*PRODUCTS, *ON_ROWS, "sum_squares")
+ON_ROWS = ("rms_norm", "blend", "convolve", "delta_rule", "delta_rule_gradient", "unstack", "put_rows")
+KERNELS = (*PRODUCTS, *ON_ROWS, "attend", "choose_keys", "sum_squares")
 
 
 class UnavailableError(Exception):

@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 from kimi_k3.captures import Positions
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
+from kimi_k3.index_k import AS_RELEASED, IndexK
 from kimi_k3.ops import by_row
 from kimi_k3.placing import Placement
-from kimi_k3.site_table import parse_site, shape_of
-from kimi_k3.sites import INTEGER, READ_ONLY, At, Lengths, key_of
+from kimi_k3.site_table import ids_of, parse_site, shape_of
+from kimi_k3.sites import INTEGERS, OF_KEYS, At, Lengths, key_of
 from kimi_k3.traced import Function, SiteFunction, Traced, digest_of_array, is_concrete_array, programs_in
 
 Values = ArrayLike | Mapping[str, ArrayLike]  # one array, or one for each layer as a run's `captured` has them
@@ -55,8 +56,10 @@ class Edit:
     @staticmethod
     def zero(site: str, *, positions: Positions = None, index: int | Sequence[int] | None = None) -> "Edit":
         """Zero each token's value, or only that `index` of its first axis, such as a head."""
-        if _name(site) == INTEGER:
-            raise K3Error(f"Zeroing {INTEGER} would choose expert 0. To drop an expert, zero expert_weights.")
+        if _name(site) == "expert_ids":
+            raise K3Error("Zeroing expert_ids would choose expert 0. To drop an expert, zero expert_weights.")
+        if _name(site) == "index_ids":
+            raise K3Error("Zeroing index_ids would keep position 0. To drop a position, put -1 in its place.")
 
         def function(value: Array, at: At) -> Array:
             zeroed = np.zeros(size := value.shape[1], bool)
@@ -321,28 +324,34 @@ class SiteEdit(NamedTuple):
 
 
 def trace_edits(
-    config: Config, edits: Edits, row_counts: Sequence[int], k: int, dtype: DTypeLike, per_token: bool = False
+    config: Config,
+    edits: Edits,
+    row_counts: Sequence[int],
+    k: int,
+    dtype: DTypeLike,
+    per_token: bool = False,
+    index_k: IndexK = AS_RELEASED,
 ) -> dict[int, ByLayer]:
-    return trace_site_edits(site_edits(config, edits, k, dtype), row_counts, per_token)
+    return trace_site_edits(site_edits(config, edits, k, dtype, index_k), row_counts, per_token)
 
 
-def site_edits(config: Config, edits: Edits, k: int, dtype: DTypeLike) -> list[SiteEdit]:
+def site_edits(config: Config, edits: Edits, k: int, dtype: DTypeLike, index_k: IndexK = AS_RELEASED) -> list[SiteEdit]:
     found = []
     for edit in listed(edits):
         name, layers = parse_site(config, edit.site)
-        if name == READ_ONLY:
-            raise K3Error(f"{name} can be captured, and not edited. Edit attn_heads.")
+        if name in OF_KEYS:
+            raise K3Error(f"{name} can be captured, and not edited. Edit {OF_KEYS[name].editable}.")
         if name == "lens":
             logging.log_first_n(
                 logging.WARNING, "Nothing reads the lens, so an edit of it changes only its capture.", 1
             )
-        kind = np.dtype(np.int32) if name == INTEGER else jnp.promote_types(dtype, jnp.float32)
-        shapes = {layer: shape_of(config, name, layer, k) for layer in layers}
+        kind = np.dtype(np.int32) if name in INTEGERS else jnp.promote_types(dtype, jnp.float32)
+        shapes = {layer: shape_of(index_k.config_in(config, layer), name, layer, k) for layer in layers}
         for shape, run in groupby(sorted(layers, key=shapes.__getitem__), shapes.__getitem__):
             alike = list(run)
             token = jax.ShapeDtypeStruct(shape, kind)
             function = SiteFunction(
-                edit.function, token, alike, config.moe.experts, _title(edit), needs_lengths([edit])
+                edit.function, token, alike, ids_of(config, name), _title(edit), needs_lengths([edit])
             )
             found.append(SiteEdit(edit, name, alike, shape, function))
     return found
@@ -381,7 +390,7 @@ def require_per_token_gradients(config: Config, edits: Edits, rows: int, k: int,
         return pull(jnp.sin(value).astype(result.dtype))[0]  # any gradient that has a row for each token
 
     for edit in listed(edits):
-        if not isinstance(edit, _Ready) and _name(edit.site) != INTEGER:
+        if not isinstance(edit, _Ready) and _name(edit.site) not in INTEGERS:
             programs = programs_in(trace_edits(config, edit, [1], k, dtype))
             if any("custom_vjp" in str(program.jaxpr) for program in programs):
                 backward = Edit(edit.site, partial(pulled_back, edit.function))
@@ -391,5 +400,5 @@ def require_per_token_gradients(config: Config, edits: Edits, rows: int, k: int,
 def _require_like(result: jax.ShapeDtypeStruct, shape: list[int], name: str, title: str) -> None:
     if list(result.shape) != shape:
         raise K3Error(f"{title} turned the shape {shape} into {list(result.shape)}. It must keep it.")
-    if name == INTEGER and not jnp.issubdtype(result.dtype, jnp.integer):
+    if name in INTEGERS and not jnp.issubdtype(result.dtype, jnp.integer):
         raise K3Error(f"{title} must return integers, not {result.dtype}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxtyping import Array
 
-from kimi_k3.sites import READ_ONLY, Hooks
+from kimi_k3.sites import OF_KEYS, Hooks
 from kimi_k3.stages import TRAITS, Stage, has_site
 from kimi_k3.traced import takes_lengths
 
@@ -45,7 +45,7 @@ class Visit:
         hooks = self._hooks
         capture = frozenset(site for site in hooks.capture if has_site(stage, site))
         checked = frozenset(site for site in hooks.checked if has_site(stage, site))
-        queries = hooks.queries if READ_ONLY in capture else None
+        queries = None if capture.isdisjoint(OF_KEYS) else hooks.queries
         edits = {site: functions for site, functions in hooks.edits.items() if has_site(stage, site)}
         chosen = replace(hooks, capture=capture, edits=edits, queries=queries, checked=checked)
         if not edits:

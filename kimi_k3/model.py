@@ -20,6 +20,7 @@ from kimi_k3.captures import CaptureLike
 from kimi_k3.config import Config
 from kimi_k3.edits import Edits
 from kimi_k3.errors import K3Error
+from kimi_k3.index_k import AS_RELEASED, IndexK, parse_terms
 from kimi_k3.kernels import Matrix, matmul
 from kimi_k3.layer import attention_half, mixture_half
 from kimi_k3.mixers import State, mixer_of
@@ -29,7 +30,6 @@ from kimi_k3.router import Chosen, Policy, Routes, Routing, TopK, choose, router
 from kimi_k3.segments import Segments
 from kimi_k3.sites import NO_SITES, At, Sites
 from kimi_k3.stages import stage
-from kimi_k3.terms import parse_policy
 from kimi_k3.token_ids import as_ids
 from kimi_k3.vision import Pixels, TowerWeights
 from kimi_k3.visits import Visits
@@ -123,9 +123,9 @@ def forward(
     ids = as_ids(ids, config.vocabulary)
     dtype = _floating(dtype)
     past = state or init_state(config, len(ids), dtype)
-    policy = _as_policy(policy)
+    policy, index_k = _as_policy(config, policy)
     at = At(0, _first_position(start, past) + jnp.arange(len(ids), dtype=jnp.int32), ids)
-    visits = Visits(config, policy, at, dtype, capture, edits, keys=None if state else len(ids))
+    visits = Visits(config, policy, index_k, at, dtype, capture, edits, keys=None if state else len(ids))
 
     embeddings = embed(weights, ids, images).astype(dtype)
     stream = visits.compiled(0, embedded, begin(config, embeddings, weights.head.kernels))
@@ -134,7 +134,8 @@ def forward(
     for n, layer in enumerate(weights.layers):
         if starts_block(config, n):
             stream = bank_sum(config, stream)
-        carry, present = visits.compiled(n, attention_half, config, layer.attention, stream, segments, [past[n]])
+        of_layer = index_k.config_in(config, n)
+        carry, present = visits.compiled(n, attention_half, of_layer, layer.attention, stream, segments, [past[n]])
         if isinstance(layer.feed_forward, MoEWeights):
             # The policy runs outside `jit`, so that it may be any Python, and sees its layer as a number.
             router = layer.feed_forward.router
@@ -155,14 +156,15 @@ def forward(
     return Output(logits, tuple(states), tuple(routings), tuple(hidden), last, visits.captured())
 
 
-def _as_policy(given: Policy | str | None) -> Policy:
+def _as_policy(config: Config, given: Policy | str | None) -> tuple[Policy, IndexK]:
     if given is None:
-        return TopK()
+        return TopK(), AS_RELEASED
     if isinstance(given, str):
-        return parse_policy(given, files=False)
+        policy, index_k = parse_terms(config, given, files=False)
+        return policy or TopK(), index_k
     if not callable(given):
         raise K3Error(f"policy must be a function, or terms such as 'k=4', not {given!r:.60}.")
-    return given
+    return given, AS_RELEASED
 
 
 def _first_position(start: Any, past: Sequence[State]) -> Any:

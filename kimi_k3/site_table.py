@@ -57,6 +57,11 @@ def shape_of(config: Config, name: str, layer: int, k: int, keys: int = 0) -> tu
     return _shapes(config, k, keys)[name]
 
 
+def ids_of(config: Config, name: str) -> range:
+    """The values that a site of integers can have."""
+    return range(-1, config.max_positions) if name == "index_ids" else range(config.moe.experts)
+
+
 @functools.lru_cache(16)
 def _shapes(config: Config, k: int, keys: int) -> dict[str, tuple[int, ...]]:
     return {name: site.shape for name, site in site_table(config, k, keys).items()}

@@ -3,6 +3,7 @@
 A stage passes each of its values through `sites(name, value)`. With nothing to do there, that is the value itself.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,7 +35,17 @@ class Lengths(NamedTuple):
 
 
 UNLAYERED = ("embedding", "final")  # they go with the first layer and the last, and are named without one
-INTEGER, READ_ONLY = "expert_ids", "mla_pattern"
+INTEGERS = frozenset({"expert_ids", "index_ids"})
+
+
+class OfKeys(NamedTuple):
+    """A site whose last axis has a value for each key. It is computed only for the rows that are asked for."""
+
+    unseen: float  # the value of a key that a row does not see
+    editable: str  # the site to edit in its place, since its shape follows the sequence's length
+
+
+OF_KEYS = {"mla_pattern": OfKeys(0, "attn_heads"), "index_scores": OfKeys(-math.inf, "index_ids")}
 
 
 def key_of(name: str, layer: int | str) -> str:
@@ -57,7 +68,7 @@ class Hooks:
     edits: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # pytrees, called with a value, `at` and `lengths`
     at: At | None = None
     live: Any = None  # [rows]: 0 for padding, if there is any
-    queries: Any = None  # the rows that `mla_pattern` has
+    queries: Any = None  # the rows that a site in OF_KEYS has
     lengths: Lengths | None = None  # of each row's sequence, for edits that count from the prompt's end
     probes: dict[str, Array] = field(default_factory=dict)  # zeros that are added, so their gradient is the site's
     checked: frozenset[str] = field(default=frozenset(), metadata=STATIC)  # sites whose values a user's policy gives

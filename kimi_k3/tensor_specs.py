@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-# Of the three kinds of matrix, only a projection is ever rounded.
-Role = Literal["projection", "router", "expert", "embedding", "gain", "log_rate", "patches", "other"]
+# Of the four kinds of matrix, only a projection is ever rounded.
+Role = Literal["projection", "router", "indexer", "expert", "embedding", "gain", "log_rate", "patches", "other"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +16,7 @@ class Spec:
 
     @property
     def is_matrix(self) -> bool:
-        return self.role in ("projection", "router", "expert")
+        return self.role in ("projection", "router", "indexer", "expert")
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,9 @@ class Scope:
 
     def gain(self, name: str, size: int, float32: bool = False) -> Any:
         return Spec(f"{self.prefix}{name}.weight", (size,), "gain", float32)
+
+    def bias(self, name: str, size: int) -> Any:
+        return Spec(f"{self.prefix}{name}.bias", (size,), "other")
 
     def float32(self, name: str, *shape: int, role: Role = "other") -> Any:
         return Spec(self.prefix + name, shape, role, float32=True)

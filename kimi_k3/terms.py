@@ -14,7 +14,11 @@ from kimi_k3.policies import Ablation, MaskModel, Origin
 from kimi_k3.router import TopK
 
 MASK_FORMAT, MASK_VERSION = "kimi-k3-mask", 2
-GRAMMAR = "k=8, k@0-45=4, share=0.7, renormalize=off, mask=FILE, mask=3:17+5:2, keep=3:0+3:1, random or random=SEED"
+GRAMMAR = (
+    "k=8, k@0-45=4, share=0.7, renormalize=off, mask=FILE, mask=3:17+5:2, keep=3:0+3:1, random or random=SEED; "
+    "for K3.1, index_k=512"
+)
+INDEX_K = "index_k"  # which is no term of routing; see `index_k.py`
 MASKS = ("mask", "keep")
 
 

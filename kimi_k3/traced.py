@@ -68,14 +68,14 @@ class SiteFunction:
         function: Callable[..., Any],
         token: jax.ShapeDtypeStruct,
         layers: Sequence[int],
-        experts: int,
+        ids: range,
         name: str,
         takes_lengths: bool = False,
     ) -> None:
         self.function = function
         self.token = token
         self.layers = layers
-        self._experts = experts
+        self._ids = ids
         self._name = name
         self._takes_lengths = takes_lengths
         self._staged: dict[tuple[int, Any], Staged] = {}
@@ -94,7 +94,7 @@ class SiteFunction:
         for traced, given, layer in zip(self.traced(rows), self._given_layers, self.layers, strict=False):
             layers = self.layers if given is TRACED else [layer]
             for_rows = partial(self._stage, layer=given)
-            require_per_token(for_rows, rows, digest_of_all(traced), self._experts, layers, self._name, cure)
+            require_per_token(for_rows, rows, digest_of_all(traced), self._ids, layers, self._name, cure)
 
     def require_per_token_on(self, inputs: Inputs, rows: int, cure: str) -> None:
         """Once it has passed for `rows`. These traces are not kept, since each call has other lengths."""
@@ -102,7 +102,7 @@ class SiteFunction:
             layers = self.layers if given is TRACED else [layer]
             for_rows = partial(self._trace, layer=given)
             programs = len(self._given_layers)
-            if not treats_each_token(self.function, for_rows, rows, self._experts, layers, inputs, programs):
+            if not treats_each_token(self.function, for_rows, rows, self._ids, layers, inputs, programs):
                 raise refusal(self._name, cure)
 
     def _choose_layers(self, rows: int) -> list[Any]:
@@ -133,7 +133,7 @@ class SiteFunction:
             self._can_trace(1, one)
             and self._can_trace(1, truth)
             and not is_too_wide(self._stage(1, one))  # its symbols would not fit in memory
-            and are_one_expression(self._stage(1, one), self._stage(1, truth), self._experts, int(truth))
+            and are_one_expression(self._stage(1, one), self._stage(1, truth), self._ids, int(truth))
             for one, truth in zip(given, truths, strict=True)
         )
 

@@ -15,8 +15,9 @@ from kimi_k3.config import Config
 from kimi_k3.edits import Edits, listed, needs_lengths, require_clear_rows, trace_edits
 from kimi_k3.errors import K3Error
 from kimi_k3.hooks import Visit
+from kimi_k3.index_k import IndexK
 from kimi_k3.router import Policy, Scores, TopK
-from kimi_k3.sites import READ_ONLY, At, Hooks, Lengths
+from kimi_k3.sites import OF_KEYS, At, Hooks, Lengths
 from kimi_k3.stages import TRAITS, Stage, traceable
 from kimi_k3.symbolic.layers import at_of
 from kimi_k3.traced import is_concrete_array, kept_value
@@ -27,24 +28,25 @@ class Visits:
         self,
         config: Config,
         policy: Policy,
+        index_k: IndexK,
         at: At,
         dtype: DTypeLike,
         capture: CaptureLike,
         edits: Edits,
         keys: int | None,
     ) -> None:
-        """`keys` is how many of them `mla_pattern` has. With None it has as many as the state has room for."""
+        """`keys` is how many of them a site in OF_KEYS has. With None it has the state's capacity."""
         count = len(at.tokens)
         self._at = at
         self._keys = keys
         self._wanted = [(wanted, wanted.capture.rows(count, count)) for wanted in resolve(config, capture)]
         given = listed(edits)
         k = _count_k(config, policy, at) if given else 0
-        edits_by_layer = trace_edits(config, given, [count], k, dtype)[count]
+        edits_by_layer = trace_edits(config, given, [count], k, dtype, index_k=index_k)[count]
         lengths = Lengths(*[jnp.full(count, at.positions[-1] + 1)] * 2) if needs_lengths(given) else None
         if keys is not None:
             require_clear_rows(given, [Lengths(count, count)])
-        asked = [rows for wanted, rows in self._wanted if wanted.site == READ_ONLY]
+        asked = [rows for wanted, rows in self._wanted if wanted.site in OF_KEYS]
         self._queries: Any = np.unique(np.concatenate(asked)) if asked else None
         checked = frozenset[str]() if isinstance(policy, TopK) else frozenset({"expert_ids"})
         self._visits = []
@@ -69,8 +71,10 @@ class Visits:
         captured = {}
         for wanted, rows in self._wanted:
             value = self._visits[wanted.layer].values[wanted.site]
-            is_pattern = wanted.site == READ_ONLY and self._queries is not None
-            value = value[np.searchsorted(self._queries, rows), :, : self._keys] if is_pattern else value[rows]
+            if wanted.site in OF_KEYS:
+                value = value[np.searchsorted(self._queries, rows), ..., : self._keys]
+            else:
+                value = value[rows]
             at = at_of(wanted.layer, self._at.positions[rows], self._at.tokens[rows])
             try:
                 captured[wanted.key] = wanted.capture.reduce(value, at) if wanted.capture.reduce else value

@@ -9,7 +9,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.report.drawing import label, legend_below, legend_rows, log_scale
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep.figures import Row
-from kimi_k3.experiments.sweep.terms import BY_LAYER, WHOLE, Named, touches
+from kimi_k3.experiments.sweep.terms import BY_LAYER, NOT_ROUTING, Named, touches
 from kimi_k3.sites import layer_ranges
 from kimi_k3.terms import split_terms
 
@@ -26,7 +26,7 @@ def scan_arms(config: Config, scans: list[str], group: int, policy: Any) -> tupl
         terms = split_terms(text)
         if any(term.layers for term in terms):
             raise K3Error(f"A scan gives its terms their layers. In {text!r:.60}, leave out the @.")
-        reroutes = policy is not None and any(term.key not in WHOLE + BY_LAYER for term in terms)
+        reroutes = policy is not None and any(term.key not in NOT_ROUTING for term in terms)
         if reroutes and not isinstance(policy, str):
             raise K3Error("A scan of routing terms needs a policy of terms, or none.")
         for first in range(0, config.layers, group):

@@ -1,4 +1,4 @@
-"""One KDA layer and one MLA layer of K3 at full width, on a long context."""
+"""One layer of each kind at full width, on a long context: K3's KDA and MLA, and K3.1's sparse attention."""
 
 import statistics
 from dataclasses import dataclass, replace
@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from kimi_k3.errors import K3Error
-from kimi_k3.experiments.bench.synthetic import K3, Pool
-from kimi_k3.mixers.mla import MLAState
+from kimi_k3.experiments.bench.synthetic import K3, K31, Pool
+from kimi_k3.mixers import State
 from kimi_k3.offload import load
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.disk.files import home
@@ -19,6 +19,8 @@ from kimi_k3.offload.generation.request import Request
 from kimi_k3.offload.machine.hardware import hardware
 
 FEWEST_STEPS, MOST_STEPS, SECONDS = 4, 200, 1.0  # between those counts, steps are timed for so long
+MOST_PROMPTS = 15
+DISTINCT_ENTRIES = 16_381  # of a cache. So the kept ones are scattered, as a real choice may be
 SMALL = 128  # the vocabulary and the feed-forward half, so that nearly all the time is attention's
 
 
@@ -45,8 +47,8 @@ def bench_context(positions: int, prompt_tokens: int, *, backbone: str = "int8",
     if not (positions >= least and prompt_tokens >= 1 and max(positions, prompt_tokens) <= K3.max_positions):
         raise K3Error(f"A context has {least} to {K3.max_positions:,} positions, and a prompt 1 to as many tokens.")
     layers = {}
-    for mixer in dict.fromkeys(K3.mixers):
-        config = replace(K3, layers=1, mixers=(mixer,), moe_layers=(), dense_inner_size=SMALL, vocabulary=SMALL)
+    for mixer, whole in {"kda": K3, "mla": K3, "dsa": K31}.items():
+        config = replace(whole, layers=1, mixers=(mixer,), moe_layers=(), dense_inner_size=SMALL, vocabulary=SMALL)
         pool = Pool(config, backbone)
         with load(pool.checkpoint, backbone=backbone, progress=False, **options) as model, pool.filled(home()):
             figures = _time_prompt(model.runtime, prompt_tokens), *_time_step(model.runtime, positions)
@@ -56,10 +58,18 @@ def bench_context(positions: int, prompt_tokens: int, *, backbone: str = "int8",
 
 
 def _time_prompt(runtime: Runtime, length: int) -> float:
-    """The first of two prompts compiles. A shorter one would have groups of other sizes, and so other programs."""
-    prompts = np.random.default_rng(0).integers(SMALL, size=(2, length), dtype=np.int32)
-    _, timed = (runtime.run([Request(Prompt(ids), runtime.spec, 1)]) for ids in prompts)
-    return timed.prefill_seconds
+    """The first prompt compiles. A shorter one would have groups of other sizes, and so other programs."""
+    rng = np.random.default_rng(0)
+
+    def seconds_of_one() -> float:
+        prompt = Prompt(rng.integers(SMALL, size=length, dtype=np.int32))
+        return runtime.run([Request(prompt, runtime.spec, 1)]).prefill_seconds
+
+    seconds_of_one()
+    seconds = [seconds_of_one()]
+    while len(seconds) < MOST_PROMPTS and sum(seconds) < SECONDS:
+        seconds.append(seconds_of_one())
+    return statistics.median(seconds)
 
 
 def _time_step(runtime: Runtime, positions: int) -> tuple[float, int]:
@@ -68,14 +78,26 @@ def _time_step(runtime: Runtime, positions: int) -> tuple[float, int]:
     request = Request(Prompt(np.zeros(1, np.int32)), runtime.spec, positions, headroom=positions)
     with runtime.submitted([request]) as step:
         step()
-        if isinstance((layers := runtime.engine.running[0].state.layers)[0], MLAState):
-            shape, dtype = layers[0].cache.shape, layers.pop().cache.dtype
+        layers = runtime.engine.running[0].state.layers
+        if layers[0].capacity is not None:
+            outline = jax.eval_shape(lambda state: state, layers.pop())
             with runtime.runner.working():
-                fill = jax.jit(lambda: jnp.resize(jax.random.normal(jax.random.key(0), (1021, shape[1]), dtype), shape))
-                layers.append(MLAState(fill(), jnp.int32(positions - most - 1)))
+                layers.append(_filled(outline, positions - most - 1))
         step()
         seconds: list[float] = []
         while len(seconds) < most and (len(seconds) < FEWEST_STEPS or sum(seconds) < SECONDS):
             step()
             seconds.append(runtime.engine.timing.step_seconds[-1])
     return statistics.median(seconds), sum(a.nbytes for a in jax.tree.leaves(layers))
+
+
+def _filled(outline: State, length: int) -> State:
+    """Caches of that length, with random entries."""
+
+    def fill(like: jax.ShapeDtypeStruct) -> jax.Array:
+        if not like.shape:
+            return jnp.int32(length)
+        rows = jax.random.normal(jax.random.key(0), (min(DISTINCT_ENTRIES, like.shape[0]), like.shape[1]), like.dtype)
+        return jax.jit(jnp.resize, static_argnums=1)(rows, like.shape)
+
+    return jax.tree.map(fill, outline)

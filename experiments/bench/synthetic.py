@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from kimi_k3.config import Config, KDAConfig, MLAConfig, MoEConfig
+from kimi_k3.config import Config, IndexerConfig, KDAConfig, MLAConfig, MoEConfig
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench import noise
 from kimi_k3.kernels.quantize import ROUNDINGS, rounding_for
@@ -57,6 +57,11 @@ K3 = Config(
         top_groups=1,
     ),
     eos_ids=(163_586,),
+)
+K31 = replace(
+    K3,
+    mixers=tuple("dsa" if mixer == "mla" else mixer for mixer in K3.mixers),
+    indexer=IndexerConfig(heads=32, head_size=128, top_k=2048, eps=1e-5),
 )
 EXPERT_POOL_BYTES = 5_000_000_000
 BACKBONE_POOL_BYTES = 4_500_000_000  # for each kind of value

@@ -35,5 +35,6 @@ class Arm:
             **{key: identity.digest for key, identity in self.identities(config).items()},
             **({"edits": variant.edits} if variant.edits else {}),
             **({"quantized": variant.quantized} if variant.quantized else {}),
+            **({"index_k": variant.index_k} if variant.index_k else {}),
             **({"on_cpu": variant.on_cpu} if variant.on_cpu and self.decoding else {}),
         }

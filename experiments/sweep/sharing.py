@@ -25,7 +25,8 @@ def course_of(arm: Arm, config: Config) -> Course:
         rounded = frozenset(own for own in spec.rounded if own[0] in classes_in(config, layer))
         weights = rounded, frozenset(formats_in(spec.simulated, layer).items())
         changes = layer in config.moe_layers and spec.policy_in(layer), bool(edits) and digest_of_all(edits)
-        course.append((spec.numerics, spec.backend, arm.decoding, arm.replays and arm.name, weights, changes))
+        arithmetic = spec.numerics, spec.backend, arm.decoding
+        course.append((arithmetic, arm.replays and arm.name, weights, changes, spec.index_k.in_layer(layer)))
     return course
 
 

@@ -16,6 +16,7 @@ from kimi_k3.edits import Edit
 from kimi_k3.errors import K3Error, in_brief
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.fingerprint import fingerprint
+from kimi_k3.index_k import sparse_layers
 from kimi_k3.kernels import simulated
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import KERNELS
@@ -28,12 +29,13 @@ from kimi_k3.offload.runner.spec import BACKBONES, RunSpec, require_choice
 from kimi_k3.router import Policy
 from kimi_k3.site_table import parse_site
 from kimi_k3.sites import UNLAYERED
-from kimi_k3.terms import Term, policy_of, split_terms
+from kimi_k3.terms import INDEX_K, Term, policy_of, split_terms
 
 GRAMMAR = f"{routing.GRAMMAR}; numerics=approx, backbone=int8, kernels=jax, quantize=CLASS:FORMAT or zero=SITE"
 CLASSES = (*TENSOR_CLASSES, "experts")
 FORMATS = "int2 to int8, those with a group as in int3g32, mxfp4 or fp8"
 WHOLE, BY_LAYER = ("numerics", "backbone", "kernels"), ("quantize", "zero")
+NOT_ROUTING = (*WHOLE, *BY_LAYER, INDEX_K)
 MAX_ARMS = 1024
 
 
@@ -108,7 +110,7 @@ def make_arm(name: str, parts: Sequence[Part], base: RunSpec, runtime: Runtime) 
         roundings += [(rounding, custom.layers is not None) for rounding in _custom_roundings(custom, config)]
     _require_none_dropped(name, roundings, of_terms)
     policies: list[Any] = [part for part in parts if callable(part)]
-    if routed := [term for term in terms if term.key not in WHOLE + BY_LAYER]:
+    if routed := [term for term in terms if term.key not in NOT_ROUTING]:
         policies.append(policy_of(routed, grammar=GRAMMAR))
     if policies[1:]:
         raise K3Error(f"The arm {name!r} has two policies. Give one function, or terms.")
@@ -120,6 +122,7 @@ def make_arm(name: str, parts: Sequence[Part], base: RunSpec, runtime: Runtime) 
         spec = spec.with_policy(config, policies[0], f"The policy of {name!r}", ",".join(t.text for t in routed))
         require_made_for(runtime.checkpoint, spec.masks)
     spec = replace(spec, simulated=spec.simulated + _with_ranges_winning(roundings))
+    spec = replace(spec, index_k=spec.index_k.with_terms(config, terms))
     return Arm(name, spec.with_edits(config, edits, settings.chunk_rows), terms=text)
 
 
@@ -129,6 +132,8 @@ def touches(term: Term, config: Config) -> bool:
         return True
     if term.key in WHOLE + BY_LAYER:
         return any(_by_layer(term, config))
+    if term.key == INDEX_K:
+        return bool(sparse_layers(config, term))
     if term.key in routing.MASKS:
         return policy_of([term], grammar=GRAMMAR) != policy_of([])
     return any(map(term.covers, config.moe_layers))

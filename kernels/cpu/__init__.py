@@ -21,6 +21,7 @@ def kernels_on(instruction_set: str) -> Kernels:
         convolve=functools.partial(rows.convolve, instruction_set),
         differentiable_delta_rule=functools.partial(rows.delta_rule, instruction_set),
         attend=functools.partial(rows.attend, instruction_set),
+        choose_keys=functools.partial(rows.choose_keys, instruction_set),
         unstack=functools.partial(rows.unstack, instruction_set),
         put_rows=functools.partial(rows.put_rows, instruction_set),
     )

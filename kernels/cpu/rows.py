@@ -87,12 +87,28 @@ def attend(
     keys: Float[Array, "caches capacity entry"],
     spans: Int[Array, "tokens 2"],
     value_size: int,
+    kept: Int[Array, "tokens k"] | None = None,
 ) -> Float[Array, "tokens heads value"]:
     """A token's span is its first key, with the caches laid end to end, and its number of keys.
 
-    The values are the start of the keys. A token without keys gives zeros.
+    They follow one another, or else `kept` lists them, in ascending order and counted from the first. The values are
+    the start of the keys. A token without keys gives zeros.
     """
-    return kernel("attend", instruction_set, floats(*query.shape[:2], value_size))(query, keys, spans)
+    call = kernel("attend", instruction_set, floats(*query.shape[:2], value_size))
+    return call(query, keys, spans, *[] if kept is None else [kept])
+
+
+def choose_keys(
+    instruction_set: str,
+    queries: Float[Array, "tokens heads size"],
+    weights: Float[Array, "tokens heads"],
+    keys: Float[Array, "caches capacity size"],
+    spans: Int[Array, "tokens 2"],
+    k: int,
+) -> Int[Array, "tokens k"]:
+    """The places in each token's span of the k keys that an indexer scores highest, in ascending order."""
+    call = kernel("choose_keys", instruction_set, jax.ShapeDtypeStruct((len(queries), k), np.int32))
+    return call(_wide(queries), _wide(weights), keys, spans)
 
 
 def unstack(instruction_set: str, stack: Array) -> tuple[Array, ...]:

@@ -25,12 +25,12 @@ from kimi_k3.kernels.cuda.tiles import (
     Run,
     Schedule,
     Span,
-    assemble,
     count_up,
     divide,
+    exp2,
     is_hopper,
-    is_interpreted,
     launch,
+    padded,
     read,
     side,
     write,
@@ -93,21 +93,21 @@ def attend(
     (tokens, heads, key_size), latent_size, tiling = own.shape, expand.shape[1], EXPANDING[cache.dtype.name]
     weights, scales = (part.reshape(heads, -1, *part.shape[1:]) for part in unscaled(expand))
     value_size, is_exact = weights.shape[1] - key_size, cache.dtype == jnp.float32
-    size, split = side(max(key_size, value_size)), terms.split_halves if is_exact else _rounded
+    size, split = side(max(key_size, value_size)), terms.split_halves if is_exact else terms.rounded
     blocks = BLOCKS[cache.dtype.name][not (is_hopper() and size <= 128)]
     if is_exact:
-        fit = _fitting(longest * jnp.linalg.norm(weights.astype(jnp.float32), axis=-1))
+        fit = terms.fitting(longest * jnp.linalg.norm(weights.astype(jnp.float32), axis=-1))
         weights, scales = weights * fit[..., None].astype(weights.dtype), scales / fit
-    weights = jnp.stack([_padded(part, 1, size) for part in jnp.split(weights, [key_size], axis=1)], axis=1)
+    weights = jnp.stack([padded(part, 1, size) for part in jnp.split(weights, [key_size], axis=1)], axis=1)
 
     tiles = _cut(tiles, tokens, blocks.queries)
     own, shared = (x.swapaxes(0, 1) for x in (own * scales[:, :key_size], shared))
-    fit = _fitting(jnp.abs(own).max(axis=-1, keepdims=True)) if is_exact else jnp.ones_like(own[..., :1])
-    shared = _padded(shared * fit, 2, side(shared.shape[2])).astype(cache.dtype)
-    queries = Queries(split(_padded(own * fit, 2, size)), terms.split(shared), math.log2(math.e) / fit[..., 0])
+    fit = terms.fitting(jnp.abs(own).max(axis=-1, keepdims=True)) if is_exact else jnp.ones_like(own[..., :1])
+    shared = padded(shared * fit, 2, side(shared.shape[2])).astype(cache.dtype)
+    queries = Queries(split(padded(own * fit, 2, size)), terms.split(shared), math.log2(math.e) / fit[..., 0])
 
     keys = min(EXPANDED_KEYS, len(cache) + -len(cache) % tiling.rows)
-    cache = _padded(cache, 0, len(cache) + -len(cache) % keys)
+    cache = padded(cache, 0, len(cache) + -len(cache) % keys)
 
     def include(number: Array, softmax: Softmax) -> Softmax:
         latents, shared_keys = jnp.split(jax.lax.dynamic_slice_in_dim(cache, number * keys, keys), [latent_size], 1)
@@ -118,7 +118,7 @@ def attend(
         owners = jnp.where(is_seen.any(axis=1), 0, -1).astype(jnp.int32)
         stack, each = Dense(weights.reshape(1, -1, latent_size)), terms.split(latents)
         expanded = tiled_product.multiply(each, stack, len(each), owners, tiling, split)
-        entries = expanded, terms.split(_padded(shared_keys, 1, shared.shape[2]))
+        entries = expanded, terms.split(padded(shared_keys, 1, shared.shape[2]))
         return _fold(softmax, queries, entries, here, split, blocks)
 
     softmax = jax.lax.fori_loop(0, len(cache) // keys, include, _empty(heads, tokens, size))
@@ -131,7 +131,7 @@ def _end_to_end(caches: Array, segments: Tiles) -> tuple[Array, Tiles]:
     if count == 1:
         return caches[0], segments
     room = pl.next_power_of_2(capacity) if capacity < EXPANDED_KEYS else capacity + -capacity % EXPANDED_KEYS
-    joined = _padded(caches, 1, room).reshape(count * room, -1)
+    joined = padded(caches, 1, room).reshape(count * room, -1)
     return joined, segments._replace(first_key=segments.first_key // capacity * room)
 
 
@@ -175,7 +175,7 @@ def _fold(
                     seen = step * keys.size + count_up(keys.size)[None] <= top + count_up(tokens.size)[:, None]
                     scores = jnp.where(seen, scores, -jnp.inf)
                 peak = jnp.maximum(running.peak, unit * scores.max(axis=1))
-                shares = _exp2(scores, unit[:, None], -peak[:, None])
+                shares = exp2(scores, unit[:, None], -peak[:, None])
                 shares = shares * 2.0**terms.HALF_PEAK if key[0].dtype == jnp.float16 else shares
                 rescale = jnp.exp2(running.peak - peak)
                 weighted = terms.dot(split(shares), value, (1, 0), rescale[:, None] * running.weighted)
@@ -202,23 +202,3 @@ def _empty(*shape: int) -> Softmax:
     return Softmax(
         jnp.full(shape[:-1], -jnp.inf, jnp.float32), *(jnp.zeros(own, jnp.float32) for own in (shape[:-1], shape))
     )
-
-
-def _rounded(x: Array) -> list[Array]:
-    return [x.astype(jnp.bfloat16)]
-
-
-def _exp2(x: Array, factor: Array, offset: Array) -> Array:
-    """`2^(x * factor + offset)`, in two instructions where Triton would take six."""
-    if is_interpreted():
-        return jnp.exp2(x * factor + offset)
-    program = "fma.rn.f32 $0, $1, $2, $3; ex2.approx.ftz.f32 $0, $0;"
-    return assemble(program, "=f,f,f,f", jnp.float32, *jnp.broadcast_arrays(x, factor, offset))
-
-
-def _fitting(bound: Float[Array, "..."]) -> Float[Array, "..."]:
-    return terms.two_to(terms.fitting_power(bound, 60))
-
-
-def _padded(x: Array, axis: int, size: int) -> Array:
-    return jnp.pad(x, [(0, (size - x.shape[axis]) * (own == axis)) for own in range(x.ndim)])

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from kimi_k3.kernels.cuda import terms
-from kimi_k3.kernels.cuda.tiles import Run, Schedule, Span, count_up, divide, launch, read, side, write
+from kimi_k3.kernels.cuda.tiles import Run, Schedule, Span, count_up, divide, gather, launch, read, side, write
 
 HEADS, KEYS, COLUMNS = 32, 64, 64  # of a tile
 LEAST_RUN, MOST_RUNS = 128, 128
@@ -31,21 +31,22 @@ def attend(
     keys: Float[Array, "caches capacity entry"],
     spans: Int[Array, "tokens 2"],
     value_size: int,
+    kept: Int[Array, "tokens k"] | None = None,
 ) -> Float[Array, "tokens heads value"]:
     """As `cpu.rows.attend`, but a token without keys gives NaN."""
-    runs = min(MOST_RUNS, pl.cdiv(keys.shape[1], LEAST_RUN))
-    return _merge(_each_run(query, keys.reshape(-1, keys.shape[-1]), spans, runs, value_size), spans)
+    runs = min(MOST_RUNS, pl.cdiv((keys if kept is None else kept).shape[1], LEAST_RUN))
+    return _merge(_each_run(query, keys.reshape(-1, keys.shape[-1]), spans, kept, runs, value_size), spans)
 
 
 def _run_size(count: Int[Array, ""]) -> Int[Array, ""]:
     return LEAST_RUN * (divide(jnp.maximum(count, 1) - 1, LEAST_RUN * MOST_RUNS) + 1)
 
 
-def _each_run(query: Array, keys: Array, spans: Array, runs: int, value_size: int) -> Partial:
+def _each_run(query: Array, keys: Array, spans: Array, kept: Array | None, runs: int, value_size: int) -> Partial:
     tokens, heads, entry_size = query.shape
     value_tiles = [Span(number, COLUMNS) for number in range(pl.cdiv(value_size, COLUMNS))]
 
-    def kernel(query: Any, keys: Any, spans: Any, *results: Any) -> None:
+    def kernel(query: Any, keys: Any, spans: Any, kept: Any, *results: Any) -> None:
         some, run, token = Span(pl.program_id(0), side(heads, HEADS)), pl.program_id(1), pl.program_id(2)
         size = _run_size(spans[token, 1])
         first = spans[token, 0] + run * size
@@ -54,11 +55,15 @@ def _each_run(query: Array, keys: Array, spans: Array, runs: int, value_size: in
         def include(step: Array, running: Any) -> Any:
             peak, mass, weighted = running
             block = Run(first + step * KEYS, KEYS, stop)
+            if kept is not None:
+                rows = spans[token, 0] + read(kept, token, Run(run * size + step * KEYS, KEYS, spans[token, 1]))
+
+            def tile(columns: Span) -> list[Array]:
+                return terms.split(read(keys, block, columns) if kept is None else gather(keys, rows, columns))
 
             def add_scores(number: Array, scores: Array) -> Array:
                 columns = Span(number, COLUMNS)
-                left, right = terms.split(read(query, token, some, columns)), terms.split(read(keys, block, columns))
-                return scores + terms.dot(left, right, (1, 1))
+                return scores + terms.dot(terms.split(read(query, token, some, columns)), tile(columns), (1, 1))
 
             scores = jnp.zeros((some.size, KEYS), jnp.float32)
             scores = jax.lax.fori_loop(0, pl.cdiv(entry_size, COLUMNS), add_scores, scores)
@@ -66,7 +71,7 @@ def _each_run(query: Array, keys: Array, spans: Array, runs: int, value_size: in
             new_peak = jnp.maximum(peak, scores.max(axis=1))
             shares, rescale = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
             each = terms.split(shares)
-            added = (terms.dot(each, terms.split(read(keys, block, columns)), (1, 0)) for columns in value_tiles)
+            added = (terms.dot(each, tile(columns), (1, 0)) for columns in value_tiles)
             weighted = [rescale[:, None] * old + new for old, new in zip(weighted, added, strict=True)]
             return new_peak, rescale * mass + shares.sum(axis=1), weighted
 
@@ -84,7 +89,7 @@ def _each_run(query: Array, keys: Array, spans: Array, runs: int, value_size: in
     shapes = (tokens, runs, heads), (tokens, runs, heads), (tokens, runs, heads, value_size)
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     grid = pl.cdiv(heads, side(heads, HEADS)), runs, tokens
-    return Partial(*launch(kernel, grid, results, Schedule(8), name="attend_runs")(query, keys, spans))
+    return Partial(*launch(kernel, grid, results, Schedule(8), name="attend_runs")(query, keys, spans, kept))
 
 
 def _merge(partial: Partial, spans: Array) -> Array:

@@ -52,11 +52,12 @@ def multiply_by_head(
     weights, scales = (
         whole.reshape(heads, -1, *whole.shape[1:])[:, part.start : part.stop] for whole in unscaled(matrix)
     )
-    x = x * scales if transposed else x
+    x = (x * scales).astype(x.dtype) if transposed else x
     size = tile_rows(matrix.kernels, x.dtype)
     rows = jnp.pad(x, ((0, -tokens % size), (0, 0), (0, 0))).swapaxes(0, 1)
     owners = jnp.repeat(count_up(heads), pl.cdiv(tokens, size))
-    stacked = Dense(weights.swapaxes(1, 2) if transposed else weights, matrix.kernels)
+    weights = weights.swapaxes(1, 2) if transposed else weights
+    stacked = _in_parts(_as_multiplied(Dense(weights.reshape(-1, x.shape[-1]), matrix.kernels), x.dtype), heads)
     found = multiply_tiles(rows.reshape(-1, x.shape[-1]), stacked, owners).reshape(heads, rows.shape[1], -1)
     return found.swapaxes(0, 1)[:tokens] * (1 if transposed else scales)
 
@@ -72,7 +73,16 @@ def stack(matrices: list[Matrix], dtype: Any, grid: Grid | None = None) -> Stack
         whole = jax.tree.map(_end_to_end, *map(in_arrays, matrices))
         whole = rounded(whole, grid, dtype) if grid else whole
         whole = whole if is_packed else widen(whole, dtype)
-    return jax.tree.map(lambda part: part.reshape(len(matrices), -1, *part.shape[1:]), whole)
+    return _in_parts(whole, len(matrices))
+
+
+def _as_multiplied(matrix: Matrix, dtype: Any) -> Stack:
+    return matrix if _reads_packed(matrix.kernels) else widen(matrix, dtype)
+
+
+def _in_parts(whole: Stack, count: int) -> Stack:
+    """A matrix as a stack of equal runs of its rows."""
+    return jax.tree.map(lambda part: part.reshape(count, -1, *part.shape[1:]), whole)
 
 
 def _end_to_end(*parts: Array) -> Array:

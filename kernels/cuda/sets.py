@@ -1,6 +1,6 @@
 """The GPU's two sets of kernels."""
 
-from kimi_k3.kernels.cuda import attention, delta_rule, delta_rule_gradient, latents, products, rows
+from kimi_k3.kernels.cuda import attention, delta_rule, delta_rule_gradient, indexer, latents, products, rows, sparse
 from kimi_k3.kernels.kernel_set import Kernels
 
 FOR_PROMPTS = Kernels(
@@ -11,6 +11,8 @@ FOR_PROMPTS = Kernels(
     blend=rows.blend,
     differentiable_delta_rule=delta_rule_gradient.differentiable,
     flash_attention=attention.attend,
+    sparse_attention=sparse.attend,
+    choose_keys=indexer.choose_for_prompt,
 )
 FOR_DECODING = Kernels(
     "cuda decoding",
@@ -21,4 +23,5 @@ FOR_DECODING = Kernels(
     multiply_by_head=products.multiply_by_head,
     delta_rule=delta_rule.step,
     attend=latents.attend,
+    choose_keys=indexer.choose_for_decoding,
 )

@@ -35,6 +35,16 @@ def split_halves(x: Float[Array, "..."]) -> list[Array]:
     return [first.astype(jnp.float16), (x - first).astype(jnp.float16)]
 
 
+def rounded(x: Float[Array, "..."]) -> list[Array]:
+    """The one term that `approx` has."""
+    return [x.astype(jnp.bfloat16)]
+
+
+def fitting(bound: Float[Array, "..."]) -> Float[Array, "..."]:
+    """A factor for `split_halves`. The product of two is still a float32."""
+    return two_to(fitting_power(bound, 60))
+
+
 def fitting_power(bound: Float[Array, "..."], most: int) -> Int[Array, "..."]:
     """The power of two that brings `bound` to just under 2^HALF_PEAK, or else `most` or its negative."""
     return jnp.clip(HALF_PEAK - jnp.frexp(bound)[1], -most, most).astype(jnp.int32)

@@ -69,6 +69,18 @@ def assemble(program: str, constraints: str, dtype: Any, *arguments: Array, pack
     return result
 
 
+def exp2(x: Array, factor: Array, offset: Array) -> Array:
+    """`2^(x * factor + offset)`, in two instructions where Triton would take six."""
+    if is_interpreted():
+        return jnp.exp2(x * factor + offset)
+    program = "fma.rn.f32 $0, $1, $2, $3; ex2.approx.ftz.f32 $0, $0;"
+    return assemble(program, "=f,f,f,f", jnp.float32, *jnp.broadcast_arrays(x, factor, offset))
+
+
+def padded(x: Array, axis: int, size: int) -> Array:
+    return jnp.pad(x, [(0, (size - x.shape[axis]) * (number == axis)) for number in range(x.ndim)])
+
+
 def side(size: int, most: int | None = None) -> int:
     """The least side that covers `size`, or else `most`."""
     whole = max(LEAST_SIDE, pl.next_power_of_2(size))
@@ -94,6 +106,22 @@ def read(ref: Any, *index: Span | Run | Any) -> Array:
 def write(ref: Any, *index: Span | Run | Any, values: Array) -> None:
     view, mask = _view(ref, index)
     triton.store(view, values.astype(ref.dtype), mask=mask)
+
+
+def gather(ref: Any, rows: Array, columns: Span) -> Array:
+    """A tile of a matrix whose rows may lie anywhere in it."""
+    places = columns.number * columns.size + count_up(columns.size)[None]
+    view = ref.at[rows[:, None], places]
+    if ref.shape[1] % columns.size == 0:
+        return triton.load(view)
+    is_inside = jnp.broadcast_to(places < ref.shape[1], (len(rows), columns.size))
+    return triton.load(view, mask=is_inside, other=jnp.zeros((), ref.dtype))
+
+
+def scatter(ref: Any, row: Array, columns: Array, values: Array, mask: Array) -> None:
+    """The interpreter writes back what it read where the mask is false, so those places are moved out of the row."""
+    columns = jnp.where(mask, columns, ref.shape[1])
+    triton.store(ref.at[jnp.full(columns.shape, row, jnp.int32), columns], values.astype(ref.dtype), mask=mask)
 
 
 def _view(ref: Any, index: tuple[Span | Run | Any, ...]) -> tuple[Any, Array | None]:

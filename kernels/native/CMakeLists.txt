@@ -8,7 +8,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-add_library(kernels OBJECT dispatch.cc products.cc rounding.cc rows.cc threads.cc)
+add_library(kernels OBJECT dispatch.cc indexer.cc products.cc rounding.cc rows.cc threads.cc)
 set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
 # The last two change no value. They let loops with a comparison or a square root be vectorised.
 target_compile_options(kernels PRIVATE -O3 -Wall -ffp-contract=off -fno-trapping-math -fno-math-errno)

@@ -299,12 +299,37 @@ ffi::Error DeltaRuleGradient(ffi::RemainingArgs arguments, ffi::RemainingRets re
   });
 }
 
-ffi::Error Attend(Floats query, ffi::AnyBuffer keys, Integers spans, Output y, int64_t instruction_set) {
+// The one remaining argument, if there is one, has the keys that each token keeps.
+ffi::Error Attend(Floats query, ffi::AnyBuffer keys, Integers spans, ffi::RemainingArgs kept, Output y,
+                  int64_t instruction_set) {
   return With(instruction_set, [&](const k3::InstructionSet& isa) {
     const auto sizes = y->dimensions();
+    const int64_t positions = keys.dimensions()[0] * keys.dimensions()[1];
+    const std::vector<Segment> checked = SegmentsOf(spans, positions);
+    k3::Attention attention = {query.typed_data(), ValuesOf(keys), sizes[1], keys.dimensions()[2], sizes[2]};
+    if (!kept.empty()) {
+      attention.kept = kept.get<Integers>(0)->typed_data();
+      attention.most_kept = kept.get<Integers>(0)->dimensions()[1];
+      for (size_t token = 0; token < checked.size(); ++token) {
+        const auto [first, count] = checked[token];
+        if (!count) continue;
+        const int32_t* row = attention.kept + token * attention.most_kept;
+        Require(count <= attention.most_kept && row[0] >= 0 && first + row[count - 1] < positions &&
+                    std::is_sorted(row, row + count),
+                "a token keeps keys that do not exist");
+      }
+    }
+    k3::Attend(isa, attention, spans.typed_data(), sizes[0], y->typed_data());
+  });
+}
+
+ffi::Error ChooseKeys(Floats query, Floats weights, ffi::AnyBuffer keys, Integers spans,
+                      ffi::ResultBuffer<ffi::S32> kept, int64_t instruction_set) {
+  return With(instruction_set, [&](const k3::InstructionSet& isa) {
+    const auto sizes = query.dimensions();
     SegmentsOf(spans, keys.dimensions()[0] * keys.dimensions()[1]);  // which checks them
-    k3::Attend(isa, {query.typed_data(), ValuesOf(keys), sizes[1], keys.dimensions()[2], sizes[2]}, spans.typed_data(),
-               sizes[0], y->typed_data());
+    k3::ChooseKeys(isa, {query.typed_data(), weights.typed_data(), ValuesOf(keys), sizes[1], sizes[2]},
+                   spans.typed_data(), sizes[0], kept->dimensions()[1], kept->typed_data());
   });
 }
 
@@ -356,7 +381,10 @@ K3_KERNEL(k3_delta_rule, DeltaRule, .RemainingArgs().RemainingRets());
 
 K3_KERNEL(k3_delta_rule_gradient, DeltaRuleGradient, .RemainingArgs().RemainingRets());
 
-K3_KERNEL(k3_attend, Attend, .Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Integers>().Ret<Floats>());
+K3_KERNEL(k3_attend, Attend, .Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Integers>().RemainingArgs().Ret<Floats>());
+
+K3_KERNEL(k3_choose_keys, ChooseKeys,
+          .Arg<Floats>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Integers>().Ret<Integers>());
 
 K3_KERNEL(k3_unstack, Unstack, .Arg<ffi::AnyBuffer>().RemainingRets());
 

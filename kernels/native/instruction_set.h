@@ -53,6 +53,9 @@ struct RowKernels {
   // `query` is [key_size, kSlab]. `scratch` holds kSlab for each key.
   void (*include_keys)(const float* query, const float* keys, int64_t count, int64_t key_size, int64_t value_size,
                        Softmax running, float* scratch);
+  // Adds to each key's score what kSlab heads of an indexer give. `query` and `scratch` are as for `include_keys`.
+  void (*score_keys)(const float* query, const float* weights, const float* keys, int64_t count, int64_t key_size,
+                     float* scores, float* scratch);
   // y = x W, for the kStripGroups groups of columns from `first`. `scratch` holds TransposedFloats(rows).
   void (*multiply_transposed)(const Matrix& w, int64_t first, const float* x, int64_t x_stride, int64_t rows, float* y,
                               int64_t y_stride, float* scratch);

@@ -129,9 +129,24 @@ struct Attention {
   const float* query;  // [tokens, heads, key_size]
   Values keys;         // [positions, key_size]
   int64_t heads, key_size, value_size;
+  // If not null, it is [tokens, most_kept], and a token's keys are those that its row lists, counted from its first.
+  const int32_t* kept = nullptr;
+  int64_t most_kept = 0;
 };
 // `spans` has each token's first key and its number of keys. With none it gives zeros. y is [tokens, heads, value_size].
 void Attend(const InstructionSet& isa, const Attention& attention, const int32_t* spans, int64_t tokens, float* y);
+
+// A key's score is the sum over heads of weight * max(0, query · key).
+struct Indexer {
+  const float* query;    // [tokens, heads, size]
+  const float* weights;  // [tokens, heads]
+  Values keys;           // [positions, size]
+  int64_t heads, size;
+};
+// The places in each token's span of its k best keys, in ascending order. The lower of two equal ones is the better.
+// `kept` is [tokens, k]. A token with fewer than k keys gets zeros.
+void ChooseKeys(const InstructionSet& isa, const Indexer& indexer, const int32_t* spans, int64_t tokens, int64_t k,
+                int32_t* kept);
 
 // Reads `count` floats as fast as memory delivers them.
 float SumSquares(const InstructionSet& isa, const float* values, int64_t count);

@@ -293,6 +293,15 @@ void IncludeKeys(const float* query, const float* keys, int64_t count, int64_t k
   AddSlabProduct<V>(keys, 1, key_size, value_size, count, scores, running.weighted);
 }
 
+template <class V>
+void ScoreKeys(const float* query, const float* weights, const float* keys, int64_t count, int64_t key_size,
+               float* scores, float* __restrict products) {
+  __builtin_memset(products, 0, count * kSlab * sizeof(float));
+  AddSlabProduct<V>(keys, key_size, 1, count, key_size, query, products);
+  for (int64_t i = 0; i < count * kSlab; ++i) products[i] = products[i] < 0 ? 0 : products[i];
+  for (int64_t key = 0; key < count; ++key) scores[key] += SlabDot<V>(products + key * kSlab, weights);
+}
+
 template <class V, Format F>
 struct TransposedProduct : Decoder<V, F> {
   void Run(int64_t first, const float* x, int64_t x_stride, int64_t rows, float* y, int64_t y_stride,
@@ -362,7 +371,7 @@ InstructionSet Describe(const char* name) {
   V::FillTable();
   const RowKernels rows = {
       Exp, Activate, Dot<V>, NormRow<V>, BlendRow<V>, ConvolveChannels, DeltaRuleHead<V>,
-      DeltaRuleGradientHead<V>, IncludeKeys<V>, ForFormat<TransposedProduct, V>, SumOfSquares<V>};
+      DeltaRuleGradientHead<V>, IncludeKeys<V>, ScoreKeys<V>, ForFormat<TransposedProduct, V>, SumOfSquares<V>};
   constexpr Method kAny = kVectorMethod<V>;
   return {name, {kAny, kAny, kAny, kAny}, {kAny, kAny, kAny, kAny}, rows};
 }

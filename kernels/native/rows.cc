@@ -4,26 +4,19 @@
 
 #include "instruction_set.h"
 #include "threads.h"
+#include "values.h"
 
 namespace k3 {
 namespace {
 
-constexpr int64_t kKeyBlock = 64;
 // A token's keys are cut into runs for different threads. The cuts depend on its position alone, and so do its bits.
 constexpr int64_t kLeastRun = 256, kMostRuns = 32;
 constexpr int64_t kMostSoftmaxes = 256;  // held at once
 
-// `count` values from `first` as floats: where they lie, or widened into `scratch`.
-const float* Read(Values values, int64_t first, int64_t count, float* __restrict scratch) {
-  if (!values.is_bf16) return static_cast<const float*>(values.data) + first;
-  const uint16_t* narrow = static_cast<const uint16_t*>(values.data) + first;
-  for (int64_t i = 0; i < count; ++i) scratch[i] = BitCast<float>(uint32_t{narrow[i]} << 16);
-  return scratch;
-}
-
 // Some of a token's heads over some of its keys.
 struct Run {
-  int64_t token, head, begin, end;
+  int64_t token, head;
+  int64_t first_key, begin, end;  // the last two count the token's own keys
 };
 
 struct AttentionCall {
@@ -38,19 +31,29 @@ struct AttentionCall {
     return {own, own + kSlab, own + 2 * kSlab};
   }
 
+  // `count` of a run's keys from `begin`, end to end.
+  const float* KeysOf(const Run& run, int64_t begin, int64_t count, float* scratch) const {
+    const int32_t* kept = a.kept ? a.kept + run.token * a.most_kept + begin : nullptr;
+    if (!kept || kept[count - 1] - kept[0] == count - 1) {
+      return Read(a.keys, (run.first_key + (kept ? kept[0] : begin)) * a.key_size, count * a.key_size, scratch);
+    }
+    for (int64_t n = 0; n < count; ++n) {
+      float* place = scratch + n * a.key_size;
+      const float* key = Read(a.keys, (run.first_key + kept[n]) * a.key_size, a.key_size, place);
+      if (key != place) std::copy_n(key, a.key_size, place);
+    }
+    return scratch;
+  }
+
   void Walk(const Run& run, Softmax running) const {
     float* query = ThreadScratch((kSlab + kKeyBlock) * a.key_size + kKeyBlock * kSlab);
     float *widened = query + kSlab * a.key_size, *scores = widened + kKeyBlock * a.key_size;
-    for (int64_t h = 0; h < kSlab; ++h) {
-      const float* own = a.query + (run.token * a.heads + Min(run.head + h, a.heads - 1)) * a.key_size;
-      for (int64_t i = 0; i < a.key_size; ++i) query[i * kSlab + h] = own[i];
-    }
+    HeadsToLanes(a.query + run.token * a.heads * a.key_size, run.head, a.heads, a.key_size, query);
     std::fill_n(running.peak, kSlab, -INFINITY);
     std::fill_n(running.mass, kSlab * (1 + a.value_size), 0.0f);
     for (int64_t key = run.begin; key < run.end; key += kKeyBlock) {
       const int64_t count = Min(kKeyBlock, run.end - key);
-      const float* keys = Read(a.keys, key * a.key_size, count * a.key_size, widened);
-      isa.rows.include_keys(query, keys, count, a.key_size, a.value_size, running, scores);
+      isa.rows.include_keys(query, KeysOf(run, key, count, widened), count, a.key_size, a.value_size, running, scores);
     }
   }
 
@@ -130,11 +133,11 @@ void Attend(const InstructionSet& isa, const Attention& a, const int32_t* spans,
     std::vector<Run> runs;
     std::vector<int64_t> edges = {0};
     for (; token < tokens && runs.size() < kMostSoftmaxes; ++token) {
-      const int64_t first = spans[2 * token], keys = spans[2 * token + 1], stop = first + keys;
+      const int64_t first = spans[2 * token], keys = spans[2 * token + 1];
       const int64_t size = CeilDiv(keys, kMostRuns * kLeastRun) * kLeastRun;
       if (!keys) std::fill_n(y + token * a.heads * a.value_size, a.heads * a.value_size, 0.0f);
       for (int64_t head = 0; keys && head < a.heads; head += kSlab) {
-        for (int64_t key = first; key < stop; key += size) runs.push_back({token, head, key, Min(stop, key + size)});
+        for (int64_t key = 0; key < keys; key += size) runs.push_back({token, head, first, key, Min(keys, key + size)});
         edges.push_back(runs.size());
       }
     }

@@ -93,11 +93,13 @@ class Mixer(ABC):
     """A subclass is a kind of attention, and a registered dataclass that holds one layer's weights."""
 
     name: ClassVar[str]
+    tensor_class: ClassVar[str]  # by which users choose to round its matrices: its name, or that of the kind it extends
     site_names: ClassVar[tuple[str, ...]] = ()  # of those that `attend` has before `attn_heads`
     output: Matrix  # from the heads' channels to the stream
 
     def __init_subclass__(cls) -> None:
         MIXERS[cls.name] = cls
+        cls.tensor_class = getattr(cls, "tensor_class", cls.name)
         SITE_NAMES.update(cls.site_names)
 
     @abstractmethod

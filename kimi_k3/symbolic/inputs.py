@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
 
 
 def treats_each_token(
-    function: Any, stage: Stage, rows: int, experts: int, layers: Sequence[int], inputs: Inputs, programs: int = 1
+    function: Any, stage: Stage, rows: int, ids: range, layers: Sequence[int], inputs: Inputs, programs: int = 1
 ) -> bool:
     """`stage` traces the function, which has passed for `rows`. That many `programs` share the bounds on the work."""
     one, chunk = stage(1), stage(rows)
@@ -73,9 +73,9 @@ def treats_each_token(
                 return False
         followed += 1
         digest = None if calls_back else hashlib.sha256(repr([form, chunk_form]).encode()).hexdigest()
-        if not per_token.passes_at(_knowing(stage, {1: one, length: staged}), length, digest, experts, layers):
+        if not per_token.passes_at(_knowing(stage, {1: one, length: staged}), length, digest, ids, layers):
             return False
-    return not calls_back or _passes_on_tokens(stage, min(rows, most_rows), experts, layers, inputs, programs)
+    return not calls_back or _passes_on_tokens(stage, min(rows, most_rows), ids, layers, inputs, programs)
 
 
 def _second_form(stage: Stage, first: forms.Form) -> forms.Form | None:
@@ -130,7 +130,7 @@ def _named_numbers(function: Any) -> set[int]:
 
 
 def _passes_on_tokens(
-    stage: Stage, rows: int, experts: int, layers: Sequence[int], inputs: Inputs, programs: int
+    stage: Stage, rows: int, ids: range, layers: Sequence[int], inputs: Inputs, programs: int
 ) -> bool:
     """Each row must give the same in another place, and among other rows. The model's values are made up."""
     half = max(1, rows // 2)
@@ -138,7 +138,7 @@ def _passes_on_tokens(
     compiled = {count: stage(count).compiled() for count in {2 * half, half, 1}}
     every = np.arange(2 * half)
     choices = [np.roll(every, 1), every[::2], every[1::2]]
-    *made_up, _, _ = next(staged.probes(experts, layers, set()))
+    *made_up, _, _ = next(staged.probes(ids, layers, set()))
     most = max(WINDOWS_BY_ROW, MOST_WINDOWS // programs)
     trials = product(layers, islice(_windows(inputs, 2 * half), most))
     for number, (layer, window) in enumerate(islice(trials, most)):

@@ -55,10 +55,10 @@ def staged_without_layer(stage: Callable[[Any], Staged]) -> Staged | None:
     return None
 
 
-def are_one_expression(first: Staged, second: Staged, experts: int, layer: int) -> bool:
+def are_one_expression(first: Staged, second: Staged, ids: range, layer: int) -> bool:
     """Whether symbols prove them the same in that layer, but for a rounding of their constants that decides nothing."""
     interpreters = Interpreter(floats_apart=True), Interpreter(floats_apart=True)
-    symbols = first.symbols(experts, layer)
+    symbols = first.symbols(ids, layer)
     try:
         is_equal = are_equal(first.hashes(interpreters[0], symbols), second.hashes(interpreters[1], symbols))
     except TooMuchWork:
@@ -71,11 +71,11 @@ def are_one_expression(first: Staged, second: Staged, experts: int, layer: int) 
     return all(_are_one_constant(one, other) for one, other in zip(ours, theirs, strict=True))
 
 
-def differ_on_numbers(first: Staged, second: Staged, experts: int, layer: int) -> bool:
+def differ_on_numbers(first: Staged, second: Staged, ids: range, layer: int) -> bool:
     interpreter = Interpreter()
     with contextlib.suppress(TooMuchWork):
-        first.hashes(interpreter, first.symbols(experts, layer))
-    probes = first.probes(experts, [layer], interpreter.integers)
+        first.hashes(interpreter, first.symbols(ids, layer))
+    probes = first.probes(ids, [layer], interpreter.integers)
     one, other = (staged.compiled() for staged in (first, second))
     return any(differ(one(arguments), other(arguments)) for arguments in probes)
 

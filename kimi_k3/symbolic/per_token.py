@@ -28,13 +28,13 @@ _passed: deque[str] = deque(maxlen=4096)
 
 
 def require_per_token(
-    stage: Callable[[int], Staged], rows: int, digest: str, experts: int, layers: Sequence[int], name: str, cure: str
+    stage: Callable[[int], Staged], rows: int, digest: str, ids: range, layers: Sequence[int], name: str, cure: str
 ) -> None:
     """`stage` traces the function for a number of rows. `digest` is of its program for `rows`, with the arrays."""
     stage = functools.cache(stage)
     if is_too_wide(stage(1)):
         return
-    check = _Check(stage, rows, experts, layers)
+    check = _Check(stage, rows, ids, layers)
     if (key := check.key(digest)) in _passed:
         return
     if not check.passes():
@@ -42,13 +42,11 @@ def require_per_token(
     _passed.append(key)
 
 
-def passes_at(
-    stage: Callable[[int], Staged], rows: int, digest: str | None, experts: int, layers: Sequence[int]
-) -> bool:
+def passes_at(stage: Callable[[int], Staged], rows: int, digest: str | None, ids: range, layers: Sequence[int]) -> bool:
     """For just that number of rows. Without a `digest` of the programs, the verdict is not kept."""
-    if (key := f"{digest} {experts}") in _passed:
+    if (key := f"{digest} {ids}") in _passed:
         return True
-    passes = _Check(functools.cache(stage), rows, experts, layers, long_rows=0).passes()
+    passes = _Check(functools.cache(stage), rows, ids, layers, long_rows=0).passes()
     if passes and digest:
         _passed.append(key)
     return passes
@@ -74,10 +72,10 @@ def most_rows(one_row: Staged) -> int:
 
 class _Check:
     def __init__(
-        self, stage: Callable[[int], Staged], rows: int, experts: int, layers: Sequence[int], long_rows: int = LONG_ROWS
+        self, stage: Callable[[int], Staged], rows: int, ids: range, layers: Sequence[int], long_rows: int = LONG_ROWS
     ) -> None:
         self._stage = stage
-        self._experts = experts
+        self._ids = ids
         self._layers = layers
         self._rows = min(rows, most_rows(stage(1)))
         self._long_rows = min(long_rows, most_rows(stage(1)))
@@ -88,7 +86,7 @@ class _Check:
 
     def key(self, digest: str) -> str:
         """Of all that `passes` looks at."""
-        key = hashlib.sha256(f"{digest} {self._experts} {self._long_rows}".encode())
+        key = hashlib.sha256(f"{digest} {self._ids} {self._long_rows}".encode())
         with contextlib.suppress(TooMuchWork):
             key.update(b"".join(hashes.tobytes() for hashes in self._hashes(1)))
         if self._can_trace(self._long_rows):
@@ -124,7 +122,7 @@ class _Check:
         """Of the result, for arguments whose rows are rolled by `shift`."""
         interpreter = Interpreter()
         staged = self._stage(rows)
-        symbols = [moved(functools.partial(_rolled, shift), value) for value in staged.symbols(self._experts)]
+        symbols = [moved(functools.partial(_rolled, shift), value) for value in staged.symbols(self._ids)]
         hashes = staged.hashes(interpreter, symbols)
         self._integers |= interpreter.integers
         self._arithmetic[rows] = interpreter.arithmetic
@@ -142,7 +140,7 @@ class _Check:
         staged = self._stage(self._rows)
         together = staged.compiled()
         alone = self._stage(1).compiled()
-        for arguments in staged.probes(self._experts, self._layers, self._integers):
+        for arguments in staged.probes(self._ids, self._layers, self._integers):
             if (result := together(arguments)) is None:
                 continue
             if differ([_rolled(1, part) for part in result], together([_rolled(1, part) for part in arguments])):

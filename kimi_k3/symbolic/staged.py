@@ -1,8 +1,8 @@
 """A user's function as a jaxpr, and symbols or numbers to run it on.
 
 Its arguments are told apart by their types. An integer scalar is the layer, integer vectors are positions and tokens,
-an integer matrix has experts' ids, and floats are the model's values. All but the layer have a row for each token.
-The positions and the tokens come last, in that order.
+an integer matrix has `ids` of experts or of keys, and floats are the model's values. All but the layer have a row for
+each token. The positions and the tokens come last, in that order.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from kimi_k3.symbolic.interpreter import Interpreter
 from kimi_k3.symbolic.values import Hashes, Value, bounded, combine, is_integer, known, places
 
 MOST_POSITIONS = 2**30  # and tokens' ids
+MOST_PROBED_IDS = 4096
 TOLERANCE = 1e-3  # of a result's largest magnitude; products of other shapes round otherwise
 
 _ended: weakref.WeakSet[Any] = weakref.WeakSet()  # the traces of `stage`
@@ -42,7 +43,7 @@ class Staged(NamedTuple):
         """Whether it took a tracer that an earlier `stage` left in a user's variable."""
         return any(trace_of(array) in _ended for array in self.constants)
 
-    def symbols(self, experts: int, layer: int | None = None) -> list[Value]:
+    def symbols(self, ids: range, layer: int | None = None) -> list[Value]:
         """Another for each element. The first rows are the same however many there are."""
         values = []
         for number, outline in enumerate(self.arguments):
@@ -52,13 +53,14 @@ class Staged(NamedTuple):
             elif layer is not None and not outline.shape:
                 values.append(known(layer, outline))
             else:
-                values.append(bounded(symbols, 0, experts - 1 if outline.shape[1:] else MOST_POSITIONS, outline.shape))
+                low, high = (ids[0], ids[-1]) if outline.shape[1:] else (0, MOST_POSITIONS)
+                values.append(bounded(symbols, low, high, outline.shape))
         return values
 
     def hashes(self, interpreter: Interpreter, symbols: Sequence[Value]) -> list[Hashes]:
         return [value.hashes for value in interpreter.run(self.jaxpr, self.constants, symbols)]
 
-    def probes(self, experts: int, layers: Sequence[int], integers: set[int]) -> Iterator[list[Any]]:
+    def probes(self, ids: range, layers: Sequence[int], integers: set[int]) -> Iterator[list[Any]]:
         """Arguments of several kinds. The last has positions and tokens at the `integers` that the program names."""
         rng = np.random.default_rng(0)
         named = sorted({0, *(n + step for n in integers for step in (0, 1) if 0 <= n < MOST_POSITIONS)})
@@ -71,7 +73,7 @@ class Staged(NamedTuple):
                 elif not outline.shape:
                     numbers = np.array(layers[number * (len(layers) - 1) // (len(kinds) - 1)])
                 else:
-                    numbers = rng.choice(range(experts) if outline.shape[1:] else positions, outline.shape)
+                    numbers = rng.choice(ids[:MOST_PROBED_IDS] if outline.shape[1:] else positions, outline.shape)
                 arguments.append(numbers.astype(outline.dtype))
             yield arguments
 

@@ -33,7 +33,7 @@ from kimi_k3.offload.runner.reverse.logits import Pieces
 from kimi_k3.offload.runner.reverse.reverse_pass import Found, ReversePass
 from kimi_k3.offload.runner.selection import edit_bytes, selections_for
 from kimi_k3.offload.runner.spec import RunSpec
-from kimi_k3.sites import INTEGER, Lengths
+from kimi_k3.sites import Lengths
 from kimi_k3.symbolic.inputs import Inputs
 from kimi_k3.traced import Traced, trace
 
@@ -144,8 +144,10 @@ def differentiate(
     config, wanted = runtime.config, resolve(runtime.config, wrt)
     if not wanted:
         raise K3Error("wrt names no site. Give a list such as ['embedding', 'expert_weights'].")
-    if any(own.site == INTEGER for own in wanted):
-        raise K3Error(f"{INTEGER} are integers, and have no gradient. Ask for expert_weights.")
+    if any(own.site == "expert_ids" for own in wanted):
+        raise K3Error("expert_ids are integers, and have no gradient. Ask for expert_weights.")
+    if choosing := [own.site for own in wanted if own.site in ("index_scores", "index_ids")]:
+        raise K3Error(f"{choosing[0]} has no gradient, since the choice of keys is held fixed. Ask for mla_pattern.")
     if any(own.capture.reduce for own in wanted):
         raise K3Error("A site in wrt may have `positions`, but no `reduce`.")
     runtime.require_suited(spec, list(map(_lengths, prompts)))

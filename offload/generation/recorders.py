@@ -16,7 +16,7 @@ from kimi_k3.offload.runner import trace
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.selection import Selection, as_slice
-from kimi_k3.sites import READ_ONLY
+from kimi_k3.sites import OF_KEYS
 
 MOST_KNOWN_PARTS = 256
 
@@ -124,12 +124,12 @@ class CaptureRecorder(Recorder):
         by_capture = {id(own.capture): own.capture for own in wanted}
         self._positions = {key: capture.rows(prompt, total) for key, capture in by_capture.items()}
         self._orders = {key: np.argsort(positions) for key, positions in self._positions.items()}
-        self._of_patterns = {id(one.capture) for one in wanted if one.site == READ_ONLY}
+        self._of_patterns = {id(one.capture) for one in wanted if one.site in OF_KEYS}
         self._known_parts: dict[tuple[int, int], dict[int, _Part]] = {}
         counts = [len(self._positions[id(own.capture)]) for own in wanted]
         self.nbytes = sum(count * selection.token_bytes(own) for count, own in zip(counts, wanted, strict=True))
         queries = sum(
-            {id(own.capture): n for n, own in zip(counts, wanted, strict=True) if own.site == READ_ONLY}.values()
+            {id(own.capture): n for n, own in zip(counts, wanted, strict=True) if own.site in OF_KEYS}.values()
         )
         self.row_bytes, self.held_bytes = selection.row_bytes, 2 * min(queries, prompt) * selection.pattern_bytes
 
@@ -158,7 +158,7 @@ class CaptureRecorder(Recorder):
         for own in self._selection.wanted:
             array, reached = self._arrays.pop(own.key), self._positions[id(own.capture)] < length
             array = array if reached.all() else array[reached]
-            results[own.key] = array[..., :length] if own.site == READ_ONLY and not own.capture.reduce else array
+            results[own.key] = array[..., :length] if own.site in OF_KEYS and not own.capture.reduce else array
         return results
 
     @functools.cached_property

@@ -106,9 +106,14 @@ def token_bytes(config: Config, top_k: int, ranks: int = 1, itemsize: int = FLOA
 
 
 def turn_bytes(config: Config, capacity: int, sequences: int) -> int:
-    """Where several sequences attend in one call: the spare states that fill it up, and two copies of them all."""
+    """Where several sequences attend in one call: the spare states that fill it up, and two copies of them all.
+
+    Sparse attention makes one more copy, even of a single state, in the form that it multiplies.
+    """
     size = next((size for size in TURN_SIZES if size >= sequences), TURN_SIZES[-1])
-    return 0 if size == 1 else 3 * min(TURN_BYTES, size * layer_state_bytes(config, capacity))
+    one = layer_state_bytes(config, capacity)
+    together = 0 if size == 1 else min(TURN_BYTES, size * one)
+    return 3 * together + (max(one, together) if config.indexer else 0)
 
 
 def decoded_bytes(config: Config) -> int:

@@ -15,14 +15,15 @@ from kimi_k3.kernels import Dense, Kernels, Matrix, with_kernels
 from kimi_k3.kernels.formats import dequantize
 from kimi_k3.kernels.quantize import quantize, rounding_for
 from kimi_k3.kernels.simulated import Grid, Weights, apply_registered, grid_named, simulate
-from kimi_k3.mixers import MIXERS
+from kimi_k3.mixers import MIXERS, mixer_of
 from kimi_k3.moe import MoEWeights
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.machine.compiled import Program, compiled
 from kimi_k3.ops import MLPWeights
 
-TENSOR_CLASSES = (*MIXERS, "dense", "shared", "latent", "head")
+MIXER_CLASSES = tuple(dict.fromkeys(mixer.tensor_class for mixer in MIXERS.values()))
+TENSOR_CLASSES = (*MIXER_CLASSES, "dense", "shared", "latent", "head")
 
 Rounded = frozenset[tuple[str, str]]  # classes of tensors, each with the format that it is rounded to
 
@@ -39,7 +40,7 @@ def classes_in(config: Config, layer: int) -> list[str]:
     if layer == config.layers:
         return ["head"]
     routed = ["experts", *["shared"] * bool(config.moe.shared_experts), *["latent"] * bool(config.moe.latent_size)]
-    return [config.mixers[layer], *(routed if layer in config.moe_layers else ["dense"])]
+    return [mixer_of(config, layer).tensor_class, *(routed if layer in config.moe_layers else ["dense"])]
 
 
 def formats_in(simulated: tuple[Simulated, ...], layer: int) -> dict[str, str]:
@@ -101,10 +102,10 @@ class LeasedBlock:
 
 
 def class_of(weights: Any, path: Any) -> str:
-    """Of the matrix at that path in a block."""
+    """Of the matrix at that path in a block. The router and the indexer are in none of TENSOR_CLASSES."""
     match weights:
         case AttentionWeights(mixer=mixer):
-            return mixer.name
+            return "indexer" if path[1].name == "indexer" else mixer.tensor_class
         case MoEWeights():
             return path[0].name if path[0].name in ("router", "shared") else "latent"
         case MLPWeights():

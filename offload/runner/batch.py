@@ -44,7 +44,7 @@ class Chunk:
     rows: int  # the most tokens that it could have
     logit_rows: int = 0  # how many of its last tokens need logits
     capture: frozenset[str] = frozenset()  # the sites whose values the pass returns for it: NAME, or NAME@LAYER
-    queries: NDArray[np.intp] | None = None  # its rows that `mla_pattern` is to have, if not all
+    queries: NDArray[np.intp] | None = None  # its rows that the sites in OF_KEYS are to have, if not all
     images: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)  # their vectors, by first position
     routes_from: "Chunk | None" = None  # an earlier chunk of the same tokens, whose choice of experts it takes
     is_last: bool = False  # whether nothing has a use for the state after it

@@ -16,7 +16,7 @@ from kimi_k3.offload.runner.batch import sites_in
 from kimi_k3.offload.runner.compiling import program_of
 from kimi_k3.offload.runner.finite_check import FiniteCheck
 from kimi_k3.offload.runner.groups import Group, Member, Members
-from kimi_k3.sites import READ_ONLY, Hooks
+from kimi_k3.sites import OF_KEYS, Hooks
 from kimi_k3.stages import TRAITS, Stage
 
 # These sites' values are at hand when a layer ends, so capturing them changes no stage.
@@ -83,11 +83,9 @@ class GroupCall:
     def _hooks(self, members: Members) -> Hooks:
         group = self.group
         capture = frozenset(site for site in self._captures if site not in self._not_captured)
-        queries = None
-        if READ_ONLY in capture and len(members) == 1 and members[0].chunk.wants(READ_ONLY, self.layer):
-            queries = members[0].start + _queries(members[0])
-        else:
-            capture -= {READ_ONLY}
+        of_keys = {site for site in OF_KEYS if len(members) == 1 and members[0].chunk.wants(site, self.layer)}
+        queries = members[0].start + _queries(members[0]) if of_keys else None
+        capture -= OF_KEYS.keys() - of_keys
         checked = POLICY_SITES if self._has_users_policy else frozenset[str]()
         shape = group.shape(group.spec.edits.calls_back)
         hooks = Hooks(capture, queries=queries, checked=checked, shape=shape, parts_everywhere=self._parts_everywhere)
@@ -98,7 +96,7 @@ class GroupCall:
 
 
 def _queries(member: Member) -> Any:
-    """Its rows that `mla_pattern` has."""
+    """Its rows that the sites in OF_KEYS have."""
     count = len(member.chunk.ids)
     every = np.minimum(np.arange(power_of_two(count)), count - 1)
     return every if member.chunk.queries is None else member.chunk.queries

@@ -5,6 +5,7 @@ Beside the model's sites there are some for our own studies:
 - `block_bank`: the embedding, and then the sums of the finished blocks.
 - `router_selection`: what the experts were ranked by.
 - `expert_norms`: of each chosen expert's weighted output.
+- `index_kept`: `index_ids` after any edit, cut to the keys that there are.
 - `lookahead_ids`: this layer's choice for the previous layer's `mlp_in`.
 """
 
@@ -20,7 +21,7 @@ from kimi_k3.hooks import Visit
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.groups import Group, Member
-from kimi_k3.sites import READ_ONLY
+from kimi_k3.sites import OF_KEYS
 
 Captures = dict[str, Any]  # a chunk's `Rows` at each site
 Fetch = Callable[[list[Any]], list[Any]]
@@ -97,4 +98,4 @@ def _index(site: str, member: Member, layer: int) -> tuple[slice, ...]:
         return member.tokens, slice(member.k_in(layer))
     if site == "block_bank":
         return slice(None), member.tokens
-    return () if site == READ_ONLY else (member.tokens,)  # which has a row for each of the chunk's queries
+    return () if site in OF_KEYS else (member.tokens,)  # which has a row for each of the chunk's queries

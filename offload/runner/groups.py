@@ -152,7 +152,7 @@ def grouped(chunks: Iterable[Chunk], most_rows: int) -> Iterator[Group]:
 def kind_of(spec: RunSpec) -> Hashable:
     """Sequences of one kind can share a group. An edit's shape may follow k."""
     edits = spec.edits and (spec.edits.digest, spec.top_k)
-    return spec.numerics, spec.backend, spec.rounded, spec.simulated, spec.cpu, edits or None
+    return spec.numerics, spec.backend, spec.rounded, spec.simulated, spec.cpu, spec.index_k, edits or None
 
 
 def _of_one_kind(chunks: Iterable[Chunk]) -> Iterator[Sequence[Chunk]]:

@@ -54,7 +54,7 @@ def _attend(layer: int, block: LeasedBlock, calls: list[GroupCall], context: Con
         if banked is not None:
             stream = call(bank_sum, config, stream)
         turns = Turns(config, call, context.states, context.spares)
-        carry = run_attention(call, config, group.weights(block), stream, turns)
+        carry = run_attention(call, group.spec.index_k.config_in(config, layer), group.weights(block), stream, turns)
         if waits:
             jax.block_until_ready(carry.mlp_in)
         if call.touches("lookahead_ids"):

@@ -58,7 +58,7 @@ def checked_for_decoding(config: Config, policy: Policy, digest: str, name: str)
     def for_rows(rows: int) -> Staged:
         return decoding if rows == 1 else _stage(config, policy, rows)
 
-    require_per_token(for_rows, CHUNK_ROWS, digest, config.moe.experts, config.moe_layers or [0], name, CURE)
+    require_per_token(for_rows, CHUNK_ROWS, digest, _ids(config), config.moe_layers or [0], name, CURE)
     if not staged_without_layer(partial(_stage, config, policy, 1)):
         for layer in config.moe_layers:
             if _mistakes_its_layer(config, policy, decoding, layer):
@@ -73,7 +73,7 @@ def checked_for_decoding(config: Config, policy: Policy, digest: str, name: str)
 def require_per_token_on(config: Config, policy: Policy, inputs: Inputs) -> None:
     """For one that `checked_for_decoding` has passed."""
     for_rows = partial(_stage, config, policy)
-    if not treats_each_token(policy, for_rows, CHUNK_ROWS, config.moe.experts, config.moe_layers or [0], inputs):
+    if not treats_each_token(policy, for_rows, CHUNK_ROWS, _ids(config), config.moe_layers or [0], inputs):
         raise refusal("The policy", CURE)
 
 
@@ -84,12 +84,12 @@ def layers_of_top_k(config: Config, decoding: Staged, k: int) -> list[int]:
     """
     experts = config.moe.experts
     plain = _stage(config, TopK(k), 1)
-    expected = plain.hashes(Interpreter(), plain.symbols(experts))
+    expected = plain.hashes(Interpreter(), plain.symbols(_ids(config)))
     try:
         layers = [
             layer
             for layer in config.moe_layers
-            if are_equal(decoding.hashes(Interpreter(), decoding.symbols(experts, layer)), expected)
+            if are_equal(decoding.hashes(Interpreter(), decoding.symbols(_ids(config), layer)), expected)
         ]
     except TooMuchWork:
         return []
@@ -105,11 +105,15 @@ def layers_of_top_k(config: Config, decoding: Staged, k: int) -> list[int]:
     return [layer for layer in layers if agree(layer, 0) and agree(layer, MOST_POSITIONS)]
 
 
+def _ids(config: Config) -> range:
+    return range(config.moe.experts)
+
+
 def _mistakes_its_layer(config: Config, policy: Policy, decoding: Staged, layer: int) -> bool:
     with contextlib.suppress(AttributeError, TypeError, IndexError):  # it takes the layer for the array that it is
-        if not are_one_expression(decoding, _stage(config, policy, 1, layer), config.moe.experts, layer):
+        if not are_one_expression(decoding, _stage(config, policy, 1, layer), _ids(config), layer):
             traced = _stage(config, policy, CHUNK_ROWS)
-            return differ_on_numbers(traced, _stage(config, policy, CHUNK_ROWS, layer), config.moe.experts, layer)
+            return differ_on_numbers(traced, _stage(config, policy, CHUNK_ROWS, layer), _ids(config), layer)
     return False
 
 

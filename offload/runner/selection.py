@@ -20,12 +20,13 @@ from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures, Rows, Value
 from kimi_k3.offload.runner.programs import note_program
 from kimi_k3.offload.runner.spec import RunSpec
-from kimi_k3.site_table import shape_of
-from kimi_k3.sites import INTEGER, READ_ONLY, At
+from kimi_k3.site_table import ids_of, shape_of
+from kimi_k3.sites import INTEGERS, OF_KEYS, At
 from kimi_k3.symbolic.inputs import Inputs
 from kimi_k3.traced import Program, SiteFunction, Traced
 
-COPIES = {READ_ONLY: 0, "expert_out": 7}  # that are held of a value; each place of a route has an input and a sum
+# That are held of a value. Each place of a route has an input and a sum.
+COPIES = {**dict.fromkeys(OF_KEYS, 0), "expert_out": 7}
 CURE = (
     "Reduce within a token's row, and over tokens afterwards. `at.positions` and `at.tokens` say which token a row is."
 )
@@ -40,7 +41,10 @@ class Selection:
         self.by_layer: dict[int, list[Wanted]] = {}
         for own in wanted:
             self.by_layer.setdefault(own.layer, []).append(own)
-        self._shapes = {own.key: shape_of(config, own.site, own.layer, spec.top_k, keys) for own in wanted}
+        self._shapes = {
+            one.key: shape_of(spec.index_k.config_in(config, one.layer), one.site, one.layer, spec.top_k, keys)
+            for one in wanted
+        }
         self.by_key: dict[str, tuple[SiteFunction, int]] = {}  # each key's reduction, and its place in the layers
         self.reductions: dict[tuple[str, int], Traced] = {}  # by key and rows
         self._applied: set[Program] = set()
@@ -64,15 +68,15 @@ class Selection:
 
     @cached_property
     def row_bytes(self) -> int:
-        """The most that a row of a chunk holds on the device in one layer, but for `mla_pattern`."""
+        """The most that a row of a chunk holds on the device in one layer, but for the sites in OF_KEYS."""
         layers = ({w.site: math.prod(self._shapes[w.key]) for w in own} for own in self.by_layer.values())
         return FLOAT * max((sum(COPIES.get(site, 1) * n for site, n in own.items()) for own in layers), default=0)
 
     @cached_property
     def pattern_bytes(self) -> int:
-        """What a row of `mla_pattern` takes on the device, with its scores."""
-        heads = max((self._shapes[wanted.key][0] for wanted in self.wanted if wanted.site == READ_ONLY), default=0)
-        return 3 * FLOAT * heads * capacity_for(self._keys)
+        """What a row of the sites in OF_KEYS takes on the device, with its scores."""
+        per_key = {one.site: math.prod(self._shapes[one.key][:-1]) for one in self.wanted if one.site in OF_KEYS}
+        return 3 * FLOAT * sum(per_key.values()) * capacity_for(self._keys)
 
     @property
     def functions(self) -> list[SiteFunction]:
@@ -82,15 +86,16 @@ class Selection:
     def begin_reducing(self, layer: int, captured: Captures) -> None:
         """Start the reductions that take a whole group."""
         for wanted in self.by_layer.get(layer, ()):
-            if wanted.capture.reduce and wanted.capture.positions is None and wanted.site != READ_ONLY:
+            if wanted.capture.reduce and wanted.capture.positions is None and wanted.site not in OF_KEYS:
                 self._reduce_all(wanted, captured[wanted.site].value)
 
     def take(self, wanted: Wanted, chunk: Chunk, captured: Rows, rows: NDArray[np.intp]) -> NDArray[Any]:
         """Those rows of a chunk's captured value, none of them twice. The result may last only as long as the value."""
-        if wanted.site == READ_ONLY:
+        if wanted.site in OF_KEYS:
             places = rows if chunk.queries is None else np.searchsorted(chunk.queries, rows)
             pattern = np.asarray(captured)[..., : self._keys]
-            pattern = np.pad(pattern, ((0, 0), (0, 0), (0, self._keys - pattern.shape[-1])))
+            later = [*[(0, 0)] * (pattern.ndim - 1), (0, self._keys - pattern.shape[-1])]
+            pattern = np.pad(pattern, later, constant_values=OF_KEYS[wanted.site].unseen)
             if wanted.capture.reduce:
                 return self._reduce_some(wanted, chunk, pattern, places, rows, len(pattern))
             return pattern[places].astype(self.forms[wanted.key][0], copy=False)
@@ -142,7 +147,7 @@ class Selection:
         return np.dtype(many.dtype), many.shape[1:]
 
     def _dtype(self, own: Wanted) -> np.dtype[Any]:
-        return np.dtype(np.int32 if own.site == INTEGER else jnp.promote_types(self._spec.dtype, np.float32))
+        return np.dtype(np.int32 if own.site in INTEGERS else jnp.promote_types(self._spec.dtype, np.float32))
 
     def _reduction(self, wanted: Wanted, rows: int) -> Traced:
         if wanted.key not in self.by_key:
@@ -154,7 +159,7 @@ class Selection:
             token = jax.ShapeDtypeStruct(shape, self._dtype(wanted))
             layers = [other.layer for other in alike]
             title = f"The reduction of {wanted.capture.site}"
-            function = SiteFunction(wanted.capture.reduce, token, layers, self._config.moe.experts, title)
+            function = SiteFunction(wanted.capture.reduce, token, layers, ids_of(self._config, wanted.site), title)
             self.by_key |= {other.key: (function, place) for place, other in enumerate(alike)}
         function, place = self.by_key[wanted.key]
         return function.traced(rows)[place]
@@ -170,7 +175,7 @@ def selections_for(
     config: Config, spec: RunSpec, wanted: list[Wanted], lengths: list[int], chunk_rows: int
 ) -> list[Selection]:
     """For sequences of these lengths. They share one, and so its reductions, unless a shape follows the length."""
-    has_keys = any(one.site == READ_ONLY for one in wanted)
+    has_keys = any(one.site in OF_KEYS for one in wanted)
     keys = lengths if has_keys else [max(lengths)] * len(lengths)
     distinct = {count: Selection(config, spec, wanted, count, chunk_rows) for count in dict.fromkeys(keys)}
     return [distinct[count] for count in keys]

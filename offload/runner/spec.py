@@ -15,6 +15,7 @@ from kimi_k3.compat import run_jaxpr
 from kimi_k3.config import Config
 from kimi_k3.edits import CURE, ByLayer, Edit, Edits, SiteEdit, listed, site_edits, trace_site_edits, users_functions
 from kimi_k3.errors import K3Error
+from kimi_k3.index_k import AS_RELEASED, IndexK, parse_terms
 from kimi_k3.kernels.quantize import ROUNDINGS
 from kimi_k3.offload.backends import are_alike
 from kimi_k3.offload.machine.backend import Backend
@@ -31,7 +32,6 @@ from kimi_k3.router import Policy, Scores, TopK
 from kimi_k3.sites import layer_ranges
 from kimi_k3.symbolic.inputs import Inputs
 from kimi_k3.symbolic.staged import Staged, stage
-from kimi_k3.terms import parse_policy
 from kimi_k3.traced import calls_back, digest_of, digest_of_all, digest_of_program, distinct, held, programs_in
 
 ARITHMETIC = 5  # raised by each release that changes the bits of some result
@@ -51,16 +51,18 @@ class Variant:
     top_k: int
     kernels: str
     device: str
-    as_released: bool  # exact numerics, the original backbone, the config's routing and no edit
+    as_released: bool  # exact numerics, the original backbone, the config's routing and keys, and no edit
     policy: str = ""  # its terms or its function's name, unless it is top-k
     edits: str = ""  # the sites that are edited
     digest: str = ""  # of what those two do
     quantized: str = ""  # the classes of tensors whose quantisation is simulated, with their formats
     on_cpu: str = ""  # what the CPU multiplies of each decoded token, beside a GPU
+    index_k: str = ""  # the positions that sparse attention keeps, in the layers where that is not the config's number
 
     def __str__(self) -> str:
         name = f"{self.numerics}, {self.backbone} backbone, top-{self.top_k}, {self.kernels} kernels on {self.device}"
         name += f", policy {self.policy}" * bool(self.policy) + f", edits of {self.edits}" * bool(self.edits)
+        name += f", index_k {self.index_k}" * bool(self.index_k)
         name += f", {self.quantized} simulated" * bool(self.quantized)
         name += f", decoding with the CPU for {self.on_cpu}" * bool(self.on_cpu)
         return name if self.as_released else f"{name} (differs from the released model)"
@@ -164,6 +166,7 @@ class RunSpec:
     simulated: tuple[Simulated, ...] = ()
     by_layer: tuple[TopK | FrozenPolicy, ...] = ()  # see `layered`
     cpu: CPUShare = NO_SHARE
+    index_k: IndexK = AS_RELEASED
 
     def policy_in(self, layer: int) -> TopK | FrozenPolicy:
         return self.by_layer[layer] if self.by_layer else self.policy
@@ -231,20 +234,29 @@ class RunSpec:
             self.edits,
             self.simulated,
             cpu=self.cpu,
+            index_k=self.index_k,
         )
 
     def with_routing(
         self, config: Config, top_k: int | None, policy: Policy | str | None, files: bool = True
     ) -> "RunSpec":
-        """A call's own routing, or this spec's as it is now. Terms without a k take `top_k`, or this spec's k."""
-        if policy is None:
+        """A call's own routing, or this spec's as it is now. Terms without a k take `top_k`, or this spec's k.
+
+        The terms may also set `index_k`. By itself that leaves the routing as it is.
+        """
+        if not isinstance(policy, str):
+            return self._with_routing(config, top_k, policy, "")
+        chosen, index_k = parse_terms(config, policy, files, self.index_k)
+        return replace(self, index_k=index_k)._with_routing(config, top_k, chosen, policy)
+
+    def _with_routing(self, config: Config, top_k: int | None, chosen: Policy | None, terms: str) -> "RunSpec":
+        if chosen is None:
             return self.with_policy(config, self.policy) if top_k is None else self.changed(config, top_k=top_k)
-        chosen = parse_policy(policy, files) if isinstance(policy, str) else policy
         if isinstance(chosen, TopK | Ablation) and chosen.k is None:
             chosen = replace(chosen, k=self.top_k if top_k is None else top_k)
         elif top_k is not None:
             raise K3Error("The number of experts is given twice: by the policy, and beside it. Leave one out.")
-        return self.with_policy(config, chosen, terms=policy if isinstance(policy, str) else "")
+        return self.with_policy(config, chosen, terms=terms)
 
     def with_policy(
         self, config: Config, policy: Policy, name: str = "The policy", terms: str = "", is_ours: bool = False
@@ -275,7 +287,7 @@ class RunSpec:
         """With these after its own. Call this for each run too, and last, since shapes follow the policy."""
         if not (given := (*self.edits.given, *listed(edits))):
             return self
-        placed = site_edits(config, given, self.top_k, self.dtype)
+        placed = site_edits(config, given, self.top_k, self.dtype, self.index_k)
         return replace(self, edits=FrozenEdits.of(given, placed, (chunk_rows, 1)))
 
     def require_per_token(self, config: Config, inputs: Inputs) -> None:
@@ -286,7 +298,7 @@ class RunSpec:
             function.require_per_token_on(inputs, max(self.edits.by_rows), CURE)
 
     def variant(self, config: Config, platform: str) -> Variant:
-        plain = self.policy == TopK(config.moe.top_k) and not self.edits
+        plain = self.policy == TopK(config.moe.top_k) and not (self.edits or self.index_k)
         released = plain and self.numerics != "approx" and not (self.rounded or self.simulated)
         name, digest = (
             (self.policy.name, self.policy.stored_digest) if isinstance(self.policy, FrozenPolicy) else ("", "")
@@ -295,7 +307,7 @@ class RunSpec:
         both = digest_of(digest + self.edits.digest) if name or sites else ""
         form = self.numerics, self.backbone, self.top_k, self.backend.name, platform, released
         quantized = (f"{own.kind}:{own.format}@{layer_ranges(sorted(own.layers), '+')}" for own in self.simulated)
-        return Variant(*form, name, sites, both, ", ".join(quantized), str(self.cpu_in_decoding))
+        return Variant(*form, name, sites, both, ", ".join(quantized), str(self.cpu_in_decoding), str(self.index_k))
 
 
 def released_spec(config: Config, backend: Backend) -> RunSpec:

@@ -18,7 +18,7 @@ from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.groups import Group, Member, Members
 from kimi_k3.offload.runner.states import StateStore, empty_state
 from kimi_k3.segments import Segments
-from kimi_k3.sites import READ_ONLY
+from kimi_k3.sites import OF_KEYS
 
 
 class Segment(NamedTuple):
@@ -37,7 +37,7 @@ class Segment(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """Whether it needs no state: none comes before it, and none is wanted after it."""
-        return self.first.position == 0 and self.last.is_last and not _shows_pattern(self.first.capture)
+        return self.first.position == 0 and self.last.is_last and not _shows_keys(self.first.capture)
 
     @property
     def place(self) -> tuple[int, int]:
@@ -113,11 +113,11 @@ class Turns:
             self._spares.put(self._config.mixers[self._call.layer], unused)
 
     def _with_states(self, parts: list[Segment]) -> Iterator[Turn]:
-        """The states of a turn have one capacity. `mla_pattern` is of one sequence's keys."""
+        """The states of a turn have one capacity. A site in OF_KEYS is of one sequence's keys."""
         alike: dict[Any, list[tuple[Segment, State]]] = defaultdict(list)
         for part in parts:
             state = self._take(part)
-            is_alone = not self._spares or _shows_pattern(part.first.capture)
+            is_alone = not self._spares or _shows_keys(part.first.capture)
             alike[part if is_alone else state.capacity].append((part, state))
         for left in alike.values():
             state_bytes = sum(array.nbytes for array in jax.tree.leaves(left[0][1])) if left[1:] else 0
@@ -150,8 +150,8 @@ def _size_for(count: int) -> int:
 
 
 @functools.lru_cache(1024)
-def _shows_pattern(capture: frozenset[str]) -> bool:
-    return any(site.partition("@")[0] == READ_ONLY for site in capture)
+def _shows_keys(capture: frozenset[str]) -> bool:
+    return any(site.partition("@")[0] in OF_KEYS for site in capture)
 
 
 def _levels(group: Group) -> list[list[Segment]]:
@@ -184,4 +184,4 @@ def _goes_on(chunk: Chunk, following: Chunk) -> bool:
     is_full = len(chunk.ids) == chunk.rows > 1 and not chunk.is_marked
     if not is_full or following.sequence is not chunk.sequence:
         return False
-    return not (_shows_pattern(chunk.capture) or _shows_pattern(following.capture))
+    return not (_shows_keys(chunk.capture) or _shows_keys(following.capture))

@@ -76,6 +76,12 @@ void RunOthers(const k3::InstructionSet& isa, int64_t tokens, int64_t heads, int
   for (int32_t token = 0; token < tokens; ++token) spans.insert(spans.end(), {0, 301 + token});
   k3::Attend(isa, {x.data(), {keys.data(), false}, heads, size, value_size}, spans.data(), tokens, values.data());
   Write(values);
+  std::vector<int32_t> kept(tokens * 70);
+  k3::ChooseKeys(isa, {x.data(), other.data(), {keys.data(), false}, heads, size}, spans.data(), tokens, 70, kept.data());
+  for (int32_t token = 0; token < tokens; ++token) spans[2 * token + 1] = 70;
+  k3::Attend(isa, {x.data(), {keys.data(), false}, heads, size, value_size, kept.data(), 70}, spans.data(), tokens,
+             values.data());
+  Write(values);
 
   const Floats by_head = MadeUp(heads * (value_size + 1) * size);
   k3::MultiplyByHead(isa, x.data(), tokens, Over(by_head, size), {heads, 1, value_size}, false, values.data());

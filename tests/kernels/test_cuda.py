@@ -15,7 +15,9 @@ from kimi_k3.kernels import MXFP4, PLAIN, Dense, matmul, target, with_kernels
 from kimi_k3.kernels.cuda import attention, latents, products, rows, sorting, tiles
 from kimi_k3.kernels.cuda.sets import FOR_DECODING, FOR_PROMPTS
 from kimi_k3.kernels.formats import dequantize
-from kimi_k3.mixers import kda, mla
+from kimi_k3.mixers import kda
+from kimi_k3.mixers import latents as mla
+from kimi_k3.mixers.cache import Keys
 from kimi_k3.offload.backends import choose_backend
 from kimi_k3.ops import rms_norm
 from kimi_k3.segments import Segments
@@ -218,14 +220,14 @@ def attended(kernels, segments, keys, queries, form="bf16", scale=1.0):
     """`queries` are each row's number among some fixed ones."""
     expand, gain = with_kernels(random_matrix(form, 3 * 20, 32), kernels), np.full(32, scale, np.float32)
     own, shared = (normal(640, 3, size)[queries] for size in (8, 4))
-    function = jax.jit(mla._flash(kernels) or mla._through_latents)
+    function = jax.jit(mla.attend_keys)
     return np.asarray(
         segments.without_padding(function(expand, gain, own * np.float32(0.1 / scale), shared, segments, keys))
     )
 
 
 def alone(kernels, capacity, position, tokens, form="bf16", scale=1.0, dtype=np.float32, seed=0):
-    keys = mla.Keys(entries(capacity, scale, seed).astype(dtype)[None], np.array([position], np.int32))
+    keys = Keys(entries(capacity, scale, seed).astype(dtype)[None], np.array([position], np.int32))
     return attended(kernels, Segments(tokens), keys, position + np.arange(tokens), form, scale)
 
 
@@ -253,7 +255,7 @@ def test_a_sequence_attends_with_the_same_bits_beside_others_that_are_nan(monkey
     monkeypatch.setattr(attention, "EXPANDED_KEYS", 256)
     position, cache = capacity - 50, entries(capacity)
     segments = Segments(96, np.array([[0, tokens], [0, 0], [48, tokens]], np.int32))
-    keys = mla.Keys(np.stack([np.nan * cache, cache, cache]), np.array([position, 0, position], np.int32))
+    keys = Keys(np.stack([np.nan * cache, cache, cache]), np.array([position, 0, position], np.int32))
     packed = attended(kernels, segments, keys, position - 48 + np.arange(96))
     np.testing.assert_array_equal(packed[48 : 48 + tokens], alone(kernels, capacity, position, tokens))
 
@@ -263,7 +265,7 @@ def test_a_whole_sequence_attends_to_its_own_rows_with_the_bits_of_a_cache():
     rows = np.full((128, 36), np.nan, np.float32)
     rows[16:86] = entries(70)
     table = np.array([[0, 16], [16, 70], [96, 5]], np.int32)
-    keys = mla.Keys(rows[None], np.zeros(3, np.int32), table[:, 0])
+    keys = Keys(rows[None], np.zeros(3, np.int32), table[:, 0])
     packed = attended(FOR_PROMPTS, Segments(128, table), keys, np.arange(128) - 16)
     np.testing.assert_array_equal(packed[16:86], alone(FOR_PROMPTS, 512, 0, 70))
 
@@ -273,8 +275,8 @@ def test_a_whole_sequence_attends_to_its_own_rows_with_the_bits_of_a_cache():
 def test_the_form_of_attention_that_a_gpu_differentiates(monkeypatch, has_caches):
     monkeypatch.setattr(mla, "MOST_SCORES", 1)
     table = np.array([[0, 16], [0, 0], [32, 7]], np.int32)
-    with_caches = mla.Keys(normal(3, 128, 36), np.array([100, 0, 3], np.int32))
-    keys = with_caches if has_caches else mla.Keys(normal(1, 48, 36), np.zeros(3, np.int32), table[:, 0])
+    with_caches = Keys(normal(3, 128, 36), np.array([100, 0, 3], np.int32))
+    keys = with_caches if has_caches else Keys(normal(1, 48, 36), np.zeros(3, np.int32), table[:, 0])
     segments = Segments(48, table)
     arguments = random_matrix("int8", 3 * 20, 32), None, 0.1 * normal(48, 3, 8), normal(48, 3, 4), segments, keys
     forms = mla._by_expanding, mla._through_latents

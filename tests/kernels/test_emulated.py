@@ -21,7 +21,7 @@ from kimi_k3.offload.backends.cpu import DECODES_ON
 
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[1] / "kernels/native"
-SHARED = ("dispatch", "products", "rounding", "rows", "threads")
+SHARED = ("dispatch", "indexer", "products", "rounding", "rows", "threads")
 
 
 def require(*tools):

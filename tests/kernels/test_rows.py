@@ -13,7 +13,7 @@ from kimi_k3 import attnres, moe
 from kimi_k3.experiments.bench.synthetic import K3
 from kimi_k3.kernels import PLAIN, Window, library
 from kimi_k3.kernels.cpu import kernels_on, products
-from kimi_k3.mixers import kda, mla
+from kimi_k3.mixers import cache, kda, latents
 from kimi_k3.ops import MLPWeights, rms_norm
 from kimi_k3.segments import Segments, unstacked
 
@@ -56,15 +56,15 @@ def test_attention_over_depth(layer):
 @pytest.mark.parametrize(("position", "tokens"), [(0, 300), (8190, 5)])
 def test_latent_attention_in_several_runs_of_keys(dtype, position, tokens):
     def keys(position):
-        return mla.Keys(jnp.asarray(normal(1, 8448, 21), dtype), np.array([position], np.int32))
+        return cache.Keys(jnp.asarray(normal(1, 8448, 21), dtype), np.array([position], np.int32))
 
     def first(count, rows):
         return Segments(rows, np.array([[0, count]], np.int32))
 
     query, segments = normal(tokens + 3, 35, 21), first(tokens, tokens + 3)
-    assert_agree(partial(mla.attend_latents, latent_size=17), query, segments, keys(position))
+    assert_agree(partial(latents.attend_latents, latent_size=17), query, segments, keys(position))
 
-    attend = jax.jit(partial(mla.attend_latents, latent_size=17, kernels=KERNELS))
+    attend = jax.jit(partial(latents.attend_latents, latent_size=17, kernels=KERNELS))
     whole, last = attend(query, segments, keys(position)), slice(tokens - 1, tokens)
     np.testing.assert_array_equal(attend(query[last], first(1, 1), keys(position + tokens - 1)), whole[last])
     assert not np.asarray(whole)[tokens:].any()
@@ -72,9 +72,9 @@ def test_latent_attention_in_several_runs_of_keys(dtype, position, tokens):
 
 @pytest.mark.parametrize("has_caches", [True, False])
 def test_latent_attention_in_packed_rows(has_caches):
-    with_caches = mla.Keys(normal(4, 128, 21), np.array([0, 127, 5, 60], np.int32))
-    keys = with_caches if has_caches else mla.Keys(normal(1, 20, 21), np.zeros(4, np.int32), PACKED[:, 0])
-    assert_agree(partial(mla.attend_latents, latent_size=17), normal(20, 35, 21), Segments(20, PACKED), keys)
+    with_caches = cache.Keys(normal(4, 128, 21), np.array([0, 127, 5, 60], np.int32))
+    keys = with_caches if has_caches else cache.Keys(normal(1, 20, 21), np.zeros(4, np.int32), PACKED[:, 0])
+    assert_agree(partial(latents.attend_latents, latent_size=17), normal(20, 35, 21), Segments(20, PACKED), keys)
 
 
 def applied(config, weights, x, choices, spans, rounded=False):
@@ -148,7 +148,7 @@ def test_rows_are_put_in_their_places_or_dropped(places, dtype):
         -np.arange(1, 1 + 3 * len(places)).reshape(-1, 3).astype(dtype),
     )
     wanted = jnp.array(array).at[np.int32(places)].set(rows, mode="drop")
-    for put_rows in KERNELS.put_rows, mla._put_rows:
+    for put_rows in KERNELS.put_rows, cache._put_rows:
         given = jnp.array(array)
         np.testing.assert_array_equal(jax.jit(put_rows)(given, np.int32(places), rows), wanted)
         np.testing.assert_array_equal(given, array)

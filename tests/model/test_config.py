@@ -29,8 +29,9 @@ def test_the_indexers_epsilon_is_the_configs_unless_it_has_its_own():
     assert Config.from_dict(with_sparse(index_norm_eps=1e-6)).indexer.eps == 1e-6
 
 
-def test_the_release_is_the_model_that_bench_runs(reference):
-    assert Config.from_dict(json.loads((reference / "release/config.json").read_text())) == synthetic.K3
+@pytest.mark.parametrize(("folder", "config"), [("release", synthetic.K3), ("release31", synthetic.K31)])
+def test_the_release_is_the_model_that_bench_runs(reference, folder, config):
+    assert Config.from_dict(json.loads((reference / folder / "config.json").read_text())) == config
 
 
 @pytest.mark.parametrize(

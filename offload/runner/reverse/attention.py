@@ -31,6 +31,7 @@ def pull_attention(
     The gradient of `mlp_in` has been taken back already, with the layer's second half.
     """
     states = _EarlierStates(ScratchStates(config, lengths))
+    config = tapes[0].group.spec.index_k.config_in(config, layer)  # a reverse pass has one spec
     inside = [_UpToHeads(tape).compute(config, layer, tape.group.weights(block), states) for tape in tapes]
     of_states: dict[Sequence, Any] = {}
     for tape in reversed(tapes):

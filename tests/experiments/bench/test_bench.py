@@ -121,7 +121,7 @@ def test_the_timed_prompt_of_a_long_context_compiles_nothing(monkeypatch):
 
     jax.clear_caches()
     monkeypatch.setattr(Runtime, "run", with_programs_for_seconds)
-    assert [layer.prompt_seconds for layer in context_bench.bench_context(6, 200).layers.values()] == [0, 0]
+    assert [layer.prompt_seconds for layer in context_bench.bench_context(6, 200).layers.values()] == [0, 0, 0]
 
 
 @pytest.mark.slow
