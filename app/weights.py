@@ -5,6 +5,7 @@ from typing import Any
 
 from kimi_k3.app.flags import add_command, add_place, flag, print_json, print_rows, size_flag
 from kimi_k3.experiments.routes import warming
+from kimi_k3.offload.checkpoint.first_layers import the_first
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.hub.repository import K3
 from kimi_k3.offload.installer import download as hub
@@ -19,8 +20,9 @@ def add_commands(commands: Any) -> None:
     folders = "where to install (default: the cache folder); give several to spread the shards over drives"
     flag(parser, "dir", folders, action="extend", nargs="+", default=[], metavar="FOLDER")
     flag(parser, "stream", "leave each expert until it is first routed to", action="store_true")
+    flag(parser, "layers", "fetch only the embedding and the first N layers", type=int, metavar="N")
     flag(parser, "disk_cache", "with --stream, the most that experts may take of the disk, or none", metavar="SIZE")
-    flag(parser, "revision", "a commit, branch or tag (default: K3's pinned commit, or main)")
+    flag(parser, "revision", "a commit, branch or tag (default: the pinned commit of K3 or K3.1, or main)")
     flag(parser, "connections", f"kept for this install (at first {hub.CONNECTIONS})", type=int, metavar="N")
     outage = "how long a network outage is waited out; kept for the install (at first 12 hours; 10 minutes in a run)"
     flag(parser, "retry_seconds", outage, type=float, metavar="SECONDS")
@@ -35,7 +37,7 @@ def add_commands(commands: Any) -> None:
 def download(args: Namespace) -> None:
     """Install a model from the Hugging Face hub, or finish or repair an install."""
     names = "dir", "stream", "disk_cache", "revision", "connections", "retry_seconds", "num_processes", "process_id"
-    found = hub.download(args.model, **{name: getattr(args, name) for name in names})
+    found = hub.download(args.model, layers=args.layers, **{name: getattr(args, name) for name in names})
     (print_json if args.json else print_survey)(found)
 
 
@@ -69,6 +71,7 @@ def print_survey(found: Survey) -> None:
         "Model": found.repository and f"{found.repository} at {found.revision}",
         "Folders": some(found.folders),
         "Shards": f"{found.whole_shards} of {found.shards} whole; {format_size(found.present_bytes)} here{lacking}",
+        "Layers": found.layers and f"{the_first(found.layers)}, without the head",
         "Share": found.share and "the experts of process {1} of {0}".format(*found.share),
         "Streaming": found.streaming
         and not found.share

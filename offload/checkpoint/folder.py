@@ -107,7 +107,7 @@ def read_checkpoint(folder: Path, open_files: OpenFiles, layers: int | None = No
 def _open_first(folder: Path, open_files: OpenFiles, layers: int) -> list[File]:
     """The vision tower comes too if all of it is there."""
     weight_map = read_weight_map(folder)
-    names = [name for name, layer in first_layer_of_shards(weight_map).items() if layer < layers]
+    names = shards_of_layers(weight_map, layers)
     files = open_files(names)
     of_tower = {shard for tensor, shard in (weight_map or {}).items() if tensor.startswith(VISION_PREFIXES)}
     with contextlib.suppress(K3Error):
@@ -165,6 +165,11 @@ def _stop_ids(folder: Path, config: Config, tokenizer: Tokenizer | None) -> froz
 def shard_names(folder: Path) -> list[str]:
     weight_map = read_weight_map(folder)
     return [SINGLE_FILE] if weight_map is None else sorted(set(weight_map.values()))
+
+
+def shards_of_layers(weight_map: dict[str, str] | None, layers: int) -> list[str]:
+    """Those that hold the embedding, or something of so many first layers."""
+    return [name for name, layer in first_layer_of_shards(weight_map).items() if layer < layers]
 
 
 def first_layer_of_shards(weight_map: dict[str, str] | None) -> dict[str, int]:

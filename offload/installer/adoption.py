@@ -106,6 +106,10 @@ def take_stock(install: Install, shards: list[Entry], terminal: Terminal) -> Non
             elif path == install.whole(entry.name):
                 _require_ours(install, entry, path)
                 _demote(install, entry, path)
+
+
+def enrol(install: Install, shards: list[Entry]) -> None:
+    """Record that these are the model's shards, whether or not they are to be fetched."""
     with install.ledger.transaction():
         for entry in shards:
             install.ledger.update(entry.name, role="shard")

@@ -13,7 +13,8 @@ from absl import logging
 from kimi_k3.arguments import checked, user_path
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint import places
-from kimi_k3.offload.checkpoint.folder import read_config
+from kimi_k3.offload.checkpoint.first_layers import require_layer_count, the_first
+from kimi_k3.offload.checkpoint.folder import read_config, read_weight_map, shards_of_layers
 from kimi_k3.offload.checkpoint.places import LEDGER, NANO, PRIVATE, ModelName
 from kimi_k3.offload.disk import sparse
 from kimi_k3.offload.disk.locks import exclusive
@@ -23,6 +24,7 @@ from kimi_k3.offload.hub import retry
 from kimi_k3.offload.hub.repository import K3, Repository
 from kimi_k3.offload.installer import adoption, integrity
 from kimi_k3.offload.installer.eviction import keeping_all
+from kimi_k3.offload.installer.extent import record_goal
 from kimi_k3.offload.installer.install import Install, writing
 from kimi_k3.offload.installer.ledger import EVICTABLE, Entry, Ledger
 from kimi_k3.offload.installer.opening import open_checkpoint
@@ -51,10 +53,12 @@ def download(
     num_processes: int | None = None,
     process_id: int | None = None,
     retry_seconds: float | None = None,
+    layers: int | None = None,
 ) -> Survey:
     """Install a hub model, or finish or repair an install. With `stream`, experts are left until they are routed to.
 
     With `num_processes` and `process_id`, only the experts of that process are fetched.
+    With `layers`, only the embedding and so many layers are. Nothing that is there already is given up.
 
     download("moonshotai/Kimi-K3", dir="/data/k3", stream=True, disk_cache="300GB")
     """
@@ -67,17 +71,19 @@ def download(
         raise K3Error(f"connections must be from 1 to {MAX_CONNECTIONS}, not {connections!r}.")
     if retry_seconds is not None and not 0 <= retry_seconds <= MAX_RETRY_SECONDS:
         raise K3Error(f"retry_seconds must be from 0 to {MAX_RETRY_SECONDS:,}, not {retry_seconds!r}.")
+    if layers is not None and layers < 1:
+        raise K3Error(f"layers must be 1 or more, not {layers}.")
     limit = None if disk_cache is None else UNBOUNDED if str(disk_cache).lower() == "none" else parse_size(disk_cache)
     given, terminal = _folders(dir), Terminal(quiet=not progress)
     with writing(given[0] if given else model):
         if (install := _find_install(os.fspath(model), given, revision, terminal)) is None:
-            open_checkpoint(model)
+            open_checkpoint(model, layers)
             return survey(model)
         with exclusive(install.folder / PRIVATE / "download.lock", f"downloading into {install.folder}"):
             known = [folder.resolve() for folder in install.folders]
             adoption.require_no_other_shards(install, [folder for folder in given if folder not in known], terminal)
             _configure(install, given, connections, retry_seconds)
-            _Download(install, stream or bool(share), UNBOUNDED if share else limit, share, terminal).run()
+            _Download(install, stream or bool(share), UNBOUNDED if share else limit, share, layers, terminal).run()
     return survey(install.folder)
 
 
@@ -150,36 +156,45 @@ def _configure(install: Install, given: list[Path], connections: int | None, ret
 
 class _Download:
     def __init__(
-        self, install: Install, stream: bool, limit: int | None, share: Hosts | None, terminal: Terminal
+        self,
+        install: Install,
+        stream: bool,
+        limit: int | None,
+        share: Hosts | None,
+        layers: int | None,
+        terminal: Terminal,
     ) -> None:
         self.install, self.ledger, self.terminal = install, install.ledger, terminal
         self.stream, self.limit, self.share = stream, limit, share
+        self.layers = layers
+        self._needed: list[str] = []  # the shards that hold something of those layers
 
     def run(self) -> None:
         install, ledger = self.install, self.ledger
-        if self.stream:
-            limit = ledger.setting("disk_cache") if self.limit is None else self.limit
-            ledger.configure(stream=True, disk_cache=None if limit == UNBOUNDED else limit)
-        ledger.configure(share=self.share and [self.share.count, self.share.index])
-        shards = adoption.fetch_small_files(install)
-        try:
-            read_config(install.folder)
-        except K3Error as error:
-            logging.warning("This model will not run here. %s", error)
+        if not ledger.entries("shard"):  # so that the cure for an early failure is the same command
+            self._record_options()
+            ledger.configure(layers=self.layers)
+        all_shards = adoption.fetch_small_files(install)
+        self._review_config()
+        self._record_options()
+        shards = self._choose(all_shards)
         adoption.take_stock(install, shards, self.terminal)
-        total, entries = sum(entry.size for entry in shards), ledger.entries("shard")
+        adoption.enrol(install, all_shards)
+        record_goal(install, self.layers)
+        total, entries = sum(entry.size for entry in all_shards), ledger.entries("shard")
         shards = [entries[e.name] for e in shards if install.partial(e.name) or not install.whole(e.name)]
         homes = self._place(shards)
-        if self.stream and not shards:
+        if self.stream and not shards and not ledger.setting("layers"):
             logging.warning("This install is whole, and stays so.")
         with Transfer(install) as transfer, contextlib.ExitStack() as stack:
-            if not self.stream:
+            if self._wants_all:
                 self._announce(total, {entry.name: entry.size - self._held_bytes(entry) for entry in shards}, homes)
+            if not self.stream:
                 stack.enter_context(keeping_all(install.folder / PRIVATE))
             transfer.wait([transfer.divide(e.name, e.size) for e in shards if not ledger.overlapping(e.name, 0, 1)])
             wanted = {entry.name: self._wanted(entry) for entry in shards}
             sizes = {name: sum(part.nbytes for part in parts) for name, parts in wanted.items()}
-            if self.stream:
+            if not self._wants_all:
                 self._announce(total, sizes, homes)
             for entry in shards:
                 with install.partial_path(homes[entry.name], entry.name).open("ab") as file:
@@ -190,13 +205,41 @@ class _Download:
                 for entry in shards:
                     transfer.wait(pending[entry.name])
                     self._finish(entry, transfer)
+        record_goal(install, self.layers)
         self._review_limit()
+
+    @property
+    def _wants_all(self) -> bool:
+        return not self.stream and self.layers is None
+
+    def _record_options(self) -> None:
+        if self.stream:
+            limit = self.ledger.setting("disk_cache") if self.limit is None else self.limit
+            self.ledger.configure(stream=True, disk_cache=None if limit == UNBOUNDED else limit)
+        self.ledger.configure(share=self.share and [self.share.count, self.share.index])
+
+    def _review_config(self) -> None:
+        try:
+            config = read_config(self.install.folder)
+        except K3Error as error:
+            if self.layers:
+                raise
+            logging.warning("This model will not run here. %s", error)
+            return
+        require_layer_count(config, self.layers)
+
+    def _choose(self, shards: list[Entry]) -> list[Entry]:
+        """Those that the layers need, and those that an earlier download began, since they may need repair."""
+        self._needed = [entry.name for entry in shards]
+        if self.layers:
+            self._needed = shards_of_layers(read_weight_map(self.install.folder), self.layers)
+        return [e for e in shards if e.name in self._needed or e.stamp is not None or self.install.partial(e.name)]
 
     def _review_limit(self) -> None:
         limit, parts = self.ledger.setting("disk_cache"), self.ledger.parts(f"{EVICTABLE} LIMIT 1")
-        if not parts:
+        if not parts and not self.ledger.setting("layers"):
             self.ledger.configure(disk_cache=None)
-        elif limit and limit < parts[0].nbytes:
+        elif parts and limit and limit < parts[0].nbytes:
             logging.warning("--disk_cache is %s, less than one expert, so none will be kept.", format_size(limit))
 
     def _place(self, shards: list[Entry]) -> dict[str, Path]:
@@ -220,22 +263,29 @@ class _Download:
 
     def _wanted(self, entry: Entry) -> list[Part]:
         lacking = self.ledger.parts("file = ? AND state != ? ORDER BY start", entry.name, State.PRESENT)
-        return [part for part in lacking if not self.stream or part.state == State.DAMAGED or self._is_kept(part)]
+        return [part for part in lacking if part.state == State.DAMAGED or self._is_kept(part)]
 
     def _is_kept(self, part: Part) -> bool:
-        return part.expert is None or bool(self.share and self.share.owner(part.expert) == self.share.index)
+        if part.file not in self._needed or not part.is_needed_by(self.layers):
+            return False
+        if part.expert is None or not self.stream:
+            return True
+        return bool(self.share and self.share.owner(part.expert) == self.share.index)
 
     def _announce(self, total: int, sizes: dict[str, int], homes: dict[str, Path]) -> None:
         repository, size = self.install.repository, sum(sizes.values())
+        purpose = f" for {the_first(self.layers)}" if self.layers else ""
         self.terminal.say(
             f"{repository.id} at {repository.commit:.12} has {format_size(total)} of shards. "
-            f"Fetching {format_size(size)} into {', '.join(map(str, self.install.folders))}."
+            f"Fetching {format_size(size)}{purpose} into {', '.join(map(str, self.install.folders))}."
         )
         cure = "Give --dir on a larger drive, or several" + ("." if self.stream else ", or use --stream.")
         for folder in set(homes.values()):
             drive = folder.stat().st_dev
             here = [name for name, home in homes.items() if home.stat().st_dev == drive]
-            needed = sum(min(sizes[name], self._unallocated_bytes(name)) for name in here)
+            takes_whole_files = bool(self.layers) and not self.stream and not sparse.allows_holes(folder)
+            rooms = {name: self._unallocated_bytes(name) for name in here}
+            needed = sum(room if takes_whole_files else min(sizes[name], room) for name, room in rooms.items())
             require_space(folder, needed, "the download", cure)
             if self.stream and not sparse.allows_holes(folder):
                 raise K3Error(f"The file system of {folder} has no sparse files, which streaming needs.")
@@ -251,7 +301,8 @@ class _Download:
         """If the hash is wrong, fetch again the parts that changed on the disk, and failing that all of them."""
         install, parts = self.install, self.ledger.overlapping(entry.name)
         bounded = self.ledger.setting("disk_cache") is not None and any(part.expert is not None for part in parts)
-        if self.stream and (bounded or any(part.state != State.PRESENT for part in parts)):
+        has_gaps = any(part.state != State.PRESENT for part in parts)
+        if (self.stream and bounded) or (has_gaps and not self._wants_all):
             return
         for last_try in (False, False, True):
             if integrity.matches(entry, partial := install.path(entry.name)):

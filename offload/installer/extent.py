@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kimi_k3.offload.checkpoint.folder import first_layer_of_shards, read_config, read_weight_map
+from kimi_k3.offload.checkpoint.folder import first_layer_of_shards, read_config, read_weight_map, shards_of_layers
 from kimi_k3.offload.checkpoint.places import find_file
 from kimi_k3.offload.installer.install import Install
 
@@ -20,3 +20,16 @@ def count_layers(folders: list[Path], install: Install | None) -> int | None:
         if lacking is not None:
             ends.append(max(lacking, first_layer))
     return min(*ends, read_config(folders[0]).layers) if ends else None
+
+
+def record_goal(install: Install, layers: int | None) -> None:
+    """What `doctor` holds an install to, and its cure restores: the layers that were asked for, or more if it has more.
+
+    The shards are recorded too, so that a survey does not depend on the index, which may be what is damaged.
+    """
+    if layers is not None:
+        present = count_layers(install.folders, install)
+        layers = None if present is None else max(layers, present)
+    needed = None if layers is None else shards_of_layers(read_weight_map(install.folder), layers)
+    with install.ledger.transaction():
+        install.ledger.configure(layers=layers, needed_shards=needed)

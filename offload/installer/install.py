@@ -74,6 +74,11 @@ class Install:
             return f"Run `{command} --num_processes {share[0]} --process_id {share[1]}`."
         return f"Run `{command}{' --stream' * bool(self.ledger.setting('stream'))}`."
 
+    def serves(self, name: str, layers: int | None) -> bool:
+        """Whether a shard has what so many first layers need of it, or for None the whole model."""
+        lacking = self.first_lacking(name)
+        return lacking is None or (layers is not None and lacking >= layers)
+
     def first_lacking(self, name: str) -> int | None:
         """The first layer that cannot run for want of something in this shard. None if the whole model can."""
         if not self.partial(name):

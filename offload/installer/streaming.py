@@ -112,16 +112,15 @@ def open_shard(install: Install, name: str, layers: int | None = None) -> File:
         raise K3Error(
             f"The index of {install.folder} names {name!r:.80}, which the hub does not list. {install.cure()}"
         )
-    lacking = install.first_lacking(name)
     if not install.partial(name):
-        if lacking is not None:
+        if not install.whole(name):
             raise K3Error(f"{install.folder} is missing the shard {name}. {install.cure_for(layers)}")
         if entry.stamp == DAMAGED:
             raise K3Error(f"{install.path(name)} is damaged. {install.cure()}")
         if not (shard := WholeShard(install, entry)).is_untouched() and not ledger.overlapping(name, 0, 1):
             _require_hash(install, entry, shard)
         return shard
-    if lacking is not None and (layers is None or lacking < layers):
+    if not install.serves(name, layers):
         raise K3Error(f"The download of {name} is unfinished, or needs repair. {install.cure_for(layers)}")
     return PartialShard(install, entry)
 

@@ -10,6 +10,7 @@ from kimi_k3.offload.checkpoint.places import ModelName, find_file, find_folders
 from kimi_k3.offload.hub import cache
 from kimi_k3.offload.hub.repository import Listed
 from kimi_k3.offload.installer import integrity
+from kimi_k3.offload.installer.extent import count_layers
 from kimi_k3.offload.installer.install import Install
 from kimi_k3.offload.installer.ledger import Entry
 from kimi_k3.offload.installer.parts import State, describe
@@ -33,6 +34,7 @@ class Survey:
     damaged: list[str] = field(default_factory=list)
     cure: str | None = None
     share: list[int] | None = None  # the number of processes, and the one whose experts were downloaded
+    layers: int | None = None  # if it is only the first layers, without the head
 
 
 def survey(model: ModelName, deep: bool = False, progress: bool = True) -> Survey:
@@ -55,24 +57,27 @@ def _survey_install(install: Install) -> Survey:
     ledger, repository = install.ledger, install.repository
     found = Survey(list(map(str, install.folders)), repository.id, repository.commit)
     found.share = ledger.setting("share")
+    found.layers = ledger.setting("layers")
+    needed_shards = ledger.setting("needed_shards")
     found.missing = [name for name in ledger.entries("small") if not (install.folder / name).is_file()]
     if not (shards := ledger.entries("shard")):
         found.missing.append("all the shards")
     for name, entry in shards.items():
+        if (needed_shards is None or name in needed_shards) and not install.serves(name, found.layers):
+            found.missing.append(name)
         if install.partial(name):
             parts = ledger.overlapping(name)
             lacking = [part for part in parts if part.state != State.PRESENT]
             found.present_bytes += sum(part.nbytes for part in parts if part.state == State.PRESENT)
-            found.missing_experts += len({(part.layer, part.expert) for part in lacking if part.expert is not None})
+            experts = (part for part in lacking if part.expert is not None and part.is_needed_by(found.layers))
+            found.missing_experts += len({(part.layer, part.expert) for part in experts})
             found.damaged += [describe(part) for part in lacking if part.state == State.DAMAGED]
-            found.streaming = bool(ledger.setting("stream"))
-            found.missing += [name] * (not found.streaming or any(part.expert is None for part in lacking))
+            if not found.layers or any(part.expert is not None for part in parts):  # the head's shard stays partial
+                found.streaming = bool(ledger.setting("stream"))
         elif whole := install.whole(name):
             found.whole_shards += 1
             found.present_bytes += entry.size
             found.damaged += [name] * (entry.stamp == DAMAGED or whole.stat().st_size != entry.size)
-        else:
-            found.missing.append(name)
     found.shards, found.disk_cache_bytes = len(shards), ledger.setting("disk_cache")
     found.missing_bytes = sum(entry.size for entry in shards.values()) - found.present_bytes if shards else None
     return found
@@ -98,6 +103,8 @@ def _survey_folders(folders: list[Path], deep: bool, terminal: Terminal) -> Surv
     found = Survey(list(map(str, folders)), shards=len(paths), whole_shards=len(present))
     found.present_bytes = sum(path.stat().st_size for path in present.values())
     found.missing = [name for name in paths if name not in present]
+    with contextlib.suppress(K3Error):  # a bad config is reported when the model is opened
+        found.layers = (count_layers(folders, None) or None) if found.missing else None
     adopt = f"kimi-k3 download HUB_ID --dir {' --dir '.join(found.folders)}"
     if deep:  # the hub's cache names a file by its hash
         if not all(map(cache.sha256_of, present.values())):
