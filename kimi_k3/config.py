@@ -125,9 +125,7 @@ class Config:
             eps=text.rms_norm_eps,
             block_size=text.attn_res_block_size or None,
             mixers=tuple("kda" if layer in kda_layers else attention for layer in layers),
-            moe_layers=tuple(
-                layer for layer in layers[text.first_k_dense_replace :] if layer % text.moe_layer_freq == 0
-            ),
+            moe_layers=text.moe_layers,
             dense_inner_size=text.intermediate_size,
             situ_caps=situ_caps if text.hidden_act == "situ" else None,
             kda=_kda(text.linear_attn_config),

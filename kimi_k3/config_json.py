@@ -1,6 +1,6 @@
 """The fields of `config.json` and `preprocessor_config.json` that are read, under the files' own names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -122,6 +122,61 @@ class SparseAttention(Section):
         return given
 
 
+class SavedByTransformers(Section):
+    """The keys of transformers' `KimiLinearConfig` that Moonshot's file lacks."""
+
+    # Other names that it takes for a key, and its defaults where ours differ and no tensor's shape would tell.
+    ALIASES: ClassVar[dict[str, str]] = {
+        "n_group": "num_expert_group",
+        "n_shared_experts": "num_shared_experts",
+        "norm_topk_prob": "moe_renormalize",
+        "num_experts_per_tok": "num_experts_per_token",
+        "num_local_experts": "num_experts",
+    }
+    DEFAULTS: ClassVar[dict[str, Any]] = {
+        "first_k_dense_replace": 1,
+        "num_shared_experts": 1,
+        "qk_rope_head_dim": 64,
+        "rms_norm_eps": 1e-5,
+        "routed_scaling_factor": 2.446,
+    }
+
+    num_hidden_layers: Size
+    layer_types: Annotated[
+        list[Literal["linear_attention", "full_attention"]], _expecting("a list of linear_attention and full_attention")
+    ]
+    linear_num_heads: Size = 32
+    linear_head_dim: Size = 128
+    linear_conv_kernel_dim: Size = 4
+    attention_bias: Off = False
+
+    @classmethod
+    def translate(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Into Moonshot's keys. Where a file has both, the same one counts as in transformers."""
+        if "layer_types" not in given or ("linear_attn_config" in given and "linear_head_dim" not in given):
+            return given
+        saved = cls.model_validate(given)
+        _require_one_for_each_layer("layer_types", saved.layer_types, saved.num_hidden_layers)
+        aliased = {key: given[alias] for alias, key in cls.ALIASES.items() if alias in given}
+        fields = cls.DEFAULTS | aliased | given
+        if fields.get("num_experts_per_token") == 1 and fields.get("moe_renormalize", True):
+            raise K3Error(
+                "config.json is from transformers, and has moe_renormalize with one expert a token. transformers "
+                "then gives that expert the weight 1, and Moonshot's code, which is followed here, its score."
+            )
+        if isinstance(linear := given.get("linear_attn_config", {}), Mapping):
+            sizes = {"num_heads": saved.linear_num_heads, "head_dim": saved.linear_head_dim}
+            sizes["short_conv_kernel_size"] = saved.linear_conv_kernel_dim
+            kda_layers = [number for number, kind in enumerate(saved.layer_types, 1) if kind == "linear_attention"]
+            fields["linear_attn_config"] = {**sizes, **linear, "kda_layers": kda_layers}
+        return fields
+
+
+def _require_one_for_each_layer(key: str, kinds: Sequence[str], layers: int) -> None:
+    if len(kinds) != layers:
+        raise K3Error(f"config.json: {key} has {len(kinds)} entries, and num_hidden_layers is {layers}.")
+
+
 class Text(Section):
     """K3's `text_config`, or all of Kimi-Linear's file."""
 
@@ -152,6 +207,7 @@ class Text(Section):
 
     first_k_dense_replace: Count = 0
     moe_layer_freq: Size = 1
+    mlp_layer_types: Annotated[list[Literal["dense", "sparse"]] | None, _expecting("a list of dense and sparse")] = None
     num_experts: Size
     num_experts_per_token: Size
     routed_expert_hidden_size: Count = 0
@@ -166,10 +222,17 @@ class Text(Section):
 
     @classmethod
     def fields_given(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
-        given = super().fields_given(raw)
+        given = SavedByTransformers.translate(super().fields_given(raw))
         if given.get("max_position_embeddings"):
             given.pop("model_max_length", None)  # which is then unused, and may be 1e30 for "no limit"
         return given
+
+    @property
+    def moe_layers(self) -> tuple[int, ...]:
+        if self.mlp_layer_types is not None:
+            return tuple(layer for layer, kind in enumerate(self.mlp_layer_types) if kind == "sparse")
+        layers = range(self.first_k_dense_replace, self.num_hidden_layers)
+        return tuple(layer for layer in layers if layer % self.moe_layer_freq == 0)
 
     @model_validator(mode="after")
     def _require_a_model_that_runs(self) -> Self:
@@ -177,6 +240,8 @@ class Text(Section):
             raise K3Error("config.json sets mla_use_nope to false; rotary positions are not supported.")
         if self.num_hidden_layers > MAX_LAYERS:
             raise K3Error(f"config.json: num_hidden_layers is {self.num_hidden_layers}; the limit is {MAX_LAYERS}.")
+        if self.mlp_layer_types is not None:
+            _require_one_for_each_layer("mlp_layer_types", self.mlp_layer_types, self.num_hidden_layers)
         experts = self.num_experts
         top_k = self.num_experts_per_token
         groups = self.num_expert_group

@@ -16,9 +16,11 @@ from kimi_k3.config import Config, VisionConfig
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.first_layers import PAST_THE_LAYERS, layer_of_tensor, needs_more, require_layer_count
 from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload.checkpoint.naming import as_released
 from kimi_k3.offload.checkpoint.places import NANO, ModelName, find_file, find_folders
 from kimi_k3.offload.checkpoint.schema import VISION_PREFIXES
 from kimi_k3.offload.checkpoint.shards import LFS_POINTER, Source, Tensor, read_header
+from kimi_k3.offload.checkpoint.unread_formats import require_readable_config
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.machine.hosts import Hosts
 from kimi_k3.offload.machine.limits import allow_open_files
@@ -98,7 +100,7 @@ def read_checkpoint(folder: Path, open_files: OpenFiles, layers: int | None = No
     tensors: dict[str, Tensor] = {}
     with _no_collection():
         for file in files:
-            tensors |= read_header(file)
+            tensors |= as_released(file.path, read_header(file))
     tokenizer = load_tokenizer(folder) if (folder / RANKS).exists() else None
     stop_ids = _stop_ids(folder, config, tokenizer)
     return Checkpoint(folder, config, tensors, tokenizer, stop_ids, tuple(files), config_bytes).cut(layers)
@@ -116,7 +118,9 @@ def _open_first(folder: Path, open_files: OpenFiles, layers: int) -> list[File]:
 
 
 def read_config(folder: Path) -> Config:
-    return Config.from_dict(_read_json(folder / "config.json"))
+    raw = _read_json(folder / "config.json")
+    require_readable_config(folder, raw)
+    return Config.from_dict(raw)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.checkpoint.unread_formats import require_readable_tensors
 from kimi_k3.offload.disk import seals
 from kimi_k3.offload.disk.buffers import PAGE, Buffer, allocate, page_ceil
 from kimi_k3.offload.disk.files import File
@@ -110,6 +111,7 @@ def _parse(header: dict[str, Any], file: File, data_start: int) -> tuple[dict[st
         key = (entry["dtype"], *entry["shape"])
         if (form := forms.get(key)) is None:
             if key[0] not in DTYPES and key[0].startswith(("F4", "F6", "F8")):
+                require_readable_tensors(file.path, ((other, str(header[other]["dtype"])) for other in header))
                 raise K3Error(f"{name:.120} in {file.path} is {key[0]:.20}, a type that is not read.")
             if not all(type(size) is int and size >= 0 for size in key[1:]):
                 raise ValueError(f"{name} has the shape {entry['shape']}")

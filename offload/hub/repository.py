@@ -20,7 +20,7 @@ K3 = "moonshotai/Kimi-K3"
 K31 = "moonshotai/Kimi-K3.1-Pro"
 PINNED = {
     K3.lower(): "c5d1dd4c428bd1ce8b88c5044f3b6ccde9e3b721",
-    K31.lower(): "d9e99b0792a5e93b78ea9bea62a68167e36ddd9e",  # the last whose chat encoder is K3's, which is ours
+    K31.lower(): "d9e99b0792a5e93b78ea9bea62a68167e36ddd9e",  # later ones encode a chat's text parts otherwise than K3
 }
 DIGEST = re.compile("[0-9a-f]{64}|[0-9a-f]{40}")
 

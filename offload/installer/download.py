@@ -16,6 +16,7 @@ from kimi_k3.offload.checkpoint import places
 from kimi_k3.offload.checkpoint.first_layers import require_layer_count, the_first
 from kimi_k3.offload.checkpoint.folder import read_config, read_weight_map, shards_of_layers
 from kimi_k3.offload.checkpoint.places import LEDGER, NANO, PRIVATE, ModelName
+from kimi_k3.offload.checkpoint.unread_formats import UnreadFormat
 from kimi_k3.offload.disk import sparse
 from kimi_k3.offload.disk.locks import exclusive
 from kimi_k3.offload.disk.sizes import format_size, parse_size
@@ -222,7 +223,7 @@ class _Download:
         try:
             config = read_config(self.install.folder)
         except K3Error as error:
-            if self.layers:
+            if self.layers or isinstance(error, UnreadFormat):
                 raise
             logging.warning("This model will not run here. %s", error)
             return

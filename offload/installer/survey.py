@@ -62,6 +62,7 @@ def _survey_install(install: Install) -> Survey:
     found.missing = [name for name in ledger.entries("small") if not (install.folder / name).is_file()]
     if not (shards := ledger.entries("shard")):
         found.missing.append("all the shards")
+    missing_experts = set[tuple[int | None, int | None]]()  # an expert's matrices may lie in two shards
     for name, entry in shards.items():
         if (needed_shards is None or name in needed_shards) and not install.serves(name, found.layers):
             found.missing.append(name)
@@ -70,7 +71,7 @@ def _survey_install(install: Install) -> Survey:
             lacking = [part for part in parts if part.state != State.PRESENT]
             found.present_bytes += sum(part.nbytes for part in parts if part.state == State.PRESENT)
             experts = (part for part in lacking if part.expert is not None and part.is_needed_by(found.layers))
-            found.missing_experts += len({(part.layer, part.expert) for part in experts})
+            missing_experts |= {(part.layer, part.expert) for part in experts}
             found.damaged += [describe(part) for part in lacking if part.state == State.DAMAGED]
             if not found.layers or any(part.expert is not None for part in parts):  # the head's shard stays partial
                 found.streaming = bool(ledger.setting("stream"))
@@ -78,6 +79,7 @@ def _survey_install(install: Install) -> Survey:
             found.whole_shards += 1
             found.present_bytes += entry.size
             found.damaged += [name] * (entry.stamp == DAMAGED or whole.stat().st_size != entry.size)
+    found.missing_experts = len(missing_experts)
     found.shards, found.disk_cache_bytes = len(shards), ledger.setting("disk_cache")
     found.missing_bytes = sum(entry.size for entry in shards.values()) - found.present_bytes if shards else None
     return found

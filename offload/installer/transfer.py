@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from kimi_k3.errors import K3Error
+from kimi_k3.offload.checkpoint.naming import as_released
 from kimi_k3.offload.checkpoint.shards import MAX_HEADER_BYTES, parse_header
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.installer.install import Install
@@ -38,7 +39,8 @@ class Transfer(contextlib.AbstractContextManager["Transfer"]):
             if not 0 < length <= min(MAX_HEADER_BYTES, size - 8):
                 raise K3Error(f"The hub's {name} is not a safetensors file.")
             header = remote.fetch(8, 8 + length, self._cancelled).tobytes()
-            self._install.ledger.add(divide(name, size, parse_header(header, File(self._install.folder / name), size)))
+            tensors = parse_header(header, File(self._install.folder / name), size)
+            self._install.ledger.add(divide(name, size, as_released(f"The hub's {name}", tensors)))
 
         return self._submit(work, None)
 
