@@ -24,6 +24,7 @@ BARE = np.dtype("<i4")
 MAX_TEXT_BYTES = 500_000_000
 WRAPPED_COLUMNS = 76  # the longest line of base64 that has been broken into lines
 CHECKED_TOKENS = 1024  # at a time
+NOT_SPACE = re.compile(r"\S")
 
 Ids = NDArray[np.integer[Any]]
 
@@ -60,11 +61,13 @@ def read_described(path: Path) -> list[Ids] | None:
     """Each request's array in a `.npy` or a text. None for any other file, which may be bare bytes."""
     with path.open("rb") as file:
         head = file.read(256)
+    if not head:
+        raise ValueError("it is empty")
     if head.startswith(NPY_MAGIC):
         return [np.load(path, mmap_mode="r")]
     is_utf16 = head.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell's `>` writes it
     has_int32 = b"\0" in head or b"\xff" * 4 in head  # a small id has zeros, and -1 is all ones
-    if not head or (has_int32 and not is_utf16):
+    if has_int32 and not is_utf16:
         return None
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise ValueError(f"it is text of more than {MAX_TEXT_BYTES:,} bytes. Save the ids as .npy")
@@ -73,7 +76,7 @@ def read_described(path: Path) -> list[Ids] | None:
 
 
 def read_bare(path: Path) -> Ids:
-    if not (size := path.stat().st_size) or size % BARE.itemsize:
+    if (size := path.stat().st_size) % BARE.itemsize:
         raise ValueError(f"its {size:,} bytes are not a list of int32")
     return np.memmap(path, BARE, "r")
 
@@ -107,8 +110,11 @@ def _json_values(text: str) -> Iterator[Any]:
     """One value, or several one after another."""
     decoder = json.JSONDecoder()
     stop = 0
-    while following := re.compile(r"\S").search(text, stop):
-        value, stop = decoder.raw_decode(text, following.start())
+    while following := NOT_SPACE.search(text, stop):
+        try:
+            value, stop = decoder.raw_decode(text, following.start())
+        except ValueError as error:
+            raise ValueError(f"its JSON is not valid: {error}") from error
         yield from value if isinstance(value, list) else [value]
 
 

@@ -30,7 +30,7 @@ from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.shards import Tensor
 
-NAMES = ("logits", "hidden_states", "input_ids", "attention_mask")
+NAMES = ("logits", "input_ids", "attention_mask")
 
 
 class ArrayFile(Outside):

@@ -151,7 +151,7 @@ def _read_ids(path: Path) -> NDArray[Any]:
     values = [contents.get(key) for key in ID_KEYS] if isinstance(contents, dict) else [contents]
     lists = [ids for ids in map(_as_ids, values) if ids]
     if not lists:
-        raise K3Error(f"{path} must hold a list of two ids or more, alone or under one of {', '.join(ID_KEYS)}.")
+        raise K3Error(f"{path} must hold a list of two integers or more, alone or under one of {', '.join(ID_KEYS)}.")
     if any(ids != lists[0] for ids in lists):
         raise K3Error(f"{path} has different lists of ids under two of {', '.join(ID_KEYS)}. Remove one.")
     return np.array(lists[0])

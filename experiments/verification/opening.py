@@ -21,6 +21,8 @@ def open_outside(path: Path, model: Checkpoint) -> Outside:
     if head == llama_kl.MAGIC:
         return llama_kl.LlamaKL(path, model)
     arrays = open_arrays(path, NAMES)
+    if "logits" not in arrays:
+        arrays |= open_arrays(path, (contexts.HIDDEN,))
     if arrays.keys() == {contexts.HIDDEN, "input_ids"}:
         ids, hidden = arrays["input_ids"], arrays[contexts.HIDDEN]
         if contexts.lack_last_rows(ids, hidden):

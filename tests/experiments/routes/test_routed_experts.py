@@ -111,6 +111,8 @@ def test_tokens_without_routes_are_left_out_and_the_others_keep_their_positions(
         (ROUTES.tobytes()[:-1], "not a list of int32"),
         (bytes(ROUTES.nbytes), "the server recorded nothing"),
         (npy(ROUTES)[:-64], "not a routing trace"),
+        (b"", "it is empty"),
+        ('{"routed_experts": ', "its JSON is not valid"),
         (SGLANG[:-5], "neither a server's JSON nor base64"),
         (base64.encodebytes(npy(ROUTES) * 2), "goes on after the end"),
         (json.dumps([{"routed_experts": VLLM}, {"choices": [{"routed_experts": None}]}]), "not every reply has"),

@@ -86,6 +86,12 @@ def test_a_folder_of_contexts_with_a_head_of_several_slices(tmp_path):
     assert (theirs["documents"], theirs["positions"], 0 < theirs["kl_max"] < 1e-3) == (2, 165, True)
 
 
+def test_hidden_states_beside_logits_are_not_opened(tmp_path):
+    logits = expected()["prompt37.logits"]
+    np.savez(tmp_path / "theirs.npz", logits=logits, input_ids=ids(), hidden_states=np.array([{}]))
+    assert open_outside(tmp_path / "theirs.npz", open_checkpoint(K3)).caveat() is None
+
+
 def test_the_head_counts_against_the_budget(tmp_path):
     save_file({"hidden_states": HIDDEN, "input_ids": ids()}, tmp_path / "theirs")
     with quiet() as model:
@@ -111,7 +117,7 @@ def test_the_shapes_of_a_file_of_tokens(tmp_path, tokens):
     [
         (TEXT, None, "must hold reference-hidden/hidden_0000.safetensors"),
         (None, HIDDEN, "context-0000.json is missing"),
-        ({"text": "It was"}, HIDDEN, "must hold a list of two ids or more"),
+        ({"text": "It was"}, HIDDEN, "must hold a list of two integers or more"),
         ({"ids": TEXT, "tokens": TEXT[::-1]}, HIDDEN, "different lists of ids"),
         ([*TEXT[1:], 288], HIDDEN, "integers from 0 to 287"),
         ([*TEXT[1:], 2**70], HIDDEN, "integers from 0 to 287"),
