@@ -7,6 +7,7 @@ import mistakes
 import numpy as np
 import pytest
 from command import kimi
+from hub import ID
 from programs import names_of_programs
 from tiny import K3, K31, all_tensors, edit_json, edit_tensor, expected, ids, quiet, shard, single_file
 
@@ -15,7 +16,7 @@ from kimi_k3.experiments.doctor import published
 from kimi_k3.experiments.doctor.known_answer import PROMPT_IDS, check_known_answer, require_known
 from kimi_k3.experiments.doctor.layer_check import judge
 from kimi_k3.experiments.doctor.published import LayerFigures, Published
-from kimi_k3.offload import load_weights
+from kimi_k3.offload import download, load_weights
 from kimi_k3.offload.checkpoint.folder import read_config
 
 
@@ -52,6 +53,14 @@ def test_a_folder_with_the_first_layers_is_checked_as_far_as_it_goes(oracles_fig
     assert (asked.status, asked.out.count("  ok   "), "matches in the first 3 layers" in asked.out) == (0, 4, True)
     too_many = doctor(folder, "--layers", 5, "--json")
     assert (too_many.status, json.loads(too_many.out)["known_answer"]) == (1, None)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_install_of_the_first_layers_passes(oracles_figures, hub, stream):
+    download(ID, layers=3, stream=stream, progress=False)
+    run = doctor(ID)
+    assert (run.status, "matches in the first 3 layers" in run.out) == (0, True)
+    assert kimi("doctor", "--model", ID).status == 0
 
 
 def test_the_first_layer_that_is_off_is_named(oracles_figures, folder):
