@@ -137,8 +137,9 @@ def _print_files(args: Namespace, found: Survey, outlook: _Outlook) -> None:
 
 def _check_answer(args: Namespace, layers: int | None) -> KnownAnswer:
     """On the released bytes: one pass, and no rounded copy to build. A bar would garble the layers' lines."""
-    options = load_options(args) | {"backbone": "original"}
-    with load(args.model, layers=layers, progress=args.json, **options) as model:
+    with load(
+        args.model, layers=layers, backbone="original", progress=args.json, **load_options(args, "backbone")
+    ) as model:
         if args.json:
             return check_known_answer(model)
         print(
