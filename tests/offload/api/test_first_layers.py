@@ -1,16 +1,20 @@
 """The first layers give what the whole model gives there, and what needs more is refused."""
 
+import io
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
 from command import kimi
+from PIL import Image
 from safetensors.numpy import load_file
 from tiny import K3, edit_tensor, ids, nvidia, quiet, shard, squeezed
 
 from kimi_k3 import Edit, K3Error, experiments
 from kimi_k3.experiments.corpus.options import Options
+from kimi_k3.experiments.sweep import resuming
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector
 from kimi_k3.experiments.sweep.study import Study
@@ -175,3 +179,24 @@ def test_a_study_of_logits_is_refused(tmp_path):
     with study.open(), refusal, study.sweep([Arm("plain", study.runtime.spec)], [Collector()]):
         pass
     assert not (tmp_path / "out").exists()
+
+
+def test_a_capture_resumes_after_its_last_layer(partial, tmp_path, monkeypatch):
+    """The save after the last open layer is for a layer that is not there."""
+    expected = captured(K3, tmp_path / "whole", sites="block_sum@0-3")
+    with monkeypatch.context() as patch:
+        patch.setattr(resuming, "SAVE_SECONDS", 0)
+        patch.setattr(resuming.ResumableRun, "_finish_wave", mock.Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            captured(partial, tmp_path / "first", sites="block_sum", layers=LAYERS)
+    assert captured(partial, tmp_path / "first", sites="block_sum", layers=LAYERS) == expected
+
+
+def test_images_need_the_towers_shards(partial):
+    image = io.BytesIO()
+    Image.new("RGB", (28, 28), "teal").save(image, "PNG")
+    prompt = [5, open_checkpoint(K3).vision.placeholder, 6]
+    options = {"images": [image.getvalue()], "capture": "block_sum"}
+    assert_as_in_whole(quiet(layers=2).activations(prompt, **options), quiet().logits(prompt, **options), 2)
+    with pytest.raises(K3Error, match="An image needs the vision tower"):
+        quiet(partial, layers=2).activations(prompt, **options)
