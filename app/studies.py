@@ -201,7 +201,9 @@ def prune(args: Namespace) -> None:
         flags.print_json(vars(done) | {"out": str(done.out)})
     else:
         sizes = f"{format_size(done.bytes)} of {format_size(done.original_bytes)}"
-        flags.print_text(f"{done.out}: {done.experts} experts a layer, {sizes}")
+        fewest = min(done.experts_by_layer.values())
+        experts = f"{fewest} to {done.experts}" if fewest < done.experts else done.experts
+        flags.print_text("\n".join([f"{done.out}: {experts} experts a layer, {sizes}", *done.notes]))
 
 
 def _options(args: Namespace, *names: str) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class IndexerConfig:
 
 @dataclass(frozen=True)
 class MoEConfig:
-    experts: int
+    experts: int  # in a layer; if the layers differ, in the one that has the most
     top_k: int
     latent_size: int | None
     latent_norm: bool
@@ -54,6 +54,15 @@ class MoEConfig:
     scaling: float
     groups: int
     top_groups: int
+    experts_by_layer: tuple[int, ...] = ()  # only if the layers differ; 0 for a dense one
+
+    def experts_in(self, layer: int) -> int:
+        """Of a layer that has experts."""
+        return self.experts_by_layer[layer] if self.experts_by_layer else self.experts
+
+    @property
+    def fewest_experts(self) -> int:
+        return min(filter(None, self.experts_by_layer), default=self.experts)
 
 
 @dataclass(frozen=True)
@@ -219,8 +228,10 @@ def _indexer(text: "Text") -> IndexerConfig | None:
 
 
 def _moe(text: "Text") -> MoEConfig:
+    by_layer = tuple(text.num_experts_per_layer or ())
+    counts = set(by_layer) - {0}
     return MoEConfig(
-        experts=text.num_experts,
+        experts=max(counts, default=text.num_experts),
         top_k=text.num_experts_per_token,
         latent_size=text.routed_expert_hidden_size or None,
         latent_norm=text.latent_moe_use_norm,
@@ -231,6 +242,7 @@ def _moe(text: "Text") -> MoEConfig:
         scaling=text.routed_scaling_factor,
         groups=text.num_expert_group,
         top_groups=text.topk_group,
+        experts_by_layer=by_layer if len(counts) > 1 else (),
     )
 
 

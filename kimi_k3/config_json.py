@@ -209,6 +209,7 @@ class Text(Section):
     moe_layer_freq: Size = 1
     mlp_layer_types: Annotated[list[Literal["dense", "sparse"]] | None, _expecting("a list of dense and sparse")] = None
     num_experts: Size
+    num_experts_per_layer: Annotated[list[int] | None, _expecting("a list of integers")] = None
     num_experts_per_token: Size
     routed_expert_hidden_size: Count = 0
     latent_moe_use_norm: Flag = False
@@ -251,6 +252,26 @@ class Text(Section):
             raise K3Error(
                 f"config.json: {experts} experts do not form {groups} equal groups of two or more (num_expert_group)."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _require_experts_for_each_layer(self) -> Self:
+        if (counts := self.num_experts_per_layer) is None:
+            return self
+        key = "config.json: num_experts_per_layer"
+        if len(counts) != self.num_hidden_layers:
+            raise K3Error(f"{key} has {len(counts)} numbers, and there are {self.num_hidden_layers} layers.")
+        if self.num_expert_group > self.topk_group:
+            raise K3Error(f"{key} cannot go with groups of experts (num_expert_group).")
+        moe_layers, least, most = set(self.moe_layers), self.num_experts_per_token, self.num_experts
+        for layer, count in enumerate(counts):
+            if layer not in moe_layers and count:
+                raise K3Error(f"{key} must be 0 for layer {layer}, which is dense, not {count}.")
+            if layer in moe_layers and not least <= count <= most:
+                raise K3Error(
+                    f"{key} must be from num_experts_per_token ({least}) to num_experts ({most}) for layer {layer}, "
+                    f"not {count}."
+                )
         return self
 
     @model_validator(mode="after")

@@ -85,7 +85,8 @@ class Ablation:
         """For each layer, the plainest policy that does what this one does there."""
         policies: list[TopK | Ablation] = []
         for layer, (k, banned) in enumerate(zip(*self.tables(config), strict=True)):
-            own, masked = self._with_fields_of(config, layer), tuple((layer, int(e)) for e in np.flatnonzero(banned))
+            own = self._with_fields_of(config, layer)
+            masked = tuple((layer, int(expert)) for expert in np.flatnonzero(banned[: config.moe.experts_in(layer)]))
             own = Ablation(int(k), (), None if own.share == 1 else own.share, own.renormalize, masked, own.random_seed)
             policies.append(TopK(own.k) if own == Ablation(own.k) else own)
         return policies
@@ -114,7 +115,7 @@ class Ablation:
         return jax.random.uniform(key, affinity.shape, jnp.float32)
 
     def tables(self, config: Config) -> tuple[np.ndarray, np.ndarray]:
-        """Each layer's k, and its masked experts."""
+        """Each layer's k, and the experts that it may not choose: masked, or not there."""
         for model in self.made_for:
             model.require_shape(config)
         ks = np.full(config.layers, TopK(self.k).count(config), np.int32)
@@ -122,9 +123,11 @@ class Ablation:
             ks[_layers(config, first, last)] = TopK(k).count(config)
         banned = np.zeros((config.layers, config.moe.experts), bool)
         for layer, expert in (*self.masked, *((layer, expert) for layer, kept in self.kept for expert in kept or [0])):
-            if layer not in config.moe_layers or not 0 <= expert < config.moe.experts:
+            if layer not in config.moe_layers or not 0 <= expert < config.moe.experts_in(layer):
                 what = f"expert {expert}" if layer in config.moe_layers else "routed experts"
                 raise K3Error(f"The mask names {layer}:{expert}, but this model does not have {what} in layer {layer}.")
+        for layer in config.moe_layers:
+            banned[layer, config.moe.experts_in(layer) :] = True
         for layer, kept in self.kept:
             banned[layer] |= ~np.isin(np.arange(config.moe.experts), kept)
         for layer, expert in self.masked:

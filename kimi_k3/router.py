@@ -20,6 +20,9 @@ from kimi_k3.sites import NO_SITES, At, Sites
 from kimi_k3.stages import Call, stage
 
 ROUTER_SITES = ("router_affinity", "expert_ids", "expert_weights")
+# A layer with fewer experts than another has its router filled up with rows of zeros and with this bias, so that all
+# layers have one shape and share their programs. It is finite, and exact in bf16.
+ABSENT_BIAS = -(2.0**127)
 
 
 @register_dataclass
@@ -32,6 +35,8 @@ class RouterWeights:
 @register_dataclass
 @dataclass(frozen=True)
 class Scores:
+    """Where this layer has fewer experts than another, the last places have affinity 0 and selection -inf."""
+
     affinity: Float[Array, "tokens experts"]  # what a chosen expert is weighted by
     selection: Float[Array, "tokens experts"]  # affinity plus bias: what experts are ranked by
     layer: Int[Array, ""]
@@ -80,13 +85,24 @@ class TopK:
 
     def count(self, config: Config) -> int:
         k = config.moe.top_k if self.k is None else self.k
-        if not isinstance(k, Integral) or not 1 <= k <= config.moe.experts:
-            raise K3Error(f"top_k must be from 1 to {config.moe.experts}, this model's number of experts, not {k!r}.")
+        if not isinstance(k, Integral) or not 1 <= k <= config.moe.fewest_experts:
+            raise K3Error(f"top_k must be from 1 to {most_k(config)}, not {k!r}.")
         return int(k)
 
     def __call__(self, config: Config, scores: Scores) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
         ids = top_k(scores.selection, self.count(config))
         return ids, weigh(config, scores, ids)
+
+
+def most_k(config: Config) -> str:
+    """For a refusal."""
+    reason = "the fewest experts in a layer" if config.moe.experts_by_layer else "this model's number of experts"
+    return f"{config.moe.fewest_experts}, {reason}"
+
+
+def count_experts(config: Config, bias: Float[Array, "experts"]) -> Any:
+    """Of the layer whose router has this bias. They are the first so many."""
+    return jnp.sum(bias != ABSENT_BIAS, dtype=jnp.int32) if config.moe.experts_by_layer else config.moe.experts
 
 
 def weigh(
@@ -131,9 +147,15 @@ def choose(
     sites: Sites = NO_SITES,
 ) -> Routing:
     """`by_token` runs the functions that have sums; see `fixed_shape.py`."""
+    experts = count_experts(config, bias)
+
+    def without_absent(values: Float[Array, "tokens experts"]) -> Float[Array, "tokens experts"]:
+        return jnp.where(jnp.arange(len(bias)) < experts, values, -jnp.inf) if config.moe.experts_by_layer else values
+
+    logits = without_absent(logits)
     affinity = by_token(jax.nn.softmax, logits) if config.moe.softmax else jax.nn.sigmoid(logits)
     affinity = sites("router_affinity", affinity)
-    selection = _keep_best_groups(config, affinity + bias)
+    selection = _keep_best_groups(config, without_absent(affinity + bias))
     layer: Any = np.int32(at.layer) if isinstance(at.layer, int) else jnp.asarray(at.layer, jnp.int32)
 
     def ask(affinity: Array, selection: Array, tokens: Array, positions: Array) -> tuple[Array, Array]:
@@ -142,20 +164,21 @@ def choose(
 
     ids, weights = by_token(ask, affinity, selection, at.tokens, at.positions)
     if "expert_weights" in sites.hooks.checked:
-        has_other_cause = ~jnp.isfinite(affinity).all(axis=1) | ~_are_experts(config, ids)
+        has_other_cause = ~jnp.isfinite(affinity).all(axis=1) | ~_are_experts(experts, ids)
         is_sound = jnp.isfinite(weights).all(axis=1) | has_other_cause
         sites.require(is_sound, "A routing policy gave a weight that is NaN or infinite.")
     ids, weights = sites("expert_ids", ids), sites("expert_weights", weights)
     if sites.distrusts("expert_ids"):
-        is_sound = _are_experts(config, ids)
-        sites.require(is_sound, f"A routing policy or an edit chose an expert outside 0 to {config.moe.experts - 1}.")
+        is_sound = _are_experts(experts, ids)
+        which = "that layer {layer} does not have" if config.moe.experts_by_layer else f"outside 0 to {experts - 1}"
+        sites.require(is_sound, f"A routing policy or an edit chose an expert {which}.")
         weights = jnp.where(is_sound[:, None], weights, jnp.nan)  # under a user's `jit`, nothing can be refused
     return Routing(ids, weights, Scores(affinity, selection, layer, at.tokens, at.positions))
 
 
-def _are_experts(config: Config, ids: Int[Array, "tokens k"]) -> Bool[Array, "tokens"]:
+def _are_experts(experts: Any, ids: Int[Array, "tokens k"]) -> Bool[Array, "tokens"]:
     wide = jnp.asarray(ids, jnp.int32)
-    return ((wide >= 0) & (wide < config.moe.experts)).all(axis=1)
+    return ((wide >= 0) & (wide < experts)).all(axis=1)
 
 
 def _keep_best_groups(config: Config, selection: Float[Array, "tokens experts"]) -> Float[Array, "tokens experts"]:

@@ -16,6 +16,7 @@ from kimi_k3.offload.generation.promises import read_choice
 from kimi_k3.offload.generation.prompts import Prompt, make_prompt
 from kimi_k3.offload.generation.recorders import PromptScorer
 from kimi_k3.offload.generation.request import Request, Sampling
+from kimi_k3.router import most_k
 from kimi_k3.text.reply import plain_reader
 
 MAX_IMAGES = 16
@@ -132,9 +133,9 @@ class Body(Strict):
             max_tokens = max(1, min(limit - length, self.default_max_tokens or limit))
         if length + max_tokens > limit:
             raise TooLong(f"{length:,} tokens of prompt and {max_tokens:,} of reply exceed the limit of {limit:,}.")
-        experts = service.model.config.moe.experts
-        if self.experts_per_token is not None and not 1 <= self.experts_per_token <= experts:
-            raise FieldError("experts_per_token", f"It must be from 1 to {experts}, this model's number of experts.")
+        config = service.model.config
+        if self.experts_per_token is not None and not 1 <= self.experts_per_token <= config.moe.fewest_experts:
+            raise FieldError("experts_per_token", f"It must be from 1 to {most_k(config)}.")
         try:
             spec = service.model.runtime.spec_for(None, self.experts_per_token, self.policy, (), files=False)
         except K3Error as error:

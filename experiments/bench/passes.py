@@ -96,7 +96,7 @@ def bench_passes(
         plan, index = runtime.outlook()[1], runtime.runner.weights.index
         _require_in_memory(plan)
         stack.enter_context(pool.filled(home()) if pool else contextlib.nullcontext())
-        runtime.runner.weights.preferred = {layer: list(range(config.moe.experts)) for layer in config.moe_layers}
+        runtime.runner.weights.preferred = {n: list(range(config.moe.experts_in(n))) for n in config.moe_layers}
         runtime.get_ready(runtime.spec, plan, plan, [1], 0)
         passes, memory_rate = {}, 0.0
         for name, work in ((name, WORKS[name]) for name in works):

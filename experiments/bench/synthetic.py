@@ -79,8 +79,7 @@ def first_layers(config: Config, layers: int | None) -> Config:
         return config
     if not 1 <= layers <= config.layers:
         raise K3Error(f"layers must be from 1 to {config.layers}, not {layers}.")
-    moe_layers = tuple(layer for layer in config.moe_layers if layer < layers)
-    return replace(config, layers=layers, mixers=config.mixers[:layers], moe_layers=moe_layers)
+    return config.shortened(layers)
 
 
 # The first five layers at full width, with few enough experts and tokens to fit in 11 GB.

@@ -29,7 +29,7 @@ class Copy(NamedTuple):
 
 
 def kept_experts(config: Config, mask: Ablation) -> Kept:
-    """It refuses what the release's format cannot hold, and what would not give the masked arm's logits."""
+    """It refuses what would not give the masked arm's logits."""
     if not config.moe_layers:
         raise K3Error("This model has no routed experts.")
     if config.moe.softmax or config.moe.groups > config.moe.top_groups:
@@ -37,14 +37,7 @@ def kept_experts(config: Config, mask: Ablation) -> Kept:
             "This model's router has a softmax or groups, so removing an expert would change the others' scores."
         )
     banned = mask.tables(config)[1]
-    kept = {layer: np.flatnonzero(~banned[layer]).tolist() for layer in config.moe_layers}
-    fewest, most = (choose(kept, key=lambda layer: len(kept[layer])) for choose in (min, max))
-    if len(kept[fewest]) != len(kept[most]):
-        raise K3Error(
-            f"The mask keeps {len(kept[fewest])} experts in layer {fewest} and {len(kept[most])} in layer {most}. The "
-            "release's format has one number for all layers, as the masks of `kimi-k3 routing` do."
-        )
-    return kept
+    return {layer: np.flatnonzero(~banned[layer]).tolist() for layer in config.moe_layers}
 
 
 def copies_by_shard(source: Checkpoint, kept: Kept) -> dict[str, list[Copy]]:

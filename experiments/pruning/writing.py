@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from kimi_k3.arguments import checked, user_path
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.pruning.choosing import Copy, copies_by_shard, kept_experts
+from kimi_k3.experiments.pruning.engines import notes_for_other_engines
 from kimi_k3.offload.checkpoint.folder import INDEX, SINGLE_FILE, Checkpoint
 from kimi_k3.offload.checkpoint.identity import require_made_for
 from kimi_k3.offload.checkpoint.places import ModelName
@@ -37,9 +38,11 @@ SMALL_FILES = (".json", ".model", ".py", ".md", ".jinja", ".txt", "")  # the tok
 @dataclass(frozen=True)
 class Pruned:
     out: Path
-    experts: int  # in each layer
+    experts: int  # in each layer; if they differ, in the one that has the most
     bytes: int
     original_bytes: int
+    experts_by_layer: dict[int, int]  # for the layers that have any
+    notes: list[str]  # what other engines need of it
 
 
 @checked
@@ -56,8 +59,8 @@ def prune(
         name: Shard(folder / name, {c.name: c.form for c in own}, {"format": "pt"}) for name, own in copies.items()
     }
     record = {"format": FORMAT, "version": VERSION, "source": source.fingerprint(), "kept": kept}
-    count = len(next(iter(kept.values())))
-    small_files = _small_files(source, shards, count)
+    counts = {layer: len(experts) for layer, experts in kept.items()}
+    small_files = _small_files(source, shards, counts)
     _require_ours(folder, record)
     with owning(folder / ".lock", f"Another process is using {folder}."):
         left = [name for name, shard in shards.items() if not shard.is_written()]
@@ -75,7 +78,10 @@ def prune(
                 shards[name].write(_pieces(copies[name]))
         for name, contents in small_files.items():
             write_file(folder / name, contents)
-    return Pruned(folder, count, *(sum(t.nbytes for t in own) for own in (_tensors(shards), source.tensors.values())))
+    size = sum(tensor.nbytes for tensor in _tensors(shards))
+    original_size = sum(tensor.nbytes for tensor in source.tensors.values())
+    notes = notes_for_other_engines(folder, small_files, set(counts.values()))
+    return Pruned(folder, max(counts.values()), size, original_size, counts, notes)
 
 
 def _tensors(shards: dict[str, Shard]) -> Iterator[Tensor]:
@@ -127,7 +133,7 @@ def _reads(copies: list[Copy]) -> Iterator[Copy]:
                 yield own[0]._replace(source=raw)
 
 
-def _small_files(source: Checkpoint, shards: dict[str, Shard], experts: int) -> dict[str, bytes]:
+def _small_files(source: Checkpoint, shards: dict[str, Shard], counts: dict[int, int]) -> dict[str, bytes]:
     """`config.json` comes last, so an unfinished folder does not load."""
     files = {}
     for path in source.folder.iterdir():
@@ -139,7 +145,12 @@ def _small_files(source: Checkpoint, shards: dict[str, Shard], experts: int) -> 
         total = sum(tensor.nbytes for tensor in _tensors(shards))
         files[INDEX] = _json({"metadata": {"total_size": total}, "weight_map": weight_map})
     config = json.loads(source.config_bytes)
-    config.get("text_config", config)["num_experts"] = experts
+    text = config.get("text_config", config)
+    if len(set(counts.values())) > 1:  # as in published prunings, `num_experts` stays
+        text["num_experts_per_layer"] = [counts.get(layer, 0) for layer in range(source.config.layers)]
+    else:
+        text.pop("num_experts_per_layer", None)
+        text["num_experts"] = max(counts.values())
     return files | {"config.json": _json(config)}
 
 

@@ -1,6 +1,9 @@
 """From a trace to the tables of a routing study."""
 
+import statistics
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -35,7 +38,7 @@ def analyse(trace: Trace, disk_rate: float, tokenizer: Tokenizer | None = None) 
     replay = Replay(trace, domain_tokens)
     warm = np.zeros((2, len(trace.domains), len(trace.domains)))
     for layer in trace.layers:
-        tally = Tally(trace.experts, trace.top_k, frequent, tokens)
+        tally = Tally(trace.experts_in(layer), trace.top_k, frequent, tokens)
         replay.begin_layer()
         for batch in trace.batches(layer):
             replay.add(batch, used_places(batch))
@@ -53,7 +56,7 @@ def analyse(trace: Trace, disk_rate: float, tokenizer: Tokenizer | None = None) 
     rows["cache"] = _cache_rows(trace, replay.requests(), tokens, disk_rate)
     for a, b in np.ndindex(warm.shape[1:]):
         pair = {"warmed_on": trace.domains[a], "used_on": trace.domains[b], "hit_rate": _ratio(*warm[:, a, b])}
-        rows["warming"].append(pair | {"chance": _warm_slots(trace.experts) / trace.experts})
+        rows["warming"].append(pair | {"chance": _chance_of_hit(trace, _warm_slots)})
     if isinstance(trace, PairsTrace):
         rows["cache_file_order"] = file_order_rows(trace)
     tables = {name: pa.Table.from_pylist(found) for name, found in rows.items() if found}
@@ -150,6 +153,11 @@ def _warm_slots(experts: int) -> int:
     return max(1, round(WARM_SHARE * experts))
 
 
+def _chance_of_hit(trace: Trace, slots_of: Callable[[int], int]) -> float:
+    """With so many slots for a layer's number of experts."""
+    return statistics.mean(slots_of(experts) / experts for experts in map(trace.experts_in, trace.layers))
+
+
 def _warm_hits(tally: Tally, domains: int) -> NDArray[np.float64]:
     """Hits and requests of each domain's second half, in a cache of the experts most used by each domain's first."""
     first, second = tally.by_domain[:, :domains]
@@ -168,7 +176,7 @@ def _cache_rows(trace: Trace, requests: cache_sim.Requests, trace_tokens: int, d
             "slots_per_layer": count,
             "budget_bytes": count * len(trace.layers) * trace.expert_bytes,
             "hit_rate": _ratio(hits, wanted),
-            "chance": count / trace.experts,
+            "chance": _chance_of_hit(trace, partial(min, count)),
             "projected_seconds_per_token": (wanted - hits) * trace.expert_bytes / disk_rate / tokens,
             "tokens": tokens,
             "trace_tokens": trace_tokens,

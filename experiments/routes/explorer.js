@@ -44,8 +44,8 @@
   function showExpert() {
     const reap = layer.reap[expert], rank = 1 + layer.reap.filter((other) => other > reap).length;
     const about = `Expert ${expert} of layer ${layer.number}: chosen ${layer.load[expert].toLocaleString("en")} times` +
-      (isNaN(reap) ? "." : `. REAP ${reap.toPrecision(3)}, rank ${rank} of ${data.experts}.`);
-    const uses = data.domains.map((_, n) => (layer.use[n * data.experts + expert] / 16) ** 2);
+      (isNaN(reap) ? "." : `. REAP ${reap.toPrecision(3)}, rank ${rank} of ${layer.load.length}.`);
+    const uses = data.domains.map((_, n) => (layer.use[n * layer.load.length + expert] / 16) ** 2);
     const bar = (use) => make("meter", { max: Math.max(2, ...uses), value: use });
     const tops = Array.from(layer.topRows.keys()).slice(expert ? layer.topEnds[expert - 1] : 0, layer.topEnds[expert]);
     detail.replaceChildren(

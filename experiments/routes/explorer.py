@@ -12,14 +12,12 @@ import pyarrow.compute as pc
 from kimi_k3.experiments.report.page import Report
 
 
-def add_explorer(report: Report, tables: dict[str, pa.Table], experts: int) -> None:
+def add_explorer(report: Report, tables: dict[str, pa.Table]) -> None:
     if "expert_domains" not in tables:
         return
     domains, sample = pc.unique(tables["expert_domains"]["domain"]), tables.get("sample")
-    data: dict[str, Any] = {"experts": experts, "domains": domains.to_pylist()}
-    data["layers"] = [
-        _layer(tables, layer, experts, domains) for layer in pc.unique(tables["experts"]["layer"]).to_pylist()
-    ]
+    data: dict[str, Any] = {"domains": domains.to_pylist()}
+    data["layers"] = [_layer(tables, layer, domains) for layer in pc.unique(tables["experts"]["layer"]).to_pylist()]
     if sample is not None:
         spelled = sample["bytes"].to_pylist()
         data |= {
@@ -42,11 +40,13 @@ def add_explorer(report: Report, tables: dict[str, pa.Table], experts: int) -> N
     )
 
 
-def _layer(tables: dict[str, pa.Table], layer: int, experts: int, domains: pa.Array) -> dict[str, Any]:
+def _layer(tables: dict[str, pa.Table], layer: int, domains: pa.Array) -> dict[str, Any]:
     def of(name: str) -> pa.Table:
         return tables[name].filter(pc.equal(tables[name]["layer"], layer))
 
-    used, overall, loads = of("expert_domains"), of("experts"), np.zeros((len(domains), experts))
+    used, overall = of("expert_domains"), of("experts")
+    experts = len(overall)
+    loads = np.zeros((len(domains), experts))
     loads[pc.index_in(used["domain"], domains).to_numpy(), used["expert"].to_numpy()] = used["load"].to_numpy()
     against_even = experts * loads / loads.sum(axis=1, keepdims=True).clip(1)
     data = {

@@ -32,13 +32,16 @@ class MaskChoice:
             )
 
     def mask(self, trace: Trace, tables: dict[str, pa.Table]) -> dict[str, Any]:
-        """Every layer loses as many, and keeps at least k."""
+        """Every layer loses the same share, and keeps at least k."""
         self.require_domain(trace.domains)
         table, scores = tables["experts"], np.zeros((max(trace.layers) + 1, trace.experts))
         if self.mask_domain is not None:
             table = tables["expert_domains"].filter(pa.compute.field("domain") == self.mask_domain)
         scores[table["layer"].to_numpy(), table["expert"].to_numpy()] = table[self.mask_by].to_numpy()
-        count = min(math.floor(self.mask_share * trace.experts), trace.experts - trace.top_k)
-        masked = {layer: np.sort(np.argsort(scores[layer], kind="stable")[:count]).tolist() for layer in trace.layers}
+        masked = {}
+        for layer in trace.layers:
+            experts = trace.experts_in(layer)
+            count = min(math.floor(self.mask_share * experts), experts - trace.top_k)
+            masked[layer] = np.sort(np.argsort(scores[layer, :experts], kind="stable")[:count]).tolist()
         model = {"layers": trace.model_layers, "experts": trace.experts, "origin": trace.origin}
         return {"format": MASK_FORMAT, "version": MASK_VERSION, "model": model, "masked": masked}

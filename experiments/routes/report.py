@@ -42,10 +42,11 @@ def overall(tables: Tables) -> dict[str, dict[str, float | None]]:
 
 def draw(summary: dict[str, Any], tables: Tables) -> Report:
     trace = summary["trace"]
+    experts = f"{trace['fewest_experts']} to {trace['experts']}" if "fewest_experts" in trace else trace["experts"]
     report = Report(
         "Routing study",
         f"{trace['tokens']:,} tokens through {counted(len(tables['layers']), 'MoE layer')}, each token choosing "
-        f"{trace['top_k']} of {trace['experts']} experts. Chance, dashed in the figures, is what "
+        f"{trace['top_k']} of {experts} experts. Chance, dashed in the figures, is what "
         "uniformly random choices would give.",
     )
     titles, figures = FIGURES | {"overlap": "Overlap with the token before"}, overall(tables)
@@ -54,11 +55,11 @@ def draw(summary: dict[str, Any], tables: Tables) -> Report:
     caption = " ".join(["Means over the layers.", *limits])
     report.table(caption, {"Figure": [titles[key] for key in figures], **columns}, main=True, titled=bool(limits))
 
-    add_explorer(report, tables, trace["experts"])
+    add_explorer(report, tables)
     report.heading("Load")
     keys = ["entropy_bits", "gini", "max_load", "unused"]
     _by_layer(report, tables, "load", "How evenly each layer uses its experts.", keys)
-    _sorted_experts(report, trace["experts"], tables["experts"])
+    _sorted_experts(report, tables["experts"])
     report.heading("Weights and locality" if "ranks" in tables else "Locality")
     _locality(report, tables)
     report.heading("Specialisation and prediction")
@@ -111,7 +112,7 @@ def _by_layer(report: Report, tables: Tables, name: str, caption: str, keys: lis
                     axes.set_ylim(bottom=0)
 
 
-def _sorted_experts(report: Report, count: int, experts: pa.Table) -> None:
+def _sorted_experts(report: Report, experts: pa.Table) -> None:
     keys = [key for key in ("load", "saliency", "reap") if key in experts.column_names and not experts[key].null_count]
     caption = "Each layer's experts in falling order, over the layer's mean. A line is a layer; later ones are lighter."
     if "saliency" in keys:
@@ -119,9 +120,10 @@ def _sorted_experts(report: Report, count: int, experts: pa.Table) -> None:
             " Saliency is an expert's weight times the norm of its output, summed over tokens; REAP's criterion is "
             "its mean over the tokens that chose the expert."
         )
+    starts = np.flatnonzero(experts["expert"].to_numpy() == 0)[1:]  # of the layers after the first
     with report.figure("experts", caption, panels=len(keys), height=2.6) as row:
         for axes, key in zip(row, keys, strict=True):
-            values = -np.sort(-experts[key].to_numpy().reshape(-1, count).astype(float))
+            values = [-np.sort(-layer) for layer in np.split(experts[key].to_numpy().astype(float), starts)]
             for depth, layer in zip(np.linspace(0, 0.75, len(values)), values, strict=True):
                 color = depth, 0.25 + 0.8 * depth, 0.6 + 0.5 * depth
                 axes.plot(layer / max(layer.mean(), 1e-300), color=color, linewidth=0.8)

@@ -38,6 +38,7 @@ class RoutedModel(NamedTuple):
     experts: int
     top_k: int
     expert_bytes: int
+    experts_by_layer: tuple[int, ...] = ()  # if the layers differ
 
     @classmethod
     def named(cls, model: ModelName) -> "RoutedModel":
@@ -45,7 +46,8 @@ class RoutedModel(NamedTuple):
         checkpoint, _ = outline_checkpoint(find_folders(model)[0])
         config = checkpoint.config
         moe = config.moe
-        return cls(str(model), config.layers, config.moe_layers, moe.experts, moe.top_k, checkpoint.index.expert_bytes)
+        sizes = moe.experts, moe.top_k, checkpoint.index.expert_bytes, moe.experts_by_layer
+        return cls(str(model), config.layers, config.moe_layers, *sizes)
 
 
 K3 = RoutedModel("Kimi K3", 93, tuple(range(1, 93)), 896, 16, 17_547_264)
@@ -176,8 +178,10 @@ def _check_tokens(ids: Ids, first: int, rows: dict[int, int], model: RoutedModel
         token, place = np.argwhere(~is_blank[:, dense])[0]
         raise ValueError(f"token {first + token:,} has experts in layer {dense[place]}, which is dense")
     routes = np.sort(ids[:, list(rows.values())])
+    counts = [model.experts_by_layer[layer] for layer in rows] if model.experts_by_layer else model.experts
     faults = {
         f"an id outside 0 to {model.experts - 1}": (routes[..., 0] < 0) | (routes[..., -1] >= model.experts),
+        "an expert that is not": routes[..., -1] >= counts,
         "one expert twice": (routes[..., 1:] == routes[..., :-1]).any(axis=2),
     }
     for fault, has_it in faults.items():

@@ -1,7 +1,6 @@
 """Reading a routing trace a layer and a few thousand tokens at a time."""
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,7 +50,7 @@ class Trace:
         self.path, self.variant = path, about.get("variant")
         self.origin = about.get("origin")  # of its model's weights
         self.model_layers: list[int] = list(about["layers"])  # all that have experts
-        self.first_layers = _first_layers(self.origin)  # if only those were run
+        self.first_layers = about.get("first_layers")  # if only those were run
         self.layers = [layer for layer in self.model_layers if not self.first_layers or layer < self.first_layers]
         self.experts, self.top_k, self.expert_bytes = (about[key] for key in ("experts", "top_k", "expert_bytes"))
         self.domains: list[str] = []  # as they are met
@@ -60,6 +59,15 @@ class Trace:
         )
         if not (integers and 0 < self.top_k <= self.experts <= MAX_EXPERTS and 0 < len(self.layers) <= MAX_LAYERS):
             raise ValueError("its model has no experts, or more than the limit")
+        self._experts_by_layer: list[int] = about.get("experts_by_layer") or []  # if they differ
+        if self._experts_by_layer and max(self.layers) >= len(self._experts_by_layer):
+            raise ValueError("it lacks the number of experts in some layers")
+        if not all(self.top_k <= self.experts_in(layer) <= self.experts for layer in self.layers):
+            raise ValueError("a layer's number of experts is out of range")
+
+    def experts_in(self, layer: int) -> int:
+        """`experts` is the most that a layer has."""
+        return int(self._experts_by_layer[layer]) if self._experts_by_layer else self.experts
 
     def batches(self, layer: int) -> Iterator[TraceRows]:
         raise NotImplementedError
@@ -67,15 +75,11 @@ class Trace:
     def described(self) -> dict[str, Any]:
         """For a study's summary."""
         about = {"path": str(self.path), "experts": self.experts, "top_k": self.top_k, "variant": self.variant}
+        if (fewest := min(map(self.experts_in, self.layers))) < self.experts:
+            about |= {"fewest_experts": fewest}
         if self.layers != self.model_layers:
             about |= {"first_layers": self.first_layers, "model_moe_layers": len(self.model_layers)}
         return about
-
-
-def _first_layers(origin: Any) -> int | None:
-    """The digest of a model's first layers begins with their number."""
-    found = isinstance(origin, dict) and re.match(r"(\d{1,9}):", str(origin.get("backbone")))
-    return int(found[1]) if found else None
 
 
 def open_trace(path: Path, model: ModelName = NANO) -> Trace:
@@ -131,7 +135,7 @@ class _ParquetTrace(Trace):
         last = -1
         try:
             for table in self._tables(layer):
-                batch = self._batch(table)
+                batch = self._batch(table, self.experts_in(layer))
                 order = np.append(last, sort_keys(batch.document, batch.position))
                 if (np.diff(order) <= 0).any():
                     raise ValueError("its rows are not sorted by document and position")
@@ -155,7 +159,7 @@ class _ParquetTrace(Trace):
         if len(held):
             yield held.combine_chunks()
 
-    def _batch(self, table: pa.Table) -> TraceRows:
+    def _batch(self, table: pa.Table, experts: int) -> TraceRows:
         def lists(name: str, dtype: Any) -> Any:
             if name not in table.column_names or table[name].null_count:
                 return None
@@ -163,7 +167,7 @@ class _ParquetTrace(Trace):
             if (values.value_lengths().to_numpy() != self.top_k).any():
                 raise ValueError(f"a row's {name} do not number {self.top_k}")
             values = values.flatten().cast(pa.from_numpy_dtype(dtype)).to_numpy().reshape(-1, self.top_k)
-            if not (0 <= values.min() <= values.max() < (self.experts if dtype is np.int32 else np.inf)):
+            if not (0 <= values.min() <= values.max() < (experts if dtype is np.int32 else np.inf)):
                 raise ValueError(f"its {name} are out of range")
             return values
 

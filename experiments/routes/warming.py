@@ -18,7 +18,7 @@ from kimi_k3.offload.disk.writing import require_space
 from kimi_k3.offload.hub import retry
 from kimi_k3.offload.installer.install import Install, writing
 from kimi_k3.offload.installer.ledger import EVICTABLE
-from kimi_k3.offload.installer.opening import open_checkpoint
+from kimi_k3.offload.installer.opening import installed_layers, open_checkpoint
 from kimi_k3.offload.installer.parts import Part, State
 from kimi_k3.offload.installer.transfer import Transfer
 from kimi_k3.offload.machine.progress import Terminal
@@ -50,7 +50,7 @@ def count_choices(traces: Traces, config: Config) -> Counter[Key]:
     counts: Counter[Key] = Counter()
     for path in [traces] if isinstance(traces, str | os.PathLike) else traces:
         trace = open_trace(user_path(path))
-        if trace.experts != config.moe.experts or not set(trace.layers) <= set(config.moe_layers):
+        if not all(n in config.moe_layers and trace.experts_in(n) == config.moe.experts_in(n) for n in trace.layers):
             raise K3Error(f"{path} is a trace of another model: {trace.experts} experts in {len(trace.layers)} layers.")
         for layer in trace.layers:
             totals = sum(np.bincount(batch.ids.ravel(), minlength=trace.experts) for batch in trace.batches(layer))
@@ -72,8 +72,12 @@ def rank_experts(traces: Traces, config: Config) -> dict[int, list[int]]:
 @checked
 def warm(model: ModelName, traces: Traces, *, fetch: str | int | None = None, progress: bool = True) -> Warming:
     """Plan which experts a streaming install should fetch ahead of need, and fetch up to `fetch` bytes of them."""
-    budget, checkpoint = None if fetch is None else parse_size(fetch), open_checkpoint(model)
-    counts, install = count_choices(traces, checkpoint.config), Install.find(checkpoint.folder)
+    budget = None if fetch is None else parse_size(fetch)
+    checkpoint = open_checkpoint(model, installed_layers(model) or None)
+    in_traces, install = count_choices(traces, checkpoint.config), Install.find(checkpoint.folder)
+    counts = Counter({key: count for key, count in in_traces.items() if key[0] < checkpoint.index.layers})
+    if not counts:
+        raise K3Error(f"The traces have no experts in the {checkpoint.index.layers} layer(s) that are installed.")
     parts: dict[Key, list[Part]] = defaultdict(list)
     for part in install.ledger.parts(EVICTABLE) if install else []:
         parts[part.layer or 0, part.expert or 0].append(part)

@@ -73,7 +73,7 @@ class Costs:
         halves = [index.backbone[2 * n : 2 * n + 2] for n in range(index.layers)]
         experts = [[index.expert(n, 0)] if n in config.moe_layers else [] for n in range(index.layers)]
         head = index.backbone[2 * config.layers :] if sweep.last_layer is None else []
-        self._experts = config.moe.experts
+        self._experts = np.array([config.moe.experts_in(n) for n in range(config.layers)])
         self._layers = config.layers if sweep.last_layer is None else sweep.last_layer + 1
         self._backbone_bytes = sum(block.nbytes for block in (*index.backbone[: 2 * self._layers], *head))
         self._expert_bytes = np.array([sum(block.nbytes for block in blocks) for blocks in experts])
@@ -159,7 +159,7 @@ class Costs:
         arm, seconds = self._sweep.arms[number], 0.0
         for layer in layers if arm.spec.simulated else ():
             if name := formats_in(arm.spec.simulated, layer).get("experts"):
-                experts = min(self._experts, tokens * self._ks[number, layer])
+                experts = min(self._experts[layer], tokens * self._ks[number, layer])
                 seconds += experts * self._expert_weights[layer] / self._rounding_rate(arm, name)
         return seconds
 

@@ -81,7 +81,7 @@ def _backbone_bytes(index: WeightIndex, spec: RunSpec) -> float:
     for number, block in enumerate(index.backbone):
         simulated = formats_in(spec.simulated, index.layer_of(number))
         for path, node in jax.tree_util.tree_leaves_with_path(block.tree, lambda node: isinstance(node, Matrix)):
-            size, kind = sum(tensor.nbytes for tensor in jax.tree.leaves(node)), class_of(block.tree, path)
+            size, kind = sum(tensor.stored_bytes for tensor in jax.tree.leaves(node)), class_of(block.tree, path)
             if isinstance(node, Matrix) and kind in rounded:
                 layouts = rounding_for(rounded[kind], node.shape[1]).layouts(*node.shape)
                 size = sum(dtype.itemsize * int(np.prod(shape)) for dtype, shape in layouts)

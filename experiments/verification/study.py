@@ -17,7 +17,7 @@ from kimi_k3.experiments.sweep.results import Result, publish
 from kimi_k3.experiments.sweep.study import DISK_RATE, PathLike, Study
 from kimi_k3.experiments.sweep.terms import Arms, Part, make_arm, name_arms
 from kimi_k3.experiments.sweep.usage import Usage, add_bytes
-from kimi_k3.experiments.verification.drift import Drift, drift_tables
+from kimi_k3.experiments.verification.drift import Drift, KeyDrift, drift_tables
 from kimi_k3.experiments.verification.opening import open_outside
 from kimi_k3.experiments.verification.outside import Outside
 from kimi_k3.experiments.verification.report import REPLAYED, draw
@@ -99,7 +99,7 @@ def verify(
             *(own for arm in _choose_arms(given, reference, study.runtime) for own in _runs(arm, reference)),
         ]
         of_logits = outside.collectors(len(chosen), study.runtime) if outside else [Divergence(len(chosen))]
-        collectors = [*of_logits, Drift(), Usage()]
+        collectors = [*of_logits, Drift(), Usage(), *[KeyDrift(study.config)] * bool(study.config.indexer)]
         if plan:
             return study.plan(chosen, collectors, disk_rate)
         if outside and 0 < len(study.tell(study.store.of_arms("name"))) < len(chosen):

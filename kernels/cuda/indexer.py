@@ -29,8 +29,8 @@ class Tiling(NamedTuple):
 
 
 # For Hopper, and then for other GPUs.
-PROMPT = Tiling(128, 128, 4096, Schedule(8, 2)), Tiling(64, 32, 4096, Schedule(2, 2))
-DECODING = Tiling(1, 64, 1024, Schedule(4, 2))
+PROMPT = Tiling(128, 64, 4096, Schedule(4)), Tiling(64, 32, 4096, Schedule(2, 2))
+DECODING = Tiling(1, 64, 512, Schedule(4))
 
 
 class Split(NamedTuple):

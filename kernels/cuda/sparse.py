@@ -46,8 +46,8 @@ class Tiling(NamedTuple):
 
 
 # For Hopper, and then for other GPUs.
-SCORING = Tiling(128, 128, 64, Schedule(8, 3)), Tiling(32, 64, 32, Schedule(4, 2))
-SUMMING = Tiling(128, 32, 256, Schedule(8, 3)), Tiling(32, 32, 128, Schedule(4, 2))
+SCORING = Tiling(128, 128, 32, Schedule(4, 3)), Tiling(32, 64, 32, Schedule(4, 2))
+SUMMING = Tiling(128, 32, 256, Schedule(8, 5)), Tiling(32, 32, 128, Schedule(4, 2))
 
 
 class Entries(NamedTuple):

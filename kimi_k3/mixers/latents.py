@@ -94,13 +94,13 @@ def _prompt_on_gpu(
     expand: Matrix, gain: Array, per_head: Query, shared: Query, segments: Segments, keys: Keys
 ) -> Float[Array, "tokens heads value"]:
     """A row that keeps all its keys takes the dense kernel, whatever the other rows keep."""
-    kernels = expand.kernels
-    assert kernels.flash_attention and kernels.sparse_attention
+    flash_attention, sparse_attention = expand.kernels.flash_attention, expand.kernels.sparse_attention
+    assert flash_attention and sparse_attention
     longest = len(gain) ** 0.5 * jnp.abs(widen(gain)).max()
 
     def dense(keys: Keys, counts: Int[Array, "segments"]) -> Array:
         table = jnp.stack([segments.starts, counts, keys.firsts, keys.positions], axis=1)
-        return kernels.flash_attention(per_head, shared, keys.entries, table, expand, longest)
+        return flash_attention(per_head, shared, keys.entries, table, expand, longest)
 
     if keys.kept is None:
         return dense(keys, segments.counts)
@@ -112,7 +112,7 @@ def _prompt_on_gpu(
 
     def with_sparse(values: Array) -> Array:
         dropping = spans.at[:, 1].multiply(drops)
-        found = kernels.sparse_attention(per_head, shared, keys.entries, dropping, keys.kept, expand, longest)
+        found = sparse_attention(per_head, shared, keys.entries, dropping, keys.kept, expand, longest)
         return jnp.where(drops[:, None, None], found, values)
 
     return jax.lax.cond(drops.any(), with_sparse, lambda values: values, dense(early, early_counts))

@@ -36,15 +36,19 @@ def load_weights(model: ModelName = NANO, *, kernels: str = "jax", vision: bool 
     checkpoint.warn_of_fetches(ALONE, [config.moe.experts])
     schema = index.schema
 
+    def read_located(tensors: Any) -> Any:
+        return jax.tree.map(_read, tensors, is_leaf=lambda node: isinstance(node, Matrix))
+
     def read(specs: Any) -> Any:
-        return jax.tree.map(_read, index.locate(specs), is_leaf=lambda node: isinstance(node, Matrix))
+        return read_located(index.locate(specs))
 
     def layer_weights(layer: int) -> LayerWeights:
         experts = None
         if layer in config.moe_layers:
-            each = [index.expert(layer, expert).tree for expert in range(config.moe.experts)]
+            each = [index.expert(layer, expert).tree for expert in range(config.moe.experts_in(layer))]
+            each += each[:1] * (config.moe.experts - len(each))  # never chosen, but all layers then have one shape
             experts = jax.tree.map(lambda *tensors: jnp.array(np.stack([t.read() for t in tensors])), *each)
-        return LayerWeights(read(schema.attention(layer)), read(schema.feed_forward(layer)), experts)
+        return LayerWeights(read(schema.attention(layer)), read_located(index.feed_forward(layer)), experts)
 
     layers = tuple(layer_weights(layer) for layer in range(config.layers))
     tower = None

@@ -352,7 +352,7 @@ class Model:
         except (TypeError, ValueError) as error:
             raise K3Error("A ranking gives each layer a list of experts' numbers.") from error
         for layer, experts in preferred.items():
-            if layer not in self.config.moe_layers or not all(0 <= e < self.config.moe.experts for e in experts):
+            if layer not in self.config.moe_layers or not set(experts) <= set(range(self.config.moe.experts_in(layer))):
                 raise K3Error(f"The ranking names an expert of layer {layer} that this model does not have.")
         of_open_layers = {layer: experts for layer, experts in preferred.items() if layer < self.layers}
         self.runtime.runner.weights.preferred = of_open_layers

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kimi_k3.errors import K3Error
 from kimi_k3.kernels import Kernels, Matrix, Window, with_kernels
 from kimi_k3.kernels.formats import STATIC, in_arrays, take_rows
-from kimi_k3.offload.checkpoint.shards import Tensor
+from kimi_k3.offload.checkpoint.shards import Padded, Tensor
 from kimi_k3.offload.disk.buffers import PAGE, Buffer, integers, page_ceil, share
 from kimi_k3.offload.disk.files import File
 
@@ -54,23 +54,33 @@ class Block:
     def __init__(self, name: str, tree: Any, part: Any = None) -> None:
         """With a `part` of the tree, it has only those tensors, which lie where they do in the whole one's buffer."""
         self.name, self.tree = name, tree if part is None else part
-        self.nbytes = sum(tensor.nbytes for tensor in jax.tree.leaves(self.tree))
+        self.nbytes = sum(tensor.stored_bytes for tensor in jax.tree.leaves(self.tree))
         tensors: list[Tensor] = jax.tree.leaves(tree)
         # This is enough for any alignment of the tensors, so that blocks of one kind have one shape and compile once.
         self.capacity = sum(page_ceil(tensor.nbytes) + PAGE for tensor in tensors)
         if self.capacity > MAX_BLOCK_BYTES:
             raise K3Error(f"Part of {name} has {self.nbytes:,} bytes; the limit is {MAX_BLOCK_BYTES:,}.")
         self.extents: list[Extent] = []
+        self._used_bytes = 0  # of the buffer
+        self._padded = [tensor for tensor in jax.tree.leaves(self.tree) if isinstance(tensor, Padded)]
         in_file_order = sorted(tensors, key=lambda tensor: (id(tensor.file), tensor.offset))
         self._positions = {tensor: self._place(tensor) for tensor in in_file_order}
 
     def _place(self, tensor: Tensor) -> int:
         lead, last = tensor.offset % PAGE, self.extents[-1] if self.extents else None
-        if last is None or last.file is not tensor.file or tensor.offset - lead > page_ceil(last.stop):
-            used = page_ceil(last.position + last.stop - last.start) if last else 0
-            self.extents.append(last := Extent(tensor.file, tensor.offset, tensor.offset, used + lead))
-        last.stop = max(last.stop, tensor.offset + tensor.nbytes)
-        return last.position + tensor.offset - last.start
+        is_near = last is not None and last.file is tensor.file and tensor.offset - lead <= page_ceil(last.stop)
+        if last is None or not is_near or self._used_bytes > last.position + last.stop - last.start:  # after padding
+            last = Extent(tensor.file, tensor.offset, tensor.offset, page_ceil(self._used_bytes) + lead)
+            self.extents.append(last)
+        position = last.position + tensor.offset - last.start
+        last.stop = max(last.stop, tensor.offset + tensor.stored_bytes)
+        self._used_bytes = max(self._used_bytes, position + tensor.nbytes)
+        return position
+
+    def _fill_padding(self, buffer: Buffer) -> None:
+        """After the reads, which take whole pages."""
+        for tensor in self._padded:
+            self._view(buffer, tensor)[tensor.stored.shape[0] :] = tensor.fill
 
     def part(self, **left_out: None) -> "Block":
         """Without those fields of its tree."""
@@ -90,6 +100,7 @@ class Block:
 
     def bind(self, buffer: Buffer, kernels: Kernels) -> Any:
         """The weights in a filled buffer. Matrices stay where they are; the small vectors are copied out."""
+        self._fill_padding(buffer)
         whole = share(buffer[: self.capacity])
 
         def window(tensor: Tensor) -> Window:
@@ -104,10 +115,12 @@ class Block:
 
     def views(self, buffer: Buffer) -> Any:
         """The tensors in a filled buffer, as NumPy's arrays. Nothing is copied."""
+        self._fill_padding(buffer)
         return jax.tree.map(partial(self._view, buffer), self.tree)
 
     def runs(self, buffer: Buffer) -> list[Buffer]:
         """The parts of a filled buffer that hold its tensors. A few large copies take the host less time than many."""
+        self._fill_padding(buffer)
         return [buffer[start:stop] for start, stop in self._runs[0]]
 
     def from_runs(self, runs: list[UInt8[Array, "bytes"]], kernels: Kernels) -> Any:

@@ -23,7 +23,8 @@ from kimi_k3.offload.checkpoint.schema import (
     Spec,
     tower_schema,
 )
-from kimi_k3.offload.checkpoint.shards import DTYPE_NAMES, DTYPES, Source, Tensor
+from kimi_k3.offload.checkpoint.shards import DTYPE_NAMES, DTYPES, Padded, Source, Tensor
+from kimi_k3.router import ABSENT_BIAS, RouterWeights
 
 HEAD_ROWS = 16_384  # the head is paged in slices, so that it needs no buffer of its own size
 FLOATS = (DTYPES["BF16"], DTYPES["F32"])
@@ -48,9 +49,9 @@ class WeightIndex:
         self.schema = schema = Schema(config, K3_PREFIX if any(n.startswith(K3_PREFIX) for n in source) else "")
         self.embedding: Tensor = self.locate(schema.embedding)
         self.backbone = [
-            Block(f"layer {layer}", self.locate(half(layer)))
+            Block(f"layer {layer}", half)
             for layer in range(self.layers)
-            for half in (schema.attention, schema.feed_forward)
+            for half in (self.locate(schema.attention(layer)), self.feed_forward(layer))
         ]
         self.head_starts = range(0, config.vocabulary, HEAD_ROWS)  # the first token of each slice
         if self.has_head:
@@ -79,6 +80,15 @@ class WeightIndex:
     def layer_of(self, block: int) -> int:
         """The final mix and the head are the layer after the last."""
         return min(block // 2, self.config.layers)
+
+    def feed_forward(self, layer: int) -> Any:
+        """A layer's second half. Its router has a row for each expert of the layer that has the most."""
+        weights, moe = self.locate(self.schema.feed_forward(layer)), self.config.moe
+        if not (moe.experts_by_layer and layer in self.config.moe_layers):
+            return weights
+        gate = jax.tree.map(lambda tensor: Padded.of(tensor, moe.experts, 0), weights.router.gate)
+        bias: Any = Padded.of(weights.router.bias, moe.experts, ABSENT_BIAS)
+        return replace(weights, router=RouterWeights(gate, bias))
 
     def expert(self, layer: int, expert: int) -> Block:
         return Block(f"layer {layer}, expert {expert}", self.locate(self.schema.expert(layer, expert)))
@@ -129,7 +139,7 @@ class WeightIndex:
             specs = jax.tree.leaves(self.schema.expert(layer, 0))
             for first in (name for spec in specs for name in self.stored_names(spec)):
                 model, (before, after) = self.source[first], first.split(".experts.0.")
-                names = [f"{before}.experts.{expert}.{after}" for expert in range(self.config.moe.experts)]
+                names = [f"{before}.experts.{expert}.{after}" for expert in range(self.config.moe.experts_in(layer))]
                 for name, tensor in zip(names, map(self.source.get, names), strict=True):
                     if tensor is None or tensor.shape != model.shape or tensor.dtype is not model.dtype:
                         self._tensor(name, model.shape, model.dtype)

@@ -50,8 +50,8 @@ class Schema:
         scope, latent = scope / "block_sparse_moe", moe.latent_size
         return MoEWeights(
             router=RouterWeights(
-                gate=scope.matrix("gate", moe.experts, width, "router"),
-                bias=scope.float32("gate.e_score_correction_bias", moe.experts),
+                gate=scope.matrix("gate", moe.experts_in(layer), width, "router"),
+                bias=scope.float32("gate.e_score_correction_bias", moe.experts_in(layer)),
             ),
             down=scope.matrix("routed_expert_down_proj", latent, width) if latent else None,
             norm=scope.gain("routed_expert_norm", latent) if latent and moe.latent_norm else None,

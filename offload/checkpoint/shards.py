@@ -48,6 +48,10 @@ class Tensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def stored_bytes(self) -> int:
+        return self.nbytes
+
     def rows(self, start: int, stop: int) -> Self:
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         count = min(stop, self.shape[0]) - start
@@ -59,6 +63,27 @@ class Tensor:
         buffer = allocate(page_ceil(lead + self.nbytes)) if buffer is None else buffer
         self.file.read(self.offset, self.offset + self.nbytes, buffer)
         return buffer[lead : lead + self.nbytes].view(self.dtype).reshape(self.shape)
+
+
+@dataclass(slots=True, eq=False)
+class Padded(Tensor):
+    """A tensor of which the file has only the first rows. The others are `fill`."""
+
+    stored: Tensor
+    fill: float
+
+    @classmethod
+    def of(cls, stored: Tensor, rows: int, fill: float) -> Self:
+        return cls(stored.file, stored.offset, stored.dtype, (rows, *stored.shape[1:]), stored, fill)
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.stored.nbytes
+
+    def read(self, buffer: Buffer | None = None) -> NDArray[Any]:
+        values = np.full(self.shape, self.fill, self.dtype)
+        values[: self.stored.shape[0]] = self.stored.read(buffer)
+        return values
 
 
 # Tensors by name. To the code that reads weights, a folder, its rounded copy and a synthetic model look like this.

@@ -133,7 +133,7 @@ class Experts:
 
     def is_full(self, layer: int) -> bool:
         """Whether every expert of the layer is cached."""
-        return len(self._cache[layer]) == self._index.config.moe.experts
+        return len(self._cache[layer]) == self._index.config.moe.experts_in(layer)
 
     def stop(self) -> None:
         """End all reads. Their buffers are dropped, not reused: after an error, a computation may still hold one."""

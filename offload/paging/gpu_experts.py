@@ -52,15 +52,15 @@ class GPUExperts:
         if layer not in self.stacks:
             self.host.preload(layer, best)
 
-    def load_stack(self, layer: int, experts: int) -> None:
-        """Bring in all the layer's experts, for good. The plan must have room for them."""
+    def load_stack(self, layer: int, experts: int, places: int) -> None:
+        """Bring in all the layer's experts, for good. The plan must have room for `places`, which every stack has."""
         if layer in self.stacks:
             return
         self._cache[layer], stack = {}, None
         self.host.request(layer, range(experts), any_order=True)
         for arrived in self.host.take(layer, most=MAX_LEASED):
             for expert, packed in zip(arrived, self._link.send_experts(list(arrived.values())), strict=True):
-                stack = stack or ExpertStack(packed, experts)
+                stack = stack or ExpertStack(packed, places)
                 stack[expert] = packed
         assert stack
         self.stacks[layer] = stack

@@ -64,7 +64,7 @@ class GPUSource(LayerSource):
 
     def expect_experts(self, layer: int, choices: int) -> None:
         """If nearly all will be chosen, all start for the GPU while the layer attends, behind the backbone's blocks."""
-        experts = self.config.moe.experts
+        experts = self.config.moe.experts_in(layer)
         is_single = self.settings.runs_ahead and self.settings.parallel.is_one_device
         is_wanted = layer in self.index.moe_layers and choices >= CHOICES_FOR_ALL * experts
         self._expected = None
@@ -118,7 +118,7 @@ class GPUSource(LayerSource):
     def _preload(self, plan: Plan) -> Iterator[int]:
         for layer in self.index.moe_layers if plan.stacks_experts else ():
             yield layer
-            self.experts[0].load_stack(layer, self.config.moe.experts)
+            self.experts[0].load_stack(layer, self.config.moe.experts_in(layer), self.config.moe.experts)
         yield from super()._preload(plan)
 
     def _fit(self, plan: Plan) -> None:

@@ -36,5 +36,5 @@ def prefetch(layer: int, calls: list[GroupCall], context: Context) -> None:
             chooser = OnePolicy.of(call, members, layer)
             [ids] = weights.settings.fetch([alone(choose, weights.config, chooser, router.bias, logits).ids])
             best = ids[[member.start for member in members], : max(1, round(PREFETCHED_SHARE * ids.shape[1]))]
-            likely |= dict.fromkeys(best.clip(0, weights.config.moe.experts - 1).T.ravel().tolist())
+            likely |= dict.fromkeys(best.clip(0, weights.config.moe.experts_in(layer) - 1).T.ravel().tolist())
     weights.prefetch(layer, list(likely))

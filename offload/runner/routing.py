@@ -71,7 +71,7 @@ def choose(
     sites("router_selection", routing.scores.selection)
     ids = routing.ids.astype(jnp.int32)
     if sites.distrusts("expert_ids"):
-        ids = ids.clip(0, config.moe.experts - 1)  # the pass goes on for the other sequences
+        ids = ids.clip(0, router.count_experts(config, bias) - 1)  # the pass goes on for the other sequences
     return Choice(ids, jnp.where(is_live[:, None], routing.weights, 0), routing.scores.affinity)
 
 

@@ -74,5 +74,7 @@ def write_trace(
     config = index.config
     about: dict[str, Any] = {"layers": config.moe_layers, "experts": config.moe.experts, "top_k": variant.top_k}
     about |= {"expert_bytes": index.expert_bytes, "variant": asdict(variant)}
+    about |= {"first_layers": index.first_layers} if index.first_layers else {}
+    about |= {"experts_by_layer": config.moe.experts_by_layer} if config.moe.experts_by_layer else {}
     about["origin"] = origin_of(index)._asdict() if has_weights else None
     write_table(path, tables, SCHEMA, {"format": FORMAT, "version": str(VERSION), "model": json.dumps(about)})

@@ -61,7 +61,7 @@ def _backbone_bytes(index: WeightIndex) -> int:
 
 
 def _experts(index: WeightIndex) -> int:
-    return len(index.config.moe_layers) * index.config.moe.experts
+    return sum(map(index.config.moe.experts_in, index.config.moe_layers))
 
 
 class Rates:

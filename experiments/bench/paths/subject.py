@@ -108,7 +108,7 @@ class Subject:
         if self._experts == "from memory":
             pooled.serve_from_memory(model.runtime)
         if self._experts == "preloaded":
-            model.preload(dict.fromkeys(self.config.moe_layers, range(self.config.moe.experts)))
+            model.preload({layer: range(self.config.moe.experts_in(layer)) for layer in self.config.moe_layers})
         return model
 
     def _files(self) -> set[File]:

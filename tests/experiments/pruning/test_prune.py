@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from command import kimi
 from hub import ID
 from installs import EXPERT_BYTES, streaming
 from tiny import K3, LAYER, all_tensors, close, edit_json, ids, quiet
@@ -58,7 +59,6 @@ def test_it_resumes_and_a_streaming_install_fetches_only_what_is_kept(tmp_path, 
 
 def test_refusals(tmp_path, folder):
     for listed, out, message in [
-        ({"masked": {3: [1]}}, "out", "keeps 31 experts in layer 3 and 32 in layer 1"),
         ({"kept": {layer: [0, 1] for layer in KEPT}}, "out", "fewer than 4"),
         ({"kept": KEPT | {1: [32]}}, "out", "does not have expert 32"),
         ({"kept": KEPT}, folder, "not empty"),
@@ -82,3 +82,33 @@ def test_a_file_that_was_put_in_the_folder_since_is_left_alone(tmp_path, name):
     with pytest.raises(K3Error, match="left alone"):
         prune(K3, path, out=out, progress=False)
     assert (out / name).read_text() == (out / ".notes.partial").read_text() == "mine"
+
+
+def test_a_mask_may_keep_a_different_number_in_each_layer(tmp_path):
+    kept = {layer: experts[: 4 + layer] for layer, experts in KEPT.items()}
+    done = prune(K3, path := mask(tmp_path, kept=kept), out=tmp_path / "uneven", progress=False)
+    text = json.loads((done.out / "config.json").read_text())["text_config"]
+    assert (text["num_experts"], text["num_experts_per_layer"]) == (32, [0, *range(5, 13)])
+    assert (done.experts, done.experts_by_layer[1]) == (12, 5)
+    close(quiet(done.out).logits(ids()).logits, quiet().logits(ids(), policy=f"mask={path}").logits, 1e-4)
+
+    even = prune(
+        done.out, mask(tmp_path, kept=dict.fromkeys(KEPT, (0, 2, 3, 4))), out=tmp_path / "even", progress=False
+    )
+    text = json.loads((even.out / "config.json").read_text())["text_config"]
+    assert (text["num_experts"], "num_experts_per_layer" in text) == (4, False)
+
+
+def test_it_says_what_other_engines_need(tmp_path, folder):
+    def add_auto_maps(config):
+        config["auto_map"] = {"AutoConfig": "configuration.Config", "AutoModel": "someone/other--remote.Model"}
+        config["text_config"]["auto_map"] = {"AutoModel": "modeling.Model"}
+
+    edit_json(folder / "config.json", add_auto_maps)
+    (folder / "tokenizer_config.json").write_text('{"auto_map": {"AutoTokenizer": ["tokenization.Tokenizer", null]}}')
+    (folder / "configuration.py").write_text("")
+    done = kimi("prune", "--model", folder, "--mask", mask(tmp_path, kept=KEPT), "--out", tmp_path / "out")
+    assert done.status == 0 and "auto_map names: modeling.py, tokenization.py, and" in done.out
+    assert "suits 2, 3, 4, 6, 12 GPUs. For 8 GPUs" in done.out and "num_experts_per_layer" not in done.out
+    uneven, divided = prune(K3, mask(tmp_path, masked={3: list(range(8))}), out=tmp_path / "other").notes
+    assert "must read num_experts_per_layer" in uneven and divided.endswith("suits 2, 4, 8 GPUs.")
