@@ -38,6 +38,8 @@ from kimi_k3.kernels.cuda.tiles import (
 from kimi_k3.kernels.formats import Dense, Matrix, unscaled
 
 EXPANDED_KEYS = 4096  # at a time
+# In one sum on the tensor cores. They truncate as they add, so values of one sign lose 1e-8 of their sum for each key.
+SUMMED_KEYS = {"bfloat16": 4096, "float32": 512}
 EXPANDING = {"bfloat16": PROMPT, "float32": PROMPT._replace(columns=32)}
 
 
@@ -149,8 +151,9 @@ def _cut(segments: Tiles, rows: int, size: int) -> Tiles:
 def _fold(
     softmax: Softmax, queries: Queries, entries: Any, tiles: Tiles, split: Callable[[Array], Terms], blocks: Blocks
 ) -> Softmax:
-    """Take in one block. It has sums of its own, since the tensor cores' errors add up along a sum."""
+    """Take in one block of expanded keys."""
     heads, _, size = softmax.weighted.shape
+    summed_keys = SUMMED_KEYS["bfloat16" if split is terms.rounded else "float32"]
 
     def kernel(same: Softmax, queries: Queries, entries: Any, tiles: Tiles, *softmax: Any) -> None:
         head, (row, count, first_key, position) = pl.program_id(1), (column[pl.program_id(0)] for column in tiles)
@@ -183,15 +186,23 @@ def _fold(
 
             clear = jnp.minimum(divide(jnp.maximum(top, 0), blocks.keys), held // blocks.keys)
             stop = jnp.minimum(divide(top + count - 1, blocks.keys) + 1, held // blocks.keys)
-            earlier = read(softmax[0], head, tokens)
-            new = _empty(tokens.size, size)._replace(peak=earlier)
-            new = jax.lax.fori_loop(0, clear, partial(include, masked=False), new)
-            new = jax.lax.fori_loop(clear, stop, partial(include, masked=True), new)
-            rescale = jnp.exp2(earlier - new.peak)
-            write(softmax[0], head, tokens, values=new.peak)
-            write(softmax[1], head, tokens, values=rescale * read(softmax[1], head, tokens) + new.mass)
-            weighted = rescale[:, None] * read(softmax[2], head, tokens, whole) + new.weighted
-            write(softmax[2], head, tokens, whole, values=weighted)
+            steps = summed_keys // blocks.keys
+
+            def add_part(part: Array, total: Softmax) -> Softmax:
+                begin, end = part * steps, jnp.minimum(stop, (part + 1) * steps)
+                middle = jnp.clip(clear, begin, end)
+                new = _empty(tokens.size, size)._replace(peak=total.peak)
+                new = jax.lax.fori_loop(begin, middle, partial(include, masked=False), new)
+                new = jax.lax.fori_loop(middle, end, partial(include, masked=True), new)
+                rescale = jnp.exp2(total.peak - new.peak)
+                weighted = rescale[:, None] * total.weighted + new.weighted
+                return Softmax(new.peak, rescale * total.mass + new.mass, weighted)
+
+            places = (head, tokens), (head, tokens), (head, tokens, whole)
+            total = Softmax(*(read(ref, *place) for ref, place in zip(softmax, places, strict=True)))
+            total = jax.lax.fori_loop(0, divide(stop - 1, steps) + 1, add_part, total)
+            for ref, place, values in zip(softmax, places, total, strict=True):
+                write(ref, *place, values=values)
 
     results, grid = [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in softmax], (len(tiles.row), heads)
     call = launch(kernel, grid, results, blocks.schedule, input_output_aliases={0: 0, 1: 1, 2: 2}, name="attend")

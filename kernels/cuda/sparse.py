@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from kimi_k3.kernels.blocks import in_blocks
 from kimi_k3.kernels.cuda import terms
+from kimi_k3.kernels.cuda.attention import SUMMED_KEYS
 from kimi_k3.kernels.cuda.products import multiply_by_head
 from kimi_k3.kernels.cuda.terms import Terms
 from kimi_k3.kernels.cuda.tiles import (
@@ -35,7 +36,6 @@ from kimi_k3.kernels.cuda.tiles import (
 from kimi_k3.kernels.formats import Matrix
 
 MOST_SCORES = 1 << 26  # held at once
-SUMMED_KEYS = 4096  # by one program, since the tensor cores' errors add up along a sum
 
 
 class Tiling(NamedTuple):
@@ -143,22 +143,23 @@ def _score(
 def _weigh(
     scores: Array, peaks: Array, latents: Terms, kept: Kept, split: Callable[[Array], list[Array]]
 ) -> Float[Array, "tokens heads latent"]:
-    """The latents' mean under the softmax of the scores."""
+    """The latents' mean under the softmax of the scores. A program sums one part of a token's keys."""
+    summed_keys = SUMMED_KEYS["bfloat16" if split is terms.rounded else "float32"]
     (tokens, heads, width), latent_size = scores.shape, latents[0].shape[1]
     tiling = SUMMING[not is_hopper()]
     head_tile, column_tile = side(heads, tiling.heads), side(latent_size, tiling.columns)
-    column_tiles, parts = pl.cdiv(latent_size, column_tile), pl.cdiv(width, SUMMED_KEYS)
+    column_tiles, parts = pl.cdiv(latent_size, column_tile), pl.cdiv(width, summed_keys)
     lift = float(terms.HALF_PEAK * (latents[0].dtype == jnp.float16))
 
     def kernel(scores: Any, peaks: Any, latents: list[Any], kept: Kept, sums: Any, masses: Any) -> None:
         part = divide(pl.program_id(0), column_tiles)
         columns = Span(pl.program_id(0) - part * column_tiles, column_tile)
         some, token = Span(pl.program_id(1), head_tile), pl.program_id(2)
-        count = jnp.clip(kept.counts[token] - part * SUMMED_KEYS, 0, SUMMED_KEYS)
+        count = jnp.clip(kept.counts[token] - part * summed_keys, 0, summed_keys)
         peak = read(peaks, token, some)[:, None]
 
         def include(step: Array, running: tuple[Array, Array]) -> tuple[Array, Array]:
-            keys = Span(part * (SUMMED_KEYS // tiling.keys) + step, tiling.keys)
+            keys = Span(part * (summed_keys // tiling.keys) + step, tiling.keys)
             shares = exp2(read(scores, token, some, keys), jnp.float32(1), -peak) * 2**lift
             rows = read(kept.rows, token, keys)
             total = terms.dot(split(shares), [gather(term, rows, columns) for term in latents], (1, 0), running[0])

@@ -93,7 +93,6 @@ class DSAWeights(MLAWeights):
             sites("index_scores", self.indexer.scores(asked, asked_spans, index_keys))
 
         kept, is_sound = self.indexer.choose(config, indexed, segments, index_keys)
-        is_sound &= jnp.isfinite(indexed.key).all(axis=1) & jnp.isfinite(indexed.head_weights).all(axis=1)
         can_drop = kept.shape[1] < index_keys.entries.shape[1] or sites.changes("index_ids")
         if sites.wants("index_ids"):
             kept, is_valid = _show_kept(sites, kept, spans[:, 1], sizes_of(config).top_k)

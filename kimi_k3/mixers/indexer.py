@@ -38,7 +38,7 @@ class Indexed(NamedTuple):
 
 class Choice(NamedTuple):
     kept: Int[Array, "tokens k"]  # ascending, and then -1
-    is_finite: Bool[Array, "tokens"]  # whether the row's queries were
+    is_finite: Bool[Array, "tokens"]  # whether all that the row gave the indexer was
 
 
 @register_dataclass
@@ -78,14 +78,14 @@ class Indexer:
         spans = keys.spans(segments)
         drops = spans[:, 1] > k
         order = jnp.arange(k, dtype=jnp.int32)
-        everything = Choice(jnp.where(order < spans[:, 1:], order, -1), jnp.ones(segments.rows, bool))
+        everything = Choice(jnp.where(order < spans[:, 1:], order, -1), jnp.isfinite(indexed.key).all(axis=1))
 
         def the_best() -> Choice:
             queries = self._queries(indexed.query_latent)
             dropping = spans.at[:, 1].multiply(drops)
             best = best_keys(queries, indexed.head_weights, keys.entries, dropping, k, self.key.kernels)
-            is_finite = jnp.isfinite(queries).all(axis=(1, 2))
-            return Choice(jnp.where(drops[:, None], best, everything.kept), is_finite | ~drops)
+            is_finite = jnp.isfinite(queries).all(axis=(1, 2)) & jnp.isfinite(indexed.head_weights).all(axis=1)
+            return Choice(jnp.where(drops[:, None], best, everything.kept), everything.is_finite & (is_finite | ~drops))
 
         if k == keys.entries.shape[1]:
             return everything

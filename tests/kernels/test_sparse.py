@@ -35,7 +35,7 @@ def small_blocks(monkeypatch):
         monkeypatch.setattr(top_k, "BLOCK", 256)
         monkeypatch.setattr(indexer, "MOST_SCORES", 1)
         monkeypatch.setattr(sparse, "MOST_SCORES", 1 << 17)
-        monkeypatch.setattr(sparse, "SUMMED_KEYS", 128)
+        monkeypatch.setitem(sparse.SUMMED_KEYS, "float32", 128)
 
 
 def normal(*shape, seed=0):
@@ -104,7 +104,10 @@ def true_attention(expand, per_head, shared, entries, kept):
 @every_set
 @pytest.mark.parametrize(("form", "scale"), [("bf16", 1e-4), ("int8", 1), ("f32", 1e4)])
 def test_attention_over_kept_keys_has_float32_accuracy_with_outlying_channels(kernels, form, scale):
-    """Some rows keep all their keys, some fewer than they could, and another sequence's are NaN."""
+    """Some rows keep all their keys, some fewer than they could, and another sequence's are NaN.
+
+    The latents have a common part, as real ones do. Errors of one sign then add up along a sum.
+    """
     capacity, k, position = (8192, 4500, 4490) if ON_GPU else (384, 150, 140)
     gain = with_outliers(np.full(LATENT, scale, np.float32))
     expand = random_matrix(form, HEADS * (KEY + VALUE), LATENT)
@@ -112,7 +115,8 @@ def test_attention_over_kept_keys_has_float32_accuracy_with_outlying_channels(ke
         expand = jax.tree.map(lambda values: (values * scale / gain).astype(values.dtype), expand)
     typical = np.linalg.norm(np.asarray(dequantize(expand), np.float32)[0] * gain)
     outliers = with_outliers(np.ones(SHARED, np.float32))
-    entries = np.concatenate([normal(capacity, LATENT) * gain, normal(capacity, SHARED) * outliers], axis=1)
+    latents = (normal(capacity, LATENT) + normal(LATENT)) / np.float32(2)
+    entries = np.concatenate([latents * gain, normal(capacity, SHARED) * outliers], axis=1)
     per_head, shared = normal(32, HEADS, KEY) / np.float32(typical * KEY**0.5), normal(32, HEADS, SHARED) / outliers / 8
     kept, rng = np.full((32, k), -1, np.int32), np.random.default_rng(0)
     for row in range(32):

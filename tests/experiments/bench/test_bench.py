@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from command import kimi
-from tiny import K3, Driver, all_tensors, ids, quiet
+from tiny import K3, K31, Driver, all_tensors, ids, quiet
 
 from kimi_k3 import K3Error
 from kimi_k3.experiments.bench import context as context_bench
@@ -39,6 +39,7 @@ EXPERT_BYTES = 3 * 64 * 32 * 17 // 32
 def small(monkeypatch):
     for module in (bench, context_bench, sharing_bench, sweep_bench):
         monkeypatch.setattr(module, "K3", open_checkpoint(K3).config)
+    monkeypatch.setattr(context_bench, "K31", open_checkpoint(K31).config)
     monkeypatch.setattr(rates, "MEMORY_PROBE_BYTES", 1 << 20)
     monkeypatch.setattr(matmul_bench, "STREAMED_BYTES", 1 << 20)
     monkeypatch.setattr(synthetic, "EXPERT_POOL_BYTES", 100_000)
@@ -109,6 +110,7 @@ def test_only_the_latent_cache_grows_with_the_context():
     mla = open_checkpoint(K3).config.mla
     assert long["KDA"].state_bytes == short["KDA"].state_bytes > 0
     assert long["MLA"].state_bytes - short["MLA"].state_bytes == 512 * 4 * (mla.latent_size + mla.shared_key_size)
+    assert long["DSA"].state_bytes - short["DSA"].state_bytes == 512 * 4 * (28 + 6 + 20)
 
 
 @pytest.mark.slow
@@ -121,16 +123,17 @@ def test_the_timed_prompt_of_a_long_context_compiles_nothing(monkeypatch):
 
     jax.clear_caches()
     monkeypatch.setattr(Runtime, "run", with_programs_for_seconds)
+    monkeypatch.setattr(context_bench, "MOST_PROMPTS", 1)
     assert [layer.prompt_seconds for layer in context_bench.bench_context(6, 200).layers.values()] == [0, 0, 0]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("positions", "seconds", "steps"), [(6, 1e9, 4), (1024, 1e9, 10), (1024, 0, 4)])
+@pytest.mark.parametrize(("positions", "seconds", "steps"), [(6, 1e9, 4), (1024, 1e9, 102), (1024, 0, 4)])
 def test_quick_steps_are_timed_more_often_but_only_near_the_end_of_the_context(monkeypatch, positions, seconds, steps):
     monkeypatch.setattr(context_bench, "SECONDS", seconds)
     monkeypatch.setattr(context_bench, "statistics", SimpleNamespace(median=len))
     layers = context_bench.bench_context(positions, 3).layers
-    assert [layer.step_seconds for layer in layers.values()] == [steps, steps]
+    assert [layer.step_seconds for layer in layers.values()] == [steps] * 3
 
 
 def test_drafts_are_shown_by_domain_and_temperature(monkeypatch):
