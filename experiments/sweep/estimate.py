@@ -73,7 +73,7 @@ class Costs:
         halves = [index.backbone[2 * n : 2 * n + 2] for n in range(index.layers)]
         experts = [[index.expert(n, 0)] if n in config.moe_layers else [] for n in range(index.layers)]
         head = index.backbone[2 * config.layers :] if sweep.last_layer is None else []
-        self._experts = np.array([config.moe.experts_in(n) for n in range(config.layers)])
+        self._experts = np.array([config.moe.experts_in(n) for n in range(index.layers)])
         self._layers = config.layers if sweep.last_layer is None else sweep.last_layer + 1
         self._backbone_bytes = sum(block.nbytes for block in (*index.backbone[: 2 * self._layers], *head))
         self._expert_bytes = np.array([sum(block.nbytes for block in blocks) for blocks in experts])

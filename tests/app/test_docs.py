@@ -74,3 +74,9 @@ def test_task_scores(tmp_path):
     script = blocks("docs/tasks.md", "python")[0]
     run = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, cwd=tmp_path)
     assert run.stdout.startswith("16 1.0\n4 "), run.stderr
+
+
+def test_a_sliding_window_on_k31(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    exec(*blocks("docs/k31.md", "python"), names := {})
+    assert names["run"].captured["index_ids@3"][-1].tolist() == list(range(39, 23, -1))
