@@ -84,6 +84,8 @@ class Section(BaseModel):
             if key not in given:
                 raise K3Error(f"{cls.FILE} lacks {cls.PREFIX}{key}.") from error
             expected = cls.model_fields[key].description or "an object"
+            if (fault := error.errors()[0])["type"] == "less_than" and type(given[key]) is int:
+                expected += f" below {fault['ctx']['lt']}"
             raise K3Error(f"{cls.FILE}: {cls.PREFIX}{key} must be {expected}, not {given[key]!r:.80}.") from error
 
 

@@ -33,6 +33,11 @@ class IndexK:
         """What that layer's attention is given."""
         return config.with_index_k(self.in_layer(layer)) if self else config
 
+    def can_matter(self, config: Config, layers: int, tokens: int) -> bool:
+        """Whether a sequence of so many tokens keeps other positions than as released, in so many first layers."""
+        released = config.indexer.top_k if config.indexer else 0
+        return any(layer < layers and min(k, released) < tokens for layer, k in self.changed)
+
     def with_terms(self, config: Config, terms: Iterable[Term]) -> Self:
         """Other terms are passed over. One that names layers wins over one that does not, and else a later one."""
         by_layer = dict(self.changed)

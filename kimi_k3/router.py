@@ -125,6 +125,8 @@ def route(
     positions: Int[Array, "tokens"] | None = None,
 ) -> Routing:
     """Score every expert for a layer's `mlp_in`, and let the policy choose."""
+    if not callable(policy):
+        raise K3Error(f"policy must be a function, such as TopK(4), not {policy!r:.60}.")
     at: Any = layer, positions, tokens
     return choose(config, policy, weights.bias, router_logits(weights, x), At(*at))
 

@@ -31,8 +31,8 @@ def notes_for_other_engines(folder: Path, files: dict[str, bytes], counts: set[i
     suited = [str(gpus) for gpus in range(2, MOST_GPUS + 1) if common % gpus == 0]
     which = f"{', '.join(suited)} GPUs" if suited else f"no number of GPUs from 2 to {MOST_GPUS}"
     notes.append(
-        f"An engine that gives each GPU an equal share of the experts needs a number that its GPUs divide. This suits "
-        f"{which}." + " For 8 GPUs, keep a multiple of 8." * bool(common % 8)
+        f"An engine that gives each GPU an equal share of the experts needs a number that its GPUs divide. This model "
+        f"suits {which}." + " For 8 GPUs, keep a multiple of 8." * bool(common % 8)
     )
     return notes
 

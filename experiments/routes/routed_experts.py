@@ -94,7 +94,7 @@ def match(arrays: list[Ids], models: list[RoutedModel]) -> tuple[RoutedModel, li
             return model, requests
         except ValueError as error:
             causes.append(f"for {model.name}, {error}")
-    raise ValueError(f"as routed experts {'; '.join(causes)}. Give the server's model as --model")
+    raise ValueError(f"as routed experts {'; '.join(causes)}. Give the server's model as --model, with its k")
 
 
 def _encoded_in(text: str) -> list[str]:

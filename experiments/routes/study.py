@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import pyarrow as pa
+from absl import logging
 
 from kimi_k3.arguments import checked, user_path
 from kimi_k3.errors import K3Error
@@ -80,6 +81,8 @@ def routing(
         if machine.get("coordinator"):
             raise K3Error("A trace is analysed by one process. Leave out --coordinator.")
         opened = open_trace(user_path(trace), model)
+        if model != NANO and not isinstance(opened, ServerTrace):
+            logging.warning("--model is not used: only a server's routed experts need it.")
         if isinstance(opened, ServerTrace) and choice != MaskChoice(MASK_SHARE, CRITERIA[0], None):
             raise K3Error(f"{opened.path} has no weights to rank experts by, so it gives no mask. Leave out --mask_*.")
         store = Store(user_path(out))

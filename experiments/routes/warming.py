@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from absl import logging
 
 from kimi_k3.arguments import checked, user_path
 from kimi_k3.config import Config
@@ -50,9 +51,10 @@ def count_choices(traces: Traces, config: Config) -> Counter[Key]:
     counts: Counter[Key] = Counter()
     for path in [traces] if isinstance(traces, str | os.PathLike) else traces:
         trace = open_trace(user_path(path))
-        if not all(n in config.moe_layers and trace.experts_in(n) == config.moe.experts_in(n) for n in trace.layers):
-            raise K3Error(f"{path} is a trace of another model: {trace.experts} experts in {len(trace.layers)} layers.")
         for layer in trace.layers:
+            ours = config.moe.experts_in(layer) if layer in config.moe_layers else 0
+            if (theirs := trace.experts_in(layer)) != ours:
+                raise K3Error(f"{path} is a trace of another model: layer {layer} has {theirs} experts, not {ours}.")
             totals = sum(np.bincount(batch.ids.ravel(), minlength=trace.experts) for batch in trace.batches(layer))
             counts.update({(layer, expert): count for expert, count in enumerate(np.ravel(totals).tolist()) if count})
     if not counts:
@@ -78,6 +80,8 @@ def warm(model: ModelName, traces: Traces, *, fetch: str | int | None = None, pr
     counts = Counter({key: count for key, count in in_traces.items() if key[0] < checkpoint.index.layers})
     if not counts:
         raise K3Error(f"The traces have no experts in the {checkpoint.index.layers} layer(s) that are installed.")
+    if len(counts) < len(in_traces):
+        logging.warning("The counts and hit rates are for the first %d layers alone.", checkpoint.index.layers)
     parts: dict[Key, list[Part]] = defaultdict(list)
     for part in install.ledger.parts(EVICTABLE) if install else []:
         parts[part.layer or 0, part.expert or 0].append(part)

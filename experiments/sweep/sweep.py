@@ -9,6 +9,8 @@ from dataclasses import replace
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
+from absl import logging
+
 from kimi_k3.config import Config
 from kimi_k3.edits import require_suited
 from kimi_k3.errors import K3Error
@@ -46,6 +48,7 @@ class Sweep:
         runner = runtime.runner
         self.runner, self.documents, self.arms, self.collectors = runner, documents, arms, collectors
         _require_suited_arms(runner.config, arms, documents)
+        _warn_of_idle_index_k(runtime.index, arms, documents)
         sites = frozenset[str]().union(*(collector.sites for collector in collectors))
         _require_within(runtime.index, arms, collectors, len(documents[0].ids))
         self._sites = sites.union(streams.saved_sites(sites))
@@ -162,6 +165,19 @@ def _require_within(index: WeightIndex, arms: list[Arm], collectors: list[Collec
             require_site(index, f"The capture of {site}", site, int(layer or 0))
     for arm in arms:
         require_edits_within(index, arm.spec.edits.given)
+
+
+def _warn_of_idle_index_k(index: WeightIndex, arms: list[Arm], documents: list[Document]) -> None:
+    """Such an arm would read as if the choice of keys did not matter."""
+    longest = max(len(document.ids) for document in documents)
+    changed = [arm for arm in arms if arm.spec.index_k]
+    if idle := [arm.name for arm in changed if not arm.spec.index_k.can_matter(index.config, index.layers, longest)]:
+        logging.warning(
+            "index_k changes nothing in %s: no layer that runs would drop a position of the longest document, which "
+            "has %d tokens. Raise --seq_len, or lower index_k.",
+            f"the arm {idle[0]}" + f" and {len(idle) - 1} more" * bool(idle[1:]),
+            longest,
+        )
 
 
 def _require_suited_arms(config: Config, arms: list[Arm], documents: list[Document]) -> None:

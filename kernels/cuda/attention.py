@@ -32,6 +32,7 @@ from kimi_k3.kernels.cuda.tiles import (
     launch,
     padded,
     read,
+    settled,
     side,
     write,
 )
@@ -195,8 +196,8 @@ def _fold(
                 new = jax.lax.fori_loop(begin, middle, partial(include, masked=False), new)
                 new = jax.lax.fori_loop(middle, end, partial(include, masked=True), new)
                 rescale = jnp.exp2(total.peak - new.peak)
-                weighted = rescale[:, None] * total.weighted + new.weighted
-                return Softmax(new.peak, rescale * total.mass + new.mass, weighted)
+                weighted = settled(rescale[:, None] * total.weighted) + new.weighted
+                return Softmax(new.peak, settled(rescale * total.mass) + new.mass, weighted)
 
             places = (head, tokens), (head, tokens), (head, tokens, whole)
             total = Softmax(*(read(ref, *place) for ref, place in zip(softmax, places, strict=True)))

@@ -64,7 +64,7 @@ def _require_same_weights(checkpoint: Checkpoint, mask: MaskModel) -> None:
         return
     pairs = zip(mask.origin, origin_of(checkpoint.cut(sampled_layers).index), strict=True)
     if any(theirs and ours and theirs != ours for theirs, ours in pairs):
-        raise mask.refusal(f"which has the shape of {checkpoint.folder} and other weights")
+        raise mask.refusal(f"which has other weights than {checkpoint.folder}")
 
 
 def _sample(tensors: Iterable[Tensor]) -> str:

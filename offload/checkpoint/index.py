@@ -117,7 +117,10 @@ class WeightIndex:
         text = [name for name in self.source if not name.startswith(VISION_PREFIXES)]
         if len(text) > len(used):
             unused = set(text).difference(used)
-            if any(".self_attn.indexer." in name for name in unused):
+            of_indexers = sorted(name for name in unused if ".self_attn.indexer." in name)
+            if of_indexers and self.config.indexer:
+                raise K3Error(f"{of_indexers[0]:.120} is no tensor of Kimi K3.1's indexer, so this is another model.")
+            if of_indexers:
                 raise K3Error(
                     "These weights are Kimi K3.1's, since they have self_attn.indexer, and config.json has no "
                     "dsa_config for them. Do the two belong together?"

@@ -78,6 +78,11 @@ def test_the_best_keys_among_many_ties(kernels, dtype, k):
     np.testing.assert_array_equal(chosen(kernels, *(a.astype(dtype) for a in (queries, weights, keys)), spans, k), best)
 
 
+def test_the_gpus_ranks_have_the_order_of_the_scores_and_one_zero():
+    ranks = top_k.ranks_of(jnp.float32([-np.inf, -1, -1e-30, -0.0, 0.0, 1e-30, 1, np.inf]))
+    assert np.sign(np.diff(np.asarray(ranks, np.int64))).tolist() == [1, 1, 1, 0, 1, 1, 1]
+
+
 @every_set
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
 def test_the_choice_has_float32_accuracy_with_outlying_channels(kernels, scale):

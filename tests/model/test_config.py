@@ -139,7 +139,8 @@ def test_a_size_is_taken_exactly_if_it_is_a_positive_integer(key, value):
     if type(value) is int and 0 < value < 2**31:
         wanted = replace(Config.from_dict(RAW), **{SIZES[key]: value})
     else:
-        wanted = f"config.json: {key} must be a positive integer, not {value!r:.80}."
+        limit = " below 2147483648" * (type(value) is int and value >= 2**31)
+        wanted = f"config.json: {key} must be a positive integer{limit}, not {value!r:.80}."
     assert outcome(with_text(**{key: value})) == wanted
 
 

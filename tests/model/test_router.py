@@ -35,3 +35,8 @@ def test_only_the_best_groups_are_eligible():
 def test_k_must_fit(k):
     with pytest.raises(K3Error, match="from 1 to 3"):
         routed([0, 0, 0], k)
+
+
+def test_route_takes_a_function_and_not_terms():
+    with pytest.raises(K3Error, match="policy must be a function"):
+        route(K3, "k=2", None, np.zeros((1, 3)), 1)

@@ -67,3 +67,14 @@ def test_the_other_studies(tmp_path):
 
     why = attribute(K31, prompt=IDS.tolist(), target=5, out=tmp_path / "why", progress=False)
     assert np.isfinite(why.tables["heads"]["estimate"]).all()
+
+
+def test_an_index_k_that_can_drop_nothing_gets_a_warning(tmp_path, caplog):
+    arms = ["index_k=11", "index_k=12", "index_k=64"]
+    ablate(K31, corpus(tmp_path, [IDS[:12]]), arms=arms, plan=True, progress=False)
+    assert "changes nothing in the arm index_k=12 and 1 more" in caplog.text
+    caplog.clear()
+    ablate(K31, corpus(tmp_path, [IDS]), arms=arms, plan=True, progress=False)
+    assert "changes nothing" not in caplog.text
+    routing(K31, corpus(tmp_path, [IDS]), layers=3, policy="index_k=2", plan=True, progress=False)
+    assert "changes nothing" in caplog.text

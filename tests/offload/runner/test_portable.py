@@ -54,7 +54,7 @@ def run(name, policy, **variant):
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 @pytest.mark.slow
 def test_the_portable_path_is_right_and_uses_only_allowed_operations(lowered, tmp_path):
-    for name in ("k3-tiny", "linear-tiny"):
+    for name in ("k3-tiny", "linear-tiny", "k31-tiny"):
         logits = quiet(DATA / name, gpu="apple", kernels="jax").logits(ids("prompt150", name)).logits
         close(logits, expected(name)["prompt150.logits"], 1e-3)
         (tokens, logprobs), logits = zip(*run(name, TopK()), strict=True), expected(name)["prompt150.logits"][-1]

@@ -5,7 +5,21 @@ import numpy as np
 import pytest
 from decoding import forced, forced_logits
 from sited import assert_agree, true_gradients
-from tiny import K31, PROMPTS, by_number, close, expected, ids, nvidia, on_instruction_set, quiet, squeezed
+from tiny import (
+    K31,
+    LAYER,
+    PROMPTS,
+    all_tensors,
+    by_number,
+    close,
+    expected,
+    ids,
+    nvidia,
+    on_instruction_set,
+    quiet,
+    single_file,
+    squeezed,
+)
 
 from kimi_k3 import Capture, Edit, K3Error
 from kimi_k3.kernels import library
@@ -50,10 +64,18 @@ def test_a_prompt_of_several_chunks(options):
     np.testing.assert_array_equal(stacked(result), TRUTH["prompt600.index_ids"])
 
 
-@pytest.mark.parametrize("numerics", ["exact", pytest.param("approx", marks=pytest.mark.slow)])
-def test_the_same_bits_in_any_batch_and_capacity(options, numerics):
+def test_the_same_bits_in_any_batch_and_capacity(options):
+    assert_the_same_bits(**options)
+
+
+@pytest.mark.slow
+def test_the_same_bits_in_approx():
+    assert_the_same_bits(numerics="approx", backbone="int8")
+
+
+def assert_the_same_bits(**options):
     """With 140 keys, one prompt has no room for more, and another has room but too few."""
-    model = quiet(K31, numerics=numerics, policy="index_k@3=140", **options)
+    model = quiet(K31, policy="index_k@3=140", **options)
     whole = model.logits(LONG[:530]).logits
     lengths = [20, 3, 150]
     for length, result in zip(lengths, model.logits_batch([LONG[:n] for n in lengths]), strict=True):
@@ -165,3 +187,9 @@ def test_a_rounded_backbone_leaves_the_indexer_alone(backbone):
         step()
         keys = model.runtime.engine.running[0].state.layers[3].index_keys.cache[:37]
         close(keys, TRUTH["prompt37.index_keys"][0], 2e-4)
+
+
+def test_an_unknown_tensor_of_the_indexer_is_refused_by_name(tmp_path):
+    stray = {f"{LAYER}.7.self_attn.indexer.wk.bias": np.zeros(20, np.float32)}
+    with pytest.raises(K3Error, match=r"7\.self_attn\.indexer\.wk\.bias is no tensor of"):
+        quiet(single_file(tmp_path / "model", all_tensors(K31) | stray, K31))
