@@ -516,6 +516,16 @@ def test_download_and_warm(hub, tmp_path):
     assert refused(f"download {ID} --connections 17") and refused(f"download {ID} --retry_seconds -1")
 
 
+def test_the_first_layers(hub, tmp_path):
+    assert run(f"download {ID} --layers 3")["layers"] == 3
+    given = f"--model {ID} --layers 2 --corpus {corpus(tmp_path, [ids('prompt5')])} {PLAIN_MACHINE}"
+    assert run(f"routing {given} --out {tmp_path}/routes")["trace"]["first_layers"] == 2
+    run(f"capture {given} --sites mlp_out --out {tmp_path}/values")
+    stored = {key for path in (tmp_path / "values").rglob("*.safetensors") for key in load_file(path) if "@" in key}
+    assert stored == {"mlp_out@0", "mlp_out@1"}
+    assert refused(f"doctor --model {ID} --layers 2 --known_answer") and refused(f"logits --model {ID} --ids 1")
+
+
 def test_doctor(hub, home):
     found = run(f"download {ID}")
     assert (found["whole_shards"], found["present_bytes"]) == (12, SHARD_BYTES)

@@ -27,7 +27,7 @@ from command import kimi
 from hub import COMMIT, ID
 from safetensors.numpy import load_file
 from studies import corpus, positions
-from tiny import DATA, K3, add_tokenizer, by_number, close, expected, ids, nvidia, standing_in
+from tiny import DATA, K3, K31, add_tokenizer, by_number, close, expected, ids, nvidia, standing_in
 
 from kimi_k3 import (
     Capture,
@@ -63,6 +63,7 @@ from kimi_k3.experiments import (
     write_report,
 )
 from kimi_k3.offload import (
+    Activations,
     Generation,
     Gradients,
     Logits,
@@ -71,6 +72,7 @@ from kimi_k3.offload import (
     Stats,
     Variant,
     download,
+    installed_layers,
     load,
     load_prompt,
     load_tokenizer,
@@ -679,6 +681,32 @@ def test_a_scan_a_rounding_a_report_and_a_pruned_model(tmp_path):
     done = prune(K3, ranked.out / "mask.json", out=tmp_path / "pruned", progress=False)
     assert isinstance(done, Pruned) and done.bytes < done.original_bytes
     assert load(done.out).config.moe.experts == done.experts == 24 and not load(done.out).variant.quantized
+    assert done.experts_by_layer == dict.fromkeys(range(1, 9), 24) and done.notes
+
+
+def test_the_first_layers(hub, documents, tmp_path):
+    download(ID, layers=3, progress=False)
+    assert (installed_layers(ID), installed_layers(K3)) == (3, None)
+    model = load(ID, layers=3, progress=False, **PLAIN)
+    options = {"numerics": "exact", "top_k": 4, "policy": None, "capture": "block_sum", "edits": ()}
+    first = model.activations(PROMPT, images=(), **options)
+    [again] = model.activations_batch([PROMPT], **options)
+    assert isinstance(first, Activations) and list(first.moe_layers) == [1, 2]
+    np.testing.assert_array_equal(np.sort(first.expert_ids), expected()["prompt5.router_ids"][:2])
+    np.testing.assert_array_equal(first.captured["block_sum@2"], again.captured["block_sum@2"])
+    assert len(routing(ID, documents, out=tmp_path / "routes", layers=2, **PLAIN).tables["layers"]) == 1
+    captured = capture(ID, documents, out=tmp_path / "values", sites="mlp_out", layers=1, **PLAIN)
+    assert {key for path in captured.out.rglob("*.safetensors") for key in load_file(path) if "@" in key} == {
+        "mlp_out@0"
+    }
+
+
+def test_k31():
+    model = load(K31, progress=False, **PLAIN)
+    result = model.logits(ids("prompt37", "k31-tiny"), policy="index_k=5", capture="index_ids@3,index_scores@3")
+    close(result.logits, expected("k31-tiny")["prompt37.logits_index5"], 1e-3)
+    assert (model.config.indexer.top_k, result.variant.index_k) == (16, "5@3+7-8")
+    assert [result.captured[f"{site}@3"].shape for site in ("index_ids", "index_scores")] == [(37, 5), (37, 37)]
 
 
 @pytest.mark.slow
