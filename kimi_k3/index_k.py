@@ -58,8 +58,7 @@ def sparse_layers(config: Config, term: Term) -> list[int]:
     """Those that a term covers."""
     if not config.indexer:
         raise K3Error(f"{INDEX_K} is for Kimi K3.1's sparse attention. This model attends to every position.")
-    if term.layers and not term.layers[0] <= term.layers[1] < config.layers:
-        raise K3Error(f"In {term.text!r:.60}, @ takes a layer or a range FIRST-LAST, within 0-{config.layers - 1}.")
+    term.require_within(config.layers)
     return list(filter(term.covers, config.layers_of("dsa")))
 
 

@@ -31,6 +31,10 @@ class Term(NamedTuple):
     def covers(self, layer: int) -> bool:
         return not self.layers or self.layers[0] <= layer <= self.layers[1]
 
+    def require_within(self, layers: int) -> None:
+        if self.layers and not self.layers[0] <= self.layers[1] < layers:
+            raise K3Error(f"In {self.text!r:.60}, @ takes a layer or a range FIRST-LAST, within 0-{layers - 1}.")
+
 
 def split_terms(text: str) -> list[Term]:
     """`@LAYERS` may follow a term's name or its value. In a mask's value it may be part of a file's name."""

@@ -65,7 +65,7 @@ def check_known_answer(model: Model, on_layer: OnLayer = lambda check: None) -> 
     ids = tokenizer.encode(PROMPT)
     of_logits = LogitsRecorder(model.config, len(ids), runtime.spec.top_k)
     runtime.run([request, Request(Prompt(np.array(ids, np.int32)), runtime.spec, 0, recorder=of_logits)])
-    return _with_next_token(_of_layers(model.variant, of_layers), ids, of_logits.arrays[0][-1], tokenizer)
+    return _with_next_token(_of_layers(model.variant, of_layers), ids, of_logits.logits[-1], tokenizer)
 
 
 def _of_layers(variant: Variant, recorder: LayerRecorder) -> KnownAnswer:

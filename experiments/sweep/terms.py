@@ -179,8 +179,7 @@ def _with_whole(spec: RunSpec, term: Term, config: Config, settings: Settings) -
 
 
 def _by_layer(term: Term, config: Config) -> tuple[tuple[Simulated, ...], list[Edit]]:
-    if term.layers and not term.layers[0] <= term.layers[1] < config.layers:
-        raise K3Error(f"In {term.text!r:.60}, @ takes a layer or a range FIRST-LAST, within 0-{config.layers - 1}.")
+    term.require_within(config.layers)
     if term.key == "zero":
         if "@" in term.value:
             raise K3Error(f"{term.text!r:.60} gives its layers twice. Write zero=SITE@FIRST-LAST.")

@@ -21,9 +21,16 @@ from kimi_k3.offload.generation import saved_state
 from kimi_k3.offload.generation.budget import Workload, require_positions
 from kimi_k3.offload.generation.conversation import NEAREST_EFFORTS, Conversation, chat_stop_ids, check
 from kimi_k3.offload.generation.prompts import Images, Prompt, PromptLike, make_prompt, open_images
-from kimi_k3.offload.generation.recorders import CaptureRecorder, LogitsRecorder, Recorders, TraceRecorder
+from kimi_k3.offload.generation.recorders import (
+    CaptureRecorder,
+    LogitsRecorder,
+    Recorder,
+    Recorders,
+    RoutesRecorder,
+    TraceRecorder,
+)
 from kimi_k3.offload.generation.request import Request, Sampling
-from kimi_k3.offload.generation.routes_recorder import RoutesRecorder
+from kimi_k3.offload.generation.stats import Stats
 from kimi_k3.offload.runner.selection import selections_for
 from kimi_k3.offload.runner.trace import require_place_for_trace, write_trace
 from kimi_k3.router import Policy
@@ -206,14 +213,12 @@ class Model:
         self._require_head("Computing logits")
         runtime, spec = self.runtime, self.runtime.spec_for(numerics, top_k, policy, edits)
         requests = [Request(prompt, spec, 0) for prompt in self._prompts(prompts)]
-        of_logits = (LogitsRecorder(self.config, request.length, spec.top_k) for request in requests)
-        recorders = list(zip(of_logits, self._captures(requests, capture), strict=True))
-        for request, own in zip(requests, recorders, strict=True):
-            request.recorder = Recorders(*own)
-        stats, variant = runtime.run(requests), runtime.variant(spec)
+        recorders = [LogitsRecorder(self.config, request.length, spec.top_k) for request in requests]
+        captured, stats = self._record(requests, recorders, capture)
+        variant = runtime.variant(spec)
         return [
-            Logits(request.prompt.ids, *logits.arrays, variant, stats, _captured(request, captures))
-            for request, (logits, captures) in zip(requests, recorders, strict=True)
+            Logits(request.prompt.ids, recorder.logits, *recorder.routes, variant, stats, values)
+            for request, recorder, values in zip(requests, recorders, captured, strict=True)
         ]
 
     @checked
@@ -251,15 +256,12 @@ class Model:
         spec = runtime.spec_for(numerics, top_k, policy, edits)
         moe_layers = runtime.index.moe_layers
         requests = [Request(prompt, spec, 0) for prompt in self._prompts(prompts)]
-        of_routes = (RoutesRecorder(moe_layers, request.length, spec.top_k) for request in requests)
-        recorders = list(zip(of_routes, self._captures(requests, capture), strict=True))
-        for request, both in zip(requests, recorders, strict=True):
-            request.recorder = Recorders(*both)
-        stats = runtime.run(requests)
+        recorders = [RoutesRecorder(moe_layers, request.length, spec.top_k) for request in requests]
+        captured, stats = self._record(requests, recorders, capture)
         variant = runtime.variant(spec)
         return [
-            Activations(request.prompt.ids, moe_layers, *routes.arrays, _captured(request, captures), variant, stats)
-            for request, (routes, captures) in zip(requests, recorders, strict=True)
+            Activations(request.prompt.ids, moe_layers, *recorder.routes, values, variant, stats)
+            for request, recorder, values in zip(requests, recorders, captured, strict=True)
         ]
 
     @checked
@@ -359,6 +361,16 @@ class Model:
 
     def _require_head(self, work: str) -> None:
         self.runtime.index.require_head(work)
+
+    def _record(
+        self, requests: list[Request], recorders: Sequence[Recorder], capture: CaptureLike
+    ) -> tuple[list[Captured], Stats]:
+        """Runs each request with its recorder, and with the user's captures beside it."""
+        captures = self._captures(requests, capture)
+        for request, recorder, own in zip(requests, recorders, captures, strict=True):
+            request.recorder = Recorders(recorder, own)
+        stats = self.runtime.run(requests)
+        return [_captured(request, own) for request, own in zip(requests, captures, strict=True)], stats
 
     def _captures(self, requests: list[Request], capture: CaptureLike) -> Sequence[CaptureRecorder | None]:
         if not (wanted := resolve_within(self.runtime.index, capture)):

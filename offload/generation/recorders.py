@@ -1,4 +1,4 @@
-"""Results that are made from what a request's passes capture: its logits, its prompt's scores, a trace, any sites."""
+"""Results that are made from what a request's passes capture: routes, logits, a prompt's scores, a trace, any sites."""
 
 import functools
 import math
@@ -43,26 +43,39 @@ class Recorder:
         """Called for each slice of the vocabulary in turn, if it wants all logits."""
 
 
-class LogitsRecorder(Recorder):
-    sites, wants_all_logits = frozenset({"expert_ids", "expert_weights"}), True
+class RoutesRecorder(Recorder):
+    sites = frozenset({"expert_ids", "expert_weights"})
 
-    def __init__(self, config: Config, tokens: int, top_k: int) -> None:
-        self._layers = config.moe_layers
-        self._shapes = (tokens, config.vocabulary), (len(config.moe_layers), tokens, top_k)
-        self.nbytes = 4 * (math.prod(self._shapes[0]) + 2 * math.prod(self._shapes[1]))
+    def __init__(self, moe_layers: tuple[int, ...], tokens: int, top_k: int) -> None:
+        self._layers = moe_layers
+        self._routes_shape = len(moe_layers), tokens, top_k
+        self.nbytes = 8 * math.prod(self._routes_shape)
 
     @functools.cached_property
-    def arrays(self) -> tuple[NDArray[np.float32], NDArray[np.int32], NDArray[np.float32]]:
-        """The logits, the experts' ids and their weights. They are made once the plan has found room for them."""
-        logits, routes = self._shapes
-        return np.empty(logits, np.float32), np.empty(routes, np.int32), np.empty(routes, np.float32)
+    def routes(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """The experts' ids and their weights. They are made once the plan has found room for them."""
+        return np.empty(self._routes_shape, np.int32), np.empty(self._routes_shape, np.float32)
 
     def add_layer(self, layer: int, chunk: Chunk, captured: Captures) -> None:
-        for kept, site in zip(self.arrays[1:], ("expert_ids", "expert_weights"), strict=True):
+        for kept, site in zip(self.routes, ("expert_ids", "expert_weights"), strict=True):
             kept[self._layers.index(layer), chunk.position : chunk.stop] = chunk.unpadded(captured[site])
 
+
+class LogitsRecorder(RoutesRecorder):
+    wants_all_logits = True
+
+    def __init__(self, config: Config, tokens: int, top_k: int) -> None:
+        super().__init__(config.moe_layers, tokens, top_k)
+        self._logits_shape = tokens, config.vocabulary
+        self.nbytes += 4 * math.prod(self._logits_shape)
+
+    @functools.cached_property
+    def logits(self) -> NDArray[np.float32]:
+        """Made as late as the routes."""
+        return np.empty(self._logits_shape, np.float32)
+
     def add_logits(self, chunk: Chunk, first_token: int, logits: NDArray[np.float32]) -> None:
-        self.arrays[0][chunk.position : chunk.stop, first_token : first_token + logits.shape[1]] = logits
+        self.logits[chunk.position : chunk.stop, first_token : first_token + logits.shape[1]] = logits
 
 
 class PromptScorer(Recorder):
