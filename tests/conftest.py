@@ -70,6 +70,18 @@ def unoptimised():
 
 
 @pytest.fixture
+def traced_with(monkeypatch):
+    """Set a constant that is read while tracing. JAX would reuse a trace that another test made with another value."""
+
+    def set_constant(module, name, value):
+        monkeypatch.setattr(module, name, value)
+        jax.clear_caches()
+
+    yield set_constant
+    jax.clear_caches()
+
+
+@pytest.fixture
 def folder(tmp_path):
     """A copy of k3-tiny that a test may damage."""
     return Path(shutil.copytree(Path(__file__).with_name("data") / "k3-tiny", tmp_path / "k3-tiny"))

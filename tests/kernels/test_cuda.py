@@ -234,15 +234,15 @@ def alone(kernels, capacity, position, tokens, form="bf16", scale=1.0, dtype=np.
 @pytest.mark.slow
 @pytest.mark.parametrize(("form", "scale"), [("bf16", 1e-6), ("int8", 1), ("f32", 1e6), ("mxfp4", 1)])
 @pytest.mark.parametrize(("kernels", "tokens"), [(FOR_PROMPTS, 40), (FOR_DECODING, 1)], ids=["prompts", "decoding"])
-def test_attention_has_float32_accuracy_at_any_scale(monkeypatch, form, scale, kernels, tokens):
-    monkeypatch.setattr(attention, "EXPANDED_KEYS", 128)
+def test_attention_has_float32_accuracy_at_any_scale(traced_with, form, scale, kernels, tokens):
+    traced_with(attention, "EXPANDED_KEYS", 128)
     assert_same_product(*(alone(way, 384, 230, tokens, form, scale) for way in (kernels, PLAIN)))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
-def test_flash_attention_gives_a_token_the_same_bits_in_any_chunk_and_cache(monkeypatch, dtype):
-    monkeypatch.setattr(attention, "EXPANDED_KEYS", 256)
+def test_flash_attention_gives_a_token_the_same_bits_in_any_chunk_and_cache(traced_with, dtype):
+    traced_with(attention, "EXPANDED_KEYS", 256)
     whole = alone(FOR_PROMPTS, 640, 100, 200, dtype=dtype)
     np.testing.assert_array_equal(alone(FOR_PROMPTS, 128, 103, 20, dtype=dtype), whole[3:23])
     np.testing.assert_allclose(whole, alone(PLAIN, 640, 100, 200), atol=0.02 * abs(whole).max())
@@ -251,8 +251,8 @@ def test_flash_attention_gives_a_token_the_same_bits_in_any_chunk_and_cache(monk
 @pytest.mark.slow
 @pytest.mark.parametrize("capacity", [128, 384])
 @pytest.mark.parametrize(("kernels", "tokens"), [(FOR_PROMPTS, 40), (FOR_DECODING, 1)], ids=["prompts", "decoding"])
-def test_a_sequence_attends_with_the_same_bits_beside_others_that_are_nan(monkeypatch, kernels, tokens, capacity):
-    monkeypatch.setattr(attention, "EXPANDED_KEYS", 256)
+def test_a_sequence_attends_with_the_same_bits_beside_others_that_are_nan(traced_with, kernels, tokens, capacity):
+    traced_with(attention, "EXPANDED_KEYS", 256)
     position, cache = capacity - 50, entries(capacity)
     segments = Segments(96, np.array([[0, tokens], [0, 0], [48, tokens]], np.int32))
     keys = Keys(np.stack([np.nan * cache, cache, cache]), np.array([position, 0, position], np.int32))
@@ -272,8 +272,8 @@ def test_a_whole_sequence_attends_to_its_own_rows_with_the_bits_of_a_cache():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("has_caches", [True, False])
-def test_the_form_of_attention_that_a_gpu_differentiates(monkeypatch, has_caches):
-    monkeypatch.setattr(mla, "MOST_SCORES", 1)
+def test_the_form_of_attention_that_a_gpu_differentiates(traced_with, has_caches):
+    traced_with(mla, "MOST_SCORES", 1)
     table = np.array([[0, 16], [0, 0], [32, 7]], np.int32)
     with_caches = Keys(normal(3, 128, 36), np.array([100, 0, 3], np.int32))
     keys = with_caches if has_caches else Keys(normal(1, 48, 36), np.zeros(3, np.int32), table[:, 0])
@@ -283,8 +283,8 @@ def test_the_form_of_attention_that_a_gpu_differentiates(monkeypatch, has_caches
     assert_same_product(*(np.asarray(segments.without_padding(jax.jit(form)(*arguments))) for form in forms))
 
 
-def test_a_decoded_tokens_keys_are_cut_into_longer_runs_when_there_are_many(monkeypatch):
-    monkeypatch.setattr(latents, "MOST_RUNS", 2)
+def test_a_decoded_tokens_keys_are_cut_into_longer_runs_when_there_are_many(traced_with):
+    traced_with(latents, "MOST_RUNS", 2)
     assert_same_product(*(alone(way, 640, 600, 1) for way in (FOR_DECODING, PLAIN)))
 
 

@@ -55,8 +55,8 @@ def test_a_simulated_format_has_numpys_bits(name):
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("name", ROUNDINGS)
-def test_a_packed_format_has_the_bytes_of_the_stored_copy(name, dtype, monkeypatch):
-    monkeypatch.setattr(plain, "BAND_WEIGHTS", 1 << 14)
+def test_a_packed_format_has_the_bytes_of_the_stored_copy(name, dtype, traced_with):
+    traced_with(plain, "BAND_WEIGHTS", 1 << 14)
     weights = hard_weights(160 if name == "mxfp4" else 150, dtype)
     codes, scales = ROUNDINGS[name].quantize(weights)
     for placed in on_each_set(Dense(weights)):

@@ -30,12 +30,12 @@ HEADS, KEY, SHARED, LATENT, VALUE = (96, 128, 64, 512, 128) if ON_GPU else (35, 
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
+def small_blocks(traced_with):
     if not ON_GPU:
-        monkeypatch.setattr(top_k, "BLOCK", 256)
-        monkeypatch.setattr(indexer, "MOST_SCORES", 1)
-        monkeypatch.setattr(sparse, "MOST_SCORES", 1 << 17)
-        monkeypatch.setitem(sparse.SUMMED_KEYS, "float32", 128)
+        traced_with(top_k, "BLOCK", 256)
+        traced_with(indexer, "MOST_SCORES", 1)
+        traced_with(sparse, "MOST_SCORES", 1 << 17)
+        traced_with(sparse, "SUMMED_KEYS", sparse.SUMMED_KEYS | {"float32": 128})
 
 
 def normal(*shape, seed=0):
