@@ -12,13 +12,14 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from kimi_k3.kernels.blocks import in_blocks
-from kimi_k3.kernels.cuda import terms
+from kimi_k3.kernels.cuda import delta_rule, terms
 from kimi_k3.kernels.cuda.terms import Terms
 from kimi_k3.kernels.cuda.tiles import Run, Schedule, Span, divide, is_hopper, launch, padded, read, side, write
 from kimi_k3.kernels.cuda.top_k import ranks_of, top_k
 
 MOST_SCORES = 1 << 26  # held at once
-ROW_STEP = 16  # a prompt's segments begin at multiples of this, so the tokens of a tile have the same first key
+# A prompt's segments begin at multiples of this, so the tokens of a tile have the same first key.
+ROW_STEP = delta_rule.TOKENS
 
 
 class Tiling(NamedTuple):
