@@ -40,7 +40,7 @@ from kimi_k3.kernels.formats import Dense, Matrix, unscaled
 
 EXPANDED_KEYS = 4096  # at a time
 # In one sum on the tensor cores. They truncate as they add, so values of one sign lose 1e-8 of their sum for each key.
-SUMMED_KEYS = {"bfloat16": 4096, "float32": 512}
+SUMMED_KEYS: dict[Callable[[Array], Terms], int] = {terms.rounded: 4096, terms.split_halves: 512}
 EXPANDING = {"bfloat16": PROMPT, "float32": PROMPT._replace(columns=32)}
 
 
@@ -154,7 +154,6 @@ def _fold(
 ) -> Softmax:
     """Take in one block of expanded keys."""
     heads, _, size = softmax.weighted.shape
-    summed_keys = SUMMED_KEYS["bfloat16" if split is terms.rounded else "float32"]
 
     def kernel(same: Softmax, queries: Queries, entries: Any, tiles: Tiles, *softmax: Any) -> None:
         head, (row, count, first_key, position) = pl.program_id(1), (column[pl.program_id(0)] for column in tiles)
@@ -187,7 +186,7 @@ def _fold(
 
             clear = jnp.minimum(divide(jnp.maximum(top, 0), blocks.keys), held // blocks.keys)
             stop = jnp.minimum(divide(top + count - 1, blocks.keys) + 1, held // blocks.keys)
-            steps = summed_keys // blocks.keys
+            steps = SUMMED_KEYS[split] // blocks.keys
 
             def add_part(part: Array, total: Softmax) -> Softmax:
                 begin, end = part * steps, jnp.minimum(stop, (part + 1) * steps)

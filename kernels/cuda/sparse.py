@@ -144,7 +144,7 @@ def _weigh(
     scores: Array, peaks: Array, latents: Terms, kept: Kept, split: Callable[[Array], list[Array]]
 ) -> Float[Array, "tokens heads latent"]:
     """The latents' mean under the softmax of the scores. A program sums one part of a token's keys."""
-    summed_keys = SUMMED_KEYS["bfloat16" if split is terms.rounded else "float32"]
+    summed_keys = SUMMED_KEYS[split]
     (tokens, heads, width), latent_size = scores.shape, latents[0].shape[1]
     tiling = SUMMING[not is_hopper()]
     head_tile, column_tile = side(heads, tiling.heads), side(latent_size, tiling.columns)

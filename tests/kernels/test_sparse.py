@@ -10,7 +10,7 @@ from matrices import assert_same_product, needs_triton, random_matrix
 
 from kimi_k3.kernels import PLAIN, library, with_kernels
 from kimi_k3.kernels.cpu import kernels_on
-from kimi_k3.kernels.cuda import indexer, sparse, top_k
+from kimi_k3.kernels.cuda import indexer, sparse, terms, top_k
 from kimi_k3.kernels.cuda.sets import FOR_DECODING, FOR_PROMPTS
 from kimi_k3.kernels.formats import dequantize
 from kimi_k3.mixers.cache import Keys
@@ -35,7 +35,7 @@ def small_blocks(traced_with):
         traced_with(top_k, "BLOCK", 256)
         traced_with(indexer, "MOST_SCORES", 1)
         traced_with(sparse, "MOST_SCORES", 1 << 17)
-        traced_with(sparse, "SUMMED_KEYS", sparse.SUMMED_KEYS | {"float32": 128})
+        traced_with(sparse, "SUMMED_KEYS", sparse.SUMMED_KEYS | {terms.split_halves: 128})
 
 
 def normal(*shape, seed=0):
