@@ -71,13 +71,13 @@ def unoptimised():
 
 @pytest.fixture
 def traced_with(monkeypatch):
-    """Set a constant that is read while tracing. JAX would reuse a trace that another test made with another value."""
+    """Set something that is read while tracing. JAX would reuse a trace that another test made with another value."""
 
-    def set_constant(module, name, value):
+    def set_value(module, name, value):
         monkeypatch.setattr(module, name, value)
         jax.clear_caches()
 
-    yield set_constant
+    yield set_value
     jax.clear_caches()
 
 

@@ -30,9 +30,9 @@ TYPES = {"i1", "i8", "ui8", "i32", "ui32", "i64", "ui64", "bf16", "f32"}
 
 
 @pytest.fixture
-def lowered(monkeypatch, unoptimised):
+def lowered(traced_with, unoptimised):
     """Each program that the test calls, as it would be given to Metal, with its name."""
-    monkeypatch.setattr(target, "platform", lambda: "METAL")
+    traced_with(target, "platform", lambda: "METAL")
     programs = {}
 
     def lower(program, *arguments, **keywords):
@@ -40,10 +40,8 @@ def lowered(monkeypatch, unoptimised):
         if traced.jaxpr not in programs and not jax.config.jax_enable_x64:  # a study reduces its logits on the CPU
             programs[traced.jaxpr] = program.name, traced.lower(lowering_platforms=("METAL",)).as_text()
 
-    jax.clear_caches()  # of what was traced for another back end
     with watching(lower):
         yield programs
-    jax.clear_caches()
 
 
 def run(name, policy, **variant):
