@@ -9,6 +9,7 @@ from kimi_k3.app.flags import add_command, flag, load_options, print_json, print
 from kimi_k3.arguments import user_path
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench import decoding, synthetic
+from kimi_k3.experiments.bench.batches import BatchTime, bench_batches
 from kimi_k3.experiments.bench.context import bench_context
 from kimi_k3.experiments.bench.drafts import bench_drafts
 from kimi_k3.experiments.bench.gradients import bench_gradients
@@ -26,7 +27,8 @@ from kimi_k3.offload.machine.hardware import describe, hardware
 Shown = tuple[Any, dict[str, Any]]  # a benchmark's result for --json, and its rows for the terminal
 
 TOKENS = 4  # to decode, and in the prompt
-MODES = ("sweep", "together", "context", "gradients", "matmul", "passes", "all", "paths", "drafts", "write_slice")
+ALONE = ("paths", "batch", "drafts", "write_slice")  # the modes that go with no other
+MODES = ("sweep", "together", "context", "gradients", "matmul", "passes", "all", *ALONE)
 
 
 def add_commands(commands: Any) -> None:
@@ -38,6 +40,10 @@ def add_commands(commands: Any) -> None:
     flag(parser, "from_memory", "serve the synthetic experts from host memory, not the disk", action="store_true")
     flag(parser, "sweep", "time a sweep over N documents of --prompt_tokens, not decoding", type=int, metavar="N")
     flag(parser, "together", "compare N requests at once, and a draft of N, with one", type=int, metavar="N")
+    steps = "time a step of so many sequences on nine layers, and project it to all"
+    flag(parser, "batch", steps, type=flags.integers, metavar="32,256")
+    shared = "with --batch: share the sequences with this arm, and sample their tokens; may be repeated"
+    flag(parser, "arm", shared, action="append", metavar="TERMS")
     flag(parser, "context", "time each kind of attention at N positions, and on --prompt_tokens", type=int, metavar="N")
     flag(parser, "gradients", "time captures and gradients for N tokens beside a forward pass", type=int, metavar="N")
     flag(parser, "matmul", "time the CPU's matrix products alone, in place of a model", action="store_true")
@@ -63,7 +69,7 @@ def bench(args: Namespace) -> int:
         _all(args)
         return 0
     modes = {"passes": _passes, "matmul": _matmul, "sweep": _sweep, "together": _together, "context": _context}
-    modes |= {"gradients": _gradients, "drafts": _drafts, "write_slice": _write_slice}
+    modes |= {"batch": _batch, "gradients": _gradients, "drafts": _drafts, "write_slice": _write_slice}
     mode = next((mode for name, mode in modes.items() if _is_given(args, name)), _decoding)
     result, rows = mode(args)
     print_json(result) if args.json else print_rows(rows)
@@ -77,11 +83,13 @@ def _is_given(args: Namespace, name: str) -> bool:
 
 def _require_one_benchmark(args: Namespace) -> None:
     given = [name for name in MODES if _is_given(args, name)]
-    if given[1:] and given[-1] in ("paths", "drafts", "write_slice"):
+    if given[1:] and given[-1] in ALONE:
         raise K3Error(f"--{given[-1]} and --{given[0]} are different benchmarks. Give one.")
     for name in bench_paths.OPTIONS:
         if _is_given(args, name) and args.paths is None:
             raise K3Error(f"--{name} belongs to --paths. Give that too.")
+    if args.arm and args.batch is None:
+        raise K3Error("--arm belongs to --batch. Give that too.")
     for name in ("tokens", "prompt_tokens"):
         if args.paths is not None and getattr(args, name) != TOKENS:
             raise K3Error(f"With --paths, --sizes sets the amount of work. Leave out --{name}.")
@@ -91,7 +99,7 @@ def _require_one_benchmark(args: Namespace) -> None:
     single = [name for name in given if name not in ("sweep", "together")]
     if single and (args.coordinator or args.devices != 1):
         raise K3Error(f"--{single[0]} times one device. Leave out --coordinator and --devices.")
-    chosen = [name for name in ("sweep", "together", "context", "gradients") if getattr(args, name) is not None]
+    chosen = [name for name in ("sweep", "together", "context", "gradients", "batch") if getattr(args, name) is not None]
     if args.model and chosen and not args.matmul:
         raise K3Error(f"--{chosen[0]} times synthetic weights. Leave out --model.")
     if (args.all or args.passes is not None) and (others := chosen + ["matmul"] * args.matmul):
@@ -182,6 +190,35 @@ def _together(args: Namespace) -> Shown:
         rows[name.capitalize()] = f"{pace}; {result.passes[name]} passes"
     rows["Tokens"] = "the same" if result.same_tokens else "DIFFER"
     return result, rows | {"Peak memory": format_size(result.peak_rss_bytes)}
+
+
+def _batch(args: Namespace) -> Shown:
+    if args.top_k is not None or args.policy is not None or args.prompt_tokens != TOKENS:
+        raise K3Error("With --batch, each prompt is one token and --arm gives other routing. Leave out the rest.")
+    result = bench_batches(
+        args.batch,
+        arms=args.arm or (),
+        steps=args.tokens,
+        layers=args.layers,
+        from_memory=args.from_memory,
+        **load_options(args, "top_k", "policy"),
+    )
+    rates = ", ".join(f"{name} {format_size(rate)}/s" for name, rate in result.bytes_per_second.items())
+    rows = {"Model": result.model, "Variant": result.variant, "Arms": "; ".join(result.arms)}
+    rows |= {"Machine": describe(result.hardware), "Best rates": rates}
+    return result, rows | {f"{batch.sequences:,}": _describe_batch(batch) for batch in result.batches}
+
+
+def _describe_batch(batch: BatchTime) -> str:
+    floor = max(batch.bytes_floor_seconds, batch.arithmetic_floor_seconds or 0)
+    moved = {"read": batch.disk_bytes, "of weights copied": batch.link_bytes, "of state": batch.state_link_bytes}
+    sizes = [f"{format_size(size)} {name}" for name, size in moved.items() if size]
+    sizes += [f"{batch.in_host:,} states in host memory"] * bool(batch.in_host)
+    return (
+        f"{batch.step_seconds:.3g} s a step{_over_floor(batch.step_seconds, floor)}; "
+        f"projected to all layers, {batch.projected_tokens_per_second:.3g} tokens a second\n"
+        f"{'':13}{batch.experts_a_layer:.0f} experts a layer, {', '.join(sizes)}"
+    )
 
 
 def _context(args: Namespace) -> Shown:

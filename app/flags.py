@@ -14,6 +14,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.settings import KERNELS, READ_AHEAD
 from kimi_k3.offload.checkpoint.places import NANO
 from kimi_k3.offload.disk.sizes import parse_size
+from kimi_k3.offload.machine.cpu_share import SPLITS
 from kimi_k3.offload.machine.devices import DEVICES
 from kimi_k3.offload.runner.spec import BACKBONES, NUMERICS
 from kimi_k3.terms import GRAMMAR
@@ -22,7 +23,7 @@ from kimi_k3.text.escapes import escaped
 HOST_OPTIONS = ("devices", "coordinator", "num_processes", "process_id")
 VARIANT_OPTIONS = ("numerics", "backbone", "top_k", "policy")
 LOAD_OPTIONS = (*VARIANT_OPTIONS, "memory", "expert_cache", "kernels", "device", "device_memory", "threads")
-CPU_OPTIONS = ("cpu_experts", "cpu_shared_experts")
+CPU_OPTIONS = ("cpu_experts", "cpu_shared_experts", "cpu_split")
 
 
 class Parser(argparse_flags.ArgumentParser):
@@ -109,6 +110,8 @@ def add_cpu_options(parser: Parser) -> None:
     group = parser.add_argument_group("decoding with the CPU beside an NVIDIA GPU; `kimi-k3 doctor` suggests how")
     routed = "the share of each token's routed experts that the CPU multiplies, from 0 to 1"
     flag(group, "cpu_experts", routed, type=float, default=0.0, metavar="SHARE")
+    which = "its experts are the end of each route, for a few sequences; or the same for all, for a large batch"
+    flag(group, "cpu_split", which, choices=SPLITS, default=SPLITS[0])
     flag(group, "cpu_shared_experts", "the CPU multiplies the shared experts", action="store_true")
 
 

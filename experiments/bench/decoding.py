@@ -189,7 +189,8 @@ def _bytes_per_token(
     """What had to come from the disk, what had to cross the link, and all the weights used."""
     missed, expert = traffic.expert_demand_reads + traffic.expert_read_ahead, index.expert_bytes
     used, (paged, off_gpu, backbone) = missed + traffic.expert_hits, _backbone_bytes(index, plan)
-    on_cpu = tokens * len(index.config.moe_layers) * (spec.top_k - spec.cpu.first_of(spec.top_k))
+    each = spec.cpu.experts * spec.top_k
+    on_cpu = round(tokens * len(index.config.moe_layers) * (each if spec.cpu.is_by_number else round(each)))
     off_gpu -= shared_bytes(index) * spec.cpu.shared
     crossing = off_gpu + (used - on_cpu - traffic.expert_card_hits) * expert // tokens if plan.gpu else 0
     return paged + missed * expert // tokens, crossing, backbone + used * expert // tokens

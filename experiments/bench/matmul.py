@@ -63,11 +63,11 @@ def _time_formats(backend: Backend) -> list[MatmulResult]:
     return results
 
 
-def product_rate(backend: Backend, dtype: np.dtype[Any], rows: int) -> float:
+def product_rate(kernels: Kernels, dtype: np.dtype[Any], rows: int) -> float:
     """The operations a second of one large int8 product, on the CPU."""
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         x = jnp.asarray(np.random.default_rng(0).standard_normal((rows, COLUMNS), np.float32), dtype)
-        [seconds] = _race(partial(jax.jit(matmul), x, _matrix("int8", 2 * BLOCKED_ROWS, backend.kernels)))
+        [seconds] = _race(partial(jax.jit(matmul), x, _matrix("int8", 2 * BLOCKED_ROWS, kernels)))
     return 2 * rows * COLUMNS * 2 * BLOCKED_ROWS / seconds
 
 

@@ -110,7 +110,7 @@ def bench_passes(
                 floor = _token_bytes(index, spec.top_k) / memory_rate
             elif work.prompt_tokens >= settings.chunk_rows and not settings.gpu:
                 flops = 2 * work.prompt_tokens * token_weights(index, spec.top_k)
-                floor = flops / product_rate(spec.backend, spec.dtype, work.prompt_tokens)
+                floor = flops / product_rate(spec.backend.kernels, spec.dtype, work.prompt_tokens)
             passes[name] = PassTime(work.title, work.numerics, statistics.median(seconds), len(seconds), floor, profile)
     return PassesBenchmark(hardware(settings.device), loaded.variant, bool(pool), settings.threads, memory_rate, passes)
 

@@ -244,7 +244,7 @@ class Waves:
         row_bytes += edit_bytes(config, spec) + sum(collector.row_bytes for collector in self._collectors)
         row_bytes += is_traced * footprint.FLOAT * config.width + RESULT_BYTES
         state_bytes = footprint.layer_state_bytes(config, footprint.capacity_for(self._longest))
-        stream_can_wait = machine.streams_can_wait and not arm.decoding
+        stream_can_wait = machine.can_offload and not arm.decoding
         return Demand(
             row_bytes=row_bytes,
             stream_bytes=scale * footprint.stream_bytes(config, 1, itemsize) if stream_can_wait else 0,

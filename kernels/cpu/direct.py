@@ -1,4 +1,4 @@
-"""Applying experts to a few rows with the C++ kernels, without XLA: in NumPy's memory, while the caller goes on."""
+"""Applying experts with the C++ kernels, without XLA: in NumPy's memory, while the caller goes on."""
 
 import ctypes
 import functools
@@ -38,28 +38,51 @@ class WeightedSum:
         self._set = library.instruction_sets().index(instruction_set)
         self._caps = caps
         self._rounded = x.itemsize == 2
-        self._x, self._weights = (np.ascontiguousarray(own, np.float32) for own in (x, weights))
-        self._ids = np.ascontiguousarray(ids, np.int32)
-        self._terms = np.zeros((len(x), ids.shape[1], x.shape[1]), np.float32)
-        self.norms = np.zeros(ids.shape, np.float32)
+        self._x = np.ascontiguousarray(x, np.float32)
+        self._shape = ids.shape
+        cells = np.flatnonzero(weights)  # one for each term
+        order = np.argsort(ids.ravel()[cells], kind="stable")
+        self._cells = cells[order]
+        self._experts = ids.ravel()[self._cells]
+        self._choices = (
+            (self._cells // ids.shape[1]).astype(np.int32),
+            order.astype(np.int32),
+            weights.ravel()[self._cells].astype(np.float32),
+        )
+        self._starts = np.searchsorted(cells, ids.shape[1] * np.arange(len(x) + 1)).astype(np.int32)
+        self._terms = np.zeros((len(cells), x.shape[1]), np.float32)
+        self._norms = np.zeros(len(cells), np.float32)
 
     def start(self, experts: Mapping[int, HostExpert], thread: ThreadPoolExecutor) -> Future[None]:
         return thread.submit(self._add, experts)
 
     def total(self) -> NDArray[np.float32]:
         """Once all that was started has ended. Each row's terms are added in the order of its route."""
-        return np.add.reduce(self._terms, axis=1)
+        totals = np.zeros_like(self._x)
+        _library().k3_sum_terms(self._terms.ctypes, self._starts.ctypes, *totals.shape, totals.ctypes)
+        return totals
+
+    @property
+    def norms(self) -> NDArray[np.float32]:
+        """Likewise, of each term: [tokens, k]."""
+        norms = np.zeros(self._shape, np.float32)
+        norms.flat[self._cells] = self._norms
+        return norms
 
     def _add(self, experts: Mapping[int, HostExpert]) -> None:
-        located = np.array([[number, *expert.numbers] for number, expert in experts.items()], np.int64)
-        inputs = self._x.ctypes, self._rounded, self._ids.ctypes, self._weights.ctypes, *self._ids.shape
-        caps, results = (ctypes.c_float(cap or 0) for cap in self._caps), (self._terms.ctypes, self.norms.ctypes)
-        if not _add_terms()(self._set, located.ctypes, len(located), *inputs, *caps, *results):
+        firsts, stops = (self._experts.searchsorted(list(experts), side).tolist() for side in ("left", "right"))
+        spans = zip(firsts, stops, experts.values(), strict=True)
+        located = np.array([[first, stop - first, *expert.numbers] for first, stop, expert in spans], np.int64)
+        inputs = self._x.ctypes, self._rounded, *(column.ctypes for column in self._choices)
+        caps = (ctypes.c_float(cap or 0) for cap in self._caps)
+        results = self._terms.ctypes, self._norms.ctypes
+        if not _library().k3_add_terms(self._set, located.ctypes, len(located), *inputs, *caps, *results):
             raise MemoryError("There is no memory for a kernel's intermediate values.")
 
 
 @functools.cache
-def _add_terms() -> Any:
-    function = ctypes.CDLL(library.library_path()).k3_add_terms
-    function.restype = ctypes.c_bool
-    return function
+def _library() -> Any:
+    functions = ctypes.CDLL(library.library_path())
+    functions.k3_add_terms.restype = ctypes.c_bool
+    functions.k3_sum_terms.restype = None
+    return functions

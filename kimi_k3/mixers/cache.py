@@ -42,6 +42,9 @@ class CacheState(State):
             return self
         return replace(self, cache=jnp.pad(self.cache, ((0, capacity - self.capacity), (0, 0))))
 
+    def by_position(self) -> tuple[Any, ...]:
+        return (self.cache,)
+
     def snapshot(self) -> None:
         return None
 

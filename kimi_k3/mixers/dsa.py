@@ -47,6 +47,9 @@ class DSAState(State):
         entries = self.entries.grown(capacity)
         return self if entries is self.entries else type(self)(entries, self.index_keys.grown(capacity))
 
+    def by_position(self) -> tuple[Any, ...]:
+        return self.entries.by_position() + self.index_keys.by_position()
+
     def snapshot(self) -> None:
         return None
 

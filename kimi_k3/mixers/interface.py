@@ -45,6 +45,10 @@ class State:
         """With room for at least so many tokens."""
         return self
 
+    def by_position(self) -> tuple[Any, ...]:
+        """Its arrays that have a row for each position, of which a token writes only its own."""
+        return ()
+
     def snapshot(self) -> Any:
         """The arrays that later tokens overwrite. Whoever wants to come back to this point copies them."""
         return self

@@ -18,6 +18,7 @@ from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.generation.draft_model import DraftModel
 from kimi_k3.offload.generation.drafts import DRAFT_TOKENS, MAX_DRAFT_TOKENS, NGRAM, Ngrams
 from kimi_k3.offload.installer.opening import open_checkpoint
+from kimi_k3.offload.machine.cpu_share import SPLITS
 from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.runner.spec import released_spec
 from kimi_k3.router import Policy
@@ -50,6 +51,7 @@ def load(
     cpu_experts: float = 0.0,
     cpu_shared_experts: bool = False,
     layers: int | None = None,
+    cpu_split: str = SPLITS[0],
 ) -> Model:
     """Open and check a checkpoint. Weights are read as they are needed, within `memory` for the whole process.
 
@@ -64,7 +66,7 @@ def load(
     machine: dict[str, Any] = {"memory": memory, "expert_cache": expert_cache, "kernels": kernels, "device": device}
     machine |= {"device_memory": device_memory, "read_ahead": read_ahead, "devices": devices, "threads": threads}
     machine |= {"coordinator": coordinator, "num_processes": num_processes, "process_id": process_id}
-    machine |= {"cpu_experts": cpu_experts, "cpu_shared_experts": cpu_shared_experts}
+    machine |= {"cpu_experts": cpu_experts, "cpu_shared_experts": cpu_shared_experts, "cpu_split": cpu_split}
     join_first(machine)
     checkpoint = open_checkpoint(model, layers)
     if draft is not None:

@@ -32,6 +32,7 @@ from kimi_k3.offload.generation.recorders import (
 from kimi_k3.offload.generation.request import Request, Sampling
 from kimi_k3.offload.generation.stats import Stats
 from kimi_k3.offload.runner.selection import selections_for
+from kimi_k3.offload.runner.spec import Variant
 from kimi_k3.offload.runner.trace import require_place_for_trace, write_trace
 from kimi_k3.router import Policy
 from kimi_k3.sites import Lengths
@@ -80,8 +81,7 @@ class Model:
         self, prompt: PromptLike, *, images: Images | None = (), on_text: OnText | None = None, **options: Any
     ) -> Generation:
         """Continue a text or a list of ids. Takes the options of `generate_batch`; `on_text` streams the text."""
-        forward = None if on_text is None else lambda _, text: on_text(text)
-        return self.generate_batch([self._prompt(prompt, images)], on_text=forward, **options)[0]
+        return self.generate_batch([self._prompt(prompt, images)], on_text=_for_any_index(on_text), **options)[0]
 
     @checked
     def generate_batch(
@@ -131,6 +131,7 @@ class Model:
                 variant,
                 stats,
                 captured=_captured(r, own),
+                logprobs=r.token_logprobs,
             )
             for r, own in zip(requests, captures, strict=True)
         ]
@@ -159,25 +160,68 @@ class Model:
         messages = [{"role": "user", "content": "What is the capital of Peru?"}]
         messages.append(model.chat(messages).message)
         """
+        options: Any = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
+        options |= {"stop": stop, "reuse": reuse, "top_k": top_k, "policy": policy, "capture": capture, "edits": edits}
+        streams: Any = {"on_text": _for_any_index(on_text), "on_reasoning": _for_any_index(on_reasoning)}
+        return self.chat_batch([messages], **options, **streams, **form)[0]
+
+    @checked
+    def chat_batch(
+        self,
+        conversations: Sequence[Sequence[Mapping[str, Any]]],
+        *,
+        max_tokens: int | None = None,
+        temperature: float = CHAT_TEMPERATURE,
+        top_p: float = CHAT_TOP_P,
+        seed: int | Sequence[int] = 0,
+        stop: str | Sequence[str] | None = (),
+        reuse: bool = False,
+        top_k: int | None = None,
+        on_text: Callable[[int, str], object] | None = None,
+        on_reasoning: Callable[[int, str], object] | None = None,
+        policy: Policy | str | None = None,
+        capture: CaptureLike = (),
+        edits: Edits = (),
+        **form: Any,
+    ) -> list[Reply]:
+        """`chat` for several conversations in shared passes. Each gets the reply that it would get alone.
+
+        Give one `seed`, or one for each. Four samples of one question:
+
+        model.chat_batch([messages] * 4, seed=range(4))
+        """
         self._require_head("A chat")
         _require_tokens(1 if max_tokens is None else max_tokens)
-        runtime, conversation = self.runtime, check(Conversation, {"messages": messages, **form})
-        effort = conversation.thinking_effort
-        conversation.thinking_effort = effort and NEAREST_EFFORTS.get(effort, effort)
+        if not (conversations := list(conversations)):
+            raise K3Error("A batch is a list of one or more conversations, each a list of messages.")
+        seeds = [seed] * len(conversations) if isinstance(seed, int) else list(seed)
+        if len(seeds) != len(conversations):
+            raise K3Error(
+                f"There are {len(conversations)} conversations and {len(seeds)} seeds. Give one, or one each."
+            )
+        runtime = self.runtime
+        checked = [_conversation(messages, form) for messages in conversations]
         checkpoint, spec = runtime.checkpoint, runtime.spec_for(None, top_k, policy, edits)
-        prompt, reader = conversation.prompt(checkpoint), conversation.reader(checkpoint, stop or ())
+        prompts = [conversation.prompt(checkpoint) for conversation in checked]
+        readers = [conversation.reader(checkpoint, stop or ()) for conversation in checked]
         with runtime.turn():
-            if constraint := conversation.constraint(checkpoint):
+            constraints = [conversation.constraint(checkpoint) for conversation in checked]
+            if any(constraints):
                 runtime.make_room_for_grammars()
-            max_tokens = max_tokens or max(1, runtime.engine.budget.context_limit(spec.top_k) - len(prompt.ids) + 1)
-        sampling = Sampling(temperature, top_p, seed)
-        request = Request(prompt, spec, max_tokens, sampling, chat_stop_ids(checkpoint), reader, reuse)
-        request.constraint, request.on_delta = constraint, _streaming(on_text, on_reasoning)
-        [captures] = self._captures([request], capture)
-        request.recorder = captures
-        stats, variant = runtime.run([request]), runtime.variant(spec)
-        reply = request.token_ids, reader.text, request.finish_reason, variant, stats
-        return Reply(*reply, reader.reasoning, message(reader), captured=_captured(request, captures))
+            context_limit = 0 if max_tokens else runtime.engine.budget.context_limit(spec.top_k)
+        requests = []
+        for index, prompt in enumerate(prompts):
+            most = max_tokens or max(1, context_limit - len(prompt.ids) + 1)
+            sampling = Sampling(temperature, top_p, seeds[index])
+            request = Request(prompt, spec, most, sampling, chat_stop_ids(checkpoint), readers[index], reuse)
+            request.constraint = constraints[index]
+            request.on_delta = _streaming(*(stream and partial(stream, index) for stream in (on_text, on_reasoning)))
+            requests.append(request)
+        captures = self._captures(requests, capture)
+        for request, recorder in zip(requests, captures, strict=True):
+            request.recorder = recorder
+        stats, variant = runtime.run(requests), runtime.variant(spec)
+        return [_reply(*done, variant, stats) for done in zip(requests, captures, strict=True)]
 
     @checked
     def logits(
@@ -397,6 +441,24 @@ class Model:
 
 def _captured(done: Request, recorder: CaptureRecorder | None) -> Captured:
     return recorder.results(done.length - bool(done.token_ids)) if recorder else {}
+
+
+def _conversation(messages: Sequence[Mapping[str, Any]], form: dict[str, Any]) -> Conversation:
+    conversation = check(Conversation, {"messages": messages, **form})
+    effort = conversation.thinking_effort
+    conversation.thinking_effort = effort and NEAREST_EFFORTS.get(effort, effort)
+    return conversation
+
+
+def _reply(done: Request, recorder: CaptureRecorder | None, variant: Variant, stats: Stats) -> Reply:
+    reader = done.reader
+    generation = done.token_ids, reader.text, done.finish_reason, variant, stats
+    captured = _captured(done, recorder)
+    return Reply(*generation, reader.reasoning, message(reader), captured=captured, logprobs=done.token_logprobs)
+
+
+def _for_any_index(on_text: OnText | None) -> Callable[[int, str], object] | None:
+    return None if on_text is None else lambda _, text: on_text(text)
 
 
 def _require_tokens(max_tokens: int) -> None:

@@ -31,6 +31,7 @@ class Generation:
     variant: Variant
     stats: Stats
     captured: Captured = field(default_factory=dict, kw_only=True)  # of the prompt and each new token but the last
+    logprobs: list[float] = field(default_factory=list, kw_only=True)  # of each new token, before temperature and top-p
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from kimi_k3.offload.generation.budget import Budget
 from kimi_k3.offload.generation.draft_model import DraftModel
 from kimi_k3.offload.generation.drafts import Drafter
 from kimi_k3.offload.generation.engine import Engine
+from kimi_k3.offload.generation.openings import with_openings
 from kimi_k3.offload.generation.promises import grammar_bytes
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request
@@ -177,7 +178,7 @@ class Runtime:
             self.get_ready(requests[0].spec, *self.engine.outlook(requests), lengths, max(0, max(most) - 1))
             self.runner.traffic.reset()
             self.engine.timing = Timing()
-            self.engine.waiting += requests
+            self.engine.waiting += with_openings(requests, self.settings.chunk_rows)
             try:
                 yield step
             finally:

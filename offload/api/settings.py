@@ -17,7 +17,7 @@ from kimi_k3.offload.disk.buffers import trim_heap
 from kimi_k3.offload.disk.sizes import format_size, parse_size
 from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.compilation import keep_compilations
-from kimi_k3.offload.machine.cpu_share import CPUShare
+from kimi_k3.offload.machine.cpu_share import SPLITS, CPUShare
 from kimi_k3.offload.machine.devices import DEVICES, integrated_arena_bytes, open_devices
 from kimi_k3.offload.machine.hosts import ALONE, Hosts, join
 from kimi_k3.offload.machine.settings import Settings
@@ -44,14 +44,18 @@ def make_settings(
     threads: int | None = None,
     cpu_experts: float = 0.0,
     cpu_shared_experts: bool = False,
+    cpu_split: str = SPLITS[0],
 ) -> Settings:
     """Call this once the checkpoint is open: what the process holds by then counts against the budget."""
     require_choice("kernels", kernels, KERNELS)
     require_choice("device", device, DEVICES)
+    require_choice("cpu_split", cpu_split, SPLITS)
     if read_ahead not in (True, False):
         raise K3Error(f"read_ahead must be True or False, not {read_ahead!r}.")
     if not 0 <= cpu_experts <= 1:
         raise K3Error(f"cpu_experts is a share of each token's experts, from 0 to 1, not {cpu_experts!r}.")
+    if cpu_split != SPLITS[0] and not cpu_experts:
+        raise K3Error("--cpu_split says which experts --cpu_experts takes. Give that too.")
     _, held = claimed()  # other open models' weights are left out here, and counted by each plan
     budget_bytes = limits.default_budget(held.host, -integrated_arena_bytes()) if memory is None else parse_size(memory)
     if budget_bytes > (total := psutil.virtual_memory().total):
@@ -82,7 +86,8 @@ def make_settings(
         threads=threads,
     )
     if cpu_experts or cpu_shared_experts:
-        settings = replace(settings, cpu_share=CPUShare(cpu_experts, cpu_shared_experts, _beside_a_gpu(settings)))
+        share = CPUShare(cpu_experts, cpu_shared_experts, _beside_a_gpu(settings), cpu_split)
+        settings = replace(settings, cpu_share=share)
     settings.parallel.connect(lambda: _facts_in_common(settings))
     return settings
 

@@ -17,6 +17,7 @@ from kimi_k3.offload.backends import cuda_stages, pools
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.machine.backend import ExpertWork, Sum
+from kimi_k3.offload.machine.cpu_share import NO_SHARE
 from kimi_k3.offload.memory.footprint import pool_rows
 from kimi_k3.router import Routes
 
@@ -55,7 +56,7 @@ class SortedExperts:
         work = self._works[place]
         padding = (0, work.rows - len(work.ids)), (0, 0)
         routes = work.on_device or Routes(np.pad(work.ids, padding), np.pad(work.weights, padding))
-        inputs = cuda_stages.Inputs(z, routes.ids, routes.weights, work.places if work.on_device else None)
+        inputs = cuda_stages.Inputs(z, routes.ids, routes.weights, work.left_to_cpu if work.on_device else NO_SHARE)
         if not self._works[1:]:
             self._inputs = inputs
             return

@@ -20,6 +20,7 @@ from kimi_k3.kernels.simulated import Grid
 from kimi_k3.moe import ExpertOutputs
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.machine.compiled import Program, compiled
+from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
 from kimi_k3.ops import MLPWeights, activate
 from kimi_k3.router import Routes
 from kimi_k3.stages import stage
@@ -31,11 +32,11 @@ class Inputs:
     z: Float[Array, "rows latent"]
     ids: Any  # [rows, k]
     weights: Any
-    places: int | None = field(default=None, metadata=STATIC)  # only so many of each row's choices count
+    left_to_cpu: CPUShare = field(default=NO_SHARE, metadata=STATIC)
 
     def live_weights(self) -> Float[Array, "rows k"]:
         weights = self.weights.astype(jnp.float32)
-        return weights if self.places is None else weights.at[:, self.places :].set(0)
+        return jnp.where(self.left_to_cpu.takes(self.ids), 0, weights) if self.left_to_cpu else weights
 
 
 class Sums(NamedTuple):

@@ -1,10 +1,12 @@
 """What the running requests need of the memory, and so how many may run, draft, and add to the prefix cache."""
 
 import bisect
-from collections.abc import Hashable, Sequence
+import sys
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from operator import itemgetter
 
 from kimi_k3.config import Config
@@ -39,6 +41,11 @@ class Workload:
     held_bytes: int = 0  # on the device, beside the sequences' state
     decoding_rows: int = 1
     row_bytes: int = 0  # that captures add to each row
+    in_host: int = 0  # so many of the last sequences keep their state in host memory, and it visits the GPU
+
+    @property
+    def on_device(self) -> int:
+        return len(self.capacities) - self.in_host
 
 
 @dataclass(frozen=True)
@@ -53,12 +60,14 @@ class Budget:
         return self.index.config
 
     def demand(self, work: Workload) -> Demand:
-        states = sum(footprint.state_bytes(self.index.shortened, capacity) for capacity in work.capacities if capacity)
+        waiting = [capacity for capacity in work.capacities[work.on_device :] if capacity]
+        visiting = footprint.visiting_bytes(self._config, max(waiting), len(waiting)) if waiting else 0
         experts = self._config.moe.experts
         chooses_all = work.rows * work.top_k >= CHOICES_FOR_ALL * experts
         of_batch = Demand(
-            state_bytes=states + work.held_bytes,
-            result_bytes=work.result_bytes,
+            state_bytes=self._states_bytes(work.capacities[: work.on_device]) + visiting + work.held_bytes,
+            # One of those is held twice while it grows.
+            result_bytes=work.result_bytes + self._states_bytes([*waiting, max(waiting, default=0)]),
             row_bytes=work.row_bytes,
             rows=work.rows,
             early_copies=min(experts, work.rows // ROWS_FOR_A_COPY) if chooses_all else 0,
@@ -73,24 +82,41 @@ class Budget:
     def require_fit(self, work: Workload, refuse: Refuse = K3Error) -> Plan:
         return require_fit(self.demand(work), self.machine, refuse=refuse)
 
-    def workload(self, batch: Sequence[RunningRequest], widths: Sequence[int] = ()) -> Workload:
-        """`widths` are the most tokens that the first requests may draft."""
+    def workload(self, batch: Sequence[RunningRequest], widths: Sequence[int] = (), kept_bytes: int = 0) -> Workload:
+        """`widths` are the most tokens that the first requests may draft. `kept_bytes` are held for other requests."""
         config, top_k = self._config, max(running.spec.top_k for running in batch)
-        rows = self._packed_rows(_pending(batch))
+        rows = self.rows_of(batch)
         images = [placed for running in batch for placed in running.images]
         work = self._workload([running.capacity for running in batch], rows, top_k, images)
-        rollbacks = sum(footprint.rollback_bytes(config, width) for width in widths if width)
-        row_bytes = max(running.recorder.row_bytes + edit_bytes(config, running.spec) for running in batch)
-        captured = sum(running.recorder.held_bytes for running in batch) + (len(batch) + sum(widths)) * row_bytes
-        return replace(
+        specs = {id(running.spec): running.spec for running in batch}
+        of_edits = {key: edit_bytes(config, spec) for key, spec in specs.items()}
+        row_bytes = max(running.recorder.row_bytes + of_edits[id(running.spec)] for running in batch)
+        captured = sum(running.recorder.held_bytes for running in batch) + len(batch) * row_bytes
+        openings = sum(self.prefix_bytes(running.request.length) for running in batch if running.request.opens)
+        scores = sum(self._scoring_bytes(running.request) for running in batch)
+        work = replace(
             work,
             row_bytes=row_bytes,
-            decoding_rows=1 if rows else len(batch) + sum(widths),
-            held_bytes=work.held_bytes + captured + rollbacks + sum(widths) * footprint.token_bytes(config, top_k),
-            result_bytes=work.result_bytes
-            + sum(widths) * footprint.FLOAT * config.vocabulary
-            + sum(self._scoring_bytes(running.request) for running in batch),
+            decoding_rows=1 if rows else len(batch),
+            held_bytes=work.held_bytes + captured,
+            result_bytes=work.result_bytes + scores + openings + kept_bytes,
         )
+        work = self._placed(work)
+        rollbacks = sum(footprint.rollback_bytes(config, width) for width in widths if width)
+        return replace(
+            work,
+            decoding_rows=work.decoding_rows + (0 if rows else sum(widths)),
+            held_bytes=work.held_bytes + rollbacks + sum(widths) * (row_bytes + footprint.token_bytes(config, top_k)),
+            result_bytes=work.result_bytes + sum(widths) * footprint.FLOAT * config.vocabulary,
+        )
+
+    def decoding(self, capacities: Sequence[int], top_k: int) -> Workload:
+        """Of a step of sequences that are yet to be made."""
+        return self._placed(replace(self._workload(capacities, 0, top_k, ()), decoding_rows=len(capacities)))
+
+    def reading(self, capacities: Sequence[int], rows: int, top_k: int) -> Workload:
+        """Likewise of a pass in which they also read so many rows."""
+        return self._placed(self._workload(capacities, rows, top_k, ()))
 
     def pieces_within(self, batch: Sequence[RunningRequest], rows: int) -> int:
         """How many of the batch's pending pieces, from the first on, fit so many rows."""
@@ -98,8 +124,9 @@ class Budget:
         counts = range(1, len(pending) + 1)
         return bisect.bisect_right(counts, rows, key=lambda count: self._packed_rows(pending[:count]))
 
-    def fits(self, batch: Sequence[RunningRequest], widths: Sequence[int] = ()) -> bool:
-        return self.fit(self.workload(batch, widths)) is not None
+    def rows_of(self, batch: Sequence[RunningRequest]) -> int:
+        """That its pending pieces take."""
+        return self._packed_rows(_pending(batch))
 
     def check(self, request: Request) -> None:
         """Refuse a request that would not fit even alone."""
@@ -113,15 +140,21 @@ class Budget:
                 row_bytes=recorder.row_bytes,
                 result_bytes=work.result_bytes + self._scoring_bytes(request),
             )
-            self.require_fit(work, partial(self._refusal, request))
+            self.require_fit(self._placed(work), partial(self._refusal, request))
 
     def context_limit(self, top_k: int) -> int:
         """The most positions that one request can have."""
 
         def is_too_long(length: int) -> bool:
-            return self.fit(self._workload([footprint.capacity_for(length)], 1, top_k, ())) is None
+            return self.fit(self.reading([footprint.capacity_for(length)], 1, top_k)) is None
 
         return bisect.bisect_left(range(1, self._config.max_positions + 1), True, key=is_too_long)
+
+    def spare_on_gpu(self, work: Workload) -> int:
+        """Beside the least that a batch needs there to read a prompt, with every state in host memory."""
+        least = replace(work, rows=1, decoding_rows=1, result_bytes=0, in_host=len(work.capacities))
+        plan = fit(self.demand(least), replace(self.machine, budget_bytes=sys.maxsize))
+        return plan.gpu.budget_bytes - plan.gpu.needs.minimum_bytes if plan and plan.gpu else 0
 
     def prefix_room(self, plan: Plan) -> int:
         """The prefix cache may take all that weights would, and up to half of what a prompt's activations would."""
@@ -148,6 +181,36 @@ class Budget:
             return TooLong(f"{positions:,} positions are needed, and the budget holds {limit:,}. {shortfall}")
         return K3Error(shortfall)
 
+    def _placed(self, work: Workload) -> Workload:
+        """The first states stay on a GPU, within their share of it, and the others wait in host memory.
+
+        If that does not fit, they may all stay; or else they may all wait.
+        """
+        count = len(work.capacities)
+        if not (self.machine.can_offload and any(work.capacities)):
+            return work
+        staying = 1
+        if count > 1:
+            sizes = {capacity: self._states_bytes([capacity]) for capacity in set(work.capacities)}
+            totals = list(accumulate(map(sizes.__getitem__, work.capacities)))
+            staying = max(1, bisect.bisect_right(totals, self._gpu_room_for_states(work)))
+        options = [replace(work, in_host=in_host) for in_host in dict.fromkeys((count - staying, 0, count))]
+        return next((option for option in options if self.fit(option)), options[0])
+
+    def _gpu_room_for_states(self, work: Workload) -> int:
+        """A gigabyte of either states or weights on the GPU saves the link about as much, and prompts need room too.
+
+        So states take half of what is spare, or all that the weights leave.
+        """
+        spare = self.spare_on_gpu(work)
+        weights = self.standing.weights
+        weights_bytes = sum(weights.block_bytes) + weights.moe_layers * weights.experts * weights.expert_bytes
+        return max(spare // 2, spare - weights_bytes)
+
+    def _states_bytes(self, capacities: Iterable[int]) -> int:
+        config, counts = self.index.shortened, Counter(capacities)
+        return sum(count * footprint.state_bytes(config, capacity) for capacity, count in counts.items() if capacity)
+
     def _packed_rows(self, pending: list[tuple[Hashable, int]]) -> int:
         """Tokens that are decoded again count as a full chunk, and are not packed with a prompt's."""
         packing, rows = self.machine.packing(), 0
@@ -160,10 +223,13 @@ class Budget:
         config = self._config
         growing = footprint.growing_bytes(config, max(capacities, default=0))
         tower = footprint.tower_bytes(config, images)
-        results = len(capacities) * footprint.FLOAT * config.vocabulary + TOKEN_BYTES * sum(capacities)
+        logits = len(capacities) * footprint.FLOAT * config.vocabulary
+        terms = len(capacities) * footprint.token_bytes(config, top_k) * bool(self.machine.cpu_share.experts)
+        results = logits + terms + TOKEN_BYTES * sum(capacities)
         drafting = sum(map(self.draft_model.state_bytes, capacities)) if self.draft_model else 0
         on_host = results + drafting + (growing + tower) * bool(self.machine.gpu)
         held = len(capacities) * footprint.token_bytes(config, top_k) + growing + tower
+        held += 2 * logits * bool(self.machine.gpu)  # a step's, and those of the step before
         held += footprint.turn_bytes(config, max(capacities), len(capacities)) if any(capacities) else 0
         return Workload(tuple(capacities), rows, top_k, on_host, held)
 

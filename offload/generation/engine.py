@@ -1,8 +1,11 @@
 """Generation. Requests join and leave one batch, and each `step` is one pass over the weights for them all."""
 
+import bisect
+import contextlib
 import sys
 import time
 from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -15,8 +18,9 @@ from kimi_k3.offload.generation.budget import Budget, Workload
 from kimi_k3.offload.generation.drafts import Draft, Drafter, pass_cost
 from kimi_k3.offload.generation.logits import Row, Table
 from kimi_k3.offload.generation.marks import Marks, choose_marks
+from kimi_k3.offload.generation.order import in_order
 from kimi_k3.offload.generation.prefix_cache import PrefixCache
-from kimi_k3.offload.generation.request import Request
+from kimi_k3.offload.generation.request import Opening, Request
 from kimi_k3.offload.generation.running import RunningRequest
 from kimi_k3.offload.generation.stats import Timing
 from kimi_k3.offload.memory.plan import Plan
@@ -29,6 +33,8 @@ from kimi_k3.offload.runner.states import BatchStates
 from kimi_k3.text.reply import ChatReader
 
 TAG_TOKENS = 6  # the longest run of the chat format's tags that is drafted
+DRAFTING_BATCH = 32  # a larger one shares its weights among enough rows already
+JOINING_SHARE = 32  # a full batch takes in requests a 32nd of itself at a time, since prompts make a pass dearer
 
 
 class Engine:
@@ -48,6 +54,7 @@ class Engine:
         self.waiting: deque[Request] = deque()
         self.running: list[RunningRequest] = []
         self._suspects: set[Request] = set()  # of a pass that failed; they start again one at a time
+        self._openings: list[Opening] = []  # that have been computed
         self._planned: tuple[object, list[int], int] | None = None  # a batch, its drafts' widths, the prefixes' room
         self._arranged: tuple[Workload, Plan] | None = None
 
@@ -72,9 +79,10 @@ class Engine:
         return self.budget.require_fit(reading), self.budget.require_fit(decoding)
 
     def workloads(self, requests: list[Request]) -> tuple[Workload, Workload]:
-        """Of the prompts and of decoding: for all the requests if they fit, or for the first."""
-        batch = [RunningRequest(request, self.runner, self.prefixes) for request in requests]
-        reading = self.budget.workload(batch if self.budget.fits(batch) else batch[:1])
+        """Of the prompts and of decoding: for as many of the requests as fit, or for the first."""
+        batch = self._candidates(requests)
+        count = bisect.bisect_left(range(2, len(batch) + 1), True, key=lambda count: not self._fits(batch[:count]))
+        reading = self._workload(batch[: 1 + count])
         return reading, replace(reading, rows=0)
 
     def step(self) -> None:
@@ -104,6 +112,7 @@ class Engine:
 
     def clear(self) -> None:
         self.waiting, self.running, self._suspects = deque(), [], set()
+        self._openings = []
         self._planned = self._arranged = None
         self.runner.weights.stop()
 
@@ -115,21 +124,60 @@ class Engine:
         for running in [running for running in self.running if running.dropped]:
             self._end(running, "cancelled")
 
+    def _candidates(self, requests: Iterable[Request]) -> list[RunningRequest]:
+        return [RunningRequest(request, self.runner, self.prefixes) for request in requests]
+
+    def _workload(self, batch: Sequence[RunningRequest], widths: Sequence[int] = ()) -> Workload:
+        kept_bytes = sum(self.budget.prefix_bytes(opening.length) for opening in self._openings)
+        return self.budget.workload(batch, widths, kept_bytes)
+
+    def _fits(self, batch: Sequence[RunningRequest], widths: Sequence[int] = ()) -> bool:
+        return self.budget.fit(self._workload(batch, widths)) is not None
+
     def _admit(self) -> None:
-        """In the order of arrival. If the batch has outgrown the budget, the latest request is preempted."""
-        while self.running[1:] and not self._is_planned() and not self.budget.fits(self.running):
+        """In the order of arrival. If the batch has outgrown the budget, the latest requests are preempted."""
+        self._openings = [opening for opening in self._openings if opening.followers]
+        while self.running[1:] and not self._is_planned() and not self._fits(self.running):
             self.waiting.appendleft(self.running.pop().request)
         most = 1 if self._suspects else self.max_batch
-        count = 1
+        count = max(1, len(self.running) // JOINING_SHARE)
+        joining = self._candidates(islice(self.waiting, count)) if count > 1 else []
+        if joining and not self._fits([*self.running, *joining]):
+            return
         while count := min(count, len(self.waiting), max(0, most - len(self.running))):
-            joining = [RunningRequest(request, self.runner, self.prefixes) for request in islice(self.waiting, count)]
-            if len(self.running) + count == 1 or self.budget.fits([*self.running, *joining]):
+            joining = self._candidates(islice(self.waiting, count))
+            if len(self.running) + count == 1 or self._can_begin([*self.running, *joining]):
                 self.running += joining
                 for _ in joining:
                     self.waiting.popleft()
                 count *= 2  # since each try takes time for the whole batch
             else:
                 count //= 2
+        if len(self.running) == 1 and (self._openings or self.running[0].request.opens):
+            self._make_room_for_one()
+
+    def _can_begin(self, batch: list[RunningRequest]) -> bool:
+        """Whether it fits, and the next pass would reach its last request. A state that only waited would take rows."""
+        plan = self.budget.fit(self._workload(batch))
+        if plan is None:
+            return False
+        return plan.rows_per_pass >= plan.needs.rows or self.budget.rows_of(batch[:-1]) < plan.rows_per_pass
+
+    def _make_room_for_one(self) -> None:
+        """Where a sequence does not fit beside the openings, each prompt computes its own."""
+        if not self._fits(self.running):
+            while self._openings:
+                self._give_up(self._openings.pop())
+        if self.running[0].request.opens and not self._fits(self.running):
+            self._end(self.running[0], "cancelled")
+
+    def _give_up(self, opening: Opening) -> None:
+        followers = dict(opening.followers)
+        for request in followers:
+            request.follow(None)
+        for place, running in enumerate(self.running):
+            if running.request in followers:
+                [self.running[place]] = self._candidates([running.request])
 
     def _try_pass(self) -> list[RunningRequest]:
         """Returns the requests that have logits. A pass that fails leaves no state that can be trusted."""
@@ -148,11 +196,11 @@ class Engine:
                 self._end(self.running[0], "error", error)
             return []
         for running in list(self.running):
-            if running.dropped:
+            if running.dropped and running in self.running:
                 self._end(running, "error" if running.failure else "cancelled", running.failure)
             elif running in reached:
                 running.after_pass(reached[running])
-        return [running for running in self.running if not running.pending]
+        return [running for running in self.running if running.begun and not running.pending]
 
     def _run_pass(self) -> dict[RunningRequest, int]:
         """Returns the position that each request in the pass has reached."""
@@ -160,8 +208,13 @@ class Engine:
         if not owners:
             return {}
         again = not reading and any(r.request.max_tokens - len(r.request.token_ids) > 1 for r in self.running)
-        states = BatchStates({running: running.store for running in self.running})
-        with self.runner.run("Reading the prompt" if reading else "Decoding", list(owners), states, again=again) as run:
+        states = BatchStates({running: running.store for running in owners.values()})
+        homes = {running: running.host_state for running in owners.values() if running.host_state}
+        ferry = self.runner.ferry
+        with (
+            ferry.carrying(owners, homes) if ferry and homes else contextlib.nullcontext(),
+            self.runner.run("Reading the prompt" if reading else "Decoding", list(owners), states, again=again) as run,
+        ):
             for layer, captured in run.layers(partial(_begin_layer, owners)):
                 for chunk, values in captured.items():
                     if values:
@@ -189,55 +242,61 @@ class Engine:
     def _schedule(self) -> dict[Chunk, RunningRequest]:
         """The chunks of the next pass: as many of the prompts' as fit, and every decoding request's."""
         widths, marks = self._arrange()
-        for running in self.running:
-            if not running.begun:
-                self._begin(running)
+        assert self._arranged
+        for place, running in enumerate(self.running):
+            if running.is_ready and not running.begun:
+                self._begin(running, in_host=place >= self._arranged[0].on_device)
         unseen = [(r, placed) for r in self.running for placed in r.images if placed.start not in r.image_vectors]
         vectors = self.runner.encode_images([placed for _, placed in unseen])
         for running, placed in unseen:
             running.image_vectors[placed.start] = placed.vectors(vectors)
-        owners = dict[Chunk, RunningRequest]()
-        for running, pieces in marks.pieces.items():
-            if pieces:
-                owners |= dict.fromkeys(running.pending_chunks(pieces, marks.positions[running]), running)
+        pending = {r: r.pending_chunks(pieces, marks.positions[r]) for r, pieces in marks.pieces.items() if pieces}
+        decoding = {}
         for running, width in zip(self.running, widths, strict=True):
-            if not running.pending and running.position < running.request.length:
+            if running.begun and not running.pending and running.position < running.request.length:
                 cost = pass_cost(self.plan, running.spec.top_k, len(self.running))
-                owners |= dict.fromkeys(running.decoding_chunks(width, cost, self.draft_tokens), running)
-        return owners
+                decoding[running] = running.decoding_chunks(width, cost, self.draft_tokens)
+        return in_order(pending, decoding)
 
-    def _begin(self, running: RunningRequest) -> None:
+    def _begin(self, running: RunningRequest, in_host: bool) -> None:
         request = running.request
         if request.layout is None:
             request.cached_tokens = running.position
             self.runner.traffic.cached_tokens += running.position
-        running.begin()
+        running.begin(in_host)
         if self.drafter:
             running.draft = Draft(self.drafter(request.sampling))
 
     def _is_planned(self) -> bool:
-        return bool(self._planned and self._planned[0] == (self.running, self.budget.workload(self.running)))
+        return bool(self._planned and self._planned[0] == (self.running, self._workload(self.running)))
 
     def _arrange(self) -> tuple[list[int], Marks]:
         """Memory goes to the requests, then to their drafts, then to the prefix cache, and then to weights."""
         budget, batch = self.budget, self.running
         if not self._is_planned():
-            widths = [self._draft_width(running) for running in batch]
-            while any(widths) and not budget.fits(batch, widths):
+            undrafted = self._workload(batch)
+            drafting = undrafted.on_device if len(batch) <= DRAFTING_BATCH else 0
+            widths = [self._draft_width(running) if place < drafting else 0 for place, running in enumerate(batch)]
+            while any(widths) and not self._fits(batch, widths):
                 widths[max(place for place, width in enumerate(widths) if width)] = 0
-            room = budget.prefix_room(budget.require_fit(budget.workload(batch, widths)))
-            self._planned = (list(batch), budget.workload(batch)), widths, min(room, self.prefix_limit)
+            room = budget.prefix_room(budget.require_fit(self._workload(batch, widths)))
+            self._planned = (list(batch), undrafted), widths, min(room, self.prefix_limit)
         assert self._planned
         _, widths, room = self._planned
-        work = budget.workload(batch, widths)
+        work = self._workload(batch, widths)
         marks = self._choose_marks(work, room)
         for parent in marks.parents:
             self.prefixes.touch(parent)
         self.prefixes.trim(room - marks.reserved_bytes)
         work = replace(work, result_bytes=work.result_bytes + self.prefixes.nbytes + marks.reserved_bytes)
-        if not self._arranged or self._arranged[0] != work:
+        moving = [running for place, running in enumerate(batch) if running.must_move(place >= work.on_device)]
+        if moving or not self._arranged or self._arranged[0] != work:
             plan = budget.require_fit(work)
             self._arranged = None
+            if moving:
+                self.runner.weights.give_way(plan)
+            for running in reversed(moving):  # those that leave the GPU stand last
+                running.move()
             with self.timing.loading():
                 self.runner.arrange(plan)
             self._arranged = work, plan
@@ -245,14 +304,15 @@ class Engine:
 
     def _choose_marks(self, work: Workload, room: int) -> Marks:
         """Copies for the prefix cache leave room for fewer chunks, which then reach other marks. So this repeats."""
-        pieces = sum(len(running.pending) for running in self.running)
+        ready = [running for running in self.running if running.is_ready]
+        pieces = sum(len(running.pending) for running in ready)
         while True:
-            marks = choose_marks(self.running, pieces, self.prefixes, room, self.budget.prefix_bytes)
+            marks = choose_marks(ready, pieces, self.prefixes, room, self.budget.prefix_bytes)
             taken = work.result_bytes + min(room, self.prefixes.nbytes + marks.reserved_bytes)
             if pieces <= 1:
                 return marks
             rows = self.budget.require_fit(replace(work, result_bytes=taken)).rows_per_pass
-            if (fitting := self.budget.pieces_within(self.running, rows)) >= pieces:
+            if (fitting := self.budget.pieces_within(ready, rows)) >= pieces:
                 return marks
             pieces = fitting
 
@@ -270,6 +330,9 @@ class Engine:
         except ConstraintError as error:
             self._end(running, "error", error)
             return
+        if opening := running.request.opens:
+            opening.prefix = running.as_prefix(running.position)
+            self._openings.append(opening)
         if running.request.reuse and self._planned:
             size = self.budget.prefix_bytes(running.position)
             free = self._planned[2] + (0 if self.runner.settings.gpu else size)  # on the CPU the state makes room
@@ -283,6 +346,8 @@ class Engine:
         self.running.remove(running)
         self._suspects.discard(running.request)
         running.request.end(reason, error)
+        if (opening := running.request.opens) and not opening.prefix:
+            self._give_up(opening)
 
 
 def _begin_layer(owners: dict[Chunk, RunningRequest], layer: int, captured: dict[Chunk, Captures]) -> None:

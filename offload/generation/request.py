@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.generation.constraint import Constraint
-from kimi_k3.offload.generation.logits import Draw, Logits, Row, draw
+from kimi_k3.offload.generation.logits import Draw, Logits, Row, draw, logprob_of
 from kimi_k3.offload.generation.logprobs import Scored, Scorer
-from kimi_k3.offload.generation.prefix_cache import Layout
+from kimi_k3.offload.generation.prefix_cache import Layout, Prefix
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.recorders import Recorder
 from kimi_k3.offload.machine.settings import Settings
@@ -60,6 +60,15 @@ class TeacherForcing(Sampling):
 
 
 @dataclass(eq=False)
+class Opening:
+    """The first tokens of several prompts."""
+
+    length: int
+    prefix: Prefix | None = None  # once it has been computed
+    followers: dict["Request", None] = field(default_factory=dict)  # that have yet to go on from it
+
+
+@dataclass(eq=False)
 class Request:
     prompt: Prompt
     spec: RunSpec
@@ -73,10 +82,13 @@ class Request:
     constraint: Constraint | None = None
     headroom: int = 256  # positions that MLA's cache grows ahead by; most replies end long before `max_tokens`
     on_delta: Callable[[Delta], object] = lambda delta: None  # after each token, and once more at the end
+    opens: Opening | None = None  # that it computes for others
 
+    opening: Opening | None = None  # that it is to go on from
     cancelled: threading.Event = field(default_factory=threading.Event)  # any thread may set it
     layout: Layout | None = None  # fixed when it first runs
     token_ids: list[int] = field(default_factory=list)
+    token_logprobs: list[float] = field(default_factory=list)  # of those that it has chosen
     scores: list[Scored] = field(default_factory=list)
     cached_tokens: int = 0
     finish_reason: str = ""  # "stop", "tool_calls", "length", "cancelled" or "error"
@@ -98,18 +110,32 @@ class Request:
     @property
     def needs_head(self) -> bool:
         """If not, its passes end after the last layer. The prefix cache keeps a prompt's last logits."""
-        return bool(self.max_tokens or self.reuse or (self.recorder and self.recorder.wants_all_logits))
+        return bool(self.max_tokens or self.reuse or self.opens or (self.recorder and self.recorder.wants_all_logits))
+
+    def follow(self, opening: Opening | None) -> None:
+        """In the place of the one that it followed."""
+        if self.opening:
+            del self.opening.followers[self]
+        if opening:
+            opening.followers[self] = None
+        self.opening = opening
 
     def choose(self, logits: Logits, settings: Settings) -> str | None:
         """Take the next token. Returns the reason to finish, if there is one."""
         if not self.max_tokens:
             return "length"
-        self.token_ids.append(token := self.sampling.choose(self._restrict(logits), self.length, settings))
-        if self.constraint:
-            self.constraint.push(token)
+        token = self.sampling.choose(self._restrict(logits), self.length, settings)
+        self.token_logprobs.append(logprob_of(logits, token, settings))
         if self.logprobs is not None:
             (scorer := Scorer(np.array([token], np.int32), self.logprobs)).add(0, np.asarray(logits)[None])
             self.scores += scorer.results()
+        return self.push(token)
+
+    def push(self, token: int) -> str | None:
+        """Add a token. Those that are pushed before it runs are decoded again, many in a pass, with the same bits."""
+        self.token_ids.append(token)
+        if self.constraint:
+            self.constraint.push(token)
         self.on_delta(self.reader.push(token))
         if token in self.stop_ids or self.reader.stopped:
             return "stop"
@@ -128,6 +154,7 @@ class Request:
         return np.where(allowed, values, np.float32(-np.inf))
 
     def end(self, reason: str, error: Exception | None = None) -> None:
+        self.follow(None)
         last = self.reader.finish()
         reason = "stop" if reason == "length" and self.reader.stopped else reason
         self.finish_reason, self.error = "tool_calls" if reason == "stop" and self.reader.calls else reason, error

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from kimi_k3.edits import length_marks
 from kimi_k3.errors import K3Error
 from kimi_k3.images import PlacedImage
+from kimi_k3.mixers import State
 from kimi_k3.offload.generation.drafts import MAX_DRAFT_TOKENS, Draft
 from kimi_k3.offload.generation.logits import Logits, Row
 from kimi_k3.offload.generation.prefix_cache import (
@@ -28,8 +29,9 @@ from kimi_k3.offload.generation.rollback import Rollback
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.runner.batch import Chunk, Sequence, cut, edges
 from kimi_k3.offload.runner.groups import kind_of
+from kimi_k3.offload.runner.host_states import HostState
 from kimi_k3.offload.runner.runner import Runner
-from kimi_k3.offload.runner.states import ScratchStates, SequenceState, StateStore, outline_of_state
+from kimi_k3.offload.runner.states import ScratchStates, SequenceState, StateStore, empty_state, outline_of_state
 from kimi_k3.sites import Lengths
 from kimi_k3.traced import digest_of
 
@@ -62,21 +64,33 @@ class RunningRequest(Sequence):
         key = self._key()
         found = prefixes.find(key, request.spec, request.layout) if request.reuse and not request.recorder else None
         self._found, self._parent = found, found and weakref.ref(found)
-        self.position = len(found.key) if found else 0
+        self.position = len(found.key) if found else request.opening.length if request.opening else 0
         # Landmarks cut a prompt even when nothing is cached there, so that the bits do not depend on the cache's room.
-        stops = sorted(at for at in {*request.prompt.landmarks, len(request.prompt.ids)} if at > self.position)
+        cached = len(found.key) if found else 0
+        stops = sorted(at for at in {*request.prompt.landmarks, len(request.prompt.ids)} if at > cached)
         new = (*(Span(at, False) for at in stops), Span(len(request.prompt.ids) + request.max_tokens, True))
         self._layout = request.layout or (found.layout if found else ()) + new
         self.pending = self._pieces()  # to be computed before its next token can be drawn
         self.marks = self._choose_marks(key) if request.reuse else []
         self.kind = kind_of(request.spec)
         # Such a request needs no state, which in K3 takes as much memory as the activations of a thousand tokens.
-        self._is_one_chunk = request.max_tokens <= 1 and len(self.pending) == 1 and not request.reuse
+        self._is_one_chunk = request.max_tokens <= 1 and len(self.pending) == 1 and not (request.reuse or request.opens)
         self._make_headroom()
 
     @property
     def dropped(self) -> bool:
         return bool(self.failure) or self.request.cancelled.is_set()
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether any opening that it waits for has been computed."""
+        return not self.request.opening or bool(self.request.opening.prefix)
+
+    @property
+    def host_state(self) -> HostState | None:
+        """Its state, if it has one that waits in host memory."""
+        state = vars(self).get("state")
+        return state if isinstance(state, HostState) else None
 
     @property
     def parent(self) -> Prefix | None:
@@ -91,22 +105,34 @@ class RunningRequest(Sequence):
         """The images that it has yet to read."""
         return [placed for placed in self.request.prompt.images if placed.stop > self.position]
 
-    def begin(self) -> None:
+    def begin(self, in_host: bool) -> None:
         """A prefix is restored layer by layer: if it was evicted to make room, its memory is freed along the way."""
-        config, found = self._runner.config, self._found
+        config, found = self._runner.weights.index.shortened, self._found
+        if opening := self.request.opening:
+            found = opening.prefix
+            self.request.follow(None)
         self.request.layout, self.begun = self._layout, True
         self._logits: dict[int, Logits] = {}  # for its last token, and then for each draft token
         if self._is_one_chunk:
             self.store = ScratchStates(config, {self: self.request.length})
             return
+        forms = [(config, layer, self.capacity, self.spec.dtype) for layer in range(config.layers)]
         if found is None:
-            of_open_layers = self._runner.weights.index.shortened
-            self.store = self.state = SequenceState.empty(of_open_layers, self.capacity, self.spec.dtype)
+            self._hold((empty_state(*form) for form in forms), in_host)
             return
         layers, self._logits = list(found.layers), {} if found.logits is None else {0: found.logits}
         self._found = found = None
-        outlines = (outline_of_state(config, layer, self.capacity, self.spec.dtype) for layer in range(config.layers))
-        self.store = self.state = SequenceState([outline.restored(layers.pop(0)) for outline in outlines])
+        self._hold((outline_of_state(*form).restored(layers.pop(0)) for form in forms), in_host)
+
+    def must_move(self, in_host: bool) -> bool:
+        return self.begun and not self._is_one_chunk and in_host != bool(self.host_state)
+
+    def move(self) -> None:
+        """Its state goes from the GPU to host memory, or back."""
+        if state := self.host_state:
+            self.store = self.state = state.on_device()
+        else:
+            self._hold((state.grown(self.capacity) for state in self.state.layers), in_host=True)
 
     def pending_chunks(self, pieces: int, marks: list[int]) -> list[Chunk]:
         """Of so many of the pending pieces. The state at those `marks` that they reach goes to the prefix cache."""
@@ -169,10 +195,15 @@ class RunningRequest(Sequence):
         return reason
 
     def keep(self, length: int, snapshots: dict[int, Any] | None = None) -> None:
-        """Add a prefix to the cache. Without `snapshots` it is the whole state, which is let go of layer by layer."""
+        """Add a prefix to the cache."""
         parent = self.parent
-        if parent and len(parent.key) == length and parent.logits is not None:
-            return
+        if not (parent and len(parent.key) == length and parent.logits is not None):
+            self._prefixes.add(prefix := self.as_prefix(length, snapshots))
+            self._parent = weakref.ref(prefix)
+
+    def as_prefix(self, length: int, snapshots: dict[int, Any] | None = None) -> Prefix:
+        """Without `snapshots` it is the whole state, which is let go of layer by layer."""
+        parent = self.parent
         layers = []
         for layer, state in enumerate(self.state.layers):
             snapshot = snapshots[layer] if snapshots else snapshot_on_host(state)
@@ -180,9 +211,14 @@ class RunningRequest(Sequence):
             if not snapshots:
                 self.state.layers[layer] = None
         logits = np.array(self._logits[0]) if length == self.position and not self.pending else None
-        key = self._key()[:length]
-        self._prefixes.add(prefix := Prefix(key, self.spec, first_tokens(self._layout, length), layers, logits))
-        self._parent = weakref.ref(prefix)
+        return Prefix(self._key()[:length], self.spec, first_tokens(self._layout, length), layers, logits)
+
+    def _hold(self, layers: Iterable[State], in_host: bool) -> None:
+        if in_host:
+            assert self._runner.ferry
+            self.store = self.state = HostState(self._runner.ferry, self.capacity, self.spec.dtype, layers)
+        else:
+            self.store = self.state = SequenceState(list(layers))
 
     def _key(self) -> NDArray[np.int64]:
         """For the prefix cache. From where an edit counts from the prompt's end, a state serves no other length."""

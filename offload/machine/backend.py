@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kimi_k3.config import Config
 from kimi_k3.kernels import Kernels
 from kimi_k3.mixers.interface import SCAN_CHUNK
+from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
 from kimi_k3.offload.machine.packing import Packing
 from kimi_k3.router import Routes
 
@@ -98,7 +99,7 @@ class ExpertWork(NamedTuple):
     with_norms: bool  # whether the norm of each expert's weighted output is wanted
     simulated: str = ""  # the format that the experts are rounded to
     on_device: Routes | None = None  # the same with their padding, if they are there already
-    places: int | None = None  # of those, only so many of each row count
+    left_to_cpu: CPUShare = NO_SHARE  # of those, the choices that do not count
     # If so, each row of the input has the gradient of its sum beside it. The result's total is then the input's
     # gradient, and its norms are the weights'.
     is_reverse: bool = False

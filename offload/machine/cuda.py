@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,6 +24,21 @@ LEAST_CAPABILITY = {13: (7, 5)}  # for each major version of CUDA that has dropp
 
 class DriverError(Exception):
     pass
+
+
+class Copy(NamedTuple):
+    """Bytes of an array on the GPU, and their place in pinned host memory."""
+
+    array: Any
+    offset: int  # in the array
+    address: int
+    nbytes: int
+
+
+class Copies(NamedTuple):
+    """That are under way. Their arrays and their host memory must be left alone until `wait` has returned."""
+
+    wait: Callable[[], object]
 
 
 class Driver:
@@ -95,6 +110,31 @@ class Driver:
         with self._current():
             self._read(array, target)
 
+    def start_copies(self, copies: list[Copy], to_gpu: bool) -> Copies:
+        """Once their arrays are ready. Each direction has a stream of its own, so nothing else waits for them.
+
+        A copy to the GPU changes its array, which nothing else may know of.
+        """
+        cuda = self._cuda
+        with self._current():
+            stream = self._streams[to_gpu]
+            for array, offset, address, size in copies:
+                on_gpu = array.block_until_ready().unsafe_buffer_pointer() + offset
+                if to_gpu:
+                    _checked(cuda.cuMemcpyHtoDAsync, on_gpu, address, size, stream)
+                else:
+                    _checked(cuda.cuMemcpyDtoHAsync, address, on_gpu, size, stream)
+            event = _checked(cuda.cuEventCreate, cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            _checked(cuda.cuEventRecord, event, stream)
+
+        @functools.cache
+        def wait() -> None:
+            with self._current():
+                _checked(cuda.cuEventSynchronize, event)
+                _checked(cuda.cuEventDestroy, event)
+
+        return Copies(wait)
+
     def copy_seconds(self, buffer: Buffer, target: int) -> float:
         """The time of the driver's own copy to an address on the GPU."""
         self.pin(buffer)
@@ -117,6 +157,11 @@ class Driver:
     def _context(self) -> Any:
         """Made on first use, since it takes memory on the GPU."""
         return _checked(self._cuda.cuDevicePrimaryCtxRetain, self._device)
+
+    @functools.cached_property
+    def _streams(self) -> dict[bool, Any]:
+        flags = self._cuda.CUstream_flags.CU_STREAM_NON_BLOCKING
+        return {to_gpu: _checked(self._cuda.cuStreamCreate, flags) for to_gpu in (False, True)}
 
     def _attribute(self, name: str) -> int:
         """An attribute that an older driver does not know counts as 0."""

@@ -91,7 +91,7 @@ def pass_demand(index: WeightIndex, machine: Machine, top_k: int, is_decoding: b
     workspace_bytes = machine.backend.workspace_bytes(config, group_rows, top_k, index.expert_capacity, on_gpu)
     if is_decoding:
         return Demand(workspace_bytes=workspace_bytes, row_bytes=footprint.token_bytes(config, top_k, machine.ranks))
-    stream_bytes = footprint.stream_bytes(config, 1) if machine.streams_can_wait else 0
+    stream_bytes = footprint.stream_bytes(config, 1) if machine.can_offload else 0
     return Demand(
         workspace_bytes=workspace_bytes,
         row_bytes=footprint.row_bytes(config, top_k, machine.ranks),

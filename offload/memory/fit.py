@@ -141,7 +141,8 @@ def _plan_tiers(needs: Needs, machine: Machine, spend: Spend) -> Plan | _Shortfa
         needs,
         state_bytes=0,
         workspace_bytes=max(needs.block_bytes) if needs.saved else 0,  # a matrix in a user's own format
-        row_bytes=needs.row_bytes if needs.saved else needs.row_bytes // 8,  # embeddings and routes
+        # Embeddings and routes; and for tokens that are decoded again, the terms of the CPU's share.
+        row_bytes=needs.row_bytes // (1 if needs.saved else 2 if machine.cpu_share.experts else 8),
     )
     if gpu.budget_bytes is None:
         return _plan_one_pool(on_gpu, on_host, machine, spend)

@@ -21,6 +21,7 @@ CHUNK_OVERHEAD_BYTES = 30_000  # the Python and XLA objects of a chunk
 LEAVING_GROUPS = 2  # whose activations are on their way to host memory, while one computes and another arrives
 TURN_SIZES = (1, 8, MOST_MEMBERS)  # of sequences that attend in one call; few, so that few programs compile
 TURN_BYTES = 256_000_000  # the most that their states may take
+LOADS_AHEAD = 4  # of states that are on their way from host memory to a GPU. A load is at most a turn's
 
 
 def power_of_two(count: int) -> int:
@@ -114,6 +115,20 @@ def turn_bytes(config: Config, capacity: int, sequences: int) -> int:
     one = layer_state_bytes(config, capacity)
     together = 0 if size == 1 else min(TURN_BYTES, size * one)
     return 3 * together + (max(one, together) if config.indexer else 0)
+
+
+def most_in_a_turn(state_bytes: int) -> int:
+    return max(size for size in TURN_SIZES if size == 1 or size * state_bytes <= TURN_BYTES)
+
+
+def visiting_bytes(config: Config, capacity: int, sequences: int) -> int:
+    """What a GPU holds of states that wait in host memory: a group's, and the loads that come and go.
+
+    Beside those that are coming, one is empty, one has arrived, and two are leaving.
+    """
+    one = layer_state_bytes(config, capacity)
+    group = one * next((size for size in TURN_SIZES if size >= sequences), TURN_SIZES[-1])
+    return group + (LOADS_AHEAD + 4) * min(group, max(one, TURN_BYTES))
 
 
 def decoded_bytes(config: Config) -> int:

@@ -57,8 +57,8 @@ class Machine:
         return self.processes * self.devices
 
     @property
-    def streams_can_wait(self) -> bool:
-        """Whether a prompt's streams can wait in host memory, when a GPU has no room for them."""
+    def can_offload(self) -> bool:
+        """Whether a prompt's streams and a sequence's state can wait in host memory, when a GPU has no room."""
         return self.runs_ahead and self.devices == 1
 
     def packing(self, backend: Backend | None = None) -> Packing:

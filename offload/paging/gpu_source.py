@@ -46,6 +46,10 @@ class GPUSource(LayerSource):
         gpu = self._block_bytes(self._backbone.resident) + sum(cache.held_bytes.gpu for cache in self.experts)
         return Bytes(host, gpu) if self.settings.runs_ahead else Bytes(host + gpu)
 
+    def give_way(self, plan: Plan) -> None:
+        self._shared_on_cpu = {}
+        super().give_way(plan)
+
     def allows_queuing(self, is_one_small_group: bool) -> bool:
         return self.settings.runs_ahead
 
@@ -120,7 +124,3 @@ class GPUSource(LayerSource):
             yield layer
             self.experts[0].load_stack(layer, self.config.moe.experts_in(layer), self.config.moe.experts)
         yield from super()._preload(plan)
-
-    def _fit(self, plan: Plan) -> None:
-        self._shared_on_cpu = {}
-        super()._fit(plan)

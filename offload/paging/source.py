@@ -76,8 +76,8 @@ class LayerSource(ABC):
                 yield number, item
 
     def arrange(self, plan: Plan, terminal: Terminal) -> None:
-        """Let go of whatever the plan has no room for, and then read what it keeps resident."""
-        self._fit(plan)
+        """Give way, and then read what the plan keeps resident."""
+        self.give_way(plan)
         with terminal.task("Loading the backbone", self.index.layers) as report:
             for block in self._backbone.load_resident(plan):
                 report(min(block // 2, self.index.layers - 1))
@@ -85,9 +85,16 @@ class LayerSource(ABC):
             for layer in self._preload(plan):
                 report(layer)
 
+    def give_way(self, plan: Plan) -> None:
+        """Let go of whatever the plan has no room for."""
+        for tier in (self._backbone, *self.experts):
+            tier.arrange(plan)
+        trim_heap()
+        self.embedding.keep(bool(plan.embedding_bytes))
+
     def release(self) -> None:
         """Give back the memory of every weight, until the next `arrange`."""
-        self._fit(replace(_NO_WEIGHTS, gpu=_NO_WEIGHTS))
+        self.give_way(replace(_NO_WEIGHTS, gpu=_NO_WEIGHTS))
         drop_shared()
 
     def close(self) -> None:
@@ -183,12 +190,6 @@ class LayerSource(ABC):
 
     def _block_bytes(self, blocks: Iterable[int]) -> int:
         return sum(self.index.backbone[block].nbytes for block in blocks)
-
-    def _fit(self, plan: Plan) -> None:
-        for tier in (self._backbone, *self.experts):
-            tier.arrange(plan)
-        trim_heap()
-        self.embedding.keep(bool(plan.embedding_bytes))
 
     @contextlib.contextmanager
     def _lease(self, number: int) -> Iterator[LeasedBlock]:

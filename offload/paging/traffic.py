@@ -22,6 +22,7 @@ class Traffic:
     expert_card_hits: int = 0
     link_bytes: int = 0
     link_wasted_bytes: int = 0  # those of them that were experts, guessed wrongly
+    state_link_bytes: int = 0  # of states that wait in host memory, to the GPU and back
     passes: int = 0
     # Prompt tokens that the prefix cache supplied; drafted tokens that got a row in a pass, and the right ones.
     cached_tokens: int = 0

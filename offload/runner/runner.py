@@ -27,6 +27,7 @@ from kimi_k3.offload.runner.compiling import alone
 from kimi_k3.offload.runner.context import Context, MakeCall
 from kimi_k3.offload.runner.finite_check import FiniteCheck
 from kimi_k3.offload.runner.groups import grouped
+from kimi_k3.offload.runner.host_states import Ferry
 from kimi_k3.offload.runner.layer import runs_ahead
 from kimi_k3.offload.runner.loop import Pass
 from kimi_k3.offload.runner.programs import Programs
@@ -43,6 +44,8 @@ class Runner:
         self.weights: LayerSource = (GPUSource if settings.gpu else HostSource)(index, settings, rounded)
         self.traffic = self.weights.traffic
         self.programs = Programs()
+        driver = settings.gpu.driver if settings.gpu else None
+        self.ferry = driver and Ferry(index.shortened, driver, self.traffic)
         self._stream_room: int | None = None
         self._spares = Spares()
 

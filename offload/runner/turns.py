@@ -12,7 +12,7 @@ from kimi_k3.config import Config
 from kimi_k3.mixers import State
 from kimi_k3.mixers.interface import States
 from kimi_k3.offload.disk.buffers import integers
-from kimi_k3.offload.memory.footprint import TURN_BYTES, TURN_SIZES, capacity_for
+from kimi_k3.offload.memory.footprint import TURN_SIZES, capacity_for, most_in_a_turn
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.groups import Group, Member, Members
@@ -121,7 +121,7 @@ class Turns:
             alike[part if is_alone else state.capacity].append((part, state))
         for left in alike.values():
             state_bytes = sum(array.nbytes for array in jax.tree.leaves(left[0][1])) if left[1:] else 0
-            most = max(size for size in TURN_SIZES if size == 1 or size * state_bytes <= TURN_BYTES)
+            most = most_in_a_turn(state_bytes)
             while left:
                 some, states = map(list, zip(*left[:most], strict=True))
                 del left[:most]

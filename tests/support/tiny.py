@@ -1,10 +1,11 @@
 """The tiny checkpoints, and ways to alter them and to run them under pressure."""
 
 import base64
+import ctypes
 import functools
 import json
 import os
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +22,7 @@ from kimi_k3.offload import load
 from kimi_k3.offload.api import settings
 from kimi_k3.offload.backends import PLAIN_JAX, cpu, cuda
 from kimi_k3.offload.generation.budget import Budget
+from kimi_k3.offload.machine.cuda import Copies
 from kimi_k3.offload.machine.devices import GPU
 from kimi_k3.offload.memory.fit import fit
 from kimi_k3.offload.memory.plan import plan_memory, plan_one_use
@@ -71,6 +73,18 @@ class Driver:
     def read(self, array, target):
         target[...] = array
 
+    def start_copies(self, copies, to_gpu):
+        """They are made only when somebody waits for them."""
+
+        def wait():
+            while copies:
+                array, offset, address, size = copies.pop()
+                assert offset + size <= array.nbytes
+                ends = array.block_until_ready().unsafe_buffer_pointer() + offset, address
+                ctypes.memmove(*(ends if to_gpu else ends[::-1]), size)
+
+        return Copies(wait)
+
     def put(self, tree):
         def copy(values):
             if not isinstance(values, np.ndarray):
@@ -110,16 +124,19 @@ def on_instruction_set(name, monkeypatch):
 def fitted_by(model, plan_of):
     """The model generates under the plans that `plan_of(budget, work)` gives. `budget` is the real one."""
 
+    def as_kind(kind, budget):
+        return kind(*(getattr(budget, field.name) for field in fields(budget)))
+
     class Altered(Budget):
         def fit(self, work):
-            return plan_of(Budget(**vars(self)), work)
+            return plan_of(as_kind(Budget, self), work)
 
         def require_fit(self, work, refuse=None):
             plan = self.fit(work)
             assert plan, f"{work} was to run, and does not fit."
             return plan
 
-    model.runtime.engine.budget = Altered(**vars(model.runtime.engine.budget))
+    model.runtime.engine.budget = as_kind(Altered, model.runtime.engine.budget)
     return model
 
 

@@ -26,7 +26,7 @@ from kimi_k3.text.tokenizer import Tokenizer
 
 FULL_SIZE_LAYERS = 9
 BYTES = 256
-NOT_FOR_STUDIES = ("backbone", "cpu_experts", "cpu_shared_experts")
+NOT_FOR_STUDIES = ("backbone", "cpu_experts", "cpu_shared_experts", "cpu_split")
 
 Held = TypeVar("Held")
 

@@ -3,11 +3,13 @@
 Which ones follows from the spec and each token's own route, never from a cache, a batch or a clock.
 """
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float
+from numpy.typing import NDArray
 
 from kimi_k3.moe import prepare
 from kimi_k3.offload.backends.cpu import WeightedSum
@@ -19,62 +21,107 @@ from kimi_k3.offload.runner.compiling import alone
 from kimi_k3.router import Routes
 
 
-class CPUEngine:
-    """One group's work in a layer. Making one starts on the weights that are in host memory, and does not wait."""
+class Divided(NamedTuple):
+    """A group's choices in a layer, divided between the two engines."""
 
-    def __init__(
-        self,
-        source: GPUSource,
-        call: GroupCall,
-        work: ExpertWork,
-        latent_in: Float[Array, "rows latent"],
-        mlp_in: Float[Array, "rows width"],
-    ) -> None:
-        config, layer, share = source.config, call.layer, call.group.cpu
+    call: GroupCall
+    for_gpu: ExpertWork
+    weights: NDArray[np.float32]  # of the CPU's choices; the others have 0
+    latent_in: NDArray[Any]
+    mlp_in: NDArray[Any] | None  # if the CPU has the shared experts
+
+
+def divide(
+    source: GPUSource,
+    call: GroupCall,
+    work: ExpertWork,
+    latent_in: Float[Array, "rows latent"],
+    mlp_in: Float[Array, "rows width"],
+) -> Divided:
+    share = call.group.cpu
+    has_shared = share.shared and source.config.moe.shared_experts
+    z, *x = source.settings.fetch([latent_in, mlp_in] if has_shared else [latent_in])
+    ks = np.zeros(len(work.ids), int)
+    for member in call.live:
+        ks[member.tokens] = member.k_in(call.layer)
+    is_cpus = np.zeros(work.ids.shape, bool)
+    for k in set(ks.tolist()) - {0}:
+        is_cpus[ks == k, :k] = share.takes(work.ids[ks == k, :k])
+    for_gpu = work._replace(routes=Routes(work.ids, np.where(is_cpus, 0, work.weights)), left_to_cpu=share)
+    return Divided(call, for_gpu, np.where(is_cpus, work.weights, 0), z, x[0] if x else None)
+
+
+class CPUEngine:
+    """A layer's work for groups that have one type of activations, so that each expert is read once for them all.
+
+    Making one starts on the weights that are in host memory, and does not wait.
+    """
+
+    def __init__(self, source: GPUSource, layer: int, groups: list[Divided]) -> None:
+        config = source.config
         self._source = source
         self._layer = layer
-        z, *x = source.settings.fetch([latent_in, mlp_in] if share.shared else [latent_in])
+        *starts, rows = np.cumsum([0, *(len(group.latent_in) for group in groups)]).tolist()
+        self._starts = dict(zip((group.call for group in groups), starts, strict=True))
+        shape = rows, max(group.weights.shape[1] for group in groups)
+        ids = np.zeros(shape, np.int32)
+        weights = np.zeros(shape, np.float32)
+        for group in groups:
+            ids[self._place(group)] = group.for_gpu.ids
+            weights[self._place(group)] = group.weights
 
-        weights = np.zeros(work.weights.shape, np.float32)
-        for member in call.live:
-            places = member.tokens, slice(share.first_of(member.k_in(layer)), None)
-            weights[places] = work.weights[places]
-        self._wanted = sorted(set(work.ids[weights != 0].tolist()))
-        self._sum = WeightedSum(share.kernels.name, z, work.ids, weights, config.situ_caps or (None, None))
+        z = np.concatenate([group.latent_in for group in groups])
+        kernels = source.settings.cpu_share.kernels
+        self._sum = WeightedSum(kernels.name, z, ids, weights, config.situ_caps or (None, None))
+        wanted = sorted(set(ids[weights != 0].tolist()))
         [cache] = source.experts
-        held = {expert: staged.on_cpu for expert in self._wanted if (staged := cache.host.cached(layer, expert))}
-        self._unread = set(self._wanted) - held.keys()
+        held = {expert: staged.on_cpu for expert in wanted if (staged := cache.host.cached(layer, expert))}
+        self._unread = set(wanted) - held.keys()
         self._started = self._sum.start(held, source.cpu_thread)
-        cache.share(self._wanted, self._apply)
+        cache.share(wanted, self._apply)
+        self._shared_outs = {group.call: self._apply_shared(group) for group in groups if group.mlp_in is not None}
 
-        self._shared_out = None
-        if share.shared and config.moe.shared_experts:
-            with jax.default_device(source.settings.cpu):
-                mixture = source.shared_on_cpu(layer).weights(share.kernels, call.group.spec.rounded)
-                _, self._shared_out = alone(prepare, config, mixture, *x)
-
-        left = Routes(work.ids, np.where(weights != 0, 0, work.weights))
-        self.for_gpu = work._replace(routes=left, places=share.first_of(work.ids.shape[1]))
-
-    def finish(self, of_gpu: Sum, is_last: bool) -> tuple[list[Any], Any, Any]:
+    def finish(self, group: Divided, of_gpu: Sum, is_last: bool) -> tuple[list[Any], Any, Any]:
         """Wait for the CPU. Returns the sums of both engines, their norms, and the shared experts' output or None."""
         sums: list[Any] = [of_gpu.total]
         norms = of_gpu.norms
-        if self._wanted:
-            assert not self._unread, "every expert of the share has come"
-            self._started.result()
-            sums = [*(sums if self.for_gpu.weights.any() else []), self._sum.total()]
-            norms = None if norms is None else norms + self._sum.norms
-        if self._shared_out is None:
+        if group.weights.any():
+            total = self._total[self._starts[group.call] :][: len(group.latent_in)]
+            sums = [*(sums if group.for_gpu.weights.any() else []), total]
+            norms = None if norms is None else norms + self._norms[self._place(group)]
+        if (shared_out := self._shared_outs.pop(group.call, None)) is None:
             return sums, norms, None
         # Copies go in turn, and each waits for what was computed before it. In this order the link need not wait.
-        sums, shared_out = self._source.link.put((sums, np.asarray(self._shared_out)))
+        sums, shared_out = self._source.link.put((sums, np.asarray(shared_out)))
         if is_last:
             self._source.send_through(self._layer + 2)
         return sums, norms, shared_out
+
+    @functools.cached_property
+    def _total(self) -> NDArray[np.float32]:
+        assert not self._unread, "every expert of the share has come"
+        self._started.result()
+        return self._sum.total()
+
+    @functools.cached_property
+    def _norms(self) -> NDArray[np.float32]:
+        return self._sum.norms
+
+    def _place(self, group: Divided) -> tuple[slice, slice]:
+        """Of its choices, among those of all the groups."""
+        start = self._starts[group.call]
+        tokens, k = group.weights.shape
+        return slice(start, start + tokens), slice(k)
 
     def _apply(self, arrived: dict[int, Staged]) -> None:
         """For experts that had to be read. This waits, so their buffers can be reused."""
         chosen = {expert: staged.on_cpu for expert, staged in arrived.items() if expert in self._unread}
         self._unread -= chosen.keys()
         self._sum.start(chosen, self._source.cpu_thread).result()
+
+    def _apply_shared(self, group: Divided) -> Float[Array, "rows width"]:
+        source = self._source
+        with jax.default_device(source.settings.cpu):
+            block = source.shared_on_cpu(self._layer)
+            mixture = block.weights(source.settings.cpu_share.kernels, group.call.group.spec.rounded)
+            return alone(prepare, source.config, mixture, group.mlp_in)[1]

@@ -15,7 +15,7 @@ from kimi_k3.offload.paging.forms import formats_in
 from kimi_k3.offload.paging.gpu_source import GPUSource
 from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.context import Context
-from kimi_k3.offload.runner.experts.cpu_engine import CPUEngine
+from kimi_k3.offload.runner.experts.cpu_engine import CPUEngine, Divided, divide
 from kimi_k3.offload.runner.experts.exchange import apply_arriving, spread
 from kimi_k3.offload.runner.routing import Unread, note_routes, read_routes
 from kimi_k3.router import Routes
@@ -33,7 +33,7 @@ class _Request(NamedTuple):
     call: GroupCall
     routes: Routes
     works: list[ExpertWork]  # the weighted sum, and then any for `expert_out`
-    engine: CPUEngine | None
+    divided: Divided | None  # if the CPU has a share
 
 
 class RoutedExperts:
@@ -47,6 +47,7 @@ class RoutedExperts:
         self._source = source = context.weights
         arriving = zip(source.between(calls), latents, strict=True)
         self._requests = [self._request(call, routes.pop(0), latent_in, context) for call, latent_in in arriving]
+        self._engines = self._start_cpu()
         works = [work for request in self._requests for work in request.works]
         if not context.data_parallel and all(work.is_decoding for work in works):
             source.note_chosen(layer, (expert for work in works for expert in work.ids[work.weights != 0].tolist()))
@@ -80,8 +81,16 @@ class RoutedExperts:
         if not group.cpu:
             return _Request(call, routes, [work, *each_place], None)
         assert isinstance(source, GPUSource), "the CPU has a share only beside a GPU"
-        engine = CPUEngine(source, call, work, latent_in, context.activations[group].mlp_in)
-        return _Request(call, routes, [engine.for_gpu, *each_place], engine)
+        divided = divide(source, call, work, latent_in, context.activations[group].mlp_in)
+        return _Request(call, routes, [divided.for_gpu, *each_place], divided)
+
+    def _start_cpu(self) -> dict[str, CPUEngine]:
+        """An engine for each type of activations."""
+        by_type: dict[str, list[Divided]] = {}
+        for divided in (request.divided for request in self._requests if request.divided):
+            by_type.setdefault(divided.for_gpu.dtype, []).append(divided)
+        source: Any = self._source
+        return {dtype: CPUEngine(source, self._layer, groups) for dtype, groups in by_type.items()}
 
     def _inputs(self) -> Iterator[Float[Array, "rows latent"]]:
         for request in self._source.between(self._requests):
@@ -91,8 +100,9 @@ class RoutedExperts:
         for request in self._requests:
             weighted, *places = islice(sums, len(request.works))
             totals, norms, shared_out = [weighted.total], weighted.norms, None
-            if request.engine:
-                totals, norms, shared_out = request.engine.finish(weighted, is_last=request is self._requests[-1])
+            if divided := request.divided:
+                engine = self._engines[divided.for_gpu.dtype]
+                totals, norms, shared_out = engine.finish(divided, weighted, is_last=request is self._requests[-1])
             if norms is not None:
                 request.call.visit().values["expert_norms"] = norms
             each = stack_places([place.total for place in places]) if places else None

@@ -72,7 +72,8 @@ def babble(model, seed, **form):
     """Control tokens are favoured, so that free text ends soon, and every way to break the format is tried."""
     request, rng = request_for(model, **form), np.random.default_rng(seed)
     request.logprobs, favour = None, np.isin(range(model.config.vocabulary), list(model.tokenizer.control.values()))
-    while not (reason := request.choose(rng.gumbel(size=len(favour)).astype(np.float32) + 6 * favour, None)):
+    settings = model.runtime.settings
+    while not (reason := request.choose(rng.gumbel(size=len(favour)).astype(np.float32) + 6 * favour, settings)):
         pass
     request.end(reason)
     return request

@@ -67,6 +67,31 @@ def test_the_cpus_share_follows_no_cache_and_no_batch(monkeypatch, kernels):
         np.testing.assert_array_equal(decoded(model, others)[0], logits)
 
 
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("cuda", marks=pytest.mark.slow)])
+def test_a_share_by_number_divides_a_large_batch_and_follows_no_cache_and_no_batch(monkeypatch, kernels):
+    if kernels == "cuda":
+        on_instruction_set("cuda", monkeypatch)
+    options = {"gpu": nvidia(), "cpu_experts": 0.25, "cpu_split": "number"}
+    logits, _ = decoded(roomy := quiet(**options))
+    close(logits, expected()["prompt5.greedy_logits"][: len(logits)], 1e-3)
+    assert "0.25 of the routed experts by their numbers" in str(roomy.variant)
+    assert not roomy.variant.continues(quiet(gpu=nvidia(), cpu_experts=0.25).variant)
+    np.testing.assert_array_equal(decoded(squeezed(0, **options), 34)[0], logits)
+
+    model = squeezed(ROOMY, gpu_spare_bytes=0, **options)
+    start, send, on_cpu, crossed = WeightedSum.start, Link.send_experts, [], []
+    requests = [ask(model, [n], 3, top_k=3 + n % 2) for n in range(40)]
+    with model.runtime.submitted(requests) as step:
+        while not requests[-1].token_ids:
+            step()
+        monkeypatch.setattr(WeightedSum, "start", lambda *a: on_cpu.extend(a[1]) or start(*a))
+        monkeypatch.setattr(Link, "send_experts", lambda *a: crossed.extend(a[1]) or send(*a))
+        step()
+    experts = model.config.moe.experts
+    assert set(on_cpu) == set(range(0, experts, 4))
+    assert len(on_cpu) <= 8 * experts // 4 and len(crossed) <= 8 * experts * 3 // 4  # each once, for both groups
+
+
 def test_the_cpus_share_does_not_cross_the_link():
     def a_tokens_bytes(**options):
         model = squeezed(ROOMY, gpu_spare_bytes=0, gpu=nvidia(), **options)
@@ -121,6 +146,8 @@ def test_sites_reach_the_cpus_share():
     ("options", "cause"),
     [
         ({"cpu_experts": 11}, "from 0 to 1"),
+        ({"cpu_split": "number"}, "Give that too"),
+        ({"cpu_experts": 0.5, "cpu_split": "cache"}, "route or number"),
         ({"cpu_experts": 0.5, "device": "cpu"}, "none is in use"),
         ({"cpu_shared_experts": True, "gpu": "nvidia", "kernels": "jax"}, "plain JAX"),
     ],

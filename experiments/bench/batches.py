@@ -1,0 +1,143 @@
+"""A step of a large batch on K3's first layers, and its projection to all of them."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from kimi_k3.errors import K3Error
+from kimi_k3.experiments.bench import matmul
+from kimi_k3.experiments.bench.paths.floors import moved_by_call, traffic_since
+from kimi_k3.experiments.bench.paths.subject import FULL_SIZE_LAYERS, Subject, choose_model, open_subject
+from kimi_k3.experiments.bench.synthetic import K3
+from kimi_k3.experiments.sweep.terms import make_arm
+from kimi_k3.offload.api.runtime import Runtime
+from kimi_k3.offload.api.settings import make_settings
+from kimi_k3.offload.generation.prompts import Prompt
+from kimi_k3.offload.generation.request import Request, Sampling
+from kimi_k3.offload.machine.backend import DECODING_STACKS
+from kimi_k3.offload.machine.hardware import hardware
+from kimi_k3.offload.memory import footprint
+from kimi_k3.offload.memory.demand import Demand
+from kimi_k3.offload.paging.traffic import Traffic
+from kimi_k3.offload.runner.spec import RunSpec, Variant
+
+CHAT_SAMPLING = (1.0, 0.95)
+
+
+@dataclass(frozen=True)
+class BatchTime:
+    sequences: int
+    in_host: int  # whose state waits in host memory
+    step_seconds: float  # the median, after one step that compiles
+    projected_tokens_per_second: float  # of all the sequences together, for all of K3's layers
+    experts_a_layer: float  # that a step uses
+    disk_bytes: float  # in a step
+    link_bytes: float  # of weights
+    state_link_bytes: float  # in both directions
+    bytes_floor_seconds: float
+    arithmetic_floor_seconds: float | None  # on a CPU
+
+
+@dataclass(frozen=True)
+class BatchBenchmark:
+    hardware: dict[str, Any]
+    model: str
+    variant: Variant
+    arms: list[str]
+    bytes_per_second: dict[str, float]
+    batches: list[BatchTime]
+
+
+def bench_batches(
+    sizes: Sequence[int],
+    *,
+    arms: Sequence[str] = (),
+    steps: int = 4,
+    layers: int | None = None,
+    from_memory: bool = False,
+    numerics: str = "exact",
+    backbone: str = "int8",
+    **machine: Any,
+) -> BatchBenchmark:
+    """With `arms`, the sequences are shared among those and the baseline, and their tokens are sampled."""
+    if not sizes or min(sizes) < 1 or steps < 1:
+        raise K3Error("A batch has 1 or more sequences, and is timed for 1 or more steps.")
+    chosen = choose_model(None, FULL_SIZE_LAYERS if layers is None else layers, from_memory, is_slice=False)
+    if not chosen.config.moe_layers:
+        raise K3Error("A projection needs a layer with experts. Give --layers 2 or more.")
+    settings = make_settings(**machine)
+    options = machine | {"numerics": numerics, "backbone": backbone, "progress": False}
+    with open_subject(chosen, [backbone], settings, options) as subject:
+        subject.rates.probe()
+        runtime = subject.model().runtime
+        specs = [runtime.spec, *(make_arm(terms, [terms], runtime.spec, runtime).spec for terms in arms)]
+        batches = [time_batch(subject, list(_requests(runtime, specs, size, steps))) for size in sizes]
+    variant = runtime.variant(runtime.spec)
+    return BatchBenchmark(hardware(settings.device), chosen.title, variant, list(arms), subject.rates.measured, batches)
+
+
+def time_batch(subject: Subject, requests: list[Request]) -> BatchTime:
+    runtime = subject.model().runtime
+    engine, traffic = runtime.engine, runtime.runner.traffic
+    with runtime.submitted(requests, _of_missing_layers(runtime, requests)) as step:
+        while not all(request.token_ids for request in requests):
+            step()
+            if any(request.finish_reason for request in requests):
+                raise K3Error(f"The budget does not hold {len(requests):,} sequences at once. Raise --memory.")
+        step()
+        in_host = sum(bool(running.host_state) for running in engine.running)
+        before = replace(traffic)
+        engine.timing.step_seconds.clear()
+        while len(engine.running) == len(requests):
+            step()
+        moved = traffic_since(before, traffic)
+    seconds = statistics.median(engine.timing.step_seconds)
+    depth = len(K3.moe_layers) / len(runtime.config.moe_layers)
+    weights = moved_by_call(runtime.index, moved, moved.passes)
+    crossing = replace(weights, link=weights.link + moved.state_link_bytes / 2 / moved.passes)
+    return BatchTime(
+        sequences=len(requests),
+        in_host=in_host,
+        step_seconds=seconds,
+        projected_tokens_per_second=len(requests) / (depth * seconds),
+        experts_a_layer=_experts_used(moved) / moved.passes / len(runtime.config.moe_layers),
+        disk_bytes=moved.total_bytes / moved.passes,
+        link_bytes=moved.link_bytes / moved.passes,
+        state_link_bytes=moved.state_link_bytes / moved.passes,
+        bytes_floor_seconds=subject.rates.floor(crossing).seconds,
+        arithmetic_floor_seconds=None if subject.on_gpu else _arithmetic_seconds(runtime, requests),
+    )
+
+
+def _requests(runtime: Runtime, specs: list[RunSpec], size: int, steps: int) -> Iterator[Request]:
+    """The first token comes from the prompt, and the second compiles."""
+    for number, token in enumerate(np.random.default_rng(size).permutation(runtime.config.vocabulary)[:size]):
+        sampling = Sampling(*CHAT_SAMPLING, number) if specs[1:] else Sampling()
+        yield Request(Prompt(np.array([token], np.int32)), specs[number % len(specs)], 2 + steps, sampling)
+
+
+def _of_missing_layers(runtime: Runtime, requests: list[Request]) -> Demand:
+    """The part of a GPU that K3's other layers would take. Weights and states then cross the link as at full depth."""
+    if not runtime.machine.can_offload:
+        return Demand()
+    budget = runtime.engine.budget
+    work = budget.decoding([footprint.capacity_for(1)] * len(requests), runtime.spec.top_k)
+    head_bytes = sum(block.capacity for block in runtime.index.backbone[2 * runtime.config.layers :])
+    spare_bytes = max(0, budget.spare_on_gpu(work) - head_bytes)
+    return Demand(state_bytes=int(spare_bytes * (1 - runtime.config.layers / K3.layers)))
+
+
+def _experts_used(traffic: Traffic) -> int:
+    return traffic.expert_hits + traffic.expert_demand_reads + traffic.expert_read_ahead
+
+
+def _arithmetic_seconds(runtime: Runtime, requests: list[Request]) -> float:
+    """Its products, at the rate that the decoding kernels reach on one large matrix."""
+    index, spec = runtime.index, runtime.spec
+    of_backbone = sum(block.count_weights() for block in index.backbone)
+    of_expert = index.expert(index.moe_layers[0], 0).count_weights()
+    weights = sum(of_backbone + request.spec.top_k * len(index.moe_layers) * of_expert for request in requests)
+    return 2 * weights / matmul.product_rate(spec.backend.decoding_kernels, spec.dtype, DECODING_STACKS[-1])
