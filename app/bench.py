@@ -99,7 +99,9 @@ def _require_one_benchmark(args: Namespace) -> None:
     single = [name for name in given if name not in ("sweep", "together")]
     if single and (args.coordinator or args.devices != 1):
         raise K3Error(f"--{single[0]} times one device. Leave out --coordinator and --devices.")
-    chosen = [name for name in ("sweep", "together", "context", "gradients", "batch") if getattr(args, name) is not None]
+    chosen = [
+        name for name in ("sweep", "together", "context", "gradients", "batch") if getattr(args, name) is not None
+    ]
     if args.model and chosen and not args.matmul:
         raise K3Error(f"--{chosen[0]} times synthetic weights. Leave out --model.")
     if (args.all or args.passes is not None) and (others := chosen + ["matmul"] * args.matmul):

@@ -13,7 +13,7 @@ from kimi_k3.config import Config
 from kimi_k3.kernels import matmul
 from kimi_k3.mixers import Mixer
 from kimi_k3.mixers.interface import SITE_NAMES, States
-from kimi_k3.segments import Segments
+from kimi_k3.segments import Segments, Stacked, stacked, unstacked
 from kimi_k3.sites import NO_SITES, Sites
 from kimi_k3.stages import stage
 
@@ -44,13 +44,16 @@ def attend(
     mixer: Mixer,
     projected: Any,
     segments: Segments,
-    states: States,
+    states: States | Stacked,
     heads: Float[Array, "rows channels"] | None = None,
     sites: Sites = NO_SITES,
-) -> tuple[Float[Array, "rows channels"], States]:
+) -> tuple[Float[Array, "rows channels"], States | Stacked]:
     """The one stage in which tokens meet. Rows outside the segments keep what `heads` has, or are zeros."""
-    values, states = mixer.attend(config, projected, segments, states, sites)
-    return values if heads is None else jnp.where(segments.live[:, None], values, heads), states
+    each = unstacked(states.states) if isinstance(states, Stacked) else states
+    values, after = mixer.attend(config, projected, segments, each, sites)
+    if heads is not None:
+        values = jnp.where(segments.live[:, None], values, heads)
+    return values, Stacked(stacked(after)) if after and isinstance(states, Stacked) else after
 
 
 @stage(sites=["attn_out", "mlp_mix", "mlp_in"], overwrites=["stream"])

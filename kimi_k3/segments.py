@@ -103,6 +103,14 @@ def each_segment(
     return states, outputs
 
 
+@register_dataclass
+@dataclass(frozen=True)
+class Stacked:
+    """Each segment's state, along a first axis. `attend` takes it in the place of a list, which has more arrays."""
+
+    states: Any
+
+
 def stacked(trees: list[Tree]) -> Tree:
     return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
 

@@ -1,30 +1,35 @@
 """A step of a large batch on K3's first layers, and its projection to all of them."""
 
 import statistics
+import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench import matmul
 from kimi_k3.experiments.bench.paths.floors import moved_by_call, traffic_since
 from kimi_k3.experiments.bench.paths.subject import FULL_SIZE_LAYERS, Subject, choose_model, open_subject
 from kimi_k3.experiments.bench.synthetic import K3
 from kimi_k3.experiments.sweep.terms import make_arm
+from kimi_k3.offload.api.model import CHAT_TEMPERATURE, CHAT_TOP_P
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import make_settings
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request, Sampling
 from kimi_k3.offload.machine.backend import DECODING_STACKS
 from kimi_k3.offload.machine.hardware import hardware
+from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.demand import Demand
 from kimi_k3.offload.paging.traffic import Traffic
 from kimi_k3.offload.runner.spec import RunSpec, Variant
 
-CHAT_SAMPLING = (1.0, 0.95)
+LEAST_LAYERS = 5
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,25 @@ class BatchBenchmark:
     batches: list[BatchTime]
 
 
+class LayerClock(Terminal):
+    """Notes when each layer of each pass begins."""
+
+    def __init__(self) -> None:
+        super().__init__(quiet=True)
+        self._times: dict[int, list[float]] = defaultdict(list)
+
+    def report(self, task: str, done: int, total: int) -> None:
+        if task == "Decoding":
+            self._times[done].append(time.perf_counter())
+
+    def missing_seconds(self, config: Config) -> float:
+        """Of K3's other layers, by their kind of attention. The last layer's time has the head's, and is left out."""
+        by_mixer = defaultdict(list)
+        for layer in config.moe_layers[:-1]:
+            by_mixer[config.mixers[layer]].append(np.median(np.subtract(self._times[layer + 1], self._times[layer])))
+        return sum(statistics.mean(by_mixer[mixer]) for mixer in K3.mixers[config.layers :])
+
+
 def bench_batches(
     sizes: Sequence[int],
     *,
@@ -66,8 +90,8 @@ def bench_batches(
     if not sizes or min(sizes) < 1 or steps < 1:
         raise K3Error("A batch has 1 or more sequences, and is timed for 1 or more steps.")
     chosen = choose_model(None, FULL_SIZE_LAYERS if layers is None else layers, from_memory, is_slice=False)
-    if not chosen.config.moe_layers:
-        raise K3Error("A projection needs a layer with experts. Give --layers 2 or more.")
+    if chosen.config.layers < LEAST_LAYERS:
+        raise K3Error(f"A projection needs a layer of each kind. Give --layers {LEAST_LAYERS} or more.")
     settings = make_settings(**machine)
     options = machine | {"numerics": numerics, "backbone": backbone, "progress": False}
     with open_subject(chosen, [backbone], settings, options) as subject:
@@ -91,18 +115,18 @@ def time_batch(subject: Subject, requests: list[Request]) -> BatchTime:
         in_host = sum(bool(running.host_state) for running in engine.running)
         before = replace(traffic)
         engine.timing.step_seconds.clear()
+        runtime.runner.terminal = clock = LayerClock()
         while len(engine.running) == len(requests):
             step()
         moved = traffic_since(before, traffic)
     seconds = statistics.median(engine.timing.step_seconds)
-    depth = len(K3.moe_layers) / len(runtime.config.moe_layers)
     weights = moved_by_call(runtime.index, moved, moved.passes)
     crossing = replace(weights, link=weights.link + moved.state_link_bytes / 2 / moved.passes)
     return BatchTime(
         sequences=len(requests),
         in_host=in_host,
         step_seconds=seconds,
-        projected_tokens_per_second=len(requests) / (depth * seconds),
+        projected_tokens_per_second=len(requests) / (seconds + clock.missing_seconds(runtime.config)),
         experts_a_layer=_experts_used(moved) / moved.passes / len(runtime.config.moe_layers),
         disk_bytes=moved.total_bytes / moved.passes,
         link_bytes=moved.link_bytes / moved.passes,
@@ -115,7 +139,7 @@ def time_batch(subject: Subject, requests: list[Request]) -> BatchTime:
 def _requests(runtime: Runtime, specs: list[RunSpec], size: int, steps: int) -> Iterator[Request]:
     """The first token comes from the prompt, and the second compiles."""
     for number, token in enumerate(np.random.default_rng(size).permutation(runtime.config.vocabulary)[:size]):
-        sampling = Sampling(*CHAT_SAMPLING, number) if specs[1:] else Sampling()
+        sampling = Sampling(CHAT_TEMPERATURE, CHAT_TOP_P, number) if specs[1:] else Sampling()
         yield Request(Prompt(np.array([token], np.int32)), specs[number % len(specs)], 2 + steps, sampling)
 
 

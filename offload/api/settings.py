@@ -27,6 +27,7 @@ from kimi_k3.offload.runner.spec import require_choice
 
 KERNELS = ("auto", "jax")
 READ_AHEAD = True
+LINK_THREADS = 2  # that keep the link and the GPU busy through a large batch's step, and so want cores of their own
 
 
 @checked
@@ -88,6 +89,8 @@ def make_settings(
     if cpu_experts or cpu_shared_experts:
         share = CPUShare(cpu_experts, cpu_shared_experts, _beside_a_gpu(settings), cpu_split)
         settings = replace(settings, cpu_share=share)
+        if share.is_by_number and threads >= 4 * LINK_THREADS:
+            library.set_threads(threads - LINK_THREADS)
     settings.parallel.connect(lambda: _facts_in_common(settings))
     return settings
 

@@ -22,7 +22,7 @@ from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.demand import Demand, pass_demand
 from kimi_k3.offload.memory.fit import Refuse, fit, require_fit
 from kimi_k3.offload.memory.machine import Machine
-from kimi_k3.offload.memory.plan import CHOICES_FOR_ALL, Plan
+from kimi_k3.offload.memory.plan import CHOICES_FOR_ALL, WIDE_CHOICES, WIDE_COPIES, Plan, early_copy_bytes
 from kimi_k3.offload.runner.selection import edit_bytes
 
 ROWS_FOR_A_COPY = 24  # that a GPU takes as long to attend as its link takes for an expert
@@ -64,13 +64,16 @@ class Budget:
         visiting = footprint.visiting_bytes(self._config, max(waiting), len(waiting)) if waiting else 0
         experts = self._config.moe.experts
         chooses_all = work.rows * work.top_k >= CHOICES_FOR_ALL * experts
+        is_wide = len(work.capacities) * work.top_k >= WIDE_CHOICES * experts
         of_batch = Demand(
             state_bytes=self._states_bytes(work.capacities[: work.on_device]) + visiting + work.held_bytes,
             # One of those is held twice while it grows.
             result_bytes=work.result_bytes + self._states_bytes([*waiting, max(waiting, default=0)]),
             row_bytes=work.row_bytes,
             rows=work.rows,
-            early_copies=min(experts, work.rows // ROWS_FOR_A_COPY) if chooses_all else 0,
+            early_copies=min(experts, work.rows // ROWS_FOR_A_COPY)
+            if chooses_all
+            else min(experts, WIDE_COPIES) * is_wide,
             wants_spare_slot=work.decoding_rows > 1,  # or the disk would idle while several rows attend
             wants_embedding=True,
         )
@@ -154,7 +157,10 @@ class Budget:
         """Beside the least that a batch needs there to read a prompt, with every state in host memory."""
         least = replace(work, rows=1, decoding_rows=1, result_bytes=0, in_host=len(work.capacities))
         plan = fit(self.demand(least), replace(self.machine, budget_bytes=sys.maxsize))
-        return plan.gpu.budget_bytes - plan.gpu.needs.minimum_bytes if plan and plan.gpu else 0
+        if not (plan and plan.gpu):
+            return 0
+        spare = plan.gpu.budget_bytes - plan.gpu.needs.minimum_bytes
+        return spare - early_copy_bytes(plan.gpu.needs, spare)
 
     def prefix_room(self, plan: Plan) -> int:
         """The prefix cache may take all that weights would, and up to half of what a prompt's activations would."""

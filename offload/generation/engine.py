@@ -212,8 +212,8 @@ class Engine:
         homes = {running: running.host_state for running in owners.values() if running.host_state}
         ferry = self.runner.ferry
         with (
-            ferry.carrying(owners, homes) if ferry and homes else contextlib.nullcontext(),
             self.runner.run("Reading the prompt" if reading else "Decoding", list(owners), states, again=again) as run,
+            ferry.carrying(run.groups, homes) if ferry and homes else contextlib.nullcontext(),
         ):
             for layer, captured in run.layers(partial(_begin_layer, owners)):
                 for chunk, values in captured.items():

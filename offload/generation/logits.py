@@ -134,7 +134,7 @@ def _fetched(scored: Int[Array, "2 rows"], settings: Settings) -> Choices:
 def scored_tokens(shape: FixedShape, logits: Float[Array, "rows vocabulary"], tokens: Array) -> Int[Array, "2 rows"]:
     """The tokens, and the bits of their log-probabilities. One array is one copy to the host."""
     shifted = logits - logits.max(axis=1, keepdims=True)
-    totals = shape.map(lambda row: jnp.log(jnp.exp(row).sum(axis=1)), shifted)
+    totals = shape.map(lambda row: jnp.log(jnp.exp(row).sum(axis=1)), shifted, live=tokens >= 0)
     logprobs = jnp.take_along_axis(shifted, tokens[:, None], axis=1)[:, 0] - totals
     return jnp.stack([tokens.astype(jnp.int32), jax.lax.bitcast_convert_type(logprobs.astype(jnp.float32), jnp.int32)])
 

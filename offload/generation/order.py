@@ -19,7 +19,7 @@ def in_order(pending: ByRequest, decoding: ByRequest) -> dict[Chunk, RunningRequ
             ordered |= {chunk: running for _, chunk, running in sorted(placed, key=lambda entry: entry[0])}
     for alike in _by_kind(decoding):
         policies = {policy: place for place, policy in enumerate(dict.fromkeys(r.spec.policy for r in alike))}
-        for running in sorted(alike, key=lambda running: (running.capacity, policies[running.spec.policy])):
+        for running in sorted(alike, key=lambda r: (not r.host_state, r.capacity, policies[r.spec.policy])):
             ordered |= dict.fromkeys(decoding[running], running)
     return ordered
 

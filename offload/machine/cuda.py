@@ -27,18 +27,17 @@ class DriverError(Exception):
 
 
 class Copy(NamedTuple):
-    """Bytes of an array on the GPU, and their place in pinned host memory."""
+    """Pieces of an array on the GPU."""
 
     array: Any
-    offset: int  # in the array
-    address: int
-    nbytes: int
+    pieces: list[tuple[int, int, int]]  # each one's offset in the array, its address in pinned memory, and its bytes
 
 
 class Copies(NamedTuple):
     """That are under way. Their arrays and their host memory must be left alone until `wait` has returned."""
 
     wait: Callable[[], object]
+    are_done: Callable[[], bool]
 
 
 class Driver:
@@ -116,24 +115,19 @@ class Driver:
         A copy to the GPU changes its array, which nothing else may know of.
         """
         cuda = self._cuda
+        copy = cuda.cuMemcpyHtoDAsync if to_gpu else cuda.cuMemcpyDtoHAsync
         with self._current():
             stream = self._streams[to_gpu]
-            for array, offset, address, size in copies:
-                on_gpu = array.block_until_ready().unsafe_buffer_pointer() + offset
-                if to_gpu:
-                    _checked(cuda.cuMemcpyHtoDAsync, on_gpu, address, size, stream)
-                else:
-                    _checked(cuda.cuMemcpyDtoHAsync, address, on_gpu, size, stream)
+            for array, pieces in copies:
+                start = array.block_until_ready().unsafe_buffer_pointer()
+                for offset, address, size in pieces:
+                    ends = (start + offset, address) if to_gpu else (address, start + offset)
+                    _checked(copy, *ends, size, stream)
             event = _checked(cuda.cuEventCreate, cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)
             _checked(cuda.cuEventRecord, event, stream)
-
-        @functools.cache
-        def wait() -> None:
-            with self._current():
-                _checked(cuda.cuEventSynchronize, event)
-                _checked(cuda.cuEventDestroy, event)
-
-        return Copies(wait)
+        started = Copies(lambda: _checked(cuda.cuEventSynchronize, event), lambda: not cuda.cuEventQuery(event)[0])
+        weakref.finalize(started.wait, cuda.cuEventDestroy, event).atexit = False
+        return started
 
     def copy_seconds(self, buffer: Buffer, target: int) -> float:
         """The time of the driver's own copy to an address on the GPU."""

@@ -21,7 +21,8 @@ CHUNK_OVERHEAD_BYTES = 30_000  # the Python and XLA objects of a chunk
 LEAVING_GROUPS = 2  # whose activations are on their way to host memory, while one computes and another arrives
 TURN_SIZES = (1, 8, MOST_MEMBERS)  # of sequences that attend in one call; few, so that few programs compile
 TURN_BYTES = 256_000_000  # the most that their states may take
-LOADS_AHEAD = 4  # of states that are on their way from host memory to a GPU. A load is at most a turn's
+LOADS_AHEAD = 3  # of states that are on their way from host memory to a GPU. A load is at most a turn's
+LOADS_BEHIND = 6  # that are on their way back, which is slower and may go on while the layer routes
 
 
 def power_of_two(count: int) -> int:
@@ -106,12 +107,17 @@ def token_bytes(config: Config, top_k: int, ranks: int = 1, itemsize: int = FLOA
     return row_bytes(config, top_k, ranks, itemsize) + devices * FLOAT * top_k * config.expert_width
 
 
+def turn_size(sequences: int) -> int:
+    """With the empty segments that fill it up."""
+    return next((size for size in TURN_SIZES if size >= sequences), TURN_SIZES[-1])
+
+
 def turn_bytes(config: Config, capacity: int, sequences: int) -> int:
     """Where several sequences attend in one call: the spare states that fill it up, and two copies of them all.
 
     Sparse attention makes one more copy, even of a single state, in the form that it multiplies.
     """
-    size = next((size for size in TURN_SIZES if size >= sequences), TURN_SIZES[-1])
+    size = turn_size(sequences)
     one = layer_state_bytes(config, capacity)
     together = 0 if size == 1 else min(TURN_BYTES, size * one)
     return 3 * together + (max(one, together) if config.indexer else 0)
@@ -122,13 +128,13 @@ def most_in_a_turn(state_bytes: int) -> int:
 
 
 def visiting_bytes(config: Config, capacity: int, sequences: int) -> int:
-    """What a GPU holds of states that wait in host memory: a group's, and the loads that come and go.
+    """What a GPU holds of states that wait in host memory: two groups', and the loads that come and go.
 
-    Beside those that are coming, one is empty, one has arrived, and two are leaving.
+    Beside those that are under way, one is empty and one may still be computing.
     """
     one = layer_state_bytes(config, capacity)
-    group = one * next((size for size in TURN_SIZES if size >= sequences), TURN_SIZES[-1])
-    return group + (LOADS_AHEAD + 4) * min(group, max(one, TURN_BYTES))
+    group = one * turn_size(sequences)
+    return 2 * group + (LOADS_AHEAD + LOADS_BEHIND + 2) * min(group, max(one, TURN_BYTES))
 
 
 def decoded_bytes(config: Config) -> int:

@@ -16,6 +16,8 @@ GPU_BACKBONE_SLOTS = 3  # one in use, one being copied, and one that queued work
 EXPERT_BUFFERS = 16
 COPIES_AHEAD = 16  # experts on their way to a GPU; as many again may be held by queued work
 CHOICES_FOR_ALL = 64  # for each expert, on average. With so many, hardly an expert is left out
+WIDE_CHOICES = 2  # likewise in a wide step of decoding, most of whose experts the next step chooses too
+WIDE_COPIES = 128  # of those, that may wait on a GPU for their layer's routes
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -127,13 +129,20 @@ def plan_memory(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None =
     if budget_bytes < needs.minimum_bytes:
         return None
     rows = _most_rows(needs, budget_bytes)
-    resident = _choose_resident(needs, budget_bytes - needs.fixed_bytes - rows * needs.row_bytes)
+    # In decoding, room for early copies serves every layer, so it comes before blocks that each serve one.
+    first = early_copy_bytes(needs, budget_bytes - needs.minimum_bytes) if needs.rows <= 1 else 0
+    resident = _choose_resident(needs, budget_bytes - needs.fixed_bytes - rows * needs.row_bytes - first)
     room = budget_bytes - Plan(budget_bytes, needs, rows, resident, 0).total_bytes
     slots, early = _cache_slots(needs, room, cache_limit_bytes), 0
     if needs.on_gpu and needs.moe_layers and slots < needs.experts:
         early = min(needs.early_copies, room // needs.expert_bytes)
         slots = _cache_slots(needs, room - early * needs.expert_bytes, cache_limit_bytes)
     return Plan(budget_bytes, needs, rows, resident, slots, early_copies=early)
+
+
+def early_copy_bytes(needs: Needs, spare_bytes: int) -> int:
+    """As many as are asked of a GPU, within a quarter of its spare memory."""
+    return min(needs.early_copies * needs.expert_bytes, spare_bytes // 4) if needs.on_gpu else 0
 
 
 def _cache_slots(needs: Needs, room: int, cache_limit_bytes: int | None) -> int:

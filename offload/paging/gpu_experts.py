@@ -1,6 +1,6 @@
 """The routed experts on a GPU: cached there for each layer, or copied from the host's tier ahead of their turn."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -68,25 +68,27 @@ class GPUExperts:
     def send_early(self, layer: int, experts: Sequence[int]) -> None:
         """In decoding, start copying the experts that are in host memory even before `request`: the link is idle."""
         missed = [expert for expert in sorted(set(experts)) if expert not in self._cache[layer]]
-        self._sent |= {
-            expert: self._guessed.pop((layer, expert))[0] for expert in missed if (layer, expert) in self._guessed
-        }
-        self._drop_guesses()
+        self._settle_guesses(layer, missed)
         if layer not in self.stacks:
-            self._send(dict(islice(self._on_host(layer, missed, self._sent), COPIES_AHEAD - len(self._sent))))
+            room = max(0, COPIES_AHEAD - len(self._sent))
+            self._send(dict(islice(self._on_host(layer, missed, self._sent), room)))
 
     def prefetch(self, layer: int, likely: Sequence[int]) -> None:
         """Copy a few of the next layer's likely experts behind this one's, if all of those are under way."""
         if not self._unsent:
-            guessed = dict(islice(self._on_host(layer, likely, self._cache[layer]), MOST_GUESSES))
-            copies = self._link.send_experts(list(guessed.values())) if guessed else []
-            self._guessed = {
-                (layer, e): (copy, guessed[e].block.nbytes) for e, copy in zip(guessed, copies, strict=True)
-            }
+            self._guess(layer, iter(likely), MOST_GUESSES)
+
+    def keep_link_busy(self, layer: int, likely: Iterator[int]) -> None:
+        """Copy more of a layer's likely experts ahead of its routes, as far as the plan has room. Nothing waits."""
+        latest = islice(reversed(self._guessed.values()), COPIES_AHEAD)
+        under_way = sum(not copy.buffer.is_ready() for copy, _ in latest)
+        if under_way <= COPIES_AHEAD // 2 and not self._link.is_bringing_states:
+            self._guess(layer, likely, min(COPIES_AHEAD - under_way, self.most_ahead - len(self._guessed)))
 
     def request(self, layer: int, wanted: Sequence[int], any_order: bool, urgency: Urgency = Urgency.DEMAND) -> None:
         cached = self._cache[layer]
         missed = [expert for expert in wanted if expert not in cached and layer not in self.stacks]
+        self._settle_guesses(layer, missed)
         self._recency = [] if layer in self.stacks else retain(list(cached), wanted, self._slots)
         for expert in cached.keys() - self._recency:
             del cached[expert]
@@ -144,10 +146,22 @@ class GPUExperts:
         self._drop_guesses()
         self.host.stop()
 
-    def _on_host(self, layer: int, experts: Sequence[int], but: Container[int]) -> Iterator[tuple[int, Staged]]:
+    def _on_host(self, layer: int, experts: Iterable[int], but: Container[int]) -> Iterator[tuple[int, Staged]]:
         return (
             (expert, staged) for expert in experts if expert not in but and (staged := self.host.cached(layer, expert))
         )
+
+    def _guess(self, layer: int, likely: Iterator[int], count: int) -> None:
+        if guessed := dict(islice(self._on_host(layer, likely, self._cache[layer]), count)):
+            copies = self._link.send_experts(list(guessed.values()))
+            for (expert, staged), copy in zip(guessed.items(), copies, strict=True):
+                self._guessed[layer, expert] = copy, staged.block.nbytes
+
+    def _settle_guesses(self, layer: int, missed: list[int]) -> None:
+        self._sent |= {
+            expert: self._guessed.pop((layer, expert))[0] for expert in missed if (layer, expert) in self._guessed
+        }
+        self._drop_guesses()
 
     def _drop_guesses(self) -> None:
         self._traffic.link_wasted_bytes += sum(size for _, size in self._guessed.values())

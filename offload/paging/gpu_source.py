@@ -7,7 +7,7 @@ from kimi_k3.moe import MoEWeights
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.claims import Bytes
-from kimi_k3.offload.memory.plan import CHOICES_FOR_ALL, Plan
+from kimi_k3.offload.memory.plan import CHOICES_FOR_ALL, WIDE_CHOICES, Plan
 from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.experts import Experts
 from kimi_k3.offload.paging.forms import LeasedBlock, Rounded
@@ -33,6 +33,8 @@ class GPUSource(LayerSource):
         self._backbone = GPUBackbone(Backbone(index.backbone, self.reader, self.traffic, Staged), self.link)
         self.cache_experts_in(Experts)
         self._expected: int | None = None  # the layer whose experts have all been asked for ahead of its routes
+        self._wide: dict[int, list[int]] = {}  # the experts that a layer chose in the latest step, if it was wide
+        self._likely: tuple[int, Iterator[int]] | None = None  # those that the current layer has yet to be sent
         self._shared_on_cpu: dict[int, MoEWeights] = {}
         self.cpu_thread = ThreadPoolExecutor(1, "kimi-k3-cpu")  # which leads the CPU's share
 
@@ -53,6 +55,11 @@ class GPUSource(LayerSource):
     def allows_queuing(self, is_one_small_group: bool) -> bool:
         return self.settings.runs_ahead
 
+    def stop(self) -> None:
+        self._wide.clear()
+        self._likely = None
+        super().stop()
+
     def close(self) -> None:
         self.cpu_thread.shutdown()
         super().close()
@@ -67,23 +74,38 @@ class GPUSource(LayerSource):
         self._expected = None
 
     def expect_experts(self, layer: int, choices: int) -> None:
-        """If nearly all will be chosen, all start for the GPU while the layer attends, behind the backbone's blocks."""
+        """If nearly all will be chosen, all start for the GPU while the layer attends, behind the backbone's blocks.
+
+        After a wide step of decoding, those that it chose do so while the link has nothing else to carry.
+        """
         experts = self.config.moe.experts_in(layer)
         is_single = self.settings.runs_ahead and self.settings.parallel.is_one_device
         is_wanted = layer in self.index.moe_layers and choices >= CHOICES_FOR_ALL * experts
-        self._expected = None
-        if is_single and is_wanted and self.settings.read_ahead and not self.index.fetch_bytes:
+        self._expected = self._likely = None
+        if not (is_single and self.settings.read_ahead):
+            return
+        if is_wanted and not self.index.fetch_bytes:
             self._expected = layer
             self.experts[0].request(layer, range(experts), any_order=False, urgency=Urgency.EXPECTED)
+        elif layer in self._wide and not self.stack_of(layer):
+            self._likely = layer, iter(self._wide[layer])
+            self.experts[0].keep_link_busy(*self._likely)
 
     def between(self, work: Iterable[Item]) -> Iterator[Item]:
         for item in work:
             yield item
             if self._expected is not None:
                 self.experts[0].send_ready(self._expected, self.experts[0].most_ahead)
+            elif self._likely:
+                self.experts[0].keep_link_busy(*self._likely)
 
     def note_chosen(self, layer: int, experts: Iterable[int]) -> None:
-        chosen = list(experts)
+        every_choice = list(experts)
+        chosen = sorted(set(every_choice))
+        self._likely = None
+        self._wide.pop(layer, None)
+        if chosen and len(every_choice) >= WIDE_CHOICES * len(chosen):
+            self._wide[layer] = chosen
         for number, cache in self.on_each_device(self.experts):
             cache.send_early(layer, self.settings.parallel.owned_by(number, chosen))
 
@@ -93,12 +115,15 @@ class GPUSource(LayerSource):
         With a share for the CPU, guesses make a token slower, since its sum has to cross the link behind them.
         """
         is_single = self.settings.runs_ahead and self.settings.parallel.is_one_device
-        is_idle = len(self._backbone.resident) == len(self.index.backbone) and not self.experts[0].stacks
+        is_idle = len(self._backbone.resident) == len(self.index.backbone) and not (
+            self.experts[0].stacks or self._wide
+        )
         if not (self.settings.read_ahead and is_single and is_idle and layer in self.index.moe_layers):
             return None
         return None if self.settings.cpu_share.experts else self._backbone.resident[2 * layer + 1].router
 
     def request_experts(self, layer: int, device: int, wanted: list[int], any_order: bool) -> None:
+        self._likely = None
         if layer != self._expected:
             super().request_experts(layer, device, wanted, any_order)
 

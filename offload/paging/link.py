@@ -1,4 +1,4 @@
-"""Copying blocks from host memory to the GPU."""
+"""Copying blocks from host memory to the GPU, and states both ways."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from kimi_k3.kernels import Kernels
 from kimi_k3.offload.backends.cpu import HostExpert
 from kimi_k3.offload.checkpoint.blocks import Block, Packed
 from kimi_k3.offload.disk.buffers import Buffer
-from kimi_k3.offload.machine.cuda import Driver
+from kimi_k3.offload.machine.cuda import Copies, Copy, Driver
 from kimi_k3.offload.paging.traffic import Traffic
 
 
@@ -32,7 +32,10 @@ class Staged:
 
 class Link:
     def __init__(self, driver: Driver | None, traffic: Traffic, kernels: Kernels) -> None:
-        self._driver, self._traffic, self._kernels = driver, traffic, kernels
+        self.driver = driver
+        self._traffic = traffic
+        self._kernels = kernels
+        self._states: Copies | None = None  # the latest that were sent to the GPU
         self.put = driver.put if driver else _put_private
 
     def send(self, staged: Staged, reused: bool) -> Callable[[], Any]:
@@ -52,9 +55,20 @@ class Link:
         copies = self.put([staged.buffer[: staged.block.capacity] for staged in experts])
         return [staged.block.pack(copy, self._kernels) for staged, copy in zip(experts, copies, strict=True)]
 
+    def copy_states(self, copies: list[Copy], to_gpu: bool) -> Copies:
+        assert self.driver
+        self._traffic.state_link_bytes += sum(size for copy in copies for _, _, size in copy.pieces)
+        started = self.driver.start_copies(copies, to_gpu)
+        self._states = started if to_gpu else self._states
+        return started
+
+    @property
+    def is_bringing_states(self) -> bool:
+        return bool(self._states and not self._states.are_done())
+
     def _prepare(self, staged: Staged) -> None:
-        if self._driver:
-            self._driver.pin(staged.buffer)
+        if self.driver:
+            self.driver.pin(staged.buffer)
         self._traffic.link_bytes += staged.block.nbytes
 
 

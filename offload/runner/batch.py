@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.runner.spec import RunSpec
-from kimi_k3.sites import Lengths
+from kimi_k3.sites import OF_KEYS, Lengths
 
 
 @dataclass(eq=False)
@@ -78,6 +78,12 @@ class Chunk:
 def sites_in(capture: frozenset[str], layer: int) -> frozenset[str]:
     names = (name.partition("@") for name in capture)
     return frozenset(site for site, _, where in names if where in ("", str(layer)))
+
+
+@functools.lru_cache(1024)
+def shows_keys(capture: frozenset[str]) -> bool:
+    """Such a chunk attends alone, since the site is of one sequence's keys."""
+    return any(site.partition("@")[0] in OF_KEYS for site in capture)
 
 
 def edges(start: int, stop: int, step: int) -> list[int]:

@@ -5,20 +5,25 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kimi_k3.config import Config
 from kimi_k3.mixers import MIXERS, State
 from kimi_k3.offload.disk.buffers import allocate
 from kimi_k3.offload.machine.compiled import compiled
-from kimi_k3.offload.machine.cuda import Copies, Copy, Driver
-from kimi_k3.offload.memory.footprint import LOADS_AHEAD, TURN_SIZES, most_in_a_turn
-from kimi_k3.offload.paging.traffic import Traffic
-from kimi_k3.offload.runner.batch import Chunk, Sequence
-from kimi_k3.offload.runner.states import SequenceState, outline_of_state
+from kimi_k3.offload.machine.cuda import Copies, Copy
+from kimi_k3.offload.machine.packing import MOST_MEMBERS
+from kimi_k3.offload.memory.footprint import LOADS_AHEAD, LOADS_BEHIND, most_in_a_turn, turn_size
+from kimi_k3.offload.paging.link import Link
+from kimi_k3.offload.runner.batch import Chunk, Sequence, shows_keys
+from kimi_k3.offload.runner.groups import Group
+from kimi_k3.offload.runner.states import SequenceState, Slot, Stack, outline_of_state
+from kimi_k3.segments import Stacked
 
 ALIGNMENT = 256  # of each array in a sequence's buffer
 
@@ -50,17 +55,18 @@ class HostState(SequenceState):
         return self._ferry.take(chunk, layer)
 
     def put(self, chunk: Chunk, layer: int, state: State) -> None:
-        self._ferry.put(chunk, layer, state)
+        """Its stack has changed in place."""
 
     def grow(self, capacity: int) -> None:
         if capacity > self.capacity:
             self._fill(capacity, (state.grown(capacity) for state in self.layers))
 
     def on_device(self) -> SequenceState:
-        return SequenceState(jax.block_until_ready(self._ferry.driver.put(self.layers)))
+        return SequenceState(jax.block_until_ready(self._ferry.link.put(self.layers)))
 
     def _fill(self, capacity: int, layers: Iterable[State]) -> None:
-        driver = self._ferry.driver
+        driver = self._ferry.link.driver
+        assert driver
         layout = _layout_of(self._ferry.config, capacity, self.dtype)
         buffer = allocate(layout.nbytes)
         driver.pin(buffer)
@@ -90,139 +96,147 @@ class Visitor(NamedTuple):
     home: HostState
     start: int  # its first position
     stop: int
+    first_group: int  # by their numbers in the pass
+    last_group: int
 
 
-class Load(NamedTuple):
+@dataclass(eq=False)
+class Load(Stack):
     """States of one layer that cross the link together."""
 
     layer: int
     visitors: list[Visitor]
-    states: list[State]  # on the GPU
-    copies: Copies | None = None  # once they have been started
+    copies: Copies | None = None  # the latest that were started
+
+    @property
+    def end(self) -> tuple[int, int]:
+        """The last layer and group that need it."""
+        return self.layer, max(visitor.last_group for visitor in self.visitors)
 
 
 class Ferry:
     """Brings states to the GPU in the order in which a pass will ask for them, and takes them back.
 
-    The driver copies straight into and out of the arrays that `attend` takes, so no program differs from a plain one.
+    They are stacked there, since the host's time goes by the number of arrays. The driver copies each state straight
+    into its place in a stack, and out of it.
     """
 
-    def __init__(self, config: Config, driver: Driver, traffic: Traffic) -> None:
+    def __init__(self, config: Config, link: Link) -> None:
         """`config` has only the layers that are open."""
         self.config = config
-        self.driver = driver
-        self._traffic = traffic
+        self.link = link
 
     @contextlib.contextmanager
-    def carrying(self, chunks: Iterable[Chunk], homes: dict[Any, HostState]) -> Iterator[None]:
-        """For one pass over these chunks. Afterwards the states of the sequences in `homes` are back there."""
-        self._visitors: dict[Sequence, Visitor] = {}
-        for chunk in (chunk for chunk in chunks if chunk.sequence in homes):
-            first = Visitor(chunk.sequence, homes[chunk.sequence], chunk.position, chunk.stop)
-            self._visitors[chunk.sequence] = self._visitors.get(chunk.sequence, first)._replace(stop=chunk.stop)
-        self._unsent = self._empty_loads()
+    def carrying(self, groups: list[Group], homes: dict[Any, HostState]) -> Iterator[None]:
+        """For one pass over these groups. Afterwards the states of the sequences in `homes` are back there."""
+        self._group_of = {member.chunk: number for number, group in enumerate(groups) for member in group.members}
+        self._unsent = self._empty_loads(list(_parties(self._group_of, homes)))
         self._empty: Load | None = None  # made a step before it is filled, so that nobody waits for its zeros
         self._coming: deque[Load] = deque()
-        self._arrived: deque[tuple[Sequence, int, State]] = deque()
-        self._between_chunks: dict[tuple[Sequence, int], State] = {}
-        self._leaving: deque[Load] = deque()  # the last is still being gathered
+        self._in_use: dict[Load, tuple[int, int]] = {}  # each with its end
+        self._slots: dict[tuple[Sequence, int], Slot] = {}
+        self._done: deque[Load] = deque()
+        self._leaving: deque[Load] = deque()
         try:
             yield
-            self._send_home(keep=0)
+            self._done += self._in_use
+            self._send_home(computing=0, leaving=0)
         finally:
             for load in (*self._coming, *self._leaving):
-                if load.copies:
-                    load.copies.wait()
-            del self._visitors, self._unsent, self._empty, self._coming, self._arrived, self._leaving
-            del self._between_chunks
+                _wait_for(load)
+            del self._group_of, self._unsent, self._empty, self._coming, self._in_use, self._slots, self._done
+            del self._leaving
 
-    def take(self, chunk: Chunk, layer: int) -> State:
-        """The states of sequences that have been dropped are passed over."""
-        if chunk.position > self._visitors[chunk.sequence].start:
-            return self._between_chunks.pop((chunk.sequence, layer))
-        while True:
-            if not self._arrived:
-                self._receive()
-            sequence, of_layer, state = self._arrived.popleft()
-            if sequence is chunk.sequence and of_layer == layer:
-                return state
+    def take(self, chunk: Chunk, layer: int) -> Slot:
+        while (chunk.sequence, layer) not in self._slots:
+            self._let_go(before=(layer, self._group_of[chunk]))
+            self._receive()
+        return self._slots[chunk.sequence, layer]
 
-    def put(self, chunk: Chunk, layer: int, state: State) -> None:
-        visitor = self._visitors[chunk.sequence]
-        if chunk.stop < visitor.stop:
-            self._between_chunks[chunk.sequence, layer] = state
-            return
-        last = self._leaving[-1] if self._leaving else None
-        if not (last and last.layer == layer and self._has_room(last.visitors, visitor, layer)):
-            self._send_home(keep=1)
-            self._leaving.append(last := Load(layer, [], []))
-        last.visitors.append(visitor)
-        last.states.append(state)
-
-    def _has_room(self, load: list[Visitor], visitor: Visitor, layer: int) -> bool:
-        """The states of a load have one size."""
-        size = _bytes_of(visitor, layer)
-        return size == _bytes_of(load[0], layer) and len(load) < most_in_a_turn(size)
-
-    def _empty_loads(self) -> Iterator[Load]:
-        for layer in range(self.config.layers):
-            together: list[Visitor] = []
-            for visitor in self._visitors.values():
-                if together and not self._has_room(together, visitor, layer):
-                    yield self._empty_load(layer, together)
-                    together = []
-                together.append(visitor)
-            if together:
-                yield self._empty_load(layer, together)
-
-    def _empty_load(self, layer: int, visitors: list[Visitor]) -> Load:
-        home = visitors[0].home
-        count = next(size for size in TURN_SIZES if size >= len(visitors))
-        capacity = home.layers[layer].capacity or 0
-        states = empty_states(self.config, self.config.mixers[layer], capacity, home.dtype, count)
-        return Load(layer, visitors, states[: len(visitors)])
+    def _empty_loads(self, parties: list[list[Visitor]]) -> Iterator[Load]:
+        """The states of a load have one capacity, and make one turn."""
+        config = self.config
+        for layer, party in itertools.product(range(config.layers), parties):
+            alike: dict[int | None, list[Visitor]] = {}
+            for visitor in party:
+                alike.setdefault(visitor.home.layers[layer].capacity, []).append(visitor)
+            for capacity, visitors in alike.items():
+                home = visitors[0].home
+                most = most_in_a_turn(sum(extent.nbytes for extent in home.extents[layer]))
+                for some in (visitors[start : start + most] for start in range(0, len(visitors), most)):
+                    size = turn_size(len(some))
+                    states = empty_stack(config, config.mixers[layer], capacity or 0, home.dtype, size)
+                    yield Load(states, size, layer, some)
 
     def _receive(self) -> None:
         while len(self._coming) <= LOADS_AHEAD and (load := self._empty or next(self._unsent, None)):
             self._empty = next(self._unsent, None)
-            self._coming.append(self._started(load, to_gpu=True))
-        load = self._coming[0]
-        assert load.copies
-        load.copies.wait()
-        self._coming.popleft()
-        sequences = (visitor.sequence for visitor in load.visitors)
-        self._arrived.extend(zip(sequences, itertools.repeat(load.layer), load.states))
+            self._start(load, to_gpu=True)
+            self._coming.append(load)
+        _wait_for(self._coming[0])
+        load = self._coming.popleft()
+        self._in_use[load] = load.end
+        self._slots |= {(visitor.sequence, load.layer): Slot(load, n) for n, visitor in enumerate(load.visitors)}
 
-    def _send_home(self, keep: int) -> None:
-        """Start the load that has been gathered, and wait until only so many are under way."""
-        if self._leaving:
-            self._leaving[-1] = self._started(self._leaving[-1], to_gpu=False)
-        while len(self._leaving) > keep:
-            assert self._leaving[0].copies
-            self._leaving[0].copies.wait()
+    def _let_go(self, before: tuple[int, int]) -> None:
+        for load in [load for load, end in self._in_use.items() if end < before]:
+            del self._in_use[load]
+            self._done.append(load)
+            for visitor in load.visitors:
+                del self._slots[visitor.sequence, load.layer]
+        self._send_home(computing=1, leaving=LOADS_BEHIND)
+
+    def _send_home(self, computing: int, leaving: int) -> None:
+        """Until only so many of the loads that are done with stay for now, and so many are under way."""
+        while len(self._done) > computing:
+            self._start(self._done[0], to_gpu=False)
+            self._leaving.append(self._done.popleft())
+        while len(self._leaving) > leaving:
+            _wait_for(self._leaving[0])
             self._leaving.popleft()
 
-    def _started(self, load: Load, to_gpu: bool) -> Load:
+    def _start(self, load: Load, to_gpu: bool) -> None:
         """Of an array with a row for each position, only the earlier rows come, and only the new ones go back."""
         copies = []
-        for visitor, state in zip(load.visitors, load.states, strict=True):
-            first, stop = (0, visitor.start) if to_gpu else (visitor.start, visitor.stop)
-            for array, extent in zip(jax.tree.leaves(state), visitor.home.extents[load.layer], strict=True):
-                skipped = first * extent.row_bytes
-                size = min(extent.nbytes, stop * extent.row_bytes) - skipped if extent.row_bytes else extent.nbytes
-                if size > 0:
-                    copies.append(Copy(array, skipped, visitor.home.address + extent.offset + skipped, size))
-        self._traffic.state_link_bytes += sum(copy.nbytes for copy in copies)
-        return load._replace(copies=self.driver.start_copies(copies, to_gpu))
+        for place, array in enumerate(jax.tree.leaves(load.states)):
+            pieces = []
+            for number, (_, home, start, stop, _, _) in enumerate(load.visitors):
+                offset, size, row_bytes = home.extents[load.layer][place]
+                first = 0 if to_gpu else start * row_bytes
+                end = min(size, (start if to_gpu else stop) * row_bytes) if row_bytes else size
+                if first < end:
+                    pieces.append((number * size + first, home.address + offset + first, end - first))
+            copies.append(Copy(array, pieces))
+        load.copies = self.link.copy_states(copies, to_gpu)
+
+
+def _parties(group_of: dict[Chunk, int], homes: dict[Any, HostState]) -> Iterator[list[Visitor]]:
+    """Sequences that may attend together. A party ends with a group, unless some of it go on in the next."""
+    visitors: dict[Sequence, Visitor] = {}
+    for chunk, number in group_of.items():
+        if home := homes.get(chunk.sequence):
+            first = visitors.get(chunk.sequence) or Visitor(chunk.sequence, home, chunk.position, 0, number, 0)
+            visitors[chunk.sequence] = first._replace(stop=chunk.stop, last_group=number)
+    loners = {chunk.sequence for chunk in group_of if shows_keys(chunk.capture)}
+    party: list[Visitor] = []
+    for visitor in visitors.values():
+        is_over = len(party) == MOST_MEMBERS or all(other.last_group < visitor.first_group for other in party[::-1])
+        if party and (is_over or visitor.sequence in loners or party[0].sequence in loners):
+            yield party
+            party = []
+        party.append(visitor)
+    yield party
+
+
+def _wait_for(load: Load) -> None:
+    assert load.copies
+    load.copies.wait()
 
 
 @compiled(static_argnums=(0, 1, 2, 3, 4))
-def empty_states(config: Config, mixer: str, capacity: int, dtype: np.dtype[Any], count: int) -> list[State]:
-    return [MIXERS[mixer].init_state(config, capacity, dtype) for _ in range(count)]
-
-
-def _bytes_of(visitor: Visitor, layer: int) -> int:
-    return sum(extent.nbytes for extent in visitor.home.extents[layer])
+def empty_stack(config: Config, mixer: str, capacity: int, dtype: np.dtype[Any], size: int) -> Stacked:
+    state = MIXERS[mixer].init_state(config, capacity, dtype)
+    return Stacked(jax.tree.map(lambda array: jnp.broadcast_to(array, (size, *array.shape)), state))
 
 
 @functools.lru_cache(64)

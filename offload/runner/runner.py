@@ -44,8 +44,7 @@ class Runner:
         self.weights: LayerSource = (GPUSource if settings.gpu else HostSource)(index, settings, rounded)
         self.traffic = self.weights.traffic
         self.programs = Programs()
-        driver = settings.gpu.driver if settings.gpu else None
-        self.ferry = driver and Ferry(index.shortened, driver, self.traffic)
+        self.ferry = Ferry(index.shortened, self.weights.link) if isinstance(self.weights, GPUSource) else None
         self._stream_room: int | None = None
         self._spares = Spares()
 

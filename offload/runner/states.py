@@ -12,6 +12,7 @@ from kimi_k3.mixers import MIXERS, State
 from kimi_k3.offload.machine.compiled import compiled
 from kimi_k3.offload.memory.footprint import capacity_for
 from kimi_k3.offload.runner.batch import Chunk, Sequence
+from kimi_k3.segments import Stacked
 
 
 class StateStore(Protocol):
@@ -20,6 +21,25 @@ class StateStore(Protocol):
 
     def put(self, chunk: Chunk, layer: int, state: State) -> None:
         """The state after the chunk."""
+
+
+@dataclass(eq=False)
+class Stack:
+    """Several sequences' states in one layer. They attend in one turn, which replaces `states`."""
+
+    states: Stacked
+    size: int
+
+
+@dataclass(frozen=True)
+class Slot(State):
+    """Stands for a state that lies in a stack."""
+
+    stack: Stack
+    number: int
+
+    def snapshot(self) -> Any:
+        return jax.tree.map(lambda array: array[self.number], self.stack.states.states.snapshot())
 
 
 def empty_state(config: Config, layer: int, capacity: int, dtype: np.dtype[Any]) -> State:

@@ -1,6 +1,5 @@
 """A group's calls of `attend`. One is enough, unless a chunk needs the state that another of the group leaves."""
 
-import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -12,13 +11,12 @@ from kimi_k3.config import Config
 from kimi_k3.mixers import State
 from kimi_k3.mixers.interface import States
 from kimi_k3.offload.disk.buffers import integers
-from kimi_k3.offload.memory.footprint import TURN_SIZES, capacity_for, most_in_a_turn
-from kimi_k3.offload.runner.batch import Chunk
+from kimi_k3.offload.memory.footprint import capacity_for, most_in_a_turn, turn_size
+from kimi_k3.offload.runner.batch import Chunk, shows_keys
 from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.groups import Group, Member, Members
-from kimi_k3.offload.runner.states import StateStore, empty_state
-from kimi_k3.segments import Segments
-from kimi_k3.sites import OF_KEYS
+from kimi_k3.offload.runner.states import Slot, Stack, StateStore, empty_state
+from kimi_k3.segments import Segments, Stacked
 
 
 class Segment(NamedTuple):
@@ -37,7 +35,7 @@ class Segment(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """Whether it needs no state: none comes before it, and none is wanted after it."""
-        return self.first.position == 0 and self.last.is_last and not _shows_keys(self.first.capture)
+        return self.first.position == 0 and self.last.is_last and not shows_keys(self.first.capture)
 
     @property
     def place(self) -> tuple[int, int]:
@@ -52,7 +50,8 @@ class Turn(NamedTuple):
 
     parts: list[Segment]
     segments: Segments  # with empty ones up to one of TURN_SIZES
-    states: States  # likewise
+    states: States | Stacked  # likewise
+    slots: tuple[Slot, ...] = ()  # of each part, if its state lies in a stack
 
     @property
     def members(self) -> Members:
@@ -98,14 +97,17 @@ class Turns:
             parts = [part for part in level if part.members[0] in live]
             whole = [part for part in parts if part.is_whole]
             if whole and (len(whole) == len(parts) or not self._spares):
-                yield Turn(whole, self._table(whole, _size_for(len(whole))), None)
+                yield Turn(whole, self._table(_places(whole), turn_size(len(whole))), None)
                 parts = [part for part in parts if not part.is_whole]
             yield from self._with_states(parts)
 
-    def put(self, turn: Turn, states: States) -> None:
+    def put(self, turn: Turn, states: States | Stacked) -> None:
         """The states after a turn."""
         if states is None:
             return
+        if isinstance(states, Stacked):
+            turn.slots[0].stack.states = states
+            states = list(turn.slots)
         for part, state in zip(turn.parts, states, strict=False):
             if not part.is_whole:
                 self._store.put(part.last, self._call.layer, state)
@@ -113,45 +115,48 @@ class Turns:
             self._spares.put(self._config.mixers[self._call.layer], unused)
 
     def _with_states(self, parts: list[Segment]) -> Iterator[Turn]:
-        """The states of a turn have one capacity. A site in OF_KEYS is of one sequence's keys."""
+        """The states of a turn have one capacity, or lie in one stack."""
         alike: dict[Any, list[tuple[Segment, State]]] = defaultdict(list)
+        stacks: dict[Stack, dict[Slot, Segment]] = defaultdict(dict)
         for part in parts:
             state = self._take(part)
-            is_alone = not self._spares or _shows_keys(part.first.capture)
-            alike[part if is_alone else state.capacity].append((part, state))
+            is_alone = not self._spares or shows_keys(part.first.capture)
+            if isinstance(state, Slot):
+                stacks[state.stack][state] = part
+            else:
+                alike[part if is_alone else state.capacity].append((part, state))
+        for stack, by_slot in stacks.items():
+            places = {slot.number: part.place for slot, part in by_slot.items()}
+            yield Turn(list(by_slot.values()), self._table(places, stack.size), stack.states, tuple(by_slot))
         for left in alike.values():
             state_bytes = sum(array.nbytes for array in jax.tree.leaves(left[0][1])) if left[1:] else 0
             most = most_in_a_turn(state_bytes)
             while left:
                 some, states = map(list, zip(*left[:most], strict=True))
                 del left[:most]
-                size = _size_for(len(some))
+                size = turn_size(len(some))
                 if self._spares and size > len(some):
                     states += self._spares.take(self._config, self._call, states[0].capacity, size - len(some))
-                yield Turn(some, self._table(some, size), states)
+                yield Turn(some, self._table(_places(some), size), states)
 
     def _take(self, part: Segment) -> State:
         if part.is_whole:
             return _empty(self._config, self._call, capacity_for(part.last.stop))
         return self._store.take(part.first, self._call.layer)
 
-    def _table(self, parts: list[Segment], size: int) -> Segments:
+    def _table(self, places: dict[int, tuple[int, int]], size: int) -> Segments:
+        """The other segments are empty, and their states stay as they are."""
         group = self._call.group
-        places = (*(part.place for part in parts), *[(0, 0)] * (size - len(parts)))
-        return Segments(group.rows, integers(places), group.is_decoding)
+        table = tuple(places.get(number, (0, 0)) for number in range(size))
+        return Segments(group.rows, integers(table), group.is_decoding)
+
+
+def _places(parts: list[Segment]) -> dict[int, tuple[int, int]]:
+    return {number: part.place for number, part in enumerate(parts)}
 
 
 def _empty(config: Config, call: GroupCall, capacity: int) -> State:
     return empty_state(config, call.layer, capacity, call.group.spec.dtype)
-
-
-def _size_for(count: int) -> int:
-    return next(size for size in TURN_SIZES if size >= count)
-
-
-@functools.lru_cache(1024)
-def _shows_keys(capture: frozenset[str]) -> bool:
-    return any(site.partition("@")[0] in OF_KEYS for site in capture)
 
 
 def _levels(group: Group) -> list[list[Segment]]:
@@ -184,4 +189,4 @@ def _goes_on(chunk: Chunk, following: Chunk) -> bool:
     is_full = len(chunk.ids) == chunk.rows > 1 and not chunk.is_marked
     if not is_full or following.sequence is not chunk.sequence:
         return False
-    return not (_shows_keys(chunk.capture) or _shows_keys(following.capture))
+    return not (shows_keys(chunk.capture) or shows_keys(following.capture))

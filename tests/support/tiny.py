@@ -78,12 +78,13 @@ class Driver:
 
         def wait():
             while copies:
-                array, offset, address, size = copies.pop()
-                assert offset + size <= array.nbytes
-                ends = array.block_until_ready().unsafe_buffer_pointer() + offset, address
-                ctypes.memmove(*(ends if to_gpu else ends[::-1]), size)
+                array, pieces = copies.pop()
+                for offset, address, size in pieces:
+                    assert offset + size <= array.nbytes
+                    ends = array.block_until_ready().unsafe_buffer_pointer() + offset, address
+                    ctypes.memmove(*(ends if to_gpu else ends[::-1]), size)
 
-        return Copies(wait)
+        return Copies(wait, lambda: not copies)
 
     def put(self, tree):
         def copy(values):

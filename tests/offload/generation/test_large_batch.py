@@ -10,8 +10,11 @@ from programs import names_of_programs
 from tiny import K3, K31, fitted_by, ids, nvidia, on_instruction_set, quiet
 
 from kimi_k3 import Edit
+from kimi_k3.experiments.bench.pooled import serve_from_memory
 from kimi_k3.offload.generation import budget, engine
 from kimi_k3.offload.memory import footprint
+from kimi_k3.offload.paging.link import Link
+from kimi_k3.offload.runner import layer
 
 LONG = np.resize(ids("prompt150"), 700).tolist()
 
@@ -113,6 +116,32 @@ def test_a_nan_ends_one_request_and_reaches_no_state_that_follows_it(room_for_st
     assert_as_alone(model, requests)
 
 
+def test_captures_of_a_state_in_host_memory(room_for_states):
+    model = room_for_states(quiet(gpu=nvidia()), 1)
+    options = {"max_tokens": 3, "ignore_eos": True, "capture": ["mla_pattern@3", "kda_beta@1"]}
+    together = model.generate_batch([[1, 2], [3, 4, 5], [6, 7]], **options)[2]
+    assert together.stats.state_link_bytes
+    np.testing.assert_equal(together.captured, model.generate([6, 7], **options).captured)
+
+
+def test_a_wide_step_sends_the_experts_of_the_step_before_while_it_attends(monkeypatch):
+    events, send, attend = [], Link.send_experts, layer.run_attention
+    monkeypatch.setattr(Link, "send_experts", lambda *a: events.append("copy") or send(*a))
+    monkeypatch.setattr(layer, "run_attention", lambda *a: events.append(a[0].layer) or attend(*a))
+    results = []
+    for read_ahead in True, False:
+        model = quiet(gpu=nvidia(), expert_cache=0, read_ahead=read_ahead)
+        serve_from_memory(model.runtime)
+        with model.runtime.submitted(requests := [ask(model, [n], 3) for n in range(40)]) as step:
+            while model.runtime.engine.busy:
+                events.clear()
+                step()
+        traffic = model.runtime.runner.traffic
+        early = "copy" in events[events.index(0) : events.index(1)]
+        results.append((early, traffic.link_bytes - traffic.link_wasted_bytes, [r.scores for r in requests]))
+    assert results == [(True, *results[0][1:]), (False, *results[0][1:])]
+
+
 def test_the_prefix_cache_serves_states_in_host_memory(room_for_states):
     model = room_for_states(quiet(gpu=nvidia()), 1)
     options = {"max_tokens": 3, "ignore_eos": True, "reuse": True}
@@ -179,13 +208,16 @@ def test_stored_tokens_are_decoded_again_in_one_pass_and_side_by_side(room_for_s
     options = [(LONG[n : n + 9], 40, (1.0, 0.9, n)) for n in range(32)]
     model.runtime.run(whole := [ask(model, *each) for each in options])
     resumed = [ask(model, *each) for each in options]
-    for request, done in zip(resumed, whole, strict=True):
-        for token in done.token_ids[:38]:
+    counts = [38 - n % 3 for n in range(32)]
+    for request, done, count in zip(resumed, whole, counts, strict=True):
+        for token in done.token_ids[:count]:
             request.push(token)
     with names_of_programs(names := []):
-        assert model.runtime.run(resumed).passes == 2
-    assert [request.scores for request in resumed] == [done.scores[38:] for done in whole]
-    assert names.count("attend") + names.count("attention_half") < 45 * model.config.layers
+        assert model.runtime.run(resumed).passes == 4
+    assert [request.scores for request in resumed] == [
+        done.scores[count:] for done, count in zip(whole, counts, strict=True)
+    ]
+    assert names.count("attend") + names.count("attention_half") < 3 * 40 * model.config.layers
 
 
 def test_a_full_batch_is_kept_full_and_takes_its_prompts_together(monkeypatch):
