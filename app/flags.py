@@ -54,6 +54,13 @@ class Joined(argparse.Action):
         setattr(namespace, self.dest, value if earlier is None else f"{earlier},{value}")
 
 
+class JoinedWords(Joined):
+    """So do its several words."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option: str | None = None) -> None:
+        super().__call__(parser, namespace, ",".join(value), option)
+
+
 def add_command(commands: Any, name: str, run: Any) -> Parser:
     """A command that `run(args)` carries out, and whose docstring describes."""
     parser = commands.add_parser(name, help=run.__doc__, description=run.__doc__, inherited_absl_flags=None)

@@ -16,10 +16,12 @@ from kimi_k3.experiments.sweep.results import Result
 from kimi_k3.experiments.sweep.study import DISK_RATE
 from kimi_k3.experiments.sweep.terms import GRAMMAR
 from kimi_k3.experiments.verification.study import ARMS, SAMPLE_TOKENS
+from kimi_k3.offload.api.planning import H100_TFLOPS, PLAN_OPTIONS
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.paging.forms import TENSOR_CLASSES
 
 THRESHOLD_MISSED = 1
+PLAN_FLAGS = ("plan", "disk_rate", *PLAN_OPTIONS)
 
 
 def add_commands(commands: Any) -> None:
@@ -120,13 +122,23 @@ def add_arms(parser: Parser, default: str = "") -> None:
     flag(parser, "arm", terms, action="append", default=[], metavar="TERMS")
 
 
+def add_plan(parser: Parser, figures: str) -> Any:
+    group = parser.add_argument_group(
+        "a plan, for this machine or for another, which --memory and --device_memory then describe"
+    )
+    flag(group, "plan", f"show {figures}, and run nothing; no weights are needed", action="store_true")
+    flags.size_flag(group, "disk_rate", "bytes a second, for projected times", default=DISK_RATE)
+    flags.size_flag(group, "link_rate", "bytes a second from the host to the GPU (default: 50GB)")
+    rate = f"another machine's GPU, by its data sheet's rate in dense bf16 (default: an H100's {H100_TFLOPS})"
+    flag(group, "gpu_tflops", rate, type=float, metavar="N")
+    return group
+
+
 def _add_study(commands: Any, name: str, run: Any, tokens: str, scored: bool = True) -> Parser:
     parser = add_command(commands, name, run)
     flags.add_model(parser)
     flag(parser, "out", "the results' folder; the same command resumes in it", type=Path, metavar="DIR")
-    cost = "show the first document, the waves, bytes and time, and run nothing; no weights are needed"
-    flag(parser, "plan", cost, action="store_true")
-    flags.size_flag(parser, "disk_rate", "bytes a second, for projected times", default=DISK_RATE)
+    add_plan(parser, "the first document, the waves, bytes and time")
     _add_corpus(parser.add_argument_group("the corpus"), tokens, scored)
     flags.add_host_options(parser)
     return parser
@@ -207,7 +219,7 @@ def prune(args: Namespace) -> None:
 
 
 def _options(args: Namespace, *names: str) -> dict[str, Any]:
-    shared = "model", "out", "plan", "disk_rate", *(field.name for field in dataclasses.fields(Options))
+    shared = "model", "out", *PLAN_FLAGS, *(field.name for field in dataclasses.fields(Options))
     given = {name: getattr(args, name) for name in (*shared, *names) if name in args}
     paths = args.corpus and [Path(name) for name in args.corpus]
     return flags.load_options(args) | given | {"corpus": args.corpus[0] if paths and not paths[1:] else paths}

@@ -15,6 +15,10 @@ class TooLong(K3Error):
     """A context past a limit."""
 
 
+class ComputedWrongly(K3Error):
+    """A NaN, or an unsound result of a user's function, in one sequence. The others of its pass go on."""
+
+
 class FieldError(K3Error):
     """A fault in one field of a request."""
 

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,13 @@ import pyarrow as pa
 from kimi_k3.experiments.corpus.documents import Document
 from kimi_k3.experiments.report.page import Report
 from kimi_k3.experiments.sweep.arms import Arm
-from kimi_k3.experiments.sweep.estimate import Cost, Costs
+from kimi_k3.experiments.sweep.decoding import open_for_decoding
+from kimi_k3.experiments.sweep.estimate import Cost
 from kimi_k3.experiments.sweep.figures import Row
+from kimi_k3.experiments.sweep.generation_cost import generation_cost
 from kimi_k3.experiments.sweep.study import Study
-from kimi_k3.experiments.sweep.sweep import Sweep
-from kimi_k3.experiments.sweep.waves import rounding_bytes
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.request import Request
-from kimi_k3.offload.memory.demand import Demand
 
 PROMPTS, PROMPT_TOKENS = 4, 32
 NGRAM = 4
@@ -38,11 +36,13 @@ def continue_prompts(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     return stored.drop_columns("disk_bytes").replace_schema_metadata()
 
 
-def decoding_cost(study: Study, sweep: Sweep, arms: list[Arm], tokens: int) -> Cost | None:
+def decoding_cost(study: Study, arms: list[Arm], tokens: int) -> Cost | None:
     """None if the folder has the texts already."""
     if study.tell(_earlier(study, arms, tokens) is not None):
         return None
-    return Costs(sweep).of_decoding([len(prompt.ids) for prompt in _openings(study.documents).values()], tokens)
+    prompts = _openings(study.documents).values()
+    requests = [Request(prompt, arm.for_decoding, tokens) for prompt in prompts for arm in arms]
+    return generation_cost(study.runtime, study.runtime.engine.budget, requests, tokens).whole
 
 
 def _earlier(study: Study, arms: list[Arm], tokens: int) -> pa.Table | None:
@@ -55,12 +55,9 @@ def _decode(study: Study, arms: list[Arm], tokens: int) -> pa.Table:
     """Decode the openings of a few documents greedily, under all arms in one batch."""
     openings = _openings(study.documents)
     documents, prompts = list(openings), list(openings.values())
-    specs = [replace(arm.spec, by_layer=()) for arm in arms]
-    requests = [Request(prompt, spec, tokens, logprobs=2) for prompt in prompts for spec in specs]
-    # A sweep has no use for the rounded copy. Arms with several backbones round the original as they go.
-    is_alike = all(spec.rounded == specs[0].rounded and not spec.simulated for spec in specs)
-    with contextlib.closing(study.runtime.reopened(specs[0] if is_alike else study.runtime.spec)) as runtime:
-        rounding = Demand(workspace_bytes=0 if is_alike else rounding_bytes(runtime.index, specs))
+    requests = [Request(prompt, arm.for_decoding, tokens, logprobs=2) for prompt in prompts for arm in arms]
+    runtime, rounding = open_for_decoding(study.runtime, arms)
+    with contextlib.closing(runtime):
         disk_bytes = runtime.run(requests, beside=rounding).disk_bytes
     outputs = [request.token_ids for request in requests]
     margins = [[score.best[0][1] - score.best[1][1] for score in request.scores] for request in requests]

@@ -20,7 +20,7 @@ from kimi_k3.experiments.corpus.reading import Corpus
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector
 from kimi_k3.experiments.sweep.divergence import Divergence
-from kimi_k3.experiments.sweep.estimate import Cost, Costs
+from kimi_k3.experiments.sweep.estimate import Cost, sweep_cost
 from kimi_k3.experiments.sweep.figures import Figures, Row
 from kimi_k3.experiments.sweep.quality import arms_table, assess
 from kimi_k3.experiments.sweep.results import Result, publish
@@ -139,9 +139,7 @@ def _collectors(arms: list[Arm]) -> list[Collector]:
     return [Divergence(len(arms)), Usage()]
 
 
-def _later_costs(
-    study: Study, arms: list[Arm], generate: int, budget: Budget | None, first: Named, sweep: Sweep
-) -> dict[str, Cost]:
+def _later_costs(study: Study, arms: list[Arm], generate: int, budget: Budget | None, first: Named) -> dict[str, Cost]:
     """The schedule is not known yet. Random routing at the budget's k costs as much, and shares no layer either."""
     costs = {}
     measured = study.tell(study.store.earlier_result("schedule")) or {}
@@ -150,8 +148,8 @@ def _later_costs(
         tried = make_arms(named, arms[0].spec, study.runtime)
         held_out = Sweep(study.runtime, study.documents[1::2], tried, _collectors(tried))
         pending = np.ones((len(tried), len(held_out.documents)), bool)
-        costs["budget"] = Costs(held_out).of(held_out.waves.cover(pending))
-    if generate and (cost := decoding_cost(study, sweep, arms, generate)):
+        costs["budget"] = sweep_cost(held_out, held_out.waves.cover(pending))
+    if generate and (cost := decoding_cost(study, arms, generate)):
         costs["generate"] = cost
     return costs
 

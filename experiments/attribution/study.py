@@ -17,7 +17,7 @@ from kimi_k3.experiments.corpus.options import SCORES, SEQ_LEN, Options
 from kimi_k3.experiments.corpus.reading import Corpus
 from kimi_k3.experiments.report.cells import counted
 from kimi_k3.experiments.sweep.arms import Arm
-from kimi_k3.experiments.sweep.estimate import Costs, duration
+from kimi_k3.experiments.sweep.estimate import duration, sweep_cost
 from kimi_k3.experiments.sweep.results import Result, publish
 from kimi_k3.experiments.sweep.study import DISK_RATE, PathLike, Study
 from kimi_k3.experiments.sweep.sweep import Sweep
@@ -142,7 +142,9 @@ def _plan(study: Study, base: Arm, waves: list[range], values: Values, claims: i
         for n, own in enumerate(layers)
     ]
     planned = study.plan([base, *arms], [values], disk_rate)
-    up = Costs(Sweep(study.runtime, study.documents, [base], [values])).of(SweepWave(own, (0,), []) for own in waves)
+    up = sweep_cost(
+        Sweep(study.runtime, study.documents, [base], [values]), (SweepWave(wave, (0,), []) for wave in waves)
+    )
     both = up.times(reads=2, arithmetic=GRADIENT_PASSES)
     seconds = both.seconds(parse_size(disk_rate))
     planned.summary["plan"]["gradients"] = {"waves": both.waves, "disk_bytes": both.disk_bytes, "seconds": seconds}

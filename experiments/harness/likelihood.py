@@ -13,7 +13,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.harness.branches import Branch, Pair, grow
 from kimi_k3.experiments.harness.cuts import SHORTEN
 from kimi_k3.experiments.sweep.arms import Arm
-from kimi_k3.experiments.sweep.sharing import Sharing, course_of, find_owners
+from kimi_k3.experiments.sweep.sharing import Sharing, course_of, find_owners, layers_run
 from kimi_k3.experiments.sweep.streams import saved_sites
 from kimi_k3.experiments.sweep.waves import SHORT_CHUNK, rounding_bytes
 from kimi_k3.mixers import State
@@ -26,7 +26,7 @@ from kimi_k3.offload.machine.packing import MOST_MEMBERS, chunk_lengths
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.demand import Demand, pass_demand
 from kimi_k3.offload.memory.fit import fit, require_fit
-from kimi_k3.offload.memory.plan import plan_one_use
+from kimi_k3.offload.memory.plan import Plan, plan_one_use
 from kimi_k3.offload.memory.waves import waves
 from kimi_k3.offload.runner import batch
 from kimi_k3.offload.runner.batch import Chunk
@@ -74,7 +74,27 @@ class Likelihoods:
         self._courses = [course_of(Arm("", spec), runtime.config) for spec in specs]
 
     def run(self, after_wave: Callable[[list[int], list[int]], None] = lambda arms, pairs: None) -> None:
-        """As many arms run together as the longest path fits under."""
+        runtime = self._runtime
+        with runtime.turn():
+            runtime.agree(self._specs[0], [Prompt(pair.tokens) for pair in self._pairs])
+            runtime.runner.traffic.reset()
+            for arms, plan, of_arms in self._rounds():
+                lengths = [branch.stop - branch.start for wave, _ in of_arms for branch in wave]
+                runtime.get_ready(self._specs[0], plan, plan, lengths, 0)
+                runtime.runner.arrange(plan)  # which has room for as many chunks as fit, and so for every wave
+                for wave, ending in of_arms:
+                    self._run_wave(wave, arms, ending)
+                    self.pending[np.ix_(arms, ending)] = False
+                    after_wave(arms, ending)
+
+    def outline(self) -> Iterator[tuple[list[int], dict[int, list[int]]]]:
+        """For each wave that `run` would have: its branches' lengths, and the layers that each arm computes itself."""
+        for arms, _, of_arms in self._rounds():
+            layers = layers_run(find_owners({arm: self._courses[arm] for arm in arms}))
+            yield from (([branch.stop - branch.start for branch in wave], layers) for wave, _ in of_arms)
+
+    def _rounds(self) -> Iterator[tuple[list[int], Plan, list[tuple[list[Branch], list[int]]]]]:
+        """As many arms run together as the longest path fits under. Yields those, their plan and their waves."""
         runtime = self._runtime
         by_length = any(needs_lengths(spec.edits.given) for spec in self._specs)
         step = math.lcm(*(spec.backend.cut_step for spec in self._specs))  # or a pair's bits would depend on the others
@@ -85,18 +105,12 @@ class Likelihoods:
         def refuse(shortfall: str) -> K3Error:
             return K3Error(f"The longest request has {longest:,} tokens. {shortfall} {SHORTEN}")
 
-        with runtime.turn():
-            runtime.agree(self._specs[0], [Prompt(pair.tokens) for pair in self._pairs])
-            runtime.runner.traffic.reset()
-            while arms := np.flatnonzero(self.pending.any(axis=1)).tolist():
-                arms, demand = self._few_enough(arms, branches)
-                plan = require_fit(demand, runtime.machine, plan_one_use, refuse)
-                runtime.get_ready(self._specs[0], plan, plan, [branch.stop - branch.start for branch in branches], 0)
-                runtime.runner.arrange(plan)  # which has room for as many chunks as fit, and so for every wave
-                for wave, ending in self._waves(branches, self.pending[arms].any(axis=0), demand):
-                    self._run_wave(wave, arms, ending)
-                    self.pending[np.ix_(arms, ending)] = False
-                    after_wave(arms, ending)
+        left = np.flatnonzero(self.pending.any(axis=1)).tolist()
+        while left:
+            arms, demand = self._few_enough(left, branches)
+            plan = require_fit(demand, runtime.machine, plan_one_use, refuse)
+            yield arms, plan, list(self._waves(branches, self.pending[arms].any(axis=0), demand))
+            left = left[len(arms) :]
 
     def _rows_for(self, branches: Iterable[Branch]) -> int:
         """That they take under one arm."""

@@ -2,55 +2,52 @@
 
 import hashlib
 import inspect
+import json
 import random
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
-from typing import Any, NamedTuple, Self
+from dataclasses import asdict, replace
+from typing import Any, Self
 
 import jax
 import numpy as np
+import pyarrow as pa
 from absl import logging
 
 from kimi_k3.arguments import checked
-from kimi_k3.errors import K3Error, TooLong
+from kimi_k3.errors import K3Error
 from kimi_k3.experiments.harness import template
 from kimi_k3.experiments.harness.branches import Pair
-from kimi_k3.experiments.harness.cuts import SHORTEN, Cuts
+from kimi_k3.experiments.harness.cuts import Cuts
 from kimi_k3.experiments.harness.likelihood import Likelihoods
 from kimi_k3.experiments.sweep.terms import make_arm
-from kimi_k3.offload import load
+from kimi_k3.offload import Model, load
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
-from kimi_k3.offload.generation.prompts import make_prompt, require_tokenizer
-from kimi_k3.offload.generation.request import Request, Sampling
+from kimi_k3.offload.generation.prompts import Prompt, make_prompt, require_tokenizer
 from kimi_k3.offload.machine.devices import VISIBLE
-from kimi_k3.offload.memory.demand import NO_DEMAND, Demand
 from kimi_k3.offload.runner.spec import RunSpec, Variant
 from kimi_k3.text import chat
-from kimi_k3.text.reply import TextReader
 
 try:
     from lm_eval.api.instance import Instance
     from lm_eval.api.model import CacheHook, TemplateLM
     from lm_eval.api.registry import register_model
-    from lm_eval.models.utils import normalize_gen_kwargs
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
+
+    from kimi_k3.experiments.harness.decoding import Decoding
+    from kimi_k3.experiments.harness.generating import Generating, warn_of_errors
+    from kimi_k3.experiments.harness.samples import SAMPLES, Answer, Asked
 except ModuleNotFoundError as error:
     raise K3Error(f"Task scores need {error.name}. Install the extra: pip install 'kimi-k3-jax[eval]'.") from error
 
 NAME = "kimi-k3"
-GENERATION = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}
 SEEDS = 2**32
-
-
-class Asked(NamedTuple):
-    """A request for a generation."""
-
-    ids: list[int]  # those that fit `max_length`
-    tokens_lost: int
-    options: dict[str, Any]
-    is_chat: bool
-    seed: int
+NO_THOUGHT = (
+    "is scored by likelihoods, which leaves no place for a thought. "
+    "Choose a form of it that generates, such as gpqa_main_cot_zeroshot, or leave out --thinking."
+)
+FEW_TOKENS = 4096  # for a thought
 
 
 @register_model(NAME)
@@ -58,12 +55,14 @@ class HarnessModel(TemplateLM):
     """Takes the options of `load`. A `policy` is a function, or an arm's terms such as `k=8,share=0.7`.
 
     lm_eval.simple_evaluate(HarnessModel("Kimi-K3", top_k=8), tasks=["arc_easy"])
+
+    `samples` has a row for each answer that it has generated, with its thought.
     """
 
     @checked
     def __init__(
         self,
-        model: ModelName = NANO,
+        model: ModelName | Model = NANO,
         *,
         pretrained: ModelName | None = None,  # the harness's usual word for the model
         policy: Callable[..., Any] | str | None = None,
@@ -73,16 +72,31 @@ class HarnessModel(TemplateLM):
         trust_remote_code: object = None,  # it passes this too; no code of a checkpoint is ever run
         prefix_token_id: int | None = None,
         seed: int | None = None,
+        thinking: bool = False,
+        thinking_effort: str | None = None,
+        max_gen_toks: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        repeats: int = 1,
         **options: Any,
     ) -> None:
         super().__init__()
         if unknown := options.keys() - inspect.signature(load).parameters.keys():
             raise K3Error(f"{min(unknown)} is not an option of this model. It takes those of `load`.")
-        options["device"] = _device(str(options.get("device") or "auto"))
+        self.decoding = Decoding(thinking, thinking_effort, max_gen_toks, temperature, top_p, repeats)
+        self.samples = SAMPLES.empty_table()
+        self._conversations: dict[str, str] = {}  # as JSON, by the text that the harness got for each
         if max_length is not None and max_length < 2:
             raise K3Error(f"max_length must be 2 or more, not {max_length!r}.")
-        self.model = load(pretrained or model, **options)
+        if not isinstance(model, Model):
+            options["device"] = _device(str(options.get("device") or "auto"))
+            model = load(pretrained or model, **options)
+        elif options or pretrained:
+            raise K3Error(f"The model is open already, so it takes no {min(options, default='pretrained')}.")
+        self.model = model
         self._tokenizer = require_tokenizer(self.model.runtime.checkpoint)
+        if thinking:
+            chat.require_markers(self._tokenizer)
         most_positions = self.model.config.max_positions
         self.max_length = min(max_length or most_positions, most_positions)
         self.cuts = Cuts(self.max_length)
@@ -113,13 +127,21 @@ class HarnessModel(TemplateLM):
     def tokenizer_name(self) -> str:
         """The harness asks for this only to apply a chat template."""
         chat.require_markers(self._tokenizer)
-        return NAME
+        return f"{NAME}-{self.decoding.effort}" if self.decoding.thinking else NAME  # it names cached requests
 
     def chat_template(self, chat_template: bool | str = False) -> str:
-        return "Kimi K3's chat format, without thinking" if chat_template else ""
+        thinking = f"thinking with {self.decoding.effort} effort" if self.decoding.thinking else "without thinking"
+        return f"Kimi K3's chat format, {thinking}" if chat_template else ""
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return template.render(chat_history, add_generation_prompt)
+        if self.decoding.thinking and not add_generation_prompt:
+            raise K3Error(
+                "A task begins the answer itself, by `gen_prefix`, which leaves no place for a thought. "
+                "Take that out of the task, or leave out --thinking."
+            )
+        text = template.render(chat_history, add_generation_prompt, self.decoding.effort)
+        self._conversations[text] = json.dumps(chat_history, ensure_ascii=False)
+        return text
 
     @property
     def eot_token_id(self) -> int:
@@ -130,7 +152,12 @@ class HarnessModel(TemplateLM):
 
     def get_model_info(self) -> dict[str, Any]:
         variant = self.model.runtime.variant(self._spec())
-        return {"variant": asdict(variant), "policy": self._policy_name, "cuts": asdict(self.cuts)}
+        return {
+            "variant": asdict(variant),
+            "policy": self._policy_name,
+            "cuts": asdict(self.cuts),
+            **self.decoding.chosen(),
+        }
 
     def set_cache_hook(self, cache_hook: CacheHook) -> None:
         """`use_cache` knows an answer by its request alone, and would give one variant's answers for another's."""
@@ -141,8 +168,11 @@ class HarnessModel(TemplateLM):
         variant = runtime.variant(self._spec())
         ours = {"model": runtime.checkpoint.fingerprint(), "max_length": self.max_length}
         ours["prefix_token_id"] = self.prefix_token_id
+        if self.decoding.repeats > 1:
+            raise K3Error("The harness's cache keeps one answer to a request. Leave out --use_cache, or `repeats`.")
+        ours |= self.decoding.chosen()
         theirs = cache_hook.dbdict.setdefault(NAME, ours | {"variant": asdict(variant)})
-        differing = [name for name in ours if ours[name] != theirs[name]]
+        differing = [name for name in ours | theirs if name != "variant" and ours.get(name) != theirs.get(name)]
         differing += ["variant"] * (not variant.continues(Variant(**theirs["variant"])))
         if differing:
             raise K3Error(
@@ -177,6 +207,8 @@ class HarnessModel(TemplateLM):
         return results
 
     def _likelihoods(self, ids: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+        if self.decoding.thinking:
+            raise K3Error(f"A task {NO_THOUGHT}")
         scored = [number for number, (_, continuation) in enumerate(ids) if continuation]
         pairs = [self._pair(*ids[number]) for number in scored]
         results = dict(zip(scored, self._score(pairs), strict=True)) if pairs else {}
@@ -198,28 +230,24 @@ class HarnessModel(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        first_seed = self._first_seed()
-        asked = [self._ask(request, first_seed + number) for number, request in enumerate(requests)]
-        self._note_cuts([one.tokens_lost for one in asked])
-        return self._generate(requests, asked) if asked else []
+        """With `repeats`, the filters get so many responses to each request, as with a task's own `repeats`."""
+        asked = self._ask_all(requests)
+        spec = self._spec()
+        answers: dict[int, Answer] = {}
+        Generating(self.model.runtime, {number: (spec, one) for number, one in enumerate(asked)}, answers).run()
+        warn_of_errors(list(answers.values()))
+        rows = [one.sample(self.model.runtime.checkpoint, answers[number]) for number, one in enumerate(asked)]
+        self.samples = pa.concat_tables([self.samples, pa.Table.from_pylist(rows, SAMPLES)])
+        earlier = len(rows) - len(requests)
+        for number, row in enumerate(rows[:earlier]):
+            requests[number % len(requests)].resps.append(row["response"])
+        return [row["response"] for row in rows[earlier:]]
 
     def _first_seed(self) -> int:
         """Requests take the seeds that follow it. The harness seeds Python's and NumPy's generators for each run."""
         if self._seed is None:
             return random.getrandbits(32) ^ int(np.random.randint(SEEDS, dtype=np.uint32))
         return int.from_bytes(hashlib.sha256(str(self._seed).encode()).digest()[:4])
-
-    def _generate(self, requests: list[Instance], asked: list[Asked]) -> list[str]:
-        """For as many requests at a time as the memory holds."""
-        spec = self._spec()
-        return self._run([self._request(spec, one) for one in asked])
-
-    def _run(self, requests: list[Request], beside: Demand = NO_DEMAND) -> list[str]:
-        try:
-            self.model.runtime.run(requests, beside)
-        except TooLong as error:
-            raise TooLong(f"{error} {SHORTEN}") from error
-        return [request.reader.text for request in requests]
 
     def _note_cuts(self, tokens_lost: list[int]) -> None:
         self.cuts.add(tokens_lost)
@@ -236,25 +264,58 @@ class HarnessModel(TemplateLM):
         tokens = np.array([*(context or [self.prefix_token_id]), *continuation], np.int32)[-self.max_length - 1 :]
         return Pair(tokens, len(tokens) - len(continuation))
 
-    def _ask(self, request: Instance, seed: int) -> Asked:
-        context, given = request.args
-        options: Any = normalize_gen_kwargs(given)
-        if unknown := options.keys() - GENERATION:
-            raise K3Error(f"The generation option {min(unknown)} is not supported.")
-        if (room := self.max_length - options["max_gen_toks"]) < 1:
-            raise K3Error(f"{options['max_gen_toks']:,} new tokens leave no room for the context. Raise max_length.")
-        ids = self.tok_encode(context) or [self.prefix_token_id]
-        return Asked(ids[-room:], max(0, len(ids) - room), options, template.is_chat(context), seed % SEEDS)
+    def _ask_all(self, requests: list[Instance]) -> list[Asked]:
+        """All the requests once, and then again for each further repeat."""
+        first_seed = self._first_seed()
+        once = list(map(self._ask, requests))
+        self._note_cuts([one.tokens_lost for one in once])
+        if once and not any(one.options.max_tokens for one in once):
+            raise K3Error(f"No prompt leaves room for an answer within {self.max_length:,} tokens. Raise max_length.")
+        self._warn_of_options(once)
+        counts = Counter[tuple[str | None, int | None]]()
+        asked = []
+        for number, one in enumerate(once * self.decoding.repeats):
+            asked.append(replace(one, repeat=counts[one.task, one.document], seed=(first_seed + number) % SEEDS))
+            counts[one.task, one.document] += 1
+        return asked
 
-    def _request(self, spec: RunSpec, asked: Asked) -> Request:
+    def _ask(self, request: Instance) -> Asked:
+        """A plain context loses its beginning if the answer would not fit. A thought has only the room that is left."""
+        context, given = request.args
         model = self.model.runtime.checkpoint
-        options = asked.options
-        temperature = options.get("temperature", 1.0) * options["do_sample"]
-        sampling = Sampling(temperature, options.get("top_p", 1.0), asked.seed)
-        ends = {self._tokenizer.control[marker] for marker in (chat.CLOSE, chat.END_OF_MESSAGE) if asked.is_chat}
-        reader = TextReader(self._tokenizer, model.stop_ids | ends, options["until"])
-        prompt = make_prompt(model, asked.ids)
-        return Request(prompt, spec, options["max_gen_toks"], sampling, model.stop_ids | ends, reader)
+        options = self.decoding.options_for(given, self.max_length)
+        if (room := self.max_length - options.max_tokens) < 1:
+            raise K3Error(f"{options.max_tokens:,} new tokens leave no room for the context. Raise max_length.")
+        if self.decoding.thinking and not template.is_chat(context):
+            context = self.apply_chat_template([{"role": "user", "content": context}])
+        ids = self.tok_encode(context) or [self.prefix_token_id]
+        if self.decoding.thinking:
+            options = options._replace(max_tokens=max(0, min(options.max_tokens, self.max_length - len(ids))))
+            prompt = template.with_landmarks(model, context) if options.max_tokens else Prompt(np.array(ids, np.int32))
+        else:
+            prompt = make_prompt(model, ids[-room:])
+        return Asked(
+            task=request.task_name,
+            document=request.doc_id,
+            repeat=0,
+            context=context,
+            messages=self._conversations.get(context),
+            prompt=prompt,
+            tokens_lost=len(ids) - len(prompt.ids),
+            options=options,
+            thinks=self.decoding.thinking,
+            seed=0,
+        )
+
+    def _warn_of_options(self, asked: list[Asked]) -> None:
+        decoding = self.decoding
+        greedy = next((one for one in asked if not one.options.temperature), None)
+        if greedy and (decoding.repeats > 1 or decoding.top_p is not None):
+            logging.warning("%s is greedy, so --repeats and --top_p change nothing. Give --temperature.", greedy.task)
+        short = next((one for one in asked if one.options.max_tokens < FEW_TOKENS), None)
+        if short and decoding.thinking and decoding.max_gen_toks is None:
+            limit = short.options.max_tokens
+            logging.warning("%s allows %d tokens, with the thought. For more, give --max_gen_toks.", short.task, limit)
 
 
 def _device(name: str) -> str:

@@ -21,7 +21,7 @@ from kimi_k3.experiments.report import first_document
 from kimi_k3.experiments.report.cells import Bounded, Columns, cell, is_text, visible
 from kimi_k3.experiments.report.drawing import UNDRAWN, render, styled
 
-VARIANT = ("top_k", "numerics", "backbone", "kernels", "quantized", "edits")
+VARIANT = ("top_k", "numerics", "backbone", "kernels", "quantized", "edits", "on_cpu")
 
 
 class Report:

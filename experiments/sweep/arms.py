@@ -1,6 +1,7 @@
 """An arm is one way to run the model. A sweep carries all of its arms through each layer together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from kimi_k3.config import Config
@@ -15,6 +16,11 @@ class Arm:
     replays: bool = False  # takes the baseline's experts, and weighs them by its own scores
     decoding: bool = False  # is cut into chunks of one row, as generated tokens are
     terms: str = ""  # as they were written
+
+    @cached_property
+    def for_decoding(self) -> RunSpec:
+        """With one policy for all layers, as a call of the model has it."""
+        return replace(self.spec, by_layer=())
 
     def identities(self, config: Config) -> dict[str, Identity]:
         """Of its policy and its edits, by their keys in `describe`."""

@@ -21,7 +21,9 @@ from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.machine.compiled import Program
 from kimi_k3.offload.machine.packing import Packing, chunk_lengths
+from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.paging.forms import formats_in
+from kimi_k3.offload.runner.runner import Runner
 
 PROBE_WIDTH, GPU_PROBE_WIDTH = 1024, 8192
 PROBE_SHARE = 0.005  # of the bytes to be read, and at most PROBE_BYTES
@@ -30,6 +32,7 @@ BESIDE_PRODUCTS = 1.35  # a layer's time over that of its products: attention, n
 GROUP_SECONDS = 0.003  # to call a layer's stages for a group, which is most of a small model's time
 TOKEN_SECONDS = 0.0003  # and its attention for a decoded token
 OPENING_SECONDS = 1.0  # to open the model and to draw the report
+SHARE_OF_DATA_SHEET = {"float32": 0.25, "bfloat16": 0.44}  # that our products reach of an H100's rate in dense bf16
 SIMULATED_WEIGHTS = 2e9  # that one core of our kernels rounds in a second
 GPU_SIMULATED_WEIGHTS = 4e11
 SLOWLY_SIMULATED_WEIGHTS = 1e8  # by a user's function, or by XLA on a CPU
@@ -39,7 +42,7 @@ class Phase(NamedTuple):
     """Reading and arithmetic that go on side by side."""
 
     disk_bytes: int  # this process's, and at most: a wave may skip some experts
-    compute_seconds: float
+    compute_seconds: float  # or those of a GPU's link, if they are more
 
 
 class Cost(NamedTuple):
@@ -63,39 +66,46 @@ class Cost(NamedTuple):
         return self._replace(phases=tuple(phases))
 
 
-class Costs:
-    """Its pairs of figures are of the backbone and of the routed experts."""
+class Work(NamedTuple):
+    """What one pass computes."""
 
-    def __init__(self, sweep: Sweep) -> None:
-        self._sweep = sweep
-        self._settings = sweep.runner.settings
-        index, config = sweep.runner.weights.index, sweep.runner.config
+    lengths: list[int]  # of its sequences, under each arm
+    layers: dict[int, list[int]]  # that each arm computes itself, by the arm's number
+    arms: int  # whose results it gives
+
+
+class Costs:
+    """Of passes over prompts. Its pairs of figures are of the backbone and of the routed experts."""
+
+    def __init__(self, runner: Runner, arms: list[Arm], last_layer: int | None = None) -> None:
+        self._arms = arms
+        self._settings = runner.settings
+        index, config = runner.weights.index, runner.config
         halves = [index.backbone[2 * n : 2 * n + 2] for n in range(index.layers)]
         experts = [[index.expert(n, 0)] if n in config.moe_layers else [] for n in range(index.layers)]
-        head = index.backbone[2 * config.layers :] if sweep.last_layer is None else []
+        head = index.backbone[2 * config.layers :] if last_layer is None else []
         self._experts = np.array([config.moe.experts_in(n) for n in range(index.layers)])
-        self._layers = config.layers if sweep.last_layer is None else sweep.last_layer + 1
+        self._layers = config.layers if last_layer is None else last_layer + 1
         self._backbone_bytes = sum(block.nbytes for block in (*index.backbone[: 2 * self._layers], *head))
-        self._expert_bytes = np.array([sum(block.nbytes for block in blocks) for blocks in experts])
         self._head_weights = _count_weights(head)
         self._weights = np.array(list(map(_count_weights, halves)))
-        self._expert_weights = np.array(list(map(_count_weights, experts)))
-        self._ks = np.array([[arm.spec.policy_in(n).k for n in range(index.layers)] for arm in sweep.arms])
-        self._rates: dict[tuple[Kernels, str, int], float] = {}
+        self.backbone_weights = float(self._weights.sum()) + self._head_weights
+        # For each layer:
+        self.expert_bytes = np.array([sum(block.nbytes for block in blocks) for blocks in experts])
+        self.expert_weights = np.array(list(map(_count_weights, experts)))
+        self.ks = np.array([[arm.spec.policy_in(n).k for n in range(index.layers)] for arm in arms])
 
-    def of(self, waves: Iterable[SweepWave]) -> Cost:
-        sweep = self._sweep
-        layers_of = functools.cache(self._layers_of)
+    def of(self, passes: Iterable[Work]) -> Cost:
         sizes, seconds = np.zeros((2, 2))
         count = computed = alone = 0
-        for wave in waves:
-            lengths = [len(sweep.documents[number].ids) for number in wave.documents]
-            tokens = sum(lengths)
-            groups = functools.cache(functools.partial(self._count_groups, lengths))
+        for work in passes:
+            tokens = sum(work.lengths)
+            groups = functools.cache(functools.partial(self._count_groups, work.lengths))
             choices = np.zeros(len(self._weights))
-            for number, layers in layers_of(wave.running).items():
-                arm = sweep.arms[number]
-                choices[layers] += tokens * self._ks[number, layers]
+            for number, every_layer in work.layers.items():
+                arm = self._arms[number]
+                layers = [layer for layer in every_layer if layer < self._layers]
+                choices[layers] += tokens * self.ks[number, layers]
                 calls = groups(self._packing(arm, arm.decoding), arm.decoding) * GROUP_SECONDS
                 seconds[0] += len(layers) * (calls + arm.decoding * tokens * TOKEN_SECONDS)
                 seconds[1] += self._rounding_seconds(number, layers, tokens)
@@ -103,23 +113,12 @@ class Costs:
                 computed += tokens * len(layers)
             sizes += self._bytes_of_pass(choices)
             count += 1
-            alone += tokens * len(wave.arms) * self._layers
+            alone += tokens * work.arms * self._layers
         return Cost(count, self._phases(sizes, seconds / self._settings.parallel.count), computed / max(1, alone))
 
-    def of_decoding(self, prompts: list[int], tokens: int) -> Cost:
-        """For prompts of these lengths under every arm in one batch, with no weight kept from one pass to the next."""
-        arms, layers = range(len(self._sweep.arms)), list(range(self._layers))
-        steps, choices = tokens - 1, self._ks.sum(axis=0)
-        sizes = self._bytes_of_pass(sum(prompts) * choices) + steps * self._bytes_of_pass(len(prompts) * choices)
-        seconds = np.array([tokens * len(arms) * self._layers * GROUP_SECONDS, 0])
-        for arm in arms:
-            seconds += (sum(prompts) + steps * len(prompts)) * self._token_seconds(arm, layers, is_decoding=False)
-        return Cost(0, self._phases(sizes, seconds), 1.0)
-
-    def _layers_of(self, arms: tuple[int, ...]) -> dict[int, list[int]]:
-        """Those that each arm computes itself."""
-        by_arm = layers_run(self._sweep.owners(arms))
-        return {arm: [layer for layer in layers if layer < self._layers] for arm, layers in by_arm.items()}
+    def experts_chosen(self, choices: NDArray[Any]) -> NDArray[np.float64]:
+        """In each layer, if so many choices there are even and unrelated."""
+        return np.minimum(choices, -self._experts * np.expm1(-choices / self._experts))
 
     def _packing(self, arm: Arm, is_decoding: bool) -> Packing:
         with jax.default_device(self._settings.device):
@@ -133,34 +132,32 @@ class Costs:
 
     def _bytes_of_pass(self, choices: NDArray[Any]) -> NDArray[np.float64]:
         """`choices` counts those of each layer."""
-        expert_bytes = np.minimum(self._experts, choices) @ self._expert_bytes / self._settings.hosts.count
+        expert_bytes = np.minimum(self._experts, choices) @ self.expert_bytes / self._settings.hosts.count
         return np.array([self._backbone_bytes, expert_bytes])
 
     def _token_seconds(self, number: int, layers: list[int], is_decoding: bool) -> NDArray[np.float64]:
-        """It times one product of each kind."""
-        arm = self._sweep.arms[number]
+        arm = self._arms[number]
         dtype = "bfloat16" if arm.spec.numerics == "approx" else "float32"
-        kind = arm.spec.backend.kernels_for(is_decoding), dtype, self._packing(arm, is_decoding).sizes[-1]
-        if kind not in self._rates:
-            with jax.default_device(self._settings.device):
-                self._rates[kind] = _flops(*kind, GPU_PROBE_WIDTH if self._settings.gpu else PROBE_WIDTH)
+        kernels = arm.spec.backend.kernels_for(is_decoding)
+        rate = product_rate(self._settings, kernels, dtype, self._packing(arm, is_decoding).sizes[-1])
         of_backbone = self._weights[layers].sum() + self._head_weights
-        of_experts = self._ks[number, layers] @ self._expert_weights[layers]
+        of_experts = self.ks[number, layers] @ self.expert_weights[layers]
         slowness = BESIDE_PRODUCTS * (2 if arm.spec.numerics == "float64" else 1)
-        return slowness * 2 * np.array([of_backbone, of_experts]) / self._rates[kind]
+        return slowness * 2 * np.array([of_backbone, of_experts]) / rate
 
     def _phases(self, sizes: NDArray[np.float64], seconds: NDArray[np.float64]) -> tuple[Phase, ...]:
         """A GPU takes in a layer's experts while it attends. A CPU reads them once it has their routes."""
-        if self._settings.runs_ahead:
-            return (Phase(round(sizes.sum()), float(seconds.sum())),)
+        if (gpu := self._settings.gpu) and self._settings.runs_ahead:
+            crossing = sizes.sum() / len(self._settings.devices) / gpu.link_rate
+            return (Phase(round(sizes.sum()), float(max(seconds.sum(), crossing))),)
         return tuple(Phase(round(size), time) for size, time in zip(sizes.tolist(), seconds.tolist(), strict=True))
 
     def _rounding_seconds(self, number: int, layers: list[int], tokens: int) -> float:
-        arm, seconds = self._sweep.arms[number], 0.0
+        arm, seconds = self._arms[number], 0.0
         for layer in layers if arm.spec.simulated else ():
             if name := formats_in(arm.spec.simulated, layer).get("experts"):
-                experts = min(self._experts[layer], tokens * self._ks[number, layer])
-                seconds += experts * self._expert_weights[layer] / self._rounding_rate(arm, name)
+                experts = min(self._experts[layer], tokens * self.ks[number, layer])
+                seconds += experts * self.expert_weights[layer] / self._rounding_rate(arm, name)
         return seconds
 
     def _rounding_rate(self, arm: Arm, name: str) -> float:
@@ -170,8 +167,26 @@ class Costs:
         return SIMULATED_WEIGHTS * self._settings.threads if is_ours else SLOWLY_SIMULATED_WEIGHTS
 
 
+def sweep_cost(sweep: Sweep, waves: Iterable[SweepWave]) -> Cost:
+    layers_of = functools.cache(lambda arms: layers_run(sweep.owners(arms)))
+    passes = (
+        Work([len(sweep.documents[n].ids) for n in wave.documents], layers_of(wave.running), len(wave.arms))
+        for wave in waves
+    )
+    return Costs(sweep.runner, sweep.arms, sweep.last_layer).of(passes)
+
+
+def product_rate(settings: Settings, kernels: Kernels, dtype: str, rows: int) -> float:
+    """Operations a second. One product of each kind is timed, unless the GPU is another machine's."""
+    if settings.gpu and settings.gpu.flops:
+        return SHARE_OF_DATA_SHEET[dtype] * settings.gpu.flops
+    return _flops(
+        settings.device, settings.threads, kernels, dtype, rows, GPU_PROBE_WIDTH if settings.gpu else PROBE_WIDTH
+    )
+
+
 def announce(sweep: Sweep, waves: list[SweepWave]) -> str:
-    cost, tokens = Costs(sweep).of(waves), sum(len(document.ids) for document in sweep.documents)
+    cost, tokens = sweep_cost(sweep, waves), sum(len(document.ids) for document in sweep.documents)
     disk_rate = _disk_rate(sweep.runner.weights.index.embedding, min(PROBE_BYTES, int(PROBE_SHARE * cost.disk_bytes)))
     return (
         f"{sweep.waves.plan_of(waves[0])}\n{tokens:,} tokens under {len(sweep.arms)} arm(s), in {cost.waves} wave(s): "
@@ -190,14 +205,17 @@ def _count_weights(blocks: Iterable[Block]) -> float:
     return float(sum(block.count_weights() for block in blocks))
 
 
-def _flops(kernels: Kernels, dtype: str, rows: int, width: int) -> float:
-    x, product = jax.device_put(np.ones((rows, width), dtype)), Program(matmul)
-    matrix = Dense(jax.device_put(np.ones((width, width), DTYPES["BF16"])), kernels)
+@functools.cache
+def _flops(device: Any, threads: int, kernels: Kernels, dtype: str, rows: int, width: int) -> float:
+    """`threads` is here because it changes the result."""
     seconds = []
-    for _ in range(6):
-        start = time.perf_counter()
-        product(x, matrix).block_until_ready()
-        seconds.append(time.perf_counter() - start)
+    with jax.default_device(device):
+        x, product = jax.device_put(np.ones((rows, width), dtype)), Program(matmul)
+        matrix = Dense(jax.device_put(np.ones((width, width), DTYPES["BF16"])), kernels)
+        for _ in range(6):
+            start = time.perf_counter()
+            product(x, matrix).block_until_ready()
+            seconds.append(time.perf_counter() - start)
     return 2 * rows * width**2 / min(seconds)
 
 

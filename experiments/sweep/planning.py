@@ -6,10 +6,11 @@ from typing import Any
 
 from kimi_k3.experiments.report.cells import counted
 from kimi_k3.experiments.report.page import Report
-from kimi_k3.experiments.sweep.estimate import OPENING_SECONDS, Cost, Costs, duration
+from kimi_k3.experiments.sweep.estimate import OPENING_SECONDS, Cost, duration, sweep_cost
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import Pending
 from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.claims import NOTHING
 
 DOUBLINGS = 6
@@ -21,12 +22,11 @@ def plan_sweep(sweep: Sweep, pending: Pending, disk_rate: int, later: dict[str, 
     `later` has the stages that follow the sweep, by their flags' names. Every total includes them.
     """
     stages = {name: _totals(cost, disk_rate) for name, cost in later.items()}
-    costs = Costs(sweep)
     by_itself = replace(sweep.waves.machine, other_models=NOTHING)  # the plan is for a run that is yet to be started
     rows: list[dict[str, Any]] = []
     for doublings in range(DOUBLINGS + 1):
         machine = by_itself.scaled(2**doublings)
-        cost = costs.of(sweep.waves.on(machine).cover(pending))
+        cost = sweep_cost(sweep, sweep.waves.on(machine).cover(pending))
         gpu_bytes = machine.gpu.budget_bytes if machine.gpu else None
         memory = {"memory_bytes": machine.budget_bytes, "device_memory_bytes": gpu_bytes}
         rows.append(memory | {"waves": cost.waves, "shared": cost.shared} | _totals(cost, disk_rate))
@@ -38,6 +38,19 @@ def plan_sweep(sweep: Sweep, pending: Pending, disk_rate: int, later: dict[str, 
     tokens = sum(len(document.ids) for document in sweep.documents)
     summary = {"tokens": tokens, "arms": [arm.name for arm in sweep.arms], "disk_rate": disk_rate, **rows[0]}
     return summary | stages | {"with_more_memory": rows[1:]}, _text(sweep, pending, rows, stages, disk_rate)
+
+
+def how_projected(settings: Settings, disk_rate: int) -> str:
+    gpu = settings.gpu
+    sources = [f"a disk of {format_size(disk_rate)}/s (--disk_rate)"]
+    if gpu and settings.runs_ahead:
+        sources.append(f"a link of {format_size(gpu.link_rate)}/s (--link_rate)")
+    if gpu and gpu.flops:
+        cores = f" with {settings.threads} cores (--threads)" * bool(settings.cpu_share)
+        last = f"another machine's GPU of {gpu.flops / 1e12:g} TFLOP/s in bf16 (--gpu_tflops){cores}"
+    else:
+        last = f"a product timed on this machine's {settings.platform.upper()}"
+    return f"Times are projections, from {', '.join(sources)} and {last}."
 
 
 def _totals(cost: Cost, disk_rate: int) -> dict[str, Any]:
@@ -65,8 +78,7 @@ def _text(sweep: Sweep, pending: Pending, rows: list[dict[str, Any]], stages: di
     done = f" {1 - pending.mean():.0%} of it is done already, and is not counted." * (not pending.all())
     size = f"{tokens:,} tokens in {counted(len(sweep.documents), 'document')}, under {counted(len(sweep.arms), 'arm')}."
     notes = (
-        f"The first row is for this --memory. Times are projections, from a disk of {format_size(disk_rate)}/s "
-        f"(--disk_rate) and a product timed on this machine's {sweep.runner.settings.device.platform.upper()}. "
+        f"The first row is for this --memory. {how_projected(sweep.runner.settings, disk_rate)} "
         "Layers computed are a share of those that the arms would take if each ran alone."
     )
     for name, stage in stages.items():

@@ -160,11 +160,20 @@ class Store:
     def kept(self, name: str) -> pa.Table | None:
         """None if it is not there, or is damaged."""
         path = self._work / "later" / f"{name}.parquet"
-        return open_table(path).read() if path.exists() and not seals.is_broken(path) else None
+        with contextlib.suppress(FileNotFoundError, pa.ArrowInvalid):  # one that is cut short has no seal to check
+            return None if seals.is_broken(path) else open_table(path).read()
+        return None
 
     def all_kept(self, prefix: str) -> Iterator[pa.Table]:
-        names = sorted(path.stem for path in self._work.glob(f"later/{prefix}-*.parquet"))
-        return (table for table in map(self.kept, names) if table is not None)
+        return (table for table in map(self.kept, self.kept_names(prefix)) if table is not None)
+
+    def kept_names(self, prefix: str) -> list[str]:
+        return sorted(path.stem for path in self._work.glob(f"later/{prefix}-*.parquet"))
+
+    def forget(self, names: list[str]) -> None:
+        """Of what has been kept."""
+        for name in names:
+            (self._work / "later" / f"{name}.parquet").unlink(missing_ok=True)
 
     def part_names(self) -> list[str]:
         return sorted(path.name for path in self._work.glob("*.parquet"))

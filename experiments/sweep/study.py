@@ -33,6 +33,7 @@ from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.waves import SweepWave
 from kimi_k3.experiments.upgrades.settings import Given
 from kimi_k3.offload import Model, load
+from kimi_k3.offload.api.planning import PLAN_OPTIONS, load_for_plan
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import MACHINE_OPTIONS, join_first
 from kimi_k3.offload.checkpoint.folder import Checkpoint
@@ -70,8 +71,11 @@ class Study:
         layers: int | None = None,
     ) -> None:
         """With `layers`, only the embedding and so many layers are opened, and no collector may need more."""
-        if unknown := machine.keys() - MACHINE_OPTIONS:
+        if unknown := machine.keys() - MACHINE_OPTIONS - set(PLAN_OPTIONS):
             raise TypeError(f"{name}() got an unexpected keyword argument {min(unknown)!r}")
+        if not plan and (for_plans := [name for name in PLAN_OPTIONS if machine.get(name) is not None]):
+            raise K3Error(f"--{for_plans[0]} describes a machine for --plan. Give that too, or leave it out.")
+        self._plans = plan
         if out is None and not plan:
             raise K3Error("Give --out, a folder for the results; or --plan, to learn the cost first.")
         self._hosts, self._model_name, self._header_bytes = join_first(machine), os.fspath(model), 0
@@ -115,7 +119,12 @@ class Study:
 
     def open(self) -> Model:
         """Load the model now that the corpus, which counts against the budget, is in memory."""
-        model = load(self.checkpoint, progress=self._progress, **self._machine)
+        if self._plans:
+            model = load_for_plan(self.checkpoint, self._progress, **self._machine)
+            model.runtime.make_room_for(Demand(host_bytes=self._header_bytes))
+        else:
+            options = {name: value for name, value in self._machine.items() if name not in PLAN_OPTIONS}
+            model = load(self.checkpoint, progress=self._progress, **options)
         self.runtime: Runtime = model.runtime
         return model
 
@@ -134,23 +143,27 @@ class Study:
         arms: list[Arm],
         collectors: list[Collector],
         disk_rate: str | int,
-        later: Callable[[Sweep], dict[str, Cost]] = lambda _: {},
+        later: Callable[[], dict[str, Cost]] = dict,
     ) -> Result:
         """What `out` has finished of the same documents and arms is not counted. `later` prices what follows."""
         rate = parse_disk_rate(disk_rate)
-        self.runtime.make_room_for(Demand(host_bytes=self._header_bytes))
         sweep = Sweep(self.runtime, self.documents, self.as_stored(arms), collectors)
-        fixed, pending = self._fixed(sweep.arms), np.ones((len(arms), len(self.documents)), bool)
-        if self._header_bytes:  # an outline has no weights to know the model by
-            del fixed["model"]
-        fixed["evidence"] = self._evidence(sweep.arms) if self.store.setting("evidence") else {}
-        self.store.require_same(json.loads(json.dumps(fixed)), self._given(sweep.arms), only_these=True)
+        pending = np.ones((len(arms), len(self.documents)), bool)
+        self.require_same(sweep.arms)
         if self.tell(self.store.setting("corpus")):
             pending = ResumableRun(sweep, self.store).pending
-        summary, text = plan_sweep(sweep, pending, rate, later(sweep))
+        summary, text = plan_sweep(sweep, pending, rate, later())
         corpus = self._describe_corpus()
         text = f"{first_document.as_text(corpus['first_document'])}\n\n{text}"
         return Result(self.store.out, {"study": self.name, "corpus": corpus, "plan": summary}, {}, text)
+
+    def require_same(self, arms: list[Arm], **options: Any) -> None:
+        """For a plan, which does not take the folder: refuse one that holds another study."""
+        fixed = self._fixed(arms) | options
+        if self._header_bytes:  # an outline has no weights to know the model by
+            del fixed["model"]
+        fixed["evidence"] = self._evidence(arms) if self.store.setting("evidence") else {}
+        self.store.require_same(json.loads(json.dumps(fixed)), self._given(arms), only_these=True)
 
     def as_stored(self, arms: list[Arm]) -> list[Arm]:
         """Those that the folder has keep their places, and added ones follow."""
@@ -186,7 +199,7 @@ class Study:
                 "corpus": self._describe_corpus() | {"sha256": fixed["corpus"]},
                 "arms": fixed["arms"],
                 **({"layers": fixed["layers"]} if "layers" in fixed else {}),
-                "device": settings.device.platform,
+                "device": settings.platform,
                 "hardware": hardware(settings.device),
                 "budget_bytes": settings.budget_bytes,
                 "processes": settings.hosts.count,
@@ -209,7 +222,7 @@ class Study:
             "model": self.checkpoint.fingerprint(),
             "corpus": corpus_hash(self.documents),
             "arms": [arm.describe(self.config) for arm in arms],
-            "device": self.runtime.settings.device.platform,
+            "device": self.runtime.settings.platform,
             "jax": evidence.jax_version(),
         }
 

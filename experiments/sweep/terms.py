@@ -174,7 +174,7 @@ def _with_whole(spec: RunSpec, term: Term, config: Config, settings: Settings) -
         choice: dict[str, Any] = {term.key: term.value.lower()}
         return spec.changed(config, **choice)
     is_plain = require_choice("kernels", term.value.lower(), KERNELS) == "jax"
-    tuned = settings.backend if settings.backend.is_tuned else choose_backend(settings.device.platform)
+    tuned = settings.backend if settings.backend.is_tuned else choose_backend(settings.platform)
     return replace(spec, backend=PLAIN_JAX if is_plain else tuned)
 
 

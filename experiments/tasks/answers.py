@@ -1,43 +1,66 @@
 """The harness's model for a study. The first arm that asks has all the arms computed, and the answers are stored."""
 
 import hashlib
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from kimi_k3.experiments.harness import HarnessModel
 from kimi_k3.experiments.harness.branches import Pair
 from kimi_k3.experiments.harness.cuts import Cuts
+from kimi_k3.experiments.harness.generating import Generating, warn_of_errors
 from kimi_k3.experiments.harness.likelihood import Likelihoods
-from kimi_k3.experiments.harness.model import Asked, HarnessModel
+from kimi_k3.experiments.harness.samples import SAMPLES, Asked
+from kimi_k3.experiments.sweep.decoding import open_for_decoding
 from kimi_k3.experiments.sweep.study import Study
-from kimi_k3.experiments.sweep.waves import rounding_bytes
+from kimi_k3.experiments.tasks.journal import Journal
+from kimi_k3.experiments.upgrades import answers as earlier_answers
+from kimi_k3.offload import Model
 from kimi_k3.offload.memory.demand import Demand
 from kimi_k3.offload.runner.spec import RunSpec
-
-GENERATIONS = 256  # of all arms together, between two saves
 
 
 class Rehearsal(HarnessModel):
     """Gives blank answers and reads no weight, to learn what its `max_length` would cut."""
 
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        self._ask_all(requests)
+        return [""] * len(requests)
+
     def _score(self, pairs: list[Pair]) -> list[tuple[float, bool]]:
         return [(-1.0, False)] * len(pairs)
-
-    def _generate(self, requests: list[Any], asked: list[Asked]) -> list[str]:
-        return [""] * len(asked)
 
     def _warn_of_cuts(self) -> None:
         """Its caller does."""
 
 
 class ArmsModel(HarnessModel):
-    def serve(self, study: Study, arm: int) -> None:
-        """Answer for an arm, by its place among the stored."""
+    def __init__(self, study: Study, model: Model, **options: Any) -> None:
+        super().__init__(model, **options)
         self._study = study
+        self._generated: dict[str, tuple[list[pa.Table], list[int]]] = {}  # each arm's samples, and what was cut
+        self.serve(0, 0)
+
+    def serve(self, arm: int, repeat: int) -> None:
+        """Answer for an arm, by its place among the stored. `samples` will have those of this repeat."""
         self._arm = arm
+        self._repeat = repeat
+        self.samples = SAMPLES.empty_table()
         self.cuts = Cuts(self.max_length)
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        arguments = [request.args for request in requests]
+        if (name := _name("tokens", arguments)) not in self._generated:
+            texts = earlier_answers.stored_texts(self._study.store.all_kept(_name(earlier_answers.KIND, arguments)))
+            asked = self._ask_all(requests)
+            tokens_lost = [one.tokens_lost for one in asked[: len(requests)]]
+            self._generated[name] = self._generate(name, asked, texts), tokens_lost
+        else:
+            self.cuts.add(self._generated[name][1])
+        self.samples = self._generated[name][0][self._arm].slice(self._repeat * len(requests), len(requests))
+        return self.samples["response"].to_pylist()
 
     def _spec(self) -> RunSpec:
         return self._study.arms[self._arm].spec
@@ -47,7 +70,7 @@ class ArmsModel(HarnessModel):
         return 0 if self._seed is None else super()._first_seed()
 
     def _warn_of_cuts(self) -> None:
-        if self._arm == 0:
+        if self._arm == self._repeat == 0:
             super()._warn_of_cuts()
 
     def _score(self, pairs: list[Pair]) -> list[tuple[float, bool]]:
@@ -60,37 +83,51 @@ class ArmsModel(HarnessModel):
         def after_wave(arms: list[int], ending: list[int]) -> None:
             arm, request = place = tuple(map(np.ravel, np.meshgrid(arms, ending)))
             answers = {"logprob": sweep.logprobs[place], "greedy": sweep.greedy[place]}
-            self._store(name, pa.table({"arm": arm, "request": request, **answers}))
+            self._study.store.keep(
+                f"{name}-{arm[0]}-{request[0]}-{len(arm)}", pa.table({"arm": arm, "request": request, **answers})
+            )
+            self._count_traffic()
 
         if sweep.pending.any():
-            sweep.run(after_wave)
+            self._compute_likelihoods(sweep, after_wave)
         return list(zip(sweep.logprobs[self._arm].tolist(), sweep.greedy[self._arm].tolist(), strict=True))
 
-    def _generate(self, requests: list[Any], asked: list[Asked]) -> list[str]:
-        name = _name("generations", [request.args for request in requests])
-        runtime = self.model.runtime
-        texts = {
-            (row["arm"], row["request"]): row["text"]
-            for part in self._study.store.all_kept(name)
-            for row in part.to_pylist()
+    def _generate(self, name: str, asked: list[Asked], texts: dict[tuple[int, int], dict[str, Any]]) -> list[pa.Table]:
+        """Each arm's samples. Those in `texts` are known already."""
+        study = self._study
+        journal = Journal(study.store, name, study.runtime.spec.cpu.weights)
+        wanted = {
+            (place, number): (arm.for_decoding, one)
+            for number, one in enumerate(asked)
+            for place, arm in enumerate(study.arms)
+            if (place, number) not in texts
         }
-        specs = [replace(arm.spec, by_layer=()) for arm in self._study.arms]
-        rounding = Demand(workspace_bytes=0 if runtime.spec.rounded else rounding_bytes(runtime.index, specs))
-        left = [
-            (arm, number) for number in range(len(asked)) for arm in range(len(specs)) if (arm, number) not in texts
-        ]
-        for places in (left[start : start + GENERATIONS] for start in range(0, len(left), GENERATIONS)):
-            generated = self._run([self._request(specs[arm], asked[number]) for arm, number in places], rounding)
-            texts.update(zip(places, generated, strict=True))
-            self._store(name, pa.Table.from_pylist([{"arm": a, "request": n, "text": texts[a, n]} for a, n in places]))
-        return [texts[self._arm, number] for number in range(len(asked))]
+        standing = study.runtime.standing.host_bytes
+        study.runtime, rounding = open_for_decoding(study.runtime, study.arms)
+        self.model = Model(study.runtime)
+        study.runtime.make_room_for(Demand(host_bytes=standing))
+        self._compute_answers(Generating(study.runtime, wanted, journal.answers, journal.save), rounding)
+        warn_of_errors(list(journal.answers.values()))
 
-    def _store(self, name: str, table: pa.Table) -> None:
-        self._study.store.keep(f"{name}-{table['arm'][0]}-{table['request'][0]}-{len(table)}", table)
-        self._study.summary["disk_bytes"] = (
-            self._study.summary.get("disk_bytes", 0) + self.model.runtime.runner.traffic.total_bytes
-        )
-        self.model.runtime.runner.traffic.reset()
+        def row(place: int, number: int) -> dict[str, Any]:
+            if (place, number) in texts:
+                return asked[number].described() | texts[place, number]
+            return asked[number].sample(study.checkpoint, journal.answers[place, number])
+
+        numbers = range(len(asked))
+        return [pa.Table.from_pylist([row(place, n) for n in numbers], SAMPLES) for place in range(len(study.arms))]
+
+    def _compute_likelihoods(self, sweep: Likelihoods, after_wave: Callable[[list[int], list[int]], None]) -> None:
+        sweep.run(after_wave)
+
+    def _compute_answers(self, generating: Generating[Any], beside: Demand) -> None:
+        generating.run(beside)
+        self._count_traffic()
+
+    def _count_traffic(self) -> None:
+        traffic = self.model.runtime.runner.traffic
+        self._study.summary["disk_bytes"] = self._study.summary.get("disk_bytes", 0) + traffic.total_bytes
+        traffic.reset()
 
 
 def _name(kind: str, requests: list[Any]) -> str:

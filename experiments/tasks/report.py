@@ -14,6 +14,7 @@ from kimi_k3.experiments.report.plots import plot_by_name
 from kimi_k3.experiments.sweep.figures import Row
 from kimi_k3.experiments.sweep.intervals import Floats, Units, estimate
 from kimi_k3.experiments.sweep.results import title_of
+from kimi_k3.experiments.tasks.sample_report import report_samples
 from kimi_k3.experiments.tasks.shares import tango, wilson
 
 PLOTTED = 8  # of the tasks and metrics; a group of tasks has dozens
@@ -78,9 +79,12 @@ def draw(summary: dict[str, Any], tables: dict[str, pa.Table]) -> Report:
     """Intervals are computed anew, so an earlier release's are corrected."""
     scores = with_intervals(summary["scores"], tables["documents"])
     form = "in K3's chat format" if summary["apply_chat_template"] else "as plain text"
+    form += f", with thinking at {summary['thinking_effort']} effort" if summary.get("thinking") else ""
     lead = f"Prompts are given {form}. The baseline is {summary['arms'][0]['name']}."
     report = Report(f"Task scores: {title_of(summary)}", lead)
     caption = "Brackets hold 95% intervals over documents, for a metric that is a mean of them. Differences are paired."
+    if repeats := summary.get("repeats"):
+        caption += f" A document's score is the mean over {repeats} samples."
     if cuts := summary.get("cuts"):
         caption += f" {cuts['note']}"
     report.table(caption, _columns(scores), main=True, titled=bool(cuts), name="scores")
@@ -90,6 +94,8 @@ def draw(summary: dict[str, Any], tables: dict[str, pa.Table]) -> Report:
         panels = {"score": "value", "less the baseline's": "difference"}
         values = {name: [(row[key], row[f"{key}_interval"]) for row in rows] for name, key in panels.items()}
         plot_by_name(report, f"scores-{number}", f"{title}.", [row["arm"] for row in rows], values)
+    if "samples" in summary:
+        report_samples(report, summary, tables["samples"], tables["changes"])
     return report
 
 

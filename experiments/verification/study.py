@@ -134,7 +134,7 @@ def _conclude(study: Study, outside: Outside | None, max_kl: float | None, min_t
 
 def _default_arms(study: Study, against: bool) -> list[str]:
     """Those that the folder's study has as its defaults, if it names any. Only the first process has the folder."""
-    has_float64 = study.runtime.settings.device.platform == "cpu"
+    has_float64 = study.runtime.settings.platform == "cpu"
     begun_with = study.tell(study.store.history().get("default_arms"))
     if against:
         return []
@@ -168,7 +168,7 @@ def _choose_arms(given: Arms, reference: Arm, runtime: Runtime) -> list[Arm]:
             arms[one] = Arm(one, specs[one], decoding=one.startswith("decoding"))
         if parts is not None:
             arms[name] = make_arm(name, parts, tuned, runtime)
-    if "float64" in arms and settings.device.platform not in FULL:
+    if "float64" in arms and settings.platform not in FULL:
         raise K3Error("This GPU has no float64. Run that arm with --device cpu.")
     return list(arms.values())
 

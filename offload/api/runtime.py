@@ -104,7 +104,7 @@ class Runtime:
         self.runner.weights.release()
 
     def variant(self, spec: RunSpec) -> Variant:
-        return spec.variant(self.config, self.settings.device.platform)
+        return spec.variant(self.config, self.settings.platform)
 
     def spec_for(
         self, numerics: str | None, top_k: int | None, policy: Policy | str | None, edits: Edits, files: bool = True
@@ -161,10 +161,11 @@ class Runtime:
         sequences = [Lengths(len(request.prompt.ids), request.most_positions) for request in requests]
         self.require_suited(requests[0].spec, sequences)
         inputs = Inputs([request.prompt.ids for request in requests], {lengths.total for lengths in sequences})
-        for spec in {id(request.spec): request.spec for request in requests}.values():
+        specs = {id(request.spec): request.spec for request in requests}.values()
+        for spec in specs:
             spec.require_per_token(self.config, inputs)
         recorded_bytes = sum(request.recorder.nbytes for request in requests if request.recorder)
-        of_call = beside + Demand(host_bytes=recorded_bytes + requests[0].spec.edits.nbytes)
+        of_call = beside + Demand(host_bytes=recorded_bytes + sum(spec.edits.nbytes for spec in specs))
         with self.turn(), self._with_room_for(of_call):
             options = [
                 (r.sampling, sorted(r.stop_ids), r.logprobs, r.reuse, r.recorder.nbytes if r.recorder else None)

@@ -50,13 +50,8 @@ def make_settings(
     """Call this once the checkpoint is open: what the process holds by then counts against the budget."""
     require_choice("kernels", kernels, KERNELS)
     require_choice("device", device, DEVICES)
-    require_choice("cpu_split", cpu_split, SPLITS)
     if read_ahead not in (True, False):
         raise K3Error(f"read_ahead must be True or False, not {read_ahead!r}.")
-    if not 0 <= cpu_experts <= 1:
-        raise K3Error(f"cpu_experts is a share of each token's experts, from 0 to 1, not {cpu_experts!r}.")
-    if cpu_split != SPLITS[0] and not cpu_experts:
-        raise K3Error("--cpu_split says which experts --cpu_experts takes. Give that too.")
     _, held = claimed()  # other open models' weights are left out here, and counted by each plan
     budget_bytes = limits.default_budget(held.host, -integrated_arena_bytes()) if memory is None else parse_size(memory)
     if budget_bytes > (total := psutil.virtual_memory().total):
@@ -86,13 +81,25 @@ def make_settings(
         is_default_budget=memory is None,
         threads=threads,
     )
-    if cpu_experts or cpu_shared_experts:
-        share = CPUShare(cpu_experts, cpu_shared_experts, _beside_a_gpu(settings), cpu_split)
-        settings = replace(settings, cpu_share=share)
-        if share.is_by_number and threads >= 4 * LINK_THREADS:
-            library.set_threads(threads - LINK_THREADS)
+    settings = with_cpu_share(settings, cpu_experts, cpu_shared_experts, cpu_split)
+    if settings.cpu_share.is_by_number and threads >= 4 * LINK_THREADS:
+        library.set_threads(threads - LINK_THREADS)
     settings.parallel.connect(lambda: _facts_in_common(settings))
     return settings
+
+
+@checked
+def with_cpu_share(
+    settings: Settings, cpu_experts: float = 0.0, cpu_shared_experts: bool = False, cpu_split: str = SPLITS[0]
+) -> Settings:
+    require_choice("cpu_split", cpu_split, SPLITS)
+    if not 0 <= cpu_experts <= 1:
+        raise K3Error(f"cpu_experts is a share of each token's experts, from 0 to 1, not {cpu_experts!r}.")
+    if cpu_split != SPLITS[0] and not cpu_experts:
+        raise K3Error("--cpu_split says which experts --cpu_experts takes. Give that too.")
+    if not (cpu_experts or cpu_shared_experts):
+        return settings
+    return replace(settings, cpu_share=CPUShare(cpu_experts, cpu_shared_experts, _beside_a_gpu(settings), cpu_split))
 
 
 def _facts_in_common(settings: Settings) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from kimi_k3.offload.backends import cpu
 from kimi_k3.offload.backends.plain import PLAIN_JAX
 from kimi_k3.offload.machine.backend import Backend
 
-__all__ = ["PLAIN_JAX", "are_alike", "choose_backend"]
+__all__ = ["PLAIN_JAX", "are_alike", "choose_backend", "nvidia_backend"]
 
 
 def choose_backend(platform: str) -> Backend:
@@ -26,6 +26,13 @@ def choose_backend(platform: str) -> Backend:
     except library.UnavailableError as reason:
         logging.warning("Using plain JAX, which is many times slower than the CPU kernels, because %s.", reason)
         return PLAIN_JAX
+
+
+def nvidia_backend() -> Backend:
+    """For a plan, whether or not it could run here."""
+    from kimi_k3.offload.backends import cuda
+
+    return cuda.CUDA
 
 
 def are_alike(name: str, other: str) -> bool:

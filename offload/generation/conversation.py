@@ -19,6 +19,7 @@ from kimi_k3.text import chat
 from kimi_k3.text.reply import ChatReader
 from kimi_k3.text.tokenizer import Tokenizer
 
+DEFAULT_EFFORT = "max"
 # OpenAI's efforts, and the nearest that K3 has.
 NEAREST_EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
 
@@ -100,7 +101,7 @@ class Conversation(BaseModel):
     messages: list[Message] = Field(min_length=1)
     tools: list[dict[str, Any]] | None = None
     thinking: bool = True
-    thinking_effort: str | None = "max"
+    thinking_effort: str | None = DEFAULT_EFFORT
     tool_choice: Any = None
     parallel_tool_calls: bool = True
     response_format: dict[str, Any] | None = None
@@ -135,20 +136,10 @@ class Conversation(BaseModel):
     def prompt(
         self, model: Checkpoint, opener: Callable[[Any, str], Image] = open_image, most_tokens: float = math.inf
     ) -> Prompt:
-        tokenizer, parts = _tokenizer(model), self.image_parts()
+        _tokenizer(model)  # without which no image is worth opening
+        parts = self.image_parts()
         images = [opener(part.source, f"Image {n}") for n, part in enumerate(parts, 1) if model.vision]
-        segments, ids, ends = self.segments(images, most_tokens), list[int](), [0]
-        encoded: dict[chat.Segment, list[int]] = {}  # most segments are tags, and recur
-        for segment in segments:
-            if segment not in encoded:
-                encoded[segment] = take(tokenizer.tokens(*segment), most_tokens, besides=len(ids))
-            ids += encoded[segment]
-            ends.append(len(ids))
-        prompt = make_prompt(model, ids, images, most_tokens)
-        landmarks = [ends[count] for count in chat.landmarks(segments)]
-        for placed in prompt.images:
-            landmarks = [at + (placed.stop - placed.start - 1) * (at > placed.start) for at in landmarks]
-        return replace(prompt, landmarks=tuple(landmarks))
+        return encoded_prompt(model, self.segments(images, most_tokens), images, most_tokens)
 
     def reader(self, model: Checkpoint, stop: str | Sequence[str]) -> ChatReader:
         may_call = bool(self.all_tools) and read_choice(self.tool_choice)[0] != "none"
@@ -162,6 +153,25 @@ class Conversation(BaseModel):
             return None
         begun = chat.encode(_tokenizer(model), map(chat.Segment, self.begun))
         return Constraint(_tokenizer(model), rules, self.thinking and not begun, begun)
+
+
+def encoded_prompt(
+    model: Checkpoint, segments: list[chat.Segment], images: Sequence[Image] = (), most_tokens: float = math.inf
+) -> Prompt:
+    tokenizer = _tokenizer(model)
+    ids: list[int] = []
+    ends = [0]
+    encoded: dict[chat.Segment, list[int]] = {}  # most segments are tags, and recur
+    for segment in segments:
+        if segment not in encoded:
+            encoded[segment] = take(tokenizer.tokens(*segment), most_tokens, besides=len(ids))
+        ids += encoded[segment]
+        ends.append(len(ids))
+    prompt = make_prompt(model, ids, images, most_tokens)
+    landmarks = [ends[count] for count in chat.landmarks(segments)]
+    for placed in prompt.images:
+        landmarks = [at + (placed.stop - placed.start - 1) * (at > placed.start) for at in landmarks]
+    return replace(prompt, landmarks=tuple(landmarks))
 
 
 def conversation_ids(tokenizer: Tokenizer, path: Path) -> list[int]:

@@ -112,6 +112,13 @@ class Request:
         """If not, its passes end after the last layer. The prefix cache keeps a prompt's last logits."""
         return bool(self.max_tokens or self.reuse or self.opens or (self.recorder and self.recorder.wants_all_logits))
 
+    @property
+    def reason_to_end(self) -> str | None:
+        """After its latest token."""
+        if self.reader.stopped or not self.stop_ids.isdisjoint(self.token_ids[-1:]):
+            return "stop"
+        return "length" if len(self.token_ids) == self.max_tokens else None
+
     def follow(self, opening: Opening | None) -> None:
         """In the place of the one that it followed."""
         if self.opening:
@@ -137,9 +144,7 @@ class Request:
         if self.constraint:
             self.constraint.push(token)
         self.on_delta(self.reader.push(token))
-        if token in self.stop_ids or self.reader.stopped:
-            return "stop"
-        return "length" if len(self.token_ids) == self.max_tokens else None
+        return self.reason_to_end
 
     def expected(self, most: int, vocabulary: int) -> list[int]:
         """Draft tokens that the format calls for."""

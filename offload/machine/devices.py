@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ MAX_DEVICES = 64
 CONTEXT_BYTES = 1_000_000_000  # on the GPU but outside JAX's arena: the context, cuBLAS, compiled programs
 GAP_SHARE = 0.06  # of the arena, for the gaps between its arrays
 FREE_SHARE = 0.95
+LINK_RATE = 50 * 10**9  # about what 16 lanes of PCIe 5 carry
 INTEGRATED_HOST_SHARE, INTEGRATED_HOST_BYTES = 0.4, 10_000_000_000  # of one memory, the host gets the lesser
 LOCAL_RANKS = ("SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
 VISIBLE = "jax_cuda_visible_devices"
@@ -33,6 +34,8 @@ class GPU:
     budget_bytes: int | None = None
     reserved_bytes: int = 0
     driver: Driver | None = None
+    link_rate: int = LINK_RATE  # in bytes a second, for plans
+    flops: float | None = None  # in dense bf16, if it is an NVIDIA GPU of another machine, which is only planned for
 
     def peak_bytes(self, device: Any) -> int | None:
         """The most that JAX's arrays have taken of an NVIDIA GPU."""
@@ -137,6 +140,10 @@ def _measure_gpu(device: Any, driver: Driver | None, budget_bytes: int | None) -
     if driver and driver.is_integrated:
         _integrated[device.local_hardware_id] = device
     budget = stats["bytes_limit"] + CONTEXT_BYTES
-    budget = budget if budget_bytes is None else min(budget, budget_bytes)
-    gaps = int(GAP_SHARE * max(0, budget - CONTEXT_BYTES))
-    return GPU(budget, CONTEXT_BYTES + gaps + stats["bytes_in_use"], driver)
+    gpu = gpu_of_size(budget if budget_bytes is None else min(budget, budget_bytes))
+    return replace(gpu, reserved_bytes=gpu.reserved_bytes + stats["bytes_in_use"], driver=driver)
+
+
+def gpu_of_size(budget_bytes: int) -> GPU:
+    gaps = int(GAP_SHARE * max(0, budget_bytes - CONTEXT_BYTES))
+    return GPU(budget_bytes, CONTEXT_BYTES + gaps)

@@ -42,6 +42,11 @@ class Settings:
         return self.devices[0]
 
     @property
+    def platform(self) -> str:
+        """JAX's name for the kind of device, which may be one that is only planned for."""
+        return "gpu" if self.gpu and self.gpu.flops else self.device.platform
+
+    @property
     def idle_cores(self) -> int:
         """Those that have no arithmetic to do."""
         return self.threads if self.gpu and not self.cpu_share else 0
@@ -64,12 +69,12 @@ class Settings:
     @property
     def runs_ahead(self) -> bool:
         """Whether the host may queue work without waiting. Except on an NVIDIA GPU, queued work holds host memory."""
-        return bool(self.gpu and self.gpu.driver)
+        return bool(self.gpu and (self.gpu.driver or self.gpu.flops))
 
     @property
     def chunk_rows(self) -> int:
         """The most tokens of a prompt's chunk."""
-        return GPU_CHUNK_ROWS if self.device.platform == "gpu" else CHUNK_ROWS
+        return GPU_CHUNK_ROWS if self.platform == "gpu" else CHUNK_ROWS
 
     @property
     def group_rows(self) -> int:
@@ -80,7 +85,7 @@ class Settings:
     @property
     def piece_rows(self) -> int:
         """In plain JAX, an expert is applied to a prompt's rows in pieces of this many."""
-        return GPU_CHUNK_ROWS if self.device.platform == "gpu" else CHUNK_ROWS // 2
+        return GPU_CHUNK_ROWS if self.platform == "gpu" else CHUNK_ROWS // 2
 
     def peak_bytes(self) -> tuple[int, int | None]:
         """The most that the process has held, and the most that JAX's arrays have taken of an NVIDIA GPU."""

@@ -80,8 +80,8 @@ class GPUExperts:
 
     def keep_link_busy(self, layer: int, likely: Iterator[int]) -> None:
         """Copy more of a layer's likely experts ahead of its routes, as far as the plan has room. Nothing waits."""
-        latest = islice(reversed(self._guessed.values()), COPIES_AHEAD)
-        under_way = sum(not copy.buffer.is_ready() for copy, _ in latest)
+        latest: list[Any] = [copy.buffer for copy, _ in islice(reversed(self._guessed.values()), COPIES_AHEAD)]
+        under_way = sum(not buffer.is_ready() for buffer in latest)
         if under_way <= COPIES_AHEAD // 2 and not self._link.is_bringing_states:
             self._guess(layer, likely, min(COPIES_AHEAD - under_way, self.most_ahead - len(self._guessed)))
 

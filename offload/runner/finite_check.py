@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from kimi_k3.errors import K3Error
+from kimi_k3.errors import ComputedWrongly
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.runner.groups import Group, Members
 from kimi_k3.stages import stage
@@ -65,7 +65,7 @@ class FiniteCheck:
                     layer = layers[layers >= 0].min()
                     place = f"layer {layer}" if layer < self._layers else "the final norm or lm_head"
                     message = f"A non-finite value (NaN or infinity) appeared in {place}."
-                    member.chunk.sequence.fail(K3Error(f"{message} Its weights are probably damaged."))
+                    member.chunk.sequence.fail(ComputedWrongly(f"{message} Its weights are probably damaged."))
 
     def _settle_required(self) -> None:
         required, self._required = self._required, []
@@ -73,4 +73,4 @@ class FiniteCheck:
         for (members, _, complaint), is_sound in zip(required, fetched, strict=True):
             for member in () if is_sound.all() else members:
                 if not (is_sound[member.tokens].all() or member.chunk.sequence.dropped):
-                    member.chunk.sequence.fail(K3Error(complaint))
+                    member.chunk.sequence.fail(ComputedWrongly(complaint))

@@ -17,5 +17,5 @@ def positions(result, arm):
 
 def undrawn(monkeypatch):
     """Drawing takes longer than a tiny sweep."""
-    for study in ("ablation", "verification", "routes"):
+    for study in ("ablation", "verification", "routes", "tasks"):
         monkeypatch.setattr(f"kimi_k3.experiments.{study}.study.draw", lambda *_: Report("", ""))

@@ -71,7 +71,7 @@ def test_a_state_grows_in_host_memory_and_only_its_new_entries_go_back(room_for_
         while model.runtime.engine.busy:
             step()
             moved.append(model.runtime.runner.traffic.state_link_bytes)
-            homes = [running.host_state for running in model.runtime.engine.running] or homes  # noqa: F821
+            homes = [running.host_state for running in model.runtime.engine.running] or homes
     assert (homes[0], homes[1].capacity) == (None, 1024)
     entries = footprint.state_bytes(model.config, 1) - footprint.state_bytes(model.config, 0)
     assert set(np.diff(moved, 2)[1:]) == {entries}
@@ -178,7 +178,8 @@ def test_an_opening_is_computed_once_and_changes_no_bit(monkeypatch, room_for_st
 @pytest.mark.parametrize("sequences", [1, 3])
 def test_openings_under_a_small_budget(sequences):
     model = holding(quiet(), sequences)
-    assert model.runtime.run(requests := sharing(model)).cached_tokens > 8 * 128
+    requests = sharing(model)
+    assert model.runtime.run(requests).cached_tokens > 8 * 128
     assert_as_alone(model, requests[::3])
 
 
