@@ -102,7 +102,7 @@ class _GenerationCosts:
         left = self._requests
 
         def is_too_many(count: int) -> bool:
-            return not self._budget.fit(self._budget.reading(self._capacities(left[:count]), 1, self._top_k))
+            return not self._budget.admit(self._budget.reading(self._capacities(left[:count]), 1, self._top_k))
 
         while left:
             count = 1 + bisect.bisect_left(range(2, len(left) + 1), True, key=is_too_many)
@@ -198,10 +198,9 @@ class _GenerationCosts:
 
     def _off_host(self, plan: Plan, chosen: np.ndarray) -> tuple[float, float]:
         """The bytes of the backbone and of these experts that a pass reads from the disk."""
-        tiers = [plan, *([plan.gpu] if plan.gpu else [])]
         blocks = self._runtime.index.backbone
-        paged = sum(block.nbytes for n, block in enumerate(blocks) if not any(n in tier.resident for tier in tiers))
-        cached = min(1.0, max(tier.cache_slots for tier in tiers) / max(1, plan.needs.experts))
+        paged = sum(block.nbytes for n, block in enumerate(blocks) if not any(n in tier.resident for tier in plan.tiers))
+        cached = min(1.0, max(tier.cache_slots for tier in plan.tiers) / max(1, plan.needs.experts))
         return paged, (1 - cached) * float(chosen @ self._costs.expert_bytes)
 
     def _off_gpu(self, plan: Plan, chosen: np.ndarray) -> float:
@@ -214,5 +213,4 @@ class _GenerationCosts:
 
     def _loaded_bytes(self, plan: Plan) -> int:
         """The weights that are read once, and stay."""
-        tiers = [plan, *([plan.gpu] if plan.gpu else [])]
-        return sum(tier.resident_bytes for tier in tiers) + max(tier.cache_bytes for tier in tiers)
+        return sum(tier.resident_bytes for tier in plan.tiers) + max(tier.cache_bytes for tier in plan.tiers)

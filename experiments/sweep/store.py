@@ -160,8 +160,8 @@ class Store:
     def kept(self, name: str) -> pa.Table | None:
         """None if it is not there, or is damaged."""
         path = self._work / "later" / f"{name}.parquet"
-        with contextlib.suppress(FileNotFoundError, pa.ArrowInvalid):  # one that is cut short has no seal to check
-            return None if seals.is_broken(path) else open_table(path).read()
+        with contextlib.suppress(pa.ArrowInvalid):  # one that is cut short has no seal to check
+            return open_table(path).read() if path.exists() and not seals.is_broken(path) else None
         return None
 
     def all_kept(self, prefix: str) -> Iterator[pa.Table]:

@@ -26,6 +26,7 @@ from kimi_k3.offload.memory.plan import CHOICES_FOR_ALL, WIDE_CHOICES, WIDE_COPI
 from kimi_k3.offload.runner.selection import edit_bytes
 
 ROWS_FOR_A_COPY = 24  # that a GPU takes as long to attend as its link takes for an expert
+LARGE_BATCH = 128  # its steps from host memory are about as quick, for each token, as any from a fast disk
 SCORED_BYTES = 200  # of a token with its log-probability, as Python objects
 TOKEN_BYTES = 150  # of a position, in lists, keys and the index of n-grams
 
@@ -81,6 +82,16 @@ class Budget:
 
     def fit(self, work: Workload) -> Plan | None:
         return fit(self.demand(work), self.machine)
+
+    def admit(self, work: Workload) -> Plan | None:
+        """As `fit`, for a batch that need not be so large.
+
+        If every weight fits in memory beside a large batch, more states would only send experts back to the disk.
+        """
+        plan = self.fit(work)
+        if plan and len(work.capacities) > LARGE_BATCH and self._holds_all_weights(work.capacities[:LARGE_BATCH], work):
+            return plan if self._holds_all_weights(work.capacities, work) else None
+        return plan
 
     def require_fit(self, work: Workload, refuse: Refuse = K3Error) -> Plan:
         return require_fit(self.demand(work), self.machine, refuse=refuse)
@@ -186,6 +197,11 @@ class Budget:
         if 0 < limit < positions:
             return TooLong(f"{positions:,} positions are needed, and the budget holds {limit:,}. {shortfall}")
         return K3Error(shortfall)
+
+    def _holds_all_weights(self, capacities: Sequence[int], like: Workload) -> bool:
+        """In a step of decoding."""
+        plan = self.fit(self.decoding(capacities, like.top_k))
+        return bool(plan and any(tier.cache_slots == tier.needs.experts for tier in plan.tiers))
 
     def _placed(self, work: Workload) -> Workload:
         """The first states stay on a GPU, within their share of it, and the others wait in host memory.

@@ -142,7 +142,7 @@ class Engine:
         most = 1 if self._suspects else self.max_batch
         count = max(1, len(self.running) // JOINING_SHARE)
         joining = self._candidates(islice(self.waiting, count)) if count > 1 else []
-        if joining and not self._fits([*self.running, *joining]):
+        if joining and not self.budget.admit(self._workload([*self.running, *joining])):
             return
         while count := min(count, len(self.waiting), max(0, most - len(self.running))):
             joining = self._candidates(islice(self.waiting, count))
@@ -158,7 +158,7 @@ class Engine:
 
     def _can_begin(self, batch: list[RunningRequest]) -> bool:
         """Whether it fits, and the next pass would reach its last request. A state that only waited would take rows."""
-        plan = self.budget.fit(self._workload(batch))
+        plan = self.budget.admit(self._workload(batch))
         if plan is None:
             return False
         return plan.rows_per_pass >= plan.needs.rows or self.budget.rows_of(batch[:-1]) < plan.rows_per_pass

@@ -82,6 +82,11 @@ class Plan:
     stacks_experts: bool = False  # whether the GPU loads every expert at once, into a stack for each layer
 
     @property
+    def tiers(self) -> "list[Plan]":
+        """The host's part, and any GPU's."""
+        return [self, self.gpu] if self.gpu else [self]
+
+    @property
     def resident_bytes(self) -> int:
         return sum(self.needs.block_bytes[block] for block in self.resident)
 

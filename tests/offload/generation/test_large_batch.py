@@ -104,6 +104,18 @@ def test_the_hosts_memory_sets_the_batch():
     assert poor.fit(poor.decoding(capacities, 4)) and not poor.fit(poor.decoding(capacities * 3, 4))
 
 
+def test_a_large_batch_does_not_push_out_weights_that_all_fit():
+    roomy = quiet(device="cpu").runtime.engine.budget
+    works = [roomy.decoding([512] * count, 4) for count in (100, 200, 201)]
+
+    def just_holding(work):
+        return replace(roomy, machine=replace(roomy.machine, budget_bytes=roomy.fit(work).total_bytes))
+
+    tight = just_holding(works[1])
+    assert tight.fit(works[2]) and not tight.admit(works[2]) and tight.admit(works[1])
+    assert just_holding(works[0]).admit(roomy.decoding([512] * 101, 4))
+
+
 @pytest.mark.parametrize("position", [1, 3])
 def test_a_nan_ends_one_request_and_reaches_no_state_that_follows_it(room_for_states, position):
     model = room_for_states(quiet(gpu=nvidia()), 1)
