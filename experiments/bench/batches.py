@@ -1,5 +1,6 @@
 """A step of a large batch on K3's first layers, and its projection to all of them."""
 
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -15,6 +16,7 @@ from kimi_k3.experiments.bench import matmul
 from kimi_k3.experiments.bench.paths.floors import moved_by_call, traffic_since
 from kimi_k3.experiments.bench.paths.subject import FULL_SIZE_LAYERS, Subject, choose_model, open_subject
 from kimi_k3.experiments.bench.synthetic import K3
+from kimi_k3.experiments.sweep.generation_cost import generation_cost
 from kimi_k3.experiments.sweep.terms import make_arm
 from kimi_k3.offload.api.model import CHAT_TEMPERATURE, CHAT_TOP_P
 from kimi_k3.offload.api.runtime import Runtime
@@ -38,6 +40,7 @@ class BatchTime:
     in_host: int  # whose state waits in host memory
     step_seconds: float  # the median, after one step that compiles
     projected_tokens_per_second: float  # of all the sequences together, for all of K3's layers
+    planned_seconds: float  # of a step, by `eval --plan`'s method
     experts_a_layer: float  # that a step uses
     disk_bytes: float  # in a step
     link_bytes: float  # of weights
@@ -111,6 +114,7 @@ def time_batch(subject: Subject, requests: list[Request]) -> BatchTime:
             step()
             if any(request.finish_reason for request in requests):
                 raise K3Error(f"The budget does not hold {len(requests):,} sequences at once. Raise --memory.")
+        planned = generation_cost(runtime, engine.budget, requests, requests[0].max_tokens).step
         step()
         in_host = sum(bool(running.host_state) for running in engine.running)
         before = replace(traffic)
@@ -127,6 +131,7 @@ def time_batch(subject: Subject, requests: list[Request]) -> BatchTime:
         in_host=in_host,
         step_seconds=seconds,
         projected_tokens_per_second=len(requests) / (seconds + clock.missing_seconds(runtime.config)),
+        planned_seconds=planned.seconds(subject.rates.disk if moved.expert_bytes else math.inf),
         experts_a_layer=_experts_used(moved) / moved.passes / len(runtime.config.moe_layers),
         disk_bytes=moved.total_bytes / moved.passes,
         link_bytes=moved.link_bytes / moved.passes,

@@ -19,6 +19,7 @@ from kimi_k3.kernels.simulated import grid_named
 from kimi_k3.offload.checkpoint.blocks import Block
 from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor
 from kimi_k3.offload.disk.sizes import format_size
+from kimi_k3.offload.machine.backend import DECODING_STACKS
 from kimi_k3.offload.machine.compiled import Program
 from kimi_k3.offload.machine.packing import Packing, chunk_lengths
 from kimi_k3.offload.machine.settings import Settings
@@ -26,6 +27,7 @@ from kimi_k3.offload.paging.forms import formats_in
 from kimi_k3.offload.runner.runner import Runner
 
 PROBE_WIDTH, GPU_PROBE_WIDTH = 1024, 8192
+FEW_ROWS_PROBE_WIDTH = 3072  # or the call would take as long as the product
 PROBE_SHARE = 0.005  # of the bytes to be read, and at most PROBE_BYTES
 PROBE_BYTES = 64 << 20
 BESIDE_PRODUCTS = 1.35  # a layer's time over that of its products: attention, norms, and moving rows and weights
@@ -180,9 +182,8 @@ def product_rate(settings: Settings, kernels: Kernels, dtype: str, rows: int) ->
     """Operations a second. One product of each kind is timed, unless the GPU is another machine's."""
     if settings.gpu and settings.gpu.flops:
         return SHARE_OF_DATA_SHEET[dtype] * settings.gpu.flops
-    return _flops(
-        settings.device, settings.threads, kernels, dtype, rows, GPU_PROBE_WIDTH if settings.gpu else PROBE_WIDTH
-    )
+    width = GPU_PROBE_WIDTH if settings.gpu else PROBE_WIDTH if rows > DECODING_STACKS[-1] else FEW_ROWS_PROBE_WIDTH
+    return _flops(settings.device, settings.threads, kernels, dtype, rows, width)
 
 
 def announce(sweep: Sweep, waves: list[SweepWave]) -> str:

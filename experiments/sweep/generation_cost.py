@@ -22,11 +22,11 @@ from kimi_k3.offload.memory.plan import Plan
 # On a CPU. Decoding a weight takes as long as multiplying it by some rows.
 BACKBONE_DECODING_ROWS = 4
 EXPERT_DECODING_ROWS = 2
-GROUP_SECONDS = 0.0012  # to call a layer's stages for a group
-SEQUENCE_SECONDS = 0.00006  # and for each sequence's state
+GROUP_SECONDS = 0.0008  # to call a layer's stages for a group
+SEQUENCE_SECONDS = 0.000025  # and for each of its states, spare ones too
 STATE_RATE = 2e9  # the bytes of state that one core attends to in a second
-TOKEN_SECONDS = 0.0001  # to take a token, and to read it
-NUCLEUS_SECONDS = 1e-7  # to sort the vocabulary, for each of its tokens
+TOKEN_SECONDS = 0.00006  # to take a token, and to read it
+NUCLEUS_SECONDS = 1.8e-7  # to sort the vocabulary, for each of its tokens
 # Beside an NVIDIA GPU, as measured on an H200 with 16 cores.
 GPU_GROUP_SECONDS = 0.0043  # for a group and a layer, where nothing has to cross the link
 LINK_IDLE_SECONDS = 0.0019  # likewise, of the time in which the link stands still
@@ -145,7 +145,8 @@ class _GenerationCosts:
         spec = batch[0].spec
         rate = product_rate(settings, spec.backend.decoding_kernels, spec.dtype.name, DECODING_STACKS[-1])
         of_backbone = 2 * (len(batch) + BACKBONE_DECODING_ROWS * groups) * self._costs.backbone_weights / rate
-        calls = config.layers * (groups * GROUP_SECONDS + len(batch) * SEQUENCE_SECONDS)
+        rows = spec.backend.packing(1, 1).rows_for([1] * len(batch))
+        calls = config.layers * (groups * GROUP_SECONDS + rows * SEQUENCE_SECONDS)
         attending = self._states_bytes(batch) / STATE_RATE / settings.threads
         nuclei = sum(request.sampling.temperature > 0 and request.sampling.top_p < 1 for request in batch)
         sampling = len(batch) * TOKEN_SECONDS + nuclei * config.vocabulary * NUCLEUS_SECONDS
@@ -199,7 +200,9 @@ class _GenerationCosts:
     def _off_host(self, plan: Plan, chosen: np.ndarray) -> tuple[float, float]:
         """The bytes of the backbone and of these experts that a pass reads from the disk."""
         blocks = self._runtime.index.backbone
-        paged = sum(block.nbytes for n, block in enumerate(blocks) if not any(n in tier.resident for tier in plan.tiers))
+        paged = sum(
+            block.nbytes for n, block in enumerate(blocks) if not any(n in tier.resident for tier in plan.tiers)
+        )
         cached = min(1.0, max(tier.cache_slots for tier in plan.tiers) / max(1, plan.needs.experts))
         return paged, (1 - cached) * float(chosen @ self._costs.expert_bytes)
 

@@ -1,6 +1,7 @@
 """`--plan` for tasks: the batch, the steps, the bytes and the time, and what more memory would save."""
 
 import textwrap
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -21,7 +22,6 @@ from kimi_k3.offload.memory.claims import NOTHING
 from kimi_k3.offload.memory.demand import NO_DEMAND, Demand
 
 DOUBLINGS = 4
-HARNESS_SECONDS = 0.5  # to load the tasks and to score them, for each arm and repeat
 OPENING_SECONDS = 1.5  # to open the model and to draw the report
 
 
@@ -45,7 +45,9 @@ class Planner(ArmsModel):
         """A summary and a text. The host's memory is doubled until one batch holds all."""
         self.requests = []
         self.likelihoods = []
+        began = time.perf_counter()
         evaluation.run(self)
+        harness_seconds = time.perf_counter() - began  # which each arm and repeat takes again
         runtime = self.model.runtime
         if self.requests:
             require_room(runtime, self.requests, self.decoding.thinking)
@@ -54,7 +56,7 @@ class Planner(ArmsModel):
         for doublings in range(DOUBLINGS + 1):
             memory_bytes = 2**doublings * runtime.machine.budget_bytes
             rows.append(self._row(memory_bytes, expected_tokens, disk_rate))
-            rows[-1]["seconds"] += OPENING_SECONDS + runs * HARNESS_SECONDS
+            rows[-1]["seconds"] += OPENING_SECONDS + runs * harness_seconds
             if rows[-1]["batch"] >= len(self.requests) and not rows[-1]["step_disk_bytes"]:
                 break
         summary = {"arms": [arm.name for arm in self._study.arms], "samples": len(self.requests)}

@@ -26,6 +26,7 @@ from kimi_k3.offload.memory.plan import CHOICES_FOR_ALL, WIDE_CHOICES, WIDE_COPI
 from kimi_k3.offload.runner.selection import edit_bytes
 
 ROWS_FOR_A_COPY = 24  # that a GPU takes as long to attend as its link takes for an expert
+LEAST_READS, MOST_READS = 16, 64  # a fast disk reads about one expert for each row that two cores attend to
 LARGE_BATCH = 128  # its steps from host memory are about as quick, for each token, as any from a fast disk
 SCORED_BYTES = 200  # of a token with its log-probability, as Python objects
 TOKEN_BYTES = 150  # of a position, in lists, keys and the index of n-grams
@@ -63,18 +64,13 @@ class Budget:
     def demand(self, work: Workload) -> Demand:
         waiting = [capacity for capacity in work.capacities[work.on_device :] if capacity]
         visiting = footprint.visiting_bytes(self._config, max(waiting), len(waiting)) if waiting else 0
-        experts = self._config.moe.experts
-        chooses_all = work.rows * work.top_k >= CHOICES_FOR_ALL * experts
-        is_wide = len(work.capacities) * work.top_k >= WIDE_CHOICES * experts
         of_batch = Demand(
             state_bytes=self._states_bytes(work.capacities[: work.on_device]) + visiting + work.held_bytes,
             # One of those is held twice while it grows.
             result_bytes=work.result_bytes + self._states_bytes([*waiting, max(waiting, default=0)]),
             row_bytes=work.row_bytes,
             rows=work.rows,
-            early_copies=min(experts, work.rows // ROWS_FOR_A_COPY)
-            if chooses_all
-            else min(experts, WIDE_COPIES) * is_wide,
+            early_copies=min(self._config.moe.experts, self._early_copies(work)),
             wants_spare_slot=work.decoding_rows > 1,  # or the disk would idle while several rows attend
             wants_embedding=True,
         )
@@ -197,6 +193,14 @@ class Budget:
         if 0 < limit < positions:
             return TooLong(f"{positions:,} positions are needed, and the budget holds {limit:,}. {shortfall}")
         return K3Error(shortfall)
+
+    def _early_copies(self, work: Workload) -> int:
+        experts, sequences = self._config.moe.experts, len(work.capacities)
+        if work.rows * work.top_k >= CHOICES_FOR_ALL * experts:
+            return work.rows // ROWS_FOR_A_COPY
+        if self.machine.gpu:
+            return WIDE_COPIES if sequences * work.top_k >= WIDE_CHOICES * experts else 0
+        return min(sequences, MOST_READS) if sequences >= LEAST_READS and not work.rows else 0
 
     def _holds_all_weights(self, capacities: Sequence[int], like: Workload) -> bool:
         """In a step of decoding."""

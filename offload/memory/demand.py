@@ -36,7 +36,7 @@ class Demand:
     transit_bytes: int = 0  # what a GPU then needs for streams that come and go
     rows: int = 1  # as they are packed, with the padding of their groups
     least_rows: int = 1  # that must share a pass
-    early_copies: int = 0  # experts that could cross the link while a GPU attends
+    early_copies: int = 0  # experts that could cross the link, or be read for the CPU, while a layer attends
     saved: bool = False  # whether activations are saved between layers, as a sweep's are
     wants_spare_slot: bool = False  # one more buffer for reading the backbone, if it fits
     wants_embedding: bool = False  # the whole table, if a GPU's host has memory to spare

@@ -140,6 +140,7 @@ def _plan_tiers(needs: Needs, machine: Machine, spend: Spend) -> Plan | _Shortfa
     on_host = replace(
         needs,
         state_bytes=0,
+        early_copies=needs.early_copies if needs.rows > 1 else 0,  # in decoding they come only from host memory
         workspace_bytes=max(needs.block_bytes) if needs.saved else 0,  # a matrix in a user's own format
         # Embeddings and routes; and for tokens that are decoded again, the terms of the CPU's share.
         row_bytes=needs.row_bytes // (1 if needs.saved else 2 if machine.cpu_share.experts else 8),

@@ -40,7 +40,7 @@ class Needs:
     backbone_slots: int = BACKBONE_SLOTS
     least_slot_bytes: int = 0  # for the blocks that pass through on their way to a GPU
     expert_buffers: int = EXPERT_BUFFERS
-    early_copies: int = 0  # experts that could come in while a GPU attends
+    early_copies: int = 0  # experts that could come in while a layer attends
     on_gpu: bool = False
     stream_bytes: int = 0  # the part of `row_bytes` that can wait in host memory
     transit_bytes: int = 0  # what the GPU then needs for streams that come and go
@@ -76,7 +76,7 @@ class Plan:
     resident: frozenset[int]
     cache_slots: int  # experts kept for each layer
     gpu: "Plan | None" = None  # with one, this is the host's part
-    early_copies: int = 0  # experts that may come into this memory while a GPU attends
+    early_copies: int = 0  # experts that may come into this memory while a layer attends
     stream_room: int | None = None  # bytes, if the streams that do not fit there wait in host memory
     embedding_bytes: int = 0  # if the whole table is kept
     stacks_experts: bool = False  # whether the GPU loads every expert at once, into a stack for each layer
@@ -139,15 +139,15 @@ def plan_memory(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None =
     resident = _choose_resident(needs, budget_bytes - needs.fixed_bytes - rows * needs.row_bytes - first)
     room = budget_bytes - Plan(budget_bytes, needs, rows, resident, 0).total_bytes
     slots, early = _cache_slots(needs, room, cache_limit_bytes), 0
-    if needs.on_gpu and needs.moe_layers and slots < needs.experts:
-        early = min(needs.early_copies, room // needs.expert_bytes)
+    if (needs.on_gpu or first) and needs.moe_layers and slots < needs.experts:
+        early = min(needs.early_copies, (room if needs.on_gpu else first) // needs.expert_bytes)
         slots = _cache_slots(needs, room - early * needs.expert_bytes, cache_limit_bytes)
     return Plan(budget_bytes, needs, rows, resident, slots, early_copies=early)
 
 
 def early_copy_bytes(needs: Needs, spare_bytes: int) -> int:
-    """As many as are asked of a GPU, within a quarter of its spare memory."""
-    return min(needs.early_copies * needs.expert_bytes, spare_bytes // 4) if needs.on_gpu else 0
+    """As many as are asked for and fit. On a GPU they may take a quarter of the spare memory."""
+    return min(needs.early_copies * needs.expert_bytes, spare_bytes // 4 if needs.on_gpu else spare_bytes)
 
 
 def _cache_slots(needs: Needs, room: int, cache_limit_bytes: int | None) -> int:

@@ -62,6 +62,13 @@ class Backbone:
         self._free_slots.append(self._retire())
         self._read_ahead()
 
+    def peek(self, index: int) -> Any:
+        """A block's weights if they are in memory now, or None. They last until its lease has ended."""
+        for ahead, read in self._reads:
+            if ahead == index and read.done():
+                return self._await(read)
+        return self.resident.get(index)
+
     def stop(self) -> None:
         """End all reads. Their buffers are dropped, not reused: after an error, a computation may still hold one."""
         self._upcoming.clear()

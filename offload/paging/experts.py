@@ -16,7 +16,7 @@ from kimi_k3.offload.paging.cache import retain
 from kimi_k3.offload.paging.reader import Read, Reader, Urgency
 from kimi_k3.offload.paging.traffic import Traffic
 
-MAX_PREFETCHES = EXPERT_BUFFERS // 2  # so that prefetches can never starve a demand of buffers
+DEMAND_BUFFERS = EXPERT_BUFFERS // 2  # that prefetches leave, so that they can never starve a demand
 MAX_LEASED = EXPERT_BUFFERS // 2  # so that the disk has buffers to fill while these are in use
 
 Key = tuple[int, int]  # layer, expert
@@ -79,7 +79,8 @@ class Experts:
     def prefetch(self, layer: int, likely: Sequence[int]) -> None:
         """Read experts that the next layer is likely to want, when the disk has nothing better to do."""
         missing = [expert for expert in likely if expert not in self._cache[layer]]
-        self._waiting.extend(((layer, expert), Urgency.PREFETCH) for expert in missing[:MAX_PREFETCHES])
+        most = max(0, self.buffers - DEMAND_BUFFERS)
+        self._waiting.extend(((layer, expert), Urgency.PREFETCH) for expert in missing[:most])
         self._start_reads()
 
     def ready(self, layer: int) -> Iterator[int]:

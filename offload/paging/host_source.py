@@ -7,6 +7,7 @@ from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.buffers import Buffer, share
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.claims import Bytes
+from kimi_k3.offload.memory.plan import EXPERT_BUFFERS
 from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.experts import Experts
 from kimi_k3.offload.paging.forms import Rounded
@@ -39,8 +40,9 @@ class HostSource(LayerSource):
         return is_one_small_group and len(self._backbone.resident) == len(self.index.backbone)
 
     def router_for_prefetch(self, layer: int) -> RouterWeights | None:
-        """If the router is not resident, the backbone keeps the disk busy anyway."""
+        """If the router is not resident, the backbone keeps the disk busy; but not while many rows attend."""
         if not self.settings.read_ahead or layer not in self.index.moe_layers or self.experts[0].is_full(layer):
             return None
-        mixture = self._backbone.resident.get(2 * layer + 1)
+        has_spare_buffers = self.experts[0].buffers > EXPERT_BUFFERS
+        mixture = (self._backbone.peek if has_spare_buffers else self._backbone.resident.get)(2 * layer + 1)
         return mixture and mixture.router
