@@ -44,6 +44,8 @@ def add_commands(commands: Any) -> None:
     flag(parser, "batch", steps, type=flags.integers, metavar="32,256")
     shared = "with --batch: share the sequences with this arm, and sample their tokens; may be repeated"
     flag(parser, "arm", shared, action="append", metavar="TERMS")
+    tried = "with --batch: time each of these shares for the CPU, by number"
+    flag(parser, "shares", tried, type=flags.numbers, metavar="0.3,0.4")
     flag(parser, "context", "time each kind of attention at N positions, and on --prompt_tokens", type=int, metavar="N")
     flag(parser, "gradients", "time captures and gradients for N tokens beside a forward pass", type=int, metavar="N")
     flag(parser, "matmul", "time the CPU's matrix products alone, in place of a model", action="store_true")
@@ -88,8 +90,8 @@ def _require_one_benchmark(args: Namespace) -> None:
     for name in bench_paths.OPTIONS:
         if _is_given(args, name) and args.paths is None:
             raise K3Error(f"--{name} belongs to --paths. Give that too.")
-    if args.arm and args.batch is None:
-        raise K3Error("--arm belongs to --batch. Give that too.")
+    if (args.arm or args.shares) and args.batch is None:
+        raise K3Error(f"--{'arm' if args.arm else 'shares'} belongs to --batch. Give that too.")
     for name in ("tokens", "prompt_tokens"):
         if args.paths is not None and getattr(args, name) != TOKENS:
             raise K3Error(f"With --paths, --sizes sets the amount of work. Leave out --{name}.")
@@ -200,6 +202,7 @@ def _batch(args: Namespace) -> Shown:
     result = bench_batches(
         args.batch,
         arms=args.arm or (),
+        shares=args.shares or (),
         steps=args.tokens,
         layers=args.layers,
         from_memory=args.from_memory,
@@ -208,7 +211,9 @@ def _batch(args: Namespace) -> Shown:
     rates = ", ".join(f"{name} {format_size(rate)}/s" for name, rate in result.bytes_per_second.items())
     rows = {"Model": result.model, "Variant": result.variant, "Arms": "; ".join(result.arms)}
     rows |= {"Machine": describe(result.hardware), "Best rates": rates}
-    return result, rows | {f"{batch.sequences:,}": _describe_batch(batch) for batch in result.batches}
+    for batch in result.batches:
+        rows[f"{batch.sequences:,}" + f", {batch.cpu_experts:.3g}" * bool(args.shares)] = _describe_batch(batch)
+    return result, rows
 
 
 def _describe_batch(batch: BatchTime) -> str:

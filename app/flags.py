@@ -155,6 +155,13 @@ def integers(text: str) -> list[int]:
     return [int(item) for item in items]
 
 
+def numbers(text: str) -> list[float]:
+    try:
+        return [float(item) for item in text.split(",")]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r:.40} is not a list of numbers, such as 0.3,0.4") from error
+
+
 def positions(text: str) -> list[int] | slice:
     """`1,2,-1`, or `START:STOP` without its end."""
     if not (ends := re.fullmatch(r"\s*(-?\d{1,9})?:(-?\d{1,9})?\s*", text)):

@@ -17,7 +17,7 @@ from kimi_k3.app.server.routes import make_app
 
 RELEASED = Path(__file__).with_name("public.txt")
 METHODS = {
-    "Model": "generate generate_batch chat logits logits_batch save_state load_state preload close "
+    "Model": "generate generate_batch chat chat_batch logits logits_batch save_state load_state preload close "
     "gradients gradients_batch unembed activations activations_batch",
     "Edit": "add zero replace project_out",
     "Logits": "save",

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,11 +32,13 @@ from kimi_k3.offload.paging.traffic import Traffic
 from kimi_k3.offload.runner.spec import RunSpec, Variant
 
 LEAST_LAYERS = 5
+SPARE_TOKENS = 64  # for the sequences that begin first, if the prompts take several passes
 
 
 @dataclass(frozen=True)
 class BatchTime:
     sequences: int
+    cpu_experts: float
     in_host: int  # whose state waits in host memory
     step_seconds: float  # the median, after one step that compiles
     projected_tokens_per_second: float  # of all the sequences together, for all of K3's layers
@@ -82,6 +84,7 @@ def bench_batches(
     sizes: Sequence[int],
     *,
     arms: Sequence[str] = (),
+    shares: Sequence[float] = (),
     steps: int = 4,
     layers: int | None = None,
     from_memory: bool = False,
@@ -89,7 +92,14 @@ def bench_batches(
     backbone: str = "int8",
     **machine: Any,
 ) -> BatchBenchmark:
-    """With `arms`, the sequences are shared among those and the baseline, and their tokens are sampled."""
+    """With `arms`, the sequences are shared among those and the baseline, and their tokens are sampled.
+
+    Each batch is timed with each of `shares` for the CPU, by number, in the place of `cpu_experts`.
+    """
+    if shares:
+        if not all(0 <= share <= 1 for share in shares) or not any(shares) or machine.get("cpu_experts"):
+            raise K3Error("--shares are from 0 to 1, and not all 0. They take the place of --cpu_experts.")
+        machine |= {"cpu_experts": max(shares), "cpu_split": "number"}
     if not sizes or min(sizes) < 1 or steps < 1:
         raise K3Error("A batch has 1 or more sequences, and is timed for 1 or more steps.")
     chosen = choose_model(None, FULL_SIZE_LAYERS if layers is None else layers, from_memory, is_slice=False)
@@ -101,33 +111,58 @@ def bench_batches(
         subject.rates.probe()
         runtime = subject.model().runtime
         specs = [runtime.spec, *(make_arm(terms, [terms], runtime.spec, runtime).spec for terms in arms)]
-        batches = [time_batch(subject, list(_requests(runtime, specs, size, steps))) for size in sizes]
+        shares = shares or [runtime.spec.cpu.experts]
+        batches = []
+        for size in sizes:
+            requests = list(_requests(runtime, specs, size, 1 + len(shares) * (1 + steps)))
+            batches += _time_batch(subject, requests, shares, steps)
     variant = runtime.variant(runtime.spec)
     return BatchBenchmark(hardware(settings.device), chosen.title, variant, list(arms), subject.rates.measured, batches)
 
 
-def time_batch(subject: Subject, requests: list[Request]) -> BatchTime:
+def _time_batch(subject: Subject, requests: list[Request], shares: Sequence[float], steps: int) -> Iterator[BatchTime]:
     runtime = subject.model().runtime
-    engine, traffic = runtime.engine, runtime.runner.traffic
     with runtime.submitted(requests, _of_missing_layers(runtime, requests)) as step:
+        _require_room(runtime, requests)
         while not all(request.token_ids for request in requests):
             step()
-            if any(request.finish_reason for request in requests):
-                raise K3Error(f"The budget does not hold {len(requests):,} sequences at once. Raise --memory.")
-        planned = generation_cost(runtime, engine.budget, requests, requests[0].max_tokens).step
+        for share in shares:
+            _give_cpu(runtime, share)
+            step()  # which compiles
+            yield _time_steps(subject, requests, step, steps)
+
+
+def _require_room(runtime: Runtime, requests: list[Request]) -> None:
+    budget = runtime.engine.budget
+    if not budget.admit(budget.reading([footprint.capacity_for(1)] * len(requests), 1, runtime.spec.top_k)):
+        raise K3Error(f"The budget does not hold {len(requests):,} sequences at once. Raise --memory.")
+
+
+def _give_cpu(runtime: Runtime, share: float) -> None:
+    """The same sequences go on, since making their states takes as long as many steps."""
+    specs = {id(running.spec): running.spec for running in runtime.engine.running}
+    changed = {key: replace(spec, cpu=replace(spec.cpu, experts=share)) for key, spec in specs.items()}
+    for running in runtime.engine.running:
+        running.spec = running.request.spec = changed[id(running.spec)]
+
+
+def _time_steps(subject: Subject, requests: list[Request], step: Callable[[], None], steps: int) -> BatchTime:
+    runtime = subject.model().runtime
+    engine, traffic = runtime.engine, runtime.runner.traffic
+    planned = generation_cost(runtime, engine.budget, requests, len(requests[0].token_ids) + steps).step
+    in_host = sum(bool(running.host_state) for running in engine.running)
+    before = replace(traffic)
+    engine.timing.step_seconds.clear()
+    runtime.runner.terminal = clock = LayerClock()
+    for _ in range(steps):
         step()
-        in_host = sum(bool(running.host_state) for running in engine.running)
-        before = replace(traffic)
-        engine.timing.step_seconds.clear()
-        runtime.runner.terminal = clock = LayerClock()
-        while len(engine.running) == len(requests):
-            step()
-        moved = traffic_since(before, traffic)
+    moved = traffic_since(before, traffic)
     seconds = statistics.median(engine.timing.step_seconds)
     weights = moved_by_call(runtime.index, moved, moved.passes)
     crossing = replace(weights, link=weights.link + moved.state_link_bytes / 2 / moved.passes)
     return BatchTime(
         sequences=len(requests),
+        cpu_experts=requests[0].spec.cpu.experts,
         in_host=in_host,
         step_seconds=seconds,
         projected_tokens_per_second=len(requests) / (seconds + clock.missing_seconds(runtime.config)),
@@ -141,11 +176,11 @@ def time_batch(subject: Subject, requests: list[Request]) -> BatchTime:
     )
 
 
-def _requests(runtime: Runtime, specs: list[RunSpec], size: int, steps: int) -> Iterator[Request]:
-    """The first token comes from the prompt, and the second compiles."""
-    for number, token in enumerate(np.random.default_rng(size).permutation(runtime.config.vocabulary)[:size]):
+def _requests(runtime: Runtime, specs: list[RunSpec], size: int, tokens: int) -> Iterator[Request]:
+    """Each prompt is a token of its own."""
+    for number, token in enumerate(np.resize(np.random.default_rng(size).permutation(runtime.config.vocabulary), size)):
         sampling = Sampling(CHAT_TEMPERATURE, CHAT_TOP_P, number) if specs[1:] else Sampling()
-        yield Request(Prompt(np.array([token], np.int32)), specs[number % len(specs)], 2 + steps, sampling)
+        yield Request(Prompt(np.array([token], np.int32)), specs[number % len(specs)], tokens + SPARE_TOKENS, sampling)
 
 
 def _of_missing_layers(runtime: Runtime, requests: list[Request]) -> Demand:

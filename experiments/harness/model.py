@@ -295,8 +295,8 @@ class HarnessModel(TemplateLM):
         else:
             prompt = make_prompt(model, ids[-room:])
         return Asked(
-            task=request.task_name,
-            document=request.doc_id,
+            task=getattr(request, "task_name", None),
+            document=getattr(request, "doc_id", None),
             repeat=0,
             context=context,
             messages=self._conversations.get(context),

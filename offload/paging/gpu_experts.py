@@ -70,7 +70,7 @@ class GPUExperts:
         missed = [expert for expert in sorted(set(experts)) if expert not in self._cache[layer]]
         self._settle_guesses(layer, missed)
         if layer not in self.stacks:
-            room = max(0, COPIES_AHEAD - len(self._sent))
+            room = max(0, min(COPIES_AHEAD, self.most_ahead - len(self._sent)))
             self._send(dict(islice(self._on_host(layer, missed, self._sent), room)))
 
     def prefetch(self, layer: int, likely: Sequence[int]) -> None:

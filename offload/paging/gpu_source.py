@@ -33,8 +33,10 @@ class GPUSource(LayerSource):
         self._backbone = GPUBackbone(Backbone(index.backbone, self.reader, self.traffic, Staged), self.link)
         self.cache_experts_in(Experts)
         self._expected: int | None = None  # the layer whose experts have all been asked for ahead of its routes
+        self._is_single = settings.runs_ahead and settings.parallel.is_one_device  # an NVIDIA GPU
         self._wide: dict[int, list[int]] = {}  # the experts that a layer chose in the latest step, if it was wide
         self._likely: tuple[int, Iterator[int]] | None = None  # those that the current layer has yet to be sent
+        self._requested = -1  # the current layer, once its experts have been asked for by their routes
         self._shared_on_cpu: dict[int, MoEWeights] = {}
         self.cpu_thread = ThreadPoolExecutor(1, "kimi-k3-cpu")  # which leads the CPU's share
 
@@ -79,10 +81,10 @@ class GPUSource(LayerSource):
         After a wide step of decoding, those that it chose do so while the link has nothing else to carry.
         """
         experts = self.config.moe.experts_in(layer)
-        is_single = self.settings.runs_ahead and self.settings.parallel.is_one_device
         is_wanted = layer in self.index.moe_layers and choices >= CHOICES_FOR_ALL * experts
         self._expected = self._likely = None
-        if not (is_single and self.settings.read_ahead):
+        self._requested = -1
+        if not (self._is_single and self.settings.read_ahead):
             return
         if is_wanted and not self.index.fetch_bytes:
             self._expected = layer
@@ -98,13 +100,15 @@ class GPUSource(LayerSource):
                 self.experts[0].send_ready(self._expected, self.experts[0].most_ahead)
             elif self._likely:
                 self.experts[0].keep_link_busy(*self._likely)
+            elif self._requested in self._wide:
+                self.experts[0].send_ready(self._requested, self.experts[0].most_ahead)
 
     def note_chosen(self, layer: int, experts: Iterable[int]) -> None:
         every_choice = list(experts)
         chosen = sorted(set(every_choice))
         self._likely = None
         self._wide.pop(layer, None)
-        if chosen and len(every_choice) >= WIDE_CHOICES * len(chosen):
+        if self._is_single and chosen and len(every_choice) >= WIDE_CHOICES * len(chosen):
             self._wide[layer] = chosen
         for number, cache in self.on_each_device(self.experts):
             cache.send_early(layer, self.settings.parallel.owned_by(number, chosen))
@@ -114,16 +118,16 @@ class GPUSource(LayerSource):
 
         With a share for the CPU, guesses make a token slower, since its sum has to cross the link behind them.
         """
-        is_single = self.settings.runs_ahead and self.settings.parallel.is_one_device
         is_idle = len(self._backbone.resident) == len(self.index.backbone) and not (
             self.experts[0].stacks or self._wide
         )
-        if not (self.settings.read_ahead and is_single and is_idle and layer in self.index.moe_layers):
+        if not (self.settings.read_ahead and self._is_single and is_idle and layer in self.index.moe_layers):
             return None
         return None if self.settings.cpu_share.experts else self._backbone.resident[2 * layer + 1].router
 
     def request_experts(self, layer: int, device: int, wanted: list[int], any_order: bool) -> None:
         self._likely = None
+        self._requested = layer
         if layer != self._expected:
             super().request_experts(layer, device, wanted, any_order)
 

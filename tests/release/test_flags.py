@@ -403,6 +403,24 @@ def test_a_study_of_tasks(monkeypatch):
         assert refused(f"eval {given} --out none {flags}"), flags
 
 
+def test_tasks_with_thinking(monkeypatch):
+    pytest.importorskip("lm_eval")
+    monkeypatch.chdir(DATA / "tasks" / "sums")
+    given = "eval --tasks sums --include_path . --limit 1 --thinking --thinking_effort low --max_gen_toks 9 --repeats 2"
+    given += " --temperature 1 --top_p 0.9 --gen_kwargs until=@ --confirm_run_unsafe_code"
+    rented = "--plan --device_memory 24GB --link_rate 25GB --gpu_tflops 165 --disk_rate 7GB --expected_tokens 5"
+    for split in "route", "number":
+        plan = run(f"{given} {rented} --cpu_experts 0.5 --cpu_split {split} --cpu_shared_experts")["plan"]
+        assert (plan["batch"], plan["tokens"], plan["device_memory_bytes"]) == (2, 10, 24 * 10**9)
+
+
+def test_plans_for_another_machine():
+    rented = "--plan --memory 2TB --device_memory 24GB --link_rate 25GB --gpu_tflops 165"
+    for study in "ablate", "verify", "routing", "capture --sites final", "attribute":
+        plan = run(f"{study} --model tiny --corpus corpus.jsonl {rented}")["plan"]
+        assert (plan["memory_bytes"], plan["device_memory_bytes"]) == (2 * 10**12, 24 * 10**9)
+
+
 def test_the_mxfp4_backbone(monkeypatch):
     flags = f"{PLAIN} --backbone mxfp4"
     found = run(f"doctor {flags}")
@@ -428,9 +446,16 @@ def test_the_cpu_beside_a_gpu(monkeypatch):
         generated = run(f"generate {flags} --ids {IDS} --max_tokens 2")
     assert generated["token_ids"] == GREEDY[:2]
     assert "0.5 of the routed experts and the shared experts" in generated["variant"]["on_cpu"]
+    with standing_in(nvidia()):
+        by_route, by_number = (
+            run(f"generate {flags} --cpu_split {split} --ids {IDS} --max_tokens 2") for split in ("route", "number")
+        )
+    assert by_number["token_ids"] == GREEDY[:2] and by_number["variant"] != by_route["variant"] == generated["variant"]
     for line in "bench", "chat", "serve --port 0", "verify --corpus corpus.jsonl --out refused-share":
-        monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
-        assert refused(f"{line} --model tiny --device cpu --cpu_experts 0.5 --cpu_shared_experts")
+        for split in "", "--cpu_split route", "--cpu_split number":
+            monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+            assert refused(f"{line} --model tiny --device cpu --cpu_experts 0.5 --cpu_shared_experts {split}")
+    assert refused("bench --batch 32 --arm k=8 --shares 0.5 --device cpu")
 
 
 def test_one_process_that_coordinates_itself():

@@ -734,8 +734,31 @@ def test_a_study_of_tasks(folder, tmp_path, monkeypatch):
     ]
 
 
+def test_thinking_in_batches_and_tasks(tmp_path, monkeypatch):
+    pytest.importorskip("lm_eval")
+    from kimi_k3.experiments.harness import HarnessModel
+
+    sampling = {"temperature": 1.0, "top_p": 0.9}
+    decoding = {"thinking": True, "thinking_effort": "low", "max_gen_toks": 6, "repeats": 1}
+    monkeypatch.chdir(DATA / "tasks" / "sums")
+    study = {"tasks": "sums", "include_path": ".", "limit": 1, "gen_kwargs": {"until": []}, "progress": False}
+    plan = score_tasks(plan=True, disk_rate="7GB", expected_tokens=4, **study, **sampling, **decoding).summary["plan"]
+    found = score_tasks(out=tmp_path, confirm_run_unsafe_code=False, **study, **sampling, **decoding)
+    [sample] = found.tables["samples"].to_pylist()
+    assert (plan["tokens"], len(sample["token_ids"])) == (4, 6)
+
+    model = HarnessModel(progress=False, **sampling, **decoding).model
+    pieces = []
+    streams = {"on_text": lambda _, text: pieces.append(text), "on_reasoning": lambda _, text: pieces.append(text)}
+    plain = {"stop": (), "reuse": False, "top_k": None, "policy": None, "capture": (), "edits": ()}
+    options = {"max_tokens": 6, "seed": sample["seed"], "thinking_effort": "low"}
+    [reply] = model.chat_batch([json.loads(sample["messages"])], **options, **sampling, **streams, **plain)
+    assert (reply.token_ids, "".join(pieces)) == (sample["token_ids"], sample["reasoning"] + sample["response"])
+    assert len(reply.logprobs) == 6 and reply.stats.state_link_bytes == 0
+
+
 def test_the_cpu_beside_a_gpu():
-    with standing_in(nvidia()), load(K3, cpu_experts=0.25, cpu_shared_experts=True, progress=False) as model:
+    with standing_in(nvidia()), load(K3, cpu_experts=0.25, cpu_shared_experts=True, cpu_split="route") as model:
         assert model.variant.on_cpu.startswith("0.25 of the routed experts and the shared experts")
 
 
@@ -758,6 +781,7 @@ def test_every_released_name_and_argument_is_used():
         ("gradients", "options"): {"metric", "wrt"},
         ("generate", "options"): sampling,
         ("chat", "form"): {"tools", "thinking", "thinking_effort", "tool_choice", "response_format"},
+        ("chat_batch", "form"): {"thinking_effort"},
         ("HarnessModel", "options"): set(PLAIN),
     }
     lines, unused = (DATA.parent / "public.txt").read_text().splitlines(), []

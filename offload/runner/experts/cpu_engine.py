@@ -41,14 +41,18 @@ def divide(
     share = call.group.cpu
     has_shared = share.shared and source.config.moe.shared_experts
     z, *x = source.settings.fetch([latent_in, mlp_in] if has_shared else [latent_in])
-    ks = np.zeros(len(work.ids), int)
-    for member in call.live:
-        ks[member.tokens] = member.k_in(call.layer)
-    is_cpus = np.zeros(work.ids.shape, bool)
-    for k in set(ks.tolist()) - {0}:
-        is_cpus[ks == k, :k] = share.takes(work.ids[ks == k, :k])
+    is_cpus = share.takes(work.ids) if work.on_device else _taken_by_k(call, work.ids)
     for_gpu = work._replace(routes=Routes(work.ids, np.where(is_cpus, 0, work.weights)), left_to_cpu=share)
     return Divided(call, for_gpu, np.where(is_cpus, work.weights, 0), z, x[0] if x else None)
+
+
+def _taken_by_k(call: GroupCall, ids: NDArray[np.int32]) -> NDArray[np.bool_]:
+    """For a group with several policies, whose routes may have different lengths."""
+    is_cpus = np.zeros(ids.shape, bool)
+    for member in call.live:
+        route = member.tokens, slice(member.k_in(call.layer))
+        is_cpus[route] = call.group.cpu.takes(ids[route])
+    return is_cpus
 
 
 class CPUEngine:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shutil
@@ -10,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 from command import kimi
-from tiny import K3, K31, Driver, all_tensors, ids, quiet
+from tiny import K3, K31, Driver, all_tensors, ids, nvidia, quiet, standing_in
 
 from kimi_k3 import K3Error
 from kimi_k3.experiments.bench import context as context_bench
 from kimi_k3.experiments.bench import decoding as bench
 from kimi_k3.experiments.bench import matmul as matmul_bench
-from kimi_k3.experiments.bench import passes, rates, synthetic, ways
+from kimi_k3.experiments.bench import batches, passes, rates, synthetic, ways
 from kimi_k3.experiments.bench import sharing as sharing_bench
 from kimi_k3.experiments.bench import sweep as sweep_bench
 from kimi_k3.experiments.bench.drafts import DraftFigures
@@ -105,6 +106,24 @@ def test_requests_and_a_draft_share_passes(monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_large_batch_is_timed_with_each_share_and_projected_by_layer(monkeypatch):
+    config = open_checkpoint(K3).config
+    for module in synthetic, batches:
+        monkeypatch.setattr(module, "K3", config)
+    monkeypatch.setattr(rates, "link_rate", lambda _: 1e9)
+    clock = itertools.count()
+    monkeypatch.setattr(batches, "time", SimpleNamespace(perf_counter=lambda: next(clock)))  # a second for each layer
+    with standing_in(nvidia()):
+        run = kimi(
+            "bench", "--batch", 40, "--layers", 6, "--from_memory", "--shares", "0,0.5", "--arm", "k=3", "--json"
+        )
+    alone, shared = json.loads(run.out)["batches"]
+    assert (alone["cpu_experts"], shared["cpu_experts"]) == (0, 0.5)
+    assert shared["link_bytes"] == pytest.approx(alone["link_bytes"] / 2, rel=0.2)
+    assert alone["projected_tokens_per_second"] == 40 / (alone["step_seconds"] + config.layers - 6)
+    assert "belongs to --batch" in kimi("bench", "--shares", "0.5").err
+
+
 def test_only_the_latent_cache_grows_with_the_context():
     short, long = (context_bench.bench_context(positions, 3).layers for positions in (512, 1024))
     mla = open_checkpoint(K3).config.mla

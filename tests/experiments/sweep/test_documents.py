@@ -109,7 +109,10 @@ def test_a_plan_shows_the_first_document_and_counts_later_stages(tmp_path):
     longer = ablate(corpus=path, generate=100, budget="800kB", **options)
     plan = longer.summary["plan"]
     assert plan["disk_bytes"] == sweep["disk_bytes"] + plan["generate"]["disk_bytes"] + plan["budget"]["disk_bytes"]
-    assert plan["generate"]["disk_bytes"] > 100 * sum(block.nbytes for block in MODEL.index.backbone)
+    whole = sum(tensor.nbytes for tensor in MODEL.tensors.values())
+    assert 0.5 * whole < plan["generate"]["disk_bytes"] < 3 * whole  # it all stays in memory
+    paged = ablate(corpus=path, generate=100, expert_cache=0, **options).summary["plan"]
+    assert paged["generate"]["disk_bytes"] > 100 * 8 * 16 * MODEL.index.expert_bytes
     assert "--generate" in longer.text
 
 
