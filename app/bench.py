@@ -222,7 +222,8 @@ def _describe_batch(batch: BatchTime) -> str:
     sizes = [f"{format_size(size)} {name}" for name, size in moved.items() if size]
     sizes += [f"{batch.in_host:,} states in host memory"] * bool(batch.in_host)
     return (
-        f"{batch.step_seconds:.3g} s a step{_over_floor(batch.step_seconds, floor)}, planned {batch.planned_seconds:.3g} s; "
+        f"{batch.step_seconds:.3g} s a step{_over_floor(batch.step_seconds, floor)}, "
+        f"planned {batch.planned_seconds:.3g} s; "
         f"projected to all layers, {batch.projected_tokens_per_second:.3g} tokens a second\n"
         f"{'':13}{batch.experts_a_layer:.0f} experts a layer, {', '.join(sizes)}"
     )

@@ -1,6 +1,7 @@
 """The worked examples run as they are written."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -74,6 +75,17 @@ def test_task_scores(tmp_path):
     script = blocks("docs/tasks.md", "python")[0]
     run = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, cwd=tmp_path)
     assert run.stdout.startswith("16 1.0\n4 "), run.stderr
+
+
+def test_a_reasoning_benchmark(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    [script] = blocks("docs/reasoning.md", "sh")
+    path = f"{Path(EXECUTABLE).parent}{os.pathsep}{os.environ['PATH']}"
+    run = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, env=os.environ | {"PATH": path})
+    assert run.returncode == 0, run.stderr
+    baseline, _, fewest = (row["value"] for row in json.loads(Path("out/capitals/summary.json").read_text())["scores"])
+    assert baseline > 0.8 > fewest
+    exec(*blocks("docs/reasoning.md", "python"), {})
 
 
 def test_a_sliding_window_on_k31(monkeypatch):

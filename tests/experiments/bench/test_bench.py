@@ -14,10 +14,10 @@ from command import kimi
 from tiny import K3, K31, Driver, all_tensors, ids, nvidia, quiet, standing_in
 
 from kimi_k3 import K3Error
+from kimi_k3.experiments.bench import batches, passes, rates, synthetic, ways
 from kimi_k3.experiments.bench import context as context_bench
 from kimi_k3.experiments.bench import decoding as bench
 from kimi_k3.experiments.bench import matmul as matmul_bench
-from kimi_k3.experiments.bench import batches, passes, rates, synthetic, ways
 from kimi_k3.experiments.bench import sharing as sharing_bench
 from kimi_k3.experiments.bench import sweep as sweep_bench
 from kimi_k3.experiments.bench.drafts import DraftFigures

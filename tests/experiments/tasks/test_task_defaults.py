@@ -4,6 +4,7 @@ import csv
 import json
 import tarfile
 
+import pyarrow.parquet as pq
 import pytest
 from command import kimi
 from tasks import TASKS, choices, task
@@ -27,6 +28,11 @@ def study(config, out, **options):
 
 
 def generated(out):
+    """By an arm's place and a document, from this release's samples or from the texts that an earlier one stored."""
+    if (out / "samples.parquet").exists():
+        samples = pq.read_table(out / "samples.parquet").to_pylist()
+        arms = list(dict.fromkeys(row["arm"] for row in samples))
+        return {(arms.index(row["arm"]), row["document"]): row["response"] for row in samples}
     rows = (row for part in Store(out).all_kept("generations") for row in part.to_pylist())
     return {(row["arm"], row["request"]): row["text"] for row in rows}
 
