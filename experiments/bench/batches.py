@@ -112,7 +112,7 @@ def bench_batches(
         runtime = subject.model().runtime
         specs = [runtime.spec, *(make_arm(terms, [terms], runtime.spec, runtime).spec for terms in arms)]
         shares = shares or [runtime.spec.cpu.experts]
-        batches = []
+        batches: list[BatchTime] = []
         for size in sizes:
             requests = list(_requests(runtime, specs, size, 1 + len(shares) * (1 + steps)))
             batches += _time_batch(subject, requests, shares, steps)

@@ -1,5 +1,6 @@
 """Generating many samples in one batch, which is kept full as they end."""
 
+import sys
 import time
 from collections.abc import Callable, Hashable, Mapping
 from typing import Generic, TypeVar
@@ -7,7 +8,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from absl import logging
 
-from kimi_k3.errors import ComputedWrongly, K3Error, TooLong
+from kimi_k3.errors import ComputedWrongly, K3Error, TooLong, in_brief
 from kimi_k3.experiments.harness.cuts import SHORTEN
 from kimi_k3.experiments.harness.samples import Answer, Asked
 from kimi_k3.experiments.report.cells import counted
@@ -76,6 +77,7 @@ class Generating(Generic[Key]):
         with runtime.submitted(requests, beside):
             began = saved = reported = time.monotonic()
             try:
+                runtime.engine.max_suspects = 1  # one at a time, a large batch would take weeks
                 while runtime.engine.busy:
                     runtime.engine.step()
                     self._raise_any_failure()
@@ -86,6 +88,7 @@ class Generating(Generic[Key]):
                             runtime.terminal.say(self._progress(now - began))
                             reported = now
             finally:
+                runtime.engine.max_suspects = sys.maxsize
                 self._collect()
         seconds = time.monotonic() - began
         runtime.terminal.say(f"Generated {counted(self._new_tokens, 'token')}, {_rate(self._new_tokens / seconds)}.")
@@ -93,8 +96,14 @@ class Generating(Generic[Key]):
     def _raise_any_failure(self) -> None:
         """A sample's own NaN is its result. A file that cannot be read, say, is not a wrong answer."""
         for request in self.requests.values():
-            if request.error and not isinstance(request.error, ComputedWrongly):
-                raise request.error
+            error = request.error
+            if isinstance(error, ComputedWrongly | None):
+                continue
+            if isinstance(error, K3Error | OSError):
+                raise error
+            raise K3Error(
+                f"The memory ran out. Give a lower --memory or --device_memory. {in_brief(error)}."
+            ) from error
 
     def _collect(self) -> None:
         """A token is taken only with what follows from it, so an interrupted step leaves no answer past its end."""

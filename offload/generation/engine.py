@@ -1,26 +1,19 @@
-"""Generation. Requests join and leave one batch, and each `step` is one pass over the weights for them all."""
+"""Generation. Requests share one batch, and each `step` is one pass over the weights for them all."""
 
-import bisect
 import contextlib
-import sys
 import time
-from collections import deque
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 
 import jax
-from absl import logging
 
 from kimi_k3.errors import ConstraintError, K3Error
+from kimi_k3.offload.generation.admission import Admission
 from kimi_k3.offload.generation.budget import Budget, Workload
 from kimi_k3.offload.generation.drafts import Draft, Drafter, pass_cost
 from kimi_k3.offload.generation.logits import Row, Table
 from kimi_k3.offload.generation.marks import Marks, choose_marks
 from kimi_k3.offload.generation.order import in_order
-from kimi_k3.offload.generation.prefix_cache import PrefixCache
-from kimi_k3.offload.generation.request import Opening, Request
 from kimi_k3.offload.generation.running import RunningRequest
 from kimi_k3.offload.generation.stats import Timing
 from kimi_k3.offload.memory.plan import Plan
@@ -34,27 +27,19 @@ from kimi_k3.text.reply import ChatReader
 
 TAG_TOKENS = 6  # the longest run of the chat format's tags that is drafted
 DRAFTING_BATCH = 32  # a larger one shares its weights among enough rows already
-JOINING_SHARE = 32  # a full batch takes in requests a 32nd of itself at a time, since prompts make a pass dearer
 
 
-class Engine:
+class Engine(Admission):
     """For one thread. Add requests to `waiting`, and call `step` while it is `busy`."""
 
     def __init__(
         self, runner: Runner, budget: Budget, drafter: Drafter | None, draft_tokens: int, prefix_limit: int | None
     ) -> None:
-        self.runner = runner
-        self.budget = budget  # it may be replaced while the engine is not busy
+        super().__init__(runner, budget)
         self.drafter = drafter
         self.draft_tokens = draft_tokens
         self._prefix_limit = prefix_limit
-        self.prefixes = PrefixCache()
         self.timing = Timing()
-        self.max_batch = sys.maxsize
-        self.waiting: deque[Request] = deque()
-        self.running: list[RunningRequest] = []
-        self._suspects: set[Request] = set()  # of a pass that failed; they start again one at a time
-        self._openings: list[Opening] = []  # that have been computed
         self._planned: tuple[object, list[int], int] | None = None  # a batch, its drafts' widths, the prefixes' room
         self._arranged: tuple[Workload, Plan] | None = None
 
@@ -64,30 +49,14 @@ class Engine:
         return self.budget.default_prefix_room() if self._prefix_limit is None else self._prefix_limit
 
     @property
-    def busy(self) -> bool:
-        return bool(self.waiting or self.running)
-
-    @property
     def plan(self) -> Plan:
         """The memory plan of the latest pass."""
         assert self._arranged
         return self._arranged[1]
 
-    def outlook(self, requests: list[Request]) -> tuple[Plan, Plan]:
-        """Estimate the plans for the prompts and for decoding."""
-        reading, decoding = self.workloads(requests)
-        return self.budget.require_fit(reading), self.budget.require_fit(decoding)
-
-    def workloads(self, requests: list[Request]) -> tuple[Workload, Workload]:
-        """Of the prompts and of decoding: for as many of the requests as fit, or for the first."""
-        batch = self._candidates(requests)
-        count = bisect.bisect_left(range(2, len(batch) + 1), True, key=lambda count: not self._fits(batch[:count]))
-        reading = self._workload(batch[: 1 + count])
-        return reading, replace(reading, rows=0)
-
     def step(self) -> None:
         self._drop_cancelled()
-        self._admit()
+        self._admit(has_grown=bool(self.running[1:]) and not self._is_planned())
         if self.running:
             lengths = {running.request: running.request.length for running in self.running}
             reading = any(running.pending for running in self.running)
@@ -111,73 +80,9 @@ class Engine:
             request.end("error", error)
 
     def clear(self) -> None:
-        self.waiting, self.running, self._suspects = deque(), [], set()
-        self._openings = []
+        super().clear()
         self._planned = self._arranged = None
         self.runner.weights.stop()
-
-    def _drop_cancelled(self) -> None:
-        for request in [request for request in self.waiting if request.cancelled.is_set()]:
-            self.waiting.remove(request)
-            self._suspects.discard(request)
-            request.end("cancelled")
-        for running in [running for running in self.running if running.dropped]:
-            self._end(running, "cancelled")
-
-    def _candidates(self, requests: Iterable[Request]) -> list[RunningRequest]:
-        return [RunningRequest(request, self.runner, self.prefixes) for request in requests]
-
-    def _workload(self, batch: Sequence[RunningRequest], widths: Sequence[int] = ()) -> Workload:
-        kept_bytes = sum(self.budget.prefix_bytes(opening.length) for opening in self._openings)
-        return self.budget.workload(batch, widths, kept_bytes)
-
-    def _fits(self, batch: Sequence[RunningRequest], widths: Sequence[int] = ()) -> bool:
-        return self.budget.fit(self._workload(batch, widths)) is not None
-
-    def _admit(self) -> None:
-        """In the order of arrival. If the batch has outgrown the budget, the latest requests are preempted."""
-        self._openings = [opening for opening in self._openings if opening.followers]
-        while self.running[1:] and not self._is_planned() and not self._fits(self.running):
-            self.waiting.appendleft(self.running.pop().request)
-        most = 1 if self._suspects else self.max_batch
-        count = max(1, len(self.running) // JOINING_SHARE)
-        joining = self._candidates(islice(self.waiting, count)) if count > 1 else []
-        if joining and not self.budget.admit(self._workload([*self.running, *joining])):
-            return
-        while count := min(count, len(self.waiting), max(0, most - len(self.running))):
-            joining = self._candidates(islice(self.waiting, count))
-            if len(self.running) + count == 1 or self._can_begin([*self.running, *joining]):
-                self.running += joining
-                for _ in joining:
-                    self.waiting.popleft()
-                count *= 2  # since each try takes time for the whole batch
-            else:
-                count //= 2
-        if len(self.running) == 1 and (self._openings or self.running[0].request.opens):
-            self._make_room_for_one()
-
-    def _can_begin(self, batch: list[RunningRequest]) -> bool:
-        """Whether it fits, and the next pass would reach its last request. A state that only waited would take rows."""
-        plan = self.budget.admit(self._workload(batch))
-        if plan is None:
-            return False
-        return plan.rows_per_pass >= plan.needs.rows or self.budget.rows_of(batch[:-1]) < plan.rows_per_pass
-
-    def _make_room_for_one(self) -> None:
-        """Where a sequence does not fit beside the openings, each prompt computes its own."""
-        if not self._fits(self.running):
-            while self._openings:
-                self._give_up(self._openings.pop())
-        if self.running[0].request.opens and not self._fits(self.running):
-            self._end(self.running[0], "cancelled")
-
-    def _give_up(self, opening: Opening) -> None:
-        followers = dict(opening.followers)
-        for request in followers:
-            request.follow(None)
-        for place, running in enumerate(self.running):
-            if running.request in followers:
-                [self.running[place]] = self._candidates([running.request])
 
     def _try_pass(self) -> list[RunningRequest]:
         """Returns the requests that have logits. A pass that fails leaves no state that can be trusted."""
@@ -187,13 +92,7 @@ class Engine:
             if not (_is_expected(error) and self.runner.settings.hosts.can_recover):
                 raise
             self.runner.weights.stop()
-            if self.running[1:]:
-                logging.warning("A pass of %d requests failed. Each starts again alone. %s", len(self.running), error)
-                self._suspects |= {running.request for running in self.running}
-                self.waiting.extendleft(running.request for running in reversed(self.running))
-                self.running = []
-            else:
-                self._end(self.running[0], "error", error)
+            self._after_failure(error)
             return []
         for running in list(self.running):
             if running.dropped and running in self.running:
@@ -341,13 +240,6 @@ class Engine:
                 running.keep(running.position)
                 self.prefixes.trim(room)
         self._end(running, reason)
-
-    def _end(self, running: RunningRequest, reason: str, error: Exception | None = None) -> None:
-        self.running.remove(running)
-        self._suspects.discard(running.request)
-        running.request.end(reason, error)
-        if (opening := running.request.opens) and not opening.prefix:
-            self._give_up(opening)
 
 
 def _begin_layer(owners: dict[Chunk, RunningRequest], layer: int, captured: dict[Chunk, Captures]) -> None:

@@ -164,6 +164,21 @@ def test_a_disk_that_fails_is_no_wrong_answer(task, whole, tmp_path, monkeypatch
     assert tokens_of(score_tasks(tasks=[task], out=tmp_path, **SAMPLED)).items() <= tokens_of(whole).items()
 
 
+def test_a_batch_that_runs_out_of_memory_stops_and_is_not_run_one_by_one(task, tmp_path, monkeypatch):
+    run_pass, sizes = Engine._run_pass, []
+
+    def failing(engine):
+        sizes.append(len(engine.running))
+        if len(sizes) == 4:
+            raise MemoryError
+        return run_pass(engine)
+
+    monkeypatch.setattr(Engine, "_run_pass", failing)
+    with pytest.raises(K3Error, match="lower --memory"):
+        score_tasks(tasks=[task], out=tmp_path, **SAMPLED)
+    assert sizes[3:] == [4] and any(tmp_path.glob("progress/later/tokens-*"))
+
+
 def test_a_prompt_near_the_limit_has_less_room_and_is_not_cut(task, whole, tmp_path, monkeypatch):
     undrawn(monkeypatch)
     lengths = whole.tables["samples"]["prompt_tokens"].to_pylist()[:4]

@@ -11,7 +11,7 @@ from tiny import K3, K31, fitted_by, ids, nvidia, on_instruction_set, quiet
 
 from kimi_k3 import Edit
 from kimi_k3.experiments.bench.pooled import serve_from_memory
-from kimi_k3.offload.generation import budget, engine
+from kimi_k3.offload.generation import admission, budget
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.paging.link import Link
 from kimi_k3.offload.runner import layer
@@ -234,7 +234,7 @@ def test_stored_tokens_are_decoded_again_in_one_pass_and_side_by_side(room_for_s
 
 
 def test_a_full_batch_is_kept_full_and_takes_its_prompts_together(monkeypatch):
-    monkeypatch.setattr(engine, "JOINING_SHARE", 4)
+    monkeypatch.setattr(admission, "JOINING_SHARE", 4)
     model = holding(quiet(), 16)
     sizes, joined = [], []
     with model.runtime.submitted([ask(model, [n], 3 + n % 17) for n in range(60)]) as step:
