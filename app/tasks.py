@@ -10,7 +10,7 @@ from kimi_k3.app.flags import add_command, flag
 from kimi_k3.app.studies import PLAN_FLAGS, add_arms, add_plan, show
 from kimi_k3.experiments.tasks.study import EXPECTED_TOKENS
 
-STUDY_FLAGS = ("--out", "--arm", "--top_k", "--top-k", "--plan", "--thinking")
+STUDY_FLAGS = ("--out", "--arm", "--top_k", "--top-k", "--plan", "--thinking", "--temperature", "--top_p", "--repeats")
 OPTIONS = (
     "model",
     "tasks",
@@ -49,7 +49,13 @@ def add_commands(commands: Any) -> None:
     flag(parser, "num_fewshot", "examples in each prompt (default: the task's)", type=int, metavar="N")
     flag(parser, "limit", "the first N documents of each task, or that share of them", type=float, metavar="N")
     flag(parser, "include_path", "a folder with the YAML of your own tasks", type=Path, metavar="DIR")
-    flag(parser, "max_length", "a longer context loses its beginning (default: the model's)", type=int, metavar="N")
+    flag(
+        parser,
+        "max_length",
+        "a longer context loses its beginning; with thinking, its sample ends there (default: the model's)",
+        type=int,
+        metavar="N",
+    )
     flag(parser, "seed", "for sampled generations and the choice of examples", type=int, metavar="N")
     unsafe = "allow tasks that run the code which the model writes"
     flag(parser, "confirm_run_unsafe_code", unsafe, action="store_true")

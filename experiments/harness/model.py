@@ -271,6 +271,8 @@ class HarnessModel(TemplateLM):
         self._note_cuts([one.tokens_lost for one in once])
         if once and not any(one.options.max_tokens for one in once):
             raise K3Error(f"No prompt leaves room for an answer within {self.max_length:,} tokens. Raise max_length.")
+        if too_long := sum(not one.options.max_tokens for one in once):
+            logging.warning("%d of %d prompts leave no room for an answer, and count as wrong.", too_long, len(once))
         self._warn_of_options(once)
         counts = Counter[tuple[str | None, int | None]]()
         asked = []
@@ -312,7 +314,7 @@ class HarnessModel(TemplateLM):
         greedy = next((one for one in asked if not one.options.temperature), None)
         if greedy and (decoding.repeats > 1 or decoding.top_p is not None):
             logging.warning("%s is greedy, so --repeats and --top_p change nothing. Give --temperature.", greedy.task)
-        short = next((one for one in asked if one.options.max_tokens < FEW_TOKENS), None)
+        short = next((one for one in asked if 0 < one.options.max_tokens < FEW_TOKENS), None)
         if short and decoding.thinking and decoding.max_gen_toks is None:
             limit = short.options.max_tokens
             logging.warning("%s allows %d tokens, with the thought. For more, give --max_gen_toks.", short.task, limit)

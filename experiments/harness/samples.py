@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from kimi_k3.experiments.harness import template
 from kimi_k3.experiments.harness.decoding import Options
+from kimi_k3.experiments.harness.shape_of_reply import Shape, shape_of_reply
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.generation.conversation import chat_stop_ids
 from kimi_k3.offload.generation.prompts import Prompt, require_tokenizer
@@ -24,6 +25,7 @@ SAMPLES = pa.schema(
     {"task": pa.string(), "document": pa.int64(), "repeat": pa.int64()}
     | {"prompt": TEXT, "reasoning": TEXT, "response": TEXT}
     | {"prompt_tokens": pa.int64(), "reasoning_tokens": pa.int64(), "response_tokens": pa.int64()}
+    | {"generated_tokens": pa.int64(), "malformed": TEXT}
     | {"finish_reason": pa.string(), "looped": pa.bool_(), "error": pa.string()}
     | {"messages": TEXT, "seed": pa.int64(), "token_ids": pa.large_list(pa.int32())}
 )
@@ -70,12 +72,15 @@ class Asked:
         tokens = answer.token_ids.tolist()
         spoken = sum(reader.push(token).spoken for token in tokens)
         reader.finish()
-        end_of_thought = require_tokenizer(model).control[chat.CLOSE] if self.thinks else None
+        tokenizer = require_tokenizer(model)
+        shape = shape_of_reply(tokenizer, tokens, self._stop_ids(model)) if self.thinks else Shape(0, False)
         return self.described() | {
             "reasoning": reader.reasoning,
             "response": "" if answer.error else reader.text,
-            "reasoning_tokens": [*tokens, end_of_thought].index(end_of_thought) if self.thinks else 0,
+            "reasoning_tokens": shape.reasoning_tokens,
             "response_tokens": 0 if answer.error else spoken,
+            "generated_tokens": len(tokens),
+            "malformed": tokenizer.decode(tokens) if shape.is_malformed else None,
             "finish_reason": answer.finish_reason,
             "looped": ends_in_a_loop(answer.token_ids),
             "error": answer.error or None,

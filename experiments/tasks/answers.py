@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from kimi_k3.errors import K3Error
 from kimi_k3.experiments.harness import HarnessModel
 from kimi_k3.experiments.harness.branches import Pair
 from kimi_k3.experiments.harness.cuts import Cuts
@@ -20,6 +21,8 @@ from kimi_k3.experiments.upgrades import answers as earlier_answers
 from kimi_k3.offload import Model
 from kimi_k3.offload.memory.demand import Demand
 from kimi_k3.offload.runner.spec import RunSpec
+
+TOKENS = "tokens"  # the kind of the journal's files
 
 
 class Rehearsal(HarnessModel):
@@ -52,7 +55,7 @@ class ArmsModel(HarnessModel):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         arguments = [request.args for request in requests]
-        if (name := _name("tokens", arguments)) not in self._generated:
+        if (name := _name(TOKENS, arguments)) not in self._generated:
             texts = earlier_answers.stored_texts(self._study.store.all_kept(_name(earlier_answers.KIND, arguments)))
             asked = self._ask_all(requests)
             tokens_lost = [one.tokens_lost for one in asked[: len(requests)]]
@@ -95,6 +98,11 @@ class ArmsModel(HarnessModel):
     def _generate(self, name: str, asked: list[Asked], texts: dict[tuple[int, int], dict[str, Any]]) -> list[pa.Table]:
         """Each arm's samples. Those in `texts` are known already."""
         study = self._study
+        if set(study.store.kept_names(TOKENS)) - set(study.store.kept_names(name)):
+            raise K3Error(
+                f"{study.store.out} holds answers to other prompts, so a task's data or options have changed. "
+                "Put them back, or choose another --out."
+            )
         journal = Journal(study.store, name, study.runtime.spec.cpu.weights)
         wanted = {
             (place, number): (arm.for_decoding, one)

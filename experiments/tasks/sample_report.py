@@ -41,11 +41,12 @@ def report_samples(report: Report, summary: dict[str, Any], samples: pa.Table, c
 
 def _lengths_and_ends(report: Report, rows: list[Row], thinks: bool) -> None:
     titles = {"Task": "task", "Arm": "arm", "Samples": "samples"} | (LENGTHS if thinks else {})
-    titles |= {"Response, mean": "response_tokens_mean", "Out of tokens": "out_of_tokens", "In a loop": "looped"}
+    titles |= {"Response, mean": "response_tokens_mean", "In all": "generated_tokens_mean"}
+    titles |= {"Out of tokens": "out_of_tokens", "In a loop": "looped"} | ({"Malformed": "malformed"} if thinks else {})
     columns = {title: [row[key] for row in rows] for title, key in (titles | {"Failed": "errors"}).items()}
     caption = (
-        "Lengths in tokens, and the shares that ran out of tokens or ended in a loop. "
-        "A failed sample met a NaN, and is scored as an empty response."
+        "Lengths in tokens, and the shares that ran out of tokens, ended in a loop or broke the chat format. "
+        "The last column counts the samples that met a NaN, which are scored as empty responses."
     )
     report.table(caption, columns, main=True, name="samples")
 
@@ -115,7 +116,8 @@ def _answer(sample: Row) -> str:
     if sample["reasoning"]:
         length = counted(sample["reasoning_tokens"], "token")
         thought = f"<details><summary>Its thought, {length}</summary>{_text(sample['reasoning'])}</details>"
-    return f"<p><b>{_safe(heading)}</b></p>{thought}{_text(sample['response'])}"
+    whole = f"<p>It broke the chat format. It wrote:</p>{_text(sample['malformed'])}" if sample["malformed"] else ""
+    return f"<p><b>{_safe(heading)}</b></p>{thought}{_text(sample['response'])}{whole}"
 
 
 def _text(text: str) -> str:

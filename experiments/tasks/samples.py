@@ -45,8 +45,8 @@ def by_task_and_arm(samples: pa.Table) -> Iterator[tuple[str, str, pa.Table]]:
 def describe_samples(samples: pa.Table) -> list[Row]:
     """For each task and arm. Those that an earlier release stored without their tokens have no figures."""
     rows = []
-    columns = ["task", "arm", "reasoning_tokens", "response_tokens", "finish_reason", "looped"]
-    for task, arm, table in by_task_and_arm(samples.select(columns).drop_null()):
+    known = samples.drop_columns(["prompt", "reasoning", "response", "messages", "token_ids"])
+    for task, arm, table in by_task_and_arm(known.filter(pc.is_valid(known["finish_reason"]))):
         thoughts = table["reasoning_tokens"].to_numpy()
         reasons = table["finish_reason"].to_pylist()
         rows.append(
@@ -58,6 +58,8 @@ def describe_samples(samples: pa.Table) -> list[Row]:
                 "reasoning_tokens_median": float(np.median(thoughts)),
                 "reasoning_tokens_p90": float(np.percentile(thoughts, 90)),
                 "response_tokens_mean": float(table["response_tokens"].to_numpy().mean()),
+                "generated_tokens_mean": float(table["generated_tokens"].to_numpy().mean()),
+                "malformed": 1 - table["malformed"].null_count / len(table),
                 "out_of_tokens": reasons.count("length") / len(table),
                 "looped": sum(table["looped"].to_pylist()) / len(table),
                 "errors": reasons.count("error"),

@@ -12,14 +12,16 @@ from studies import undrawn
 
 from kimi_k3 import Edit, K3Error
 from kimi_k3.experiments import score_tasks, write_report
-from kimi_k3.offload import load
+from kimi_k3.offload import load, load_tokenizer
 from kimi_k3.offload.generation.engine import Engine
 from kimi_k3.offload.paging.reader import Read
+from kimi_k3.text import chat
 
 lm_eval = pytest.importorskip("lm_eval")
 
 from kimi_k3.experiments.harness import HarnessModel, generating  # noqa: E402
 from kimi_k3.experiments.harness.samples import ends_in_a_loop  # noqa: E402
+from kimi_k3.experiments.harness.shape_of_reply import shape_of_reply  # noqa: E402
 from kimi_k3.experiments.tasks import journal  # noqa: E402
 
 CAPITALS = {"Peru": "Lima", "Spain": "Madrid", "Japan": "Tokyo", "<b>Mu</b>": "Atlantis"}
@@ -268,6 +270,46 @@ def test_tokens_of_another_share_for_the_cpu_are_refused(whole):
 )
 def test_a_loop_is_four_repeats_that_cover_32_tokens_at_the_end(tokens, loops):
     assert ends_in_a_loop(np.array(tokens, np.int32)) == loops
+
+
+@pytest.mark.parametrize(
+    ("reply", "thought", "is_malformed"),
+    [
+        ("a b]think|[response|c]response|]message|$", "a b", False),
+        ("a b]think|[response|c", "a b", False),
+        ("a b]", "a b", False),
+        ("a b", "a b", False),
+        ("a b$", "a b", True),
+        ("a]b c d", "a]b c d", True),
+        ("a|b]think|[response|c", "a|b", True),
+        ("a]think|c d e", "a", True),
+        ("a]think|[response|c[tools|d", "a", True),
+    ],
+)
+def test_a_thought_lasts_until_its_own_tag_closes_it(reply, thought, is_malformed):
+    tokenizer = load_tokenizer()
+    markers = str.maketrans({"[": chat.OPEN, "]": chat.CLOSE, "|": chat.SEP, "$": chat.END_OF_MESSAGE})
+    tokens, before = (tokenizer.encode(text.translate(markers), special=True) for text in (reply, thought))
+    stop_ids = frozenset({tokenizer.control[chat.END_OF_MESSAGE]})
+    assert shape_of_reply(tokenizer, tokens, stop_ids) == (len(before), is_malformed)
+
+
+def test_what_a_damaged_arm_wrote_is_all_shown(whole):
+    rows = whole.tables["samples"].to_pylist()
+    assert [row["generated_tokens"] for row in rows] == [len(row["token_ids"]) for row in rows]
+    sound, damaged = (row["malformed"] for row in whole.summary["samples"])
+    assert sound < damaged == np.mean([bool(row["malformed"]) for row in rows[8:]])
+    assert "It broke the chat format" in (whole.out / "report.html").read_text()
+
+
+def test_a_folder_is_refused_for_other_prompts(task, tmp_path, monkeypatch):
+    undrawn(monkeypatch)
+    (data := tmp_path / "rows.jsonl").write_text('{"text": "Hi", "city": "a"}')
+    options = {"tasks": [task | {"dataset_kwargs": {"data_files": {"test": str(data)}}}], "out": tmp_path / "out"}
+    score_tasks(**options, **SAMPLED)
+    data.write_text('{"text": "Thanks", "city": "a"}')
+    with pytest.raises(K3Error, match="answers to other prompts"):
+        score_tasks(**options, **SAMPLED)
 
 
 def test_chat_batch_gives_each_conversation_its_own_reply():
