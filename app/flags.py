@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from absl.flags import CantOpenFlagFileError, argparse_flags
 
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.api.settings import KERNELS, READ_AHEAD
+from kimi_k3.offload.api.settings import CPU_OPTIONS, KERNELS, READ_AHEAD
 from kimi_k3.offload.checkpoint.places import NANO
 from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.machine.cpu_share import SPLITS
@@ -23,7 +23,6 @@ from kimi_k3.text.escapes import escaped
 HOST_OPTIONS = ("devices", "coordinator", "num_processes", "process_id")
 VARIANT_OPTIONS = ("numerics", "backbone", "top_k", "policy")
 LOAD_OPTIONS = (*VARIANT_OPTIONS, "memory", "expert_cache", "kernels", "device", "device_memory", "threads")
-CPU_OPTIONS = ("cpu_experts", "cpu_shared_experts", "cpu_split")
 
 
 class Parser(argparse_flags.ArgumentParser):

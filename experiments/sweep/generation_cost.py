@@ -54,9 +54,9 @@ def generation_cost(runtime: Runtime, budget: Budget, requests: list[Request], e
     """If each request comes to `expected_tokens`, or to its limit. Routes are taken to be even and unrelated."""
     costs = _GenerationCosts(runtime, budget, requests, expected_tokens)
     queue = with_openings([replace(request) for request in requests], runtime.settings.chunk_rows)
-    phases = list(costs.of_prompts(queue).phases)
-    steps = link_bytes = 0.0
     batches = list(costs.batches())
+    phases = list(costs.of_prompts(queue, batches).phases)
+    steps = link_bytes = 0.0
     for batch in batches:
         # A step has the sequences that have not ended. The first token comes with the prompt.
         lengths = sorted({0, *(costs.new_tokens(request) - 1 for request in batch)})
@@ -109,7 +109,7 @@ class _GenerationCosts:
             yield left[:count]
             left = left[count:]
 
-    def of_prompts(self, queue: list[Request]) -> Cost:
+    def of_prompts(self, queue: list[Request], batches: list[list[Request]]) -> Cost:
         """With any stored tokens. A batch's prompts share their passes, of which each opening may add one."""
         lengths: list[list[int]] = [[] for _ in self._specs]
         for request in queue:
@@ -117,7 +117,6 @@ class _GenerationCosts:
                 lengths[self._arms[id(request.spec)]].append(tokens)
         layers = list(range(self._runtime.config.layers))
         rows = sum(map(sum, lengths))
-        batches = list(self.batches())
         half_full = self._capacities(batches[0][: (len(batches[0]) + 1) // 2])
         plan = self._budget.require_fit(self._budget.reading(half_full, max(2, rows // len(batches)), self._top_k))
         passes = max(len(batches), math.ceil(rows / plan.rows_per_pass)) + any(request.opens for request in queue)

@@ -10,7 +10,7 @@ from kimi_k3.arguments import checked
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.model import Model
 from kimi_k3.offload.api.runtime import Runtime
-from kimi_k3.offload.api.settings import make_settings, with_cpu_share
+from kimi_k3.offload.api.settings import CPU_OPTIONS, make_settings, with_cpu_share
 from kimi_k3.offload.backends import nvidia_backend
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.disk.sizes import parse_size
@@ -22,7 +22,6 @@ from kimi_k3.offload.memory.footprint import CUDA_BYTES
 from kimi_k3.offload.runner.spec import released_spec
 
 PLAN_OPTIONS = ("link_rate", "gpu_tflops")
-CPU_OPTIONS = ("cpu_experts", "cpu_shared_experts", "cpu_split")
 H100_TFLOPS = 989  # in dense bf16, by its data sheet
 RENTED_CORES = 16
 

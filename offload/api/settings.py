@@ -27,6 +27,7 @@ from kimi_k3.offload.runner.spec import require_choice
 
 KERNELS = ("auto", "jax")
 READ_AHEAD = True
+CPU_OPTIONS = ("cpu_experts", "cpu_shared_experts", "cpu_split")
 LINK_THREADS = 2  # that keep the link and the GPU busy through a large batch's step, and so want cores of their own
 
 
