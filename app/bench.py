@@ -27,7 +27,8 @@ from kimi_k3.offload.machine.hardware import describe, hardware
 Shown = tuple[Any, dict[str, Any]]  # a benchmark's result for --json, and its rows for the terminal
 
 TOKENS = 4  # to decode, and in the prompt
-ALONE = ("paths", "batch", "drafts", "write_slice")  # the modes that go with no other
+ALONE = ("paths", "batch", "train", "drafts", "write_slice")  # the modes that go with no other
+PROFILED = 12  # programs that a profile names
 MODES = ("sweep", "together", "context", "gradients", "matmul", "passes", "all", *ALONE)
 
 
@@ -48,6 +49,8 @@ def add_commands(commands: Any) -> None:
     flag(parser, "shares", tried, type=flags.numbers, metavar="0.3,0.4")
     flag(parser, "context", "time each kind of attention at N positions, and on --prompt_tokens", type=int, metavar="N")
     flag(parser, "gradients", "time captures and gradients for N tokens beside a forward pass", type=int, metavar="N")
+    step = "time a step of `train` of N tokens on nine layers, and project it to all; with --arm, of --distill"
+    flag(parser, "train", step, type=int, metavar="N")
     flag(parser, "matmul", "time the CPU's matrix products alone, in place of a model", action="store_true")
     kinds = f"time kinds of pass with every weight in memory, and profile them: all, or some of {','.join(WORKS)}"
     flag(parser, "passes", kinds, nargs="?", const=",".join(WORKS), metavar="KINDS")
@@ -55,7 +58,7 @@ def add_commands(commands: Any) -> None:
     flag(parser, "drafts", "count and time the drafts of --draft ngram on k3-nano", action="store_true")
     flag(parser, "write_slice", "time nothing; write the synthetic slice as a checkpoint of 14 GB", metavar="DIR")
     bench_paths.add_flags(parser)
-    flags.add_load_options(parser, backbone="int8")
+    flags.add_load_options(parser, backbone="int8", without=("adapter",))
     flags.add_cpu_options(parser)
     flags.add_host_options(parser)
 
@@ -71,7 +74,7 @@ def bench(args: Namespace) -> int:
         _all(args)
         return 0
     modes = {"passes": _passes, "matmul": _matmul, "sweep": _sweep, "together": _together, "context": _context}
-    modes |= {"batch": _batch, "gradients": _gradients, "drafts": _drafts, "write_slice": _write_slice}
+    modes |= {"batch": _batch, "gradients": _gradients, "train": _train, "drafts": _drafts, "write_slice": _write_slice}
     mode = next((mode for name, mode in modes.items() if _is_given(args, name)), _decoding)
     result, rows = mode(args)
     print_json(result) if args.json else print_rows(rows)
@@ -90,8 +93,8 @@ def _require_one_benchmark(args: Namespace) -> None:
     for name in bench_paths.OPTIONS:
         if _is_given(args, name) and args.paths is None:
             raise K3Error(f"--{name} belongs to --paths. Give that too.")
-    if (args.arm or args.shares) and args.batch is None:
-        raise K3Error(f"--{'arm' if args.arm else 'shares'} belongs to --batch. Give that too.")
+    if args.batch is None and (args.shares or (args.arm and args.train is None)):
+        raise K3Error(f"--{'shares' if args.shares else 'arm'} belongs to --batch. Give that too.")
     for name in ("tokens", "prompt_tokens"):
         if args.paths is not None and getattr(args, name) != TOKENS:
             raise K3Error(f"With --paths, --sizes sets the amount of work. Leave out --{name}.")
@@ -102,7 +105,7 @@ def _require_one_benchmark(args: Namespace) -> None:
     if single and (args.coordinator or args.devices != 1):
         raise K3Error(f"--{single[0]} times one device. Leave out --coordinator and --devices.")
     chosen = [
-        name for name in ("sweep", "together", "context", "gradients", "batch") if getattr(args, name) is not None
+        name for name in ("sweep", "together", "context", "gradients", "batch", "train") if getattr(args, name) is not None
     ]
     if args.model and chosen and not args.matmul:
         raise K3Error(f"--{chosen[0]} times synthetic weights. Leave out --model.")
@@ -235,6 +238,22 @@ def _context(args: Namespace) -> Shown:
     for name, layer in result.layers.items():
         state, peak = format_size(layer.state_bytes), format_size(layer.peak_device_bytes or layer.peak_rss_bytes)
         rows[name] = f"prompt {layer.prompt_seconds:.3g} s, step {layer.step_seconds:.3g} s, state {state}, peak {peak}"
+    return result, rows
+
+
+def _train(args: Namespace) -> tuple[Any, dict[str, Any]]:
+    from kimi_k3.experiments.bench.training import bench_training  # optax is slow to import
+
+    result = bench_training(args.train, layers=args.layers, arm=args.arm and ",".join(args.arm), **load_options(args))
+    slowest = sorted(result.profile.items(), key=lambda item: -item[1].seconds)[:PROFILED]
+    rows = {
+        "Variant": result.variant,
+        "A step": f"{result.seconds:.3g} s for {result.tokens:,} tokens and {result.layers} layers, in {result.waves} wave(s)",
+        "A layer": f"{result.up_seconds:.3g} s up, {result.down_seconds:.3g} s down",
+        "Beside": f"{result.head_seconds:.3g} s for the head, {result.other_seconds:.3g} s outside the passes",
+        "Projected": f"{result.projected_rate:,.1f} tokens/s on K3, keeping {format_size(result.projected_kept_bytes)} a token",
+        "Profile": ", ".join(f"{name} {stage.seconds:.3g} s" for name, stage in slowest),
+    }
     return result, rows
 
 

@@ -40,7 +40,7 @@ def add_commands(commands: Any) -> None:
     flag(
         parser, "layers", "with --model, only the first N layers (default: those that are there)", type=int, metavar="N"
     )
-    add_load_options(parser, backbone="int8")
+    add_load_options(parser, backbone="int8", without=("adapter",))
 
 
 def doctor(args: Namespace) -> int:

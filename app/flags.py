@@ -21,7 +21,7 @@ from kimi_k3.terms import GRAMMAR
 from kimi_k3.text.escapes import escaped
 
 HOST_OPTIONS = ("devices", "coordinator", "num_processes", "process_id")
-VARIANT_OPTIONS = ("numerics", "backbone", "top_k", "policy")
+VARIANT_OPTIONS = ("numerics", "backbone", "top_k", "policy", "adapter")
 LOAD_OPTIONS = (*VARIANT_OPTIONS, "memory", "expert_cache", "kernels", "device", "device_memory", "threads")
 
 
@@ -86,7 +86,7 @@ def add_model(parser: Parser) -> None:
 
 
 def add_load_options(parser: Parser, backbone: str, without: tuple[str, ...] = ()) -> None:
-    """`without` names the axes of the variant that the command varies itself."""
+    """`without` names the axes of the variant that the command varies itself, or has no use for."""
     variant = parser.add_argument_group("the variant")
     if "numerics" not in without:
         flag(variant, "numerics", "float32 or bf16 activations", choices=list(NUMERICS), default="exact")
@@ -101,6 +101,8 @@ def add_load_options(parser: Parser, backbone: str, without: tuple[str, ...] = (
         metavar="TERMS",
         action=Joined,
     )
+    if "adapter" not in without:
+        flag(variant, "adapter", "a LoRA in PEFT's layout, such as `train` writes", metavar="DIR")
     machine = parser.add_argument_group("the machine")
     size_flag(machine, "memory", "the process's peak, such as 16GB (default: 80%% of what is free)")
     size_flag(machine, "expert_cache", "a cap on the expert cache, and on the GPU's")

@@ -1,5 +1,7 @@
-"""The commands `ablate`, `verify`, `routing`, `capture`, `attribute`, `report` and `prune`."""
+"""The commands `ablate`, `verify`, `routing`, `capture`, `attribute`, `train`, `report` and `prune`."""
 
+from kimi_k3.errors import K3Error
+from kimi_k3.experiments.training import options as training
 import dataclasses
 from argparse import SUPPRESS, Namespace
 from pathlib import Path
@@ -18,7 +20,7 @@ from kimi_k3.experiments.sweep.terms import GRAMMAR
 from kimi_k3.experiments.verification.study import ARMS, SAMPLE_TOKENS
 from kimi_k3.offload.api.planning import H100_TFLOPS, PLAN_OPTIONS
 from kimi_k3.offload.disk.sizes import format_size
-from kimi_k3.offload.paging.forms import TENSOR_CLASSES
+from kimi_k3.weight_names import TENSOR_CLASSES
 
 THRESHOLD_MISSED = 1
 PLAN_FLAGS = ("plan", "disk_rate", *PLAN_OPTIONS)
@@ -90,6 +92,11 @@ def add_commands(commands: Any) -> None:
     flag(parser, "checks", "really zero the N largest claims of each kind", type=int, default=CHECKS, metavar="N")
     flags.add_load_options(parser, backbone="original")
 
+    parser = _add_study(commands, "train", train, "all", in_processes=False)
+    _add_groups(parser)
+    _add_training(parser)
+    flags.add_load_options(parser, backbone="original", without=("top_k",))
+
     parser = add_command(commands, "report", report)
     parser.add_argument("studies", nargs="+", type=Path, metavar="DIR", help="the folders of finished studies")
     flag(parser, "out", "the folder for the page, the figures and the tables", type=Path, required=True, metavar="DIR")
@@ -102,9 +109,10 @@ def add_commands(commands: Any) -> None:
         parser,
         "mask",
         "the experts to leave out or to keep, such as routing's mask.json",
-        required=True,
         metavar="FILE",
     )
+    new = "a safetensors file of new values, by the names that the weights have before pruning"
+    flag(parser, "weights", new, metavar="FILE")
     flag(parser, "out", "the new checkpoint's folder; the same command resumes in it", required=True, metavar="DIR")
 
 
@@ -134,13 +142,14 @@ def add_plan(parser: Parser, figures: str) -> Any:
     return group
 
 
-def _add_study(commands: Any, name: str, run: Any, tokens: str, scored: bool = True) -> Parser:
+def _add_study(commands: Any, name: str, run: Any, tokens: str, scored: bool = True, in_processes: bool = True) -> Parser:
     parser = add_command(commands, name, run)
     flags.add_model(parser)
     flag(parser, "out", "the results' folder; the same command resumes in it", type=Path, metavar="DIR")
     add_plan(parser, "the first document, the waves, bytes and time")
     _add_corpus(parser.add_argument_group("the corpus"), tokens, scored)
-    flags.add_host_options(parser)
+    if in_processes:
+        flags.add_host_options(parser)
     return parser
 
 
@@ -161,6 +170,30 @@ def _add_corpus(group: Any, tokens: str, scored: bool) -> None:
         flag(group, "context", "tokens that open each window and are not scored", type=int, default=0, metavar="N")
         which = "the assistant's tokens and those that a mask leaves, or all"
         flag(group, "score", which, choices=SCORES, default=SCORES[0])
+
+
+def _add_training(parser: Parser) -> None:
+    group = parser.add_argument_group("the adapter and the objective")
+    matrices = "the matrices to adapt, as in 'layers.*.self_attn.*'; may be repeated"
+    flag(group, "lora", matrices, action="extend", nargs="+", required=True, metavar="PATTERN")
+    flag(group, "rank", "of each matrix's change", type=int, default=training.RANK, metavar="R")
+    flag(group, "alpha", "the change is multiplied by alpha / rank (default: the rank)", type=float, metavar="X")
+    flag(group, "arm", "train under these terms, as for `ablate --arm`", action="append", metavar="TERMS")
+    flag(group, "distill", "lower the KL from the model without the arm, not the corpus's loss", action="store_true")
+    flag(group, "held_out", "the share of the corpus to measure on", type=float, default=training.HELD_OUT, metavar="SHARE")
+    group = parser.add_argument_group("the optimiser, AdamW")
+    flag(group, "steps", "train for N steps, in place of --epochs", type=int, metavar="N")
+    flag(group, "epochs", "passes over the corpus (default: 1)", type=float, metavar="N")
+    default = f"{training.BATCH_TOKENS:,}, or so few that an epoch has {training.LEAST_STEPS} steps"
+    flag(group, "batch_tokens", f"the most tokens of a step (default: {default})", type=int, metavar="N")
+    flag(group, "learning_rate", "at its peak", type=float, default=training.LEARNING_RATE, metavar="X")
+    flag(group, "schedule", "of the rate after the warm-up", choices=training.SCHEDULES, default=training.SCHEDULES[0])
+    flag(group, "warmup", "the share of the steps in which it rises", type=float, default=training.WARMUP, metavar="SHARE")
+    flag(group, "beta1", "the decay of the gradient's mean", type=float, default=training.BETAS[0], metavar="X")
+    flag(group, "beta2", "the decay of its mean square", type=float, default=training.BETAS[1], metavar="X")
+    flag(group, "weight_decay", "of the adapter, times the rate", type=float, default=0.0, metavar="X")
+    flag(group, "clip", "the greatest norm of a gradient; 0 for any", type=float, default=training.CLIP, metavar="X")
+    flag(group, "seed", "for the first values and the documents' order", type=int, default=0, metavar="N")
 
 
 def _add_layers(parser: Parser) -> None:
@@ -201,14 +234,25 @@ def attribute(args: Namespace) -> None:
     show(args, experiments.attribute(**_options(args, "prompt", "target", "versus", "against", "checks")))
 
 
+def train(args: Namespace) -> None:
+    """Train a LoRA, on a corpus's loss or to win back what an arm loses."""
+    if args.arm and args.arm[1:]:
+        raise K3Error("An adapter is trained under one arm. Join its terms with commas, or train one for each.")
+    names = (field.name for field in dataclasses.fields(training.Hyperparameters))
+    result = experiments.train(arm=args.arm and args.arm[0], **_options(args, *names))
+    show(args, result)
+    if "adapter" in result.summary:
+        flags.print_note(f"Adapter: {result.summary['adapter']}")
+
+
 def report(args: Namespace) -> None:
     """Redraw and combine finished studies, without the model: HTML, PDF and SVG figures, CSV and LaTeX tables."""
     show(args, experiments.write_report(args.studies, out=args.out, compare=args.compare))
 
 
 def prune(args: Namespace) -> None:
-    """Write a checkpoint without the experts that a mask leaves out."""
-    done = experiments.prune(args.model, args.mask, out=args.out)
+    """Write a checkpoint without the experts that a mask leaves out, and with any new weights."""
+    done = experiments.prune(args.model, args.mask, out=args.out, weights=args.weights)
     if args.json:
         flags.print_json(vars(done) | {"out": str(done.out)})
     else:

@@ -8,9 +8,10 @@ from kimi_k3.experiments.redrawing.writing import write_report
 from kimi_k3.experiments.routes.study import routing
 from kimi_k3.experiments.routes.warming import rank_experts, warm
 from kimi_k3.experiments.sweep.results import Result
-from kimi_k3.experiments.sweep.terms import Quantize
 from kimi_k3.experiments.tasks.study import score_tasks
+from kimi_k3.experiments.training.study import train
 from kimi_k3.experiments.verification.study import verify
+from kimi_k3.roundings import Quantize
 
 __all__ = [
     "Pruned",
@@ -23,6 +24,7 @@ __all__ = [
     "rank_experts",
     "routing",
     "score_tasks",
+    "train",
     "verify",
     "warm",
     "write_report",

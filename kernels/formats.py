@@ -105,7 +105,32 @@ class MXFP4:
 Matrix = Dense | Int8 | MXFP4
 
 
-def dequantize(matrix: Matrix) -> Float[Array, "rows columns"]:
+@register_dataclass
+@dataclass(frozen=True)
+class Adapted:
+    """Stands in a matrix's place, as `base + b @ a`. A product takes the factors one by one, so `base` stays packed."""
+
+    base: Matrix
+    a: Float[Array, "rank columns"]
+    b: Float[Array, "rows rank"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.base.kernels
+
+    def rows(self, start: Index, count: int) -> Float[Array, "count columns"]:
+        return self.base.rows(start, count) + jnp.dot(take_rows(self.b, start, count), self.a, precision="highest")
+
+
+def base_of(matrix: Matrix | Adapted) -> Matrix:
+    return matrix.base if isinstance(matrix, Adapted) else matrix
+
+
+def dequantize(matrix: Matrix | Adapted) -> Float[Array, "rows columns"]:
     return matrix.rows(0, matrix.shape[0])
 
 

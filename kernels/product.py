@@ -1,7 +1,9 @@
 """One product for every format and back end, so that the model never asks about either."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import jax
@@ -9,7 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from kimi_k3.kernels import plain
-from kimi_k3.kernels.formats import MXFP4, Dense, Int8, Matrix, Window
+from kimi_k3.kernels.formats import MXFP4, Adapted, Dense, Int8, Matrix, Window, base_of
+from kimi_k3.kernels.fusion import apart
 from kimi_k3.kernels.kernel_set import PLAIN, Kernels
 
 TUNED = Dense | Int8 | MXFP4  # the formats that the CPU's and the GPU's kernels know; plain JAX multiplies any other
@@ -29,7 +32,9 @@ def matmuls(x: Float[Array, "tokens columns"], *matrices: Matrix | None) -> list
         if x.shape[-1] != matrix.shape[-1]:
             raise ValueError(f"cannot multiply activations {x.shape} by a matrix {matrix.shape}")
     sets = set(map(kernels_of, present))
-    if len(sets) > 1:
+    if any(isinstance(matrix, Adapted) for matrix in present):
+        products = (product for product in _adapted_products(x, present))
+    elif len(sets) > 1:
         products = (matmul(x, matrix) for matrix in present)
     elif any(kernels.multiply for kernels in sets):
         products = (product for product in _tuned_products(x, present))
@@ -42,8 +47,41 @@ def matmul_by_head(
     x: Float[Array, "tokens heads inputs"], matrix: Matrix, part: range, transposed: bool = False
 ) -> Float[Array, "tokens heads outputs"]:
     """Each head owns an equal run of the matrix's rows. Multiply its `x` by `part` of them, or by their transpose."""
-    multiply = _tuned_by_head if kernels_of(matrix).multiply_by_head else plain.multiply_by_head
-    return multiply(x, matrix, part, transposed)
+    multiply = _tuned_by_head if kernels_of(base_of(matrix)).multiply_by_head else plain.multiply_by_head
+    return with_factors_by_head(multiply, x, matrix, part, transposed)
+
+
+def with_factors_by_head(
+    multiply: Callable[..., Array], x: Array, matrix: Matrix | Adapted, part: range, transposed: bool
+) -> Array:
+    """`multiply` is a product by head that knows no factors. The heads share `a`, and each has its rows of `b`."""
+    product = multiply(x, base_of(matrix), part, transposed)
+    if not isinstance(matrix, Adapted):
+        return product
+
+    def by_a(values: Array) -> Array:
+        a = Dense(matrix.a.T if transposed else matrix.a, matrix.kernels)
+        return matmul(values.reshape(-1, values.shape[-1]).astype(x.dtype), a).reshape(*x.shape[:2], -1)
+
+    b = Dense(matrix.b, matrix.kernels)
+    change = by_a(multiply(x, b, part, True)) if transposed else multiply(by_a(x), b, part, False)
+    return _added(product, change)
+
+
+def _adapted_products(x: Float[Array, "tokens columns"], matrices: list[Any]) -> list[Float[Array, "tokens rows"]]:
+    """All the first factors are one more matrix, beside the bases."""
+    adapted = {place: matrix for place, matrix in enumerate(matrices) if isinstance(matrix, Adapted)}
+    firsts = [matrix.a for matrix in adapted.values()]
+    *products, lows = matmuls(x, *map(base_of, matrices), Dense(jnp.concatenate(firsts), matrices[0].kernels))
+    each = jnp.split(lows, list(accumulate(map(len, firsts[:-1]))), axis=1)
+    for (place, matrix), low in zip(adapted.items(), each, strict=True):
+        products[place] = _added(products[place], matmul(low, Dense(matrix.b, matrix.kernels)))
+    return products
+
+
+def _added(product: Array, change: Array) -> Array:
+    """Kept apart, so that a change of zero leaves the bits of what follows."""
+    return apart(product + change.astype(product.dtype))
 
 
 def kernels_of(matrix: Matrix) -> Any:
@@ -62,13 +100,13 @@ def _products_gradient(given: tuple[Array, list[Matrix]], gradients: list[Array]
     first, *others = map(kernels_of(matrices[0]).multiply_transposed, narrow, matrices)
     of_weights = [
         _weights_gradient(matrix, partial(_outer_product, gradient, x))
-        for matrix, gradient in zip(matrices, gradients, strict=True)
+        for matrix, gradient in zip(matrices, narrow, strict=True)
     ]
     return sum(others, first).astype(x.dtype), of_weights
 
 
 def _outer_product(gradient: Float[Array, "tokens rows"], x: Float[Array, "tokens columns"]) -> Array:
-    return jnp.dot(gradient.T, x.astype(gradient.dtype), precision="highest")
+    return jnp.dot(gradient.T, x.astype(gradient.dtype), precision="highest", preferred_element_type=jnp.float32)
 
 
 _tuned_products.defvjp(lambda *given: (_tuned_products(*given), given), _products_gradient)

@@ -1,7 +1,7 @@
 """Edits: functions that change the value at a site."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, product
 from typing import Any, NamedTuple
@@ -20,8 +20,8 @@ from kimi_k3.errors import K3Error
 from kimi_k3.index_k import AS_RELEASED, IndexK
 from kimi_k3.ops import by_row
 from kimi_k3.placing import Placement
-from kimi_k3.site_table import ids_of, parse_site, shape_of
-from kimi_k3.sites import INTEGERS, OF_KEYS, At, Lengths, key_of
+from kimi_k3.site_table import ids_of, parse_site, read_sites, shape_of
+from kimi_k3.sites import INTEGERS, OF_QUERIES, At, Lengths, key_of
 from kimi_k3.traced import Function, SiteFunction, Traced, digest_of_array, is_concrete_array, programs_in
 
 Values = ArrayLike | Mapping[str, ArrayLike]  # one array, or one for each layer as a run's `captured` has them
@@ -39,10 +39,15 @@ class Edit:
     """`function(value, at)` gives a site's new value. On the paged model it must treat each token by itself.
 
     Edit("mlp_out@40", lambda value, at: value + 4 * direction)
+
+    `reads` names earlier sites of the same layer, whose values it then finds in `at.values`:
+
+    Edit("mlp_out@40", lambda value, at: value + at.values["mlp_in"] @ matrix, reads=["mlp_in"])
     """
 
     site: str
     function: Function
+    reads: str | Sequence[str] = field(default=(), kw_only=True)
 
     @staticmethod
     def add(site: str, vector: Values, *, positions: Positions = None) -> "Edit":
@@ -149,9 +154,6 @@ class _Ready(Edit):
     placement: Placement | None = None
     rows: int | None = None  # of values whose number of rows must suit the sequence
     takes_lengths: bool = False  # whether `function` has the sequence's `Lengths` as a third argument
-
-
-Edits = Edit | Sequence[Edit]
 
 
 def require_suited(edits: Sequence[Edit], lengths: Sequence[Lengths], inherited: int = 0) -> None:
@@ -293,15 +295,6 @@ def _of_layer(values: Values, site: str, at: At, shape: tuple[int, ...] | None =
         raise K3Error(f"The vector for {site} must have the shape {list(shape)}, not {list(array.shape)}.") from error
 
 
-def listed(edits: Edits) -> list[Edit]:
-    given: list[Any] = list(edits) if isinstance(edits, Iterable) else [edits]
-    if not all(isinstance(edit, Edit) and callable(edit.function) for edit in given):
-        raise K3Error(
-            "An edit needs a site and a function, as in edits=[Edit('mlp_out@3', lambda value, at: 2 * value)]."
-        )
-    return given
-
-
 class SiteEdit(NamedTuple):
     """An edit in those of its layers whose values have one shape."""
 
@@ -325,7 +318,7 @@ class SiteEdit(NamedTuple):
 
 def trace_edits(
     config: Config,
-    edits: Edits,
+    edits: Sequence[Edit],
     row_counts: Sequence[int],
     k: int,
     dtype: DTypeLike,
@@ -335,25 +328,30 @@ def trace_edits(
     return trace_site_edits(site_edits(config, edits, k, dtype, index_k), row_counts, per_token)
 
 
-def site_edits(config: Config, edits: Edits, k: int, dtype: DTypeLike, index_k: IndexK = AS_RELEASED) -> list[SiteEdit]:
+def site_edits(
+    config: Config, edits: Sequence[Edit], k: int, dtype: DTypeLike, index_k: IndexK = AS_RELEASED
+) -> list[SiteEdit]:
     found = []
-    for edit in listed(edits):
+    for edit in edits:
         name, layers = parse_site(config, edit.site)
-        if name in OF_KEYS:
-            raise K3Error(f"{name} can be captured, and not edited. Edit {OF_KEYS[name].editable}.")
+        if name in OF_QUERIES:
+            raise K3Error(f"{name} can be captured, and not edited. Edit {OF_QUERIES[name]}.")
         if name == "lens":
             logging.log_first_n(
                 logging.WARNING, "Nothing reads the lens, so an edit of it changes only its capture.", 1
             )
-        kind = np.dtype(np.int32) if name in INTEGERS else jnp.promote_types(dtype, jnp.float32)
-        shapes = {layer: shape_of(index_k.config_in(config, layer), name, layer, k) for layer in layers}
-        for shape, run in groupby(sorted(layers, key=shapes.__getitem__), shapes.__getitem__):
+        sites = [name, *read_sites(config, name, layers, edit.reads)]
+        kinds = [np.dtype(np.int32) if site in INTEGERS else jnp.promote_types(dtype, jnp.float32) for site in sites]
+        shapes = {n: [shape_of(index_k.config_in(config, n), site, n, k) for site in sites] for n in layers}
+        for of_sites, run in groupby(sorted(layers, key=shapes.__getitem__), shapes.__getitem__):
             alike = list(run)
-            token = jax.ShapeDtypeStruct(shape, kind)
-            function = SiteFunction(
-                edit.function, token, alike, ids_of(config, name), _title(edit), needs_lengths([edit])
+            token, *read = map(jax.ShapeDtypeStruct, of_sites, kinds)
+            ids, reads = (
+                ids_of(config, "index_ids" if "index_ids" in sites else name),
+                dict(zip(sites[1:], read, strict=True)),
             )
-            found.append(SiteEdit(edit, name, alike, shape, function))
+            function = SiteFunction(edit.function, token, alike, ids, _title(edit), needs_lengths([edit]), reads)
+            found.append(SiteEdit(edit, name, alike, token.shape, function))
     return found
 
 
@@ -382,19 +380,19 @@ def _title(edit: Edit) -> str:
     return f"The edit of {edit.site}"
 
 
-def require_per_token_gradients(config: Config, edits: Edits, rows: int, k: int, dtype: DTypeLike) -> None:
+def require_per_token_gradients(config: Config, edits: Sequence[Edit], rows: int, k: int, dtype: DTypeLike) -> None:
     """A `custom_vjp` may mix rows where its function does not, as by clipping the norm of the whole gradient."""
 
     def pulled_back(function: Function, value: Array, at: At) -> Array:
         result, pull = jax.vjp(lambda given: function(given, at), value)
         return pull(jnp.sin(value).astype(result.dtype))[0]  # any gradient that has a row for each token
 
-    for edit in listed(edits):
+    for edit in edits:
         if not isinstance(edit, _Ready) and _name(edit.site) not in INTEGERS:
-            programs = programs_in(trace_edits(config, edit, [1], k, dtype))
+            programs = programs_in(trace_edits(config, [edit], [1], k, dtype))
             if any("custom_vjp" in str(program.jaxpr) for program in programs):
-                backward = Edit(edit.site, partial(pulled_back, edit.function))
-                trace_edits(config, backward, (rows, 1), k, dtype, per_token=True)
+                backward = Edit(edit.site, partial(pulled_back, edit.function), reads=edit.reads)
+                trace_edits(config, [backward], (rows, 1), k, dtype, per_token=True)
 
 
 def _require_like(result: jax.ShapeDtypeStruct, shape: list[int], name: str, title: str) -> None:

@@ -34,3 +34,7 @@ class ConstraintError(K3Error):
 def in_brief(error: Exception) -> str:
     """What a user's function raised, to quote within a sentence."""
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.'):.200}"
+
+
+class NotFinite(K3Error):
+    """A metric or a gradient that is NaN or infinite."""

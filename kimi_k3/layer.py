@@ -14,7 +14,7 @@ from kimi_k3.attention import AttentionWeights, after_attention, attend, before_
 from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
 from kimi_k3.mixers.interface import States
-from kimi_k3.moe import ExpertOutputs, MoEWeights, add_experts, combine, prepare
+from kimi_k3.moe import ExpertOutputs, MoEWeights, add_experts, combine, prepare, show_hidden
 from kimi_k3.router import RouterWeights, Routes
 from kimi_k3.segments import Segments
 from kimi_k3.stages import Call, part
@@ -43,13 +43,13 @@ def attention_half(
     return Carry(stream, mlp_in), states
 
 
-@part(prepare, add_experts, combine)
+@part(prepare, show_hidden, add_experts, combine)
 def mixture_half(
     call: Call, config: Config, weights: MoEWeights, carry: Carry, route: Router, experts: Experts
 ) -> tuple[Stream, Routes]:
     """Each token goes through the experts that it chooses. A layer that has none runs `moe.dense` in its place."""
     routes, latent_in, shared_out = call(before_experts, config, weights, carry.mlp_in, route)
-    outputs = experts(call, config, routes, latent_in)
+    outputs = experts(call, config, routes, latent_in)  # expert_hidden
     return call(after_experts, config, weights, carry.stream, routes, outputs, shared_out), routes
 
 

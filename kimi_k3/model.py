@@ -18,7 +18,7 @@ from kimi_k3.attention import AttentionWeights
 from kimi_k3.attnres import Stream, TapWeights, bank_sum, begin, starts_block, tap
 from kimi_k3.captures import CaptureLike
 from kimi_k3.config import Config
-from kimi_k3.edits import Edits
+from kimi_k3.edit_lists import ByKind, Edits, by_kind
 from kimi_k3.errors import K3Error
 from kimi_k3.index_k import AS_RELEASED, IndexK, parse_terms
 from kimi_k3.kernels import Matrix, matmul
@@ -26,13 +26,19 @@ from kimi_k3.layer import attention_half, mixture_half
 from kimi_k3.mixers import State, mixer_of
 from kimi_k3.moe import InMemory, MoEWeights, dense
 from kimi_k3.ops import MLPWeights, widen
+from kimi_k3.replay import Replay
+from kimi_k3.roundings import settled
 from kimi_k3.router import Chosen, Policy, Routes, Routing, TopK, choose, router_logits
 from kimi_k3.segments import Segments
-from kimi_k3.sites import NO_SITES, At, Sites
-from kimi_k3.stages import stage
+from kimi_k3.sites import NO_SITES, At, Lengths, Sites
+from kimi_k3.stages import Inline, stage
+from kimi_k3.stateful import PolicyState, Sequences, StatefulPolicy
 from kimi_k3.token_ids import as_ids
 from kimi_k3.vision import Pixels, TowerWeights
 from kimi_k3.visits import Visits
+from kimi_k3.weight_changes import WeightChanges, changed_half, changed_stack
+from kimi_k3.weight_edits import WeightEdits
+from kimi_k3.weight_names import ATTENTION, FEED_FORWARD
 
 
 @register_dataclass
@@ -57,7 +63,7 @@ class Weights:
 @dataclass(frozen=True)
 class Output:
     logits: Float[Array, "tokens vocabulary"]
-    state: tuple[State, ...]
+    state: tuple[State, ...]  # each layer's; and then, under a `StatefulPolicy`, its own in each MoE layer
     routings: tuple[Routing, ...]  # one for each MoE layer
     hidden: tuple[Float[Array, "tokens width"], ...]  # the running sum after each layer
     final_hidden: Float[Array, "tokens width"]
@@ -125,11 +131,14 @@ def forward(
     past = state or init_state(config, len(ids), dtype)
     policy, index_k = _as_policy(config, policy)
     at = At(0, _first_position(start, past) + jnp.arange(len(ids), dtype=jnp.int32), ids)
-    visits = Visits(config, policy, index_k, at, dtype, capture, edits, keys=None if state else len(ids))
+    given = by_kind(config, edits)
+    visits = Visits(config, policy, index_k, at, dtype, capture, given.of_sites, keys=None if state else len(ids))
+    weights = _changed(config, weights, given, dtype)
+    segments = Segments(len(ids))
+    policies = _by_layer(config, policy, segments, past[config.layers :], is_continued=bool(state))
 
     embeddings = embed(weights, ids, images).astype(dtype)
     stream = visits.compiled(0, embedded, begin(config, embeddings, weights.head.kernels))
-    segments = Segments(len(ids))
     states, routings, hidden = list[State](), [], []
     for n, layer in enumerate(weights.layers):
         if starts_block(config, n):
@@ -140,7 +149,9 @@ def forward(
             # The policy runs outside `jit`, so that it may be any Python, and sees its layer as a number.
             router = layer.feed_forward.router
             scored = router_logits(router, carry.mlp_in)
-            routing = visits.eager(n, choose, config, policy, router.bias, scored, at._replace(layer=n))
+            routing = visits.eager(
+                n, choose, config, policies[n], router.bias, scored, at._replace(layer=n), carry.mlp_in
+            )
             route = Chosen(Routes(routing.ids, routing.weights, scored))
             experts = InMemory(layer.experts)
             stream, _ = visits.compiled(n, mixture_half, config, layer.feed_forward, carry, route, experts)
@@ -153,7 +164,43 @@ def forward(
         hidden.append(stream.total)
     last = visits.compiled(config.layers - 1, final, config, weights.final, stream)
     logits = visits.compiled(config.layers - 1, unembed, weights.head, last)
+    states += (state for routing in routings for state in routing.states or ())
     return Output(logits, tuple(states), tuple(routings), tuple(hidden), last, visits.captured())
+
+
+def _changed(config: Config, weights: Weights, edits: ByKind, dtype: np.dtype[Any]) -> Weights:
+    traced = WeightEdits.of(config, edits.of_weights, jnp.promote_types(dtype, jnp.float32))
+    if not (changes := WeightChanges(simulated=settled(edits.roundings, "This call"), edits=traced)):
+        return weights
+
+    def of_half(half_weights: Any, layer: int, half: int) -> Any:
+        return changed_half(Inline(), half_weights, changes.in_half(config, layer, half))
+
+    layers = [
+        LayerWeights(
+            of_half(layer.attention, n, ATTENTION),
+            of_half(layer.feed_forward, n, FEED_FORWARD),
+            layer.experts and changed_stack(config, n, layer.experts, changes),
+        )
+        for n, layer in enumerate(weights.layers)
+    ]
+    return replace(weights, layers=tuple(layers), head=of_half(weights.head, config.layers, ATTENTION))
+
+
+def _by_layer(
+    config: Config, policy: Policy, segments: Segments, past: Sequence[Any], is_continued: bool
+) -> dict[int, Policy]:
+    """`past` has the states of an earlier call's `StatefulPolicy`, if it had one."""
+    if isinstance(policy, Replay):
+        policy.require_suited(len(config.moe_layers), [Lengths(0 if is_continued else segments.rows, segments.rows)])
+    if not isinstance(policy, StatefulPolicy):
+        return dict.fromkeys(config.moe_layers, policy)
+    first = policy.first_state()
+    states: Sequence[PolicyState] = past or [first] * len(config.moe_layers)
+    if any(jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, first) for state in states):
+        raise K3Error("The state was left by another StatefulPolicy: its shapes are not those of this one's `initial`.")
+    pairs = zip(config.moe_layers, states, strict=True)
+    return {layer: Sequences(policy.checked_step, segments, [state]) for layer, state in pairs}
 
 
 def _as_policy(config: Config, given: Policy | str | None) -> tuple[Policy, IndexK]:

@@ -1,5 +1,6 @@
 """The latent mixture of experts, cut into the stages between which weights can be paged."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -7,14 +8,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.tree_util import register_dataclass
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
 from kimi_k3.kernels import Matrix, matmul, matmuls
-from kimi_k3.ops import MLPWeights, activate, mlp, rms_norm, widen
+from kimi_k3.ops import MLPWeights, activate, gated, mlp, rms_norm, widen
 from kimi_k3.router import RouterWeights, Routes
-from kimi_k3.sites import NO_SITES, Sites
+from kimi_k3.sites import NO_SITES, Sites, has_changed, where_changed
 from kimi_k3.stages import Call, stage
 
 
@@ -45,13 +46,48 @@ def prepare(
     """The routed experts' input, and the shared experts' output: the work that needs no routed expert."""
     shared = weights.shared
     z, *inner = matmuls(x, weights.down, *((shared.gate, shared.up) if shared else ()))
-    output = sites("shared_out", matmul(activate(config, *inner), shared.down)) if shared else jnp.zeros_like(x)
-    return sites("latent_in", x if z is None else z), output
+    z = sites("latent_in", x if z is None else z)
+    return z, sites("shared_out", matmul(activate(config, *inner), shared.down)) if shared else jnp.zeros_like(x)
 
 
 @jax.named_scope("expert")
 def expert(config: Config, weights: MLPWeights, z: Float[Array, "tokens latent"]) -> Float[Array, "tokens latent"]:
     return widen(mlp(config, weights, z))
+
+
+def expert_hidden(
+    config: Config, weights: MLPWeights, z: Float[Array, "tokens latent"]
+) -> Float[Array, "tokens inner"]:
+    """The first part of `expert`."""
+    return widen(gated(config, weights, z))
+
+
+def expert_down(config: Config, weights: MLPWeights, h: Float[Array, "tokens inner"]) -> Float[Array, "tokens latent"]:
+    """And the second."""
+    return widen(matmul(h, weights.down))
+
+
+@stage(sites=["expert_hidden"])
+def show_hidden(
+    hidden: Float[Array, "tokens k inner"], sites: Sites = NO_SITES
+) -> tuple[Float[Array, "tokens k inner"], Bool[Array, "tokens"]]:
+    """Also returns the tokens for which an edit has changed it."""
+    after = sites("expert_hidden", hidden)
+    return after, has_changed(hidden, after)
+
+
+@stage(sites=["expert_hidden"])
+def from_hidden(
+    routes: Routes,
+    outputs: ExpertOutputs,
+    is_changed: Bool[Array, "tokens"],
+    each: Float[Array, "tokens k latent"],
+    sites: Sites = NO_SITES,
+) -> ExpertOutputs:
+    """`each` is made of the edited `expert_hidden`. The tokens for which that is unchanged keep their bits."""
+    total = sum(outputs.sums[1:], outputs.sums[0])
+    total = where_changed(is_changed, sites.by_token(_weighted_sum, each, routes.weights), total)
+    return ExpertOutputs([total], None if outputs.each is None else where_changed(is_changed, each, outputs.each))
 
 
 @stage(sites=["expert_out"])
@@ -109,8 +145,29 @@ class InMemory:
         return call(apply_in_memory, config, self.weights, routes, z)
 
 
-@stage()
+@stage(sites=["expert_hidden"])
 def apply_in_memory(
+    config: Config, experts: MLPWeights, routes: Routes, z: Float[Array, "tokens latent"], sites: Sites = NO_SITES
+) -> ExpertOutputs:
+    outputs = _whole_experts(config, experts, routes, z)
+    if not sites.wants("expert_hidden"):
+        return outputs
+
+    def by_choice(function: Callable[..., Array], inputs: Float[Array, "tokens k size"]) -> Array:
+        def of_token(token: tuple[Array, Array]) -> Array:
+            ids, rows = token
+            chosen = jax.tree.map(lambda stacked: stacked[ids], experts)
+            return jax.vmap(partial(function, config))(chosen, rows[:, None].astype(z.dtype))[:, 0]
+
+        return jax.lax.map(jax.checkpoint(of_token), (routes.ids, inputs))
+
+    hidden, is_changed = show_hidden(by_choice(expert_hidden, jnp.repeat(z[:, None], routes.ids.shape[1], 1)), sites)
+    if not sites.changes("expert_hidden"):
+        return outputs
+    return from_hidden(routes, outputs, is_changed, by_choice(expert_down, hidden), sites)
+
+
+def _whole_experts(
     config: Config, experts: MLPWeights, routes: Routes, z: Float[Array, "tokens latent"]
 ) -> ExpertOutputs:
     """A few tokens gather the experts that they chose.

@@ -1,9 +1,10 @@
 """The router: it scores every expert, and a policy chooses among them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,12 @@ class Scores:
     layer: Int[Array, ""]
     tokens: Int[Array, "tokens"] | None = None  # their ids
     positions: Int[Array, "tokens"] | None = None
+    input: Float[Array, "tokens width"] | None = None  # the router's, which is `mlp_in`
+
+    @property
+    def by_row(self) -> "Scores":
+        """Without the layer, so that each of its arrays has a row for each token."""
+        return replace(self, layer=cast(Array, None))
 
 
 @register_dataclass
@@ -52,6 +59,7 @@ class Routing:
     ids: Int[Array, "tokens k"]  # the best first
     weights: Float[Array, "tokens k"]
     scores: Scores
+    states: Any = None  # of a policy that has them: each sequence's, after these tokens
 
 
 class Routes(NamedTuple):
@@ -75,6 +83,18 @@ class Chosen:
 
 # From the scores to each token's experts and their weights. An expert with a weight of 0 is not read.
 Policy = Callable[[Config, Scores], tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]]
+
+
+class InOrder(ABC):
+    """A policy that takes each sequence's tokens in their order, from a state that it has been given."""
+
+    @abstractmethod
+    def run(self, config: Config, scores: Scores) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"], Any]:
+        """Also returns the states after these tokens."""
+
+    def __call__(self, config: Config, scores: Scores) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
+        ids, weights, _ = self.run(config, scores)
+        return ids, weights
 
 
 @dataclass(frozen=True)
@@ -128,7 +148,7 @@ def route(
     if not callable(policy):
         raise K3Error(f"policy must be a function, such as TopK(4), not {policy!r:.60}.")
     at: Any = layer, positions, tokens
-    return choose(config, policy, weights.bias, router_logits(weights, x), At(*at))
+    return choose(config, policy, weights.bias, router_logits(weights, x), At(*at), x)
 
 
 @stage()
@@ -145,10 +165,11 @@ def choose(
     bias: Float[Array, "experts"],
     logits: Float[Array, "tokens experts"],
     at: At,
+    x: Float[Array, "tokens width"] | None = None,
     by_token: Callable[..., Any] = AS_THEY_ARE.map,
     sites: Sites = NO_SITES,
 ) -> Routing:
-    """`by_token` runs the functions that have sums; see `fixed_shape.py`."""
+    """`x` is the router's input, if the policy may read it. `by_token` runs what has sums; see `fixed_shape.py`."""
     experts = count_experts(config, bias)
 
     def without_absent(values: Float[Array, "tokens experts"]) -> Float[Array, "tokens experts"]:
@@ -160,11 +181,17 @@ def choose(
     selection = _keep_best_groups(config, without_absent(affinity + bias))
     layer: Any = np.int32(at.layer) if isinstance(at.layer, int) else jnp.asarray(at.layer, jnp.int32)
 
-    def ask(affinity: Array, selection: Array, tokens: Array, positions: Array) -> tuple[Array, Array]:
-        ids, weights = policy(config, Scores(affinity, selection, layer, tokens, positions))
+    scores = Scores(affinity, selection, layer, at.tokens, at.positions, None if x is None else widen(x))
+
+    def ask(rows: Scores) -> tuple[Array, Array]:
+        ids, weights = policy(config, replace(rows, layer=layer))
         return ids, weights
 
-    ids, weights = by_token(ask, affinity, selection, at.tokens, at.positions)
+    states = None
+    if isinstance(policy, InOrder):
+        ids, weights, states = policy.run(config, scores)
+    else:
+        ids, weights = by_token(ask, scores.by_row)
     if "expert_weights" in sites.hooks.checked:
         has_other_cause = ~jnp.isfinite(affinity).all(axis=1) | ~_are_experts(experts, ids)
         is_sound = jnp.isfinite(weights).all(axis=1) | has_other_cause
@@ -175,7 +202,7 @@ def choose(
         which = "that layer {layer} does not have" if config.moe.experts_by_layer else f"outside 0 to {experts - 1}"
         sites.require(is_sound, f"A routing policy or an edit chose an expert {which}.")
         weights = jnp.where(is_sound[:, None], weights, jnp.nan)  # under a user's `jit`, nothing can be refused
-    return Routing(ids, weights, Scores(affinity, selection, layer, at.tokens, at.positions))
+    return Routing(ids, weights, scores, states)
 
 
 def _are_experts(experts: Any, ids: Int[Array, "tokens k"]) -> Bool[Array, "tokens"]:

@@ -3,13 +3,13 @@
 import difflib
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error
 from kimi_k3.mixers import MIXERS, mixer_of
-from kimi_k3.sites import UNLAYERED, layer_ranges
+from kimi_k3.sites import OF_QUERIES, UNLAYERED, layer_ranges
 
 
 class Site(NamedTuple):
@@ -42,6 +42,7 @@ def site_table(config: Config, k: int = 0, keys: int = 0) -> dict[str, Site]:
         "expert_weights": Site(routed, (k,)),
         "latent_in": Site(routed, latent),
         "shared_out": Site(routed if config.moe.shared_experts else (), width),
+        "expert_hidden": Site(routed, (k, config.moe.inner_size)),
         "expert_out": Site(routed, (k, *latent)),
         "latent_out": Site(routed, latent),
         "mlp_out": Site(every, width),
@@ -90,3 +91,23 @@ def parse_site(config: Config, text: str) -> tuple[str, list[int]]:
     if not (chosen := [layer for layer in layers if int(ends[1]) <= layer <= int(ends[2] or ends[1])]):
         raise K3Error(f"There is no {name} in layer {given}. It is in layers {layer_ranges(layers)}.")
     return name, chosen
+
+
+def read_sites(config: Config, name: str, layers: Sequence[int], reads: str | Sequence[str]) -> list[str]:
+    """The sites that an edit of `name` reads, each once. They must come before it in each of its layers."""
+    table, found = site_table(config) if reads else {}, []
+    for text in reads if isinstance(reads, Iterable) and not isinstance(reads, str) else [reads]:
+        site, having = parse_site(config, text)
+        title = f"The edit of {name} reads {site}"
+        if "@" in text:
+            raise K3Error(f"{title} of the layer that it runs in, and of no other. Write reads=[{site!r}].")
+        if site in OF_QUERIES or site == "lens":
+            raise K3Error(f"{title}, which can only be captured.")
+        if list(table).index(site) >= list(table).index(name):
+            where = "is its own value" if site == name else "comes later in a layer"
+            raise K3Error(f"{title}, which {where}. `reads` takes earlier sites.")
+        if lacking := [layer for layer in layers if layer not in having]:
+            cure = f"It is in layers {layer_ranges(having)}; give the edit only those."
+            raise K3Error(f"{title}, which layer {lacking[0]} does not have. {cure}")
+        found.append(site)
+    return list(dict.fromkeys(found))

@@ -19,6 +19,7 @@ GRAMMAR = (
     "for K3.1, index_k=512"
 )
 INDEX_K = "index_k"  # which is no term of routing; see `index_k.py`
+ADAPTER = "adapter"  # nor is this, which only an arm takes
 MASKS = ("mask", "keep")
 
 
@@ -37,18 +38,18 @@ class Term(NamedTuple):
 
 
 def split_terms(text: str) -> list[Term]:
-    """`@LAYERS` may follow a term's name or its value. In a mask's value it may be part of a file's name."""
+    """`@LAYERS` may follow a term's name or its value. In a mask's or an adapter's value it may be part of a path."""
     terms = []
     for given in (part.strip() for part in text.split(",")):
         key, _, value = given.partition("=")
-        is_mask = key.partition("@")[0].strip().lower() in MASKS
-        found = re.search(r"@\s*(\d{1,9})(?:-(\d{1,9}))?\s*(?=$|[=:])", key if is_mask else given)
+        is_path = key.partition("@")[0].strip().lower() in (*MASKS, ADAPTER)
+        found = re.search(r"@\s*(\d{1,9})(?:-(\d{1,9}))?\s*(?=$|[=:])", key if is_path else given)
         if found:
             key, _, value = (given[: found.start()] + given[found.end() :]).partition("=")
         layers = (int(found[1]), int(found[2] or found[1])) if found else None
         terms.append(Term(key.strip().lower(), value.strip(), layers, given))
     for (key, _), count in Counter((term.key, term.layers) for term in terms).items():
-        if count > 1 and key not in (*MASKS, "quantize", "zero"):
+        if count > 1 and key not in (*MASKS, ADAPTER, "quantize", "zero"):
             raise K3Error(f"{text!r:.60} sets {key:.20} twice. To compare two values, give an --arm for each.")
     return terms
 

@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import re
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -45,6 +45,7 @@ class Program:
     jaxpr: Any = field(compare=False, repr=False)
     result: jax.ShapeDtypeStruct = field(compare=False)
     calls_back: bool = field(compare=False)
+    reads: tuple[str, ...] = ()  # the sites whose values it takes after its own
 
 
 @register_dataclass
@@ -53,15 +54,32 @@ class Traced:
     arrays: tuple[Array, ...]
     program: Program = field(metadata=STATIC)
 
-    def __call__(self, value: Array, at: At, lengths: Lengths | None = None) -> Array:
+    @property
+    def arguments(self) -> list[Any]:
+        """Their shapes and types."""
+        return [variable.aval for variable in self.program.jaxpr.invars]
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.program.reads
+
+    def run(self, *arguments: Any) -> list[Array]:
+        return run_jaxpr(self.program.jaxpr, self.arrays, *arguments)
+
+    def __call__(
+        self, value: Array, at: At, lengths: Lengths | None = None, values: Mapping[str, Array] | None = None
+    ) -> Array:
+        """As a site's function."""
         integers = [*at, *lengths] if lengths and takes_lengths([self]) else at
-        return run_jaxpr(self.program.jaxpr, self.arrays, value, *(jnp.asarray(part, jnp.int32) for part in integers))[
-            0
-        ]
+        read = [values[site] for site in self.reads] if values else []
+        return self.run(value, *read, *(jnp.asarray(part, jnp.int32) for part in integers))[0]
 
 
 class SiteFunction:
-    """A function in some layers whose values have one shape. With `takes_lengths` it has `Lengths` after `at`."""
+    """A function in some layers whose values have one shape. With `takes_lengths` it has `Lengths` after `at`.
+
+    `reads` has a token's value at each site that it finds in `at.values`.
+    """
 
     def __init__(
         self,
@@ -71,8 +89,10 @@ class SiteFunction:
         ids: range,
         name: str,
         takes_lengths: bool = False,
+        reads: Mapping[str, jax.ShapeDtypeStruct] | None = None,
     ) -> None:
         self.function = function
+        self.reads = dict(reads or {})
         self.token = token
         self.layers = layers
         self._ids = ids
@@ -86,7 +106,7 @@ class SiteFunction:
         """One for each layer. They are all one program, if that does what the layer's Python number would."""
         if rows not in self._traced:
             self._given_layers = self._given_layers or self._choose_layers(rows)
-            each = [_lowered(self._stage(rows, layer)) for layer in self._given_layers]
+            each = [lowered(self._stage(rows, layer), tuple(self.reads)) for layer in self._given_layers]
             self._traced[rows] = each * len(self.layers) if len(each) == 1 else each
         return self._traced[rows]
 
@@ -160,18 +180,23 @@ class SiteFunction:
         return self._staged[key]
 
     def _trace(self, rows: int, layer: Any) -> Staged:
-        def call(value: Array, traced_layer: Array, positions: Array, tokens: Array, *lengths: Array) -> Array:
-            at = at_of(traced_layer if layer is TRACED else layer, positions, tokens)
+        def call(
+            value: Array, read: list[Array], traced_layer: Array, positions: Array, tokens: Array, *lengths: Array
+        ) -> Array:
+            values = dict(zip(self.reads, read, strict=True))
+            at = at_of(traced_layer if layer is TRACED else layer, positions, tokens, values)
             result = self.function(value, at, Lengths(*lengths)) if lengths else self.function(value, at)
             if not isinstance(result, jax.Array | np.ndarray):
                 raise K3Error(f"{self._name} must return an array, not {result!r:.60}.")
             return jnp.asarray(result)
 
-        value = jax.ShapeDtypeStruct((rows, *self.token.shape), self.token.dtype)
+        value, *read = (
+            jax.ShapeDtypeStruct((rows, *one.shape), one.dtype) for one in (self.token, *self.reads.values())
+        )
         scalar = jax.ShapeDtypeStruct((), np.int32)
         vector = jax.ShapeDtypeStruct((rows,), np.int32)
         with np.errstate(all="ignore") if isinstance(layer, np.integer) else contextlib.nullcontext():  # only a trial
-            staged = stage(call, value, scalar, vector, vector, *[vector, vector] * self._takes_lengths)
+            staged = stage(call, value, read, scalar, vector, vector, *[vector, vector] * self._takes_lengths)
         if staged.reads_kept_value:
             raise kept_value(self._name)
         return staged
@@ -180,14 +205,15 @@ class SiteFunction:
 def kept_value(name: str) -> K3Error:
     return K3Error(
         f"{name} reads a value that was kept in Python by another function, or by an earlier call of its own. Each is "
-        "traced by itself, so what was kept is a placeholder without numbers. Capture that site in a first run, and "
-        "take a token's row with `jnp.asarray(captured)[at.positions]`."
+        "traced by itself, so what was kept is a placeholder without numbers. An edit gets an earlier site of its "
+        "layer with `reads`. Capture any other site in a first run, and take a token's row with "
+        "`jnp.asarray(captured)[at.positions]`."
     )
 
 
 def trace(function: Callable[..., Any], *outlines: jax.ShapeDtypeStruct) -> Traced:
     """Any function of arrays, as it is now. `run_jaxpr` runs its program on its arrays."""
-    return _lowered(stage(function, *outlines))
+    return lowered(stage(function, *outlines))
 
 
 def is_concrete_array(value: Any) -> bool:
@@ -195,8 +221,9 @@ def is_concrete_array(value: Any) -> bool:
     return isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
 
 
-def takes_lengths(functions: Sequence[Traced]) -> bool:
-    return any(len(traced.program.jaxpr.invars) > 1 + len(At._fields) for traced in functions)
+def takes_lengths(functions: Any) -> bool:
+    """Whether any in a tree of `Traced` does."""
+    return any(len(one.jaxpr.invars) > 1 + len(one.reads) + len(At._fields) for one in programs_in(functions))
 
 
 def calls_back(text: str) -> bool:
@@ -237,7 +264,7 @@ def digest_of_all(tree: Any) -> str:
 
 
 def programs_in(tree: Any) -> set[Program]:
-    return {traced.program for traced in jax.tree.leaves(tree, _is_traced)}
+    return {traced.program for traced in jax.tree.leaves(tree, _is_traced) if _is_traced(traced)}
 
 
 def distinct(tree: Any) -> dict[int, Array]:
@@ -255,16 +282,16 @@ def text_of(jaxpr: Any, arrays: Sequence[Array]) -> str:
     shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
     outlines = [jax.ShapeDtypeStruct(argument.aval.shape, argument.aval.dtype) for argument in jaxpr.invars]
     with embedding_constants():
-        lowered = jax.jit(lambda *given: run_jaxpr(jaxpr, *given), keep_unused=True).lower(shapes, *outlines)
-    return lowered.as_text()
+        return jax.jit(lambda *given: run_jaxpr(jaxpr, *given), keep_unused=True).lower(shapes, *outlines).as_text()
 
 
 def _is_traced(node: Any) -> bool:
     return isinstance(node, Traced)
 
 
-def _lowered(staged: Staged) -> Traced:
+def lowered(staged: Staged, reads: tuple[str, ...] = ()) -> Traced:
     jaxpr, arrays = held(staged)
     text = text_of(jaxpr, arrays)
     result = jax.ShapeDtypeStruct(jaxpr.outvars[0].aval.shape, jaxpr.outvars[0].aval.dtype)
-    return Traced(tuple(arrays), Program(digest_of_program(text), jaxpr, result, calls_back(text)))
+    digest = digest_of_program(" ".join([text, *reads]))
+    return Traced(tuple(arrays), Program(digest, jaxpr, result, calls_back(text), reads))

@@ -1,7 +1,7 @@
 """The captures and edits of one call of `forward`: a `Visit` for each layer, and what the user asked for of them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,12 +12,12 @@ from jaxtyping import Array
 
 from kimi_k3.captures import CaptureLike, resolve
 from kimi_k3.config import Config
-from kimi_k3.edits import Edits, listed, needs_lengths, require_clear_rows, trace_edits
+from kimi_k3.edits import Edit, needs_lengths, require_clear_rows, trace_edits
 from kimi_k3.errors import K3Error
-from kimi_k3.hooks import Visit
+from kimi_k3.hooks import Visit, reads_of
 from kimi_k3.index_k import IndexK
 from kimi_k3.router import Policy, Scores, TopK
-from kimi_k3.sites import OF_KEYS, At, Hooks, Lengths
+from kimi_k3.sites import OF_KEYS, OF_QUERIES, At, Hooks, Lengths
 from kimi_k3.stages import TRAITS, Stage, traceable
 from kimi_k3.symbolic.layers import at_of
 from kimi_k3.traced import is_concrete_array, kept_value
@@ -32,7 +32,7 @@ class Visits:
         at: At,
         dtype: DTypeLike,
         capture: CaptureLike,
-        edits: Edits,
+        edits: Sequence[Edit],
         keys: int | None,
     ) -> None:
         """`keys` is how many of them a site in OF_KEYS has. With None it has the state's capacity."""
@@ -40,13 +40,12 @@ class Visits:
         self._at = at
         self._keys = keys
         self._wanted = [(wanted, wanted.capture.rows(count, count)) for wanted in resolve(config, capture)]
-        given = listed(edits)
-        k = _count_k(config, policy, at) if given else 0
-        edits_by_layer = trace_edits(config, given, [count], k, dtype, index_k=index_k)[count]
-        lengths = Lengths(*[jnp.full(count, at.positions[-1] + 1)] * 2) if needs_lengths(given) else None
+        k = _count_k(config, policy, at) if edits else 0
+        edits_by_layer = trace_edits(config, edits, [count], k, dtype, index_k=index_k)[count]
+        lengths = Lengths(*[jnp.full(count, at.positions[-1] + 1)] * 2) if needs_lengths(edits) else None
         if keys is not None:
-            require_clear_rows(given, [Lengths(count, count)])
-        asked = [rows for wanted, rows in self._wanted if wanted.site in OF_KEYS]
+            require_clear_rows(edits, [Lengths(count, count)])
+        asked = [rows for wanted, rows in self._wanted if wanted.site in OF_QUERIES]
         self._queries: Any = np.unique(np.concatenate(asked)) if asked else None
         checked = frozenset[str]() if isinstance(policy, TopK) else frozenset({"expert_ids"})
         self._visits = []
@@ -54,7 +53,15 @@ class Visits:
             layer_edits = edits_by_layer.get(layer, {})
             where = at._replace(layer=layer)
             sites = self._captured_in(layer)
-            hooks = Hooks(sites, layer_edits, where, queries=self._queries, lengths=lengths, checked=checked)
+            hooks = Hooks(
+                sites,
+                layer_edits,
+                reads_of(layer_edits),
+                at=where,
+                queries=self._queries,
+                lengths=lengths,
+                checked=checked,
+            )
             self._visits.append(Visit(layer, hooks, _require))
 
     def wants(self, layer: int, site: str) -> bool:
@@ -71,10 +78,9 @@ class Visits:
         captured = {}
         for wanted, rows in self._wanted:
             value = self._visits[wanted.layer].values[wanted.site]
+            value = value[np.searchsorted(self._queries, rows) if wanted.site in OF_QUERIES else rows]
             if wanted.site in OF_KEYS:
-                value = value[np.searchsorted(self._queries, rows), ..., : self._keys]
-            else:
-                value = value[rows]
+                value = value[..., : self._keys]
             at = at_of(wanted.layer, self._at.positions[rows], self._at.tokens[rows])
             try:
                 captured[wanted.key] = wanted.capture.reduce(value, at) if wanted.capture.reduce else value
@@ -101,5 +107,5 @@ def _count_k(config: Config, policy: Policy, at: At) -> int:
         return 0
     scores = jnp.zeros((len(at.tokens), config.moe.experts))
     layer: Any = np.int32(config.moe_layers[0])
-    outline = Scores(scores, scores, layer, at.tokens, at.positions)
+    outline = Scores(scores, scores, layer, at.tokens, at.positions, jnp.zeros((len(scores), config.width)))
     return jax.eval_shape(lambda: policy(config, outline))[0].shape[1]

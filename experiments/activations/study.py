@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kimi_k3.arguments import checked
 from kimi_k3.captures import CaptureLike, Positions, check_positions
-from kimi_k3.edits import Edits
+from kimi_k3.edit_lists import Edits
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.activations.shards import ShardStore
 from kimi_k3.experiments.corpus.options import SEQ_LEN, Options

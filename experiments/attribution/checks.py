@@ -1,6 +1,5 @@
 """The second stage: really zeroing or patching each top claim, as the arms of one sweep."""
 
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,8 +16,10 @@ from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector, Place, Tables
 from kimi_k3.experiments.sweep.study import Study
 from kimi_k3.offload.generation.logprobs import Scorer
+from kimi_k3.offload.runner.frozen_policy import FrozenPolicy
 from kimi_k3.offload.runner.spec import RunSpec
-from kimi_k3.router import Policy, Scores
+from kimi_k3.router import Policy, Scores, TopK
+from kimi_k3.stateful import StatefulPolicy
 
 GROUPS = {"experts": ("expert",), "heads": ("head",), "layers": UPDATES, "tokens": ("token",), "patches": PATCHES}
 
@@ -26,7 +27,7 @@ GROUPS = {"experts": ("expert",), "heads": ("head",), "layers": UPDATES, "tokens
 def arm_for(study: Study, spec: RunSpec, found: Estimates, claim: Key, by_token: bool) -> Arm:
     (kind, layer, index), config = claim, study.config
     if kind == "expert":
-        return Arm(str(claim), spec.with_policy(config, partial(_without, spec.policy, layer, index), is_ours=True))
+        return Arm(str(claim), spec.with_policy(config, _without(spec.policy, layer, index), is_ours=True))
     if kind == "head":
         edit = Edit.zero(f"attn_heads@{layer}", index=index)
     elif kind in UPDATES:
@@ -41,10 +42,16 @@ def arm_for(study: Study, spec: RunSpec, found: Estimates, claim: Key, by_token:
     return Arm(str(claim), spec.with_edits(config, edit, study.runtime.settings.chunk_rows))
 
 
-def _without(policy: Policy, layer: int, expert: int, config: Config, scores: Scores) -> Any:
+def _without(frozen: TopK | FrozenPolicy, layer: int, expert: int) -> Policy:
     """The expert's weight is 0, and no other takes its place."""
-    ids, weights = policy(config, scores)
-    return ids, jnp.where((scores.layer == layer) & (ids == expert), 0, weights)
+    given = frozen.function if isinstance(frozen, FrozenPolicy) else frozen
+    function: Any = given.step if isinstance(given, StatefulPolicy) else given
+
+    def without(config: Config, scores: Scores, *state: Any) -> Any:
+        ids, weights, *after = function(config, scores, *state)
+        return ids, jnp.where((scores.layer == layer) & (ids == expert), 0, weights), *after
+
+    return StatefulPolicy(without, given.initial) if isinstance(given, StatefulPolicy) else without
 
 
 class Values(Collector):

@@ -19,9 +19,10 @@ from kimi_k3.experiments.attribution.objective import Terms
 from kimi_k3.experiments.corpus.documents import Document
 from kimi_k3.experiments.sweep.study import Study
 from kimi_k3.experiments.sweep.waves import LIBRARY_BYTES
-from kimi_k3.offload.api.gradients import Item, Reversal
+from kimi_k3.offload.api.reversal import Item, Reversal
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.generation.recorders import Recorder
+from kimi_k3.offload.memory.demand import Demand
 from kimi_k3.offload.memory.footprint import FLOAT, head_channels
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.reverse.reverse_pass import Found
@@ -75,9 +76,11 @@ class Estimator:
         config, recorder = study.config, _Sites()
         recorder.row_bytes = FLOAT * (4 * config.width + head_channels(config))
         pairs = [*zip(study.documents, terms, strict=True), *([(other, terms[0].only(slice(0)))] if other else [])]
-        self._items = [Item(Prompt(document.ids, document.images), own.metric, recorder) for document, own in pairs]
+        self._items = [
+            Item(Prompt(document.ids, document.images), spec, own.metric, recorder) for document, own in pairs
+        ]
         self._lens = Lens(config, terms, whole=not by_token)
-        self._reversal = Reversal(study.runtime, spec, self._items, LIBRARY_BYTES + self._lens.nbytes)
+        self._reversal = Reversal(study.runtime, self._items, Demand(host_bytes=LIBRARY_BYTES + self._lens.nbytes))
         if other and self._reversal.waves[1:]:
             raise K3Error("The two prompts do not fit in one pass. Raise --memory.")
 

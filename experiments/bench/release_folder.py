@@ -20,10 +20,10 @@ from kimi_k3.experiments.bench import noise
 from kimi_k3.experiments.bench.release_config import release_config
 from kimi_k3.experiments.bench.synthetic import Piece, pieces_of
 from kimi_k3.offload.checkpoint.folder import INDEX
-from kimi_k3.offload.checkpoint.schema import Schema
 from kimi_k3.offload.checkpoint.shards import Shard
 from kimi_k3.offload.disk.writing import require_space, sync_path, write_failure, write_file
 from kimi_k3.offload.machine.limits import usable_cores
+from kimi_k3.schema import Schema
 from kimi_k3.tensor_specs import Spec
 
 DECAY_RATES = ".A_log"  # one for each head, which the release pads with zeros to the size of a head

@@ -21,11 +21,11 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench import noise
 from kimi_k3.kernels.quantize import ROUNDINGS, rounding_for
 from kimi_k3.offload.checkpoint.folder import Checkpoint
-from kimi_k3.offload.checkpoint.schema import SUFFIXES, Schema
 from kimi_k3.offload.checkpoint.shards import Tensor
 from kimi_k3.offload.disk.buffers import page_ceil
 from kimi_k3.offload.disk.files import File, home
 from kimi_k3.offload.disk.writing import make_folder, require_space, sync
+from kimi_k3.schema import SUFFIXES, Schema
 from kimi_k3.tensor_specs import Spec
 
 K3 = Config(

@@ -15,13 +15,14 @@ from kimi_k3.experiments.harness.cuts import SHORTEN
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.sharing import Sharing, course_of, find_owners, layers_run
 from kimi_k3.experiments.sweep.streams import saved_sites
-from kimi_k3.experiments.sweep.waves import SHORT_CHUNK, rounding_bytes
+from kimi_k3.experiments.sweep.waves import SHORT_CHUNK
 from kimi_k3.mixers import State
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS
 from kimi_k3.offload.generation.budget import require_positions
 from kimi_k3.offload.generation.logprobs import Scorer
 from kimi_k3.offload.generation.prompts import Prompt
+from kimi_k3.offload.machine.compiling import copied
 from kimi_k3.offload.machine.packing import MOST_MEMBERS, chunk_lengths
 from kimi_k3.offload.memory import footprint
 from kimi_k3.offload.memory.demand import Demand, pass_demand
@@ -30,7 +31,7 @@ from kimi_k3.offload.memory.plan import Plan, plan_one_use
 from kimi_k3.offload.memory.waves import waves
 from kimi_k3.offload.runner import batch
 from kimi_k3.offload.runner.batch import Chunk
-from kimi_k3.offload.runner.compiling import copied
+from kimi_k3.offload.runner.demands import arrays_demand, changing_bytes
 from kimi_k3.offload.runner.selection import edit_bytes
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.runner.states import ScratchStates
@@ -76,7 +77,7 @@ class Likelihoods:
     def run(self, after_wave: Callable[[list[int], list[int]], None] = lambda arms, pairs: None) -> None:
         runtime = self._runtime
         with runtime.turn():
-            runtime.agree(self._specs[0], [Prompt(pair.tokens) for pair in self._pairs])
+            runtime.agree(self._specs, [Prompt(pair.tokens) for pair in self._pairs])
             runtime.runner.traffic.reset()
             for arms, plan, of_arms in self._rounds():
                 lengths = [branch.stop - branch.start for wave, _ in of_arms for branch in wave]
@@ -134,16 +135,19 @@ class Likelihoods:
         scored_rows = max(machine.group_rows, *(len(branch.members) for branch in branches))
         stages = pass_demand(runtime.index, machine, max(spec.top_k for spec in specs))
         row_bytes = stages.row_bytes + max(edit_bytes(config, spec) for spec in specs)
-        rounded = [spec for spec in specs if spec.simulated or not runtime.spec.rounded]
-        return runtime.standing + Demand(
-            host_bytes=runtime.engine.prefixes.nbytes,
-            result_bytes=4 * 8 * scored_rows * min(HEAD_ROWS, config.vocabulary),
-            state_bytes=alive * footprint.layer_state_bytes(config, capacity)
-            + footprint.turn_bytes(config, capacity, len(branches)),
-            workspace_bytes=stages.workspace_bytes + rounding_bytes(runtime.index, rounded),
-            row_bytes=len(specs) * (row_bytes + footprint.CHUNK_OVERHEAD_BYTES // SHORT_CHUNK),
-            rows=self._rows_for(branches),
-            least_rows=max(map(self._rows_for, paths)),
+        return (
+            runtime.standing
+            + arrays_demand(specs)
+            + Demand(
+                host_bytes=runtime.engine.prefixes.nbytes,
+                result_bytes=4 * 8 * scored_rows * min(HEAD_ROWS, config.vocabulary),
+                state_bytes=alive * footprint.layer_state_bytes(config, capacity)
+                + footprint.turn_bytes(config, capacity, len(branches)),
+                workspace_bytes=stages.workspace_bytes + changing_bytes(runtime.index, specs, not runtime.spec.rounded),
+                row_bytes=len(specs) * (row_bytes + footprint.CHUNK_OVERHEAD_BYTES // SHORT_CHUNK),
+                rows=self._rows_for(branches),
+                least_rows=max(map(self._rows_for, paths)),
+            )
         )
 
     def _waves(self, branches: list[Branch], pending: Any, demand: Demand) -> Iterator[tuple[list[Branch], list[int]]]:

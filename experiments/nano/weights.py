@@ -18,9 +18,9 @@ from kimi_k3.kernels.formats import dequantize
 from kimi_k3.kernels.quantize import quantize_mxfp4
 from kimi_k3.model import LayerWeights, Weights
 from kimi_k3.offload.checkpoint.folder import INDEX
-from kimi_k3.offload.checkpoint.schema import MXFP4_SUFFIXES, Schema
 from kimi_k3.offload.checkpoint.shards import DTYPES, save_arrays
 from kimi_k3.offload.disk.writing import write_atomically
+from kimi_k3.schema import MXFP4_SUFFIXES, Schema
 from kimi_k3.tensor_specs import Spec
 
 Parameters = dict[str, Array]  # float32, by tensor name; a layer's experts are stacked under its first one's name

@@ -1,5 +1,8 @@
 """Which tensors a pruned checkpoint has, and where each comes from."""
 
+from typing import Any
+from numpy.typing import NDArray
+from collections.abc import Mapping
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -22,14 +25,17 @@ class Copy(NamedTuple):
     source: Tensor
     rows: list[int] | None = None  # of a router's tensor, those that are kept
     expert: tuple[int, int] | None = None
+    values: NDArray[Any] | None = None  # in the place of the source's
 
     @property
     def form(self) -> Form:
         return self.source.dtype, self.source.shape if self.rows is None else (len(self.rows), *self.source.shape[1:])
 
 
-def kept_experts(config: Config, mask: Ablation) -> Kept:
+def kept_experts(config: Config, mask: Ablation | None) -> Kept:
     """It refuses what would not give the masked arm's logits."""
+    if mask is None:
+        return {layer: list(range(config.moe.experts_in(layer))) for layer in config.moe_layers}
     if not config.moe_layers:
         raise K3Error("This model has no routed experts.")
     if config.moe.softmax or config.moe.groups > config.moe.top_groups:
@@ -40,8 +46,8 @@ def kept_experts(config: Config, mask: Ablation) -> Kept:
     return {layer: np.flatnonzero(~banned[layer]).tolist() for layer in config.moe_layers}
 
 
-def copies_by_shard(source: Checkpoint, kept: Kept) -> dict[str, list[Copy]]:
-    """Shards keep their names, and tensors their order."""
+def copies_by_shard(source: Checkpoint, kept: Kept, new: Mapping[str, NDArray[Any]]) -> dict[str, list[Copy]]:
+    """Shards keep their names, and tensors their order. `new` has values for some, by their old names."""
     index, routers = source.index, dict[str, list[int]]()
     for layer, experts in kept.items():
         weights = index.schema.feed_forward(layer)
@@ -51,8 +57,8 @@ def copies_by_shard(source: Checkpoint, kept: Kept) -> dict[str, list[Copy]]:
     shards = defaultdict(list)
     for name, tensor in sorted(source.tensors.items(), key=lambda item: (item[1].file.name, item[1].offset)):
         if not (found := EXPERT.search(name)) or int(found[1]) not in kept:
-            shards[tensor.file.name].append(Copy(name, tensor, routers.get(name)))
+            shards[tensor.file.name].append(Copy(name, tensor, routers.get(name), values=new.get(name)))
         elif (expert := (int(found[1]), int(found[2]))) in numbers:
             renamed = f"{name[: found.start(2)]}{numbers[expert]}{name[found.end(2) :]}"
-            shards[tensor.file.name].append(Copy(renamed, tensor, expert=expert))
+            shards[tensor.file.name].append(Copy(renamed, tensor, expert=expert, values=new.get(name)))
     return dict(shards)

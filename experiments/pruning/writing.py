@@ -1,5 +1,7 @@
-"""Writing a pruned checkpoint in the release's format. Bytes are copied as they are, and experts are renumbered."""
+"""Writing a pruned checkpoint in the release's format. Bytes are copied unless they are given, and experts renumbered."""
 
+from kimi_k3.experiments.pruning.new_weights import Weights, as_stored
+from kimi_k3.traced import digest_of_array
 import glob
 import itertools
 import json
@@ -42,23 +44,32 @@ class Pruned:
     bytes: int
     original_bytes: int
     experts_by_layer: dict[int, int]  # for the layers that have any
-    notes: list[str]  # what other engines need of it
+    notes: list[str]  # how new weights were rounded, and what other engines need of it
 
 
 @checked
 def prune(
-    model: ModelName, mask: str | os.PathLike[str], *, out: str | os.PathLike[str], progress: bool = True
+    model: ModelName, mask: str | os.PathLike[str] | None = None, *, out: str | os.PathLike[str], weights: Weights | None = None, progress: bool = True
 ) -> Pruned:
-    """Write the model without the masked experts. The same call resumes, and fetches only what it keeps."""
+    """Write the model without the masked experts. The same call resumes, and fetches only what it keeps.
+
+    `weights` has new values, by the names and in the shapes that they have before pruning. They are rounded to the
+    formats that the checkpoint has for them.
+    """
+    if mask is None and not weights:
+        raise K3Error("Give a mask of experts to leave out, new weights, or both.")
     source, folder, terminal = open_checkpoint(model), user_path(out), Terminal(quiet=not progress)
-    masked = read_mask(user_path(mask))
-    require_made_for(source, masked.made_for)
+    masked = None if mask is None else read_mask(user_path(mask))
+    require_made_for(source, masked.made_for if masked else ())
     kept = kept_experts(source.config, masked)
-    copies = copies_by_shard(source, kept)
+    new = as_stored(source.index, weights or {}, kept)
+    copies = copies_by_shard(source, kept, new.arrays)
     shards = {
         name: Shard(folder / name, {c.name: c.form for c in own}, {"format": "pt"}) for name, own in copies.items()
     }
     record = {"format": FORMAT, "version": VERSION, "source": source.fingerprint(), "kept": kept}
+    if new.arrays:
+        record["weights"] = {name: digest_of_array(array) for name, array in sorted(new.arrays.items())}
     counts = {layer: len(experts) for layer, experts in kept.items()}
     small_files = _small_files(source, shards, counts)
     _require_ours(folder, record)
@@ -80,7 +91,7 @@ def prune(
             write_file(folder / name, contents)
     size = sum(tensor.nbytes for tensor in _tensors(shards))
     original_size = sum(tensor.nbytes for tensor in source.tensors.values())
-    notes = notes_for_other_engines(folder, small_files, set(counts.values()))
+    notes = new.notes() + notes_for_other_engines(folder, small_files, set(counts.values()))
     return Pruned(folder, max(counts.values()), size, original_size, counts, notes)
 
 
@@ -92,7 +103,7 @@ def _require_ours(folder: Path, record: dict[str, Any]) -> None:
     require_writable(path := folder / RECORD)
     if path.exists():
         if path.read_bytes() != _json(record):
-            raise K3Error(f"{folder} holds the pruning of another model, or by another mask. Choose another --out.")
+            raise K3Error(f"{folder} holds the pruning of another model, or by another mask or with other weights. Choose another --out.")
     elif any(not entry.name.startswith(".") for entry in folder.iterdir()):
         raise K3Error(f"{folder} is not empty, and holds no pruned model. Choose another --out.")
 
@@ -112,13 +123,14 @@ def _pieces(copies: list[Copy]) -> Iterator[NDArray[Any]]:
 
 
 def _read(copy: Copy) -> NDArray[Any]:
-    return copy.source.read()[slice(None) if copy.rows is None else copy.rows]
+    values = copy.source.read() if copy.values is None else copy.values
+    return values[slice(None) if copy.rows is None else copy.rows]
 
 
 def _reads(copies: list[Copy]) -> Iterator[Copy]:
     """Neighbours that belong to one expert are one read, and so one fetch. A large tensor is several."""
     for _, group in itertools.groupby(copies, lambda copy: copy.expert or copy.name):
-        if (own := list(group))[0].rows is not None:
+        if (own := list(group))[0].rows is not None or any(copy.values is not None for copy in own):
             yield from own
             continue
         spans: list[list[int]] = []

@@ -1,5 +1,6 @@
 """One page for several studies, with each figure as PDF, SVG and PNG, and each table as CSV and LaTeX."""
 
+from kimi_k3.experiments.training import report as training
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -25,7 +26,7 @@ from kimi_k3.experiments.tasks import report as tasks
 from kimi_k3.experiments.verification import report as verification
 
 DRAW: dict[str, Draw] = {"ablate": ablation.draw, "verify": verification.draw, "routing": routes.draw}
-DRAW |= {"capture": activations.draw, "attribute": attribution.draw, "eval": tasks.draw}
+DRAW |= {"capture": activations.draw, "attribute": attribution.draw, "eval": tasks.draw, "train": training.draw}
 
 
 @checked

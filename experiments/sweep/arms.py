@@ -25,8 +25,8 @@ class Arm:
     def identities(self, config: Config) -> dict[str, Identity]:
         """Of its policy and its edits, by their keys in `describe`."""
         identities = {"policy_sha256": policy_identity(config, self.spec.policy)}
-        if self.spec.edits:
-            identities["edits_sha256"] = edits_identity(config, self.spec.edits)
+        if self.spec.edits or self.spec.weights:
+            identities["edits_sha256"] = edits_identity(config, self.spec)
         return identities
 
     def describe(self, config: Config) -> dict[str, Any]:

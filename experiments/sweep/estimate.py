@@ -23,8 +23,8 @@ from kimi_k3.offload.machine.backend import DECODING_STACKS
 from kimi_k3.offload.machine.compiled import Program
 from kimi_k3.offload.machine.packing import Packing, chunk_lengths
 from kimi_k3.offload.machine.settings import Settings
-from kimi_k3.offload.paging.forms import formats_in
 from kimi_k3.offload.runner.runner import Runner
+from kimi_k3.roundings import formats_in
 
 PROBE_WIDTH, GPU_PROBE_WIDTH = 1024, 8192
 FEW_ROWS_PROBE_WIDTH = 3072  # or the call would take as long as the product
@@ -63,8 +63,8 @@ class Cost(NamedTuple):
     def seconds(self, disk_rate: float) -> float:
         return sum(max(phase.compute_seconds, phase.disk_bytes / disk_rate) for phase in self.phases)
 
-    def times(self, reads: int, arithmetic: float) -> "Cost":
-        phases = (Phase(reads * phase.disk_bytes, arithmetic * phase.compute_seconds) for phase in self.phases)
+    def times(self, reads: float, arithmetic: float) -> "Cost":
+        phases = (Phase(round(reads * phase.disk_bytes), arithmetic * phase.compute_seconds) for phase in self.phases)
         return self._replace(phases=tuple(phases))
 
 
@@ -74,6 +74,7 @@ class Work(NamedTuple):
     lengths: list[int]  # of its sequences, under each arm
     layers: dict[int, list[int]]  # that each arm computes itself, by the arm's number
     arms: int  # whose results it gives
+    effort: float = 1  # its arithmetic over that of a plain pass
 
 
 class Costs:
@@ -109,9 +110,9 @@ class Costs:
                 layers = [layer for layer in every_layer if layer < self._layers]
                 choices[layers] += tokens * self.ks[number, layers]
                 calls = groups(self._packing(arm, arm.decoding), arm.decoding) * GROUP_SECONDS
-                seconds[0] += len(layers) * (calls + arm.decoding * tokens * TOKEN_SECONDS)
+                seconds[0] += work.effort * len(layers) * (calls + arm.decoding * tokens * TOKEN_SECONDS)
                 seconds[1] += self._rounding_seconds(number, layers, tokens)
-                seconds += tokens * self._token_seconds(number, layers, arm.decoding)
+                seconds += work.effort * tokens * self._token_seconds(number, layers, arm.decoding)
                 computed += tokens * len(layers)
             sizes += self._bytes_of_pass(choices)
             count += 1

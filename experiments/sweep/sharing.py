@@ -8,7 +8,6 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from kimi_k3.config import Config
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.streams import saved_sites
-from kimi_k3.offload.paging.forms import classes_in, formats_in
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.loop import Pass
@@ -22,8 +21,7 @@ def course_of(arm: Arm, config: Config) -> Course:
     spec, course = arm.spec, list[Hashable]()
     for layer in range(config.layers):
         edits = [own[layer] for own in spec.edits.by_rows.values() if layer in own]
-        rounded = frozenset(own for own in spec.rounded if own[0] in classes_in(config, layer))
-        weights = rounded, frozenset(formats_in(spec.simulated, layer).items())
+        weights = spec.changes.key_in(config, layer)
         changes = layer in config.moe_layers and spec.policy_in(layer), bool(edits) and digest_of_all(edits)
         arithmetic = spec.numerics, spec.backend, arm.decoding
         course.append((arithmetic, arm.replays and arm.name, weights, changes, spec.index_k.in_layer(layer)))

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from kimi_k3.arguments import user_path
-from kimi_k3.edits import Edits
+from kimi_k3.edit_lists import Edits
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus import stored
 from kimi_k3.experiments.corpus.documents import Document, corpus_hash
@@ -71,7 +71,7 @@ class Study:
         layers: int | None = None,
     ) -> None:
         """With `layers`, only the embedding and so many layers are opened, and no collector may need more."""
-        if unknown := machine.keys() - MACHINE_OPTIONS - set(PLAN_OPTIONS):
+        if unknown := machine.keys() - MACHINE_OPTIONS - {*PLAN_OPTIONS, "adapter"}:
             raise TypeError(f"{name}() got an unexpected keyword argument {min(unknown)!r}")
         if not plan and (for_plans := [name for name in PLAN_OPTIONS if machine.get(name) is not None]):
             raise K3Error(f"--{for_plans[0]} describes a machine for --plan. Give that too, or leave it out.")
@@ -153,7 +153,7 @@ class Study:
         if self.tell(self.store.setting("corpus")):
             pending = ResumableRun(sweep, self.store).pending
         summary, text = plan_sweep(sweep, pending, rate, later())
-        corpus = self._describe_corpus()
+        corpus = self.describe_corpus()
         text = f"{first_document.as_text(corpus['first_document'])}\n\n{text}"
         return Result(self.store.out, {"study": self.name, "corpus": corpus, "plan": summary}, {}, text)
 
@@ -196,7 +196,7 @@ class Study:
             folder = str(self.checkpoint.folder)
             self.summary = {
                 "model": {"name": self._model_name, "folder": folder, "fingerprint": fixed["model"]},
-                "corpus": self._describe_corpus() | {"sha256": fixed["corpus"]},
+                "corpus": self.describe_corpus() | {"sha256": fixed["corpus"]},
                 "arms": fixed["arms"],
                 **({"layers": fixed["layers"]} if "layers" in fixed else {}),
                 "device": settings.platform,
@@ -209,7 +209,7 @@ class Study:
             }
             yield
 
-    def _describe_corpus(self) -> dict[str, Any]:
+    def describe_corpus(self) -> dict[str, Any]:
         tokens = sum(len(document.ids) for document in self.documents)
         shown = {"first_document": preview(self.documents[0], self.checkpoint.tokenizer)} if self.documents else {}
         return self._corpus | {"documents": len(self.documents), "tokens": tokens} | shown

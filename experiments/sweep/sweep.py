@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 
 from absl import logging
 
-from kimi_k3.config import Config
-from kimi_k3.edits import require_suited
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.corpus.documents import Document
 from kimi_k3.experiments.sweep import streams
@@ -47,7 +45,7 @@ class Sweep:
     ) -> None:
         runner = runtime.runner
         self.runner, self.documents, self.arms, self.collectors = runner, documents, arms, collectors
-        _require_suited_arms(runner.config, arms, documents)
+        _require_suited_arms(runtime.index, arms, documents)
         _warn_of_idle_index_k(runtime.index, arms, documents)
         sites = frozenset[str]().union(*(collector.sites for collector in collectors))
         _require_within(runtime.index, arms, collectors, len(documents[0].ids))
@@ -164,7 +162,7 @@ def _require_within(index: WeightIndex, arms: list[Arm], collectors: list[Collec
         for site, _, layer in (name.partition("@") for name in collector.sites):
             require_site(index, f"The capture of {site}", site, int(layer or 0))
     for arm in arms:
-        require_edits_within(index, arm.spec.edits.given)
+        require_edits_within(index, arm.spec.edits.given, arm.spec.weights)
 
 
 def _warn_of_idle_index_k(index: WeightIndex, arms: list[Arm], documents: list[Document]) -> None:
@@ -180,13 +178,12 @@ def _warn_of_idle_index_k(index: WeightIndex, arms: list[Arm], documents: list[D
         )
 
 
-def _require_suited_arms(config: Config, arms: list[Arm], documents: list[Document]) -> None:
+def _require_suited_arms(index: WeightIndex, arms: list[Arm], documents: list[Document]) -> None:
     lengths = list(set(map(_lengths, documents)))
     inputs = Inputs([document.ids for document in documents])
     for arm in arms:
         try:
-            if edits := arm.spec.edits.given:
-                require_suited(edits, lengths)
-            arm.spec.require_per_token(config, inputs)
+            arm.spec.require_suited(len(index.moe_layers), lengths)
+            arm.spec.require_per_token(index.config, inputs)
         except K3Error as error:
             raise K3Error(f"The arm {arm.name!r} does not suit the documents. {error}") from error

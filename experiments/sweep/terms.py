@@ -1,59 +1,44 @@
 """The grammar of arms: from terms such as `k=4,numerics=approx,quantize=experts:int3g32@10-20` to a `RunSpec`."""
 
-import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from itertools import combinations
-from numbers import Integral
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import jax
 from absl import logging
 
 from kimi_k3 import terms as routing
 from kimi_k3.config import Config
+from kimi_k3.edit_lists import AnyEdit
 from kimi_k3.edits import Edit
-from kimi_k3.errors import K3Error, in_brief
+from kimi_k3.errors import K3Error
 from kimi_k3.experiments.sweep.arms import Arm
-from kimi_k3.fingerprint import fingerprint
 from kimi_k3.index_k import sparse_layers
 from kimi_k3.kernels import simulated
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import KERNELS
 from kimi_k3.offload.backends import PLAIN_JAX, choose_backend
+from kimi_k3.offload.checkpoint.adapters import read_adapter
 from kimi_k3.offload.checkpoint.identity import require_made_for
-from kimi_k3.offload.checkpoint.index import HEAD_ROWS
 from kimi_k3.offload.machine.settings import Settings
-from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Simulated, classes_in
 from kimi_k3.offload.runner.spec import BACKBONES, RunSpec, require_choice
+from kimi_k3.roundings import Asked, Simulated, of_classes
 from kimi_k3.router import Policy
 from kimi_k3.site_table import parse_site
 from kimi_k3.sites import UNLAYERED
-from kimi_k3.terms import INDEX_K, Term, policy_of, split_terms
+from kimi_k3.terms import ADAPTER, INDEX_K, Term, policy_of, split_terms
+from kimi_k3.weight_edits import LowRank
 
-GRAMMAR = f"{routing.GRAMMAR}; numerics=approx, backbone=int8, kernels=jax, quantize=CLASS:FORMAT or zero=SITE"
-CLASSES = (*TENSOR_CLASSES, "experts")
+GRAMMAR = (
+    f"{routing.GRAMMAR}; numerics=approx, backbone=int8, kernels=jax, quantize=CLASS:FORMAT, zero=SITE or adapter=DIR"
+)
 FORMATS = "int2 to int8, those with a group as in int3g32, mxfp4 or fp8"
 WHOLE, BY_LAYER = ("numerics", "backbone", "kernels"), ("quantize", "zero")
-NOT_ROUTING = (*WHOLE, *BY_LAYER, INDEX_K)
+NOT_ROUTING = (*WHOLE, *BY_LAYER, INDEX_K, ADAPTER)
 MAX_ARMS = 1024
 
 
-@dataclass(frozen=True)
-class Quantize:
-    """Simulated quantisation by a function of one's own, from a float32 NumPy matrix to the rounded one.
-
-    Quantize("experts", lambda weights: np.sign(weights) * abs(weights).mean(), layers=range(10, 21), bits=1)
-    """
-
-    tensors: str  # classes, as in `quantize=`
-    function: Callable[[Any], Any]
-    _: KW_ONLY
-    layers: Sequence[int] | None = None
-    bits: float | None = None  # of a weight, for the bytes a token
-
-
-Part = str | Policy | Edit | Quantize
+Part = str | Policy | AnyEdit
 Arms = Sequence[str] | Mapping[str, Part | Sequence[Part]]
 Named = dict[str, list[Part]]
 
@@ -66,7 +51,7 @@ def name_arms(top_k: Iterable[int], arms: Arms, first: Named) -> Named:
     given: list[Any] = [(f"k={k}", f"k={k}") for k in sorted(top_k, reverse=True)]
     for name, arm in [*given, *(arms.items() if isinstance(arms, Mapping) else ((text, text) for text in arms))]:
         parts = list(arm) if isinstance(arm, list | tuple) else [arm]
-        if not isinstance(name, str) or not all(isinstance(p, str | Edit | Quantize) or callable(p) for p in parts):
+        if not isinstance(name, str) or not all(isinstance(p, str | AnyEdit) or callable(p) for p in parts):
             raise K3Error("Give policies by name, as in arms={'mine': my_policy, 'both': ['k=4', edit]}.")
         if named.setdefault(name, parts) != parts:
             raise K3Error(f"Two different arms are named {name!r}.")
@@ -93,22 +78,19 @@ def make_arm(name: str, parts: Sequence[Part], base: RunSpec, runtime: Runtime) 
     config, settings = runtime.config, runtime.settings
     text = ",".join(part for part in parts if isinstance(part, str))
     terms, spec = split_terms(text) if text or "" in parts else [], base
-    edits = [part for part in parts if isinstance(part, Edit)]
-    roundings: list[tuple[Simulated, bool]] = []  # each with whether it names its layers
+    edits = [part for part in parts if isinstance(part, AnyEdit)]
+    roundings: list[Asked] = []
     for term in terms:
         if term.key in WHOLE and not (term.key == "backbone" and term.layers):
             spec = _with_whole(spec, term, config, settings)
         elif term.key in WHOLE + BY_LAYER:
             rounded, zeroed = _by_layer(term, config)
-            roundings += [(rounding, bool(term.layers)) for rounding in rounded]
+            roundings += [Asked(rounding, bool(term.layers), is_term=True) for rounding in rounded]
             edits += zeroed
+        elif term.key == ADAPTER:
+            edits += _adapter(term, runtime)
         if term.key in (*WHOLE, *BY_LAYER, *routing.MASKS) and not touches(term, config):
             logging.warning("In the arm %s, %s touches no layer.", name, term.text)
-    customs = [part for part in parts if isinstance(part, Quantize)]
-    of_terms = len(roundings)
-    for custom in customs:
-        roundings += [(rounding, custom.layers is not None) for rounding in _custom_roundings(custom, config)]
-    _require_none_dropped(name, roundings, of_terms)
     policies: list[Any] = [part for part in parts if callable(part)]
     if routed := [term for term in terms if term.key not in NOT_ROUTING]:
         policies.append(policy_of(routed, grammar=GRAMMAR))
@@ -121,9 +103,8 @@ def make_arm(name: str, parts: Sequence[Part], base: RunSpec, runtime: Runtime) 
     if policies:
         spec = spec.with_policy(config, policies[0], f"The policy of {name!r}", ",".join(t.text for t in routed))
         require_made_for(runtime.checkpoint, spec.masks)
-    spec = replace(spec, simulated=spec.simulated + _with_ranges_winning(roundings))
     spec = replace(spec, index_k=spec.index_k.with_terms(config, terms))
-    return Arm(name, spec.with_edits(config, edits, settings.chunk_rows), terms=text)
+    return Arm(name, spec.with_edits(config, edits, settings.chunk_rows, roundings, f"The arm {name!r}"), terms=text)
 
 
 def touches(term: Term, config: Config) -> bool:
@@ -137,34 +118,6 @@ def touches(term: Term, config: Config) -> bool:
     if term.key in routing.MASKS:
         return policy_of([term], grammar=GRAMMAR) != policy_of([])
     return any(map(term.covers, config.moe_layers))
-
-
-def _require_none_dropped(name: str, roundings: list[tuple[Simulated, bool]], terms: int) -> None:
-    """The first are of that many `terms`. A function shares layers with another only where a range wins."""
-    for (_, (first, first_names)), (place, (second, second_names)) in combinations(enumerate(roundings), 2):
-        shared = first.layers & second.layers
-        if place < terms or first.kind != second.kind or not shared:
-            continue
-        without_range = second if first_names else first
-        if first_names == second_names or without_range.layers == shared:
-            raise K3Error(
-                f"The arm {name!r} rounds {first.kind} twice, and only one rounding would be applied. Give one "
-                "function that does both, as in `Quantize(tensors, lambda weights: second(first(weights)))`, or give "
-                "each rounding its own classes or layers."
-            )
-
-
-def _with_ranges_winning(roundings: list[tuple[Simulated, bool]]) -> tuple[Simulated, ...]:
-    """A later rounding wins. So one that names no layers gives up those that an earlier one of its class names."""
-    named: dict[str, set[int]] = defaultdict(set)
-    result = []
-    for rounding, names_layers in roundings:
-        if names_layers:
-            named[rounding.kind] |= rounding.layers
-            result.append(rounding)
-        else:
-            result.append(rounding._replace(layers=rounding.layers - named[rounding.kind]))
-    return tuple(result)
 
 
 def _with_whole(spec: RunSpec, term: Term, config: Config, settings: Settings) -> RunSpec:
@@ -195,41 +148,11 @@ def _by_layer(term: Term, config: Config) -> tuple[tuple[Simulated, ...], list[E
         raise K3Error(f"{term.key} is for the whole model, and has no meaning by layer.")
     if not simulated.format_named(name):
         raise K3Error(f"{term.text!r:.60} needs CLASS:FORMAT, with a format of {FORMATS}.")
-    each = (_simulated(kind, term.covers, name, config) for kind in _classes(kinds))
-    return tuple(own for own in each if own.layers), []
+    return tuple(rounding for rounding in of_classes(config, kinds, term.covers, name) if rounding.layers), []
 
 
-def _classes(text: str) -> list[str]:
-    kinds = [kind for own in re.split(r"\s*\+\s*", text) for kind in (TENSOR_CLASSES if own == "backbone" else [own])]
-    if unknown := [kind for kind in kinds if kind not in CLASSES]:
-        raise K3Error(f"{unknown[0]!r:.40} is not a class of tensors. They are {', '.join(CLASSES)} and backbone.")
-    return kinds
-
-
-def _simulated(kind: str, covers: Callable[[int], bool], name: str, config: Config) -> Simulated:
-    layers = (n for n in range(config.layers + 1) if covers(n) and kind in classes_in(config, n))
-    return Simulated(kind, frozenset(layers), name)
-
-
-def _custom_roundings(given: Quantize, config: Config) -> list[Simulated]:
-    kinds = _classes(str(given.tensors))
-    layers: Any = range(config.layers + 1) if given.layers is None else given.layers
-    if not isinstance(layers, Collection) or not all(
-        isinstance(layer, Integral) and int(layer) >= 0 for layer in layers
-    ):
-        raise K3Error(f"A rounding's layers are a list or a range of numbers from 0, not {layers!r:.60}.")
-    try:
-        name = simulated.register(given.function, given.bits, fingerprint(given.function))
-        is_sliced = "head" in kinds and config.vocabulary > HEAD_ROWS
-        is_sound = not is_sliced or simulated.rounds_slices_alike(given.function)
-    except Exception as error:
-        raise K3Error(f"A rounding function takes a NumPy matrix, and returns its shape. {in_brief(error)}.") from error
-    if not is_sound:
-        raise K3Error(
-            f"The head is read in slices of {HEAD_ROWS:,} rows, and this rounding gives a slice other values than it "
-            "gives the whole. Scale by rows or by blocks, or give the function the whole head's scale as a number."
-        )
-    roundings = [_simulated(kind, lambda layer: layer in layers, name, config) for kind in dict.fromkeys(kinds)]
-    if not any(rounding.layers for rounding in roundings):
-        logging.warning("The rounding of %s touches no layer.", given.tensors)
-    return roundings
+def _adapter(term: Term, runtime: Runtime) -> list[LowRank]:
+    if term.layers or not term.value:
+        raise K3Error(f"{term.text!r:.60} must be adapter=DIR, without layers.")
+    with jax.default_device(runtime.settings.device):
+        return read_adapter(term.value, runtime.checkpoint)

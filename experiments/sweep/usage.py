@@ -13,10 +13,11 @@ from kimi_k3.kernels import Matrix
 from kimi_k3.kernels.quantize import rounding_for
 from kimi_k3.kernels.simulated import format_named
 from kimi_k3.offload.checkpoint.index import WeightIndex
-from kimi_k3.offload.paging.forms import class_of, formats_in
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.spec import RunSpec
+from kimi_k3.roundings import formats_in
 from kimi_k3.router import TopK
+from kimi_k3.weight_names import class_of
 
 
 class Usage(Collector):

@@ -17,8 +17,6 @@ from numpy.typing import NDArray
 from kimi_k3.experiments.corpus.documents import Document
 from kimi_k3.experiments.sweep.arms import Arm
 from kimi_k3.experiments.sweep.collector import Collector
-from kimi_k3.kernels.simulated import grid_named
-from kimi_k3.mixers import MIXERS
 from kimi_k3.offload.checkpoint.index import HEAD_ROWS, WeightIndex
 from kimi_k3.offload.machine.packing import chunk_lengths
 from kimi_k3.offload.memory import footprint
@@ -27,6 +25,7 @@ from kimi_k3.offload.memory.fit import fit, require_fit
 from kimi_k3.offload.memory.machine import Machine
 from kimi_k3.offload.memory.plan import Plan, plan_one_use
 from kimi_k3.offload.memory.waves import waves
+from kimi_k3.offload.runner.demands import arrays_demand, changing_bytes
 from kimi_k3.offload.runner.selection import edit_bytes
 from kimi_k3.offload.runner.spec import RunSpec
 
@@ -64,25 +63,6 @@ def find_homes(sizes: Sequence[int], ranks: int) -> list[int]:
     return homes
 
 
-def rounding_bytes(index: WeightIndex, specs: Sequence[RunSpec]) -> int:
-    """The copies of a block that are rounded in memory. A simulated one is float32; a user's is made from two more."""
-    formats = {name for spec in specs for name in spec.formats}
-    simulated = {rounding for spec in specs for rounding in spec.simulated}
-    most_bytes = 0
-    for number, block in enumerate(index.backbone if simulated else ()):
-        layer = index.layer_of(number)
-        is_attention = number % 2 == 0 and layer < index.config.layers
-        here = [part for part in simulated if layer in part.layers and (part.kind in MIXERS) == is_attention]
-        count = len({part.format for part in here if part.kind != "experts"})
-        on_host = any(not grid_named(part.format) for part in here)
-        held = (count + 1.5 * on_host) * block.count_weights() if count else 0
-        copies = max(4 * on_host, *(spec.backend.rounded_copies for spec in specs))
-        held += copies * index.expert(layer, 0).count_weights() if any(part.kind == "experts" for part in here) else 0
-        most_bytes = max(most_bytes, int(footprint.FLOAT * held))
-    largest = max(block.capacity for block in index.backbone)
-    return len(formats) * (largest // 2) + most_bytes  # any format may fall back on int8
-
-
 class Waves:
     """Making one refuses a corpus whose longest document does not fit under the baseline and one other arm."""
 
@@ -106,11 +86,15 @@ class Waves:
         self._packings = {machine.packing(arm.spec.backend) for arm in arms}
         self._tower_bytes = _tower_bytes(index, documents)
         self._arm_demands = list(map(self._arm_demand, arms))
-        self._standing = standing + Demand(
-            host_bytes=LIBRARY_BYTES + sum(arm.spec.edits.nbytes for arm in arms),
-            result_bytes=RESULT_BYTES * sum(len(document.ids) for document in documents),
-            state_bytes=machine.devices * self._turn_bytes(),
-            saved=True,
+        self._standing = (
+            standing
+            + arrays_demand([arm.spec for arm in arms])
+            + Demand(
+                host_bytes=LIBRARY_BYTES,
+                result_bytes=RESULT_BYTES * sum(len(document.ids) for document in documents),
+                state_bytes=machine.devices * self._turn_bytes(),
+                saved=True,
+            )
         )
         # A large corpus asks for the same few demands again and again.
         self._by_arms: dict[tuple[int, ...], Demand] = {}
@@ -199,7 +183,7 @@ class Waves:
         """Of the arms that ask the same, one stands for all."""
         kinds = {}
         for number, arm in enumerate(self._arms):
-            kinds[self._arm_demands[number], arm.spec.simulated, arm.spec.rounded] = number
+            kinds[self._arm_demands[number], arm.spec.changes] = number
         for number in sorted(kinds.values()):
             require_fit(self._demand_of_load((number,), self._rows_for([self._longest])), self.machine, plan_one_use)
 
@@ -225,7 +209,7 @@ class Waves:
         stage_bytes = max(map(_scale, specs)) * pass_demand(self._index, machine, 1).workspace_bytes
         reducing_bytes = 6 * 8 * machine.chunk_rows * logits
         shared = Demand(
-            workspace_bytes=stage_bytes + reducing_bytes + self._tower_bytes + rounding_bytes(self._index, specs),
+            workspace_bytes=stage_bytes + reducing_bytes + self._tower_bytes + changing_bytes(self._index, specs),
             row_bytes=footprint.FLOAT * (baseline_logits + image_vectors),
             transit_bytes=transit_bytes(machine, max(demand.stream_bytes for demand in of_each_arm)),
         )

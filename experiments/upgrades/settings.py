@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Protocol
 
 from kimi_k3.config import Config
 from kimi_k3.edits import users_functions
+from kimi_k3.offload.runner.frozen_policy import FrozenPolicy
 from kimi_k3.offload.runner.selection import Selection
-from kimi_k3.offload.runner.spec import FrozenPolicy, RunSpec
+from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.upgrades import digests
 from kimi_k3.policies import Ablation
 
@@ -122,7 +123,7 @@ class _Recognition:
 
     def _has_edits(self, stored: Settings, arm: GivenArm) -> bool:
         edits = arm.spec.edits
-        if not edits:
+        if not edits or arm.spec.weights or edits.reads:
             return False
         digest = digests.of_edits(edits)
         if digest == stored["edits_sha256"]:

@@ -26,9 +26,9 @@ from kimi_k3.kernels.target import FULL
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.backends import PLAIN_JAX
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
-from kimi_k3.offload.paging.forms import TENSOR_CLASSES
 from kimi_k3.offload.runner.spec import BACKBONES
 from kimi_k3.router import Policy
+from kimi_k3.weight_names import TENSOR_CLASSES
 
 ARMS = ("kernels", "approx", "int8", "mxfp4", "approx+int8", "float64", "decoding", "decoding+int8")
 SAMPLE_TOKENS = 1000  # of the bundled sample, since the `decoding` arm goes a token at a time

@@ -36,7 +36,7 @@ from kimi_k3.kernels.cuda.tiles import (
     side,
     write,
 )
-from kimi_k3.kernels.formats import Dense, Matrix, unscaled
+from kimi_k3.kernels.formats import Adapted, Dense, Matrix, base_of, unscaled
 
 EXPANDED_KEYS = 4096  # at a time
 # In one sum on the tensor cores. They truncate as they add, so values of one sign lose 1e-8 of their sum for each key.
@@ -94,12 +94,14 @@ def attend(
     """
     cache, tiles = _end_to_end(caches, Tiles(*segments.T))
     (tokens, heads, key_size), latent_size, tiling = own.shape, expand.shape[1], EXPANDING[cache.dtype.name]
-    weights, scales = (part.reshape(heads, -1, *part.shape[1:]) for part in unscaled(expand))
+    expansion = _Expansion(expand, cache.dtype)
+    parts = expansion.weights, expansion.scales, expansion.lengths
+    weights, scales, lengths = (part.reshape(heads, -1, *part.shape[1:]) for part in parts)
     value_size, is_exact = weights.shape[1] - key_size, cache.dtype == jnp.float32
     size, split = side(max(key_size, value_size)), terms.split_halves if is_exact else terms.rounded
     blocks = BLOCKS[cache.dtype.name][not (is_hopper() and size <= 128)]
     if is_exact:
-        fit = terms.fitting(longest * jnp.linalg.norm(weights.astype(jnp.float32), axis=-1))
+        fit = terms.fitting(longest * lengths)
         weights, scales = weights * fit[..., None].astype(weights.dtype), scales / fit
     weights = jnp.stack([padded(part, 1, size) for part in jnp.split(weights, [key_size], axis=1)], axis=1)
 
@@ -119,13 +121,39 @@ def attend(
         is_seen = (here.tokens > 0) & (here.first_key < tops + tiling.rows)
         is_seen &= tops < here.first_key + here.position + here.tokens
         owners = jnp.where(is_seen.any(axis=1), 0, -1).astype(jnp.int32)
-        stack, each = Dense(weights.reshape(1, -1, latent_size)), terms.split(latents)
+        stack = Dense(weights.reshape(1, -1, weights.shape[-1]))
+        each = terms.split(expansion.inputs(latents, tiling))
         expanded = tiled_product.multiply(each, stack, len(each), owners, tiling, split)
         entries = expanded, terms.split(padded(shared_keys, 1, shared.shape[2]))
         return _fold(softmax, queries, entries, here, split, blocks)
 
     softmax = jax.lax.fori_loop(0, len(cache) // keys, include, _empty(heads, tokens, size))
     return (softmax.weighted / softmax.mass[..., None]).swapaxes(0, 1)[..., :value_size] * scales[:, key_size:]
+
+
+class _Expansion:
+    """The matrix from latents to keys and values. An adapter's `b` is more columns of it, which meet `latents @ a.T`.
+
+    They come last, so with zeros there every sum keeps its bits.
+    """
+
+    def __init__(self, expand: Matrix | Adapted, dtype: Any) -> None:
+        self.weights, self.scales = unscaled(base_of(expand))
+        self.lengths = jnp.linalg.norm(self.weights.astype(jnp.float32), axis=-1)  # a bound, for a latent of length 1
+        self._a = None
+        if isinstance(expand, Adapted):
+            b = expand.b / self.scales[:, None]
+            b_terms = [b] if self.weights.dtype == jnp.float32 else terms.split(b.astype(dtype))
+            self.weights = jnp.concatenate([self.weights, *b_terms], axis=1)
+            self.lengths += jnp.sum(jnp.abs(b) * jnp.linalg.norm(expand.a, axis=1), axis=1)
+            self._a, self._copies = Dense(expand.a[None]), len(b_terms)
+
+    def inputs(self, latents: Float[Array, "keys latent"], tiling: Any) -> Float[Array, "keys columns"]:
+        if self._a is None:
+            return latents
+        each = terms.split(latents)
+        [[low]] = tiled_product.multiply(each, self._a, len(each), None, tiling)
+        return jnp.concatenate([latents, *[low.astype(latents.dtype)] * self._copies], axis=1)
 
 
 def _end_to_end(caches: Array, segments: Tiles) -> tuple[Array, Tiles]:

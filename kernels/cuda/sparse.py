@@ -34,6 +34,7 @@ from kimi_k3.kernels.cuda.tiles import (
     write,
 )
 from kimi_k3.kernels.formats import Matrix
+from kimi_k3.kernels.product import with_factors_by_head
 
 MOST_SCORES = 1 << 26  # held at once
 
@@ -81,7 +82,7 @@ def attend(
     entries = Entries(split(latents * latent_fit), terms.split(padded(shared_keys, 1, shared_size)))
 
     def of_block(own: Array, shared: Array, spans: Array, kept: Array) -> Array:
-        query = multiply_by_head(own.astype(dtype), expand, range(key_size), transposed=True)
+        query = with_factors_by_head(multiply_by_head, own.astype(dtype), expand, range(key_size), transposed=True)
         fit = terms.fitting(jnp.abs(query).max(axis=2, keepdims=True)) if is_exact else jnp.ones_like(own[..., :1])
         shared = padded(shared * (fit * latent_fit), 2, shared_size).astype(dtype)
         queries = Entries(split(query * fit), terms.split(shared))
@@ -91,7 +92,8 @@ def attend(
         scores, peaks = _score(queries, units, entries, keys)
         weighted = _weigh(scores, peaks, entries.latent, keys, split) / latent_fit
         values = range(key_size, expand.shape[0] // heads)
-        return multiply_by_head(weighted.astype(dtype), expand, values, transposed=False).astype(jnp.float32)
+        found = with_factors_by_head(multiply_by_head, weighted.astype(dtype), expand, values, transposed=False)
+        return found.astype(jnp.float32)
 
     rows = max(1, MOST_SCORES // pl.next_power_of_2(heads * max(kept.shape[1], expand.shape[1])))
     return in_blocks(of_block, rows, own, shared, spans, kept)

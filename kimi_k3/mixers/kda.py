@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 from jax.tree_util import register_dataclass
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from kimi_k3.config import Config
 from kimi_k3.kernels import PLAIN, Kernels, Matrix, matmul, matmuls
@@ -70,7 +70,7 @@ class Projected(NamedTuple):
 @dataclass(frozen=True)
 class KDAWeights(Mixer):
     name = "kda"
-    site_names = ("kda_decay", "kda_beta")
+    site_names = ("kda_decay", "kda_beta", "kda_state")
 
     projections: tuple[Matrix, ...]  # query, key, value
     convolutions: tuple[Float[Array, "channels 1 taps"], ...]  # likewise
@@ -110,6 +110,9 @@ class KDAWeights(Mixer):
         strength = sites("kda_beta", jax.nn.sigmoid(widen(projected.strength)))
         terms = Terms(query, key, value, segments.without_padding(decay), segments.without_padding(strength[..., None]))
 
+        if sites.wants("kda_state"):
+            [state] = states or []
+            sites("kda_state", memories_after(state.memory, sites.apart(terms), segments, sites.hooks.queries))
         memories, read = delta_rule(states and [state.memory for state in states], terms, segments, kernels)
 
         gated = rms_norm(read, self.norm, config.eps, kernels) * jax.nn.sigmoid(by_head(projected.gate))
@@ -159,7 +162,8 @@ class KDAWeights(Mixer):
 
     @staticmethod
     def site_shapes(config: Config, keys: int) -> tuple[tuple[int, ...], ...]:
-        return (config.kda.heads, config.kda.head_size), (config.kda.heads,)
+        heads, size = config.kda.heads, config.kda.head_size
+        return (heads, size), (heads,), (heads, size, size)
 
     @staticmethod
     def state_floats(config: Config, capacity: int) -> int:
@@ -270,6 +274,28 @@ def recurrent(memory: Memory, terms: Terms) -> tuple[Memory, Float[Array, "token
         return memory, einsum(token.query, memory, "heads key, heads key value -> heads value")
 
     return jax.lax.scan(step, memory, terms)
+
+
+def memories_after(
+    memory: Memory, terms: Terms, segments: Segments, rows: Int[Array, "queries"]
+) -> Float[Array, "queries heads key value"]:
+    """After each of those rows, which ascend and lie in the one segment.
+
+    No kernel holds them, so they are made again.
+    """
+    rows = jnp.asarray(rows)
+
+    def step(row: Array, carried: tuple[Memory, Array]) -> tuple[Memory, Array]:
+        memory, found = carried
+        memory, _ = recurrent(memory, jax.tree.map(lambda term: term[row][None], terms))
+        return memory, found.at[jnp.sum(rows < row)].set(
+            memory
+        )  # the last to write there is the row that was asked for
+
+    memory, terms = jax.lax.stop_gradient((memory, terms))
+    empty = jnp.zeros((len(rows), *memory.shape), memory.dtype)
+    _, found = jax.lax.fori_loop(segments.starts[0], rows[-1].astype(jnp.int32) + 1, step, (memory, empty))
+    return found[jnp.searchsorted(rows, rows)]
 
 
 def chunked(memory: Memory, terms: Terms) -> tuple[Memory, Float[Array, "tokens heads value"]]:

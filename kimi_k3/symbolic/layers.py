@@ -4,25 +4,40 @@ If so, one program serves all layers. It does not if it puts the layer into a te
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
-from kimi_k3.sites import At
+from kimi_k3.sites import At, Values
 from kimi_k3.symbolic.interpreter import Interpreter, TooMuchWork
 from kimi_k3.symbolic.staged import Staged, are_equal, differ
 
 FOLDING_TOLERANCE = 1e-6  # Python multiplies the layer by a float in float64, and a program in float32
 
 
-class _NumberAt(At):
+class _ReadingAt(At):
+    """It has the values of the sites that an edit reads."""
+
+    values: Any = Values()
+
+
+class _NumberAt(_ReadingAt):
     """Its layer is a Python number, and stays one inside a user's `jit` or `vmap`."""
 
 
+def _made(kind: type[_ReadingAt], layer: Any, positions: Any, tokens: Any, values: Mapping[str, Any]) -> Any:
+    at = kind(layer, positions, tokens)
+    at.values = Values(values)
+    return at
+
+
 jax.tree_util.register_pytree_node(
-    _NumberAt, lambda at: (at[1:], at.layer), lambda layer, rows: _NumberAt(layer, *rows)
+    _ReadingAt, lambda at: ((*at, dict(at.values)), None), lambda _, parts: _made(_ReadingAt, *parts)
+)
+jax.tree_util.register_pytree_node(
+    _NumberAt, lambda at: ((*at[1:], dict(at.values)), at.layer), lambda layer, rows: _made(_NumberAt, layer, *rows)
 )
 
 
@@ -38,18 +53,19 @@ class _Untouchable:
     __lt__ = __le__ = __gt__ = __ge__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _touch
 
 
-class _UntouchableAt(At):
+class _UntouchableAt(_ReadingAt):
     layer = property(_Untouchable._touch)
 
 
-def at_of(layer: Any, positions: Any, tokens: Any) -> At:
+def at_of(layer: Any, positions: Any, tokens: Any, values: Mapping[str, Any] | None = None) -> At:
     """What a user's function gets as `at`."""
-    kinds: dict[type, type[At]] = {int: _NumberAt, _Untouchable: _UntouchableAt}
-    return kinds.get(type(layer), At)(layer, positions, tokens)
+    kinds: dict[type, type[_ReadingAt]] = {int: _NumberAt, _Untouchable: _UntouchableAt}
+    kind = kinds.get(type(layer), _ReadingAt if values else None)
+    return _made(kind, layer, positions, tokens, values or {}) if kind else At(layer, positions, tokens)
 
 
 def staged_without_layer(stage: Callable[[Any], Staged]) -> Staged | None:
-    """`stage` traces the function for a layer. None if it has a use for that, or fails."""
+    """`stage` traces the function for a layer, or for a weight's name. None if it has a use for that, or fails."""
     with contextlib.suppress(Exception, _Touched):
         return stage(_Untouchable())
     return None

@@ -14,13 +14,13 @@ from kimi_k3.model import LayerWeights, Weights
 from kimi_k3.offload.api.settings import KERNELS
 from kimi_k3.offload.backends import choose_backend
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
-from kimi_k3.offload.checkpoint.schema import tower_schema
 from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.generation.prompts import Images, PromptLike, make_prompt, open_images
 from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.machine import limits
 from kimi_k3.offload.machine.hosts import ALONE
 from kimi_k3.offload.runner.spec import require_choice
+from kimi_k3.schema import tower_schema
 from kimi_k3.vision import Pixels, TowerWeights
 
 

@@ -1,15 +1,19 @@
 """The one way to open a model. The commands, the studies and the benchmarks all come through here."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from kimi_k3.arguments import checked
-from kimi_k3.edits import Edits
+from kimi_k3.edit_lists import Edits, listed
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.api.model import Model
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import READ_AHEAD, join_first, make_settings
+from kimi_k3.offload.checkpoint.adapters import read_adapter
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.identity import require_made_for, require_one_model
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
@@ -52,13 +56,15 @@ def load(
     cpu_shared_experts: bool = False,
     layers: int | None = None,
     cpu_split: str = SPLITS[0],
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Open and check a checkpoint. Weights are read as they are needed, within `memory` for the whole process.
 
     with load("Kimi-K3", backbone="int8", memory="16GB") as model:
         print(model.generate("The capital of France is", max_tokens=8).text)
 
-    With `layers`, only the embedding and so many layers are opened, for `Model.activations`.
+    With `layers`, only the embedding and so many layers are opened, for `Model.activations`. `adapter` is the folder
+    of a LoRA in PEFT's layout, which comes before `edits`.
     """
     if not 1 <= draft_tokens <= MAX_DRAFT_TOKENS:
         raise K3Error(f"draft_tokens must be from 1 to {MAX_DRAFT_TOKENS}, not {draft_tokens!r}.")
@@ -77,8 +83,12 @@ def load(
     settings.hosts.agree({"draft": [draft and Path(draft).name, draft_tokens], "prefix_cache": [prefix_limit]})
     spec = released_spec(checkpoint.config, settings.backend).changed(checkpoint.config, numerics, backbone)
     spec = replace(spec, cpu=settings.cpu_share)
-    spec = spec.with_routing(checkpoint.config, top_k, policy).with_edits(checkpoint.config, edits, settings.chunk_rows)
+    with jax.default_device(settings.device):
+        given = [*(() if adapter is None else read_adapter(adapter, checkpoint)), *listed(edits)]
+        spec = spec.with_routing(checkpoint.config, top_k, policy).with_edits(
+            checkpoint.config, given, settings.chunk_rows
+        )
     require_made_for(checkpoint, spec.masks)
-    require_edits_within(checkpoint.index, spec.edits.given)
+    require_edits_within(checkpoint.index, spec.edits.given, spec.weights)
     drafter = None if draft is None else Ngrams if draft == NGRAM else DraftModel(draft, checkpoint, settings)
     return Model(Runtime(checkpoint, settings, spec, Terminal(quiet=not progress), drafter, draft_tokens, prefix_limit))

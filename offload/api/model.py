@@ -11,11 +11,15 @@ from numpy.typing import NDArray
 
 from kimi_k3.arguments import checked, user_path
 from kimi_k3.captures import CaptureLike
-from kimi_k3.edits import Edits
+from kimi_k3.edit_lists import Edits, listed
 from kimi_k3.errors import K3Error
-from kimi_k3.offload.api.gradients import Metric, differentiate
+from kimi_k3.metrics import Metric, TokenMetric
+from kimi_k3.offload.api import learning
+from kimi_k3.offload.api.gradients import differentiate
 from kimi_k3.offload.api.results import Activations, Captured, Generation, Gradients, Logits, Reply, message
+from kimi_k3.offload.api.reversal import Item
 from kimi_k3.offload.api.runtime import CLOSED, MAX_TOKENS, Runtime
+from kimi_k3.offload.api.weights import read_weight
 from kimi_k3.offload.checkpoint.reach import resolve_within
 from kimi_k3.offload.generation import saved_state
 from kimi_k3.offload.generation.budget import Workload, require_positions
@@ -32,16 +36,19 @@ from kimi_k3.offload.generation.recorders import (
 from kimi_k3.offload.generation.request import Request, Sampling
 from kimi_k3.offload.generation.stats import Stats
 from kimi_k3.offload.runner.selection import selections_for
-from kimi_k3.offload.runner.spec import Variant
+from kimi_k3.offload.runner.spec import RunSpec, Variant
 from kimi_k3.offload.runner.trace import require_place_for_trace, write_trace
 from kimi_k3.router import Policy
 from kimi_k3.sites import Lengths
 from kimi_k3.symbolic.inputs import Inputs
 from kimi_k3.text.reply import Delta, plain_reader
+from kimi_k3.weight_names import matching
 
 CHAT_TEMPERATURE, CHAT_TOP_P = 1.0, 0.95  # as in Moonshot's reported results
 
 OnText = Callable[[str], object]
+Metrics = Metric | Sequence[Metric]
+BatchEdits = Edits | Sequence[Sequence[Any]]  # for all the prompts, or a list for each
 
 
 class Model:
@@ -100,7 +107,7 @@ class Model:
         trace: str | os.PathLike[str] | None = None,
         policy: Policy | str | None = None,
         capture: CaptureLike = (),
-        edits: Edits = (),
+        edits: BatchEdits = (),
     ) -> list[Generation]:
         """Continue several prompts in shared passes. Each gets the tokens that it would get alone."""
         self._require_head("Generating")
@@ -108,10 +115,11 @@ class Model:
         if trace:
             require_place_for_trace(user_path(trace))
         runtime, sampling = self.runtime, Sampling(temperature, top_p, seed)
-        spec = runtime.spec_for(numerics, top_k, policy, edits)
+        made = self._prompts(prompts)
+        specs = runtime.specs_for(len(made), numerics, top_k, policy, edits)
         stop_ids = frozenset() if ignore_eos else runtime.checkpoint.stop_ids
         requests = []
-        for index, prompt in enumerate(self._prompts(prompts)):
+        for index, (prompt, spec) in enumerate(zip(made, specs, strict=True)):
             reader = plain_reader(self.tokenizer, stop_ids)
             request = Request(prompt, spec, max_tokens, sampling, stop_ids, reader, reuse)
             request.on_delta = _streaming(on_text and partial(on_text, index))
@@ -119,10 +127,13 @@ class Model:
         recorders, captures = list(map(TraceRecorder, range(len(requests)))), self._captures(requests, capture)
         for request, tracing, capturing in zip(requests, recorders, captures, strict=True):
             request.recorder = Recorders(tracing if trace else None, capturing)
-        stats, variant = runtime.run(requests), runtime.variant(spec)
+        variants = runtime.variants(specs)
+        if trace and len(set(variants)) > 1:
+            raise K3Error("A trace is of one variant, and these prompts have edits of their own. Trace each by itself.")
+        stats = runtime.run(requests)
         if trace:
             tables = (pa.Table.from_batches(own.batches[n]) for n in self.config.moe_layers for own in recorders)
-            write_trace(user_path(trace), tables, runtime.checkpoint.index, variant)
+            write_trace(user_path(trace), tables, runtime.checkpoint.index, variants[0])
         return [
             Generation(
                 r.token_ids,
@@ -133,7 +144,7 @@ class Model:
                 captured=_captured(r, own),
                 logprobs=r.token_logprobs,
             )
-            for r, own in zip(requests, captures, strict=True)
+            for r, own, variant in zip(requests, captures, variants, strict=True)
         ]
 
     @checked
@@ -181,7 +192,7 @@ class Model:
         on_reasoning: Callable[[int, str], object] | None = None,
         policy: Policy | str | None = None,
         capture: CaptureLike = (),
-        edits: Edits = (),
+        edits: BatchEdits = (),
         **form: Any,
     ) -> list[Reply]:
         """`chat` for several conversations in shared passes. Each gets the reply that it would get alone.
@@ -201,27 +212,27 @@ class Model:
             )
         runtime = self.runtime
         checked = [_conversation(messages, form) for messages in conversations]
-        checkpoint, spec = runtime.checkpoint, runtime.spec_for(None, top_k, policy, edits)
+        checkpoint, specs = runtime.checkpoint, runtime.specs_for(len(checked), None, top_k, policy, edits)
         prompts = [conversation.prompt(checkpoint) for conversation in checked]
         readers = [conversation.reader(checkpoint, stop or ()) for conversation in checked]
         with runtime.turn():
             constraints = [conversation.constraint(checkpoint) for conversation in checked]
             if any(constraints):
                 runtime.make_room_for_grammars()
-            context_limit = 0 if max_tokens else runtime.engine.budget.context_limit(spec.top_k)
+            context_limit = 0 if max_tokens else runtime.engine.budget.context_limit(max(spec.top_k for spec in specs))
         requests = []
         for index, prompt in enumerate(prompts):
             most = max_tokens or max(1, context_limit - len(prompt.ids) + 1)
             sampling = Sampling(temperature, top_p, seeds[index])
-            request = Request(prompt, spec, most, sampling, chat_stop_ids(checkpoint), readers[index], reuse)
+            request = Request(prompt, specs[index], most, sampling, chat_stop_ids(checkpoint), readers[index], reuse)
             request.constraint = constraints[index]
             request.on_delta = _streaming(*(stream and partial(stream, index) for stream in (on_text, on_reasoning)))
             requests.append(request)
         captures = self._captures(requests, capture)
         for request, recorder in zip(requests, captures, strict=True):
             request.recorder = recorder
-        stats, variant = runtime.run(requests), runtime.variant(spec)
-        return [_reply(*done, variant, stats) for done in zip(requests, captures, strict=True)]
+        stats = runtime.run(requests)
+        return [_reply(*done, stats) for done in zip(requests, captures, runtime.variants(specs), strict=True)]
 
     @checked
     def logits(
@@ -251,18 +262,19 @@ class Model:
         top_k: int | None = None,
         policy: Policy | str | None = None,
         capture: CaptureLike = (),
-        edits: Edits = (),
+        edits: BatchEdits = (),
     ) -> list[Logits]:
-        """`logits` for several prompts in shared passes, with the same bits as each would get alone."""
+        """`logits` for several prompts in shared passes, with the same bits as each would get alone.
+
+        Like every call for a batch, it takes one list of edits, or one for each prompt: `edits=[[first], [second]]`.
+        """
         self._require_head("Computing logits")
-        runtime, spec = self.runtime, self.runtime.spec_for(numerics, top_k, policy, edits)
-        requests = [Request(prompt, spec, 0) for prompt in self._prompts(prompts)]
-        recorders = [LogitsRecorder(self.config, request.length, spec.top_k) for request in requests]
+        requests, variants = self._readings(prompts, numerics, top_k, policy, edits)
+        recorders = [LogitsRecorder(self.config, request.length, request.spec.top_k) for request in requests]
         captured, stats = self._record(requests, recorders, capture)
-        variant = runtime.variant(spec)
         return [
             Logits(request.prompt.ids, recorder.logits, *recorder.routes, variant, stats, values)
-            for request, recorder, values in zip(requests, recorders, captured, strict=True)
+            for request, recorder, values, variant in zip(requests, recorders, captured, variants, strict=True)
         ]
 
     @checked
@@ -293,19 +305,16 @@ class Model:
         top_k: int | None = None,
         policy: Policy | str | None = None,
         capture: CaptureLike = (),
-        edits: Edits = (),
+        edits: BatchEdits = (),
     ) -> list[Activations]:
         """`activations` for several prompts in shared passes, with the same bits as each would get alone."""
-        runtime = self.runtime
-        spec = runtime.spec_for(numerics, top_k, policy, edits)
-        moe_layers = runtime.index.moe_layers
-        requests = [Request(prompt, spec, 0) for prompt in self._prompts(prompts)]
-        recorders = [RoutesRecorder(moe_layers, request.length, spec.top_k) for request in requests]
+        moe_layers = self.runtime.index.moe_layers
+        requests, variants = self._readings(prompts, numerics, top_k, policy, edits)
+        recorders = [RoutesRecorder(moe_layers, request.length, request.spec.top_k) for request in requests]
         captured, stats = self._record(requests, recorders, capture)
-        variant = runtime.variant(spec)
         return [
             Activations(request.prompt.ids, moe_layers, *recorder.routes, values, variant, stats)
-            for request, recorder, values in zip(requests, recorders, captured, strict=True)
+            for request, recorder, values, variant in zip(requests, recorders, captured, variants, strict=True)
         ]
 
     @checked
@@ -321,19 +330,67 @@ class Model:
         self,
         prompts: Sequence[PromptLike],
         *,
-        metric: Metric | Sequence[Metric],
+        metric: Metrics,
         wrt: CaptureLike,
         numerics: str | None = None,
         top_k: int | None = None,
         policy: Policy | str | None = None,
-        edits: Edits = (),
+        edits: BatchEdits = (),
     ) -> list[Gradients]:
         """For several prompts, which share one pass up and one down if they fit. Give one metric, or one for each."""
         self._require_head("A gradient")
-        checked, spec = self._prompts(prompts), self.runtime.spec_for(numerics, top_k, policy, edits)
-        if len(metrics := [metric] * len(checked) if callable(metric) else list(metric)) != len(checked):
-            raise K3Error(f"There are {len(checked)} prompts and {len(metrics)} metrics. Give one, or one for each.")
-        return differentiate(self.runtime, spec, checked, metrics, wrt)
+        made = self._prompts(prompts)
+        specs = self.runtime.specs_for(len(made), numerics, top_k, policy, edits)
+        return differentiate(self.runtime, specs, made, _for_each(metric, len(made)), wrt)
+
+    @checked
+    def value_and_grad(
+        self,
+        variant: Callable[[Any], Any],
+        params: Any,
+        prompts: Sequence[PromptLike],
+        *,
+        metric: Metrics,
+        numerics: str | None = None,
+        top_k: int | None = None,
+        policy: Policy | str | None = None,
+        edits: Edits = (),
+    ) -> tuple[float, Any]:
+        """The metric, summed over the prompts, and its gradient, which is a pytree like `params`.
+
+        `variant(params)` gives edits of sites or of weights, and perhaps a policy among them. They follow `edits`.
+
+        value, grads = model.value_and_grad(lambda v: [Edit.add("mlp_out@3", v)], vector, prompts, metric=loss)
+        """
+        self._require_head("A gradient")
+        runtime, made, fixed = self.runtime, self._prompts(prompts), listed(edits)
+        metrics = _for_each(metric, len(made))
+
+        def spec_for(returned: learning.Made) -> RunSpec:
+            if returned.policy and policy is not None:
+                raise K3Error("The policy is given twice: by the variant, and beside it. Leave one out.")
+            return runtime.spec_for(numerics, top_k, returned.policy or policy, [*fixed, *returned.edits])
+
+        linked = learning.link(runtime, spec_for, variant, params)
+        items = [Item(prompt, linked.spec, one) for prompt, one in zip(made, metrics, strict=True)]
+        values, grads = learning.value_and_grad(runtime, linked, items)
+        return sum(values), grads
+
+    @checked
+    def weight_names(self, pattern: str = "*") -> list[str]:
+        """Of the matrices that it multiplies, in the order of a pass. `pattern` is as for `fnmatch`."""
+        index = self.runtime.index
+        return [
+            matrix.name for matrix in matching(self.config, pattern) if index.has_head or matrix.layer < index.layers
+        ]
+
+    @checked
+    def weight(self, name: str) -> NDArray[np.float32]:
+        """A matrix [outputs, inputs] as this model multiplies it: with its backbone, its adapter and its edits.
+
+        It also reads any other tensor by its name, such as `embed_tokens` or `layers.5.input_layernorm`.
+        """
+        return read_weight(self.runtime, name)
 
     def unembed(self, vectors: Any) -> NDArray[np.float32]:
         """The head's logits for vectors [..., width], such as those of the site `lens`. It reads the head once."""
@@ -406,6 +463,21 @@ class Model:
     def _require_head(self, work: str) -> None:
         self.runtime.index.require_head(work)
 
+    def _readings(
+        self,
+        prompts: Sequence[PromptLike],
+        numerics: str | None,
+        top_k: int | None,
+        policy: Policy | str | None,
+        edits: Any,
+    ) -> tuple[list[Request], list[Variant]]:
+        """Requests that generate nothing."""
+        made = self._prompts(prompts)
+        specs = self.runtime.specs_for(len(made), numerics, top_k, policy, edits)
+        return [Request(prompt, spec, 0) for prompt, spec in zip(made, specs, strict=True)], self.runtime.variants(
+            specs
+        )
+
     def _record(
         self, requests: list[Request], recorders: Sequence[Recorder], capture: CaptureLike
     ) -> tuple[list[Captured], Stats]:
@@ -422,7 +494,9 @@ class Model:
         lengths = [Lengths(len(request.prompt.ids), request.most_positions) for request in requests]
         require_positions(self.config, max(total for _, total in lengths))
         totals = [total for _, total in lengths]
-        selections = selections_for(self.config, requests[0].spec, wanted, totals, self.runtime.settings.chunk_rows)
+        selections = selections_for(
+            self.config, [request.spec for request in requests], wanted, totals, self.runtime.settings.chunk_rows
+        )
         reduced = {id(one.capture): one.capture for one in wanted if one.capture.reduce}.values()
         counts = {len(one.rows(*both)) for one in reduced for both in set(lengths)}  # that `forward` would give
         inputs = Inputs([request.prompt.ids for request in requests], {*totals, *counts})
@@ -437,6 +511,13 @@ class Model:
         if isinstance(prompts, str) or not (prompts := list(prompts)):
             raise K3Error("A batch is a list of one or more prompts.")
         return [make_prompt(self.runtime.checkpoint, prompt) for prompt in prompts]
+
+
+def _for_each(metric: Metrics, prompts: int) -> list[Metric]:
+    metrics = [metric] * prompts if callable(metric) or isinstance(metric, TokenMetric) else list(metric)
+    if len(metrics) != prompts:
+        raise K3Error(f"There are {prompts} prompts and {len(metrics)} metrics. Give one, or one for each.")
+    return metrics
 
 
 def _captured(done: Request, recorder: CaptureRecorder | None) -> Captured:

@@ -1,5 +1,7 @@
 """Opening a model only to plan with. The machine may be one that is yet to be rented."""
 
+import os
+from kimi_k3.offload.checkpoint.adapters import read_adapter
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +35,7 @@ def load_for_plan(
     link_rate: str | int | None = None,
     gpu_tflops: float | None = None,
     memory: str | int | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     **machine: Any,
 ) -> Model:
     """The plan is for another machine's GPU if `gpu_tflops` is given, or no GPU here has the `device_memory`."""
@@ -54,6 +57,8 @@ def load_for_plan(
     settings = replace(settings, gpu=settings.gpu and replace(settings.gpu, link_rate=rate))
     settings = settings.in_common(checkpoint.index.fetch_bytes)
     spec = replace(released_spec(checkpoint.config, settings.backend), cpu=settings.cpu_share)
+    if adapter is not None:
+        spec = spec.with_edits(checkpoint.config, read_adapter(adapter, checkpoint), settings.chunk_rows)
     return Model(Runtime(checkpoint, settings, spec, Terminal(quiet=not progress)))
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+import jax
 import numpy as np
 
-from kimi_k3.edits import Edits, require_suited
+from kimi_k3.edit_lists import Edits, for_each_prompt, listed
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.checkpoint.identity import require_made_for
@@ -32,8 +33,10 @@ from kimi_k3.offload.memory.claims import Bytes, Claim, claimed, largest, planne
 from kimi_k3.offload.memory.demand import NO_DEMAND, Demand, weights_demand
 from kimi_k3.offload.memory.machine import Machine
 from kimi_k3.offload.memory.plan import Plan
+from kimi_k3.offload.runner.demands import arrays_demand, changing_bytes, policy_bytes
 from kimi_k3.offload.runner.runner import Runner
 from kimi_k3.offload.runner.spec import RunSpec, Variant
+from kimi_k3.replay import Replay
 from kimi_k3.router import Policy
 from kimi_k3.sites import Lengths
 from kimi_k3.symbolic.inputs import Inputs
@@ -67,6 +70,8 @@ class Runtime:
             self.index = WeightIndex(self.config, self.rounded_copy.source, index.first_layers)
         self.runner = Runner(self.index, settings, spec.rounded, terminal)
         budget = _first_budget(self.index, Machine.of(settings), drafter)
+        self._own_demand = arrays_demand([spec]) + Demand(workspace_bytes=changing_bytes(self.index, [spec], False))
+        budget = replace(budget, standing=budget.standing + self._own_demand)
         self.engine = Engine(self.runner, budget, drafter, draft_tokens, prefix_limit)
         self._lock = threading.RLock()
         self._busy = self._closed = self._announced = False
@@ -106,18 +111,57 @@ class Runtime:
     def variant(self, spec: RunSpec) -> Variant:
         return spec.variant(self.config, self.settings.platform)
 
+    def variants(self, specs: Sequence[RunSpec]) -> list[Variant]:
+        by_spec = {key: self.variant(spec) for key, spec in {id(spec): spec for spec in specs}.items()}
+        return [by_spec[id(spec)] for spec in specs]
+
+    def demand_of(self, specs: Sequence[RunSpec]) -> Demand:
+        """What their edits ask for, beyond the model's own."""
+        of_arrays, own = arrays_demand(specs), self._own_demand
+        return Demand(
+            host_bytes=max(0, of_arrays.host_bytes - own.host_bytes),
+            state_bytes=max(0, of_arrays.state_bytes - own.state_bytes),
+        )
+
     def spec_for(
         self, numerics: str | None, top_k: int | None, policy: Policy | str | None, edits: Edits, files: bool = True
     ) -> RunSpec:
         """For one call. Its routing takes the place of the model's, and its edits follow the model's."""
-        spec = self.spec.changed(self.config, numerics).with_routing(self.config, top_k, policy, files)
-        require_made_for(self.checkpoint, spec.masks)
-        spec = spec.with_edits(self.config, edits, self.settings.chunk_rows)
-        require_edits_within(self.index, spec.edits.given)
-        return spec
+        return self._with_edits(
+            self._routed(numerics, top_k, policy, files), listed(edits), policy is None and top_k is None
+        )
+
+    def specs_for(
+        self, prompts: int, numerics: str | None, top_k: int | None, policy: Policy | str | None, edits: Any
+    ) -> list[RunSpec]:
+        """One for each of a call's prompts, which may have edits of their own."""
+        given = listed(edits)
+        if (each := for_each_prompt(given, prompts)) is None:
+            return [self.spec_for(numerics, top_k, policy, given)] * prompts
+        routed = replace(self._routed(numerics, top_k, policy, files=True), edits_vary=True)
+        distinct = {tuple(map(id, own)): own for own in each}
+        specs = {key: self._with_edits(routed, own, policy is None and top_k is None) for key, own in distinct.items()}
+        return [specs[tuple(map(id, own))] for own in each]
 
     def require_suited(self, spec: RunSpec, lengths: list[Lengths]) -> None:
-        require_suited(spec.edits.given, lengths, inherited=len(self.spec.edits.given))
+        spec.require_suited(len(self.index.moe_layers), lengths, inherited=len(self.spec.edits.given))
+
+    def _routed(self, numerics: str | None, top_k: int | None, policy: Policy | str | None, files: bool) -> RunSpec:
+        spec = self.spec.changed(self.config, numerics).with_routing(self.config, top_k, policy, files)
+        require_made_for(self.checkpoint, spec.masks)
+        return spec
+
+    def _with_edits(self, spec: RunSpec, edits: list[Any], may_route: bool) -> RunSpec:
+        """A `Replay` may stand among them, so that each prompt can have its own."""
+        replays = [edit for edit in edits if isinstance(edit, Replay)]
+        if len(replays) > may_route:
+            raise K3Error("The routing is given twice: by a Replay among the edits, and beside it. Leave one out.")
+        spec = spec.with_policy(self.config, replays[0]) if replays else spec
+        with jax.default_device(self.settings.device):
+            others = [edit for edit in edits if not isinstance(edit, Replay)]
+            spec = spec.with_edits(self.config, others, self.settings.chunk_rows)
+        require_edits_within(self.index, spec.edits.given, spec.weights)
+        return spec
 
     def outlook(self) -> tuple[Plan, Plan]:
         """The plans for reading a short prompt and for continuing it."""
@@ -158,21 +202,23 @@ class Runtime:
             if error := next((request.error for request in requests if request.error), None):
                 raise error
 
-        sequences = [Lengths(len(request.prompt.ids), request.most_positions) for request in requests]
-        self.require_suited(requests[0].spec, sequences)
-        inputs = Inputs([request.prompt.ids for request in requests], {lengths.total for lengths in sequences})
-        specs = {id(request.spec): request.spec for request in requests}.values()
-        for spec in specs:
+        by_spec: dict[int, list[Request]] = {}
+        for request in requests:
+            by_spec.setdefault(id(request.spec), []).append(request)
+        specs = [alike[0].spec for alike in by_spec.values()]
+        for spec, alike in zip(specs, by_spec.values(), strict=True):
+            sequences = [Lengths(len(request.prompt.ids), request.most_positions) for request in alike]
+            self.require_suited(spec, sequences)
+            inputs = Inputs([request.prompt.ids for request in alike], {lengths.total for lengths in sequences})
             spec.require_per_token(self.config, inputs)
-        recorded_bytes = sum(request.recorder.nbytes for request in requests if request.recorder)
-        of_call = beside + Demand(host_bytes=recorded_bytes + sum(spec.edits.nbytes for spec in specs))
+        of_call = beside + self.demand_of(specs) + self._demand_of_requests(requests, specs, beside)
         with self.turn(), self._with_room_for(of_call):
             options = [
                 (r.sampling, sorted(r.stop_ids), r.logprobs, r.reuse, r.recorder.nbytes if r.recorder else None)
                 for r in requests
             ]
             prompts, most = [request.prompt for request in requests], [request.max_tokens for request in requests]
-            self.agree(requests[0].spec, prompts, max_tokens=most, options=options)
+            self.agree(specs, prompts, max_tokens=most, options=options)
             for request in requests:
                 self.engine.budget.check(request)
             lengths = [len(prompt.ids) for prompt in prompts]
@@ -185,13 +231,14 @@ class Runtime:
             finally:
                 self.engine.clear()
 
-    def agree(self, spec: RunSpec, prompts: list[Prompt], **options: Any) -> None:
+    def agree(self, specs: Sequence[RunSpec], prompts: list[Prompt], **options: Any) -> None:
         """Refuse a call that the other processes did not make too."""
 
         def facts() -> dict[str, Any]:
             state = [prefix.key for prefix in self.engine.prefixes.kept]
             keys = {"prompts": [prompt.key() for prompt in prompts], "state": state}
-            return asdict(self.variant(spec)) | keys | options
+            first, *others = self.variants(specs)
+            return asdict(first) | keys | options | {"the other prompts' edits": [other.digest for other in others]}
 
         self.settings.hosts.agree(facts)
 
@@ -225,6 +272,16 @@ class Runtime:
             if isinstance(self.engine.drafter, DraftModel):
                 self.engine.drafter.runner.close()
             self.runner.close()
+
+    def _demand_of_requests(self, requests: list[Request], specs: list[RunSpec], beside: Demand) -> Demand:
+        """Of their results, their policies' states, and the weights that they change."""
+        of_policies = {id(spec): policy_bytes(self.index, spec) for spec in specs}
+        counted_bytes = self._own_demand.workspace_bytes + beside.workspace_bytes
+        return Demand(
+            host_bytes=sum(request.recorder.nbytes for request in requests if request.recorder),
+            state_bytes=(2 + self.engine.draft_tokens) * sum(of_policies[id(request.spec)] for request in requests),
+            workspace_bytes=max(0, changing_bytes(self.index, specs, with_packing=False) - counted_bytes),
+        )
 
     @contextlib.contextmanager
     def _with_room_for(self, demand: Demand) -> Iterator[None]:

@@ -15,7 +15,7 @@ from kimi_k3.config import Config
 from kimi_k3.kernels import Kernels
 from kimi_k3.kernels.cpu import products
 from kimi_k3.kernels.cpu.products import Choices
-from kimi_k3.kernels.simulated import Grid, grid_named
+from kimi_k3.kernels.simulated import Grid
 from kimi_k3.offload.backends import pools
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.disk.buffers import integers
@@ -46,7 +46,7 @@ class GroupedExperts:
     def __init__(self, config: Config, works: list[ExpertWork]) -> None:
         self._config = config
         self._works = works
-        self._grid = grid_named(works[0].simulated)
+        self._grid = works[0].grid
         self._k = max(work.ids.shape[1] for work in works)
         self.any_order = works[0].is_decoding
         *self._starts, rows = np.cumsum([0, *(work.rows for work in works)]).tolist()

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from kimi_k3.config import Config
 from kimi_k3.kernels.cuda.products import tile_rows
-from kimi_k3.kernels.simulated import grid_named
 from kimi_k3.offload.backends import cuda_stages, pools
 from kimi_k3.offload.checkpoint.blocks import Packed
 from kimi_k3.offload.disk.buffers import integers
@@ -44,9 +43,9 @@ class SortedExperts:
         self._held: dict[int, Packed] = {}
         self._sums: Any = None
 
-        self._grid = grid_named(first.simulated)
+        self._grid = first.grid
         sizes = DECODING_EXPERTS if first.is_decoding else (PROMPT_EXPERTS,)
-        if first.simulated:
+        if first.changes and first.changes.rewrites:
             sizes = (ROUNDED_EXPERTS if self._grid else 1,)  # a user's function gives them one at a time
         self._per_stack = next((count for count in sizes if count >= self._chosen), sizes[-1])
         self._window = min(WINDOW_TILES, self._per_stack * -(-self._shape[0] // self._tile_rows))

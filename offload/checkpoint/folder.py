@@ -18,12 +18,12 @@ from kimi_k3.offload.checkpoint.first_layers import PAST_THE_LAYERS, layer_of_te
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.checkpoint.naming import as_released
 from kimi_k3.offload.checkpoint.places import NANO, ModelName, find_file, find_folders
-from kimi_k3.offload.checkpoint.schema import VISION_PREFIXES
 from kimi_k3.offload.checkpoint.shards import LFS_POINTER, Source, Tensor, read_header
 from kimi_k3.offload.checkpoint.unread_formats import require_readable_config
 from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.machine.hosts import Hosts
 from kimi_k3.offload.machine.limits import allow_open_files
+from kimi_k3.schema import VISION_PREFIXES
 from kimi_k3.text.tokenizer import Tokenizer
 
 INDEX = "model.safetensors.index.json"

@@ -51,20 +51,22 @@ def require_one_model(hosts: Hosts, checkpoint: Checkpoint) -> None:
 def require_made_for(checkpoint: Checkpoint, masks: Iterable[MaskModel]) -> None:
     for mask in masks:
         mask.require_shape(checkpoint.config)
-        if any(mask.origin) and not checkpoint.synthetic:
-            _require_same_weights(checkpoint, mask)
+        if has_other_weights(checkpoint, mask.origin, f"The mask {mask.path}"):
+            raise mask.refusal(f"which has other weights than {checkpoint.folder}")
 
 
-def _require_same_weights(checkpoint: Checkpoint, mask: MaskModel) -> None:
-    extent = re.match(r"([1-9]\d{0,8}):", str(mask.origin.backbone))
+def has_other_weights(checkpoint: Checkpoint, origin: Origin, title: str) -> bool:
+    """Whether `origin` is known to be another model's. `title` names the file that has it."""
+    if not any(origin) or checkpoint.synthetic:
+        return False
+    extent = re.match(r"([1-9]\d{0,8}):", str(origin.backbone))
     sampled_layers = int(extent[1]) if extent else None
     if checkpoint.first_layers and (sampled_layers is None or sampled_layers > checkpoint.first_layers):
-        message = "The mask %s was made from more than %s, so whether it is for these weights cannot be checked."
-        logging.warning(message, mask.path, the_first(checkpoint.first_layers))
-        return
-    pairs = zip(mask.origin, origin_of(checkpoint.cut(sampled_layers).index), strict=True)
-    if any(theirs and ours and theirs != ours for theirs, ours in pairs):
-        raise mask.refusal(f"which has other weights than {checkpoint.folder}")
+        message = "%s was made from more than %s, so whether it is for these weights cannot be checked."
+        logging.warning(message, title, the_first(checkpoint.first_layers))
+        return False
+    pairs = zip(origin, origin_of(checkpoint.cut(sampled_layers).index), strict=True)
+    return any(theirs and ours and theirs != ours for theirs, ours in pairs)
 
 
 def _sample(tensors: Iterable[Tensor]) -> str:

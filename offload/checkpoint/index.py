@@ -1,10 +1,13 @@
 """A source's tensors, matched to the schema and grouped into the blocks that are paged."""
 
+from functools import cached_property
+from kimi_k3.weight_names import matching, short_name
 import math
 from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from absl import logging
 
@@ -14,7 +17,9 @@ from kimi_k3.kernels import MXFP4, Dense, Int8
 from kimi_k3.kernels.formats import GROUP
 from kimi_k3.offload.checkpoint.blocks import Block
 from kimi_k3.offload.checkpoint.first_layers import needs_more
-from kimi_k3.offload.checkpoint.schema import (
+from kimi_k3.offload.checkpoint.shards import DTYPE_NAMES, DTYPES, Padded, Source, Tensor
+from kimi_k3.router import ABSENT_BIAS, RouterWeights
+from kimi_k3.schema import (
     INT8_SUFFIXES,
     K3_PREFIX,
     MXFP4_SUFFIXES,
@@ -23,8 +28,7 @@ from kimi_k3.offload.checkpoint.schema import (
     Spec,
     tower_schema,
 )
-from kimi_k3.offload.checkpoint.shards import DTYPE_NAMES, DTYPES, Padded, Source, Tensor
-from kimi_k3.router import ABSENT_BIAS, RouterWeights
+from kimi_k3.weight_names import Named
 
 HEAD_ROWS = 16_384  # the head is paged in slices, so that it needs no buffer of its own size
 FLOATS = (DTYPES["BF16"], DTYPES["F32"])
@@ -46,7 +50,8 @@ class WeightIndex:
         self.layers = first_layers or config.layers
         self.shortened = config.shortened(self.layers)  # for making and counting a sequence's state
         self.moe_layers = self.shortened.moe_layers
-        self.schema = schema = Schema(config, K3_PREFIX if any(n.startswith(K3_PREFIX) for n in source) else "")
+        self.prefix = K3_PREFIX if any(name.startswith(K3_PREFIX) for name in source) else ""
+        self.schema = schema = Schema(config, self.prefix)
         self.embedding: Tensor = self.locate(schema.embedding)
         self.backbone = [
             Block(f"layer {layer}", half)
@@ -99,6 +104,28 @@ class WeightIndex:
     def locate(self, specs: Any) -> Any:
         """A tree of specs as the same tree of weights, with a `Tensor` in the place of each array."""
         return jax.tree.map(self._locate, specs)
+
+    def spec_of(self, matrix: Named) -> Spec:
+        if matrix.layer == self.config.layers:
+            return self.schema.head
+        return Spec(f"{self.prefix}model.{matrix.name}.weight", matrix.shape, "projection")
+
+    def spec_named(self, name: str) -> Spec:
+        """Of one of `weight_names`, or of any other tensor of the text model by the same kind of name."""
+        if name in self._other_specs:
+            return self._other_specs[name]
+        matrix, *rest = matching(self.config, name)
+        if rest or matrix.name != name:
+            raise K3Error(f"{name!r:.80} is a pattern. Give one name, such as {matrix.name}.")
+        return self.spec_of(matrix)
+
+    @cached_property
+    def _other_specs(self) -> dict[str, Spec]:
+        return {short_name(spec.name): spec for spec in self.without_experts() if not spec.is_matrix}
+
+    def read_matrix(self, spec: Spec) -> Any:
+        """In its stored format, on the current device."""
+        return jax.tree.map(lambda tensor: jnp.array(tensor.read()), self.locate(spec))
 
     def stored_names(self, spec: Spec) -> list[str]:
         for suffixes in (INT8_SUFFIXES, MXFP4_SUFFIXES) if spec.is_matrix else ():

@@ -9,9 +9,9 @@ from kimi_k3.kernels.quantize import ROUNDINGS
 from kimi_k3.offload.checkpoint.first_layers import require_layer_count
 from kimi_k3.offload.checkpoint.folder import RANKS, Checkpoint, load_tokenizer, read_config
 from kimi_k3.offload.checkpoint.index import WeightIndex
-from kimi_k3.offload.checkpoint.schema import MXFP4_SUFFIXES, Schema
 from kimi_k3.offload.checkpoint.shards import DTYPES, Tensor
 from kimi_k3.offload.disk.files import File
+from kimi_k3.schema import MXFP4_SUFFIXES, Schema
 
 HEADER_BYTES = 300  # of memory for each tensor, once a real checkpoint is open
 

@@ -7,6 +7,7 @@ from kimi_k3.config import Config
 from kimi_k3.edits import Edit
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.site_table import parse_site
+from kimi_k3.weight_edits import WeightEdits, pattern_of
 
 AFTER_FINAL_NORM = ("lens", "final")
 
@@ -22,11 +23,23 @@ def resolve_within(index: WeightIndex, captures: CaptureLike) -> list[Wanted]:
     return reached
 
 
-def require_edits_within(index: WeightIndex, edits: Iterable[Edit]) -> None:
+def require_edits_within(index: WeightIndex, edits: Iterable[Edit], of_weights: WeightEdits) -> None:
     """An edit may reach past the open layers. One that lies wholly past them would do nothing."""
+    if not index.has_head:
+        steps = (step for steps in of_weights.steps.values() for step in steps)
+        first_layers = {step.place: step.matrix.layer for step in sorted(steps, key=lambda step: -step.matrix.layer)}
+        for place, layer in first_layers.items():
+            require_matrix(index, f"The edit of {pattern_of(of_weights.given[place])}", layer)
     for edit in edits:
         site, layers = parse_site(index.config, edit.site)
         require_site(index, f"The edit of {edit.site}", site, min(layers))
+
+
+def require_matrix(index: WeightIndex, work: str, layer: int) -> None:
+    if layer == index.config.layers:
+        index.require_head(work)
+    else:
+        index.require_layer(work, layer)
 
 
 def require_site(index: WeightIndex, work: str, site: str, layer: int) -> None:

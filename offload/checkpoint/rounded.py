@@ -23,7 +23,6 @@ from kimi_k3.errors import K3Error
 from kimi_k3.kernels.quantize import Rounding, rounding_for
 from kimi_k3.offload.checkpoint.checked import CheckedFile, Summer
 from kimi_k3.offload.checkpoint.index import WeightIndex
-from kimi_k3.offload.checkpoint.schema import SUFFIXES
 from kimi_k3.offload.checkpoint.shards import Form, Shard, Source, Tensor, as_bytes
 from kimi_k3.offload.disk.ahead import map_ahead
 from kimi_k3.offload.disk.files import home
@@ -31,6 +30,7 @@ from kimi_k3.offload.disk.locks import exclusive
 from kimi_k3.offload.disk.writing import make_folder, require_space
 from kimi_k3.offload.machine.limits import usable_cores
 from kimi_k3.offload.machine.progress import Terminal
+from kimi_k3.schema import SUFFIXES
 
 VERSIONS = {"int8": 1, "mxfp4": 1}
 PIECE_WEIGHTS = 1 << 21  # about 15 MB a thread, so a build fits in any budget that the model itself fits in

@@ -16,7 +16,7 @@ from kimi_k3.offload.runner import trace
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures
 from kimi_k3.offload.runner.selection import Selection, as_slice
-from kimi_k3.sites import OF_KEYS
+from kimi_k3.sites import OF_KEYS, OF_QUERIES
 
 MOST_KNOWN_PARTS = 256
 
@@ -137,12 +137,12 @@ class CaptureRecorder(Recorder):
         by_capture = {id(own.capture): own.capture for own in wanted}
         self._positions = {key: capture.rows(prompt, total) for key, capture in by_capture.items()}
         self._orders = {key: np.argsort(positions) for key, positions in self._positions.items()}
-        self._of_patterns = {id(one.capture) for one in wanted if one.site in OF_KEYS}
+        self._of_patterns = {id(one.capture) for one in wanted if one.site in OF_QUERIES}
         self._known_parts: dict[tuple[int, int], dict[int, _Part]] = {}
         counts = [len(self._positions[id(own.capture)]) for own in wanted]
         self.nbytes = sum(count * selection.token_bytes(own) for count, own in zip(counts, wanted, strict=True))
         queries = sum(
-            {id(own.capture): n for n, own in zip(counts, wanted, strict=True) if own.site in OF_KEYS}.values()
+            {id(own.capture): n for n, own in zip(counts, wanted, strict=True) if own.site in OF_QUERIES}.values()
         )
         self.row_bytes, self.held_bytes = selection.row_bytes, 2 * min(queries, prompt) * selection.pattern_bytes
 

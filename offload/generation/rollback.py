@@ -5,8 +5,8 @@ from typing import Any
 
 from kimi_k3.mixers import State
 from kimi_k3.offload.machine.backend import Backend
+from kimi_k3.offload.machine.compiling import alone, copied
 from kimi_k3.offload.runner.batch import Chunk
-from kimi_k3.offload.runner.compiling import alone, copied
 from kimi_k3.offload.runner.states import SequenceState
 
 

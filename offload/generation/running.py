@@ -117,12 +117,14 @@ class RunningRequest(Sequence):
             self.store = ScratchStates(config, {self: self.request.length})
             return
         forms = [(config, layer, self.capacity, self.spec.dtype) for layer in range(config.layers)]
+        of_policy = [first] * len(config.moe_layers) if (first := self.spec.first_state) else []
         if found is None:
-            self._hold((empty_state(*form) for form in forms), in_host)
+            self._hold(itertools.chain((empty_state(*form) for form in forms), of_policy), in_host)
             return
         layers, self._logits = list(found.layers), {} if found.logits is None else {0: found.logits}
         self._found = found = None
-        self._hold((outline_of_state(*form).restored(layers.pop(0)) for form in forms), in_host)
+        outlines = itertools.chain((outline_of_state(*form) for form in forms), of_policy)
+        self._hold((outline.restored(layers.pop(0)) for outline in outlines), in_host)
 
     def must_move(self, in_host: bool) -> bool:
         return self.begun and not self._is_one_chunk and in_host != bool(self.host_state)

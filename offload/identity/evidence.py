@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from kimi_k3.config import Config
 from kimi_k3.offload.identity.constants import constants_of
-from kimi_k3.offload.identity.probes import Sketch, are_close, probe_policy, probe_site_function
+from kimi_k3.offload.identity.probes import Sketch, are_close, probe_policy, probe_site_function, probe_weight_function
 from kimi_k3.offload.runner.policy_checks import lower_policy
 from kimi_k3.router import Scores, TopK, weigh
 from kimi_k3.symbolic.staged import Staged
-from kimi_k3.traced import SiteFunction, digest_of, digest_of_program
+from kimi_k3.traced import SiteFunction, Traced, digest_of, digest_of_program
 
 
 class Evidence(NamedTuple):
@@ -35,8 +35,13 @@ def jax_version() -> str:
     return metadata.version("jax")
 
 
-def gather(config: Config, policy: Staged | None, functions: Sequence[SiteFunction], terms: Any) -> Evidence:
-    """Of a user's policy, and of edits or reductions. `terms` is the rest of what they are known by, as JSON."""
+def gather(
+    config: Config, policy: Staged | None, functions: Sequence[SiteFunction], terms: Any, maps: Sequence[Traced] = ()
+) -> Evidence:
+    """Of a user's policy, of edits or reductions, and of the `maps` of weights.
+
+    `terms` is the rest of what they are known by, as JSON.
+    """
     exact, results = [terms], []
     if policy:
         constants = constants_of([policy])
@@ -46,6 +51,8 @@ def gather(config: Config, policy: Staged | None, functions: Sequence[SiteFuncti
         constants = constants_of([Staged(traced.program.jaxpr, traced.arrays) for traced in function.traced(1)])
         exact.append(constants)
         results += probe_site_function(config, function, constants.numbers)
+    exact += [constants_of([Staged(function.program.jaxpr, function.arrays)]) for function in maps]
+    results += map(probe_weight_function, {function.program: function for function in maps}.values())
     _, router = lower_policy(config, _use_the_router)
     return Evidence(jax_version(), digest_of_program(router), digest_of(json.dumps(exact)), results)
 

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from kimi_k3.config import Config
 from kimi_k3.fingerprint import fingerprint
 from kimi_k3.offload.identity.evidence import Evidence, gather
+from kimi_k3.offload.runner.frozen_edits import FrozenEdits
+from kimi_k3.offload.runner.frozen_policy import FrozenPolicy
 from kimi_k3.offload.runner.selection import Selection
-from kimi_k3.offload.runner.spec import FrozenEdits, FrozenPolicy, RunSpec
+from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.router import TopK
 from kimi_k3.traced import SiteFunction, digest_of, digest_of_all, programs_in
 
@@ -36,12 +38,14 @@ def digest_of_top_k(k: int) -> str:
     return digest_of(f"k={k}")
 
 
-def edits_identity(config: Config, edits: FrozenEdits) -> Identity:
-    if _any_calls_back(edits.by_rows):
-        return Identity(fingerprint(edits.given))
-    if not (functions := _users_functions(edits)):
-        return Identity(edits.digest)
-    return Identity(edits.digest, partial(gather, config, None, functions, _terms(edits)))
+def edits_identity(config: Config, spec: RunSpec) -> Identity:
+    """Of its edits of sites and of weights."""
+    if _edits_call_back(spec):
+        return Identity(fingerprint((*spec.edits.given, *spec.weights.given)))
+    functions, maps = _users_functions(spec.edits), spec.weights.functions
+    if not (functions or maps):
+        return Identity(spec.edits_digest)
+    return Identity(spec.edits_digest, partial(gather, config, None, functions, _terms(spec), maps))
 
 
 def reductions_identity(config: Config, selection: Selection) -> Identity:
@@ -62,9 +66,13 @@ def spec_evidence(config: Config, spec: RunSpec) -> Evidence | None:
     policy = spec.policy if isinstance(spec.policy, FrozenPolicy) else None
     program = policy.decoding if policy else None
     functions = _users_functions(spec.edits)
-    if _any_calls_back(spec.edits.by_rows) or (policy and policy.calls_back) or not (program or functions):
+    if _edits_call_back(spec) or (policy and policy.calls_back) or not (program or functions or spec.weights.functions):
         return None
-    return gather(config, program, functions, [policy and policy.terms, _terms(spec.edits)])
+    return gather(config, program, functions, [policy and policy.terms, _terms(spec)], spec.weights.functions)
+
+
+def _edits_call_back(spec: RunSpec) -> bool:
+    return _any_calls_back([dict(spec.edits.by_rows), spec.weights.functions])
 
 
 def _any_calls_back(traced: Any) -> bool:
@@ -75,5 +83,11 @@ def _users_functions(edits: FrozenEdits) -> list[SiteFunction]:
     return [edit.function for edit, terms in zip(edits.placed, edits.terms, strict=True) if terms is None]
 
 
-def _terms(edits: FrozenEdits) -> list[Any]:
-    return [[edit.name, edit.layers, terms] for edit, terms in zip(edits.placed, edits.terms, strict=True)]
+def _terms(spec: RunSpec) -> list[Any]:
+    """All that is known of the edits without their programs."""
+    edits = spec.edits
+    of_sites = [
+        [edit.name, edit.layers, terms, *edit.function.reads]
+        for edit, terms in zip(edits.placed, edits.terms, strict=True)
+    ]
+    return of_sites + ([spec.weights.terms, [rounding.after for rounding in spec.simulated]] if spec.weights else [])

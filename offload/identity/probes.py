@@ -34,13 +34,14 @@ def probe_policy(config: Config, program: Staged, numbers: Sequence[float]) -> l
 
     @jax.jit
     def route(constants: Sequence[Array], layer: Array, *rows: Array) -> Any:
-        return _each_row(lambda one, other, *at: run_jaxpr(program.jaxpr, constants, one, other, layer, *at), rows)
+        return _each_row(lambda *row: run_jaxpr(program.jaxpr, constants, *row[:-2], layer, *row[-2:]), rows)
 
     sketches = []
     for layer in config.moe_layers:
         affinity = draws.uniform(config.moe.experts)
         selection = affinity + draws.uniform(config.moe.experts) / 4
-        rows = affinity, selection, draws.integers(), draws.integers()
+        inputs = [4 * draws.uniform(*outline.shape[1:]) - 2 for outline in program.arguments[2:-3]]
+        rows = affinity, selection, *inputs, draws.integers(), draws.integers()
         ids, weights = jax.device_get(route(program.constants, np.int32(layer), *rows))
         # By expert, so that two near ties inside a route may change places.
         by_expert = np.zeros(affinity.shape)
@@ -57,16 +58,32 @@ def probe_site_function(config: Config, function: SiteFunction, numbers: Sequenc
 
     @jax.jit
     def apply(traced: Traced, layer: Array, *rows: Array) -> Array:
-        return _each_row(lambda value, positions, tokens: traced(value, At(layer, positions, tokens)), rows)
+        def of_row(value: Array, positions: Array, tokens: Array, *read: Array) -> Array:
+            return traced(value, At(layer, positions, tokens), None, dict(zip(traced.reads, read, strict=True)))
+
+        return _each_row(of_row, rows)
+
+    def drawn(like: jax.ShapeDtypeStruct, scale: float) -> NDArray[Any]:
+        uniform = draws.uniform(*like.shape)
+        return (uniform * config.moe.experts if like.dtype == np.int32 else scale * (4 * uniform - 2)).astype(
+            like.dtype
+        )
 
     sketches = []
     for layer, traced in zip(function.layers, function.traced(1), strict=True):
         for scale in SCALES:
-            uniform = draws.uniform(*token.shape)
-            values = uniform * config.moe.experts if token.dtype == np.int32 else scale * (4 * uniform - 2)
-            rows = values.astype(token.dtype), draws.integers(), draws.integers()
-            sketches.append(_sketch(apply(traced, np.int32(layer), *rows)))
+            rows = drawn(token, scale), draws.integers(), draws.integers()
+            read = [drawn(like, scale) for like in function.reads.values()]
+            sketches.append(_sketch(apply(traced, np.int32(layer), *rows, *read)))
     return sketches
+
+
+def probe_weight_function(function: Traced) -> Sketch:
+    """Likewise for an edit of weights. A tile of draws is repeated, and only some of the result is sketched."""
+    [given] = function.arguments
+    tile = (0.08 * np.random.RandomState(0).random_sample(MOST_ELEMENTS + 1) - 0.04).astype(np.float32)
+    [result] = jax.jit(lambda traced, tile: traced.run(jnp.resize(tile, given.shape)))(function, tile)
+    return _sketch(result.ravel()[:: 1 + result.size // MOST_ELEMENTS])
 
 
 def are_close(first: Sequence[Sketch], second: Sequence[Sketch]) -> bool:

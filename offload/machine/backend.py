@@ -10,12 +10,17 @@ from numpy.typing import NDArray
 
 from kimi_k3.config import Config
 from kimi_k3.kernels import Kernels
+from kimi_k3.kernels.simulated import Grid
 from kimi_k3.mixers.interface import SCAN_CHUNK
 from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
 from kimi_k3.offload.machine.packing import Packing
 from kimi_k3.router import Routes
+from kimi_k3.weight_changes import ExpertChanges
 
 DECODING_STACKS = (1, 8, 32)  # few sizes, so that few programs compile
+
+# The parts of an expert. The site `expert_hidden` lies between HIDDEN and DOWN, and DOWN follows only if it is edited.
+WHOLE, HIDDEN, HIDDEN_TO_EDIT, DOWN = "whole", "hidden", "hidden to edit", "down"
 
 _BY_NAME: dict[str, "Backend"] = {}
 
@@ -68,7 +73,7 @@ class Backend(ABC):
 
     def pool_of(self, work: "ExpertWork", place: int) -> Hashable:
         """Groups with equal results share a `batch`. `place` is the group's number in the pass."""
-        return work.dtype, work.is_decoding, work.simulated
+        return work.dtype, work.is_decoding, work.changes
 
     @abstractmethod
     def batch(self, config: Config, works: list["ExpertWork"], piece_rows: int) -> "ExpertBatch":
@@ -97,12 +102,14 @@ class ExpertWork(NamedTuple):
     dtype: str
     is_decoding: bool
     with_norms: bool  # whether the norm of each expert's weighted output is wanted
-    simulated: str = ""  # the format that the experts are rounded to
+    changes: ExpertChanges | None = None  # of the experts' weights
+    step: str = WHOLE  # which part of each expert is applied
     on_device: Routes | None = None  # the same with their padding, if they are there already
     left_to_cpu: CPUShare = NO_SHARE  # of those, the choices that do not count
     # If so, each row of the input has the gradient of its sum beside it. The result's total is then the input's
     # gradient, and its norms are the weights'.
     is_reverse: bool = False
+    learned: Any = None  # in reverse, the `Learned` that takes the gradients of the changes' arrays
 
     @property
     def ids(self) -> NDArray[np.int32]:
@@ -117,9 +124,38 @@ class ExpertWork(NamedTuple):
         return self.backend.kernels_for(self.is_decoding)
 
     @property
-    def options(self) -> tuple[int, str, bool, bool, str]:
+    def grid(self) -> Grid | None:
+        """That a back end which `rounds_experts` is to round them to."""
+        return self.changes.grid if self.changes else None
+
+    @property
+    def options(self) -> tuple[int, str, bool, bool, str, str]:
         """The fields after `backend`, as JSON can hold them."""
-        return self.rows, self.dtype, self.is_decoding, self.with_norms, self.simulated
+        return (
+            self.rows,
+            self.dtype,
+            self.is_decoding,
+            self.with_norms,
+            self.changes.key if self.changes else "",
+            self.step,
+        )
+
+    @staticmethod
+    def with_options(routes: Routes, backend: Backend, options: list[Any]) -> "ExpertWork":
+        rows, dtype, is_decoding, with_norms, key, step = options
+        changes = ExpertChanges.known_by(key) if key else None
+        return ExpertWork(routes, backend, rows, dtype, is_decoding, with_norms, changes, step)
+
+    def widths(self, config: Config) -> tuple[int, int]:
+        """Of a row of its input, and of its result."""
+        given = config.moe.inner_size if self.step == DOWN else config.expert_width
+        result = config.expert_width if self.step in (WHOLE, DOWN) else config.moe.inner_size
+        return (given + result, given) if self.is_reverse else (given, result)
+
+    def by_choice(self, is_live: NDArray[np.bool_], step: str) -> "ExpertWork":
+        """With a row for each choice, and a weight of 1."""
+        routes = Routes(self.ids.reshape(-1, 1), is_live.reshape(-1, 1).astype(self.weights.dtype))
+        return self._replace(routes=routes, rows=self.rows * self.ids.shape[1], step=step, on_device=None)
 
     def rerouted(self, ids: NDArray[np.int32], weights: NDArray[np.floating]) -> "ExpertWork":
         return self._replace(routes=Routes(ids, weights), on_device=None)

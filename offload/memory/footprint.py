@@ -151,15 +151,20 @@ def workspace_bytes(config: Config, rows: int) -> int:
     return FLOAT * (mixing + max(attending, 5 * rows * inner) + 8 * BAND_WEIGHTS)
 
 
-def kept_bytes(config: Config, top_k: int) -> int:
-    """What the host keeps of a row for the reverse pass; and its logits, their gradient and the metric's work."""
-    routed = len(config.moe_layers) * (config.expert_width + config.moe.experts + 2 * top_k)
-    return FLOAT * (2 * config.layers * config.width + routed + 4 * config.vocabulary)
+def kept_bytes(config: Config, top_k: int, itemsize: int = FLOAT) -> int:
+    """What the host keeps of a row for the reverse pass: each layer's running sum, its experts' sum and its routes."""
+    return itemsize * config.layers * config.width + FLOAT * len(config.moe_layers) * (config.expert_width + 2 * top_k)
 
 
-def reverse_row_bytes(config: Config) -> int:
-    """Beside `row_bytes`: the stream's gradient, attention's inputs and outputs, and the experts' pools."""
-    return FLOAT * ((config.bank_size + 5) * config.width + 7 * head_channels(config) + 10 * config.expert_width)
+def reverse_row_bytes(config: Config, itemsize: int = FLOAT) -> int:
+    """Beside `row_bytes`: the stream's gradient, attention's inside, the head's input and the experts' pools."""
+    narrow = (config.bank_size + 7) * config.width + 7 * head_channels(config)
+    return itemsize * narrow + FLOAT * (2 * config.width + 12 * config.expert_width + 3 * config.moe.experts)
+
+
+def logit_rows(rows: int) -> int:
+    """That a batch of logits is padded to in the reverse pass."""
+    return pool_rows(max(8, rows))
 
 
 def reverse_workspace_bytes(config: Config, rows: int, capacity: int, kernels: Kernels) -> int:

@@ -168,6 +168,21 @@ def plan_one_use(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None 
     return replace(plan, budget_bytes=budget_bytes, early_copies=min(wanted, room))
 
 
+def plan_long_steps(needs: Needs, budget_bytes: int, cache_limit_bytes: int | None = None) -> Plan | None:
+    """For long passes that come again and again, as in training. Unless all the experts fit, early copies come first.
+
+    A GPU then keeps no weights. Its host keeps what it can.
+    """
+    plan = plan_memory(needs, budget_bytes, cache_limit_bytes)
+    if plan is None or plan.cache_slots >= needs.experts or not (needs.early_copies and needs.moe_layers):
+        return plan
+    once = plan_one_use(needs, budget_bytes)
+    if once is None or needs.on_gpu:
+        return once
+    rest = plan_memory(needs, budget_bytes - once.early_copies * needs.expert_bytes, cache_limit_bytes)
+    return rest and replace(rest, budget_bytes=budget_bytes, early_copies=once.early_copies)
+
+
 def plan_least(needs: Needs, rows: int) -> Plan:
     """The plan that takes the least memory with so many rows in a pass."""
     paging_bytes = min(needs.slot_costs.values())

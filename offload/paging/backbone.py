@@ -19,7 +19,8 @@ class Backbone:
         self.resident: dict[int, Any] = {}
         self._slot_bytes, self._slots = slot_bytes, BACKBONE_SLOTS
         self._free_slots: list[Buffer] = []
-        self._reads: deque[tuple[int, Read]] = deque()  # the block in use, if any, and those after it
+        self._reads: deque[tuple[int, Read]] = deque()  # the blocks in use, if any, and those after them
+        self._leased = 0
         self._upcoming: deque[int] = deque()
 
     def arrange(self, plan: Plan) -> None:
@@ -56,10 +57,13 @@ class Backbone:
         if index in self.resident:
             yield self.resident[index]
             return
-        expected, read = self._reads[0]
+        place = self._leased
+        expected, read = self._reads[place]
         assert expected == index, "blocks are taken in the order of the pass"
+        self._leased += 1
         yield self._await(read)
-        self._free_slots.append(self._retire())
+        self._leased -= 1
+        self._free_slots.append(self._retire(place))
         self._read_ahead()
 
     def peek(self, index: int) -> Any:
@@ -72,6 +76,7 @@ class Backbone:
     def stop(self) -> None:
         """End all reads. Their buffers are dropped, not reused: after an error, a computation may still hold one."""
         self._upcoming.clear()
+        self._leased = 0
         for _, read in self._reads:
             read.cancel()
         while self._reads:
@@ -83,8 +88,9 @@ class Backbone:
         self._traffic.backbone_wait_seconds += time.perf_counter() - start
         return self._bind(read.block, read.buffer)
 
-    def _retire(self) -> Buffer:
-        _, read = self._reads.popleft()
+    def _retire(self, place: int = 0) -> Buffer:
+        _, read = self._reads[place]
+        del self._reads[place]
         self._traffic.backbone_bytes += read.block.nbytes
         return read.buffer
 

@@ -1,144 +1,129 @@
 """A block of the backbone that is in use, in each form that the chunks of a pass ask for."""
 
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, UInt8
 
-from kimi_k3.attention import AttentionWeights
+from kimi_k3.changes import Changes, Map, Pack, Simulate, changed, sliced
 from kimi_k3.config import Config
-from kimi_k3.kernels import Dense, Kernels, Matrix, with_kernels
-from kimi_k3.kernels.formats import dequantize
-from kimi_k3.kernels.quantize import quantize, rounding_for
-from kimi_k3.kernels.simulated import Grid, Weights, apply_registered, grid_named, simulate
-from kimi_k3.mixers import MIXERS, mixer_of
-from kimi_k3.moe import MoEWeights
-from kimi_k3.offload.checkpoint.blocks import Packed
-from kimi_k3.offload.disk.buffers import integers
-from kimi_k3.offload.machine.compiled import Program, compiled
-from kimi_k3.ops import MLPWeights
-
-MIXER_CLASSES = tuple(dict.fromkeys(mixer.tensor_class for mixer in MIXERS.values()))
-TENSOR_CLASSES = (*MIXER_CLASSES, "dense", "shared", "latent", "head")
-
-Rounded = frozenset[tuple[str, str]]  # classes of tensors, each with the format that it is rounded to
+from kimi_k3.kernels import Kernels, Matrix, with_kernels
+from kimi_k3.offload.machine.compiling import alone
+from kimi_k3.stages import Call
+from kimi_k3.weight_changes import WeightChanges, is_matrix
+from kimi_k3.weight_names import Path
 
 
-class Simulated(NamedTuple):
-    """A class of tensors whose quantisation is simulated in some layers. The head is the layer after the last."""
+@dataclass(frozen=True)
+class Place:
+    """Of a block in the model."""
 
-    kind: str  # one of TENSOR_CLASSES, or "experts"
-    layers: frozenset[int]
-    format: str
-
-
-def classes_in(config: Config, layer: int) -> list[str]:
-    if layer == config.layers:
-        return ["head"]
-    routed = ["experts", *["shared"] * bool(config.moe.shared_experts), *["latent"] * bool(config.moe.latent_size)]
-    return [mixer_of(config, layer).tensor_class, *(routed if layer in config.moe_layers else ["dense"])]
+    config: Config
+    layer: int
+    half: int
+    first_row: int = 0  # of a slice of the head
+    whole: "WholeHead | None" = None  # if the head has several slices
 
 
-def formats_in(simulated: tuple[Simulated, ...], layer: int) -> dict[str, str]:
-    """By class. A later one wins."""
-    return {own.kind: own.format for own in simulated if layer in own.layers}
+class Source(NamedTuple):
+    """What a changed matrix is made of. It is `rows` rows of the result, from `first_row`."""
+
+    matrix: Matrix
+    changes: Changes
+    first_row: int
+    rows: int
+
+    def made(self, call: Call) -> Any:
+        if self.matrix.shape[0] == self.rows:
+            return changed(call, self.matrix, self.changes, self.first_row)
+        return sliced(changed(call, self.matrix, self.changes), self.first_row, self.rows)
 
 
-def simulated_expert(expert: Packed, name: str) -> Packed:
-    """In float32."""
-    shapes = [matrix.shape for matrix in jax.eval_shape(_matrices_in, expert)]
-    if grid := grid_named(name):
-        buffer = _simulate_expert(expert, grid)
-    else:
-        arrays = [_on_host(matrix, name).ravel() for matrix in _matrices_in(expert)]
-        buffer = jax.device_put(np.concatenate(arrays).view(np.uint8))
-    floats = np.dtype(np.float32)
-    placeholders: list[Any] = [0] * len(shapes)
-    layout = jax.tree.structure(MLPWeights(*map(Dense, placeholders))), tuple((shape, floats) for shape in shapes)
-    sizes = [floats.itemsize * rows * columns for rows, columns in shapes]
-    return Packed(buffer, integers(tuple(accumulate(sizes[:-1], initial=0))), layout, expert.kernels)
+class WholeHead:
+    """A user's function takes the head whole, though a pass takes it in slices. So the result is kept for a while."""
+
+    def __init__(self, read: Callable[[], Matrix]) -> None:
+        self._read = read
+        self._stored: Matrix | None = None
+        self._changed: dict[Hashable, Any] = {}
+
+    @property
+    def stored(self) -> Matrix:
+        self._stored = self._stored or self._read()
+        return self._stored
+
+    def changed(self, key: Hashable, changes: Changes) -> Any:
+        if key not in self._changed:
+            self._changed[key] = changed(alone, self.stored, changes)
+        return self._changed[key]
+
+    def clear(self) -> None:
+        self._stored = None
+        self._changed.clear()
 
 
 class LeasedBlock:
-    """A matrix is rounded when a run first needs that, to the bits that the stored copy has."""
+    """A matrix is changed when a run first needs that. Runs that begin with the same changes share them."""
 
-    def __init__(self, weights: Any, kernels: Kernels, rounded: Rounded, layer: int) -> None:
-        """`kernels` and `rounded` describe `weights` as they were read."""
-        self._weights, self._layer = weights, layer
-        self._forms: dict[tuple[Any, ...], Any] = {(kernels, rounded, None): weights}
-        self._matrices: dict[tuple[int, str], Matrix] = {}
+    def __init__(self, weights: Any, kernels: Kernels, stored: WeightChanges, place: Place) -> None:
+        """`kernels` and `stored` describe `weights` as they were read."""
+        self._weights = weights
+        self._place = place
+        self._forms: dict[tuple[Any, ...], Any] = {(kernels, stored, None): weights}
+        self._matrices: dict[tuple[Any, ...], Any] = {}  # by path, and the changes so far
 
-    def weights(
-        self, kernels: Kernels, rounded: Rounded, device: Any = None, simulated: tuple[Simulated, ...] = ()
-    ) -> Any:
-        """For those kernels, with each class of tensors in its format, on `device` or the default one."""
-        formats, imitated = dict(rounded), formats_in(simulated, self._layer)
+    def weights(self, kernels: Kernels, changes: WeightChanges, device: Any = None) -> Any:
+        """For those kernels, on `device` or the default one."""
+        if (form := self._forms.get((kernels, changes, device))) is not None:
+            return form
+        if device:
+            form = jax.tree.map(partial(_move, device), self.weights(kernels, changes))
+        else:
+            change = partial(self._changed, kernels, changes, self._by_path(changes))
+            form = jax.tree_util.tree_map_with_path(change, self._weights, is_leaf=is_matrix)
+        self._forms[kernels, changes, device] = form
+        return form
 
-        def convert(path: Any, node: Any) -> Any:
-            if isinstance(node, Matrix) and (name := imitated.get(class_of(self._weights, path))):
-                if (key := (id(node), f"simulated {name}")) not in self._matrices:
-                    self._matrices[key] = Dense(_simulated(node, name))
-                return self._matrices[key]
-            if not isinstance(node, Dense) or (kind := class_of(self._weights, path)) not in formats:
-                return node
-            rounding = rounding_for(formats[kind], node.shape[1])
-            if (key := (id(node), rounding.name)) not in self._matrices:
-                self._matrices[key] = _quantize(node, rounding)
-            return self._matrices[key]
-
-        if (form := (kernels, rounded, device, *imitated.items())) not in self._forms and device:
-            self._forms[form] = jax.tree.map(partial(_move, device), self.weights(kernels, rounded, None, simulated))
-        elif form not in self._forms:
-            weights = jax.tree_util.tree_map_with_path(convert, self._weights, is_leaf=lambda n: isinstance(n, Matrix))
-            self._forms[form] = with_kernels(weights, kernels)
-        return self._forms[form]
+    def sources(self, kernels: Kernels, changes: WeightChanges) -> Iterator[tuple[Any, Source]]:
+        """Each changed matrix of `weights`, and what it is made of."""
+        by_path, place = self._by_path(changes), self._place
+        results = dict(jax.tree_util.tree_leaves_with_path(self.weights(kernels, changes), is_matrix))
+        for path, matrix in jax.tree_util.tree_leaves_with_path(self._weights, is_matrix):
+            if of_matrix := by_path.get(path):
+                given = place.whole.stored if place.whole and _needs_whole(of_matrix) else matrix
+                yield results[path], Source(given, of_matrix, place.first_row, matrix.shape[0])
 
     def clear(self) -> None:
         self._weights, self._forms, self._matrices = None, {}, {}
 
+    def _by_path(self, changes: WeightChanges) -> dict[Path, Changes]:
+        place = self._place
+        return changes.in_half(place.config, place.layer, place.half) if changes else {}
 
-def class_of(weights: Any, path: Any) -> str:
-    """Of the matrix at that path in a block. The router and the indexer are in none of TENSOR_CLASSES."""
-    match weights:
-        case AttentionWeights(mixer=mixer):
-            return "indexer" if path[1].name == "indexer" else mixer.tensor_class
-        case MoEWeights():
-            return path[0].name if path[0].name in ("router", "shared") else "latent"
-        case MLPWeights():
-            return "dense"
-    return "head"
+    def _changed(
+        self, kernels: Kernels, every: WeightChanges, by_path: dict[Path, Changes], path: Path, node: Any
+    ) -> Any:
+        if not is_matrix(node):
+            return node
+        changes, place = by_path.get(path, ()), self._place
+        if place.whole and _needs_whole(changes):
+            return with_kernels(sliced(place.whole.changed(every, changes), place.first_row, node.shape[0]), kernels)
+        key: tuple[Any, ...] = (path,)
+        for change in changes:
+            key += (change if isinstance(change, Simulate | Pack) else id(change),)
+            if key not in self._matrices:
+                self._matrices[key] = change.apply(alone, node, place.first_row)
+            node = self._matrices[key]
+        return node if node.kernels is kernels else with_kernels(node, kernels)
+
+
+def _needs_whole(changes: Changes) -> bool:
+    return any(isinstance(change, Map) for change in changes)
 
 
 def _move(device: Any, array: Any) -> Any:
     """CPU devices share a buffer that they are given as NumPy's."""
     return jax.device_put(np.asarray(array) if device.platform == "cpu" else array, device)
-
-
-_quantize = Program(quantize, static_argnames="rounding")
-_simulate = Program(simulate, static_argnames="grid")
-_dequantize = Program(dequantize)
-
-
-def _simulated(matrix: Matrix, name: str) -> Float[Array, "rows columns"]:
-    grid = grid_named(name)
-    return _simulate(matrix, grid) if grid else jax.device_put(_on_host(matrix, name))
-
-
-def _on_host(matrix: Matrix, name: str) -> Weights:
-    """The result is a copy, since a user's function may keep its array and write to it again."""
-    return np.array(apply_registered(name, np.array(_dequantize(matrix), np.float32)), order="C")
-
-
-@compiled(static_argnames="grid")
-def _simulate_expert(expert: Packed, grid: Grid) -> UInt8[Array, "bytes"]:
-    values = jnp.concatenate([simulate(matrix, grid).ravel() for matrix in _matrices_in(expert)])
-    return jax.lax.bitcast_convert_type(values, jnp.uint8).ravel()
-
-
-def _matrices_in(expert: Packed) -> list[Matrix]:
-    weights = expert.unpack()
-    return [weights.gate, weights.up, weights.down]

@@ -10,13 +10,14 @@ from kimi_k3.offload.memory.claims import Bytes
 from kimi_k3.offload.memory.plan import CHOICES_FOR_ALL, WIDE_CHOICES, Plan
 from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.experts import Experts
-from kimi_k3.offload.paging.forms import LeasedBlock, Rounded
+from kimi_k3.offload.paging.forms import LeasedBlock
 from kimi_k3.offload.paging.gpu_backbone import GPUBackbone
 from kimi_k3.offload.paging.gpu_experts import GPUExperts
 from kimi_k3.offload.paging.link import Link, Staged
 from kimi_k3.offload.paging.reader import Urgency
 from kimi_k3.offload.paging.source import Item, LayerSource
 from kimi_k3.ops import MLPWeights
+from kimi_k3.roundings import Rounded
 from kimi_k3.router import RouterWeights
 
 
@@ -37,6 +38,7 @@ class GPUSource(LayerSource):
         self._wide: dict[int, list[int]] = {}  # the experts that a layer chose in the latest step, if it was wide
         self._likely: tuple[int, Iterator[int]] | None = None  # those that the current layer has yet to be sent
         self._requested = -1  # the current layer, once its experts have been asked for by their routes
+        self._is_reverse = False  # then a layer's routes are known, and its experts requested, long before their turn
         self._shared_on_cpu: dict[int, MoEWeights] = {}
         self.cpu_thread = ThreadPoolExecutor(1, "kimi-k3-cpu")  # which leads the CPU's share
 
@@ -69,10 +71,16 @@ class GPUSource(LayerSource):
     def begin_pass(self, first_layer: int, with_head: bool, again: bool, with_shared: bool = True) -> None:
         super().begin_pass(first_layer, with_head, again)
         self._expected = None
+        self._is_reverse = False
         self._backbone.with_shared = with_shared
 
     def begin_reverse_pass(self, last_layer: int) -> None:
         super().begin_reverse_pass(last_layer)
+        self._expected = self._likely = None
+        self._requested = -1
+        self._is_reverse = True
+
+    def forget_expected(self) -> None:
         self._expected = None
 
     def expect_experts(self, layer: int, choices: int) -> None:
@@ -100,7 +108,7 @@ class GPUSource(LayerSource):
                 self.experts[0].send_ready(self._expected, self.experts[0].most_ahead)
             elif self._likely:
                 self.experts[0].keep_link_busy(*self._likely)
-            elif self._requested in self._wide:
+            elif self._requested in self._wide or (self._is_reverse and self._is_single):
                 self.experts[0].send_ready(self._requested, self.experts[0].most_ahead)
 
     def note_chosen(self, layer: int, experts: Iterable[int]) -> None:
@@ -142,7 +150,7 @@ class GPUSource(LayerSource):
             staged = self._backbone.host.resident[2 * layer + 1]
             shared = staged.block.part(router=None, down=None, norm=None, up=None)
             self._shared_on_cpu[layer] = shared.bind(staged.buffer, kernels)
-        return LeasedBlock(self._shared_on_cpu[layer], kernels, self._rounded, layer)
+        return LeasedBlock(self._shared_on_cpu[layer], kernels, self._stored, self._place_of(2 * layer + 1))
 
     def send_through(self, layer: int) -> None:
         """Start copying the backbone as far as that layer, if there is room."""

@@ -10,8 +10,8 @@ from kimi_k3.offload.memory.claims import Bytes
 from kimi_k3.offload.memory.plan import EXPERT_BUFFERS
 from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.experts import Experts
-from kimi_k3.offload.paging.forms import Rounded
 from kimi_k3.offload.paging.source import LayerSource
+from kimi_k3.roundings import Rounded
 from kimi_k3.router import RouterWeights
 
 

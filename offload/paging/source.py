@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from kimi_k3.attnres import TapWeights
+from kimi_k3.kernels import Matrix, with_kernels
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.buffers import drop_shared, trim_heap
 from kimi_k3.offload.machine.progress import Terminal
@@ -21,12 +22,14 @@ from kimi_k3.offload.memory.plan import Needs, Plan
 from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.embedding import Embedding
 from kimi_k3.offload.paging.experts import Experts
-from kimi_k3.offload.paging.forms import LeasedBlock, Rounded
+from kimi_k3.offload.paging.forms import LeasedBlock, Place, WholeHead
 from kimi_k3.offload.paging.gpu_backbone import GPUBackbone
 from kimi_k3.offload.paging.reader import Reader
 from kimi_k3.offload.paging.traffic import Traffic
 from kimi_k3.ops import MLPWeights
+from kimi_k3.roundings import Rounded
 from kimi_k3.router import RouterWeights
+from kimi_k3.weight_changes import WeightChanges
 
 Item = TypeVar("Item")
 Lease = contextlib.AbstractContextManager[LeasedBlock]
@@ -35,8 +38,9 @@ _NO_WEIGHTS = Plan(0, Needs(0, 0, 0, 0, 0, (), 0, 0, 0), 1, frozenset(), 0)
 
 
 class LayerSource(ABC):
-    """A pass leases the backbone's blocks in order. Every computation on one must have finished when its lease ends.
+    """A pass leases the backbone's blocks in order, two at most at a time.
 
+    Every computation on one must have finished when its lease ends.
     `HostSource` serves the CPU, and `GPUSource` a device that weights are copied to.
     """
 
@@ -52,7 +56,8 @@ class LayerSource(ABC):
         self.reader = Reader(self.traffic, settings.idle_cores)
         self.embedding = Embedding(index.embedding, self.traffic)
         self.preferred: Mapping[int, list[int]] = {}  # for each layer, the experts that fill free slots of its cache
-        self._rounded = rounded
+        self._stored = WeightChanges(rounded)
+        self._whole_head = WholeHead(self._read_head)
         self._kernels = settings.backend.decoding_kernels  # so that decoding need not convert a block
 
     @abstractmethod
@@ -89,6 +94,7 @@ class LayerSource(ABC):
         """Let go of whatever the plan has no room for."""
         for tier in (self._backbone, *self.experts):
             tier.arrange(plan)
+        self._whole_head.clear()
         trim_heap()
         self.embedding.keep(bool(plan.embedding_bytes))
 
@@ -116,14 +122,14 @@ class LayerSource(ABC):
         stop = len(self.index.backbone) if with_head else 2 * self.index.layers
         self._backbone.begin_pass(range(2 * first_layer, stop), again)
 
-    def begin_head(self) -> None:
-        """Start reading the head alone."""
-        self._backbone.begin_pass(range(2 * self.config.layers + 1, len(self.index.backbone)), again=False)
+    def begin_head(self, times: int = 1) -> None:
+        """Start reading the head alone, so many times over."""
+        self._backbone.begin_pass([*range(2 * self.config.layers + 1, len(self.index.backbone))] * times, again=False)
 
     def begin_reverse_pass(self, last_layer: int) -> None:
-        """Start reading the head, and then each layer's halves from the top down to `last_layer`."""
-        top = 2 * self.config.layers
-        self._backbone.begin_pass([*range(top + 1, len(self.index.backbone)), *range(2 * last_layer, top)[::-1]], False)
+        """Start reading each layer's halves, from the top layer down to `last_layer`."""
+        layers = reversed(range(last_layer, self.config.layers))
+        self._backbone.begin_pass([2 * layer + half for layer in layers for half in (0, 1)], again=False)
 
     def attention(self, layer: int) -> Lease:
         return self._lease(2 * layer)
@@ -151,6 +157,9 @@ class LayerSource(ABC):
 
     def expect_experts(self, layer: int, choices: int) -> None:  # noqa: B027
         """Before a layer attends: its tokens will make so many choices among all its experts."""
+
+    def forget_expected(self) -> None:  # noqa: B027
+        """Before a layer's experts are requested a second time."""
 
     def note_chosen(self, layer: int, experts: Iterable[int]) -> None:  # noqa: B027
         """In decoding, as soon as the routes are known."""
@@ -194,5 +203,14 @@ class LayerSource(ABC):
     @contextlib.contextmanager
     def _lease(self, number: int) -> Iterator[LeasedBlock]:
         with self._backbone.take(number) as weights:
-            yield (block := LeasedBlock(weights, self._kernels, self._rounded, self.index.layer_of(number)))
+            yield (block := LeasedBlock(weights, self._kernels, self._stored, self._place_of(number)))
             block.clear()
+
+    def _place_of(self, number: int) -> Place:
+        starts, head_slice = self.index.head_starts, number - 2 * self.config.layers - 1
+        if head_slice < 0:
+            return Place(self.config, *divmod(number, 2))
+        return Place(self.config, self.config.layers, 0, starts[head_slice], self._whole_head if starts[1:] else None)
+
+    def _read_head(self) -> Matrix:
+        return with_kernels(self.index.read_matrix(self.index.schema.head), self._kernels)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kimi_k3.errors import K3Error
 from kimi_k3.offload.runner.spec import RunSpec
-from kimi_k3.sites import OF_KEYS, Lengths
+from kimi_k3.sites import OF_QUERIES, Lengths
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Chunk:
     rows: int  # the most tokens that it could have
     logit_rows: int = 0  # how many of its last tokens need logits
     capture: frozenset[str] = frozenset()  # the sites whose values the pass returns for it: NAME, or NAME@LAYER
-    queries: NDArray[np.intp] | None = None  # its rows that the sites in OF_KEYS are to have, if not all
+    queries: NDArray[np.intp] | None = None  # its rows that the sites in OF_QUERIES are to have, if not all
     images: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)  # their vectors, by first position
     routes_from: "Chunk | None" = None  # an earlier chunk of the same tokens, whose choice of experts it takes
     is_last: bool = False  # whether nothing has a use for the state after it
@@ -81,9 +81,9 @@ def sites_in(capture: frozenset[str], layer: int) -> frozenset[str]:
 
 
 @functools.lru_cache(1024)
-def shows_keys(capture: frozenset[str]) -> bool:
-    """Such a chunk attends alone, since the site is of one sequence's keys."""
-    return any(site.partition("@")[0] in OF_KEYS for site in capture)
+def has_queries(capture: frozenset[str]) -> bool:
+    """Such a chunk attends alone, since the site is of one sequence's state."""
+    return any(site.partition("@")[0] in OF_QUERIES for site in capture)
 
 
 def edges(start: int, stop: int, step: int) -> list[int]:

@@ -21,12 +21,13 @@ from kimi_k3.hooks import Visit
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.groups import Group, Member
-from kimi_k3.sites import OF_KEYS
+from kimi_k3.sites import OF_QUERIES
 
 Captures = dict[str, Any]  # a chunk's `Rows` at each site
 Fetch = Callable[[list[Any]], list[Any]]
 
-BY_CHOICE = ("expert_ids", "expert_weights", "expert_out", "expert_norms")  # another member may have a larger k
+# These have a place for each choice. Another member of the group may have a larger k.
+BY_CHOICE = ("expert_ids", "expert_weights", "expert_hidden", "expert_out", "expert_norms")
 
 
 class Value:
@@ -98,4 +99,4 @@ def _index(site: str, member: Member, layer: int) -> tuple[slice, ...]:
         return member.tokens, slice(member.k_in(layer))
     if site == "block_bank":
         return slice(None), member.tokens
-    return () if site in OF_KEYS else (member.tokens,)  # which has a row for each of the chunk's queries
+    return () if site in OF_QUERIES else (member.tokens,)  # which has a row for each of the chunk's queries

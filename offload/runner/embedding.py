@@ -17,13 +17,13 @@ from kimi_k3.images import PlacedImage
 from kimi_k3.layer import Carry
 from kimi_k3.offload.checkpoint.blocks import Block
 from kimi_k3.offload.machine.compiled import Program, compiled
+from kimi_k3.offload.machine.compiling import alone
 from kimi_k3.offload.memory.footprint import padded_patches, pool_rows
 from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner.activations import Activations
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.captures import Captures, Rows
-from kimi_k3.offload.runner.compiling import alone
 from kimi_k3.offload.runner.groups import Group
 
 MANY_ROWS = 512  # beyond which a GPU looks up the tokens' rows itself

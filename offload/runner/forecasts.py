@@ -1,7 +1,7 @@
 """Telling the weights' source which experts a layer is likely to want, before its routes are known."""
 
+from kimi_k3.offload.machine.compiling import alone
 from kimi_k3.offload.runner.calls import GroupCall
-from kimi_k3.offload.runner.compiling import alone
 from kimi_k3.offload.runner.context import Context
 from kimi_k3.offload.runner.routing import OnePolicy, by_policy, choose
 from kimi_k3.router import TopK, router_logits
@@ -31,10 +31,12 @@ def prefetch(layer: int, calls: list[GroupCall], context: Context) -> None:
         return
     likely: dict[int, None] = {}
     for call in calls:
-        logits = alone(router_logits, router, context.activations[call.group].mlp_in)
+        mlp_in = context.activations[call.group].mlp_in
+        logits = alone(router_logits, router, mlp_in)
         for members in by_policy(call.live, layer):
-            chooser = OnePolicy.of(call, members, layer)
-            [ids] = weights.settings.fetch([alone(choose, weights.config, chooser, router.bias, logits).ids])
+            chooser = OnePolicy.guessing(weights.config, call, members, layer)
+            choice = alone(choose, weights.config, chooser, router.bias, logits, chooser.input(mlp_in))
+            [ids] = weights.settings.fetch([choice.ids])
             best = ids[[member.start for member in members], : max(1, round(PREFETCHED_SHARE * ids.shape[1]))]
             likely |= dict.fromkeys(best.clip(0, weights.config.moe.experts_in(layer) - 1).T.ravel().tolist())
     weights.prefetch(layer, list(likely))

@@ -1,5 +1,6 @@
 """Chunks that go through the layers together. Their rows are packed, so they meet each weight in one product."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,10 +17,12 @@ from kimi_k3.kernels import Kernels
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.machine.backend import Backend
 from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
+from kimi_k3.offload.memory.footprint import power_of_two
 from kimi_k3.offload.paging.forms import LeasedBlock
 from kimi_k3.offload.runner.batch import Chunk
+from kimi_k3.offload.runner.frozen_edits import FrozenEdits
 from kimi_k3.offload.runner.spec import RunSpec
-from kimi_k3.sites import At, Lengths
+from kimi_k3.sites import At, ForRows, Lengths
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +90,31 @@ class Group:
         return {member.chunk.capture for member in self.members if member.chunk.capture}
 
     def weights(self, block: LeasedBlock) -> Any:
-        return block.weights(self.kernels, self.spec.rounded, self.device, self.spec.simulated)
+        return block.weights(self.kernels, self.spec.changes, self.device)
+
+    @cached_property
+    def by_edits(self) -> dict[FrozenEdits, Members]:
+        """The members that have any."""
+        found: dict[FrozenEdits, Members] = {}
+        for member in self.members:
+            if edits := member.chunk.sequence.spec.edits:
+                found[edits] = (*found.get(edits, ()), member)
+        return found
+
+    def edits_in(self, layer: int) -> dict[str, tuple[Any, ...]]:
+        """By site. If the members differ, each has its edits in its own rows, in few lengths so that few programs
+        compile.
+        """
+        if self.by_edits.get(self.spec.edits) == self.members:
+            return self.spec.edits.by_rows[self.chunk_rows].get(layer, {})
+        by_site = defaultdict(list)
+        for edits, members in self.by_edits.items():
+            for site, functions in edits.by_rows[self.chunk_rows].get(layer, {}).items():
+                by_site[site].append(ForRows(self.flags_of(members), functions))
+        for each in by_site.values():
+            each.sort(key=lambda edit: [function.program.digest for function in edit.functions])
+            each += [each[-1]._replace(flags=self.flags_of(()))] * (power_of_two(len(each)) - len(each))
+        return {site: tuple(each) for site, each in by_site.items()}
 
     def flags_of(self, members: Members) -> Int[Array, "rows"]:
         """1 for each row that holds a token of these members."""
@@ -151,8 +178,10 @@ def grouped(chunks: Iterable[Chunk], most_rows: int) -> Iterator[Group]:
 
 def kind_of(spec: RunSpec) -> Hashable:
     """Sequences of one kind can share a group. An edit's shape may follow k."""
-    edits = spec.edits and (spec.edits.digest, spec.top_k)
-    return spec.numerics, spec.backend, spec.rounded, spec.simulated, spec.cpu, spec.index_k, edits or None
+    edits: Hashable = (spec.edits.digest, spec.top_k) if spec.edits else None
+    if spec.edits_vary and not spec.edits.calls_back:  # a callback would be called for other prompts' tokens
+        edits = spec.top_k
+    return spec.numerics, spec.backend, spec.changes, spec.cpu_in_decoding, spec.index_k, edits
 
 
 def _of_one_kind(chunks: Iterable[Chunk]) -> Iterator[Sequence[Chunk]]:

@@ -20,7 +20,7 @@ from kimi_k3.offload.machine.cuda import Copies, Copy
 from kimi_k3.offload.machine.packing import MOST_MEMBERS
 from kimi_k3.offload.memory.footprint import LOADS_AHEAD, LOADS_BEHIND, most_in_a_turn, turn_size
 from kimi_k3.offload.paging.link import Link
-from kimi_k3.offload.runner.batch import Chunk, Sequence, shows_keys
+from kimi_k3.offload.runner.batch import Chunk, Sequence, has_queries
 from kimi_k3.offload.runner.groups import Group
 from kimi_k3.offload.runner.states import SequenceState, Slot, Stack, outline_of_state
 from kimi_k3.segments import Stacked
@@ -43,7 +43,10 @@ class Layout(NamedTuple):
 
 
 class HostState(SequenceState):
-    """Its arrays are NumPy's, in one pinned buffer. A pass reaches them only through the `Ferry` that is carrying."""
+    """Its arrays are NumPy's, in one pinned buffer. A pass reaches them only through the `Ferry` that is carrying.
+
+    The states of a routing policy are small, and stay on the GPU.
+    """
 
     def __init__(self, ferry: "Ferry", capacity: int, dtype: np.dtype[Any], layers: Iterable[State]) -> None:
         """The `layers` may be on the GPU, and are taken one at a time."""
@@ -52,10 +55,12 @@ class HostState(SequenceState):
         self._fill(capacity, layers)
 
     def take(self, chunk: Chunk, layer: int) -> State:
-        return self._ferry.take(chunk, layer)
+        return self._ferry.take(chunk, layer) if layer < len(self.extents) else self.layers[layer]
 
     def put(self, chunk: Chunk, layer: int, state: State) -> None:
-        """Its stack has changed in place."""
+        """A stack has changed in place."""
+        if layer >= len(self.extents):
+            self.layers[layer] = state
 
     def grow(self, capacity: int) -> None:
         if capacity > self.capacity:
@@ -70,8 +75,8 @@ class HostState(SequenceState):
         layout = _layout_of(self._ferry.config, capacity, self.dtype)
         buffer = allocate(layout.nbytes)
         driver.pin(buffer)
-        filled = []
-        for state, outline, extents in zip(layers, layout.outlines, layout.extents, strict=True):
+        filled, left = [], iter(layers)
+        for outline, extents, state in zip(layout.outlines, layout.extents, left, strict=False):
             leaves, structure = jax.tree.flatten(outline)
             views = [
                 buffer[extent.offset :][: extent.nbytes].view(leaf.dtype).reshape(leaf.shape)
@@ -83,7 +88,7 @@ class HostState(SequenceState):
                 elif view.size:
                     driver.read(array, view)
             filled.append(jax.tree.unflatten(structure, views))
-        self.layers = filled
+        self.layers = [*filled, *left]
         self.capacity = capacity
         self.extents = layout.extents
         self.address = buffer.ctypes.data
@@ -217,7 +222,7 @@ def _parties(group_of: dict[Chunk, int], homes: dict[Any, HostState]) -> Iterato
         if home := homes.get(chunk.sequence):
             first = visitors.get(chunk.sequence) or Visitor(chunk.sequence, home, chunk.position, 0, number, 0)
             visitors[chunk.sequence] = first._replace(stop=chunk.stop, last_group=number)
-    loners = {chunk.sequence for chunk in group_of if shows_keys(chunk.capture)}
+    loners = {chunk.sequence for chunk in group_of if has_queries(chunk.capture)}
     party: list[Visitor] = []
     for visitor in visitors.values():
         is_over = len(party) == MOST_MEMBERS or all(other.last_group < visitor.first_group for other in party[::-1])

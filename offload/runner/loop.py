@@ -11,14 +11,15 @@ from numpy.typing import NDArray
 from kimi_k3 import model
 from kimi_k3.attnres import Stream, TapWeights
 from kimi_k3.config import Config
+from kimi_k3.hooks import Earlier
 from kimi_k3.kernels import Matrix
 from kimi_k3.layer import Carry
 from kimi_k3.offload.disk.buffers import integers
+from kimi_k3.offload.machine.compiling import alone, copied
 from kimi_k3.offload.runner import embedding
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.captures import Captures, by_chunk
-from kimi_k3.offload.runner.compiling import alone, copied
 from kimi_k3.offload.runner.context import Context
 from kimi_k3.offload.runner.finite_check import SoFar, first_non_finite
 from kimi_k3.offload.runner.groups import Group, grouped
@@ -38,6 +39,7 @@ class Pass:
         self._report = report
         self._weights = context.weights
         self._layers = iter(range(first_layer, context.weights.index.layers))
+        self._earlier: dict[Group, Earlier] = {}  # of the last layer, for an edit of `final`
 
     def carry_of(self, group: Group) -> Carry:
         return self._context.activations[group]
@@ -108,6 +110,8 @@ class Pass:
         for call in calls:
             carry = self.carry_of(call.group)
             self._look_ahead(call, carry.stream)
+            if call.edits("final"):
+                self._earlier[call.group] = call.earlier
             if call.group.captures:
                 call.visit().values |= self._at_hand(call, carry)
             captured |= by_chunk(call, lambda visit: visit.values, self._weights.settings.fetch)
@@ -133,7 +137,7 @@ class Pass:
         with self._weights.final_norm() as block:
             streams = activations.visit(activations[group].stream for group in groups)
             for group, stream in zip(groups, streams, strict=True):
-                call = GroupCall(config.layers - 1, group, self._context.check)
+                call = GroupCall(config.layers - 1, group, self._context.check, earlier=self._earlier.pop(group, None))
                 inputs.append(call(final, config, group.weights(block), stream, _logit_rows(group)))
                 activations.put(group, Carry(activations[group].stream))  # `mlp_in` makes room for the result
         return inputs

@@ -32,22 +32,25 @@ def run_mixture(layer: int, block: LeasedBlock, calls: list[GroupCall], context:
     lent = dict.fromkeys(member.chunk.routes_from for call in calls for member in call.live if member.chunk.routes_from)
     paged, routers = [], []
     for call in calls:
-        router = None if lent else _joined_router(call)
-        if router and stack and _can_use_stack(call):
+        router = None if lent else _joined_router(context.weights.config, call)
+        if router and stack and _can_use_stack(context.weights.config, call):
             _run_on_stack(call, block, router, stack, context)
         else:
             paged.append(call)
-            routers.append(router or EachPolicy(context.activations[call.group].previous_mlp_in, lent))
+            previous = context.activations[call.group].previous_mlp_in
+            routers.append(router or EachPolicy(previous, lent, context.weights.index, context.states))
     if paged or context.data_parallel:  # other devices may have rows for this one's experts
         EveryGroup(layer, paged, context).run(block, routers)
 
 
-def _joined_router(call: GroupCall) -> OnePolicy | None:
+def _joined_router(config: Config, call: GroupCall) -> OnePolicy | None:
     """If the group's routing can be in one program with its other stages. Not a policy that is for this layer alone."""
     if not call.joins or call.touches("lookahead_ids") or len(by_policy(call.live, call.layer)) > 1:
         return None
-    router = OnePolicy.of(call, call.live, call.layer)
-    return router if isinstance(router.policy, TopK) or not call.live[0].chunk.sequence.spec.by_layer else None
+    spec = call.live[0].chunk.sequence.spec
+    if spec.first_state or (spec.by_layer and not isinstance(spec.policy_in(call.layer), TopK)):
+        return None
+    return OnePolicy.of(config, call, call.live, call.layer)
 
 
 class EveryGroup:
@@ -160,12 +163,12 @@ class InStack:
         return call(self.backend.apply_stack, config, self.weights, routes, z)
 
 
-def _can_use_stack(call: GroupCall) -> bool:
+def _can_use_stack(config: Config, call: GroupCall) -> bool:
     """A prompt's experts are widened a few at a time, which needs its routes on the host."""
     group = call.group
-    if group.cpu or group.spec.simulated or call.touches("expert_out") or call.touches("expert_norms"):
+    if group.cpu or any(map(call.touches, ("expert_hidden", "expert_out", "expert_norms"))):
         return False
-    return bool(group.backend.apply_stack)
+    return bool(group.backend.apply_stack) and not group.spec.changes.of_experts(config, call.layer)
 
 
 def _run_on_stack(call: GroupCall, block: LeasedBlock, router: OnePolicy, stack: MLPWeights, context: Context) -> None:

@@ -1,8 +1,10 @@
 """Tracing a routing policy, and refusing one whose result on the paged model would not be what its author meant."""
 
 import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +14,7 @@ from kimi_k3.config import Config
 from kimi_k3.errors import K3Error, in_brief
 from kimi_k3.offload.machine.settings import CHUNK_ROWS
 from kimi_k3.router import Policy, Scores, TopK
+from kimi_k3.stateful import StatefulPolicy
 from kimi_k3.symbolic.inputs import Inputs, treats_each_token
 from kimi_k3.symbolic.interpreter import Interpreter, TooMuchWork
 from kimi_k3.symbolic.layers import are_one_expression, differ_on_numbers, staged_without_layer
@@ -21,8 +24,16 @@ from kimi_k3.traced import TRACED, kept_value
 
 CURE = (
     "Choose a token's experts from its own row of `scores`, which has `tokens` and `positions` too. A limit on an "
-    "expert's load needs the whole sequence: compute the routes from a capture, and put them in with `Edit.replace`."
+    "expert's load needs the earlier tokens: count them in the state of a `StatefulPolicy`."
 )
+
+
+class Form(NamedTuple):
+    """Of the scores that a policy is traced for."""
+
+    rows: int
+    dtype: Any = np.dtype(np.float32)
+    with_input: bool = True  # whether `scores.input` is an argument. If not, it has only a shape
 
 
 def lower_policy(config: Config, policy: Policy, name: str = "The policy") -> tuple[int, str]:
@@ -31,7 +42,7 @@ def lower_policy(config: Config, policy: Policy, name: str = "The policy") -> tu
         raise K3Error(f"{name} is a class. Give an instance, such as {policy.__name__}().")
     try:
         with embedding_constants():
-            lowered = jax.jit(partial(policy, config)).lower(Scores(*_outlines(config, CHUNK_ROWS)))
+            lowered = jax.jit(partial(policy, config)).lower(_outline(config, Form(CHUNK_ROWS)))
     except jax.errors.UnexpectedTracerError as error:
         raise kept_value(name) from error
     except (TypeError, IndexError, KeyError) as error:  # of tracing, or of a key that was made of the layer
@@ -48,20 +59,35 @@ def lower_policy(config: Config, policy: Policy, name: str = "The policy") -> tu
     return arrays[0].shape[1], lowered.as_text()
 
 
-def checked_for_decoding(config: Config, policy: Policy, digest: str, name: str) -> Staged:
+def uses_input(config: Config, policy: Policy) -> bool:
+    """Whether it computes with `scores.input`. If not, that wide array is left out of its programs and its checks."""
+    form = Form(CHUNK_ROWS)
+    staged = (
+        stage_step(config, policy, Form(1))
+        if isinstance(policy, StatefulPolicy)
+        else stage_policy(config, policy, form)
+    )
+    used = [*staged.jaxpr.outvars, *(variable for equation in staged.jaxpr.eqns for variable in equation.invars)]
+    return any(variable is staged.jaxpr.invars[-4] for variable in used)
+
+
+def checked_for_decoding(config: Config, policy: Policy, digest: str, name: str, with_input: bool) -> Staged:
     """Its program for one token, once it is known to do the same for each of many, in any layer."""
+    stage_rows = partial(_stage_rows, config, policy, with_input)
     try:
-        decoding = _stage(config, policy, 1)
+        decoding = stage_rows(1)
     except (TypeError, IndexError, ValueError) as error:
         raise _failure(name, 1, error) from error
 
     def for_rows(rows: int) -> Staged:
-        return decoding if rows == 1 else _stage(config, policy, rows)
+        return decoding if rows == 1 else stage_rows(rows)
 
+    if isinstance(policy, StatefulPolicy):  # whose step is only ever given one token, and its layer as an array
+        return decoding
     require_per_token(for_rows, CHUNK_ROWS, digest, _ids(config), config.moe_layers or [0], name, CURE)
-    if not staged_without_layer(partial(_stage, config, policy, 1)):
+    if not staged_without_layer(partial(stage_rows, 1)):
         for layer in config.moe_layers:
-            if _mistakes_its_layer(config, policy, decoding, layer):
+            if _mistakes_its_layer(config, stage_rows, decoding, layer):
                 raise K3Error(
                     f"{name} does something else when its layer is the Python number {layer}. `scores.layer` is "
                     "traced, so no text or key can be made of it. Put each layer's data in an array, and take "
@@ -70,20 +96,20 @@ def checked_for_decoding(config: Config, policy: Policy, digest: str, name: str)
     return decoding
 
 
-def require_per_token_on(config: Config, policy: Policy, inputs: Inputs) -> None:
+def require_per_token_on(config: Config, policy: Policy, inputs: Inputs, with_input: bool) -> None:
     """For one that `checked_for_decoding` has passed."""
-    for_rows = partial(_stage, config, policy)
+    for_rows = partial(_stage_rows, config, policy, with_input)
     if not treats_each_token(policy, for_rows, CHUNK_ROWS, _ids(config), config.moe_layers or [0], inputs):
         raise refusal("The policy", CURE)
 
 
-def layers_of_top_k(config: Config, decoding: Staged, k: int) -> list[int]:
+def layers_of_top_k(config: Config, decoding: Staged, k: int, with_input: bool) -> list[int]:
     """The layers in which a policy's program for one token is that of `TopK(k)`, once the layer is known.
 
     Symbols decide. They take an index past an array's end for that end, so numbers must agree too.
     """
     experts = config.moe.experts
-    plain = _stage(config, TopK(k), 1)
+    plain = _stage_rows(config, TopK(k), with_input, 1)
     expected = plain.hashes(Interpreter(), plain.symbols(_ids(config)))
     try:
         layers = [
@@ -98,7 +124,8 @@ def layers_of_top_k(config: Config, decoding: Staged, k: int) -> list[int]:
 
     def agree(layer: int, index: int) -> bool:
         affinity, selection = rng.random((2, 1, experts), np.float32)
-        arguments = affinity, selection, np.int32(layer), *np.full((2, 1), index, np.int32)
+        given = [rng.standard_normal((1, config.width), np.float32)] * with_input
+        arguments = affinity, selection, *given, np.int32(layer), *np.full((2, 1), index, np.int32)
         result = theirs(arguments)
         return result is not None and not differ(result, ours(arguments))
 
@@ -109,28 +136,59 @@ def _ids(config: Config) -> range:
     return range(config.moe.experts)
 
 
-def _mistakes_its_layer(config: Config, policy: Policy, decoding: Staged, layer: int) -> bool:
+def _mistakes_its_layer(config: Config, stage_rows: Callable[..., Staged], decoding: Staged, layer: int) -> bool:
     with contextlib.suppress(AttributeError, TypeError, IndexError):  # it takes the layer for the array that it is
-        if not are_one_expression(decoding, _stage(config, policy, 1, layer), _ids(config), layer):
-            traced = _stage(config, policy, CHUNK_ROWS)
-            return differ_on_numbers(traced, _stage(config, policy, CHUNK_ROWS, layer), _ids(config), layer)
+        if not are_one_expression(decoding, stage_rows(1, layer), _ids(config), layer):
+            return differ_on_numbers(stage_rows(CHUNK_ROWS), stage_rows(CHUNK_ROWS, layer), _ids(config), layer)
     return False
 
 
-def _stage(config: Config, policy: Policy, rows: int, layer: Any = TRACED) -> Staged:
-    def call(affinity: Any, selection: Any, traced_layer: Any, positions: Any, tokens: Any) -> Any:
-        return policy(
-            config, Scores(affinity, selection, traced_layer if layer is TRACED else layer, tokens, positions)
-        )
-
-    return stage(call, *_outlines(config, rows))
+def _stage_rows(config: Config, policy: Policy, with_input: bool, rows: int, layer: Any = TRACED) -> Staged:
+    return stage_policy(config, policy, Form(rows, with_input=with_input), layer)
 
 
-def _outlines(config: Config, rows: int) -> list[Any]:
-    """Of the fields of `Scores`."""
-    scores = jax.ShapeDtypeStruct((rows, config.moe.experts), np.float32)
-    integers = jax.ShapeDtypeStruct((rows,), np.int32)
-    return [scores, scores, jax.ShapeDtypeStruct((), np.int32), integers, integers]
+def stage_policy(config: Config, policy: Policy, form: Form, layer: Any = TRACED) -> Staged:
+    def call(*arguments: Any) -> Any:
+        scores = _scores(config, form, arguments)
+        return policy(config, scores if layer is TRACED else replace(scores, layer=layer))
+
+    return stage(call, *_arguments(config, form))
+
+
+def stage_step(config: Config, policy: StatefulPolicy, form: Form) -> Staged:
+    """The state's arrays are its first arguments."""
+    state, structure = jax.tree.flatten(policy.first_state().values)
+
+    def call(*arguments: Any) -> Any:
+        before = jax.tree.unflatten(structure, arguments[: len(state)])
+        return policy.checked_step(config, _scores(config, form, arguments[len(state) :]), before)
+
+    return stage(call, *(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in state), *_arguments(config, form))
+
+
+def _outline(config: Config, form: Form) -> Scores:
+    scores, x = (jax.ShapeDtypeStruct((form.rows, size), form.dtype) for size in (config.moe.experts, config.width))
+    integers = jax.ShapeDtypeStruct((form.rows,), np.int32)
+    fields: list[Any] = [scores, scores, jax.ShapeDtypeStruct((), np.int32), integers, integers, x]
+    return Scores(*fields)
+
+
+def _arguments(config: Config, form: Form) -> list[Any]:
+    """In the order that `symbolic` expects."""
+    scores = _outline(config, form)
+    return [
+        scores.affinity,
+        scores.selection,
+        *[scores.input] * form.with_input,
+        scores.layer,
+        scores.positions,
+        scores.tokens,
+    ]
+
+
+def _scores(config: Config, form: Form, arguments: Sequence[Any]) -> Scores:
+    affinity, selection, *given, layer, positions, tokens = arguments
+    return Scores(affinity, selection, layer, tokens, positions, given[0] if given else _outline(config, form).input)
 
 
 def _failure(name: str, rows: int, error: Exception) -> K3Error:

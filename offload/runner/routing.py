@@ -1,7 +1,8 @@
 """Choosing each token's experts on the device, and reading the choices back to the host."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,16 +15,21 @@ from kimi_k3 import router
 from kimi_k3.config import Config
 from kimi_k3.fixed_shape import FixedShape
 from kimi_k3.kernels.formats import STATIC
+from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.machine.compiled import compiled
+from kimi_k3.offload.machine.compiling import alone
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.captures import Fetch
-from kimi_k3.offload.runner.compiling import alone
+from kimi_k3.offload.runner.frozen_policy import FrozenPolicy, TracedPolicy
 from kimi_k3.offload.runner.groups import Member, Members
-from kimi_k3.offload.runner.spec import FrozenPolicy
+from kimi_k3.offload.runner.states import StateStore, policy_slot
+from kimi_k3.offload.runner.turns import Segment, policy_turns
 from kimi_k3.router import ROUTER_SITES, RouterWeights, Routes, Scores, TopK, router_logits, weigh
+from kimi_k3.segments import Segments
 from kimi_k3.sites import NO_SITES, At, Sites
 from kimi_k3.stages import Call, stage
+from kimi_k3.stateful import PolicyState, Sequences
 
 
 class Choice(NamedTuple):
@@ -32,6 +38,7 @@ class Choice(NamedTuple):
     ids: Any  # [rows, k]
     weights: Any  # likewise
     affinity: Any  # [rows, experts]
+    states: Any = None  # after these rows, if the policy has them
 
 
 @register_dataclass
@@ -41,19 +48,37 @@ class OnePolicy:
 
     live: Int[Array, "rows"]  # 1 for their tokens
     at: At | None  # which top-k has no use for
-    policy: TopK | FrozenPolicy = field(metadata=STATIC)
+    built_in: TopK | FrozenPolicy | None = field(metadata=STATIC)
     shape: FixedShape = field(metadata=STATIC)
+    traced: TracedPolicy | None = None  # a user's, in the place of `built_in`
+    segments: Segments | None = None  # if that has a state: the members' sequences
+    states: list[PolicyState] | None = None  # and the state before each
 
     @staticmethod
-    def of(call: GroupCall, members: Members, layer: int) -> "OnePolicy":
+    def of(config: Config, call: GroupCall, members: Members, layer: int) -> "OnePolicy":
+        """For a policy that has a state, give it `segments` and `states`."""
         group, policy = call.group, members[0].chunk.sequence.spec.policy_in(layer)
         if isinstance(policy, TopK):
             return OnePolicy(group.flags_of(members), None, policy, group.shape())
-        return OnePolicy(group.flags_of(members), group.at(layer), policy, group.shape(policy.calls_back))
+        if policy.is_built_in:
+            return OnePolicy(group.flags_of(members), group.at(layer), policy, group.shape())
+        traced = policy.traced(config, group.chunk_rows, np.result_type(np.float32, group.spec.dtype))
+        return OnePolicy(group.flags_of(members), group.at(layer), None, group.shape(policy.calls_back), traced)
+
+    @staticmethod
+    def guessing(config: Config, call: GroupCall, members: Members, layer: int) -> "OnePolicy":
+        """For another input than the layer's own. Top-k stands for a policy that has a state."""
+        if (spec := members[0].chunk.sequence.spec).first_state:
+            return OnePolicy(call.group.flags_of(members), None, TopK(spec.top_k), call.group.shape())
+        return OnePolicy.of(config, call, members, layer)
+
+    def input(self, x: Array) -> Array | None:
+        """The router's input, if `choose` needs it."""
+        return x if self.traced and self.traced.reads_input else None
 
     def __call__(self, call: Call, config: Config, weights: RouterWeights, x: Array) -> Routes:
         logits = call(router_logits, weights, x)
-        choice = call(choose, config, self, weights.bias, logits)
+        choice = call(choose, config, self, weights.bias, logits, self.input(x))
         return Routes(choice.ids, choice.weights, logits)
 
 
@@ -63,16 +88,57 @@ def choose(
     chooser: OnePolicy,
     bias: Float[Array, "experts"],
     logits: Float[Array, "rows experts"],
+    x: Float[Array, "rows width"] | None,
     sites: Sites = NO_SITES,
 ) -> Choice:
     is_live = chooser.live != 0
     by_token = partial(chooser.shape.map, live=is_live)
-    routing = router.choose(config, chooser.policy, bias, logits, chooser.at or At(0, None, None), by_token, sites)
+    policy: Any = chooser.built_in or chooser.traced
+    if chooser.segments and chooser.states:
+        policy = Sequences(policy.step, chooser.segments, chooser.states, chooser.shape)
+    routing = router.choose(config, policy, bias, logits, chooser.at or At(0, None, None), x, by_token, sites)
     sites("router_selection", routing.scores.selection)
     ids = routing.ids.astype(jnp.int32)
     if sites.distrusts("expert_ids"):
         ids = ids.clip(0, router.count_experts(config, bias) - 1)  # the pass goes on for the other sequences
-    return Choice(ids, jnp.where(is_live[:, None], routing.weights, 0), routing.scores.affinity)
+    return Choice(ids, jnp.where(is_live[:, None], routing.weights, 0), routing.scores.affinity, routing.states)
+
+
+class Asked(NamedTuple):
+    """One call of `choose`."""
+
+    members: Members
+    parts: list[Segment]  # of `chooser.segments`, if its policy has a state
+    chooser: OnePolicy
+    choice: Choice
+
+
+def ask_policies(
+    call: GroupCall, index: WeightIndex, store: StateStore, bias: Array, logits: Array, x: Array
+) -> Iterator[Asked]:
+    """Each policy of a group in turn. One that has states takes them from the store, and puts them back."""
+    config, layer = index.config, call.layer
+
+    def ask(members: Members, parts: list[Segment], **sequences: Any) -> Asked:
+        chooser = replace(OnePolicy.of(config, call, members, layer), **sequences)
+        choice = call.run(choose, config, chooser, bias, logits, chooser.input(x), members=members)
+        return Asked(members, parts, chooser, choice)
+
+    for members in by_policy(call.live, layer):
+        if not (first := members[0].chunk.sequence.spec.first_state):
+            yield ask(members, [])
+            continue
+        slot = policy_slot(index.shortened, layer)
+        for parts, segments in policy_turns(call.group, members):
+            states = [store.take(part.first, slot) if part.first.position else first for part in parts]
+            states += [first] * (len(segments.table) - len(parts))
+            asked = ask(
+                tuple(member for part in parts for member in part.members), parts, segments=segments, states=states
+            )
+            for part, state in zip(parts, asked.choice.states, strict=False):
+                if not part.last.is_last:
+                    store.put(part.last, slot, state)
+            yield asked
 
 
 def by_policy(members: Members, layer: int) -> list[Members]:
@@ -101,20 +167,22 @@ class EachPolicy(NamedTuple):
 
     previous_mlp_in: Any  # for `lookahead_ids`
     lent: Lent
+    weight_index: WeightIndex
+    store: StateStore
 
     def __call__(self, call: Any, config: Config, weights: RouterWeights, x: Array) -> Any:
         logits = call(router_logits, weights, x)
         earlier = None if self.previous_mlp_in is None else call(router_logits, weights, self.previous_mlp_in)
         choices = []
-        for members in by_policy(call.live, call.layer):
-            chooser = OnePolicy.of(call, members, call.layer)
-            choice = call.run(choose, config, chooser, weights.bias, logits, members=members)
+        for members, _, chooser, choice in ask_policies(call, self.weight_index, self.store, weights.bias, logits, x):
             if members[0].chunk.routes_from:
                 choice = self._replayed(config, chooser, members, choice)
             self.lent.update({member.chunk: (member, choice) for member in members if member.chunk in self.lent})
             choices.append((members, choice))
             if earlier is not None:  # which no edit sees
-                call.visit(members).values["lookahead_ids"] = alone(choose, config, chooser, weights.bias, earlier).ids
+                guesser = OnePolicy.guessing(config, call, members, call.layer)
+                guess = alone(choose, config, guesser, weights.bias, earlier, guesser.input(self.previous_mlp_in))
+                call.visit(members).values["lookahead_ids"] = guess.ids
         return Unread(choices, logits) if choices[1:] else Routes(choice.ids, choice.weights, logits)
 
     def _replayed(self, config: Config, chooser: OnePolicy, members: Members, choice: Choice) -> Choice:

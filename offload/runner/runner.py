@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from kimi_k3.images import PlacedImage
 from kimi_k3.model import unembed
 from kimi_k3.offload.checkpoint.index import WeightIndex
+from kimi_k3.offload.disk.buffers import Buffer
+from kimi_k3.offload.machine.compiling import alone
 from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.offload.machine.settings import Settings
 from kimi_k3.offload.memory.plan import Plan
-from kimi_k3.offload.paging.forms import Rounded
 from kimi_k3.offload.paging.gpu_source import GPUSource
 from kimi_k3.offload.paging.host_source import HostSource
 from kimi_k3.offload.paging.source import LayerSource
@@ -23,7 +24,6 @@ from kimi_k3.offload.runner.activations import Activations, OffloadedActivations
 from kimi_k3.offload.runner.batch import Chunk
 from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.captures import Captures
-from kimi_k3.offload.runner.compiling import alone
 from kimi_k3.offload.runner.context import Context, MakeCall
 from kimi_k3.offload.runner.finite_check import FiniteCheck
 from kimi_k3.offload.runner.groups import grouped
@@ -34,6 +34,7 @@ from kimi_k3.offload.runner.programs import Programs
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.runner.states import StateStore
 from kimi_k3.offload.runner.turns import Spares
+from kimi_k3.roundings import Rounded
 
 
 class Runner:
@@ -47,6 +48,7 @@ class Runner:
         self.ferry = Ferry(index.shortened, self.weights.link) if isinstance(self.weights, GPUSource) else None
         self._stream_room: int | None = None
         self._spares = Spares()
+        self.tape_buffers: list[Buffer] = []  # pinned, which takes long
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -58,7 +60,10 @@ class Runner:
             self.weights.stop()
             raise
 
-    def arrange(self, plan: Plan) -> None:
+    def arrange(self, plan: Plan, is_for_reverse: bool = False) -> None:
+        """Only the plan of a reverse pass has room for the buffers that the last one left."""
+        if not is_for_reverse:
+            self.tape_buffers.clear()
         self._stream_room = plan.gpu.stream_room if plan.gpu else None
         self._spares.clear()
         with self.working():
@@ -120,7 +125,7 @@ class Runner:
                     for top in range(0, len(vectors), rows):
                         piece = vectors[top : top + rows]
                         padded = np.pad(piece, ((0, rows - len(piece)), (0, 0)))
-                        logits = alone(unembed, block.weights(spec.backend.kernels, spec.rounded), padded)
+                        logits = alone(unembed, block.weights(spec.backend.kernels, spec.changes), padded)
                         yield top, first_token, np.asarray(logits)[: len(piece)]
 
     def encode_images(self, images: list[PlacedImage]) -> dict[str, NDArray[np.float32]]:
@@ -132,6 +137,7 @@ class Runner:
 
     def close(self) -> None:
         self._spares.clear()
+        self.tape_buffers.clear()
         self.weights.close()
 
     def _activations(self) -> Activations:

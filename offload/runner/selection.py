@@ -21,12 +21,12 @@ from kimi_k3.offload.runner.captures import Captures, Rows, Value
 from kimi_k3.offload.runner.programs import note_program
 from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.site_table import ids_of, shape_of
-from kimi_k3.sites import INTEGERS, OF_KEYS, At
+from kimi_k3.sites import INTEGERS, OF_KEYS, OF_QUERIES, At
 from kimi_k3.symbolic.inputs import Inputs
 from kimi_k3.traced import Program, SiteFunction, Traced
 
 # That are held of a value. Each place of a route has an input and a sum.
-COPIES = {**dict.fromkeys(OF_KEYS, 0), "expert_out": 7}
+COPIES = {**dict.fromkeys(OF_QUERIES, 0), "expert_out": 7, "expert_hidden": 12}
 CURE = (
     "Reduce within a token's row, and over tokens afterwards. `at.positions` and `at.tokens` say which token a row is."
 )
@@ -68,15 +68,16 @@ class Selection:
 
     @cached_property
     def row_bytes(self) -> int:
-        """The most that a row of a chunk holds on the device in one layer, but for the sites in OF_KEYS."""
+        """The most that a row of a chunk holds on the device in one layer, but for the sites in OF_QUERIES."""
         layers = ({w.site: math.prod(self._shapes[w.key]) for w in own} for own in self.by_layer.values())
         return FLOAT * max((sum(COPIES.get(site, 1) * n for site, n in own.items()) for own in layers), default=0)
 
     @cached_property
     def pattern_bytes(self) -> int:
-        """What a row of the sites in OF_KEYS takes on the device, with its scores."""
-        per_key = {one.site: math.prod(self._shapes[one.key][:-1]) for one in self.wanted if one.site in OF_KEYS}
-        return 3 * FLOAT * sum(per_key.values()) * capacity_for(self._keys)
+        """What a row of the sites in OF_QUERIES takes on the device, with its scores."""
+        sizes = {one.site: math.prod(self._shapes[one.key]) for one in self.wanted if one.site in OF_QUERIES}
+        room = capacity_for(self._keys) / self._keys
+        return 3 * FLOAT * sum(math.ceil(size * room) if site in OF_KEYS else size for site, size in sizes.items())
 
     @property
     def functions(self) -> list[SiteFunction]:
@@ -86,16 +87,18 @@ class Selection:
     def begin_reducing(self, layer: int, captured: Captures) -> None:
         """Start the reductions that take a whole group."""
         for wanted in self.by_layer.get(layer, ()):
-            if wanted.capture.reduce and wanted.capture.positions is None and wanted.site not in OF_KEYS:
+            if wanted.capture.reduce and wanted.capture.positions is None and wanted.site not in OF_QUERIES:
                 self._reduce_all(wanted, captured[wanted.site].value)
 
     def take(self, wanted: Wanted, chunk: Chunk, captured: Rows, rows: NDArray[np.intp]) -> NDArray[Any]:
         """Those rows of a chunk's captured value, none of them twice. The result may last only as long as the value."""
-        if wanted.site in OF_KEYS:
+        if wanted.site in OF_QUERIES:
             places = rows if chunk.queries is None else np.searchsorted(chunk.queries, rows)
-            pattern = np.asarray(captured)[..., : self._keys]
-            later = [*[(0, 0)] * (pattern.ndim - 1), (0, self._keys - pattern.shape[-1])]
-            pattern = np.pad(pattern, later, constant_values=OF_KEYS[wanted.site].unseen)
+            pattern = np.asarray(captured)
+            if wanted.site in OF_KEYS:
+                pattern = pattern[..., : self._keys]
+                later = [*[(0, 0)] * (pattern.ndim - 1), (0, self._keys - pattern.shape[-1])]
+                pattern = np.pad(pattern, later, constant_values=OF_KEYS[wanted.site])
             if wanted.capture.reduce:
                 return self._reduce_some(wanted, chunk, pattern, places, rows, len(pattern))
             return pattern[places].astype(self.forms[wanted.key][0], copy=False)
@@ -172,18 +175,28 @@ def as_slice(places: NDArray[np.intp]) -> Any:
 
 
 def selections_for(
-    config: Config, spec: RunSpec, wanted: list[Wanted], lengths: list[int], chunk_rows: int
+    config: Config, specs: list[RunSpec], wanted: list[Wanted], lengths: list[int], chunk_rows: int
 ) -> list[Selection]:
-    """For sequences of these lengths. They share one, and so its reductions, unless a shape follows the length."""
+    """For sequences with these specs and lengths. They share one, and so its reductions, unless their shapes differ."""
     has_keys = any(one.site in OF_KEYS for one in wanted)
-    keys = lengths if has_keys else [max(lengths)] * len(lengths)
-    distinct = {count: Selection(config, spec, wanted, count, chunk_rows) for count in dict.fromkeys(keys)}
-    return [distinct[count] for count in keys]
+    forms = [(spec.top_k, length if has_keys else 0) for spec, length in zip(specs, lengths, strict=True)]
+    by_form = dict(zip(forms, specs, strict=True))
+    made = {
+        form: Selection(config, spec, wanted, form[1] or max(lengths), chunk_rows) for form, spec in by_form.items()
+    }
+    return [made[form] for form in forms]
 
 
 def edit_bytes(config: Config, spec: RunSpec) -> int:
-    """Like `Selection.row_bytes`. Only an edit of `expert_out` makes a pass hold more than it would."""
-    return FLOAT * COPIES["expert_out"] * spec.top_k * config.expert_width if "expert_out" in spec.edits.sites else 0
+    """Like `Selection.row_bytes`. A pass holds more only for the sites that edits read, and for each choice's own."""
+    sites = spec.edits.reads | {"expert_hidden", "expert_out"}.intersection(spec.edits.sites)
+    return sum(COPIES.get(site, 1) * site_bytes(config, spec, site) for site in sites)
+
+
+def site_bytes(config: Config, spec: RunSpec, site: str) -> int:
+    """Of a token, in the layer where it is largest."""
+    each = (shape_of(spec.index_k.config_in(config, n), site, n, spec.top_k) for n in range(config.layers))
+    return FLOAT * max(map(math.prod, each))
 
 
 @compiled(static_argnames="shape")

@@ -1,38 +1,36 @@
 """`RunSpec`: every choice that changes a result. The same object goes from a flag or an arm down to the stages."""
 
-import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import jax
 import ml_dtypes
 import numpy as np
-from absl import logging
 
-from kimi_k3.compat import run_jaxpr
 from kimi_k3.config import Config
-from kimi_k3.edits import CURE, ByLayer, Edit, Edits, SiteEdit, listed, site_edits, trace_site_edits, users_functions
+from kimi_k3.edit_lists import Edits, by_kind
+from kimi_k3.edits import CURE, require_suited, site_edits, users_functions
 from kimi_k3.errors import K3Error
 from kimi_k3.index_k import AS_RELEASED, IndexK, parse_terms
 from kimi_k3.kernels.quantize import ROUNDINGS
 from kimi_k3.offload.backends import are_alike
+from kimi_k3.offload.checkpoint.index import HEAD_ROWS
 from kimi_k3.offload.machine.backend import Backend
 from kimi_k3.offload.machine.cpu_share import NO_SHARE, CPUShare
-from kimi_k3.offload.paging.forms import TENSOR_CLASSES, Rounded, Simulated
-from kimi_k3.offload.runner.policy_checks import (
-    checked_for_decoding,
-    layers_of_top_k,
-    lower_policy,
-    require_per_token_on,
-)
+from kimi_k3.offload.runner.frozen_edits import NO_EDITS, FrozenEdits
+from kimi_k3.offload.runner.frozen_policy import FrozenPolicy
 from kimi_k3.policies import Ablation, MaskModel
-from kimi_k3.router import Policy, Scores, TopK
-from kimi_k3.sites import layer_ranges
+from kimi_k3.replay import Replay
+from kimi_k3.roundings import Asked, Rounded, Simulated, settled
+from kimi_k3.router import Policy, TopK
+from kimi_k3.sites import Lengths, layer_ranges
+from kimi_k3.stateful import PolicyState
 from kimi_k3.symbolic.inputs import Inputs
-from kimi_k3.symbolic.staged import Staged, stage
-from kimi_k3.traced import calls_back, digest_of, digest_of_all, digest_of_program, distinct, held, programs_in
+from kimi_k3.traced import digest_of
+from kimi_k3.weight_changes import WeightChanges
+from kimi_k3.weight_edits import NO_WEIGHT_EDITS, WeightEdits
+from kimi_k3.weight_names import TENSOR_CLASSES
 
 ARITHMETIC = 5  # raised by each release that changes the bits of some result
 NUMERICS: dict[str, np.dtype[Any]] = {"exact": np.dtype(np.float32), "approx": np.dtype(ml_dtypes.bfloat16)}
@@ -53,7 +51,7 @@ class Variant:
     device: str
     as_released: bool  # exact numerics, the original backbone, the config's routing and keys, and no edit
     policy: str = ""  # its terms or its function's name, unless it is top-k
-    edits: str = ""  # the sites that are edited
+    edits: str = ""  # the sites and the weights that are edited
     digest: str = ""  # of what those two do
     quantized: str = ""  # the classes of tensors whose quantisation is simulated, with their formats
     on_cpu: str = ""  # what the CPU multiplies of each decoded token, beside a GPU
@@ -74,99 +72,22 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class FrozenPolicy:
-    """A policy that is compared by the program that it traces to, so by the values that it reads now.
-
-    JAX finds a compiled function again by its identity, and would not notice that those values have changed.
-    """
-
-    k: int
-    digest: str
-    function: Policy = field(compare=False)
-    name: str = field(compare=False)
-    decoding: Staged | None = field(default=None, compare=False, repr=False)  # its program for one token
-    terms: str = field(default="", compare=False, repr=False)  # of a built-in policy
-    calls_back: bool = field(default=False, compare=False, repr=False)
-
-    @property
-    def stored_digest(self) -> str:
-        """Unlike `digest`, which names compiled code, it is the same for all ways to write a built-in policy."""
-        return digest_of(self.terms) if self.terms else self.digest
-
-    def each_layer(self, config: Config) -> tuple["TopK | FrozenPolicy", ...]:
-        """The plainest policy that does in each layer what this one does. Empty if that is always this one."""
-        if type(self.function) is Ablation:
-            each = self.function.each_layer(config)
-            return tuple(p if isinstance(p, TopK) else FrozenPolicy(p.k or 0, digest_of(repr(p)), p, "") for p in each)
-        plain = layers_of_top_k(config, self.decoding, self.k) if self.decoding and not self.calls_back else []
-        return tuple(TopK(self.k) if layer in plain else self for layer in range(config.layers)) if plain else ()
-
-    def __call__(self, config: Config, scores: Scores) -> Any:
-        """Decoding is compiled late in a call, when a callback may have changed what the function reads."""
-        if self.decoding is None:  # one of ours
-            return self.function(config, scores)
-        arguments = scores.affinity, scores.selection, scores.layer, scores.positions, scores.tokens
-        if len(scores.affinity) == 1 and scores.affinity.dtype == np.float32:
-            return tuple(run_jaxpr(*self.decoding, *arguments))
-        # Traced apart, or the compiled stage would keep JAX from seeing a change in the user's arrays; see `stage`.
-        arrays, structure = jax.tree.flatten(scores)
-        staged = stage(lambda *given: self.function(config, jax.tree.unflatten(structure, given)), *arrays)
-        return tuple(run_jaxpr(*staged, *arrays))
-
-
-@dataclass(frozen=True)
-class FrozenEdits:
-    """Likewise for edits, which are traced for a prompt's chunk and for a decoded token."""
-
-    digest: str = ""
-    given: tuple[Edit, ...] = field(default=(), compare=False)
-    by_rows: Mapping[int, ByLayer] = field(default_factory=dict, compare=False, repr=False)
-    nbytes: int = field(default=0, compare=False)  # of their arrays
-    placed: tuple[SiteEdit, ...] = field(default=(), compare=False, repr=False)
-    terms: tuple[Any, ...] = field(default=(), compare=False, repr=False)  # of each of those, as they were then
-
-    @classmethod
-    def of(cls, given: tuple[Edit, ...], placed: list[SiteEdit], row_counts: tuple[int, ...]) -> "FrozenEdits":
-        """In its digest a ready edit counts by its terms, and a user's by its programs and their arrays."""
-        by_rows = trace_site_edits(placed, row_counts, per_token=True)
-        nbytes = sum(array.nbytes for array in distinct(by_rows).values())
-        terms = tuple(edit.terms() for edit in placed)
-        described = []
-        for edit, ready in zip(placed, terms, strict=True):
-            contents = ready or digest_of_all([edit.function.traced(rows) for rows in row_counts])
-            described.append([edit.name, edit.layers, contents])
-        return cls(digest_of(json.dumps(described)), given, by_rows, nbytes, tuple(placed), terms)
-
-    def __bool__(self) -> bool:
-        return bool(self.given)
-
-    @property
-    def sites(self) -> list[str]:
-        """A site is listed once for each layer in which it is edited."""
-        return [site for own in self.by_rows.get(1, {}).values() for site in own]
-
-    @cached_property
-    def calls_back(self) -> bool:
-        return any(program.calls_back for program in programs_in(dict(self.by_rows)))
-
-    @cached_property
-    def programs(self) -> set[Hashable]:
-        """A key for each stage that they have compiled."""
-        by_site = (by_site for by_layer in self.by_rows.values() for by_site in by_layer.values())
-        return {(site, *(one.program for one in traced)) for edits in by_site for site, traced in edits.items()}
-
-
-@dataclass(frozen=True)
 class RunSpec:
     numerics: str  # one of NUMERICS, or "float64"
     rounded: Rounded
     backend: Backend
     policy: TopK | FrozenPolicy
-    edits: FrozenEdits = FrozenEdits()
+    edits: FrozenEdits = NO_EDITS
     simulated: tuple[Simulated, ...] = ()
     by_layer: tuple[TopK | FrozenPolicy, ...] = ()  # see `layered`
     cpu: CPUShare = NO_SHARE
     index_k: IndexK = AS_RELEASED
+    weights: WeightEdits = NO_WEIGHT_EDITS
+    edits_vary: bool = field(default=False, compare=False)  # whether each prompt of its call has edits of its own
+
+    @cached_property
+    def changes(self) -> WeightChanges:
+        return WeightChanges(self.rounded, self.simulated, self.weights)
 
     def policy_in(self, layer: int) -> TopK | FrozenPolicy:
         return self.by_layer[layer] if self.by_layer else self.policy
@@ -176,13 +97,19 @@ class RunSpec:
 
         A layer's routes then have its own k. So a spec with an edit whose shape follows k stays as it is.
         """
-        if isinstance(self.policy, TopK) or any(site.startswith("expert_") for site in self.edits.sites):
+        sites = *self.edits.sites, *self.edits.reads
+        if isinstance(self.policy, TopK) or any(site.startswith("expert_") for site in sites):
             return replace(self, by_layer=())
         return replace(self, by_layer=self.policy.each_layer(config))
 
     @cached_property
     def has_users_policy(self) -> bool:
-        return isinstance(self.policy, FrozenPolicy) and type(self.policy.function) is not Ablation
+        return isinstance(self.policy, FrozenPolicy) and not self.policy.is_built_in
+
+    @property
+    def first_state(self) -> PolicyState | None:
+        """Of its policy, if that has one."""
+        return self.policy.first_state if isinstance(self.policy, FrozenPolicy) else None
 
     @property
     def masks(self) -> tuple[MaskModel, ...]:
@@ -194,17 +121,22 @@ class RunSpec:
     def programs(self) -> set[Hashable]:
         """A key for each stage that its policies and edits have compiled."""
         policies = self.by_layer or [self.policy]
-        return self.edits.programs | {policy.digest for policy in policies if isinstance(policy, FrozenPolicy)}
+        of_policies = {policy.program for policy in policies if isinstance(policy, FrozenPolicy)}
+        return self.edits.programs | self.weights.programs | of_policies
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """Of the activations."""
         return np.dtype(np.float64) if self.numerics == "float64" else NUMERICS[self.numerics]
 
-    @property
+    @cached_property
     def cpu_in_decoding(self) -> CPUShare:
-        """Plain JAX and simulated formats stay on the GPU."""
-        return self.cpu if self.backend.is_tuned and not self.simulated else NO_SHARE
+        """Plain JAX, simulated formats and edited weights stay on the GPU. So do shared experts that an edit reads."""
+        if not self.backend.is_tuned or self.simulated or "experts" in self.weights.kinds:
+            return NO_SHARE
+        if "shared" in self.weights.kinds or "shared_out" in self.edits.reads:
+            return replace(self.cpu, shared=False)
+        return self.cpu
 
     @property
     def formats(self) -> list[str]:
@@ -226,15 +158,12 @@ class RunSpec:
         self, config: Config, numerics: str | None = None, backbone: str | None = None, top_k: int | None = None
     ) -> "RunSpec":
         """With those of a user's choices that are given, once they are checked."""
-        return RunSpec(
-            self.numerics if numerics is None else require_choice("numerics", numerics, NUMERICS),
-            self.rounded if backbone is None else BACKBONES[require_choice("backbone", backbone, BACKBONES)],
-            self.backend,
-            self.policy if top_k is None else TopK(TopK(top_k).count(config)),
-            self.edits,
-            self.simulated,
-            cpu=self.cpu,
-            index_k=self.index_k,
+        return replace(
+            self,
+            numerics=self.numerics if numerics is None else require_choice("numerics", numerics, NUMERICS),
+            rounded=self.rounded if backbone is None else BACKBONES[require_choice("backbone", backbone, BACKBONES)],
+            policy=self.policy if top_k is None else TopK(TopK(top_k).count(config)),
+            by_layer=(),
         )
 
     def with_routing(
@@ -268,43 +197,59 @@ class RunSpec:
         if type(policy) is TopK:
             return self.changed(config, top_k=policy.count(config))
         if isinstance(policy, FrozenPolicy):
-            if type(policy.function) is Ablation:  # which never changes
+            if policy.is_built_in:  # which never changes
                 return replace(self, policy=policy)
             policy = policy.function
-        k, program = lower_policy(config, policy, name)
-        for first, last in policy.idle_ranges(config) if type(policy) is Ablation else ():
-            layers = f"layer {first}" if first == last else f"layers {first}-{last}"
-            logging.warning("%s has a term that touches no layer: there are no routed experts in %s.", name, layers)
-        shown = terms or getattr(policy, "__name__", type(policy).__name__)
-        if type(policy) is Ablation:
-            frozen = FrozenPolicy(k, digest_of(repr(policy)), policy, shown, terms=policy.terms(config))
-            return replace(self, policy=frozen)
-        digest = digest_of_program(program)
-        decoding = None if is_ours else held(checked_for_decoding(config, policy, digest, name))
-        return replace(self, policy=FrozenPolicy(k, digest, policy, shown, decoding, calls_back=calls_back(program)))
+        return replace(self, policy=FrozenPolicy.of(config, policy, name, terms, is_ours))
 
-    def with_edits(self, config: Config, edits: Edits, chunk_rows: int) -> "RunSpec":
-        """With these after its own. Call this for each run too, and last, since shapes follow the policy."""
-        if not (given := (*self.edits.given, *listed(edits))):
-            return self
-        placed = site_edits(config, given, self.top_k, self.dtype, self.index_k)
-        return replace(self, edits=FrozenEdits.of(given, placed, (chunk_rows, 1)))
+    def with_edits(
+        self, config: Config, edits: Edits, chunk_rows: int, by_terms: Sequence[Asked] = (), owner: str = "This call"
+    ) -> "RunSpec":
+        """With these after its own. Call this for each run too, and last, since shapes follow the policy.
+
+        The roundings that were asked for `by_terms` come before them.
+        """
+        earlier = len(self.weights.given)
+        new, spec = by_kind(config, edits, earlier, HEAD_ROWS), self
+        if roundings := [*by_terms, *new.roundings]:
+            spec = replace(spec, simulated=self.simulated + settled(roundings, owner))
+        if of_weights := (*self.weights.given, *new.of_weights):
+            spec = replace(spec, weights=self.weights.renewed(config, of_weights))
+        if of_sites := (*self.edits.given, *new.of_sites):
+            placed = site_edits(config, of_sites, self.top_k, self.dtype, self.index_k)
+            spec = replace(spec, edits=FrozenEdits.of(of_sites, placed, (chunk_rows, 1)))
+        return spec
+
+    def require_suited(self, moe_layers: int, lengths: Sequence[Lengths], inherited: int = 0) -> None:
+        """Refuse an edit or a replay that does not fit these sequences. The first `inherited` edits need not."""
+        require_suited(self.edits.given, lengths, inherited)
+        if isinstance(self.policy, FrozenPolicy) and isinstance(self.policy.function, Replay):
+            self.policy.function.require_suited(moe_layers, lengths)
 
     def require_per_token(self, config: Config, inputs: Inputs) -> None:
         """Refuse a user's policy or edit that mixes rows only at these sequences' lengths, positions or tokens."""
-        if isinstance(self.policy, FrozenPolicy) and self.policy.decoding:
-            require_per_token_on(config, self.policy.function, inputs)
+        if isinstance(self.policy, FrozenPolicy):
+            self.policy.require_per_token(config, inputs)
         for function in users_functions(self.edits.placed):
             function.require_per_token_on(inputs, max(self.edits.by_rows), CURE)
 
+    @property
+    def edits_digest(self) -> str:
+        """Of the edits of sites and of weights together."""
+        if not self.weights:
+            return self.edits.digest
+        return digest_of(repr([self.edits.digest, self.weights.digest, [one.after for one in self.simulated]]))
+
     def variant(self, config: Config, platform: str) -> Variant:
-        plain = self.policy == TopK(config.moe.top_k) and not (self.edits or self.index_k)
+        plain = self.policy == TopK(config.moe.top_k) and not (self.edits or self.weights or self.index_k)
         released = plain and self.numerics != "approx" and not (self.rounded or self.simulated)
         name, digest = (
             (self.policy.name, self.policy.stored_digest) if isinstance(self.policy, FrozenPolicy) else ("", "")
         )
-        sites = ", ".join(dict.fromkeys(edit.site for edit in self.edits.given))
-        both = digest_of(digest + self.edits.digest) if name or sites else ""
+        sites = ", ".join(
+            [*dict.fromkeys(edit.site for edit in self.edits.given), *[str(self.weights)] * bool(self.weights)]
+        )
+        both = digest_of(digest + self.edits_digest) if name or sites else ""
         form = self.numerics, self.backbone, self.top_k, self.backend.name, platform, released
         quantized = (f"{own.kind}:{own.format}@{layer_ranges(sorted(own.layers), '+')}" for own in self.simulated)
         return Variant(*form, name, sites, both, ", ".join(quantized), str(self.cpu_in_decoding), str(self.index_k))

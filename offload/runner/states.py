@@ -16,6 +16,8 @@ from kimi_k3.segments import Stacked
 
 
 class StateStore(Protocol):
+    """The states of a routing policy count as further layers; see `policy_slot`."""
+
     def take(self, chunk: Chunk, layer: int) -> State:
         """The state before a chunk. The pass overwrites its arrays, so a store copies what it wants to keep."""
 
@@ -40,6 +42,11 @@ class Slot(State):
 
     def snapshot(self) -> Any:
         return jax.tree.map(lambda array: array[self.number], self.stack.states.states.snapshot())
+
+
+def policy_slot(config: Config, layer: int) -> int:
+    """The number under which a store has the state of that layer's policy. `config` has only the open layers."""
+    return config.layers + config.moe_layers.index(layer)
 
 
 def empty_state(config: Config, layer: int, capacity: int, dtype: np.dtype[Any]) -> State:

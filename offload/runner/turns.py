@@ -12,7 +12,7 @@ from kimi_k3.mixers import State
 from kimi_k3.mixers.interface import States
 from kimi_k3.offload.disk.buffers import integers
 from kimi_k3.offload.memory.footprint import capacity_for, most_in_a_turn, turn_size
-from kimi_k3.offload.runner.batch import Chunk, shows_keys
+from kimi_k3.offload.runner.batch import Chunk, has_queries
 from kimi_k3.offload.runner.calls import GroupCall
 from kimi_k3.offload.runner.groups import Group, Member, Members
 from kimi_k3.offload.runner.states import Slot, Stack, StateStore, empty_state
@@ -35,7 +35,7 @@ class Segment(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """Whether it needs no state: none comes before it, and none is wanted after it."""
-        return self.first.position == 0 and self.last.is_last and not shows_keys(self.first.capture)
+        return self.first.position == 0 and self.last.is_last and not has_queries(self.first.capture)
 
     @property
     def place(self) -> tuple[int, int]:
@@ -120,7 +120,7 @@ class Turns:
         stacks: dict[Stack, dict[Slot, Segment]] = defaultdict(dict)
         for part in parts:
             state = self._take(part)
-            is_alone = not self._spares or shows_keys(part.first.capture)
+            is_alone = not self._spares or has_queries(part.first.capture)
             if isinstance(state, Slot):
                 stacks[state.stack][state] = part
             else:
@@ -145,10 +145,20 @@ class Turns:
         return self._store.take(part.first, self._call.layer)
 
     def _table(self, places: dict[int, tuple[int, int]], size: int) -> Segments:
-        """The other segments are empty, and their states stay as they are."""
-        group = self._call.group
-        table = tuple(places.get(number, (0, 0)) for number in range(size))
-        return Segments(group.rows, integers(table), group.is_decoding)
+        return _table(self._call.group, places, size)
+
+
+def policy_turns(group: Group, members: Members) -> Iterator[tuple[list[Segment], Segments]]:
+    """Likewise for these members' routing, if their policy has a state."""
+    for level in _levels(group):
+        if parts := [part for part in level if part.members[0] in members]:
+            yield parts, _table(group, _places(parts), turn_size(len(parts)))
+
+
+def _table(group: Group, places: dict[int, tuple[int, int]], size: int) -> Segments:
+    """The other segments are empty, and their states stay as they are."""
+    table = tuple(places.get(number, (0, 0)) for number in range(size))
+    return Segments(group.rows, integers(table), group.is_decoding)
 
 
 def _places(parts: list[Segment]) -> dict[int, tuple[int, int]]:
@@ -189,4 +199,4 @@ def _goes_on(chunk: Chunk, following: Chunk) -> bool:
     is_full = len(chunk.ids) == chunk.rows > 1 and not chunk.is_marked
     if not is_full or following.sequence is not chunk.sequence:
         return False
-    return not (shows_keys(chunk.capture) or shows_keys(following.capture))
+    return not (has_queries(chunk.capture) or has_queries(following.capture))

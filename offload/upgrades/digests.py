@@ -18,9 +18,11 @@ from jaxtyping import Array
 from kimi_k3.compat import as_numpy
 from kimi_k3.config import Config
 from kimi_k3.edits import ByLayer
+from kimi_k3.offload.runner.frozen_edits import FrozenEdits
+from kimi_k3.offload.runner.frozen_policy import FrozenPolicy
 from kimi_k3.offload.runner.policy_checks import lower_policy
 from kimi_k3.offload.runner.selection import Selection
-from kimi_k3.offload.runner.spec import FrozenEdits, FrozenPolicy, RunSpec
+from kimi_k3.offload.runner.spec import RunSpec
 from kimi_k3.offload.upgrades import router
 from kimi_k3.policies import Ablation
 from kimi_k3.router import Policy, Scores, TopK, weigh
@@ -76,6 +78,8 @@ def of_reductions(selection: Selection) -> str | None:
 
 def of_variant(config: Config, spec: RunSpec) -> str | None:
     """As saved state stored it. There a built-in policy went by its `repr`."""
+    if spec.weights:
+        return None
     policy: str | None = ""
     if isinstance(spec.policy, FrozenPolicy) and spec.policy.terms:
         fields = ", ".join(f"{name}={getattr(spec.policy.function, name)!r}" for name in ABLATION_FIELDS)

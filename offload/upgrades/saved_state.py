@@ -8,7 +8,8 @@ from absl import logging
 from numpy.typing import NDArray
 
 from kimi_k3.config import Config
-from kimi_k3.offload.runner.spec import FrozenPolicy, RunSpec, Variant
+from kimi_k3.offload.runner.frozen_policy import FrozenPolicy
+from kimi_k3.offload.runner.spec import RunSpec, Variant
 from kimi_k3.offload.upgrades import digests
 
 Record = dict[str, Any]

@@ -29,7 +29,10 @@ def nudge(value, at):
 
 def every_edit(config):
     swap = Edit("expert_ids", lambda ids, at: jnp.where(at.positions[:, None] % 5 == 0, ids[:, ::-1], ids))
-    return [swap, *(Edit(name, nudge) for name in sites(config, but=("mla_pattern", "expert_ids", "lens")))]
+    return [
+        swap,
+        *(Edit(name, nudge) for name in sites(config, but=("mla_pattern", "kda_state", "expert_ids", "lens"))),
+    ]
 
 
 def assert_agree(actual, desired, tolerance=1e-4):

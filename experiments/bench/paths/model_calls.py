@@ -7,7 +7,10 @@ from functools import partial
 from typing import Any
 
 from kimi_k3.experiments.bench.paths.floors import moved_by_call, traffic_since
-from kimi_k3.experiments.bench.paths.functions import FUNCTIONS, last_logit
+from kimi_k3.experiments.bench.paths.functions import FOR_EACH_PROMPT, FUNCTIONS, Options, adapted_matrices, last_logit, loss
+from kimi_k3.experiments.training.lora import Lora
+from kimi_k3.experiments.training.options import RANK
+from kimi_k3.metrics import TokenMetric
 from kimi_k3.experiments.bench.paths.path import Sample, Stopwatch, TimedPath
 from kimi_k3.experiments.bench.paths.sizes import Sizes, Texts
 from kimi_k3.experiments.bench.paths.subject import Subject
@@ -15,7 +18,7 @@ from kimi_k3.offload import Model
 from kimi_k3.offload.paging.traffic import Traffic
 
 PROMPT_NAMES = ("tiny", "short", "medium", "long", "longest")
-SAMPLED = {"sampled": ("sampled", {"temperature": 1.0, "top_p": 0.95})}
+SAMPLED: dict[str, tuple[str, Options]] = {"sampled": ("sampled", lambda *_: {"temperature": 1.0, "top_p": 0.95})}
 
 
 def model_paths(sizes: Sizes, backbone: str) -> list[TimedPath]:
@@ -30,8 +33,8 @@ def _decoding_paths(sizes: Sizes) -> Iterator[TimedPath]:
     }
     for name, (title, call) in kinds.items():
         yield TimedPath(name, title, call)
-        for feature, (words, options) in (FUNCTIONS | SAMPLED).items():
-            yield TimedPath(f"{name}.{feature}", f"{title}, {words}", partial(call, **options), name)
+        for feature, (words, options) in (FUNCTIONS | SAMPLED | (FOR_EACH_PROMPT if name == "step" else {})).items():
+            yield TimedPath(f"{name}.{feature}", f"{title}, {words}", partial(call, made=options), name)
     wide = partial(_decode, sizes.wide_batch, sizes.batch_steps)
     yield TimedPath("step.wide", f"a step of {sizes.wide_batch} requests", wide)
 
@@ -55,15 +58,31 @@ def _logits_paths(sizes: Sizes) -> Iterator[TimedPath]:
     logits = partial(_call, Model.logits_batch)
     yield TimedPath("logits", title, partial(logits, one))
     for feature, (words, options) in FUNCTIONS.items():
-        yield TimedPath(f"logits.{feature}", f"{title}, {words}", partial(logits, one, **options), "logits")
+        yield TimedPath(f"logits.{feature}", f"{title}, {words}", partial(logits, one, made=options), "logits")
     yield TimedPath("logits.many", f"logits of {many.described('prompt')}", partial(logits, many), "logits")
+    for feature, (words, options) in FOR_EACH_PROMPT.items():
+        title = f"logits of {many.described('prompt')}, {words}"
+        yield TimedPath(f"logits.many.{feature}", title, partial(logits, many, made=options), "logits.many")
     gradients = partial(_call, Model.gradients_batch, one, metric=last_logit, wrt="embedding")
     yield TimedPath("gradients", f"gradients of {one.described('prompt')}, down to the embedding", gradients, "logits")
+    title = f"value_and_grad of a LoRA, on {one.described('prompt')}"
+    yield TimedPath("gradients.lora", title, partial(_value_and_grad, one), "gradients")
 
 
-def _call(method: Callable[..., Any], texts: Texts, subject: Subject, watch: Stopwatch, **options: Any) -> Sample:
+def _value_and_grad(texts: Texts, subject: Subject, watch: Stopwatch) -> Sample:
+    model, prompts = subject.model(), subject.ids(texts)
+    lora = Lora(subject.config, adapted_matrices(subject.config), RANK, RANK)
+    params = lora.initial(seed=0)
+    watch.start()
+    model.value_and_grad(lora.edits, params, prompts, metric=TokenMetric(loss))
+    traffic = model.runtime.runner.traffic
+    return Sample(watch.seconds, moved_by_call(model.runtime.index, traffic), {"passes": traffic.passes})
+
+
+def _call(method: Callable[..., Any], texts: Texts, subject: Subject, watch: Stopwatch, made: Options | None = None, **options: Any) -> Sample:
     model = subject.model()
     prompts = subject.ids(texts)
+    options |= made(subject.config, texts.number) if made else {}
     watch.start()
     stats = method(model, prompts, **options)[0].stats
     seconds = watch.seconds
@@ -71,10 +90,11 @@ def _call(method: Callable[..., Any], texts: Texts, subject: Subject, watch: Sto
     return Sample(seconds, moved, {"passes": stats.passes}, seconds - stats.load_seconds)
 
 
-def _decode(requests: int, steps: int, subject: Subject, watch: Stopwatch, **options: Any) -> Sample:
+def _decode(requests: int, steps: int, subject: Subject, watch: Stopwatch, made: Options | None = None, **options: Any) -> Sample:
     """The steps begin with the first text. What came before would swamp them in the floor and in a profile."""
     model = subject.model()
     prompts = subject.ids(Texts(requests, 1))
+    options |= made(subject.config, requests) if made else {}
     before = Traffic()
 
     def on_text(*_: object) -> None:

@@ -3,40 +3,15 @@
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float
 
 from kimi_k3.config import Config
-from kimi_k3.kernels.simulated import grid_named
 from kimi_k3.offload.checkpoint.blocks import Packed
-from kimi_k3.offload.machine.backend import ExpertBatch, ExpertWork, Sum
+from kimi_k3.offload.machine.backend import WHOLE, ExpertBatch, ExpertWork, Sum
 from kimi_k3.offload.paging.cache import by_recency
-from kimi_k3.offload.paging.forms import simulated_expert
-from kimi_k3.offload.runner.experts.reverse_pieces import ReversePieces
-
-
-class SimulatedExperts:
-    """Wraps a batch, and gives it each expert rounded. One is held at a time, since it is float32.
-
-    This is for a user's function, and for a back end that does not round experts itself.
-    """
-
-    def __init__(self, batch: ExpertBatch, works: list[ExpertWork]) -> None:
-        self.any_order = batch.any_order
-        self._batch = batch
-        self._format = works[0].simulated
-        self._chosen = set(np.unique(np.concatenate([work.ids[work.weights != 0] for work in works])).tolist())
-
-    def put_input(self, place: int, z: Float[Array, "rows latent"]) -> None:
-        self._batch.put_input(place, z)
-
-    def apply(self, arrived: dict[int, Packed]) -> None:
-        for expert in (expert for expert in arrived if expert in self._chosen):
-            jax.block_until_ready(self._batch.apply({expert: simulated_expert(arrived[expert], self._format)}))
-
-    def get_sum(self, place: int) -> Sum:
-        return self._batch.get_sum(place)
+from kimi_k3.offload.runner.experts.changed import with_changes
+from kimi_k3.offload.runner.experts.pieces import ExpertPieces
 
 
 class ExpertBatches:
@@ -45,18 +20,11 @@ class ExpertBatches:
     def __init__(self, config: Config, works: list[ExpertWork], piece_rows: int) -> None:
         pools: dict[Hashable, list[int]] = {}
         for place, work in enumerate(works):
-            pools.setdefault((work.backend, work.backend.pool_of(work, place)), []).append(place)
+            pools.setdefault((work.backend, work.step, work.backend.pool_of(work, place)), []).append(place)
         self._batches: list[ExpertBatch] = []
         self._places: dict[int, tuple[ExpertBatch, int]] = {}
         for places in pools.values():
-            pooled = [works[place] for place in places]
-            backend, simulated = pooled[0].backend, pooled[0].simulated
-            if pooled[0].is_reverse:
-                batch = backend.reverse_batch(config, pooled) or ReversePieces(config, pooled)
-            else:
-                batch = backend.batch(config, pooled, piece_rows)
-            if simulated and not (backend.rounds_experts and grid_named(simulated)):
-                batch = SimulatedExperts(batch, pooled)
+            batch = _batch_for(config, [works[place] for place in places], piece_rows)
             self._batches.append(batch)
             self._places |= {place: (batch, within) for within, place in enumerate(places)}
         self.any_order = all(batch.any_order for batch in self._batches)
@@ -81,6 +49,7 @@ class OneDevice:
     """What `ExpertExchange` does, where a single device has all the rows and all the experts."""
 
     def __init__(self, config: Config, works: list[ExpertWork], piece_rows: int) -> None:
+        self.works = works
         self.batches = [ExpertBatches(config, works, piece_rows)]
 
     def put_inputs(self, inputs: Iterable[Float[Array, "rows latent"]]) -> None:
@@ -89,6 +58,18 @@ class OneDevice:
 
     def sums(self) -> Iterator[Sum]:
         return self.batches[0].sums()
+
+
+def _batch_for(config: Config, works: list[ExpertWork], piece_rows: int) -> ExpertBatch:
+    """The back end's own, wherever it can do the work."""
+    first = works[0]
+    if first.step != WHOLE:
+        return ExpertPieces(config, works, first.step)
+    if first.is_reverse:
+        batch = first.backend.reverse_batch(config, works) if first.grid or not first.changes else None
+        return batch or ExpertPieces(config, works, WHOLE)
+    batch = first.backend.batch(config, works, piece_rows)
+    return with_changes(config, batch, works, first.changes) if first.changes else batch
 
 
 def _least_recent_first(works: list[ExpertWork], experts: int) -> list[int]:

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from kimi_k3.moe import prepare
 from kimi_k3.offload.backends.cpu import WeightedSum
 from kimi_k3.offload.machine.backend import ExpertWork, Sum
+from kimi_k3.offload.machine.compiling import alone
 from kimi_k3.offload.paging.gpu_source import GPUSource
 from kimi_k3.offload.paging.link import Staged
 from kimi_k3.offload.runner.calls import GroupCall
-from kimi_k3.offload.runner.compiling import alone
 from kimi_k3.router import Routes
+from kimi_k3.weight_changes import WeightChanges
 
 
 class Divided(NamedTuple):
@@ -127,5 +128,5 @@ class CPUEngine:
         source = self._source
         with jax.default_device(source.settings.cpu):
             block = source.shared_on_cpu(self._layer)
-            mixture = block.weights(source.settings.cpu_share.kernels, group.call.group.spec.rounded)
+            mixture = block.weights(source.settings.cpu_share.kernels, WeightChanges(group.call.group.spec.rounded))
             return alone(prepare, source.config, mixture, group.mlp_in)[1]

@@ -57,17 +57,18 @@ class ExpertExchange:
     ) -> None:
         self._parallel = parallel
         self._homes = homes
-        self._latent = config.expert_width
+        self._config = config
         by_home = [works] if homes is None else self._exchange(works, homes)
-        self._works = [work for of_home in by_home for work in of_home]
+        self.works = [work for of_home in by_home for work in of_home]
+        self._given, self._result = map(max, zip((1, 1), *(work.widths(config) for work in self.works), strict=True))
         self._rows = round_up(max(sum(work.rows for work in of_home) for of_home in by_home))
         starts = [np.cumsum([0, *(work.rows for work in of_home)])[:-1].tolist() for of_home in by_home]
         self._starts = [home * self._rows + start for home, of_home in enumerate(starts) for start in of_home]
         self._local = list(zip(works, self._local_starts(starts), strict=True))
-        self._dtype = np.float64 if any(work.dtype == "float64" for work in self._works) else np.float32
+        self._dtype = np.float64 if any(work.dtype == "float64" for work in self.works) else np.float32
         self.batches = []
         for rank, device in zip(parallel.ranks, parallel.devices, strict=True):
-            share = [work.rerouted(work.ids, work.weights * (parallel.owner(work.ids) == rank)) for work in self._works]
+            share = [work.rerouted(work.ids, work.weights * (parallel.owner(work.ids) == rank)) for work in self.works]
             with jax.default_device(device):
                 self.batches.append(ExpertBatches(config, share, piece_rows))
 
@@ -78,20 +79,21 @@ class ExpertExchange:
                 for device, batches in zip(self._parallel.placements, self.batches, strict=True):
                     batches.put_input(place, jax.device_put(z, device))
             return
-        pools = [self._zeros(self._rows, self._latent, device) for device in self._parallel.devices]
+        pools = [self._zeros(self._rows, self._given, device) for device in self._parallel.devices]
         for z, home, (_, start) in zip(inputs, self._homes, self._local, strict=True):
             pools[home] = put_columns(pools[home], [z], integers(start))
         for pool, batches in zip(self._parallel.run_collective(collective.gather, pools), self.batches, strict=True):
-            for place, (work, start) in enumerate(zip(self._works, self._starts, strict=True)):
-                batches.put_input(place, get_columns(pool, integers(start), work.rows, self._latent, work.dtype))
+            for place, (work, start) in enumerate(zip(self.works, self._starts, strict=True)):
+                columns, _ = work.widths(self._config)
+                batches.put_input(place, get_columns(pool, integers(start), work.rows, columns, work.dtype))
 
     def sums(self) -> Iterator[Sum]:
         """The sums for this process's groups. The norms, where they are wanted, travel beside the sums."""
-        norm_columns = max((work.ids.shape[1] for work in self._works if work.with_norms), default=0)
+        norm_columns = max((work.ids.shape[1] for work in self.works if work.with_norms), default=0)
         rows = self._rows * (1 if self._homes is None else self._parallel.count)
         pools = []
         for device in self._parallel.devices:
-            pools.append(self._zeros(rows, self._latent + norm_columns, device))
+            pools.append(self._zeros(rows, self._result + norm_columns, device))
             for start, (total, norms) in zip(self._starts, self.batches.pop(0).sums(), strict=True):
                 beside = [] if norms is None else [np.pad(norms, ((0, len(total) - len(norms)), (0, 0)))]
                 pools[-1] = put_columns(pools[-1], [total, *beside], integers(start))
@@ -102,10 +104,11 @@ class ExpertExchange:
         for home, (work, start) in zip(self._homes or [0] * len(self._local), self._local, strict=True):
             wide = "float64" if work.dtype == "float64" else "float32"
             norms = None
+            _, columns = work.widths(self._config)
             if work.with_norms:
                 tokens, k = work.ids.shape
-                norms = np.asarray(pools[home])[start:, self._latent :][:tokens, :k].astype(np.float32)
-            yield Sum(get_columns(pools[home], integers(start), work.rows, self._latent, wide), norms)
+                norms = np.asarray(pools[home])[start:, columns:][:tokens, :k].astype(np.float32)
+            yield Sum(get_columns(pools[home], integers(start), work.rows, columns, wide), norms)
 
     def _exchange(self, works: list[ExpertWork], homes: list[int]) -> list[list[ExpertWork]]:
         """The work of every rank's groups."""
@@ -118,7 +121,7 @@ class ExpertExchange:
         for theirs in map(safetensors.numpy.load, self._parallel.hosts.exchange(safetensors.numpy.save(arrays))):
             for n, (home, backend, *options) in enumerate(json.loads(theirs["about"].tobytes())):
                 routes = Routes(theirs[f"ids{n}"], theirs[f"weights{n}"])
-                by_home[home].append(ExpertWork(routes, backend_named(backend), *options))
+                by_home[home].append(ExpertWork.with_options(routes, backend_named(backend), options))
         return by_home
 
     def _local_starts(self, starts: list[list[int]]) -> list[int]:

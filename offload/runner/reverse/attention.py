@@ -5,15 +5,17 @@ from typing import Any
 
 import jax
 
-from kimi_k3.attention import AttentionWeights, add_attention, after_attention, attend, before_attention
+from kimi_k3.attention import add_attention, after_attention, attend, before_attention
 from kimi_k3.attnres import bank_sum, starts_block
 from kimi_k3.config import Config
+from kimi_k3.layer import Carry
 from kimi_k3.mixers import Mixer, State
 from kimi_k3.mixers.interface import SITE_NAMES, States
+from kimi_k3.offload.machine.compiling import alone, copied
 from kimi_k3.offload.paging.forms import LeasedBlock
+from kimi_k3.offload.paging.source import LayerSource
 from kimi_k3.offload.runner.attention import InTurns
 from kimi_k3.offload.runner.batch import Chunk, Sequence
-from kimi_k3.offload.runner.compiling import alone, copied
 from kimi_k3.offload.runner.reverse import pullbacks
 from kimi_k3.offload.runner.reverse.tape import Tape
 from kimi_k3.offload.runner.states import ScratchStates
@@ -23,30 +25,42 @@ from kimi_k3.sites import NO_SITES, Sites
 from kimi_k3.stages import Stage, stage
 
 
-def pull_attention(
-    config: Config, layer: int, block: LeasedBlock, tapes: list[Tape], lengths: Mapping[Sequence, int]
-) -> None:
-    """Go forward for the state before each chunk. Then its gradient passes from the last chunk to the first.
+class AttentionHalf:
+    """Making one computes the half again, for what passes between its stages and for the state before each chunk."""
 
-    The gradient of `mlp_in` has been taken back already, with the layer's second half.
-    """
-    states = _EarlierStates(ScratchStates(config, lengths))
-    config = tapes[0].group.spec.index_k.config_in(config, layer)  # a reverse pass has one spec
-    inside = [_UpToHeads(tape).compute(config, layer, tape.group.weights(block), states) for tape in tapes]
-    of_states: dict[Sequence, Any] = {}
-    for tape in reversed(tapes):
-        projected, heads, turns = inside.pop()
-        weights = tape.group.weights(block)
-        entered = tape.stream(tape.kept.middle, layer + 1)  # the sum is linear, so any value will do
-        of_stream, of_heads = tape.pull(add_attention, (), (weights.mixer,), (entered, heads), tape.gradient).gradients
+    def __init__(
+        self, source: LayerSource, layer: int, block: LeasedBlock, tapes: list[Tape], lengths: Mapping[Sequence, int]
+    ) -> None:
+        self._source = source
+        self._layer = layer
+        self._block = block
+        self._states = _EarlierStates(ScratchStates(source.config, lengths))
+        self._config = tapes[0].group.spec.index_k.config_in(source.config, layer)  # which all its sequences share
+        self._inside = [_Again(tape, self._config, layer, block, self._states) for tape in source.between(tapes)]
+        self.carries = [again.carry for again in self._inside]
+
+    def pull(self) -> None:
+        """A state's gradient passes from the last chunk to the first. That of `mlp_in` has been taken back already."""
+        self.carries = []
+        of_states: dict[Sequence, Any] = {}
+        for _ in self._source.between(range(len(self._inside))):
+            self._pull(self._inside.pop(), of_states)
+
+    def _pull(self, again: "_Again", of_states: dict[Sequence, Any]) -> None:
+        config, layer, tape = self._config, self._layer, again.tape
+        weights = tape.group.weights(self._block)
+        inputs = again.carry.stream, again.heads  # the sum is linear, so any stream will do
+        of_stream, of_heads = tape.pull(add_attention, (), (weights.mixer,), inputs, tape.gradient).gradients
 
         of_projected = None
-        for turn in reversed(turns):
+        for turn in reversed(again.turns):
             chunk = turn.parts[0].first  # the only one, if there are states
-            state = [states.before(chunk, weights.mixer)] if turn.states is not None else None
+            state = [self._states.before(chunk, weights.mixer)] if turn.states is not None else None
             of_state = state and (of_states.pop(chunk.sequence, None) or pullbacks.zeros_like(state))
-            constants, inputs = (weights.mixer, turn.segments), (projected, state)
-            pulled = tape.pull(attend_to, (config,), constants, inputs, (of_heads, of_state), turn.members)
+            constants = weights.mixer, turn.segments
+            pulled = tape.pull(
+                attend_to, (config,), constants, (again.projected, state), (of_heads, of_state), turn.members
+            )
             of_rows, of_state = pulled.gradients
             of_projected = of_rows if of_projected is None else pullbacks.add(of_projected, of_rows)
             tape.wait(of_projected)
@@ -69,32 +83,29 @@ def attend_to(
     return attend(config, mixer, projected, segments, states, sites=sites)
 
 
-class _UpToHeads(InTurns):
-    """The `call` that computes the half again for what passes between its stages. It leaves out the last one."""
+class _Again(InTurns):
+    """The `call` that computes a group's half again. It notes the projections, the heads, and the turns of `attend`."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, config: Config, layer: int, block: LeasedBlock, states: "_EarlierStates") -> None:
         super().__init__(tape.again)
-        self._tape = tape
-
-    def compute(self, config: Config, layer: int, weights: AttentionWeights, states: "_EarlierStates") -> Any:
-        """The projections, the heads, and the turns in which they were made."""
-        stream = copied(self._tape.stream(self._tape.kept.before, layer))
-        turns, taken = Turns(config, self._tape.again, states, spares=None), []
+        self.tape = tape
+        self.turns: list[Turn] = []
+        turns = Turns(config, tape.again, states, spares=None)
 
         def noted() -> Iterator[Turn]:
             for turn in turns:
-                taken.append(turn._replace(states=turn.states and []))
+                self.turns.append(turn._replace(states=turn.states and []))
                 yield turn
 
-        self.run(config, weights, stream, noted(), turns)
-        return *self._tape.wait((self._projected, self._filled)), taken
+        stream = copied(tape.stream(tape.kept.before, layer))
+        carry = tape.wait(self.run(config, tape.group.weights(block), stream, noted(), turns))
+        self.carry = Carry(tape.stream(carry.stream.total, layer + 1), carry.mlp_in)
 
     def __call__(self, function: Stage, *arguments: Any) -> Any:
-        if function is after_attention:
-            _, _, stream, self._filled = arguments
-            return stream, None
         if function is attend:
-            self._projected = arguments[2]
+            self.projected = arguments[2]
+        if function is after_attention:
+            self.heads = arguments[3]
         return super().__call__(function, *arguments)
 
 

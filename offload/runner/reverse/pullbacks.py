@@ -4,21 +4,21 @@ XLA drops what the gradient does not need of that, such as a last product.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from kimi_k3.attnres import Stream
 from kimi_k3.config import Config
-from kimi_k3.kernels import Matrix
-from kimi_k3.layer import Carry, before_experts, mixture_half
-from kimi_k3.model import unembed
-from kimi_k3.moe import ExpertOutputs, MoEWeights
+from kimi_k3.layer import Carry, after_experts, before_experts, mixture_half
+from kimi_k3.moe import ExpertOutputs, MoEWeights, prepare
 from kimi_k3.offload.machine.compiled import Program, compiled
-from kimi_k3.router import Chosen, RouterWeights, Routes, router_logits
+from kimi_k3.offload.runner.learned import Learned, Places, added, at_places, with_arrays
+from kimi_k3.router import Chosen, Routes
 from kimi_k3.sites import NO_SITES, Hooks, Sites
 from kimi_k3.stages import Call, Inline, Stage, part, stage
 
@@ -38,27 +38,58 @@ def pullback_of(function: Stage) -> Program:
     """The program that runs a stage or a part under `vjp`, with `hooks` as `stages.traceable` takes them.
 
     The stage's arguments come in three runs: static ones, constants, and the inputs whose gradients are wanted.
-    `gradient` is that of the result, with None in the place of any part that has none.
+    `gradient` is that of the result, with None in the place of any part that has none. `of_reads` has that of any site
+    which a later stage's edit has read. `places` and `sums` are as `Learned.run` gives them, for the constants and
+    the hooks.
     """
 
-    def pull(statics: tuple[Any, ...], constants: Any, inputs: Any, gradient: Any, hooks: Hooks | None = None) -> Any:
-        def run(floats: Any, probes: dict[str, Array]) -> Any:
+    def pullback(
+        statics: tuple[Any, ...],
+        constants: Any,
+        inputs: Any,
+        gradient: Any,
+        hooks: Hooks | None = None,
+        of_reads: dict[str, Array] | None = None,
+        places: Places = (),
+        sums: Sequence[Array] = (),
+    ) -> Any:
+        def run(floats: Any, probes: dict[str, Array], arrays: list[Array]) -> Any:
             varied = jax.tree.map(lambda given, new: given if new is None else new, inputs, floats)
-            sites = Sites(replace(hooks or NO_SITES.hooks, probes=probes))
-            result = Inline(sites)(function, *statics, *constants, *varied)
+            fixed, given_hooks = with_arrays((constants, hooks), places, arrays)
+            sites = Sites(replace(given_hooks or NO_SITES.hooks, probes=probes))
+            result = Inline(sites)(function, *statics, *fixed, *varied)
             result, kept = result if isinstance(result, Kept) else (result, None)
             differentiated = jax.tree.map(_if_given, gradient, result, is_leaf=lambda node: node is None)
-            return differentiated, (sites.seen, kept)
+            return (differentiated, {site: sites.seen.values[site] for site in of_reads or ()}), (sites.seen, kept)
 
-        _, (outline, _) = jax.eval_shape(run, floats_of(inputs), {})
-        probes = {site: jnp.zeros(like.shape, like.dtype) for site, like in floats_of(outline.values).items() if like}
-        _, back, (seen, kept) = jax.vjp(run, floats_of(inputs), probes, has_aux=True)
-        of_inputs, of_probes = back(gradient)
+        arrays = at_places((constants, hooks), places)
+        _, (outline, _) = jax.eval_shape(run, floats_of(inputs), {}, arrays)
+        captured = floats_of({site: like for site, like in outline.values.items() if hooks and site in hooks.capture})
+        probes = {site: jnp.zeros(like.shape, like.dtype) for site, like in captured.items() if like}
+        _, back, (seen, kept) = jax.vjp(run, floats_of(inputs), probes, arrays, has_aux=True)
+        of_inputs, of_probes, of_arrays = back((gradient, of_reads or {}))
         pulled = Pulled(of_inputs, kept)
-        return pulled if hooks is None else (pulled, seen._replace(sound={}, gradients=of_probes))
+        return pulled if hooks is None else (pulled, seen._replace(sound={}, gradients=of_probes)), added(
+            sums, of_arrays
+        )
 
-    pull.__name__ = f"pull_{function.__name__}"
-    return Program(pull, static_argnums=0)
+    pullback.__name__ = f"pull_{function.__name__}"
+    return Program(pullback, static_argnames=("statics", "places"), donate_argnames="sums")
+
+
+def pull(
+    learned: Learned,
+    function: Stage,
+    statics: tuple[Any, ...],
+    constants: tuple[Any, ...],
+    inputs: tuple[Any, ...],
+    gradient: Any,
+    hooks: Hooks | None = None,
+    of_reads: dict[str, Array] | None = None,
+) -> Any:
+    """Run its pullback, and add to the gradients of the learned arrays among the constants and the hooks."""
+    program = functools.partial(pullback_of(function), statics, constants, inputs, gradient, hooks, of_reads)
+    return learned.run((constants, hooks), program)
 
 
 def _if_given(gradient: Any, value: Any) -> Any:
@@ -72,7 +103,7 @@ class Kept(NamedTuple):
     beside: Any
 
 
-@part(mixture_half)
+@part(before_experts, after_experts)
 def around_experts(
     call: Call,
     config: Config,
@@ -94,13 +125,8 @@ def around_experts(
 
 @stage(sites=["latent_in"])
 def to_experts(config: Config, weights: MoEWeights, mlp_in: Array, sites: Sites = NO_SITES) -> tuple[Array, Array]:
-    """What the routed experts are given: their input, and the router's logits."""
-
-    def only_logits(call: Call, config: Config, router: RouterWeights, x: Array) -> Routes:
-        return Routes(None, None, call(router_logits, router, x))
-
-    routes, latent_in, _ = before_experts(Inline(sites), config, replace(weights, shared=None), mlp_in, only_logits)
-    return latent_in, routes.logits
+    """`prepare`, without the shared experts."""
+    return prepare(config, replace(weights, shared=None), mlp_in, sites)
 
 
 @compiled()
@@ -109,13 +135,5 @@ def zeros_like(tree: Any) -> Any:
 
 
 @compiled()
-def add(first: Any, second: Any) -> Any:
-    return jax.tree.map(jnp.add, first, second)
-
-
-@compiled(donate_argnames="total")
-def add_unembedded(total: Array | None, head: Matrix, of_logits: Float[Array, "rows tokens"]) -> Array:
-    """Add what a slice of the vocabulary gives to the gradient of the head's input. The head is linear."""
-    zeros = jnp.zeros((len(of_logits), head.shape[1]), jnp.float32)
-    [gradient] = jax.vjp(functools.partial(unembed, head), zeros)[1](of_logits)
-    return gradient if total is None else total + gradient
+def add(*trees: Any) -> Any:
+    return jax.tree.map(lambda first, *others: sum(others, first), *trees)

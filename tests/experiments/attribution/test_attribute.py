@@ -11,7 +11,7 @@ from tiny import K3, add_tokenizer, close, expected, ids, one_item_a_wave, quiet
 from kimi_k3 import Edit
 from kimi_k3.experiments import attribute
 from kimi_k3.experiments.attribution import estimates
-from kimi_k3.offload.api.gradients import Reversal
+from kimi_k3.offload.api.reversal import Reversal
 
 PROMPT, OTHER = ids()[:12].tolist(), ids()[12:24].tolist()
 

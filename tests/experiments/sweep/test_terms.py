@@ -16,7 +16,7 @@ from kimi_k3.experiments.sweep.terms import make_arm
 from kimi_k3.kernels import Dense
 from kimi_k3.kernels.quantize import quantize_mxfp4_numpy
 from kimi_k3.kernels.simulated import grid_named, simulate
-from kimi_k3.offload.paging.forms import formats_in
+from kimi_k3.roundings import formats_in
 from kimi_k3.terms import parse_policy
 
 

@@ -29,9 +29,9 @@ from kimi_k3 import K3Error, forward
 from kimi_k3.experiments.bench import synthetic
 from kimi_k3.experiments.bench.opening import write_hollow
 from kimi_k3.offload import load_weights
-from kimi_k3.offload.checkpoint.schema import VISION_PREFIXES
 from kimi_k3.offload.checkpoint.shards import read_header
 from kimi_k3.offload.disk.files import File
+from kimi_k3.schema import VISION_PREFIXES
 
 
 def edit_text_config(folder, **changes):

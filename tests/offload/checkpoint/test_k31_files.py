@@ -15,9 +15,9 @@ from kimi_k3.experiments.bench import synthetic
 from kimi_k3.experiments.bench.opening import write_hollow
 from kimi_k3.offload.checkpoint.folder import shards_of_layers
 from kimi_k3.offload.checkpoint.rounded import RoundedCopy
-from kimi_k3.offload.checkpoint.schema import VISION_PREFIXES
 from kimi_k3.offload.hub.repository import Repository
 from kimi_k3.offload.installer.opening import open_checkpoint
+from kimi_k3.schema import VISION_PREFIXES
 
 INDEXER = ("wq_b.weight", "wk.weight", "k_norm.weight", "k_norm.bias", "weights_proj.weight")
 SPARSE_LAYER = open_checkpoint(K31).config.layers_of("dsa")[0]

@@ -26,7 +26,7 @@ def digests(runtime, given):
     """A study's, and that of saved state."""
     config = runtime.config
     spec = runtime.spec.with_routing(config, None, given) if isinstance(given, str) else spec_of(runtime, given)
-    identity = edits_identity(config, spec.edits) if spec.edits else policy_identity(config, spec.policy)
+    identity = edits_identity(config, spec) if spec.edits else policy_identity(config, spec.policy)
     return identity.digest, runtime.variant(spec).digest
 
 

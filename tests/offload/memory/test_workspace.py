@@ -14,9 +14,9 @@ from kimi_k3.moe import dense, prepare
 from kimi_k3.offload.backends.cpu import backend_on
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.buffers import allocate
+from kimi_k3.offload.machine.compiling import program_of
 from kimi_k3.offload.machine.settings import CHUNK_ROWS
 from kimi_k3.offload.memory import footprint
-from kimi_k3.offload.runner.compiling import program_of
 from kimi_k3.offload.runner.reverse.attention import attend_to
 from kimi_k3.offload.runner.reverse.pullbacks import floats_of, pullback_of
 from kimi_k3.segments import Segments

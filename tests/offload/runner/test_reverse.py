@@ -11,11 +11,11 @@ from tiny import DATA, K3, close, expected, ids, one_item_a_wave, quiet
 
 from kimi_k3 import Capture, Edit, K3Error, forward
 from kimi_k3.compat import allow_float64
-from kimi_k3.offload.api import gradients as planning
+from kimi_k3.offload.api import reversal as planning
 from kimi_k3.terms import parse_policy
 
 slow = pytest.mark.slow
-UNPROBED = ("expert_ids", "mla_pattern", "lens")
+UNPROBED = ("expert_ids", "mla_pattern", "kda_state", "lens")
 
 
 def metric(logits):

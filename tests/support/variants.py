@@ -1,0 +1,104 @@
+"""Weight edits, policies and parameters that the tests of training share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from sited import assert_agree, in_memory
+
+from kimi_k3 import Edit, LowRank, StatefulPolicy, WeightEdit, forward, weigh
+from kimi_k3.weight_names import matching
+
+
+def draw(*shape, scale=0.05, seed=0):
+    return (scale * np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(np.float32)
+
+
+def factors(config, *patterns, rank=3, scale=0.05):
+    matrices = [matrix for pattern in patterns for matrix in matching(config, pattern)]
+    return {
+        name: {"a": draw(rank, inputs, scale=inputs**-0.5, seed=n), "b": draw(outputs, rank, scale=scale, seed=n)}
+        for n, (name, (outputs, inputs), *_) in enumerate(matrices)
+    }
+
+
+def lora(params):
+    return [LowRank(name, pair["a"], pair["b"]) for name, pair in params.items()]
+
+
+def favouring(config, bonus=0.02, decay=0.9):
+    """Prefers the experts that the sequence has used lately, and gives them more weight."""
+
+    def step(config, scores, state):
+        _, chosen = jax.lax.top_k(scores.selection + bonus * state["recent"], config.moe.top_k)
+        weights = weigh(config, scores, chosen) * (1 + bonus * state["recent"][chosen])
+        recent = (decay * state["recent"]).at[chosen[0]].add(weights[0])
+        return chosen, weights, {"recent": recent, "count": state["count"] + 1}
+
+    return StatefulPolicy(step, {"recent": np.zeros(config.moe.experts, np.float32), "count": 0})
+
+
+def of_every_kind(config):
+    """Parameters, and a variant that uses them in each way that has a gradient."""
+    patterns = "layers.[03].self_attn.*_proj*", "layers.0.mlp.*", "layers.2.*moe.[gr]*", "layers.2.*shared*", "lm_head"
+    params = {
+        "lora": factors(config, *patterns, "layers.1.*.experts.[1-4].w?"),
+        "vector": draw(config.width),
+        "mix": draw(config.width, config.width, scale=0.01),
+        "gain": 1 + draw(config.moe.inner_size),
+        "rows": 1 + draw(config.width, 1),
+        "slope": np.float32(0.3),
+        "router": draw(config.width, config.moe.experts, scale=0.01),
+    }
+
+    def variant(p):
+        def policy(config, scores):
+            _, chosen = jax.lax.top_k(scores.selection, config.moe.top_k)
+            shift = jnp.take_along_axis(
+                jnp.tanh(jnp.dot(scores.input, p["router"], precision="highest")), chosen, axis=1
+            )
+            return chosen, weigh(config, scores, chosen) * (1 + shift)
+
+        def mixing(value, at):
+            return value + jnp.dot(at.values["attn_in"], p["mix"], precision="highest")
+
+        return [
+            *lora(p["lora"]),
+            Edit.add("embedding", p["vector"]),
+            Edit.add("attn_out@1-2", 2 * p["vector"], positions=-1),
+            Edit("mlp_out@2", mixing, reads=["attn_in"]),
+            Edit("expert_hidden@3", lambda value, at: value * p["gain"]),
+            Edit("final", lambda value, at: value + p["slope"] * at.values["mlp_out"], reads="mlp_out"),
+            WeightEdit("layers.1.self_attn.o_proj", lambda weight, name: weight * p["rows"]),
+            WeightEdit("layers.2.*.experts.[5-8].w2", lambda weight, name: weight * p["gain"]),
+            policy,
+        ]
+
+    return params, variant
+
+
+def loss(prompt):
+    return lambda logits: -jnp.take_along_axis(jax.nn.log_softmax(logits[:-1]), np.asarray(prompt)[1:, None], 1).sum()
+
+
+def in_forward(name, variant, params, prompt, **options):
+    made = variant(params)
+    policy = next(filter(callable, made), options.pop("policy", None))
+    return forward(
+        *in_memory(name), prompt, edits=[item for item in made if not callable(item)], policy=policy, **options
+    )
+
+
+def assert_true_gradients(model, name, variant, params, prompts, **options):
+    value, grads = model.value_and_grad(variant, params, prompts, metric=list(map(loss, prompts)), **options)
+
+    def total(params):
+        return sum(loss(prompt)(in_forward(name, variant, params, prompt).logits) for prompt in prompts)
+
+    true_value, true = jax.value_and_grad(total)(jax.tree.map(jnp.asarray, params))
+    assert abs(value - true_value) < 1e-5 * abs(true_value)
+    assert_agree(by_path(grads), by_path(true))
+    return grads
+
+
+def by_path(tree):
+    return {jax.tree_util.keystr(path): np.asarray(leaf) for path, leaf in jax.tree_util.tree_leaves_with_path(tree)}
