@@ -105,7 +105,9 @@ def _require_one_benchmark(args: Namespace) -> None:
     if single and (args.coordinator or args.devices != 1):
         raise K3Error(f"--{single[0]} times one device. Leave out --coordinator and --devices.")
     chosen = [
-        name for name in ("sweep", "together", "context", "gradients", "batch", "train") if getattr(args, name) is not None
+        name
+        for name in ("sweep", "together", "context", "gradients", "batch", "train")
+        if getattr(args, name) is not None
     ]
     if args.model and chosen and not args.matmul:
         raise K3Error(f"--{chosen[0]} times synthetic weights. Leave out --model.")
@@ -241,17 +243,19 @@ def _context(args: Namespace) -> Shown:
     return result, rows
 
 
-def _train(args: Namespace) -> tuple[Any, dict[str, Any]]:
+def _train(args: Namespace) -> Shown:
     from kimi_k3.experiments.bench.training import bench_training  # optax is slow to import
 
     result = bench_training(args.train, layers=args.layers, arm=args.arm and ",".join(args.arm), **load_options(args))
     slowest = sorted(result.profile.items(), key=lambda item: -item[1].seconds)[:PROFILED]
     rows = {
         "Variant": result.variant,
-        "A step": f"{result.seconds:.3g} s for {result.tokens:,} tokens and {result.layers} layers, in {result.waves} wave(s)",
+        "A step": f"{result.seconds:.3g} s for {result.tokens:,} tokens and {result.layers} layers",
+        "Waves": result.waves,
         "A layer": f"{result.up_seconds:.3g} s up, {result.down_seconds:.3g} s down",
         "Beside": f"{result.head_seconds:.3g} s for the head, {result.other_seconds:.3g} s outside the passes",
-        "Projected": f"{result.projected_rate:,.1f} tokens/s on K3, keeping {format_size(result.projected_kept_bytes)} a token",
+        "Projected": f"{result.projected_rate:,.1f} tokens/s on K3",
+        "Kept": f"{format_size(result.projected_kept_bytes)} a token on K3, in host memory",
         "Profile": ", ".join(f"{name} {stage.seconds:.3g} s" for name, stage in slowest),
     }
     return result, rows

@@ -1,7 +1,5 @@
 """The commands `ablate`, `verify`, `routing`, `capture`, `attribute`, `train`, `report` and `prune`."""
 
-from kimi_k3.errors import K3Error
-from kimi_k3.experiments.training import options as training
 import dataclasses
 from argparse import SUPPRESS, Namespace
 from pathlib import Path
@@ -10,6 +8,7 @@ from typing import Any
 from kimi_k3 import experiments
 from kimi_k3.app import flags
 from kimi_k3.app.flags import Parser, add_command, flag
+from kimi_k3.errors import K3Error
 from kimi_k3.experiments.attribution.study import CHECKS
 from kimi_k3.experiments.corpus.options import SCORES, SEQ_LEN, Options
 from kimi_k3.experiments.routes.masks import CRITERIA
@@ -17,6 +16,7 @@ from kimi_k3.experiments.routes.study import MASK_SHARE
 from kimi_k3.experiments.sweep.results import Result
 from kimi_k3.experiments.sweep.study import DISK_RATE
 from kimi_k3.experiments.sweep.terms import GRAMMAR
+from kimi_k3.experiments.training import options as training
 from kimi_k3.experiments.verification.study import ARMS, SAMPLE_TOKENS
 from kimi_k3.offload.api.planning import H100_TFLOPS, PLAN_OPTIONS
 from kimi_k3.offload.disk.sizes import format_size
@@ -142,7 +142,9 @@ def add_plan(parser: Parser, figures: str) -> Any:
     return group
 
 
-def _add_study(commands: Any, name: str, run: Any, tokens: str, scored: bool = True, in_processes: bool = True) -> Parser:
+def _add_study(
+    commands: Any, name: str, run: Any, tokens: str, scored: bool = True, in_processes: bool = True
+) -> Parser:
     parser = add_command(commands, name, run)
     flags.add_model(parser)
     flag(parser, "out", "the results' folder; the same command resumes in it", type=Path, metavar="DIR")
@@ -180,7 +182,14 @@ def _add_training(parser: Parser) -> None:
     flag(group, "alpha", "the change is multiplied by alpha / rank (default: the rank)", type=float, metavar="X")
     flag(group, "arm", "train under these terms, as for `ablate --arm`", action="append", metavar="TERMS")
     flag(group, "distill", "lower the KL from the model without the arm, not the corpus's loss", action="store_true")
-    flag(group, "held_out", "the share of the corpus to measure on", type=float, default=training.HELD_OUT, metavar="SHARE")
+    flag(
+        group,
+        "held_out",
+        "the share of the corpus to measure on",
+        type=float,
+        default=training.HELD_OUT,
+        metavar="SHARE",
+    )
     group = parser.add_argument_group("the optimiser, AdamW")
     flag(group, "steps", "train for N steps, in place of --epochs", type=int, metavar="N")
     flag(group, "epochs", "passes over the corpus (default: 1)", type=float, metavar="N")
@@ -188,7 +197,14 @@ def _add_training(parser: Parser) -> None:
     flag(group, "batch_tokens", f"the most tokens of a step (default: {default})", type=int, metavar="N")
     flag(group, "learning_rate", "at its peak", type=float, default=training.LEARNING_RATE, metavar="X")
     flag(group, "schedule", "of the rate after the warm-up", choices=training.SCHEDULES, default=training.SCHEDULES[0])
-    flag(group, "warmup", "the share of the steps in which it rises", type=float, default=training.WARMUP, metavar="SHARE")
+    flag(
+        group,
+        "warmup",
+        "the share of the steps in which it rises",
+        type=float,
+        default=training.WARMUP,
+        metavar="SHARE",
+    )
     flag(group, "beta1", "the decay of the gradient's mean", type=float, default=training.BETAS[0], metavar="X")
     flag(group, "beta2", "the decay of its mean square", type=float, default=training.BETAS[1], metavar="X")
     flag(group, "weight_decay", "of the adapter, times the rate", type=float, default=0.0, metavar="X")

@@ -1,6 +1,5 @@
 """A step of `train` on a few layers of full size, with the experts in host memory, and its projection to all."""
 
-from kimi_k3.experiments.sweep.terms import make_arm
 import contextlib
 import statistics
 import time
@@ -14,6 +13,7 @@ from kimi_k3.errors import K3Error
 from kimi_k3.experiments.bench import pooled, synthetic
 from kimi_k3.experiments.bench.profile import StageTime, profiling
 from kimi_k3.experiments.corpus.documents import Document
+from kimi_k3.experiments.sweep.terms import make_arm
 from kimi_k3.experiments.training.lora import Lora
 from kimi_k3.experiments.training.options import RANK, Hyperparameters
 from kimi_k3.experiments.training.trainer import Trainer

@@ -1,13 +1,12 @@
 """Which tensors a pruned checkpoint has, and where each comes from."""
 
-from typing import Any
-from numpy.typing import NDArray
-from collections.abc import Mapping
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from kimi_k3.config import Config
 from kimi_k3.errors import K3Error

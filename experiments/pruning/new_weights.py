@@ -63,7 +63,9 @@ class _Tensors(dict[str, Any]):
 def _checked(name: str, given: Any, spec: Spec) -> NDArray[np.float32]:
     values = np.asarray(given)
     if values.shape != spec.shape or not np.can_cast(values.dtype, np.float64):
-        raise K3Error(f"{name} must be real numbers of the shape {list(spec.shape)}, not {values.dtype} {list(values.shape)}.")
+        raise K3Error(
+            f"{name} must be real numbers of the shape {list(spec.shape)}, not {values.dtype} {list(values.shape)}."
+        )
     with np.errstate(over="ignore"):
         return values.astype(np.float32)
 

@@ -1,7 +1,5 @@
-"""Writing a pruned checkpoint in the release's format. Bytes are copied unless they are given, and experts renumbered."""
+"""Writing a pruned checkpoint in the release's format. Experts are renumbered, and bytes copied as they are."""
 
-from kimi_k3.experiments.pruning.new_weights import Weights, as_stored
-from kimi_k3.traced import digest_of_array
 import glob
 import itertools
 import json
@@ -19,6 +17,7 @@ from kimi_k3.arguments import checked, user_path
 from kimi_k3.errors import K3Error
 from kimi_k3.experiments.pruning.choosing import Copy, copies_by_shard, kept_experts
 from kimi_k3.experiments.pruning.engines import notes_for_other_engines
+from kimi_k3.experiments.pruning.new_weights import Weights, as_stored
 from kimi_k3.offload.checkpoint.folder import INDEX, SINGLE_FILE, Checkpoint
 from kimi_k3.offload.checkpoint.identity import require_made_for
 from kimi_k3.offload.checkpoint.places import ModelName
@@ -31,6 +30,7 @@ from kimi_k3.offload.installer.opening import open_checkpoint
 from kimi_k3.offload.installer.parts import REQUEST_BYTES
 from kimi_k3.offload.machine.progress import Terminal
 from kimi_k3.terms import read_mask
+from kimi_k3.traced import digest_of_array
 
 RECORD, FORMAT, VERSION = "pruning.json", "kimi-k3-pruning", 1
 READS_AHEAD = 8
@@ -49,7 +49,12 @@ class Pruned:
 
 @checked
 def prune(
-    model: ModelName, mask: str | os.PathLike[str] | None = None, *, out: str | os.PathLike[str], weights: Weights | None = None, progress: bool = True
+    model: ModelName,
+    mask: str | os.PathLike[str] | None = None,
+    *,
+    out: str | os.PathLike[str],
+    weights: Weights | None = None,
+    progress: bool = True,
 ) -> Pruned:
     """Write the model without the masked experts. The same call resumes, and fetches only what it keeps.
 
@@ -103,7 +108,10 @@ def _require_ours(folder: Path, record: dict[str, Any]) -> None:
     require_writable(path := folder / RECORD)
     if path.exists():
         if path.read_bytes() != _json(record):
-            raise K3Error(f"{folder} holds the pruning of another model, or by another mask or with other weights. Choose another --out.")
+            raise K3Error(
+                f"{folder} holds the pruning of another model, or by another mask or with other weights. "
+                "Choose another --out."
+            )
     elif any(not entry.name.startswith(".") for entry in folder.iterdir()):
         raise K3Error(f"{folder} is not empty, and holds no pruned model. Choose another --out.")
 

@@ -1,6 +1,5 @@
 """One page for several studies, with each figure as PDF, SVG and PNG, and each table as CSV and LaTeX."""
 
-from kimi_k3.experiments.training import report as training
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -23,6 +22,7 @@ from kimi_k3.experiments.sweep.quality import report_comparisons
 from kimi_k3.experiments.sweep.results import Draw, Result
 from kimi_k3.experiments.sweep.study import PathLike
 from kimi_k3.experiments.tasks import report as tasks
+from kimi_k3.experiments.training import report as training
 from kimi_k3.experiments.verification import report as verification
 
 DRAW: dict[str, Draw] = {"ablate": ablation.draw, "verify": verification.draw, "routing": routes.draw}

@@ -82,13 +82,17 @@ class Loop:
         with self._runtime.runner.working():
             arrays = list(map(jnp.asarray, self._saves.arrays()))
         if [(one.size, one.dtype) for one in arrays] != [(one.size, one.dtype) for one in outlines]:
-            raise Damaged("The saved state is not that of this adapter and this version of optax. Choose another --out.")
+            raise Damaged(
+                "The saved state is not that of this adapter and this version of optax. Choose another --out."
+            )
         self.rows, self._trainer.wave_tokens = record["rows"], record["wave_tokens"]
         self._saved_steps = len(self.rows)
         self._runtime.terminal.say(f"Going on after step {len(self.rows)} of {self._batches.steps}")
         if following := next(itertools.islice(self._batches, len(self.rows), None), None):
             self._warn_of_less_memory(following)
-        return jax.tree.unflatten(structure, [one.reshape(like.shape) for one, like in zip(arrays, outlines, strict=True)])
+        return jax.tree.unflatten(
+            structure, [one.reshape(like.shape) for one, like in zip(arrays, outlines, strict=True)]
+        )
 
     def _warn_of_less_memory(self, documents: list[Any]) -> None:
         if self._trainer.plan(documents).is_cut_by_memory:

@@ -35,7 +35,10 @@ def plan_training(
     passes = []
     for wave in reversal.waves:
         lengths = [len(first[number].ids) for number in wave.items]
-        passes += [Work(lengths, student | ({0: every_layer} if is_distilled else {}), 1), Work(lengths, student, 1, effort)]
+        passes += [
+            Work(lengths, student | ({0: every_layer} if is_distilled else {}), 1),
+            Work(lengths, student, 1, effort),
+        ]
     plan = reversal.waves[0].plan
     on_disk = _share_on_disk(plan)
     each = [costs.of([work]).times(on_disk, 1) for work in passes]
@@ -60,12 +63,12 @@ def plan_training(
         "disk_bytes": round(left * step_bytes) + of_held_out.disk_bytes,
         "seconds": left * step_seconds + of_held_out.seconds(disk_rate),
     }
+    of_which = f", of which {left:,} are left" if left < batches.steps else ""
     text = (
-        f"{counted(batches.steps, 'step')} of {tokens:,} tokens" + f", of which {left:,} are left" * (left < batches.steps)
-    ) + (
-        f". The adapter has {trainer.lora.size:,} parameters, on {trainer.lora.matrices:,} of the matrices. A step takes "
-        f"{counted(len(reversal.waves), 'wave')} of two passes, and keeps {format_size(reversal.kept_bytes)} a token in "
-        f"host memory. It reads {format_size(round(step_bytes))} from the disk, and takes {duration(step_seconds)}: "
+        f"{counted(batches.steps, 'step')} of {tokens:,} tokens{of_which}. The adapter has {trainer.lora.size:,} "
+        f"parameters, on {trainer.lora.matrices:,} of the matrices. A step takes "
+        f"{counted(len(reversal.waves), 'wave')} of two passes, and keeps {format_size(reversal.kept_bytes)} a token "
+        f"in host memory. It reads {format_size(round(step_bytes))} from the disk, and takes {duration(step_seconds)}: "
         f"{summary['tokens_per_second']:,.1f} tokens a second. With the held-out figures, the run takes "
         f"{duration(summary['seconds'])}. {how_projected(runtime.settings, disk_rate)}"
     )

@@ -1,9 +1,6 @@
 """How much of a loss a LoRA wins back."""
 
 import os
-from kimi_k3.experiments.corpus.documents import corpus_hash
-from kimi_k3.experiments.sweep.sweep import Sweep
-from kimi_k3.weight_edits import LowRank
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -12,6 +9,7 @@ import pyarrow as pa
 
 from kimi_k3.arguments import checked
 from kimi_k3.errors import ComputedWrongly, K3Error
+from kimi_k3.experiments.corpus.documents import corpus_hash
 from kimi_k3.experiments.corpus.options import SCORES, SEQ_LEN, Options
 from kimi_k3.experiments.corpus.reading import Corpus
 from kimi_k3.experiments.sweep.arms import Arm
@@ -19,6 +17,7 @@ from kimi_k3.experiments.sweep.divergence import Divergence
 from kimi_k3.experiments.sweep.quality import arms_table, assess
 from kimi_k3.experiments.sweep.results import Result, publish
 from kimi_k3.experiments.sweep.study import DISK_RATE, PathLike, Study, parse_disk_rate
+from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.terms import baseline_named, make_arms, name_arms
 from kimi_k3.experiments.training.batches import Batches, split
 from kimi_k3.experiments.training.lora import Lora, Params
@@ -36,6 +35,7 @@ from kimi_k3.experiments.training.report import draw
 from kimi_k3.offload.checkpoint.adapters import IN_A_STUDY, write_adapter
 from kimi_k3.offload.checkpoint.places import NANO, ModelName
 from kimi_k3.router import Policy
+from kimi_k3.weight_edits import LowRank
 
 TRAINED = "trained"
 
@@ -86,10 +86,9 @@ def train(
     `arm` is what the model runs under meanwhile, as one arm of `ablate`: terms, a policy, edits, or a list of those.
     The objective is the corpus's loss, or with `distill` the KL from the model without the arm.
     """
-    given = locals()
-    chosen = {name: given[name] for name in Hyperparameters.__dataclass_fields__}
-    patterns = (lora,) if isinstance(lora, str) else tuple(lora)
-    options = Hyperparameters(**chosen | {"lora": patterns, "alpha": rank if alpha is None else alpha})
+    given = dict(locals())
+    given |= {"lora": (lora,) if isinstance(lora, str) else tuple(lora), "alpha": rank if alpha is None else alpha}
+    options = Hyperparameters(**{name: given[name] for name in Hyperparameters.__dataclass_fields__})
     if distill and arm is None:
         raise K3Error("--distill brings an arm back to the released model. Give one, as in --arm k=4.")
     if machine.get("coordinator"):
@@ -112,8 +111,10 @@ def train(
         arms = make_arms(named, study.spec(numerics, backbone, None, None), runtime)
         if distill and arms[0].spec == arms[-1].spec:
             raise K3Error("The arm is the model itself, so there is nothing to distil.")
-        trainer = Trainer(runtime, arms[-1].for_decoding, arms[0].spec if distill else None, adapter, options, batches.steps)
-        settings = {"training": asdict(options), "held_out_sha256": corpus_hash(held)}
+        trainer = Trainer(
+            runtime, arms[-1].for_decoding, arms[0].spec if distill else None, adapter, options, batches.steps
+        )
+        settings: dict[str, Any] = {"training": asdict(options), "held_out_sha256": corpus_hash(held)}
         if plan:
             study.require_same(arms, **settings)
             return plan_training(study, trainer, batches, arms, distill, measuring, parse_disk_rate(disk_rate))
@@ -133,7 +134,9 @@ def train(
             except ComputedWrongly as error:
                 raise loop.stopped(error, state, write) from error
             tables = {"steps": pa.Table.from_pylist(loop.rows), "arms": arms_table(study.summary["held_out"]["arms"])}
-            tables["documents"] = study.documents_table().append_column("held_out", [list(map(set(held).__contains__, study.documents))])
+            tables["documents"] = study.documents_table().append_column(
+                "held_out", [list(map(set(held).__contains__, study.documents))]
+            )
             return publish(study.store, "train", study.summary, tables, draw)
 
 

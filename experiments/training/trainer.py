@@ -1,6 +1,5 @@
 """One step of training: the objective's gradient on some documents, and the optimiser's update."""
 
-from kimi_k3.offload.disk.saves import LIBRARY_BYTES
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from kimi_k3.metrics import AgainstTeacher, TokenMetric
 from kimi_k3.offload.api import learning
 from kimi_k3.offload.api.reversal import Item, Reversal
 from kimi_k3.offload.api.runtime import Runtime
+from kimi_k3.offload.disk.saves import LIBRARY_BYTES
 from kimi_k3.offload.generation.prompts import Prompt
 from kimi_k3.offload.machine.compiled import Program
 from kimi_k3.offload.memory.demand import Demand
@@ -118,7 +118,9 @@ class Trainer:
         return Reversal(runtime, items, beside, teacher=self._teacher, wave_tokens=self.wave_tokens)
 
 
-def update(optimizer: Any, params: Params, state: Any, grads: Params, tokens: Array) -> tuple[Params, Any, Array, Array]:
+def update(
+    optimizer: Any, params: Params, state: Any, grads: Params, tokens: Array
+) -> tuple[Params, Any, Array, Array]:
     """`grads` are of the sum over the tokens. Also returns their mean's norm, and whether the results are finite."""
     mean = jax.tree.map(lambda array: array / tokens, grads)
     updates, state = optimizer.update(mean, state, params)
@@ -135,4 +137,8 @@ def _schedule(options: Hyperparameters, steps: int) -> Any:
         "linear": optax.linear_schedule(peak, 0, steps - rising),
         "constant": optax.constant_schedule(peak),
     }[options.schedule]
-    return optax.join_schedules([optax.linear_schedule(peak / (rising + 1), peak, rising), later], [rising]) if rising else later
+    return (
+        optax.join_schedules([optax.linear_schedule(peak / (rising + 1), peak, rising), later], [rising])
+        if rising
+        else later
+    )

@@ -1,7 +1,6 @@
 """Opening a model only to plan with. The machine may be one that is yet to be rented."""
 
 import os
-from kimi_k3.offload.checkpoint.adapters import read_adapter
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from kimi_k3.offload.api.model import Model
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.api.settings import CPU_OPTIONS, make_settings, with_cpu_share
 from kimi_k3.offload.backends import nvidia_backend
+from kimi_k3.offload.checkpoint.adapters import read_adapter
 from kimi_k3.offload.checkpoint.folder import Checkpoint
 from kimi_k3.offload.disk.sizes import parse_size
 from kimi_k3.offload.machine.cuda import find_driver

@@ -142,7 +142,10 @@ class Reversal:
 
     def _waves(self) -> list[Wave]:
         machine = self._runtime.machine
-        each = (waves(part, self._demand, machine, plan_long_steps, lambda n: partial(self._refusal, n)) for part in self._parts)
+        each = (
+            waves(part, self._demand, machine, plan_long_steps, lambda n: partial(self._refusal, n))
+            for part in self._parts
+        )
         return list(chain.from_iterable(each))
 
     def _demand(self, wave: range) -> Demand:

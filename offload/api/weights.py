@@ -5,7 +5,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_k3.changes import changed, in_floats
-from kimi_k3.errors import K3Error
 from kimi_k3.kernels import with_kernels
 from kimi_k3.offload.api.runtime import Runtime
 from kimi_k3.offload.checkpoint.reach import require_matrix

@@ -24,7 +24,7 @@ from kimi_k3.offload.disk.files import File
 from kimi_k3.offload.disk.writing import make_folder, write_file
 from kimi_k3.policies import Origin
 from kimi_k3.weight_edits import LowRank
-from kimi_k3.weight_names import matching, named, short_name
+from kimi_k3.weight_names import named, short_name
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 ORIGIN = "kimi-k3-origin"  # a key of the tensors' metadata: the model that it was trained on

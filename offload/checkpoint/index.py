@@ -1,9 +1,8 @@
 """A source's tensors, matched to the schema and grouped into the blocks that are paged."""
 
-from functools import cached_property
-from kimi_k3.weight_names import matching, short_name
 import math
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -28,7 +27,7 @@ from kimi_k3.schema import (
     Spec,
     tower_schema,
 )
-from kimi_k3.weight_names import Named
+from kimi_k3.weight_names import Named, matching, short_name
 
 HEAD_ROWS = 16_384  # the head is paged in slices, so that it needs no buffer of its own size
 FLOATS = (DTYPES["BF16"], DTYPES["F32"])

@@ -143,7 +143,7 @@ CONDITIONS = {
 
 
 def traced(function, site="mlp_out@2"):
-    return trace_edits(CONFIG, Edit(site, function), (128, 1), 4, np.float32, per_token=True)
+    return trace_edits(CONFIG, [Edit(site, function)], (128, 1), 4, np.float32, per_token=True)
 
 
 @pytest.mark.parametrize("name", PROVEN)

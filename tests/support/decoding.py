@@ -1,6 +1,7 @@
 """Requests for the engine, compared by the bits of their log-probabilities."""
 
 import numpy as np
+from tiny import fitted_by
 
 from kimi_k3.offload.generation.prompts import make_prompt
 from kimi_k3.offload.generation.request import Request, Sampling, TeacherForcing
@@ -39,3 +40,8 @@ def drain(engine):
 def gap(first, second):
     assert first.token_ids == second.token_ids
     return max(abs(ours.logprob - theirs.logprob) for ours, theirs in zip(first.scores, second.scores, strict=True))
+
+
+def limit_positions(model, most):
+    """A budget that holds caches of so many positions in all, on any device."""
+    return fitted_by(model, lambda budget, work: budget.fit(work) if sum(work.capacities) <= most else None)

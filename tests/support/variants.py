@@ -1,5 +1,7 @@
 """Weight edits, policies and parameters that the tests of training share."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,3 +104,13 @@ def assert_true_gradients(model, name, variant, params, prompts, **options):
 
 def by_path(tree):
     return {jax.tree_util.keystr(path): np.asarray(leaf) for path, leaf in jax.tree_util.tree_leaves_with_path(tree)}
+
+
+def mean_kl(teacher, student):
+    expected, found = (np.asarray(jax.nn.log_softmax(logits), np.float64) for logits in (teacher, student))
+    return (np.exp(expected) * (expected - found)).sum(axis=1).mean()
+
+
+def without_reads(model):
+    """While this is entered, the model cannot begin a pass."""
+    return mock.patch.object(model.runtime, "get_ready", side_effect=AssertionError("It went on to read weights."))

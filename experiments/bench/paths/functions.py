@@ -1,19 +1,18 @@
 """A researcher's functions, in every layer. Each is so cheap that what it adds is the cost of having one at all."""
 
 import functools
-import numpy as np
-from types import SimpleNamespace
 from collections.abc import Callable
-from kimi_k3 import LowRank, Replay, StatefulPolicy, WeightEdit
-from kimi_k3.experiments.training.lora import Lora
-from kimi_k3.experiments.training.options import RANK
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from kimi_k3 import Capture, Config, Edit, Scores, weigh
+from kimi_k3 import Capture, Config, Edit, LowRank, Replay, Scores, StatefulPolicy, WeightEdit, weigh
+from kimi_k3.experiments.training.lora import Lora
+from kimi_k3.experiments.training.options import RANK
 from kimi_k3.sites import At
 
 
@@ -100,7 +99,9 @@ FOR_EACH_PROMPT: dict[str, tuple[str, Options]] = {
     "own_edits": (
         "each with an edit of its own",
         lambda config, prompts: {
-            "edits": [[Edit.add(f"mlp_out@{n % config.layers}", np.full(config.width, 0.01 * n))] for n in range(prompts)]
+            "edits": [
+                [Edit.add(f"mlp_out@{n % config.layers}", np.full(config.width, 0.01 * n))] for n in range(prompts)
+            ]
         },
     )
 }

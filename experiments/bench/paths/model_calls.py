@@ -7,13 +7,20 @@ from functools import partial
 from typing import Any
 
 from kimi_k3.experiments.bench.paths.floors import moved_by_call, traffic_since
-from kimi_k3.experiments.bench.paths.functions import FOR_EACH_PROMPT, FUNCTIONS, Options, adapted_matrices, last_logit, loss
-from kimi_k3.experiments.training.lora import Lora
-from kimi_k3.experiments.training.options import RANK
-from kimi_k3.metrics import TokenMetric
+from kimi_k3.experiments.bench.paths.functions import (
+    FOR_EACH_PROMPT,
+    FUNCTIONS,
+    Options,
+    adapted_matrices,
+    last_logit,
+    loss,
+)
 from kimi_k3.experiments.bench.paths.path import Sample, Stopwatch, TimedPath
 from kimi_k3.experiments.bench.paths.sizes import Sizes, Texts
 from kimi_k3.experiments.bench.paths.subject import Subject
+from kimi_k3.experiments.training.lora import Lora
+from kimi_k3.experiments.training.options import RANK
+from kimi_k3.metrics import TokenMetric
 from kimi_k3.offload import Model
 from kimi_k3.offload.paging.traffic import Traffic
 
@@ -79,7 +86,14 @@ def _value_and_grad(texts: Texts, subject: Subject, watch: Stopwatch) -> Sample:
     return Sample(watch.seconds, moved_by_call(model.runtime.index, traffic), {"passes": traffic.passes})
 
 
-def _call(method: Callable[..., Any], texts: Texts, subject: Subject, watch: Stopwatch, made: Options | None = None, **options: Any) -> Sample:
+def _call(
+    method: Callable[..., Any],
+    texts: Texts,
+    subject: Subject,
+    watch: Stopwatch,
+    made: Options | None = None,
+    **options: Any,
+) -> Sample:
     model = subject.model()
     prompts = subject.ids(texts)
     options |= made(subject.config, texts.number) if made else {}
@@ -90,7 +104,9 @@ def _call(method: Callable[..., Any], texts: Texts, subject: Subject, watch: Sto
     return Sample(seconds, moved, {"passes": stats.passes}, seconds - stats.load_seconds)
 
 
-def _decode(requests: int, steps: int, subject: Subject, watch: Stopwatch, made: Options | None = None, **options: Any) -> Sample:
+def _decode(
+    requests: int, steps: int, subject: Subject, watch: Stopwatch, made: Options | None = None, **options: Any
+) -> Sample:
     """The steps begin with the first text. What came before would swamp them in the floor and in a profile."""
     model = subject.model()
     prompts = subject.ids(Texts(requests, 1))

@@ -306,3 +306,16 @@ def test_the_fastest_way_follows_the_link_and_the_gpus_memory(gpu_bytes, link_ra
     assert found[0].flags == fastest
     alone = next(way.floor_seconds for way in found if not way.flags)
     assert gpu_bytes != 80e9 or alone == pytest.approx(25.8e9 / link_rate, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arm", [[], ["--arm", "k=2"]])
+def test_a_training_step_is_projected_by_layer(monkeypatch, arm):
+    monkeypatch.setattr(synthetic, "K3", open_checkpoint(K3).config)
+    with standing_in(nvidia()):
+        run = kimi("bench", "--train", 100, "--layers", 3, *arm, "--json")
+    found = json.loads(run.out)
+    by_layers = found["seconds"] + 6 * (found["up_seconds"] + found["down_seconds"])
+    assert by_layers < found["projected_seconds"] < by_layers + 3 * found["other_seconds"]
+    assert 2.5 * found["kept_bytes"] < found["projected_kept_bytes"] < 4 * found["kept_bytes"]
+    assert found["link_bytes"] > 2 * 2 * 16 * EXPERT_BYTES and "pull_around_experts" in found["profile"]

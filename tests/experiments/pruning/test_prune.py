@@ -1,13 +1,15 @@
 import json
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from command import kimi
 from hub import ID
 from installs import EXPERT_BYTES, streaming
+from safetensors.numpy import save_file
 from tiny import K3, LAYER, all_tensors, close, edit_json, ids, quiet
 
-from kimi_k3 import K3Error
+from kimi_k3 import K3Error, WeightEdit
 from kimi_k3.experiments import prune
 from kimi_k3.offload.checkpoint.shards import Shard
 
@@ -112,3 +114,41 @@ def test_it_says_what_other_engines_need(tmp_path, folder):
     assert "suits 2, 3, 4, 6, 12 GPUs. For 8 GPUs" in done.out and "num_experts_per_layer" not in done.out
     uneven, divided = prune(K3, mask(tmp_path, masked={3: list(range(8))}), out=tmp_path / "other").notes
     assert "must read num_experts_per_layer" in uneven and divided.endswith("suits 2, 4, 8 GPUs.")
+
+
+def test_new_weights_are_written_in_the_releases_formats(tmp_path):
+    model, expert = quiet(), f"layers.5.block_sparse_moe.experts.{KEPT[5][7]}.w2"
+    given = {name: -2 * model.weight(name) for name in (expert, "layers.5.block_sparse_moe.gate", "lm_head")}
+    given["layers.2.self_attn.o_proj"] = 1.001 * model.weight("layers.2.self_attn.o_proj")
+    save_file(given, tmp_path / "new.safetensors")
+    path = mask(tmp_path, kept=KEPT)
+    run = kimi(
+        "prune", "--model", K3, "--mask", path, "--weights", tmp_path / "new.safetensors", "--out", tmp_path / "out"
+    )
+    assert run.status == 0 and "in layers.2.self_attn.o_proj" in run.out + run.err
+    plain, new = (all_tensors(out) for out in (prune(K3, path, out=tmp_path / "plain").out, tmp_path / "out"))
+    assert {name: (one.shape, one.dtype) for name, one in new.items()} == {
+        n: (a.shape, a.dtype) for n, a in plain.items()
+    }
+    rounded = {name: one.astype(jnp.bfloat16).astype(np.float32) for name, one in given.items()}
+    edits = [WeightEdit(name, lambda weight, name: rounded[name]) for name in given]
+    close(
+        quiet(tmp_path / "out").logits(ids()).logits,
+        model.logits(ids(), policy=f"mask={path}", edits=edits).logits,
+        2e-4,
+    )
+    with pytest.raises(K3Error, match="other weights"):
+        prune(K3, path, out=tmp_path / "out", weights=given | {"lm_head": 0 * given["lm_head"]})
+
+
+def test_wrong_weights_are_refused_before_anything_is_written(tmp_path):
+    gone = min(set(range(32)) - set(KEPT[5]))
+    for weights, message in [
+        ({"lm_hed": np.ones(2)}, "nearest names are lm_head"),
+        ({"lm_head": np.ones(2)}, r"shape \[288, 56\]"),
+        ({"lm_head": np.full((288, 56), 1e39)}, "too large"),
+        ({f"layers.5.block_sparse_moe.experts.{gone}.w2": np.ones(2)}, "leaves that expert out"),
+    ]:
+        with pytest.raises(K3Error, match=message):
+            prune(K3, mask(tmp_path, kept=KEPT), out=tmp_path / "out", weights=weights)
+    assert not (tmp_path / "out").exists()

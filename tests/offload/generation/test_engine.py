@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pytest
-from decoding import answered, ask, drain
+from decoding import answered, ask, drain, limit_positions
 from safetensors.numpy import load_file, save_file
-from tiny import K3, close, expected, fitted_by, ids, quiet, replanned, shard, squeezed
+from tiny import K3, close, expected, ids, quiet, replanned, shard, squeezed
 
 from kimi_k3 import K3Error
 from kimi_k3.offload.api.service import Service
@@ -24,11 +24,6 @@ from kimi_k3.offload.runner import loop
 NAMES = ("prompt5", "prompt37", "prompt150")
 ROWS = make_settings().chunk_rows
 numerics = pytest.mark.parametrize("variant", [{}, {"numerics": "approx", "backbone": "int8"}], ids=["exact", "approx"])
-
-
-def limit_positions(model, most):
-    """A budget that holds caches of so many positions in all, on any device."""
-    return fitted_by(model, lambda budget, work: budget.fit(work) if sum(work.capacities) <= most else None)
 
 
 def fail_once(monkeypatch, error):

@@ -11,7 +11,7 @@ from tiny import close, ids, nvidia, on_instruction_set, quiet
 from kimi_k3.experiments import Quantize
 from kimi_k3.experiments.sweep.terms import make_arm
 from kimi_k3.kernels import library
-from kimi_k3.offload.runner.experts import batches
+from kimi_k3.offload.runner.experts import changed
 
 ON_CPU = library.instruction_sets()[0]
 
@@ -34,6 +34,6 @@ def test_a_built_in_format_gives_the_logits_of_its_numpy_function(backend, monke
     assert np.abs(wanted - logits_under(model, "k=4")).max() > 0.01
 
     if backend != "jax":
-        monkeypatch.delattr(batches, "SimulatedExperts")  # which waits for each expert
+        monkeypatch.delattr(changed, "RewrittenExperts")  # which waits for each expert
     found = logits_under(model, *(f"quantize={kind}:{name}@{layer}" for kind, layer, name in formats))
     close(found, wanted, 1e-4 if backend == "cuda" else 0)

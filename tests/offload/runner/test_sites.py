@@ -23,7 +23,7 @@ slow = pytest.mark.slow
 CONFIG = in_memory()[0]
 IDENTITY_EDITS = [
     Edit(name, lambda value, at: value * jnp.where(at.positions[0] < 0, 2, 1))
-    for name in sites(CONFIG, ["mla_pattern"])
+    for name in sites(CONFIG, ["mla_pattern", "kda_state"])
 ]
 CASES = [
     pytest.param("k3-tiny", {}, id="tuned"),
