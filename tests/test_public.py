@@ -6,6 +6,7 @@
 import argparse
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from kimi_k3.app.server.routes import make_app
 RELEASED = Path(__file__).with_name("public.txt")
 METHODS = {
     "Model": "generate generate_batch chat chat_batch logits logits_batch save_state load_state preload close "
-    "gradients gradients_batch unembed activations activations_batch",
+    "gradients gradients_batch unembed activations activations_batch value_and_grad weight weight_names",
     "Edit": "add zero replace project_out",
     "Logits": "save",
     "Config": "from_dict",
@@ -82,7 +83,7 @@ def present():
 
 def test_nothing_that_was_released_has_gone_and_all_that_is_public_is_listed():
     released = set(RELEASED.read_text().splitlines())
-    made_optional = {line.partition(" = ")[0] + ")" for line in present()}
+    made_optional = {re.sub(r" = .*\)", ")", line) for line in present()}
     assert sorted(released - present() - made_optional) == []
     assert sorted(present() - released) == []
 

@@ -288,9 +288,8 @@ def memories_after(
     def step(row: Array, carried: tuple[Memory, Array]) -> tuple[Memory, Array]:
         memory, found = carried
         memory, _ = recurrent(memory, jax.tree.map(lambda term: term[row][None], terms))
-        return memory, found.at[jnp.sum(rows < row)].set(
-            memory
-        )  # the last to write there is the row that was asked for
+        place = jnp.sum(rows < row)  # the last to write there is the row that was asked for
+        return memory, found.at[place].set(memory)
 
     memory, terms = jax.lax.stop_gradient((memory, terms))
     empty = jnp.zeros((len(rows), *memory.shape), memory.dtype)

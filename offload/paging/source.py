@@ -5,6 +5,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from jaxtyping import Array
 
 from kimi_k3.attnres import TapWeights
-from kimi_k3.kernels import Matrix, with_kernels
+from kimi_k3.kernels import Kernels, Matrix, with_kernels
 from kimi_k3.offload.checkpoint.index import WeightIndex
 from kimi_k3.offload.disk.buffers import drop_shared, trim_heap
 from kimi_k3.offload.machine.progress import Terminal
@@ -57,8 +58,8 @@ class LayerSource(ABC):
         self.embedding = Embedding(index.embedding, self.traffic)
         self.preferred: Mapping[int, list[int]] = {}  # for each layer, the experts that fill free slots of its cache
         self._stored = WeightChanges(rounded)
-        self._whole_head = WholeHead(self._read_head)
         self._kernels = settings.backend.decoding_kernels  # so that decoding need not convert a block
+        self._whole_head = WholeHead(partial(_read_head, index, self._kernels))
 
     @abstractmethod
     def cache_experts_in(self, host_cache: type[Experts]) -> None:
@@ -212,5 +213,6 @@ class LayerSource(ABC):
             return Place(self.config, *divmod(number, 2))
         return Place(self.config, self.config.layers, 0, starts[head_slice], self._whole_head if starts[1:] else None)
 
-    def _read_head(self) -> Matrix:
-        return with_kernels(self.index.read_matrix(self.index.schema.head), self._kernels)
+
+def _read_head(index: WeightIndex, kernels: Kernels) -> Matrix:
+    return with_kernels(index.read_matrix(index.schema.head), kernels)

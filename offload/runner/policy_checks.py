@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kimi_k3.compat import embedding_constants
@@ -150,6 +151,8 @@ def _stage_rows(config: Config, policy: Policy, with_input: bool, rows: int, lay
 def stage_policy(config: Config, policy: Policy, form: Form, layer: Any = TRACED) -> Staged:
     def call(*arguments: Any) -> Any:
         scores = _scores(config, form, arguments)
+        if isinstance(policy, StatefulPolicy) and not form.with_input:  # whose loop over the tokens needs arrays
+            scores = replace(scores, input=jnp.zeros((form.rows, config.width), form.dtype))
         return policy(config, scores if layer is TRACED else replace(scores, layer=layer))
 
     return stage(call, *_arguments(config, form))

@@ -24,7 +24,7 @@ def test_every_site_has_its_shape_and_the_oracles_values(run):
         for layer in parse_site(CONFIG, name)[1]:
             value = run.captured[name if name in ("embedding", "final") else f"{name}@{layer}"]
             assert value.shape == (37, *shape_of(CONFIG, name, layer, k=4, keys=37))
-    assert len(sites(CONFIG)) == 21
+    assert len(sites(CONFIG)) == 23
     close(np.stack([run.captured[f"block_sum@{n}"] for n in range(9)]), expected()["prompt37.hidden"], 2e-5)
     close(run.captured["final"], expected()["prompt37.final_hidden"], 3e-4)
     chosen = np.sort([run.captured[f"expert_ids@{n}"] for n in CONFIG.moe_layers])

@@ -127,7 +127,7 @@ def test_roundings_that_differ_only_on_large_weights_or_in_their_bits_are_told_a
 def test_a_head_in_slices_takes_no_scale_of_the_whole_matrix(runtime, monkeypatch):
     by_matrix = Quantize("head", lambda weights: np.sign(weights) * abs(weights).mean())
     spec_of(runtime, by_matrix)
-    monkeypatch.setattr("kimi_k3.experiments.sweep.terms.HEAD_ROWS", 128, raising=False)
+    monkeypatch.setattr("kimi_k3.offload.runner.spec.HEAD_ROWS", 128)
     spec_of(runtime, Quantize("head", int3g32))
     with pytest.raises(K3Error, match="slices of 128 rows"):
         spec_of(runtime, by_matrix)

@@ -63,7 +63,7 @@ def test_a_gradient_of_ones_own_must_treat_each_token_by_itself_too():
         identity.defvjp(lambda v: (v, None), lambda _, g: (g / jnp.linalg.norm(g, axis=axis, keepdims=True),))
         return Edit("mlp_out@3", lambda value, at: identity(value))
 
-    require_per_token_gradients(in_memory()[0], normalising(axis=1), 128, 4, np.float32)
+    require_per_token_gradients(in_memory()[0], [normalising(axis=1)], 128, 4, np.float32)
     with pytest.raises(K3Error, match="each token by itself"):
         quiet().gradients(ids(), metric=lambda logits: logits[-1, 0], wrt="embedding", edits=normalising(axis=None))
 
@@ -111,7 +111,8 @@ def test_a_policy_keeps_the_values_that_it_read_when_the_call_began():
     scale[:] = 0
     scores = jnp.full((1, 32), 0.5)
     one = jnp.zeros(1, jnp.int32)
-    close(spec.policy(model.config, Scores(scores, scores, jnp.int32(1), one, one))[1].sum(), 0.75, 1e-6)
+    traced = spec.policy.traced(model.config, 1, np.float32)
+    close(traced(model.config, Scores(scores, scores, jnp.int32(1), one, one))[1].sum(), 0.75, 1e-6)
 
 
 @pytest.mark.parametrize("kind", ["edits", "policy"])

@@ -131,6 +131,6 @@ def test_kda_state_is_the_memory_after_each_position():
     assert_agree(run.captured, forward(*in_memory(), prompt, capture=wanted).captured)
     model.generate(prompt, max_tokens=1, reuse=True)
     [prefix] = [one for one in model.runtime.engine.prefixes.kept if len(one.key) == 150]
-    close(run.captured["kda_state@2"][-1], prefix.layers[2].snapshot.memory, 1e-5)
+    close(run.captured["kda_state@2"][-1], prefix.layers[2][0], 1e-5)
     with pytest.raises(K3Error, match="captured, and not edited"):
         model.logits(prompt, edits=Edit.zero("kda_state@2"))

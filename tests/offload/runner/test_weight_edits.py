@@ -105,12 +105,12 @@ def test_an_adapter_that_starts_at_zero_changes_no_bit(name, options):
 @slow
 def test_as_arms_beside_a_rounding_in_their_order(tmp_path, monkeypatch):
     def coarse(weight):
-        return np.round(weight * 16) / 16
+        return np.round(weight * 1024) / 1024
 
-    pairs = factors(CONFIG, "layers.3.self_attn.o_proj")
+    pairs = factors(CONFIG, "layers.3.self_attn.o_proj", scale=0.002)
     rounding, same = (
         Quantize("mla", coarse, layers=[3]),
-        WeightEdit("layers.3.self_attn.*", lambda w, _: jnp.round(w * 16) / 16),
+        WeightEdit("layers.3.self_attn.*", lambda w, _: jnp.round(w * 1024) / 1024),
     )
     arms = {"before": [*lora(pairs), rounding], "after": [rounding, *lora(pairs)], "adapter": lora(pairs)}
     undrawn(monkeypatch)
