@@ -11,11 +11,11 @@ from kimi_k3.experiments.sweep.results import title_of
 
 
 def draw(summary: dict[str, Any], tables: dict[str, pa.Table]) -> Report:
-    options, arms, steps = summary["training"], summary["held_out"]["arms"], tables["steps"].to_pydict()
-    objective = f"the KL from {arms[0]['name']}" if options["distill"] else "the corpus's loss"
+    arms, steps = summary["held_out"]["arms"], tables["steps"].to_pydict()
+    objective = f"the KL from {arms[0]['name']}" if summary["distill"] else "the corpus's loss"
     report = Report(
         f"A LoRA on {title_of(summary)}",
-        f"Rank {options['rank']} on {summary['matrices']:,} of the matrices, trained on {objective} under "
+        f"Rank {summary['rank']} on {summary['matrices']:,} of the matrices, trained on {objective} under "
         f"{arms[-2]['name']}, for {counted(len(steps['step']), 'step')} and {sum(steps['tokens']):,} tokens.",
     )
     report.heading(f"On {counted(summary['held_out']['documents'], 'held-out document')}")
@@ -23,7 +23,7 @@ def draw(summary: dict[str, Any], tables: dict[str, pa.Table]) -> Report:
     report_comparisons(report, summary["held_out"]["comparisons"][:1])
     plot_quality(report, arms)
     report.heading("Training")
-    panels = {"loss": "KL, nats a token" if options["distill"] else "loss, nats a token"}
+    panels = {"loss": "KL, nats a token" if summary["distill"] else "loss, nats a token"}
     panels |= {"gradient_norm": "the gradient's norm, before clipping", "learning_rate": "learning rate"}
     caption = "Each step, on its own documents before its update."
     with report.figure("training", caption, panels=len(panels)) as row:

@@ -114,7 +114,8 @@ def train(
         trainer = Trainer(
             runtime, arms[-1].for_decoding, arms[0].spec if distill else None, adapter, options, batches.steps
         )
-        settings: dict[str, Any] = {"training": asdict(options), "held_out_sha256": corpus_hash(held)}
+        settings = asdict(options) | {"held_out_sha256": corpus_hash(held)}
+        settings["held_out_share"] = settings.pop("held_out")
         if plan:
             study.require_same(arms, **settings)
             return plan_training(study, trainer, batches, arms, distill, measuring, parse_disk_rate(disk_rate))

@@ -474,9 +474,8 @@ class Model:
         """Requests that generate nothing."""
         made = self._prompts(prompts)
         specs = self.runtime.specs_for(len(made), numerics, top_k, policy, edits)
-        return [Request(prompt, spec, 0) for prompt, spec in zip(made, specs, strict=True)], self.runtime.variants(
-            specs
-        )
+        requests = [Request(prompt, spec, 0) for prompt, spec in zip(made, specs, strict=True)]
+        return requests, self.runtime.variants(specs)
 
     def _record(
         self, requests: list[Request], recorders: Sequence[Recorder], capture: CaptureLike

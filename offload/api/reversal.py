@@ -89,10 +89,8 @@ class Reversal:
         machine = runtime.machine
         self._group_rows = machine.chunk_rows  # since the gradient of attention keeps much for each row
         self.waves = self._waves()
-        if (
-            machine.runs_ahead and specs[0].backend.kernels.flash_attention
-        ):  # the largest groups, unless they cost a wave
-            self._group_rows = machine.group_rows
+        if machine.runs_ahead and specs[0].backend.kernels.flash_attention:
+            self._group_rows = machine.group_rows  # the largest groups, unless they cost a wave
             if all(fit(self._demand(wave.items), machine, plan_long_steps) for wave in self.waves):
                 self.waves = self._waves()
             else:

@@ -8,6 +8,7 @@ import numpy as np
 from sited import assert_agree, in_memory
 
 from kimi_k3 import Edit, LowRank, StatefulPolicy, WeightEdit, forward, weigh
+from kimi_k3.compat import allow_float64
 from kimi_k3.weight_names import matching
 
 
@@ -91,13 +92,17 @@ def in_forward(name, variant, params, prompt, **options):
 
 
 def assert_true_gradients(model, name, variant, params, prompts, **options):
+    """`forward` runs in float64. In float32 its own gradient for a seldom chosen expert is off by 1e-4."""
     value, grads = model.value_and_grad(variant, params, prompts, metric=list(map(loss, prompts)), **options)
 
     def total(params):
-        return sum(loss(prompt)(in_forward(name, variant, params, prompt).logits) for prompt in prompts)
+        runs = (in_forward(name, variant, params, prompt, dtype=jnp.float64) for prompt in prompts)
+        return sum(loss(prompt)(run.logits) for prompt, run in zip(prompts, runs, strict=True))
 
-    true_value, true = jax.value_and_grad(total)(jax.tree.map(jnp.asarray, params))
-    assert abs(value - true_value) < 1e-5 * abs(true_value)
+    in_memory(name)  # which is cached, and must not be made in float64
+    with allow_float64(True):
+        true_value, true = jax.value_and_grad(total)(jax.tree.map(lambda one: jnp.asarray(one, jnp.float64), params))
+        assert abs(value - true_value) < 1e-5 * abs(true_value)
     assert_agree(by_path(grads), by_path(true))
     return grads
 

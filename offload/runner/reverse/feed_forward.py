@@ -39,9 +39,8 @@ class FeedForwardHalf:
         self._lengths = lengths
         if layer in source.config.moe_layers:
             self._choices = {tape: _choices(tape, layer) for tape in tapes}
-            self._in_two = [
-                tape for tape in tapes if self._choices[tape].step == HIDDEN
-            ]  # which stop at `expert_hidden`
+            # These stop at `expert_hidden`, between the two parts of each expert.
+            self._in_two = [tape for tape in tapes if self._choices[tape].step == HIDDEN]
             first = [self._choices[tape]._replace(step=DOWN) for tape in self._in_two]
             self._experts = self._read(first or list(self._choices.values()))
 

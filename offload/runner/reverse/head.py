@@ -199,13 +199,9 @@ def _with_gradient(function: Callable[..., Any]) -> Callable[..., tuple[Array, A
 
 
 def _trace_whole(metric: Any, tokens: int, vocabulary: int) -> Traced:
-    """It is one program.
-
-    Run eagerly, a metric would leave one for each of its operations, for each length of prompt.
-    """
-    traced = trace(
-        _with_gradient(metric), *(jax.ShapeDtypeStruct(size, np.float32) for size in ((), (tokens, vocabulary)))
-    )
+    """As one program. Run eagerly, a metric would leave one for each operation and each length of prompt."""
+    outlines = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((), (tokens, vocabulary)))
+    traced = trace(_with_gradient(metric), *outlines)
     note_program(traced.program)
     return traced
 

@@ -69,9 +69,8 @@ def pullback_of(function: Stage) -> Program:
         _, back, (seen, kept) = jax.vjp(run, floats_of(inputs), probes, arrays, has_aux=True)
         of_inputs, of_probes, of_arrays = back((gradient, of_reads or {}))
         pulled = Pulled(of_inputs, kept)
-        return pulled if hooks is None else (pulled, seen._replace(sound={}, gradients=of_probes)), added(
-            sums, of_arrays
-        )
+        result = pulled if hooks is None else (pulled, seen._replace(sound={}, gradients=of_probes))
+        return result, added(sums, of_arrays)
 
     pullback.__name__ = f"pull_{function.__name__}"
     return Program(pullback, static_argnames=("statics", "places"), donate_argnames="sums")

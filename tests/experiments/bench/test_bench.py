@@ -312,6 +312,7 @@ def test_the_fastest_way_follows_the_link_and_the_gpus_memory(gpu_bytes, link_ra
 @pytest.mark.parametrize("arm", [[], ["--arm", "k=2"]])
 def test_a_training_step_is_projected_by_layer(monkeypatch, arm):
     monkeypatch.setattr(synthetic, "K3", open_checkpoint(K3).config)
+    monkeypatch.setattr(GPU, "peak_bytes", lambda *_: 1)
     with standing_in(nvidia()):
         run = kimi("bench", "--train", 100, "--layers", 3, *arm, "--json")
     found = json.loads(run.out)

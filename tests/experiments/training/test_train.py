@@ -163,7 +163,7 @@ def test_distilling_four_experts_on_nano_lowers_the_held_out_kl(tmp_path):
     overall = json.loads(run.out)["held_out"]["comparisons"][0]
     assert (overall["arm"], overall["other"]) == ("trained", "k=4") and overall["kl_mean_difference_interval"][1] < 0
     assert kimi("report", tmp_path / "out", "--out", tmp_path / "paper").status == 0
-    assert (tmp_path / "paper" / "out-training.pdf").exists()
+    assert (tmp_path / "paper" / "training.pdf").exists()
 
 
 def test_a_plan_writes_nothing(tmp_path, path):

@@ -35,6 +35,7 @@ def steering(vector):
     return [Edit.add("mlp_out@7", vector)]
 
 
+@slow
 def test_a_steering_vector_and_a_lora_of_the_last_layer():
     params = {"vector": VECTOR, "lora": factors(CONFIG, "layers.8.self_attn.o_proj")}
     assert_true_gradients(
