@@ -4,9 +4,10 @@ import contextlib
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from kimi_k3.errors import K3Error
@@ -57,7 +58,7 @@ class TrainingBenchmark:
 
 
 class _Clock(Terminal):
-    """Notes when each layer of a pass begins, and when the pass ends."""
+    """Notes when a pass begins, when each of its layers does, and when the device has finished it."""
 
     def __init__(self) -> None:
         super().__init__(quiet=True)
@@ -65,9 +66,10 @@ class _Clock(Terminal):
 
     @contextlib.contextmanager
     def task(self, name: str, layers: int) -> Iterator[Callable[[int], None]]:
-        times: list[float] = []
+        times = [time.perf_counter()]
         yield lambda _: times.append(time.perf_counter())
         if name in (UP, DOWN):
+            jax.block_until_ready(jax.live_arrays())
             self.passes.append((name, [*times, time.perf_counter()]))
 
 
@@ -77,10 +79,13 @@ def bench_training(
     """A LoRA of rank 16 on every attention and shared-expert matrix. With an `arm`, it is distilled.
 
     The projection has K3's number of layers with experts, and scales the time outside the passes by the adapter.
+    Blocks are made shorter, so that the AttnRes bank has at least K3's size.
     """
     if tokens < 2 or (layers or LAYERS) < 2:
         raise K3Error("--train takes 2 tokens or more, and 2 layers or more.")
     config = synthetic.first_layers(synthetic.K3, layers or LAYERS)
+    if config.bank_size < synthetic.K3.bank_size:
+        config = replace(config, block_size=max(1, config.layers // synthetic.K3.bank_size))
     pool, rng = synthetic.Pool(config, backbone), np.random.default_rng(0)
     options |= {"expert_cache": options.get("expert_cache") or 0, "progress": False}
     with load(pool.checkpoint, backbone=backbone, **options) as model, pool.filled(home()):
@@ -120,6 +125,6 @@ def bench_training(
 def _parts(seconds: float, passes: list[tuple[str, list[float]]]) -> tuple[float, ...]:
     """A step's time, a layer's going up and going down, the head's, and the rest. The first layer has no experts."""
     ups, downs = (np.array([times for name, times in passes if name == wanted]) for wanted in (UP, DOWN))
-    up, down = np.diff(ups)[:, 1:].mean(axis=1).sum(), np.diff(downs)[:, :-1].mean(axis=1).sum()
+    up, down = np.diff(ups)[:, 2:].mean(axis=1).sum(), np.diff(downs)[:, 1:-1].mean(axis=1).sum()
     head = (downs[:, 0] - ups[:, -1]).sum()
     return seconds, float(up), float(down), float(head), float(seconds - (downs[:, -1] - ups[:, 0]).sum())

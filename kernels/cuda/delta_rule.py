@@ -56,11 +56,17 @@ def delta_rule(
 
     A segment has its first row, which begins a scan chunk, and its number of tokens. Padding has no decay or strength.
     """
-    tokens = len(key)
-    query, key, value, log_decay, strength = map(padded, (query, key, value, log_decay, strength))
+    return scan(memories, segments, (query, key, value, log_decay, strength), keeps_steps=False)[0]
+
+
+def scan(
+    memories: Memories, segments: Array, terms: tuple[Array, ...], keeps_steps: bool
+) -> tuple[tuple[Memories, Array], ScanChunks, Steps | None]:
+    """The result of `delta_rule`, and what its gradient needs."""
+    query, key, value, log_decay, strength = map(padded, terms)
     chunks = within_chunks(query, key, jnp.exp(log_decay), strength[..., 0])
-    after, reads, _ = across_chunks(memories, segments, chunks, value)
-    return after, reads[:tokens]
+    after, reads, steps = across_chunks(memories, segments, chunks, value, keeps_steps)
+    return (after, reads[: len(terms[0])]), chunks, steps
 
 
 def padded(term: Float[Array, "tokens heads size"]) -> Array:
@@ -130,7 +136,7 @@ def within_chunks(query: Array, key: Array, decay: Array, strength: Array) -> Sc
 
 
 def across_chunks(
-    memories: Memories, segments: Array, chunks: ScanChunks, value: Array, keeps_steps: bool = False
+    memories: Memories, segments: Array, chunks: ScanChunks, value: Array, keeps_steps: bool
 ) -> tuple[Memories, Float[Array, "tokens heads value"], Steps | None]:
     (_, heads, size), keys = value.shape, Span(0, side(chunks.fade.shape[-1]))
 

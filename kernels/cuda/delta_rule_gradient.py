@@ -22,14 +22,16 @@ def differentiable(memories: Memories, segments: Int[Array, "segments 2"], *term
     return delta_rule.delta_rule(memories, segments, *terms)
 
 
-def _gradient(given: tuple[Any, ...], gradients: tuple[Memories, Array]) -> tuple[Any, ...]:
-    memories, segments, *unpadded = given
-    of_after, of_reads = gradients
-    query, key, value, log_decay, strength, of_reads = map(delta_rule.padded, (*unpadded, of_reads))
+def _keeping(memories: Memories, segments: Array, *terms: Array) -> tuple[tuple[Memories, Array], tuple[Any, ...]]:
+    result, chunks, steps = delta_rule.scan(memories, segments, terms, keeps_steps=True)
+    return result, (segments, terms, chunks, steps)
+
+
+def _gradient(kept: tuple[Any, ...], gradients: tuple[Memories, Array]) -> tuple[Any, ...]:
+    segments, unpadded, chunks, steps = kept
+    query, key, _, log_decay, _ = map(delta_rule.padded, unpadded)
+    of_after, of_reads = gradients[0], delta_rule.padded(gradients[1])
     decay = jnp.exp(log_decay)
-    chunks = delta_rule.within_chunks(query, key, decay, strength[..., 0])
-    _, _, steps = delta_rule.across_chunks(memories, segments, chunks, value, keeps_steps=True)
-    assert steps
     of_steps, of_before = _across_chunks(of_after, segments, chunks, of_reads)
     of_query, of_key, of_decay, of_strength = _within_chunks(query, key, decay, of_reads, steps, of_steps)
 
@@ -39,7 +41,7 @@ def _gradient(given: tuple[Any, ...], gradients: tuple[Memories, Array]) -> tupl
     return of_before, None, *(jnp.where(is_live, gradient[: len(rows)], 0) for gradient in of_terms)
 
 
-differentiable.defvjp(lambda *given: (differentiable(*given), given), _gradient)
+differentiable.defvjp(_keeping, _gradient)
 
 
 def _across_chunks(of_after: Memories, segments: Array, chunks: ScanChunks, of_reads: Array) -> tuple[Steps, Memories]:

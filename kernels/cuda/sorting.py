@@ -52,9 +52,9 @@ def sort(ids: Int[Array, "tokens k"], weights: Float[Array, "tokens k"], experts
     )
 
 
-def window(table: Sorted, owners: Int[Array, "all"], count: int, number: Any, tiles: int) -> Window:
-    """The window with that number, among the tiles whose `owners` lie in a stack of `count` matrices."""
-    start = jnp.sum(owners < 0, dtype=jnp.int32) + number * tiles
+def window(table: Sorted, owners: Int[Array, "all"], count: int, skipped: Any, tiles: int) -> Window:
+    """Of the tiles whose `owners` lie in a stack of `count` matrices, so many after the first `skipped`."""
+    start = jnp.sum(owners < 0, dtype=jnp.int32) + skipped
     own = start + count_up(tiles)
     is_inside = owners.at[own].get(mode="fill", fill_value=NOWHERE) < count
     choices = jnp.where(is_inside[:, None], table.choices[own], NOWHERE)

@@ -4,6 +4,7 @@ The matrix that would expand latents into keys is applied to the query, and the 
 weighted sum. Where a row keeps only some keys, the definition masks the others, and the kernels never read them.
 """
 
+import einops
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -67,7 +68,11 @@ def attend_latents(
 def _by_expanding(
     expand: Matrix, _: Array, per_head: Query, shared: Query, segments: Segments, keys: Keys
 ) -> Float[Array, "tokens heads value"]:
-    """The same result, from each head's keys and values. For hundreds of queries that is a third of the work."""
+    """The same result, from each head's keys and values. For hundreds of queries that is a third of the work.
+
+    In `approx` the products take the tensor cores' TF32, which still has more digits than the cache.
+    """
+    product = einops.einsum if keys.entries.dtype == jnp.bfloat16 else einsum
     latents, shared_keys = jnp.split(widen(keys.entries).reshape(-1, keys.entries.shape[-1]), [expand.shape[1]], axis=1)
     first, count = keys.spans(segments).T[..., None]
     seen = (first <= jnp.arange(len(latents))) & (jnp.arange(len(latents)) < first + jnp.maximum(count, 1))
@@ -77,11 +82,11 @@ def _by_expanding(
     @jax.checkpoint
     def one(head: tuple[Array, ...]) -> Float[Array, "tokens value"]:
         weights, own, shared = head
-        expanded = einsum(latents, weights, "keys latent, size latent -> keys size")
+        expanded = product(latents, weights, "keys latent, size latent -> keys size")
         own_keys, values = jnp.split(expanded, [own.shape[-1]], axis=1)
         pairs = jnp.concatenate([own, shared], axis=1), jnp.concatenate([own_keys, shared_keys], axis=1)
-        scores = jnp.where(seen, einsum(*pairs, "tokens size, keys size -> tokens keys"), -jnp.inf)
-        return einsum(jax.nn.softmax(scores), values, "tokens keys, keys value -> tokens value")
+        scores = jnp.where(seen, product(*pairs, "tokens size, keys size -> tokens keys"), -jnp.inf)
+        return product(jax.nn.softmax(scores), values, "tokens keys, keys value -> tokens value")
 
     heads = per_head.shape[1]
     weights = dequantize(expand).astype(latents.dtype).reshape(heads, -1, expand.shape[1])

@@ -25,6 +25,7 @@ DECODING_EXPERTS = (4, 8, 16)
 PROMPT_EXPERTS = 8
 ROUNDED_EXPERTS = 4  # under simulated quantisation, where they may be float32
 WINDOW_TILES = 32  # the most tiles of their rows in a call
+LAST_WINDOW_TILES = 16  # for a stack's remainder, since the work around the products is done for empty tiles too
 
 
 class SortedExperts:
@@ -87,8 +88,10 @@ class SortedExperts:
         if self._sums is None:
             self._table, self._sums = cuda_stages.sort(self._config, self._inputs, self._tile_rows, self._with_norms)
         stack = cuda_stages.stack(group, work.kernels, work.dtype, self._grid)
-        for number in range(-(-self._tiles[list(held)].sum() // self._window)):
-            arguments = self._inputs.z, self._table, integers((self._applied, number)), self._window
+        tiles = int(self._tiles[list(held)].sum())
+        for done in range(0, tiles, self._window):
+            window = LAST_WINDOW_TILES if done and tiles - done <= LAST_WINDOW_TILES < self._window else self._window
+            arguments = self._inputs.z, self._table, integers((self._applied, done)), window
             if work.is_reverse:
                 self._sums = cuda_stages.pull_window(self._config, stack, *arguments, work.dtype, self._sums)
             else:

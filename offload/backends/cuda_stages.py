@@ -86,7 +86,7 @@ def apply_window(
     tiles: int,
     sums: Sums,
 ) -> Sums:
-    """`place` is the rank of the stack's first expert among the chosen, and the number of a window of its tiles."""
+    """`place` is the rank of the stack's first expert among the chosen, and how many of its tiles are done."""
     window = sorting.window(table, table.ranks - place[0], experts.gate.shape[0], place[1], tiles)
     return _apply(config, experts, z, table, window, sums)
 

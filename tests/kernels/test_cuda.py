@@ -119,7 +119,7 @@ def test_outputs_are_added_in_the_order_of_the_experts_whatever_the_windows(coun
 
     @jax.jit
     def add(totals, first, number):
-        window = sorting.window(table, table.ranks - first, 3, number, count)
+        window = sorting.window(table, table.ranks - first, 3, number * count, count)
         return sorting.add_outputs(totals, jnp.asarray(outputs)[window.choices], table, window)
 
     totals, expected = jnp.zeros((tokens, width)), np.zeros((tokens, width), np.float32)

@@ -100,7 +100,7 @@ def assert_true_gradients(model, name, variant, params, prompts, **options):
         return sum(loss(prompt)(run.logits) for prompt, run in zip(prompts, runs, strict=True))
 
     in_memory(name)  # which is cached, and must not be made in float64
-    with allow_float64(True):
+    with allow_float64(True), jax.default_device(jax.devices("cpu")[0]):
         true_value, true = jax.value_and_grad(total)(jax.tree.map(lambda one: jnp.asarray(one, jnp.float64), params))
         assert abs(value - true_value) < 1e-5 * abs(true_value)
     assert_agree(by_path(grads), by_path(true))

@@ -15,6 +15,7 @@ from kimi_k3 import Edit, K3Error
 from kimi_k3.experiments import ablate, routing, verify
 from kimi_k3.experiments.bench.pooled import serve_from_memory
 from kimi_k3.experiments.sweep import waves
+from kimi_k3.offload.backends import cuda_experts
 from kimi_k3.offload.backends.cpu import WeightedSum
 from kimi_k3.offload.backends.cuda import CUDABackend
 from kimi_k3.offload.generation.request import Sampling
@@ -322,3 +323,13 @@ def test_gradients_on_the_gpus_kernels_agree_with_the_cpus(monkeypatch, numerics
             assert found.gradients[site].shape == gradient.shape and np.isfinite(found.gradients[site]).all()
         if numerics == "exact":
             assert_agree(found.gradients, truth.gradients)
+
+
+@pytest.mark.slow
+def test_a_stacks_windows_move_no_bit(monkeypatch):
+    on_instruction_set("cuda", monkeypatch)
+    model = squeezed(0, gpu=nvidia())
+    whole = model.logits(ids()).logits
+    monkeypatch.setattr(cuda_experts, "WINDOW_TILES", 3)
+    monkeypatch.setattr(cuda_experts, "LAST_WINDOW_TILES", 2)
+    np.testing.assert_array_equal(model.logits(ids()).logits, whole)
