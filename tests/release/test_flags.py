@@ -24,7 +24,7 @@ import pytest
 from cluster import free_address
 from command import kimi
 from hub import COMMIT, ID
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from serving import health, send, serving
 from studies import corpus
 from tiny import DATA, K3, add_tokenizer, close, expected, ids, nvidia, standing_in
@@ -412,6 +412,41 @@ def test_tasks_with_thinking(monkeypatch):
     for split in "route", "number":
         plan = run(f"{given} {rented} --cpu_experts 0.5 --cpu_split {split} --cpu_shared_experts")["plan"]
         assert (plan["batch"], plan["tokens"], plan["device_memory_bytes"]) == (2, 10, 24 * 10**9)
+
+
+def test_train_and_its_adapter(monkeypatch):
+    Path("six.json").write_text(json.dumps([{"ids": [n, 7, 8], "own": [9], "page": n // 2} for n in range(6)]))
+    given = "--corpus six.json --prompt_column ids --column own --lora layers.8.self_attn.o_proj --rank 2"
+    optimiser = "--learning_rate 0.1 --schedule constant --warmup 0 --beta1 0.5 --beta2 0.9 --weight_decay 0.1 --clip 0"
+    sizes = "--steps 2 --batch_tokens 8 --held_out 0.34 --seed 1 --alpha 4 --ignore page --threads 2"
+    found = run(f"train {PLAIN} {given} --policy k=3 --arm k=1 --distill {optimiser} {sizes} --out trained")
+    assert [arm["name"] for arm in found["held_out"]["arms"]] == ["k=3", "k=1", "trained"]
+    assert pq.read_table("trained/steps.parquet")["learning_rate"].to_pylist() == pytest.approx([0.1, 0.1])
+    assert json.loads(Path("trained/adapter/adapter_config.json").read_text())["lora_alpha"] == 4
+    run(f"logits {PLAIN} --ids {IDS} --adapter trained/adapter --out adapted.safetensors")
+    assert abs(load_file("adapted.safetensors")["logits"] - expected()["prompt5.logits"]).max() > 0.01
+
+    line = f"train --model tiny {given} --plan --disk_rate 1GB --batch_tokens 4"
+    rented = "--device_memory 24GB --link_rate 25GB --gpu_tflops 165"
+    for flags in (
+        f"{FAST_MACHINE} --numerics approx --backbone int8 --schedule linear --score assistant --group_by page",
+        f"{rented} --backbone mxfp4 --schedule cosine --score all --max_tokens 24 --adapter trained",
+    ):
+        assert run(f"{line} {flags} --held_out 0.34 --epochs 2")["plan"]["steps"] == 8
+    assert run(f"{line} --join --seq_len 4 --stride 2 --context 1 --score all")["corpus"]["documents"] > 6
+    assert refused(f"train --model tiny {given} --device gpu --device_memory 1MB --out none")
+
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+    studies = ("ablate", "verify", "routing", "attribute", "capture --sites final")
+    others = "chat", "serve --port 0", f"generate --ids {IDS}", "eval --tasks none --out none"
+    for line in (*others, *(f"{study} --corpus corpus.jsonl --out none" for study in studies)):
+        assert refused(f"{line} --model tiny --adapter absent"), line
+    assert refused("bench --train 1")
+
+    save_file({"lm_head": np.zeros((expected()["prompt5.logits"].shape[1], 56), np.float32)}, "head.safetensors")
+    run("prune --model tiny --weights head.safetensors --out headless")
+    run(f"logits {PLAIN} --model headless --ids {IDS} --out zeros.safetensors")
+    assert not load_file("zeros.safetensors")["logits"].any()
 
 
 def test_plans_for_another_machine():

@@ -34,12 +34,17 @@ from kimi_k3 import (
     Config,
     Edit,
     K3Error,
+    LowRank,
     Output,
     Policy,
+    Replay,
     Routing,
     Scores,
+    StatefulPolicy,
     Tokenizer,
+    TokenMetric,
     TopK,
+    WeightEdit,
     Weights,
     forward,
     init_state,
@@ -58,6 +63,7 @@ from kimi_k3.experiments import (
     rank_experts,
     routing,
     score_tasks,
+    train,
     verify,
     warm,
     write_report,
@@ -762,6 +768,84 @@ def test_the_cpu_beside_a_gpu():
         assert model.variant.on_cpu.startswith("0.25 of the routed experts and the shared experts")
 
 
+def test_functions_that_see_more(model, tiny):
+    def step(config, scores, seen):
+        ids, weights = TopK()(config, scores)
+        return ids, weights, seen + scores.input[0]
+
+    policy, reading = (
+        StatefulPolicy(step, np.zeros(56, np.float32)),
+        Edit("mlp_out@8", lambda _, at: at.values["mlp_in"], reads=["mlp_in"]),
+    )
+    assert (policy.step, policy.initial.shape, list(reading.reads)) == (step, (56,), ["mlp_in"])
+    whole = forward(*load_weights(tiny), jnp.array(PROMPT), policy=policy, capture="mlp_in@1")
+    [state] = jax.tree.leaves(whole.routings[0].states)
+    close(state, whole.captured["mlp_in@1"].sum(axis=0), 1e-4)
+    plain, edited = model.logits_batch([PROMPT, PROMPT], edits=[[], [reading]], capture="mlp_in@8,mlp_out@8")
+    np.testing.assert_array_equal(edited.captured["mlp_out@8"], plain.captured["mlp_in@8"])
+    np.testing.assert_array_equal(model.logits(PROMPT[::-1], policy=Replay(plain)).expert_ids, plain.expert_ids)
+
+
+def test_weights_and_their_gradients(model, tiny, tmp_path):
+    assert model.weight_names(pattern="lm_*") == ["lm_head"]
+    head, double = model.weight(name="lm_head"), WeightEdit("lm_head", lambda weight, name: 2 * weight)
+    again = LowRank("lm_head", np.eye(56), head)
+    assert (double.pattern, double.function(1, ""), again.name, len(again.a), len(again.b)) == (
+        "lm_head",
+        2,
+        "lm_head",
+        56,
+        len(head),
+    )
+    written = prune(tiny, weights={"lm_head": 2 * head}, out=tmp_path / "doubled", progress=False).out
+    for run in (
+        model.logits(PROMPT, edits=double),
+        model.logits(PROMPT, edits=again),
+        load(written, **PLAIN).logits(PROMPT),
+    ):
+        close(run.logits, 2 * LOGITS, 2e-3)
+
+    metric, options = TokenMetric(lambda logits, target, position: logits[target]), {"numerics": "exact", "top_k": 4}
+    value, slope = model.value_and_grad(
+        lambda gain: [Edit("final", lambda x, at: gain * x)],
+        1.0,
+        [PROMPT],
+        metric=metric,
+        policy=None,
+        edits=double,
+        **options,
+    )
+    true = 2 * sum(metric.function(row, target, 0) for row, target in zip(LOGITS, PROMPT[1:], strict=False))
+    assert [value, slope] == pytest.approx([true, true], abs=1e-2)
+
+
+def test_training(tiny, tmp_path):
+    reading = {"seq_len": 8, "max_tokens": None, "column": None, "prompt_column": None, "ignore": (), "join": False}
+    scoring = {"stride": None, "context": 0, "group_by": None, "score": "all", "held_out": 0.34}
+    optimiser = {"learning_rate": 0.01, "schedule": "constant", "warmup": 0, "beta1": 0.9, "beta2": 0.99, "clip": 0}
+    sizes = {"rank": 2, "alpha": 2, "steps": 2, "epochs": None, "batch_tokens": 20, "weight_decay": 0, "seed": 1}
+    variant = {"numerics": "exact", "backbone": "original", "policy": None, "arm": None, "distill": False}
+    rows, options = corpus(tmp_path, [[n, *PROMPT[1:]] for n in range(6)]), {"plan": False, "disk_rate": "1GB"}
+    result = train(
+        tiny,
+        rows,
+        lora="lm_head",
+        out=tmp_path / "out",
+        progress=False,
+        **reading,
+        **scoring,
+        **optimiser,
+        **sizes,
+        **variant,
+        **options,
+        **PLAIN,
+    )
+    before, after = result.summary["held_out"]["arms"]
+    assert after["perplexity"] < before["perplexity"] and result.tables["steps"].num_rows == 2
+    change = load(tiny, adapter=result.summary["adapter"]).weight("lm_head") - load(tiny).weight("lm_head")
+    assert np.linalg.matrix_rank(change, tol=1e-4) == 2
+
+
 def test_every_released_name_and_argument_is_used():
     """By this file's source. A method or a field is known by its last name alone."""
     nodes = list(ast.walk(ast.parse(Path(__file__).read_text())))
@@ -778,6 +862,7 @@ def test_every_released_name_and_argument_is_used():
     gathered = {  # what docs/api.md lists for each `**keywords`
         **{(study, "machine"): machine for study in ("ablate", "verify", "routing", "capture", "attribute")},
         ("score_tasks", "machine"): set(PLAIN),
+        ("train", "machine"): set(PLAIN),
         ("gradients", "options"): {"metric", "wrt"},
         ("generate", "options"): sampling,
         ("chat", "form"): {"tools", "thinking", "thinking_effort", "tool_choice", "response_format"},

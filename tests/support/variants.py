@@ -16,11 +16,11 @@ def draw(*shape, scale=0.05, seed=0):
     return (scale * np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(np.float32)
 
 
-def factors(config, *patterns, rank=3, scale=0.05):
+def factors(config, *patterns, rank=3, scale=0.05, seed=0):
     matrices = [matrix for pattern in patterns for matrix in matching(config, pattern)]
     return {
         name: {"a": draw(rank, inputs, scale=inputs**-0.5, seed=n), "b": draw(outputs, rank, scale=scale, seed=n)}
-        for n, (name, (outputs, inputs), *_) in enumerate(matrices)
+        for n, (name, (outputs, inputs), *_) in enumerate(matrices, seed)
     }
 
 
@@ -33,24 +33,24 @@ def favouring(config, bonus=0.02, decay=0.9):
 
     def step(config, scores, state):
         _, chosen = jax.lax.top_k(scores.selection + bonus * state["recent"], config.moe.top_k)
-        weights = weigh(config, scores, chosen) * (1 + bonus * state["recent"][chosen])
+        weights = weigh(config, scores, chosen) * (1 + (bonus * state["recent"])[chosen])
         recent = (decay * state["recent"]).at[chosen[0]].add(weights[0])
         return chosen, weights, {"recent": recent, "count": state["count"] + 1}
 
     return StatefulPolicy(step, {"recent": np.zeros(config.moe.experts, np.float32), "count": 0})
 
 
-def of_every_kind(config):
+def of_every_kind(config, seed=0):
     """Parameters, and a variant that uses them in each way that has a gradient."""
     patterns = "layers.[03].self_attn.*_proj*", "layers.0.mlp.*", "layers.2.*moe.[gr]*", "layers.2.*shared*", "lm_head"
     params = {
-        "lora": factors(config, *patterns, "layers.1.*.experts.[1-4].w?"),
-        "vector": draw(config.width),
-        "mix": draw(config.width, config.width, scale=0.01),
-        "gain": 1 + draw(config.moe.inner_size),
-        "rows": 1 + draw(config.width, 1),
+        "lora": factors(config, *patterns, "layers.1.*.experts.[1-4].w?", seed=seed),
+        "vector": draw(config.width, seed=seed),
+        "mix": draw(config.width, config.width, scale=0.01, seed=seed),
+        "gain": 1 + draw(config.moe.inner_size, seed=seed),
+        "rows": 1 + draw(config.width, 1, seed=seed),
         "slope": np.float32(0.3),
-        "router": draw(config.width, config.moe.experts, scale=0.01),
+        "router": draw(config.width, config.moe.experts, scale=0.01, seed=seed),
     }
 
     def variant(p):
