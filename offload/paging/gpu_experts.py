@@ -112,14 +112,6 @@ class GPUExperts:
                 return
             self._receive(layer)
 
-    def send_between_groups(self, layer: int) -> None:
-        """This waits until half of the queue is free. Or the host would queue all the groups' work, and then be held
-        up behind it, while the link stood still.
-        """
-        if self._unsent and len(self._sent) < self.most_ahead:
-            jax.block_until_ready(list(islice(reversed(self._sent.values()), MOST_QUEUED // 2, MOST_QUEUED // 2 + 1)))
-        self.send_ready(layer, self.most_ahead)
-
     def take(self, layer: int) -> Iterator[dict[int, Packed]]:
         if stack := self.stacks.get(layer):
             yield {expert: stack[expert] for expert in self._left}

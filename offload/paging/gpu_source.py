@@ -105,12 +105,10 @@ class GPUSource(LayerSource):
         for item in work:
             yield item
             if self._expected is not None:
-                self.experts[0].send_between_groups(self._expected)
+                self.experts[0].send_ready(self._expected, self.experts[0].most_ahead)
             elif self._likely:
                 self.experts[0].keep_link_busy(*self._likely)
-            elif self._is_reverse and self._is_single:
-                self.experts[0].send_between_groups(self._requested)
-            elif self._requested in self._wide:
+            elif self._requested in self._wide or (self._is_reverse and self._is_single):
                 self.experts[0].send_ready(self._requested, self.experts[0].most_ahead)
 
     def note_chosen(self, layer: int, experts: Iterable[int]) -> None:
