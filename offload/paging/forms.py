@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from kimi_k3.changes import Changes, Map, Pack, Simulate, changed, sliced
+from kimi_k3.changes import Changes, Map, Pack, Simulate, changed, rewrites, sliced
 from kimi_k3.config import Config
 from kimi_k3.kernels import Kernels, Matrix, with_kernels
 from kimi_k3.offload.machine.compiling import alone
@@ -65,11 +65,20 @@ class WholeHead:
         self._changed.clear()
 
 
+# By the kernels and the identity of the changes, since a reverse pass knows their arrays by theirs.
+LightForms = dict[tuple[Kernels, int], tuple[WeightChanges, Any]]
+
+
 class LeasedBlock:
     """A matrix is changed when a run first needs that. Runs that begin with the same changes share them."""
 
-    def __init__(self, weights: Any, kernels: Kernels, stored: WeightChanges, place: Place) -> None:
-        """`kernels` and `stored` describe `weights` as they were read."""
+    def __init__(
+        self, weights: Any, kernels: Kernels, stored: WeightChanges, place: Place, earlier: LightForms | None = None
+    ) -> None:
+        """`kernels` and `stored` describe `weights` as they were read. `earlier` is the last lease's `light_forms`."""
+        self.light_forms: LightForms = {}  # those that have only factors beside `weights`, and take no memory
+        self._earlier = earlier or {}
+        self._stored = stored
         self._weights = weights
         self._place = place
         self._forms: dict[tuple[Any, ...], Any] = {(kernels, stored, None): weights}
@@ -81,9 +90,14 @@ class LeasedBlock:
             return form
         if device:
             form = jax.tree.map(partial(_move, device), self.weights(kernels, changes))
+        elif kept := self._earlier.get((kernels, id(changes))):
+            _, form = self.light_forms[kernels, id(changes)] = kept
         else:
-            change = partial(self._changed, kernels, changes, self._by_path(changes))
+            by_path = self._by_path(changes)
+            change = partial(self._changed, kernels, changes, by_path)
             form = jax.tree_util.tree_map_with_path(change, self._weights, is_leaf=is_matrix)
+            if changes.rounded == self._stored.rounded and not any(map(rewrites, by_path.values())):
+                self.light_forms[kernels, id(changes)] = changes, form
         self._forms[kernels, changes, device] = form
         return form
 
@@ -97,7 +111,7 @@ class LeasedBlock:
                 yield results[path], Source(given, of_matrix, place.first_row, matrix.shape[0])
 
     def clear(self) -> None:
-        self._weights, self._forms, self._matrices = None, {}, {}
+        self._weights, self._forms, self._matrices, self._earlier, self.light_forms = None, {}, {}, {}, {}
 
     def _by_path(self, changes: WeightChanges) -> dict[Path, Changes]:
         place = self._place

@@ -23,7 +23,7 @@ from kimi_k3.offload.memory.plan import Needs, Plan
 from kimi_k3.offload.paging.backbone import Backbone
 from kimi_k3.offload.paging.embedding import Embedding
 from kimi_k3.offload.paging.experts import Experts
-from kimi_k3.offload.paging.forms import LeasedBlock, Place, WholeHead
+from kimi_k3.offload.paging.forms import LeasedBlock, LightForms, Place, WholeHead
 from kimi_k3.offload.paging.gpu_backbone import GPUBackbone
 from kimi_k3.offload.paging.reader import Reader
 from kimi_k3.offload.paging.traffic import Traffic
@@ -60,6 +60,7 @@ class LayerSource(ABC):
         self._stored = WeightChanges(rounded)
         self._kernels = settings.backend.decoding_kernels  # so that decoding need not convert a block
         self._whole_head = WholeHead(partial(_read_head, index, self._kernels))
+        self._light_forms: dict[int, LightForms] = {}  # of resident blocks, so that no decoding step makes them again
 
     @abstractmethod
     def cache_experts_in(self, host_cache: type[Experts]) -> None:
@@ -93,6 +94,7 @@ class LayerSource(ABC):
 
     def give_way(self, plan: Plan) -> None:
         """Let go of whatever the plan has no room for."""
+        self._light_forms.clear()
         for tier in (self._backbone, *self.experts):
             tier.arrange(plan)
         self._whole_head.clear()
@@ -204,7 +206,10 @@ class LayerSource(ABC):
     @contextlib.contextmanager
     def _lease(self, number: int) -> Iterator[LeasedBlock]:
         with self._backbone.take(number) as weights:
-            yield (block := LeasedBlock(weights, self._kernels, self._stored, self._place_of(number)))
+            earlier = self._light_forms.pop(number, None)
+            yield (block := LeasedBlock(weights, self._kernels, self._stored, self._place_of(number), earlier))
+            if weights is self._backbone.resident.get(number):
+                self._light_forms[number] = block.light_forms
             block.clear()
 
     def _place_of(self, number: int) -> Place:

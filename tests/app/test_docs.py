@@ -58,12 +58,38 @@ def test_the_python_api():
     assert run.stdout.endswith("(1, 4096)\n"), run.stderr
 
 
-def test_the_recipes():
+def test_the_recipes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks("docs/research.md", "python")), names := {})
     assert names["lens"][-1].argmax() == names["model"].logits(names["prompt"]).logits[-1].argmax()
     assert names["plain"] != names["steered"]
     assert names["shares"].max() > 0
     assert set((names["cheap"].captured["expert_weights@3"] != 0).sum(axis=1)) == {2, 16}
+    assert names["reads"]["plain"] > names["reads"]["bonus 0.05"] > names["reads"]["bonus 0.2"]
+    free, held = (divergence.mean() for divergence in names["divergences"])
+    assert free > held > 0
+
+
+def test_the_recipes_that_change_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks("docs/training.md", "python")), names := {})
+    assert sum(map(str.isupper, names["steered"])) > len(names["steered"]) / 3
+    _, plain, gained = (arm["kl_mean"] for arm in names["gained"].summary["arms"])
+    assert gained != plain and gained == pytest.approx(plain, rel=0.1)
+    _, dropped, merged = (arm["kl_mean"] for arm in names["merging"].summary["arms"])
+    assert 0 < dropped < merged
+    assert names["load"]("out/merged").config.moe.experts_in(3) == names["model"].config.moe.experts - 1
+
+
+def test_a_lora_wins_back_some_of_a_lower_k(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    [script] = blocks("docs/training.md", "sh")
+    runs = [kimi(*shlex.split(line)[1:]) for line in script.replace("\\\n", "").splitlines()]
+    assert [run.err for run in runs if run.status] == []
+    overall = json.loads(Path("out/distilled/summary.json").read_text())["held_out"]["comparisons"][0]
+    assert (overall["arm"], overall["other"]) == ("trained", "k=4") and overall["kl_mean_difference_interval"][1] < 0
+    assert kimi("report", "out/distilled", "--out", "out/paper").status == 0
+    assert Path("out/paper/training.pdf").exists()
 
 
 def test_the_tool_call(capsys):

@@ -155,17 +155,6 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_step(tmp_path, path, monk
         assert adapter_of(tmp_path / str(steps)) == adapter_of(good.out)
 
 
-@slow
-def test_distilling_four_experts_on_nano_lowers_the_held_out_kl(tmp_path):
-    flags = "--lora", "layers.*.self_attn.*", "--lora", "layers.*.routed_expert_up_proj", "--arm", "k=4", "--distill"
-    run = kimi("train", *flags, "--max_tokens", 40_000, "--out", tmp_path / "out", "--json")
-    assert run.status == 0, run.err
-    overall = json.loads(run.out)["held_out"]["comparisons"][0]
-    assert (overall["arm"], overall["other"]) == ("trained", "k=4") and overall["kl_mean_difference_interval"][1] < 0
-    assert kimi("report", tmp_path / "out", "--out", tmp_path / "paper").status == 0
-    assert (tmp_path / "paper" / "training.pdf").exists()
-
-
 def test_a_plan_writes_nothing(tmp_path, path):
     run = kimi("train", "--model", K3, "--corpus", path, "--lora", "*o_proj", "--rank", 2, "--plan", "--json")
     plan = json.loads(run.out)["plan"]

@@ -1,5 +1,7 @@
 """Reading and changing weights. The truth is a checkpoint that has the changed weights."""
 
+from unittest import mock
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from tiny import DATA, K3, LAYER, all_tensors, close, decode_mxfp4, ids, quiet, 
 from variants import draw, factors, lora, mean_kl, without_reads
 
 from kimi_k3 import K3Error, LowRank, WeightEdit, forward
+from kimi_k3.changes import AddFactors
 from kimi_k3.experiments import Quantize, ablate
 from kimi_k3.weight_names import short_name
 
@@ -155,3 +158,16 @@ def test_a_wrong_edit_is_refused_before_any_weight_is_read(edit, message):
 def test_an_edit_that_makes_nan_is_an_error():
     with pytest.raises(K3Error, match="NaN"):
         quiet().logits(ids("prompt5"), edits=WeightEdit(OUTPUT, lambda weight, name: jnp.sqrt(weight)))
+
+
+def test_factors_join_a_resident_matrix_once_and_stay_with_their_call():
+    model = quiet()
+    first, second = (lora(factors(CONFIG, OUTPUT, seed=seed)) for seed in (0, 1))
+
+    def logprobs(model, edits):
+        return model.generate([5], max_tokens=6, ignore_eos=True, edits=edits).logprobs
+
+    with mock.patch.object(AddFactors, "apply", autospec=True, side_effect=AddFactors.apply) as joined:
+        before = logprobs(model, first)
+    assert joined.call_count <= 2  # for the prompt's kernels, and for those of decoding
+    assert before != logprobs(model, second) == logprobs(quiet(), second)
