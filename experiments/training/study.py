@@ -114,7 +114,7 @@ def train(
         trainer = Trainer(
             runtime, arms[-1].for_decoding, arms[0].spec if distill else None, adapter, options, batches.steps
         )
-        settings = asdict(options) | {"held_out_sha256": corpus_hash(held)}
+        settings: dict[str, Any] = asdict(options) | {"held_out_sha256": corpus_hash(held)}
         settings["held_out_share"] = settings.pop("held_out")
         if plan:
             study.require_same(arms, **settings)
