@@ -45,6 +45,15 @@ class Parser(argparse_flags.ArgumentParser):
         self.exit(2, f"{self.prog}: {escaped(message)}. See `{self.prog} --help`.\n")
 
 
+class Once(argparse.Action):
+    """For a flag that a user may expect to add up, where the last would silently win."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if getattr(namespace, self.dest, None) not in (None, values):
+            parser.error(f"{option_string} is given twice. Give one")
+        setattr(namespace, self.dest, values)
+
+
 class Joined(argparse.Action):
     """A repeated flag adds to a comma-separated list."""
 
@@ -102,7 +111,7 @@ def add_load_options(parser: Parser, backbone: str, without: tuple[str, ...] = (
         action=Joined,
     )
     if "adapter" not in without:
-        flag(variant, "adapter", "a LoRA in PEFT's layout, such as `train` writes", metavar="DIR")
+        flag(variant, "adapter", "a LoRA in PEFT's layout, such as `train` writes", action=Once, metavar="DIR")
     machine = parser.add_argument_group("the machine")
     size_flag(machine, "memory", "the process's peak, such as 16GB (default: 80%% of what is free)")
     size_flag(machine, "expert_cache", "a cap on the expert cache, and on the GPU's")
@@ -191,7 +200,7 @@ def print_json(result: Any) -> None:
 
 def _fields(result: Any) -> dict[str, Any]:
     """A command captures nothing in a generation."""
-    return {name: value for name, value in dataclasses.asdict(result).items() if name != "captured"}
+    return {name: value for name, value in dataclasses.asdict(result).items() if "captured" not in name}
 
 
 def print_rows(rows: dict[str, Any]) -> None:

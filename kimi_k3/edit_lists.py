@@ -33,6 +33,8 @@ def by_kind(config: Config, edits: Edits, earlier: int = 0, head_rows: int | Non
             found.of_weights.append(edit)
         elif isinstance(edit, Quantize):
             found.roundings.extend(asked_by(config, edit, earlier + len(found.of_weights), head_rows))
+        elif isinstance(edit, list | tuple):
+            raise K3Error("edits has a list in it. Only the calls named `_batch` take a list for each prompt.")
         else:
             raise K3Error(
                 "An edit needs a site and a function, as in edits=[Edit('mlp_out@3', lambda value, at: 2 * value)]; "

@@ -47,7 +47,7 @@ def python_api():
             if inspect.isfunction(value := getattr(module, name)):
                 yield from arguments(full, value)
             elif dataclasses.is_dataclass(value):
-                yield from (f"{full}.{field.name}" for field in dataclasses.fields(value))
+                yield from (f"{full}.{field.name}" for field in dataclasses.fields(value) if field.name[0] != "_")
             yield from (f"{full}.{attribute}" for attribute in PROPERTIES.get(name, ()) if hasattr(value, attribute))
             for method in METHODS.get(name, "").split():
                 yield from arguments(f"{full}.{method}", getattr(value, method))

@@ -74,6 +74,8 @@ def routing(
             raise K3Error(
                 "A trace is analysed as it is: leave out --corpus, --max_tokens, --top_k and --policy, or --trace."
             )
+        if machine.get("adapter") is not None:
+            raise K3Error("A trace is analysed as it is, and no model runs. Leave out --adapter.")
         if layers is not None:
             raise K3Error("A trace is analysed with all its layers. Leave out --layers.")
         if plan or out is None:

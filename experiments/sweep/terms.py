@@ -154,5 +154,10 @@ def _by_layer(term: Term, config: Config) -> tuple[tuple[Simulated, ...], list[E
 def _adapter(term: Term, runtime: Runtime) -> list[LowRank]:
     if term.layers or not term.value:
         raise K3Error(f"{term.text!r:.60} must be adapter=DIR, without layers.")
+    if any(isinstance(edit, LowRank) for edit in runtime.spec.weights.given):
+        raise K3Error(
+            f"Every arm has the model's adapter, so {term.text!r:.60} would come on top of it. Leave out --adapter, "
+            "and give each arm its own: one term for each adapter that it is to have."
+        )
     with jax.default_device(runtime.settings.device):
         return read_adapter(term.value, runtime.checkpoint)

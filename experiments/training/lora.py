@@ -61,4 +61,20 @@ class Lora:
         return [LowRank(name, pair["a"], pair["b"]) for name, pair in self.factors(scaled).items()]
 
 
+def joined(edits: Sequence[LowRank]) -> tuple[dict[str, dict[str, Any]], int]:
+    """The factors of one adapter that does what all these do, and its rank. Zeros fill up the lower ranks."""
+    by_name: dict[str, list[LowRank]] = defaultdict(list)
+    for edit in edits:
+        by_name[edit.name].append(edit)
+    pairs = {
+        name: (np.concatenate([edit.a for edit in own]), np.concatenate([edit.b for edit in own], axis=1))
+        for name, own in by_name.items()
+    }
+    rank = max(len(a) for a, _ in pairs.values())
+    return {
+        name: {"a": np.pad(a, ((0, rank - len(a)), (0, 0))), "b": np.pad(b, ((0, 0), (0, rank - len(a))))}
+        for name, (a, b) in pairs.items()
+    }, rank
+
+
 _unstack = jax.jit(jnp.unstack)

@@ -20,7 +20,7 @@ from kimi_k3.experiments.sweep.study import DISK_RATE, PathLike, Study, parse_di
 from kimi_k3.experiments.sweep.sweep import Sweep
 from kimi_k3.experiments.sweep.terms import baseline_named, make_arms, name_arms
 from kimi_k3.experiments.training.batches import Batches, split
-from kimi_k3.experiments.training.lora import Lora, Params
+from kimi_k3.experiments.training.lora import Lora, Params, joined
 from kimi_k3.experiments.training.options import (
     BETAS,
     CLIP,
@@ -123,7 +123,10 @@ def train(
 
         def write(params: Params) -> str:
             folder = study.store.out / IN_A_STUDY
-            write_adapter(folder, study.checkpoint, os.fspath(model), adapter.factors(params), options.alpha)
+            factors, scaled_by = adapter.factors(params), options.alpha
+            if earlier := [edit for edit in runtime.spec.weights.given if isinstance(edit, LowRank)]:  # of --adapter
+                factors, scaled_by = joined([*earlier, *adapter.edits(params)])
+            write_adapter(folder, study.checkpoint, os.fspath(model), factors, scaled_by)
             return str(folder)
 
         with study.claim(arms, **settings):

@@ -141,8 +141,7 @@ class Model:
                 r.finish_reason,
                 variant,
                 stats,
-                captured=_captured(r, own),
-                logprobs=r.token_logprobs,
+                **_recorded(r, own),
             )
             for r, own, variant in zip(requests, captures, variants, strict=True)
         ]
@@ -523,6 +522,12 @@ def _captured(done: Request, recorder: CaptureRecorder | None) -> Captured:
     return recorder.results(done.length - bool(done.token_ids)) if recorder else {}
 
 
+def _recorded(done: Request, recorder: CaptureRecorder | None) -> dict[str, Any]:
+    """A `Generation`'s keywords."""
+    in_part = recorder.in_part if recorder else frozenset()
+    return {"captured": _captured(done, recorder), "_captured_in_part": in_part, "logprobs": done.token_logprobs}
+
+
 def _conversation(messages: Sequence[Mapping[str, Any]], form: dict[str, Any]) -> Conversation:
     conversation = check(Conversation, {"messages": messages, **form})
     effort = conversation.thinking_effort
@@ -533,8 +538,7 @@ def _conversation(messages: Sequence[Mapping[str, Any]], form: dict[str, Any]) -
 def _reply(done: Request, recorder: CaptureRecorder | None, variant: Variant, stats: Stats) -> Reply:
     reader = done.reader
     generation = done.token_ids, reader.text, done.finish_reason, variant, stats
-    captured = _captured(done, recorder)
-    return Reply(*generation, reader.reasoning, message(reader), captured=captured, logprobs=done.token_logprobs)
+    return Reply(*generation, reader.reasoning, message(reader), **_recorded(done, recorder))
 
 
 def _for_any_index(on_text: OnText | None) -> Callable[[int, str], object] | None:

@@ -32,6 +32,7 @@ class Generation:
     stats: Stats
     captured: Captured = field(default_factory=dict, kw_only=True)  # of the prompt and each new token but the last
     logprobs: list[float] = field(default_factory=list, kw_only=True)  # of each new token, before temperature and top-p
+    _captured_in_part: frozenset[str] = field(default=frozenset(), kw_only=True, repr=False)  # which `Replay` refuses
 
 
 @dataclass(frozen=True)

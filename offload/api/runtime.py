@@ -154,7 +154,9 @@ class Runtime:
     def _with_edits(self, spec: RunSpec, edits: list[Any], may_route: bool) -> RunSpec:
         """A `Replay` may stand among them, so that each prompt can have its own."""
         replays = [edit for edit in edits if isinstance(edit, Replay)]
-        if len(replays) > may_route:
+        if replays[1:]:
+            raise K3Error("A prompt can have one Replay. For one each, give a list for each: edits=[[one], [other]].")
+        if replays and not may_route:
             raise K3Error("The routing is given twice: by a Replay among the edits, and beside it. Leave one out.")
         spec = spec.with_policy(self.config, replays[0]) if replays else spec
         with jax.default_device(self.settings.device):

@@ -165,6 +165,12 @@ class CaptureRecorder(Recorder):
                 values = self._selection.take(wanted, chunk, captured[wanted.site], part.rows)
                 self._arrays[wanted.key][part.places] = values[part.order]
 
+    @property
+    def in_part(self) -> frozenset[str]:
+        """The keys of the captures that are not a site's own value at each position, from 0 on."""
+        from_0 = {key: np.array_equal(rows, np.arange(len(rows))) for key, rows in self._positions.items()}
+        return frozenset(own.key for own in self._selection.wanted if own.capture.reduce or not from_0[id(own.capture)])
+
     def results(self, length: int) -> dict[str, NDArray[Any]]:
         """Without the positions that a sequence of this length has not reached."""
         results = {}

@@ -155,6 +155,18 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_step(tmp_path, path, monk
         assert adapter_of(tmp_path / str(steps)) == adapter_of(good.out)
 
 
+@slow
+def test_an_adapter_that_is_trained_on_top_of_another_holds_both(tmp_path, path):
+    first = train(K3, path, out=tmp_path / "first", steps=2, learning_rate=0.1, **OPTIONS)
+    options = OPTIONS | {"lora": "layers.[78].self_attn.o_proj", "alpha": 6, "learning_rate": 0.1}
+    second = train(K3, path, out=tmp_path / "second", steps=2, adapter=first.out, **options)
+    is_held = second.tables["documents"]["held_out"].to_pylist()
+    held = [prompt for prompt, held in zip(DOCUMENTS, is_held, strict=True) if held]
+    before, after = (quiet(adapter=run.out).logits_batch(held) for run in (first, second))
+    kl = mean_kl(*(np.concatenate([run.logits for run in runs]) for runs in (before, after)))
+    assert second.summary["held_out"]["arms"][-1]["kl_mean"] == pytest.approx(kl, rel=1e-3)
+
+
 def test_a_plan_writes_nothing(tmp_path, path):
     run = kimi("train", "--model", K3, "--corpus", path, "--lora", "*o_proj", "--rank", 2, "--plan", "--json")
     plan = json.loads(run.out)["plan"]

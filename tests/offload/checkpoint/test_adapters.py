@@ -72,6 +72,17 @@ def test_wherever_the_model_runs(adapter, tmp_path, monkeypatch):
         assert run.status == 0 and "o_proj" in (tmp_path / study[0] / "summary.json").read_text(), run.err
 
 
+def test_no_adapter_is_dropped_or_added_in_silence(adapter, tmp_path):
+    study = "--model", K3, "--out", tmp_path / "out", "--adapter", adapter
+    for message, command in {
+        "given twice": ["generate", "--ids", "1", "--adapter", adapter, "--adapter", tmp_path],
+        "on top of it": ["ablate", *study, "--corpus", corpus(tmp_path, [ids()]), "--arm", f"adapter={adapter}"],
+        "no model runs": ["routing", *study, "--trace", tmp_path / "trace.parquet"],
+    }.items():
+        run = kimi(*command)
+        assert run.status == 2 and message in run.err, run.err
+
+
 def test_another_models_adapter_is_refused(adapter, folder):
     with pytest.raises(K3Error, match="another model"):
         quiet(DATA / "linear-tiny", adapter=adapter)

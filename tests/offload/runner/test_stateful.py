@@ -9,7 +9,7 @@ from studies import corpus, positions, undrawn
 from tiny import K3, close, ids, quiet, squeezed
 from variants import draw, favouring, mean_kl, without_reads
 
-from kimi_k3 import Edit, K3Error, Replay, StatefulPolicy, TopK, forward
+from kimi_k3 import Capture, Edit, K3Error, Replay, StatefulPolicy, TopK, forward
 from kimi_k3.experiments import ablate
 from kimi_k3.offload.generation.drafts import Draft
 
@@ -125,3 +125,23 @@ def test_a_replay_for_each_prompt_of_a_generation_and_as_an_arm(tmp_path, monkey
     arms = {"replayed": Replay(model.logits(ids(), top_k=2))}
     result = ablate(K3, corpus(tmp_path, [ids()]), out=tmp_path / "out", top_k=2, arms=arms)
     close(positions(result, "replayed")["kl"], positions(result, "k=2")["kl"], 1e-4)
+
+
+@slow
+def test_a_replay_keeps_each_layers_k_also_past_its_end():
+    model, prompt = quiet(), ids("prompt5")
+    options = {"max_tokens": 3, "ignore_eos": True, "capture": "expert_weights"}
+    true = model.generate(prompt, policy="k@3=8,k@5=1", **options)
+    again = model.generate(prompt, policy=Replay(model.logits(prompt, policy="k@3=8,k@5=1")), **options)
+    for key, weights in true.captured.items():
+        close(again.captured[key], weights, 1e-5)
+
+
+@slow
+def test_routes_that_begin_later_cannot_be_replayed():
+    late = [Capture(site, positions=slice(-1, None)) for site in ("expert_ids", "expert_weights")]
+    with pytest.raises(K3Error, match="without `positions`"):
+        Replay(quiet().generate(ids("prompt5"), max_tokens=2, capture=late))
+    state = forward(*in_memory(), ids("prompt5")).state
+    with pytest.raises(K3Error, match="at position 5"):
+        Replay(forward(*in_memory(), ids("prompt5"), state))
