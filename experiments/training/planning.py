@@ -20,7 +20,7 @@ from kimi_k3.offload.disk.sizes import format_size
 from kimi_k3.offload.memory.plan import Plan
 
 # The arithmetic of the pass down over that of the pass up: it computes a layer again, and then its gradient.
-DOWN_EFFORT = {"cpu": 2.5, "gpu": 2.5}
+DOWN_EFFORT = {"cpu": 2.5, "gpu": 2.2}
 
 
 def plan_training(

@@ -160,7 +160,7 @@ def test_numbers_pass_what_symbols_cannot_follow(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PROVEN | PROBED)
 def test_they_pass_at_a_calls_own_lengths_too(name):
-    [placed] = site_edits(CONFIG, Edit("mlp_out@2", (PROVEN | PROBED)[name]), 4, np.float32)
+    [placed] = site_edits(CONFIG, [Edit("mlp_out@2", (PROVEN | PROBED)[name])], 4, np.float32)
     placed.function.require_per_token(128, "")
     sequences = [np.arange(length, dtype=np.int32) % 5 for length in (2, 7, WIDTH, 150, 96_000)]
     placed.function.require_per_token_on(Inputs(sequences), 128, "")
