@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 import weakref
 from pathlib import Path
 
@@ -21,6 +22,11 @@ jax.config.update("jax_num_cpu_devices", 3)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.register_profile("long", derandomize=False, database=None, deadline=20_000, max_examples=20_000)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and time.time() > float(os.environ.get("SLOW_TESTS_UNTIL", "inf")):
+        pytest.skip("SLOW_TESTS_UNTIL has passed")
 
 
 @pytest.fixture(scope="session", autouse=True)

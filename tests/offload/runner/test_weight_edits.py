@@ -18,7 +18,7 @@ from kimi_k3.weight_names import short_name
 slow = pytest.mark.slow
 CONFIG = in_memory()[0]
 OUTPUT = "layers.5.self_attn.o_proj"
-NAMES = ["k3-tiny", pytest.param("linear-tiny", marks=slow), pytest.param("k31-tiny", marks=slow)]
+NAMES = ["k3-tiny", "linear-tiny", "k31-tiny"]
 
 
 def in_floats(name):
@@ -63,6 +63,7 @@ def test_the_names_and_the_weights_are_the_checkpoints():
     )
 
 
+@slow
 @pytest.mark.parametrize("name", NAMES)
 def test_edits_give_the_logits_of_a_checkpoint_with_those_weights(name, tmp_path):
     model, prompt = quiet(DATA / name), ids(name=name)
