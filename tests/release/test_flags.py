@@ -428,12 +428,13 @@ def test_train_and_its_adapter(monkeypatch):
 
     line = f"train --model tiny {given} --plan --disk_rate 1GB --batch_tokens 4"
     rented = "--device_memory 24GB --link_rate 25GB --gpu_tflops 165"
-    for flags in (
-        f"{FAST_MACHINE} --numerics approx --backbone int8 --schedule linear --score assistant --group_by page",
-        f"{rented} --backbone mxfp4 --schedule cosine --score all --max_tokens 24 --adapter trained",
-    ):
-        assert run(f"{line} {flags} --held_out 0.34 --epochs 2")["plan"]["steps"] == 8
-    assert run(f"{line} --join --seq_len 4 --stride 2 --context 1 --score all")["corpus"]["documents"] > 6
+    for steps, flags in {  # each of the three pages gives up its last row, or else two of the six rows are held out
+        6: f"{FAST_MACHINE} --numerics approx --backbone int8 --schedule linear --score assistant --group_by page",
+        8: f"{rented} --backbone mxfp4 --schedule cosine --score all --max_tokens 24 --adapter trained",
+    }.items():
+        assert run(f"{line} {flags} --held_out 0.34 --epochs 2")["plan"]["steps"] == steps
+    windows = "--corpus six.json --column ids --join --seq_len 4 --stride 2 --context 1"
+    assert run(f"train --model tiny --lora lm_head --plan {windows}")["corpus"]["documents"] > 6
     assert refused(f"train --model tiny {given} --device gpu --device_memory 1MB --out none")
 
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))

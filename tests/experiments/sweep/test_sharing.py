@@ -93,7 +93,7 @@ def test_a_users_policy_shares_the_layers_that_it_leaves_alone(run, monkeypatch)
     arms = {"late": fewer_from_layer_6, "one": unbiased_in_layer_3}
     shared = run("shared", arms)
     assert shared.summary["token_layers"]["computed"] == 192 * (9 + 3 + 6)
-    monkeypatch.setattr("kimi_k3.offload.runner.spec.layers_of_top_k", lambda *_: [])
+    monkeypatch.setattr("kimi_k3.offload.runner.frozen_policy.layers_of_top_k", lambda *_: [])
     apart = run("apart", arms)
     assert apart.summary["token_layers"]["computed"] == 192 * (9 + 8 + 8)
     for ours, theirs in zip(shared.summary["arms"], apart.summary["arms"], strict=True):

@@ -94,7 +94,9 @@ def test_prompts_share_two_passes_or_go_in_waves():
 def test_each_weight_is_read_twice_and_none_below_the_lowest_site(monkeypatch):
     model = quiet(expert_cache=0)
     arrange = model.runtime.runner.arrange
-    monkeypatch.setattr(model.runtime.runner, "arrange", lambda plan: arrange(replace(plan, resident=frozenset())))
+    monkeypatch.setattr(
+        model.runtime.runner, "arrange", lambda plan, **kind: arrange(replace(plan, resident=frozenset()), **kind)
+    )
     once = model.logits(ids()).stats.disk_bytes
     whole, top = (
         model.gradients(ids(), metric=metric, wrt=site).stats.disk_bytes for site in ("embedding", "mlp_in@8")
