@@ -200,7 +200,8 @@ def print_json(result: Any) -> None:
 
 def _fields(result: Any) -> dict[str, Any]:
     """A command captures nothing in a generation."""
-    return {name: value for name, value in dataclasses.asdict(result).items() if "captured" not in name}
+    left_out = "captured", "_captured_in_part"
+    return {name: value for name, value in dataclasses.asdict(result).items() if name not in left_out}
 
 
 def print_rows(rows: dict[str, Any]) -> None:

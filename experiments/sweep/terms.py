@@ -154,7 +154,7 @@ def _by_layer(term: Term, config: Config) -> tuple[tuple[Simulated, ...], list[E
 def _adapter(term: Term, runtime: Runtime) -> list[LowRank]:
     if term.layers or not term.value:
         raise K3Error(f"{term.text!r:.60} must be adapter=DIR, without layers.")
-    if any(isinstance(edit, LowRank) for edit in runtime.spec.weights.given):
+    if runtime.adapter:
         raise K3Error(
             f"Every arm has the model's adapter, so {term.text!r:.60} would come on top of it. Leave out --adapter, "
             "and give each arm its own: one term for each adapter that it is to have."

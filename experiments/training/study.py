@@ -124,8 +124,8 @@ def train(
         def write(params: Params) -> str:
             folder = study.store.out / IN_A_STUDY
             factors, scaled_by = adapter.factors(params), options.alpha
-            if earlier := [edit for edit in runtime.spec.weights.given if isinstance(edit, LowRank)]:  # of --adapter
-                factors, scaled_by = joined([*earlier, *adapter.edits(params)])
+            if runtime.adapter:
+                factors, scaled_by = joined([*runtime.adapter, *adapter.edits(params)])
             write_adapter(folder, study.checkpoint, os.fspath(model), factors, scaled_by)
             return str(folder)
 

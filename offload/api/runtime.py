@@ -40,6 +40,7 @@ from kimi_k3.replay import Replay
 from kimi_k3.router import Policy
 from kimi_k3.sites import Lengths
 from kimi_k3.symbolic.inputs import Inputs
+from kimi_k3.weight_edits import LowRank
 
 MAX_TOKENS = 64
 FORECAST_STEPS = 4096  # by then a streaming install may have fetched nearly every expert
@@ -122,6 +123,11 @@ class Runtime:
             host_bytes=max(0, of_arrays.host_bytes - own.host_bytes),
             state_bytes=max(0, of_arrays.state_bytes - own.state_bytes),
         )
+
+    @property
+    def adapter(self) -> list[LowRank]:
+        """The low-rank edits that the model was loaded with."""
+        return [edit for edit in self.spec.weights.given if isinstance(edit, LowRank)]
 
     def spec_for(
         self, numerics: str | None, top_k: int | None, policy: Policy | str | None, edits: Edits, files: bool = True
